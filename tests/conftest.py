@@ -1,0 +1,36 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Keep every test, and every process it starts, away from the real compile cache."""
+    scratch = tempfile.mkdtemp(prefix="wm-")
+    config.add_cleanup(lambda: shutil.rmtree(scratch, ignore_errors=True))
+    # torch puts its precompiled header under TMPDIR, whatever the cache folder is.
+    os.environ["TMPDIR"] = tempfile.tempdir = scratch
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{scratch}/inductor"
+    os.environ["TRITON_CACHE_DIR"] = f"{scratch}/triton"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs CUDA")
+
+
+@pytest.fixture
+def outside_data():
+    """Public traces that other projects own, and that are therefore not in this repository."""
+    if not (folder := os.environ.get("WHYMISS_OUTSIDE_DATA")):
+        pytest.skip("set WHYMISS_OUTSIDE_DATA")
+    return Path(folder)

@@ -1,0 +1,63 @@
+"""Why did the cache miss? A toolkit for torch.compile's caches and vLLM-style prefix caching."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from whymiss.errors import WhymissError
+from whymiss.findings import Cause, Finding
+
+if TYPE_CHECKING:
+    from whymiss.deployments.listener import listen
+    from whymiss.loading import diff, load
+    from whymiss.prefix.replay import replay
+    from whymiss.prefix.rules import Rules
+    from whymiss.runtime.audit import audit
+    from whymiss.runtime.compile_cache import CompileCache
+    from whymiss.runtime.generate import generate
+    from whymiss.runtime.recorder import record
+    from whymiss.runtime.sweep import sweep
+    from whymiss.views.workbench import workbench
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Cause",
+    "CompileCache",
+    "Finding",
+    "Rules",
+    "WhymissError",
+    "audit",
+    "diff",
+    "generate",
+    "listen",
+    "load",
+    "record",
+    "replay",
+    "sweep",
+    "workbench",
+]
+
+# Imported on first use, so that `import whymiss` loads neither torch nor matplotlib.
+_HOMES = {
+    "CompileCache": "runtime.compile_cache",
+    "Rules": "prefix.rules",
+    "audit": "runtime.audit",
+    "diff": "loading",
+    "generate": "runtime.generate",
+    "listen": "deployments.listener",
+    "load": "loading",
+    "record": "runtime.recorder",
+    "replay": "prefix.replay",
+    "sweep": "runtime.sweep",
+    "workbench": "views.workbench",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'whymiss' has no attribute {name!r}")
+    return getattr(import_module(f"whymiss.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,1 @@
+"""What torch.compile did, as plain data. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""What a vLLM server leaves behind: logs, cache folders, KV events and metrics."""

@@ -1,0 +1,25 @@
+"""The one error that bad input raises."""
+
+from collections.abc import Collection
+from difflib import get_close_matches
+from typing import Self
+
+
+class WhymissError(Exception):
+    """Bad input. The message names the file, the line and the cause."""
+
+    @classmethod
+    def at(cls, source: object, line: int | None, cause: str) -> Self:
+        place = source if line is None else f"{source}, line {line}"
+        return cls(f"{place}: {cause}")
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    """Refuse a value that is not among `choices`, and suggest the nearest."""
+    if isinstance(value, str) and value in choices:
+        return
+    nearest = get_close_matches(str(value), choices, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    raise WhymissError(
+        f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.{hint}"
+    )

@@ -1,0 +1,1 @@
+"""The prefix cache, as plain data: requests, rules, pool, causes and tree."""

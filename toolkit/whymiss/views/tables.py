@@ -1,0 +1,10 @@
+"""The view of a result that has no picture of its own: its tables."""
+
+from markupsafe import Markup
+
+from whymiss.results import Result
+from whymiss.views import html
+
+
+def still(result: Result, redact: bool) -> Markup:
+    return html.join(html.table(frame) for frame in result._tables().values() if len(frame))

@@ -1,0 +1,45 @@
+"""The few ipywidgets building blocks that every live view shares."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import ipywidgets
+from markupsafe import Markup, escape
+
+from whymiss.errors import WhymissError
+from whymiss.views import html
+
+
+def text(content: Markup | str = "") -> ipywidgets.HTML:
+    widget = ipywidgets.HTML()
+    put(widget, content)
+    return widget
+
+
+def put(widget: ipywidgets.HTML, content: Markup | str) -> None:
+    widget.value = str(escape(content))
+
+
+def row(*children: ipywidgets.Widget) -> ipywidgets.HBox:
+    """Controls side by side, which wrap in a narrow window."""
+    return ipywidgets.HBox(children).add_class("wm-row")
+
+
+def root(*children: ipywidgets.Widget) -> ipywidgets.VBox:
+    """The outermost box of a view. It carries the styles, and hides the still picture."""
+    box = ipywidgets.VBox([text(html.stylesheet()).add_class("wm-styles"), *children])
+    for name in (*html.ROOT_CLASSES, "wm-live"):
+        box.add_class(name)
+    return box
+
+
+@contextmanager
+def reporting_errors(widget: ipywidgets.HTML) -> Iterator[None]:
+    """Show a callback's error in `widget`. Jupyter would hide it in the log console."""
+    try:
+        yield
+    except WhymissError as error:
+        put(widget, html.error(error))
+    except Exception as error:
+        put(widget, html.error(f"{type(error).__name__}: {error}"))
+        raise
