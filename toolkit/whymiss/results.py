@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from whymiss import files, prose
 from whymiss.errors import WhymissError
@@ -49,6 +49,10 @@ class Result(ABC):
 
     def _diff(self, after: Self) -> "Comparison":
         raise WhymissError(f"diff cannot compare one {self._kind} with another.")
+
+    def _drawn(self, name: str, *arguments: Any) -> Any:
+        """Call a function of this result's view, for a method such as `plot`."""
+        return getattr(_views().view_of(self), name)(self, *arguments)
 
     def _ipython_display_(self) -> None:
         _views().show(self)

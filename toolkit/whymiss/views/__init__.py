@@ -20,7 +20,7 @@ from whymiss.views import html, overview, widgets
 
 def show(result: Result) -> None:
     """Display a result in the current cell."""
-    if hasattr(_view(result), "live"):
+    if hasattr(view_of(result), "live"):
         display(widget(result))
         # A second output, because a widget's own fallback is lost with its kernel.
         display(_bundle(result, "wm-still"), raw=True)
@@ -30,7 +30,7 @@ def show(result: Result) -> None:
 
 def widget(result: Result) -> ipywidgets.Widget:
     """A result as one widget, to stand alone or inside the workbench."""
-    view = _view(result)
+    view = view_of(result)
     body = view.live(result) if hasattr(view, "live") else widgets.text(view.still(result, False))
     return widgets.root(
         widgets.text(overview.opening(result)), body, widgets.text(overview.closing(result))
@@ -39,15 +39,15 @@ def widget(result: Result) -> ipywidgets.Widget:
 
 def report(result: Result, *, redact: bool) -> str:
     """A result as a page that needs nothing else."""
-    view = _view(result)
+    view = view_of(result)
     body = getattr(view, "page", view.still)(result, redact)
     return html.document(f"whymiss: {result._kind}", overview.around(result, body, redact))
 
 
 def _bundle(result: Result, *classes: str) -> dict[str, str]:
-    body = overview.around(result, _view(result).still(result, False), redact=False)
+    body = overview.around(result, view_of(result).still(result, False), redact=False)
     return {"text/html": str(html.styled(body, *classes)), "text/plain": repr(result)}
 
 
-def _view(result: Result) -> ModuleType:
+def view_of(result: Result) -> ModuleType:
     return import_module(f"whymiss.views.{result._view}")
