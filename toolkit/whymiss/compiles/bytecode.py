@@ -1,0 +1,181 @@
+"""A frame's bytecode before and after Dynamo, as plain data, and its source on demand.
+
+Instructions are kept decoded. No code object is ever rebuilt from them, so a damaged or hostile
+file can neither run nor crash the interpreter, and any Python can read what another saved.
+"""
+
+import dis
+import inspect
+import math
+import sys
+from functools import cached_property
+from types import CodeType
+
+import msgspec
+
+from whymiss import prose
+from whymiss.findings import Finding
+from whymiss.results import Result
+
+
+class Step(msgspec.Struct, array_like=True):
+    """One instruction."""
+
+    offset: int
+    opname: str
+    arg: int
+    operand: int | str | tuple[str, ...] | None
+    """A jump's target, a name, or a constant as source. None if the constant has no literal."""
+    description: str
+
+
+class Handler(msgspec.Struct, array_like=True):
+    """An entry of the exception table. `end` is exclusive."""
+
+    start: int
+    end: int
+    target: int
+    depth: int
+    pushes_offset: bool
+
+
+class Program(msgspec.Struct):
+    """All that decompiling needs of a code object."""
+
+    parameters: list[str]
+    """As a `def` lists them, with "/", "*" and "**"."""
+    cells: list[str]
+    free: list[str]
+    steps: list[Step]
+    handlers: list[Handler]
+
+
+class FrameCode(msgspec.Struct):
+    name: str
+    python: tuple[int, int]
+    original: str
+    transformed: str
+    program: Program | None = None
+
+
+def snapshot(original: CodeType, transformed: CodeType) -> FrameCode:
+    """Never raises, because it runs inside the user's compile."""
+    frame = FrameCode(original.co_name, sys.version_info[:2], "", "")
+    try:
+        frame.original = _disassembly(original)
+        frame.transformed = _disassembly(transformed)
+        frame.program = _program(transformed)
+    except Exception as error:  # A constant can be any object, with any __repr__.
+        frame.transformed = frame.transformed or f"(dis failed with {type(error).__name__})"
+    return frame
+
+
+class Bytecode(Result):
+    """One frame as Python compiled it and as Dynamo rewrote it."""
+
+    _kind = "frame's bytecode"
+    _view = "bytecode"
+
+    def __init__(self, frame: FrameCode) -> None:
+        self.original = frame.original
+        self.transformed = frame.transformed
+        self._frame = frame
+
+    @property
+    def source(self) -> str | None:
+        """The transformed code as Python, tidied for reading. None if it cannot be decompiled."""
+        return self._decompiled[0]
+
+    @property
+    def raw_source(self) -> str | None:
+        """The same with its profiler calls, temporaries and dead statements."""
+        return self._decompiled[1]
+
+    @property
+    def failure(self) -> str | None:
+        """Why there is no source."""
+        return self._decompiled[2]
+
+    @property
+    def findings(self) -> list[Finding]:
+        return []
+
+    @property
+    def _asked_for_source(self) -> bool:
+        return "_decompiled" in vars(self)
+
+    @cached_property
+    def _decompiled(self) -> tuple[str | None, str | None, str | None]:
+        from whymiss.compiles import decompiler
+
+        try:
+            return *decompiler.decompile(self._frame), None
+        except decompiler.DecompileError as error:
+            return None, None, str(error)
+
+    def _headline(self) -> str:
+        frame = self._frame
+        size = (
+            f" as {prose.count(len(frame.program.steps), 'instruction')}" if frame.program else ""
+        )
+        return f"Dynamo rewrote {frame.name}{size} of Python {frame.python[0]}.{frame.python[1]}."
+
+
+def _disassembly(code: CodeType) -> str:
+    return _encodable(dis.Bytecode(code).dis())
+
+
+def _program(code: CodeType) -> Program:
+    listing = dis.Bytecode(code)
+    steps = [
+        Step(
+            instruction.offset,
+            instruction.opname,
+            instruction.arg or 0,
+            _operand(instruction, code),
+            _encodable(prose.shorten(instruction.argrepr, 200)),
+        )
+        for instruction in listing
+    ]
+    handlers = [Handler(*entry) for entry in listing.exception_entries]  # type: ignore[attr-defined]
+    return Program(
+        _parameters(code), list(code.co_cellvars), list(code.co_freevars), steps, handlers
+    )
+
+
+def _parameters(code: CodeType) -> list[str]:
+    names = iter(code.co_varnames)
+    positional = [next(names) for _ in range(code.co_argcount)]
+    keywords = [next(names) for _ in range(code.co_kwonlyargcount)]
+    if code.co_posonlyargcount:
+        positional.insert(code.co_posonlyargcount, "/")
+    if code.co_flags & inspect.CO_VARARGS:
+        positional.append(f"*{next(names)}")
+    elif keywords:
+        positional.append("*")
+    if code.co_flags & inspect.CO_VARKEYWORDS:
+        keywords.append(f"**{next(names)}")
+    return positional + keywords
+
+
+def _operand(instruction: dis.Instruction, code: CodeType) -> int | str | tuple[str, ...] | None:
+    if instruction.opcode in dis.hasconst:
+        constant = code.co_consts[instruction.arg or 0]
+        return repr(constant) if _is_literal(constant) else None
+    value = instruction.argval
+    if isinstance(value, tuple):
+        return value if all(isinstance(name, str) for name in value) else None
+    return value if isinstance(value, int | str) else None
+
+
+def _is_literal(value: object) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_literal, value))
+    if type(value) is float:
+        return math.isfinite(value)
+    return value is None or value is ... or type(value) in (bool, int, str, bytes)
+
+
+def _encodable(text: str) -> str:
+    """Without lone surrogates, which JSON cannot carry."""
+    return text.encode(errors="backslashreplace").decode()
