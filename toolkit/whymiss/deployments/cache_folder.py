@@ -1,0 +1,215 @@
+"""The entries of a compile cache, and why there is more than one."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from whymiss import prose
+from whymiss.deployments import changes, factors, key_findings
+from whymiss.findings import Cause, Finding
+from whymiss.results import Comparison, Result
+
+_ENOUGH_TO_CALL_IT_EVERY = 3
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    factors: factors.Factors | None
+    ranks: int = 1
+    parts: tuple[str, ...] = ()
+
+
+class CacheFolder(Result):
+    """A compile-cache root, one entry or one factors file."""
+
+    _kind = "compile-cache folder"
+    _view = "cache_folder"
+
+    def __init__(self, entries: Sequence[Entry], notes: Sequence[str]) -> None:
+        self._entries = entries
+        self._known = {entry.name: entry.factors for entry in entries if entry.factors is not None}
+        self._notes = notes
+
+    @cached_property
+    def entries(self) -> pd.DataFrame:
+        """A row an entry, oldest first."""
+        rows = [
+            (entry.name, flat.get("config.model.model"), entry.ranks, entry.parts, len(flat))
+            for entry in self._entries
+            for flat in [self._flat.get(entry.name, {})]
+        ]
+        return pd.DataFrame(rows, columns=["entry", "model", "ranks", "parts", "factors"])
+
+    @cached_property
+    def factors(self) -> pd.DataFrame:
+        """A row a factor and a column an entry, with the number of distinct `values`."""
+        names = self._codes.index
+        columns = {
+            entry: pd.Series([changes.public(name, flat.get(name)) for name in names], dtype=object)
+            for entry, flat in self._flat.items()
+        }
+        counts = self._codes.nunique(axis="columns").to_numpy()
+        return pd.DataFrame({"factor": names, "values": counts} | columns)
+
+    @cached_property
+    def varying(self) -> pd.DataFrame:
+        """The rows of `factors` that are not the same in every entry."""
+        rows = self.factors[self.factors["values"] > 1]
+        return rows.sort_values("values", ascending=False, kind="stable", ignore_index=True)
+
+    @cached_property
+    def findings(self) -> list[Finding]:  # type: ignore[override]
+        found = [
+            replace(finding, where=(before, after))
+            for before, after in self._nearest_pairs()
+            for finding in key_findings.explain(self._known[before], self._known[after])
+        ]
+        merged = [self._across_entries(finding) for finding in _merged(found)]
+        merged.sort(key=lambda finding: -len(finding.where))
+        bare = tuple(entry.name for entry in self._entries if entry.factors is None)
+        return merged + ([_no_factors(bare)] if bare and len(self._entries) > 1 else [])
+
+    @property
+    def notes(self) -> list[str]:
+        notes = list(self._notes)
+        if len(self._entries) == 1 and self._known:
+            notes.append("Compare it with another entry, using diff, to see why one missed.")
+        return notes
+
+    def _headline(self) -> str:
+        count = prose.count(len(self._entries), "entry", "entries")
+        if not self._known:
+            return f"This cache has {count}, and no record of the factors in any key."
+        if len(self._known) == 1:
+            return f"This cache has {count}, keyed on {prose.count(len(self.factors), 'factor')}."
+        if always_new := self._new_in_every_entry:
+            others = self._codes.drop(always_new).T
+            configurations = len(others.drop_duplicates()) or 1
+            return (
+                f"This cache has {count} for {prose.count(configurations, 'configuration')}: "
+                f"{prose.listing(always_new, 3)} is new in every one."
+            )
+        reasons = prose.listing((finding.subject for finding in self.findings), 3)
+        return f"This cache has {count}, which differ in {reasons or 'no recorded factor'}."
+
+    def _tables(self) -> Mapping[str, pd.DataFrame]:
+        return {"entries": self.entries, "varying": self.varying}
+
+    def _diff(self, after: Self) -> Comparison:
+        """Set each entry of `after` against the nearest one here."""
+        names, candidates = list(self._known), list(self._known.values())
+        found, rows = [], []
+        for name, new in after._known.items() if candidates else ():
+            index = factors.nearest(new, candidates)
+            for root, consequences in factors.roots(factors.changes(candidates[index], new)):
+                found.append(replace(key_findings.finding(root, consequences), where=(name,)))
+                rows += [
+                    (change.name, *_values(change), cause, names[index], name)
+                    for change, cause in [(root, None), *((c, root.name) for c in consequences)]
+                ]
+        found = _merged(found)
+        old_names = {entry.name for entry in self._entries}
+        unexplained = [entry.name for entry in after._entries if entry.name not in old_names]
+        if unexplained and not (candidates and after._known):
+            found.append(_no_factors(tuple(unexplained)))
+        columns = ["factor", "before", "after", "follows_from", "before_entry", "after_entry"]
+        table = pd.DataFrame(rows, columns=columns, dtype=object)
+        return Comparison(_verdict(found, bool(candidates and after._known)), found, table)
+
+    @cached_property
+    def _flat(self) -> dict[str, dict[str, Any]]:
+        return {name: factors.flatten(known) for name, known in self._known.items()}
+
+    @cached_property
+    def _codes(self) -> pd.DataFrame:
+        """Factors by entries, with a number for each distinct value and 0 for none."""
+        numbers: dict[str, int] = {}
+        columns = {
+            entry: {
+                name: numbers.setdefault(changes.fingerprint(value), len(numbers) + 1)
+                for name, value in flat.items()
+            }
+            for entry, flat in self._flat.items()
+        }
+        return pd.DataFrame(columns).fillna(0).astype(int)
+
+    @cached_property
+    def _new_in_every_entry(self) -> list[str]:
+        if len(self._known) < _ENOUGH_TO_CALL_IT_EVERY:
+            return []
+        distinct = self._codes.nunique(axis="columns")
+        return list(distinct.index[distinct == len(self._known)])
+
+    def _nearest_pairs(self) -> Iterator[tuple[str, str]]:
+        """Link all entries by the fewest differences (Prim), whatever order they were made in."""
+        names, codes = list(self._known), self._codes.to_numpy()
+        if len(names) < 2:
+            return
+        codes = codes[(codes != codes[:, :1]).any(axis=1)]
+        linked = np.zeros(len(names), dtype=bool)
+        distance, closest = np.full(len(names), np.inf), np.zeros(len(names), dtype=int)
+        latest = 0
+        for _ in names[1:]:
+            linked[latest] = True
+            to_latest = (codes != codes[:, [latest]]).sum(axis=0)
+            closest[to_latest < distance] = latest
+            distance = np.where(linked, np.inf, np.minimum(distance, to_latest))
+            latest = int(distance.argmin())
+            yield names[closest[latest]], names[latest]
+
+    def _across_entries(self, finding: Finding) -> Finding:
+        name = finding.subject
+        if name in self._new_in_every_entry and finding.cause == Cause.SETTING:
+            extra = (
+                f"It is new in every one of the {len(self._known):,} entries. While it changes "
+                "at each start, this cache can never hit."
+            )
+        elif len(finding.where) > 2 and name in self._codes.index:
+            extra = f"It takes {self._codes.loc[name].nunique():,} values in this cache."
+        else:
+            return finding
+        values = [
+            f"{key}: {changes.shown(name, flat.get(name))}" for key, flat in self._flat.items()
+        ]
+        evidence = {**finding.evidence, "value in each entry": "\n".join(values)}
+        return replace(finding, summary=f"{finding.summary} {extra}", evidence=evidence)
+
+
+def _merged(findings: Sequence[Finding]) -> list[Finding]:
+    groups = defaultdict(list)
+    for finding in findings:
+        groups[finding.cause, finding.subject].append(finding)
+    return [
+        replace(group[0], where=tuple(dict.fromkeys(at for one in group for at in one.where)))
+        for group in groups.values()
+    ]
+
+
+def _values(change: changes.Change) -> list[Any]:
+    return [changes.public(change.name, value) for value in (change.before, change.after)]
+
+
+def _no_factors(entries: tuple[str, ...]) -> Finding:
+    return Finding(
+        cause=Cause.UNKNOWN,
+        subject="cache_key_factors.json",
+        summary="The keys differ, but their factors were not all recorded, so no more can be "
+        "known from these folders. vLLM wrote no such file before late 2025.",
+        advice="Compare the start-up logs with diff.",
+        where=entries,
+    )
+
+
+def _verdict(found: Sequence[Finding], comparable: bool) -> str:
+    if not comparable:
+        return "The factors of these keys were not recorded, so they cannot be compared."
+    if not found:
+        return "No factor differs: the key is the same, so the key is not why a start missed."
+    subjects = prose.listing((finding.subject for finding in found), 3)
+    return f"The key differs for {prose.count(len(found), 'reason')}: {subjects}."

@@ -1,0 +1,218 @@
+"""The factors of a compile-cache key, as `cache_key_factors.json` lists them, and their diff."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from whymiss import files
+from whymiss.deployments.changes import UNSET, Change, between, fingerprint, leaves, moved_prefix
+from whymiss.errors import WhymissError
+
+Factors = Mapping[str, Any]
+
+GROUPS = ("env", "config", "code", "compiler")
+TRACED_FILES = "code.files"
+FILE_LOCATION = "code.files.path"
+
+_INDUCTOR_PARTS = ("system", "torch", "inductor_config", "functorch_config")
+_CLASS_NAME = re.compile(r"(?:\w+\.)+[A-Z]\w*")
+_AOT_SETTINGS = ("*.functorch_config.*autograd_cache*", "*.force_non_lazy_backward_lowering")
+_GRAPH_SIZES = ("*cudagraph_capture_size*", "*.compile_ranges_*")
+
+# A change on the left brings about those on the right, which are then no findings of their own.
+_CONSEQUENCES = {
+    "config.version": ("code", "code.*", "env.VLLM_BUILD_*", "env.VLLM_IMAGE_TAG", "*._impls.*"),
+    "compiler.torch": ("compiler.*_config.*", "code.files.*/torch/*"),
+    "config.model.model": ("config.model.hf_config*", "config.model.hf_text_config*"),
+    "*.transformers_version": ("code.files.*/transformers/*",),
+    "env.VLLM_USE_AOT_COMPILE": ("env.VLLM_USE_MEGA_AOT_ARTIFACT", *_AOT_SETTINGS),
+    "env.VLLM_USE_MEGA_AOT_ARTIFACT": _AOT_SETTINGS,
+    "*.max_num_batched_tokens": _GRAPH_SIZES,
+    "*.max_num_seqs": _GRAPH_SIZES[:1],
+    "*.cudagraph_capture_sizes": ("*.max_cudagraph_capture_size",),
+    "*_parallel_size": ("*.world_size",),
+    "config.model.dtype": ("*.lora_dtype", "config.model.hf_*config.*dtype"),
+    "compiler.system.device*": ("compiler.system.*",),
+}
+
+
+def flatten(factors: Factors) -> dict[str, Any]:
+    """Each factor by its dotted name. A group's hash is left out unless it is all there is."""
+    return dict(leaves(_readable(factors, _listed(factors))))
+
+
+def changes(before: Factors, after: Factors) -> list[Change]:
+    """Every factor that differs, once. A group known only by its hash is named as the group."""
+    listed = _listed(before) & _listed(after)
+    old, new = _readable(before, listed), _readable(after, listed)
+    in_files = list(_file_changes(_take_files(old), _take_files(new)))
+    found = [*between(old, new), *in_files]
+    # A text model's hf_text_config is its hf_config over again.
+    seen = {(change.name, fingerprint([change.before, change.after])) for change in found}
+    return [
+        change
+        for change in found
+        if (twin := change.name.replace(".hf_text_config", ".hf_config")) == change.name
+        or (twin, fingerprint([change.before, change.after])) not in seen
+    ]
+
+
+def roots(found: Sequence[Change]) -> list[tuple[Change, list[Change]]]:
+    """The changes that nothing else brought about, each with its consequences."""
+    explains = [change for change in found if _consequences(change)]
+    settings = [change for change in found if change.name.startswith(("env.", "config."))]
+    cause_of = {}
+    for change in found:
+        # Which files Dynamo traces depends on the settings.
+        causes = settings if change.name == TRACED_FILES else []
+        causes = [other for other in explains if _brings_about(other, change)] + causes
+        if causes:
+            cause_of[change.name] = causes[0].name
+    following = defaultdict(list)
+    for change in found:
+        root, passed = change.name, set()
+        while root in cause_of and root not in passed:
+            passed.add(root)
+            root = cause_of[root]
+        following[root].append(change)
+    return [
+        (change, [other for other in following[change.name] if other is not change])
+        for change in found
+        if change.name in following
+    ]
+
+
+def nearest(factors: Factors, candidates: Sequence[Factors]) -> int:
+    """The index of the candidate that differs in the fewest causes."""
+
+    def distance(index: int) -> tuple[int, int]:
+        found = changes(candidates[index], factors)
+        return len(roots(found)), len(found)
+
+    return min(range(len(candidates)), key=distance)
+
+
+def _listed(factors: Factors) -> set[str]:
+    return {group for group in GROUPS if isinstance(factors.get(group), dict | list)}
+
+
+def _readable(factors: Factors, listed: set[str]) -> dict[str, Any]:
+    hashes = [f"{group}_hash" for group in GROUPS]
+    tree = {
+        name: _unpacked(value)
+        for name, value in factors.items()
+        if name in listed or name not in (*GROUPS, *hashes)
+    }
+    for group, name in zip(GROUPS, hashes, strict=True):
+        if group not in listed and name in factors:
+            tree[group] = str(factors[name])
+    if "compiler" in listed:
+        tree["compiler"] = _compiler(factors["compiler"])
+    if "code" in listed and (hashed := _file_hashes(factors["code"])) is not None:
+        tree["code"] = {**tree["code"], "files": hashed}
+    return tree
+
+
+def _compiler(group: Any) -> Any:
+    """Name the four parts of Inductor's factors, which vLLM keeps as a list."""
+    parts = group.get("inductor") if isinstance(group, dict) else None
+    if not isinstance(parts, list) or not 2 <= len(parts) <= len(_INDUCTOR_PARTS):
+        return _unpacked(group)
+    named = dict(zip(_INDUCTOR_PARTS, map(_unpacked, parts), strict=False))
+    if isinstance(named["system"], dict):
+        named["system"].pop("hash", None)  # It is derived from the rest.
+    return {key: _unpacked(value) for key, value in group.items() if key != "inductor"} | named
+
+
+def _file_hashes(group: Any) -> dict[str, str] | None:
+    try:
+        return {str(file["path"]): str(file["hash"]) for file in group["files"]}
+    except (KeyError, TypeError):
+        return None
+
+
+def _unpacked(value: Any, depth: int = 0) -> Any:
+    """Undo vLLM's normalisation: JSON in strings, mappings as pairs, classes as tagged lists."""
+    if depth > files.MAX_NESTING:
+        return fingerprint(value)
+    match value:
+        case dict():
+            return {str(key): _unpacked(item, depth + 1) for key, item in value.items()}
+        case str() if value.lstrip().startswith(("{", "[")):
+            try:
+                return _unpacked(files.parse_json(value, "a factor"), depth + 1)
+            except WhymissError:
+                return value
+        case [str() as name, inner] if _names_a_class(name) and not _names_a_class(inner):
+            return _unpacked(inner, depth + 1)
+        case [_, *_] if _is_pairs(value):
+            return _unpacked(dict(value), depth + 1)
+        case [_, *_] if all(isinstance(item, dict) for item in value):
+            return _unpacked(dict(enumerate(value)), depth + 1)
+    return value
+
+
+def _names_a_class(value: Any) -> bool:
+    return isinstance(value, str) and _CLASS_NAME.fullmatch(value) is not None
+
+
+def _is_pairs(items: Sequence[Any]) -> bool:
+    keys = {
+        item[0]
+        for item in items
+        if isinstance(item, list | tuple) and len(item) == 2 and isinstance(item[0], str)
+    }
+    return len(keys) == len(items)
+
+
+def _take_files(tree: dict[str, Any]) -> dict[str, str]:
+    code = tree.get("code")
+    if isinstance(code, dict) and isinstance(code.get("files"), dict):
+        return dict(code.pop("files"))
+    return {}
+
+
+def _file_changes(before: dict[str, str], after: dict[str, str]) -> Iterator[Change]:
+    """Edited files one by one. Moved files are one change, and so are those added or dropped."""
+    gone, new = before.keys() - after.keys(), after.keys() - before.keys()
+    by_name = defaultdict(list)
+    for path in sorted(new):
+        by_name[path.rpartition("/")[2]].append(path)
+    now_at, moved = {path: path for path in before.keys() & after.keys()}, []
+    for path in sorted(gone):
+        namesakes = by_name[path.rpartition("/")[2]]
+        moves = [(prefix, to) for to in namesakes if (prefix := moved_prefix(path, to))]
+        if moves:
+            prefix, to = min(moves, key=lambda move: len(move[0][0]))
+            # Two packages may each have a utils.py.
+            if before[path] == after[to] or path.count("/") - prefix[0].count("/") > 1:
+                now_at[path] = to
+                namesakes.remove(to)
+                moved.append((path, to))
+    if moved:
+        yield Change(FILE_LOCATION, *moved[0])
+    for path, to in sorted(now_at.items()):
+        if before[path] != after[to]:
+            yield Change(f"{TRACED_FILES}.{to}", before[path], after[to])
+    dropped, added = sorted(gone - now_at.keys()), sorted(new - set(now_at.values()))
+    if dropped or added:
+        yield Change(TRACED_FILES, dropped or UNSET, added or UNSET)
+
+
+def _consequences(change: Change) -> list[str]:
+    return [
+        pattern
+        for cause, patterns in _CONSEQUENCES.items()
+        if fnmatchcase(change.name, cause)
+        for pattern in patterns
+    ]
+
+
+def _brings_about(cause: Change, change: Change) -> bool:
+    if cause is change:
+        return False
+    if cause.name == "config.version" and change.comes_or_goes:  # Releases add and drop settings.
+        return True
+    return any(fnmatchcase(change.name, pattern) for pattern in _consequences(cause))
