@@ -40,10 +40,13 @@ class TruncatedError(WhymissError):
     """A compressed file ends early. All that was whole has been yielded by then."""
 
 
-def chunks(path: PathLike) -> Iterator[bytes]:
-    """The file in pieces, without gzip, BOM, UTF-16 or CRLF. A piece may end mid-line."""
+def chunks(path: PathLike, *, lone_cr: bytes = b"\n") -> Iterator[bytes]:
+    """The file in pieces, without gzip, BOM, UTF-16 or CRLF. A piece may end mid-line.
+
+    A CR on its own becomes `lone_cr`: by default it ends a line, as in a file opened as text.
+    """
     try:
-        yield from _with_plain_newlines(_as_utf8(path, _unpacked(path)))
+        yield from _with_plain_newlines(_as_utf8(path, _unpacked(path)), lone_cr)
     except EOFError:
         raise TruncatedError.at(path, None, "the gzip data is cut short.") from None
     except (gzip.BadGzipFile, zlib.error) as error:
@@ -52,10 +55,10 @@ def chunks(path: PathLike) -> Iterator[bytes]:
         raise WhymissError.at(path, None, f"cannot be read: {error.strerror}.") from None
 
 
-def line_blocks(path: PathLike) -> Iterator[tuple[int, bytes]]:
+def line_blocks(path: PathLike, *, lone_cr: bytes = b"\n") -> Iterator[tuple[int, bytes]]:
     """Runs of whole lines, each with its first line's number. Only the last may lack a newline."""
     number, pending, pending_bytes = 1, list[bytes](), 0
-    for chunk in chunks(path):
+    for chunk in chunks(path, lone_cr=lone_cr):
         whole, newline, rest = chunk.rpartition(b"\n")
         if pending_bytes + (chunk.find(b"\n") if newline else len(chunk)) > MAX_LINE_BYTES:
             limit = f"the line is longer than the limit of {MAX_LINE_BYTES // MIB} MiB."
@@ -181,14 +184,17 @@ def _as_utf8(path: PathLike, pieces: Iterator[bytes]) -> Iterator[bytes]:
         raise WhymissError.at(path, None, "is not a text file.") from None
 
 
-def _with_plain_newlines(pieces: Iterator[bytes]) -> Iterator[bytes]:
-    """CRLF and a lone CR both become LF, as in a file opened as text."""
-    after_return = False
+def _with_plain_newlines(pieces: Iterator[bytes], lone_cr: bytes) -> Iterator[bytes]:
+    held = b""
     for piece in pieces:
-        if after_return:
-            piece = piece.removeprefix(b"\n")
-        after_return = piece.endswith(b"\r")
-        yield piece.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in piece else piece
+        if held or b"\r" in piece:
+            # A final CR waits for the next piece, which may start with its LF.
+            piece = held + piece
+            held = b"\r" if piece.endswith(b"\r") else b""
+            piece = piece.removesuffix(held).replace(b"\r\n", b"\n").replace(b"\r", lone_cr)
+        yield piece
+    if held:
+        yield lone_cr
 
 
 def _loads(text: str) -> Any:

@@ -1,0 +1,49 @@
+"""Facts that torch gives only inside text meant for people."""
+
+import re
+
+from whymiss.compiles.model import GraphBreak
+
+_BREAK_PLACE = re.compile(r"Graph break.* in user code at (.+):(\d+)")
+_BREAK_REASON = re.compile(r"^(?:Graph Break Reason: |Reason: )?(.+)\n +Explanation:", re.M)
+_OLD_BREAK_REASON = re.compile(r"Reason: (.+)")
+_STACK_FRAME = re.compile(r'^ +File ".*", line (\d{1,9}), in (\S+)', re.M)
+_LIMIT_REACHED = re.compile(r"Dynamo recompile limit exceeded|(\w+_limit) reached")
+
+
+def graph_break(message: str) -> GraphBreak | None:
+    if not (place := _BREAK_PLACE.search(message[:2000])):
+        return None
+    # Dynamo's own traceback follows, and is of no use to the user.
+    message = re.split(r"\n(?:Traceback \(most recent call last\)|NoneType: None)", message)[0]
+    reason = _BREAK_REASON.search(message) or _OLD_BREAK_REASON.search(message)
+    frames = _STACK_FRAME.findall(message.rpartition("User code traceback:")[2])
+    return GraphBreak(
+        file=place[1],
+        line=int(place[2][:9]),
+        reason=reason[1].strip() if reason else "no reason given",
+        message=message.strip(),
+        stack=tuple((function, int(line)) for line, function in frames),
+    )
+
+
+def recompile_limit(failure: str) -> str:
+    """Such as `recompile_limit (8)`, or nothing if the failure is of another kind."""
+    if not (reached := _LIMIT_REACHED.match(failure)):
+        return ""
+    kind = re.search(r"Limit type: (\w+)", failure)
+    value = re.search(r"currently set to (\d+)", failure)
+    name = kind[1] if kind else reached[1] or "recompile_limit"
+    return f"{name} ({value[1]})" if value else name
+
+
+def labelled(message: str, label: str) -> str:
+    """The first line of one of Dynamo's `Explanation:` or `Hint:` paragraphs."""
+    found = re.search(rf"^ *{label}: (.+)", message, re.M)
+    return found[1].strip() if found else ""
+
+
+def device_name(description: str) -> str:
+    """`device(type='cuda', index=0)` as `cuda:0`."""
+    found = re.fullmatch(r"device\(type='(\w+)'(?:, index=(\d+))?\)", description)
+    return ":".join(filter(None, found.groups())) if found else description

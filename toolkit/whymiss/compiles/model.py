@@ -1,0 +1,148 @@
+"""What torch.compile did, as plain data. These fields are the saved format: add, never rename."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from whymiss.compiles.bytecode import FrameCode
+
+Cache = Literal["aot", "fx"]
+CacheResult = Literal["hit", "miss", "bypass"]
+ServedBy = Literal["compile", "disk", "memory", "eager", "error"]
+
+
+class _Plain(Struct, omit_defaults=True):
+    pass
+
+
+class Input(_Plain):
+    """A tensor that a graph takes, as it was when the graph was traced."""
+
+    source: str
+    """How Dynamo reaches it, such as `L['self']._parameters['weight']`."""
+    shape: tuple[int | str, ...]
+    stride: tuple[int | str, ...]
+    dtype: str
+    device: str
+    requires_grad: bool = False
+    is_weight: bool = False
+
+
+class Symbol(_Plain):
+    """A size or an integer that was left dynamic."""
+
+    name: str
+    source: str
+    value: str
+
+
+class Lookup(_Plain):
+    """One look into one of the two disk caches."""
+
+    cache: Cache
+    result: CacheResult
+    key: str = ""
+    components: tuple[str, ...] = ()
+    """What the key was made of, each as `[hash] name: text`."""
+    status: str = ""
+    """`full_miss` or `guard_miss`, from releases that tell them apart."""
+    detail: str = ""
+    """The condition of a guard miss, or the reason for a bypass."""
+
+
+class GraphBreak(_Plain):
+    file: str
+    line: int
+    reason: str
+    message: str
+    stack: tuple[tuple[str, int], ...] = ()
+    """The function and line of each frame of the user's, outermost first."""
+
+
+class Compile(_Plain):
+    """One attempt by Dynamo on one frame, with all that the backend did for it."""
+
+    id: str
+    process: int = 0
+    rank: int | None = None
+    function: str = ""
+    file: str = ""
+    line: int = 0
+    start: float = 0
+    """Seconds since the epoch."""
+    end: float = 0
+    phases: dict[str, float] = {}
+    """Seconds by phase. They do not overlap."""
+    inputs: list[Input] = []
+    symbols: list[Symbol] = []
+    aliases: dict[str, str] = {}
+    """Parameter names for what a wrapper took as `args[0]` and so on."""
+    lookups: list[Lookup] = []
+    used_inductor: bool = False
+    failed_guards: list[str] = []
+    """Why each earlier compile of the frame could not serve the call, as `id: guard`."""
+    breaks: list[GraphBreak] = []
+    error: str = ""
+    limit: str = ""
+    """The recompile limit that stopped this attempt, such as `recompile_limit (8)`."""
+    guards: str = ""
+    graph: str = ""
+    code: list[str] = []
+    """Inductor's output: the forward, then any backward."""
+    configs: dict[str, str] = {}
+    """torch's settings as JSON, by config module."""
+    versions: dict[str, str] = {}
+    bytecode: FrameCode | None = None
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.phases.values())
+
+    @property
+    def frame(self) -> str:
+        return self.id.rpartition("/")[0]
+
+    @property
+    def aot_cache(self) -> CacheResult | None:
+        return self._result_at("aot")
+
+    @property
+    def fx_cache(self) -> CacheResult | None:
+        return self._result_at("fx")
+
+    @property
+    def outcome(self) -> str:
+        """The compile in one word: `hit`, `miss`, `bypass`, `eager` or `error`."""
+        if self.limit:
+            return "eager"
+        if self.error:
+            return "error"
+        return self.fx_cache or self.aot_cache or "miss"
+
+    def _result_at(self, cache: Cache) -> CacheResult | None:
+        """A forward and a backward look up separately. It is a hit only if both hit."""
+        results = [lookup.result for lookup in self.lookups if lookup.cache == cache]
+        worst_first: tuple[CacheResult, ...] = ("bypass", "miss", "hit")
+        return next((result for result in worst_first if result in results), None)
+
+
+class Call(_Plain):
+    """One call of a compiled function. Trace files have none: only a live recording sees them."""
+
+    function: str
+    start: float
+    seconds: float
+    served_by: ServedBy
+    shapes: dict[str, tuple[int, ...]] = {}
+    values: dict[str, str] = {}
+    """The arguments that are plain numbers, strings or None."""
+    compiles: tuple[str, ...] = ()
+    """The ids of the compiles that it caused, or of the one in memory that served it."""
+
+
+class Trace(_Plain):
+    compiles: list[Compile] = []
+    calls: list[Call] = []
+    live: bool = False
+    """Whether calls were watched, so that having none means that there were none."""
+    notes: list[str] = []

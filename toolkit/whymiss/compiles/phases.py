@@ -1,0 +1,68 @@
+"""Turning torch's nested timing spans into phases that do not overlap."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from whymiss.compiles.model import Compile
+
+# In the order that a compile goes through them.
+PHASES = (
+    *("dynamo", "aot_autograd", "cache_load", "inductor"),
+    *("cpp", "triton", "autotune", "cuda_graphs", "backend"),
+)
+
+# Each moment goes to the first of these with a span open. That holds even where spans come from
+# several threads, and so overlap without nesting.
+_SPANS_BY_PHASE = {
+    "autotune": ("Benchmarker.", "CachingAutotuner.", "_template_autotuning", "pad_mm_benchmark"),
+    "cpp": ("compile_file",),
+    "kernels": ("async_compile.", "_template_precompiling"),
+    "cuda_graphs": ("CUDAGraph", "cudagraphify"),
+    "cache_load": ("inductor_load", "inductor_codecache_torch_key", "fx_graph_cache_get"),
+    "inductor": ("inductor_compile", "compile_fx.", "_recursive_pre_grad_passes"),
+    "aot_autograd": ("create_aot_dispatcher_function", "entire_backward_compile"),
+    "backend": ("backend_compile",),
+    "dynamo": ("dynamo", "entire_frame_compile", "fullgraph_capture"),
+}
+
+
+class Span(NamedTuple):
+    phase: str
+    start: float
+    end: float
+
+
+def phase_of(span_name: str) -> str | None:
+    """None for a span whose time belongs to whatever encloses it."""
+    for phase, fragments in _SPANS_BY_PHASE.items():
+        if any(fragment in span_name for fragment in fragments):
+            return phase
+    return None
+
+
+def split(spans: Iterable[Span], compiled: Compile) -> dict[str, float]:
+    edges = sorted(
+        edge for span in spans for edge in ((span.start, 1, span.phase), (span.end, -1, span.phase))
+    )
+    renamed = _meanings(compiled, {phase for _, _, phase in edges})
+    seconds = dict.fromkeys(PHASES, 0.0)
+    depth: Counter[str] = Counter()
+    since = 0.0
+    for moment, step, phase in edges:
+        if owner := next((name for name in _SPANS_BY_PHASE if depth[name] > 0), None):
+            seconds[renamed.get(owner, owner)] += moment - since
+        depth[phase] += step
+        since = moment
+    return {phase: round(spent, 6) for phase, spent in seconds.items() if spent >= 1e-6}
+
+
+def _meanings(compiled: Compile, seen: set[str]) -> dict[str, str]:
+    """What the spans whose names do not settle it were doing in this compile."""
+    uses_triton = any("async_compile.triton(" in code for code in compiled.code)
+    meanings = {"kernels": "triton" if uses_triton else "cpp"}
+    if compiled.aot_cache == "hit":
+        meanings["backend"] = "cache_load"
+    elif "aot_autograd" in seen:
+        meanings["backend"] = "aot_autograd"
+    return meanings

@@ -1,0 +1,128 @@
+"""The result of `record`, and of loading a trace."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from whymiss import files, prose, saved
+from whymiss.compiles import names
+from whymiss.compiles.bytecode import Bytecode
+from whymiss.compiles.model import Compile, Trace
+from whymiss.errors import WhymissError
+from whymiss.findings import Finding
+from whymiss.results import Comparison, Result
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+
+class Recording(Result):
+    """What torch.compile did: each compile, each call, and why the caches missed."""
+
+    _kind = "recording"
+    _view = "recording"
+
+    def __init__(self, trace: Trace | Callable[[], Trace]) -> None:
+        """`trace` is a function while the recording is still growing."""
+        self._source = trace
+        self._bytecodes: dict[int, Bytecode] = {}
+
+    @property
+    def compiles(self) -> "DataFrame":
+        """A row a compile."""
+        rows = [
+            (
+                compiled.id,
+                names.of_function(compiled),
+                shapes_of(compiled),
+                compiled.aot_cache,
+                compiled.fx_cache,
+                compiled.seconds if compiled.phases else None,
+                dict(compiled.phases),
+                compiled.guards,
+                compiled.graph,
+                "\n\n".join(compiled.code),
+                compiled.process,
+                compiled.rank,
+            )
+            for compiled in self._trace.compiles
+        ]
+        columns = (
+            "id function shapes aot_cache fx_cache seconds phases guards graph code process rank"
+        )
+        return _frame(rows, columns).astype({"seconds": float, "rank": "Int64"})
+
+    @property
+    def calls(self) -> "DataFrame":
+        """A row a call of a compiled function. A trace file has none."""
+        rows = [
+            (call.function, call.shapes, call.values, call.served_by, call.compiles, call.seconds)
+            for call in self._trace.calls
+        ]
+        return _frame(rows, "function shapes arguments served_by compiles seconds")
+
+    @property
+    def findings(self) -> list[Finding]:
+        return []
+
+    @property
+    def notes(self) -> list[str]:
+        return self._trace.notes
+
+    def bytecode(self, id: str) -> Bytecode:
+        """The bytecode of a compile such as "0/1": of the last, if a reset reused the id."""
+        return self._bytecode_at(self._position(id))
+
+    def save(self, path: files.PathLike) -> Path:
+        """Write a file that `load` opens without torch. A name ending in .gz is compressed."""
+        return saved.write(path, self._kind, self._trace)
+
+    @property
+    def _trace(self) -> Trace:
+        return self._source if isinstance(self._source, Trace) else self._source()
+
+    def _settle(self) -> None:
+        self._source = self._trace
+
+    def _position(self, compile_id: str) -> int:
+        ids = [compiled.id for compiled in self._trace.compiles]
+        if compile_id not in ids:
+            known = f"It has {prose.listing(ids)}." if ids else "It has none."
+            raise WhymissError(f"This recording has no compile {compile_id!r}. {known}")
+        return len(ids) - 1 - ids[::-1].index(compile_id)
+
+    def _bytecode_at(self, position: int) -> Bytecode:
+        if position not in self._bytecodes:
+            trace = self._trace
+            compiled = trace.compiles[position]
+            if compiled.bytecode is None:
+                why = (
+                    "Dynamo left this frame as it was."
+                    if trace.live
+                    else "A trace file holds none: use `wm.record()` or `whymiss run`."
+                )
+                raise WhymissError(f"Compile {compiled.id} has no bytecode. {why}")
+            self._bytecodes[position] = Bytecode(compiled.bytecode)
+        return self._bytecodes[position]
+
+    def _headline(self) -> str:
+        return ""
+
+    def _tables(self) -> Mapping[str, "DataFrame"]:
+        brief = self.compiles.drop(columns=["guards", "graph", "code"])
+        return {"compiles": brief, "calls": self.calls}
+
+
+def shapes_of(compiled: Compile) -> dict[str, tuple[int | str, ...]]:
+    return {
+        names.of_source(tensor.source, compiled): tensor.shape
+        for tensor in compiled.inputs
+        if not tensor.is_weight
+    }
+
+
+def _frame(rows: list[Any], columns: str) -> "DataFrame":
+    import pandas as pd  # It takes longer to import than most traces take to read.
+
+    return pd.DataFrame(rows, columns=columns.split())

@@ -1,0 +1,144 @@
+"""Taps on Dynamo: its structured records, its bytecode, and the calls of compiled functions."""
+
+import inspect
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import CodeType, FrameType
+from typing import Any, Protocol
+from unittest.mock import patch
+
+import torch
+from torch._C._dynamo import eval_frame as dynamo_c
+from torch._dynamo import convert_frame, eval_frame
+from torch._guards import CompileContext
+from torch._logging import structured
+
+_AOT_CACHE_LOGGER = "torch._functorch._aot_autograd.autograd_cache"
+
+
+class CallWatcher(Protocol):
+    def began(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None: ...
+    def checked_guards(self, passed: bool) -> None: ...
+    def ended(self, raised: bool) -> None: ...
+
+
+@contextmanager
+def tapping_records(receive: Callable[[dict[str, Any], str], None]) -> Iterator[None]:
+    """Pass on what `TORCH_TRACE` would write. Unlike it, this works after torch is imported."""
+
+    class Tap(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            receive(record.__dict__["metadata"], record.__dict__["payload"] or "")
+
+    logger, tap = logging.getLogger("torch.__trace"), Tap()
+    # First, because torch's own handler removes itself mid-loop, which skips the one after it.
+    logger.handlers.insert(0, tap)
+    try:
+        with _listing_aot_key_components():
+            yield
+    finally:
+        logger.removeHandler(tap)
+
+
+def interned_file_names() -> dict[int, str]:
+    """Records name files by number, and a number is announced only once in a process."""
+    return {number: name for name, number in structured.INTERN_TABLE.items()}
+
+
+@contextmanager
+def tapping_bytecode(receive: Callable[[str, CodeType, CodeType], None]) -> Iterator[None]:
+    def hook(original: CodeType, transformed: CodeType) -> None:
+        # Returning anything would replace the user's code.
+        receive(str(CompileContext.current_compile_id()), original, transformed)
+
+    with convert_frame.register_bytecode_hook(hook):
+        yield
+
+
+@contextmanager
+def tapping_calls(watcher: CallWatcher) -> Iterator[None]:
+    """Watch each call of any compiled function, whenever it was compiled.
+
+    Dynamo's `compile_wrapper` looks up two globals: one as it starts a call, and the other as it
+    starts and as it ends. Frame evaluation is off at both points, so Dynamo never traces us.
+    """
+    choose_callback = eval_frame._callback_from_stance
+    set_callback = eval_frame._maybe_set_eval_frame
+    wrappers: dict[FrameType, bool] = {}  # Whether each has set its callback yet.
+
+    def on_choose(callback: Any) -> Any:
+        caller = sys._getframe(1)
+        if caller.f_code.co_name == "compile_wrapper" and CompileContext.try_get() is None:
+            wrappers[caller] = False
+            found = caller.f_locals
+            with torch._C.DisableTorchFunction():  # Reading a shape must not run user code.
+                watcher.began(found["fn"], found["args"], found["kwargs"])
+        return choose_callback(callback)
+
+    def on_set(callback: Any) -> Any:
+        caller = sys._getframe(1)
+        if wrappers.get(caller):
+            del wrappers[caller]
+            error = sys.exception()
+            traceback = error.__traceback__ if error else None
+            watcher.ended(raised=traceback is not None and traceback.tb_frame is caller)
+        elif caller in wrappers:
+            wrappers[caller] = True
+        return set_callback(callback)
+
+    def on_guards(passed: bool) -> bool:
+        passed = earlier_hook(passed) if earlier_hook else passed
+        watcher.checked_guards(passed)
+        return passed
+
+    earlier_hook: Any = dynamo_c.set_guard_complete_hook(on_guards)  # type: ignore[arg-type]
+    try:
+        with patch.multiple(
+            eval_frame, _callback_from_stance=on_choose, _maybe_set_eval_frame=on_set
+        ):
+            yield
+    finally:
+        # Anything else there is the user's own, set meanwhile, and stays.
+        if (current := dynamo_c.set_guard_complete_hook(earlier_hook)) is not on_guards:
+            dynamo_c.set_guard_complete_hook(current)
+
+
+def last_used_compile(function: Any) -> str | None:
+    """The id of the compile that last served a function. Dynamo keeps that one first."""
+    owner = getattr(function, "__self__", None)
+    if isinstance(owner, torch.nn.Module) and function.__name__ == "_wrapped_call_impl":
+        function = owner.forward
+    if not isinstance(code := getattr(function, "__code__", None), CodeType):
+        return None
+    entries = dynamo_c._debug_get_cache_entry_list(code)
+    return str(entries[0].compile_id) if entries else None
+
+
+def user_callable(function: Any) -> Any:
+    """The module or function that the user compiled, from what Dynamo wrapped it in."""
+    owner = getattr(function, "__self__", None)
+    if isinstance(owner, torch.nn.Module) and function.__name__ == "_wrapped_call_impl":
+        return owner
+    with suppress(ValueError):
+        return inspect.unwrap(function, stop=lambda inner: not inspect.isfunction(inner))
+    return function
+
+
+@contextmanager
+def _listing_aot_key_components() -> Iterator[None]:
+    """AOTAutograd lists its key only at DEBUG. Set that, and drop the messages that it adds."""
+    logger = logging.getLogger(_AOT_CACHE_LOGGER)
+    level, shown_from = logger.level, logger.getEffectiveLevel()
+
+    def as_before(record: logging.LogRecord) -> bool:
+        return record.levelno >= shown_from
+
+    logger.addFilter(as_before)
+    logger.setLevel(logging.DEBUG)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+        logger.removeFilter(as_before)

@@ -1,0 +1,110 @@
+"""`record`: run any code under instrumented compile."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import CodeType
+from typing import Any
+
+from whymiss import prose
+from whymiss.compiles import assembly
+from whymiss.compiles.bytecode import FrameCode, snapshot
+from whymiss.compiles.model import Call, Compile, ServedBy, Trace
+from whymiss.compiles.recording import Recording
+from whymiss.runtime.calls import CallLog, SeenCall
+from whymiss.runtime.internals import tracing
+
+
+@contextmanager
+def record() -> Iterator[Recording]:
+    """Record what torch.compile does inside a `with` block, without changing it.
+
+    The recording can be read inside the block too, and holds what happened before an exception.
+    """
+    recorder = _Recorder()
+    recording = Recording(recorder.trace)
+    try:
+        with (
+            tracing.tapping_records(recorder.take_record),
+            tracing.tapping_bytecode(recorder.take_bytecode),
+            tracing.tapping_calls(recorder.calls),
+        ):
+            yield recording
+    finally:
+        recording._settle()
+
+
+class _Recorder:
+    """An exception in a tap would abort the user's compile, so the taps only put things by."""
+
+    def __init__(self) -> None:
+        self.calls = CallLog()
+        self._records: list[tuple[dict[str, Any], str]] = []
+        self._bytecode: list[tuple[str, FrameCode]] = []
+
+    def take_record(self, metadata: dict[str, Any], payload: str) -> None:
+        if assembly.is_wanted(metadata):
+            self._records.append((metadata, payload))
+        if isinstance(metrics := metadata.get("compilation_metrics"), dict):
+            self.calls.compiled(str(metrics.get("compile_id")))
+
+    def take_bytecode(self, compile_id: str, original: CodeType, transformed: CodeType) -> None:
+        self._bytecode.append((compile_id, snapshot(original, transformed)))
+
+    def trace(self) -> Trace:
+        assembler = assembly.Assembler()
+        assembler.begin_file(tracing.interned_file_names())
+        for metadata, payload in list(self._records):
+            # Through JSON, so that the parser sees just what it would in a file.
+            assembler.add(json.loads(json.dumps(metadata, default=repr)), payload, os.getpid())
+        trace = assembler.finish()
+        self._attach_bytecode(trace.compiles)
+        trace.live = True
+        trace.calls = [_call(seen, trace.compiles) for seen in list(self.calls.calls)]
+        if self.calls.dropped:
+            dropped = prose.count(self.calls.dropped, "later call")
+            trace.notes.append(f"{dropped} that compiled nothing went unrecorded, to save memory.")
+        return trace
+
+    def _attach_bytecode(self, compiles: list[Compile]) -> None:
+        for compile_id, code in self._bytecode:
+            # After a reset ids come again, in the same order in both lists.
+            for compiled in compiles:
+                if compiled.id == compile_id and compiled.guards and compiled.bytecode is None:
+                    compiled.bytecode = code
+                    break
+
+
+def _call(seen: SeenCall, compiles: list[Compile]) -> Call:
+    caused = [
+        compiled
+        for compiled in (compiles if seen.compile_ids else ())
+        if compiled.id in seen.compile_ids and 0 <= compiled.start - seen.start <= seen.seconds
+    ]
+    if caused:
+        _name_wrapped_arguments(caused[0], seen)
+    ids = [compiled.id for compiled in caused] or filter(None, [seen.served_from])
+    served_by = _served_by(seen, caused)
+    return Call(
+        seen.function, seen.start, seen.seconds, served_by, seen.shapes, seen.values, tuple(ids)
+    )
+
+
+def _served_by(seen: SeenCall, caused: list[Compile]) -> ServedBy:
+    if seen.raised:
+        return "error"
+    built = [compiled for compiled in caused if compiled.outcome not in ("eager", "error")]
+    if graphs := [compiled for compiled in built if compiled.graph]:
+        return "disk" if all(compiled.outcome == "hit" for compiled in graphs) else "compile"
+    if any(compiled.guards for compiled in built):
+        return "compile"
+    return "memory" if seen.guard_results == {True} else "eager"
+
+
+def _name_wrapped_arguments(compiled: Compile, seen: SeenCall) -> None:
+    """A decorator's frame knows an input only as `args[0]`. The call knows its real name."""
+    for position, name in enumerate(seen.positional_names):
+        for tensor in compiled.inputs:
+            if tensor.source == f"L['args'][{position}]" and tensor.shape == seen.shapes.get(name):
+                compiled.aliases[f"args[{position}]"] = name
