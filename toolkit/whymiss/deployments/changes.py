@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Any
 
 from whymiss import prose
@@ -101,7 +101,7 @@ def moved_prefix(before: Any, after: Any) -> tuple[str, str] | None:
     if not (isinstance(before, str) and isinstance(after, str)) or before == after:
         return None
     old, new = before.split("/"), after.split("/")
-    shared = len(commonprefix([old[::-1], new[::-1]]))
+    shared = sum(takewhile(bool, map(str.__eq__, reversed(old), reversed(new))))
     if not shared or shared >= min(len(old), len(new)) or not any(old[-shared:]):
         return None
     rooted = any(path.startswith(("/", "~", "<")) for path in (before, after))

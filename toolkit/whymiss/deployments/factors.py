@@ -25,10 +25,11 @@ _GRAPH_SIZES = ("*cudagraph_capture_size*", "*.compile_ranges_*")
 _CONSEQUENCES = {
     "config.version": ("code", "code.*", "env.VLLM_BUILD_*", "env.VLLM_IMAGE_TAG", "*._impls.*"),
     "compiler.torch": ("compiler.*_config.*", "code.files.*/torch/*"),
-    "config.model.model": ("config.model.hf_config*", "config.model.hf_text_config*"),
+    "config.model.model": ("config.model.hf_*config*", TRACED_FILES, *_AOT_SETTINGS),
     "*.transformers_version": ("code.files.*/transformers/*",),
     "env.VLLM_USE_AOT_COMPILE": ("env.VLLM_USE_MEGA_AOT_ARTIFACT", *_AOT_SETTINGS),
     "env.VLLM_USE_MEGA_AOT_ARTIFACT": _AOT_SETTINGS,
+    "*.bundled_autograd_cache": _AOT_SETTINGS,
     "*.max_num_batched_tokens": _GRAPH_SIZES,
     "*.max_num_seqs": _GRAPH_SIZES[:1],
     "*.cudagraph_capture_sizes": ("*.max_cudagraph_capture_size",),
@@ -62,13 +63,16 @@ def changes(before: Factors, after: Factors) -> list[Change]:
 def roots(found: Sequence[Change]) -> list[tuple[Change, list[Change]]]:
     """The changes that nothing else brought about, each with its consequences."""
     explains = [change for change in found if _consequences(change)]
-    settings = [change for change in found if change.name.startswith(("env.", "config."))]
+    # Which files Dynamo traces depends on the code and the configuration.
+    steer_tracing = [
+        change
+        for change in found
+        if change.name.startswith((f"{TRACED_FILES}.", "config.")) and change.name != FILE_LOCATION
+    ]
     cause_of = {}
     for change in found:
-        # Which files Dynamo traces depends on the settings.
-        causes = settings if change.name == TRACED_FILES else []
-        causes = [other for other in explains if _brings_about(other, change)] + causes
-        if causes:
+        causes = [other for other in explains if _brings_about(other, change)]
+        if causes := causes or (steer_tracing if change.name == TRACED_FILES else []):
             cause_of[change.name] = causes[0].name
     following = defaultdict(list)
     for change in found:
@@ -215,4 +219,6 @@ def _brings_about(cause: Change, change: Change) -> bool:
         return False
     if cause.name == "config.version" and change.comes_or_goes:  # Releases add and drop settings.
         return True
+    if cause.name == "config.model.model" and moved_prefix(cause.before, cause.after):
+        return change.name.endswith("._name_or_path")
     return any(fnmatchcase(change.name, pattern) for pattern in _consequences(cause))
