@@ -10,6 +10,7 @@ import msgspec
 import torch
 
 from whymiss.compiles.bytecode import Bytecode, FrameCode, snapshot
+from whymiss.compiles.decompiler.inlining import HELPERS
 
 CONSTANTS = []
 TALLY = 0
@@ -75,8 +76,8 @@ def under_nested_with(x):
     with torch.no_grad(), torch.autocast("cpu", dtype=torch.bfloat16):
         y = x @ x
         brk()
-        y = y @ x
-    return y
+        z = y @ x
+    return z + 1
 
 
 def closure_across_a_break(x):
@@ -289,7 +290,7 @@ def recompiled(source, like):
     source = re.sub(r"__const_(\d+)", rf"{constants}[\1]", source)
     free, cells = list(like.co_freevars), list(like.co_cellvars)
     variables = [name for name in [*like.co_varnames, *cells] if name.isidentifier()]
-    variables = [name for name in variables if name not in like.co_names]
+    variables = [name for name in variables if name not in {*like.co_names, *HELPERS}]
     never_run = f"lambda: [{', '.join(free + cells)}]; {' = '.join([*variables, '_', '0'])}"
     enclosed = (
         f"def outer({', '.join(free)}):\n{textwrap.indent(source, '    ')}"

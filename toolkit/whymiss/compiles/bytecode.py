@@ -7,6 +7,7 @@ file can neither run nor crash the interpreter, and any Python can read what ano
 import dis
 import inspect
 import math
+import reprlib
 import sys
 from functools import cached_property
 from types import CodeType
@@ -63,9 +64,10 @@ def snapshot(original: CodeType, transformed: CodeType) -> FrameCode:
     frame = FrameCode(original.co_name, sys.version_info[:2], "", "")
     try:
         frame.original = _disassembly(original)
+        transformed = transformed.replace(co_consts=tuple(map(_tame, transformed.co_consts)))
         frame.transformed = _disassembly(transformed)
         frame.program = _program(transformed)
-    except Exception as error:  # A constant can be any object, with any __repr__.
+    except Exception as error:
         frame.transformed = frame.transformed or f"(dis failed with {type(error).__name__})"
     return frame
 
@@ -119,6 +121,25 @@ class Bytecode(Result):
             f" as {prose.count(len(frame.program.steps), 'instruction')}" if frame.program else ""
         )
         return f"Dynamo rewrote {frame.name}{size} of Python {frame.python[0]}.{frame.python[1]}."
+
+
+class _StandIn:
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+def _tame(constant: object) -> object:
+    """Dynamo makes a constant of anything, even a module's globals with all that they hold."""
+    if _is_literal(constant) or isinstance(constant, CodeType):
+        return constant
+    if type(constant) is dict and "__builtins__" in constant:
+        return _StandIn(f"<globals of {constant.get('__name__')}>")
+    brief = reprlib.Repr()
+    brief.maxother = 100
+    return _StandIn(brief.repr(constant))
 
 
 def _disassembly(code: CodeType) -> str:

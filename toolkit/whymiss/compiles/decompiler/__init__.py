@@ -7,6 +7,7 @@ calls `eval` on constants. So its handlers for plain instructions are kept, and 
 - `statements` turns each into a statement, with every result in a temporary,
 - `flow` nests those into branches, loops and `try` blocks,
 - `inlining` puts expressions back together,
+- `lists` works out what Dynamo's shuffling of lists comes to,
 - `tidy` folds away the profiler's calls and dead statements.
 
 Whatever cannot be said exactly raises DecompileError: no source is better than wrong source.
@@ -33,13 +34,17 @@ def decompile(frame: FrameCode) -> tuple[str, str]:
         raise DecompileError(f"The decompiler reads Python 3.11 to 3.13, and this is {version}.")
     try:
         decompiler = FrameDecompiler(frame.program, frame.python)
-        (function,) = ast.parse(decompiler.function(frame.name)).body
-        assert isinstance(function, ast.FunctionDef)
-        raw = ast.unparse(tidy.without_temporaries(function))
-        source = ast.unparse(tidy.without_clutter(function))
+        statements = decompiler.function(frame.name)
+        source, raw = tidy.without_clutter(_parsed(statements)), tidy.in_full(_parsed(statements))
     except DecompileError:
         raise
     except Exception as error:  # Damaged instructions can fail in any way, but never run.
         reason = f"The instructions do not make a valid function ({type(error).__name__})."
         raise DecompileError(reason) from error
     return decompiler.legend(source) + source + "\n", decompiler.legend(raw) + raw + "\n"
+
+
+def _parsed(text: str) -> ast.FunctionDef:
+    (function,) = ast.parse(text).body
+    assert isinstance(function, ast.FunctionDef)
+    return function

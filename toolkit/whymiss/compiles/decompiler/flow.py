@@ -73,7 +73,10 @@ class FrameDecompiler(StatementDecompiler):
 
     def _stays_in_loop(self, index: int) -> bool:
         for loop in reversed(self._loops):
-            leaves = index == loop.exit and self.stack == loop.stack_at_exit
+            leaves = (
+                index in (loop.exit, self._past_a_jump(loop.exit))
+                and self.stack == loop.stack_at_exit
+            )
             if index != loop.head and not leaves:
                 continue
             if loop is not self._loops[-1] or not (leaves or self.stack == loop.stack_at_head):
@@ -82,6 +85,11 @@ class FrameDecompiler(StatementDecompiler):
             self.emit("break" if leaves else "continue")
             return False
         return True
+
+    def _past_a_jump(self, index: int) -> int:
+        """From 3.12, a `break` goes straight to where the loop's exit would jump."""
+        jumps = [one.argval for one in self.instructions[index : index + 1] if one.opname == "JUMP"]
+        return jumps[0] if jumps else index
 
     def _advance(self, index: int, stop: int | None) -> int | None:
         """Write what starts at `index`. Gives the next index, or None where the path has ended."""

@@ -6,12 +6,15 @@ from collections.abc import Callable, Iterator
 
 TEMPORARY = "__temp_"
 CONSTANT = "__const_"
+GRAPH_OUTPUT = "graph_out_"
+PROFILER = "__profiler"
 HELPERS = {
     *("ascii", "bool", "format", "getattr", "globals", "isinstance", "iter", "len", "repr"),
     *("set", "slice", "str", "tuple", "zip"),
 }
 """The builtins that stand for instructions. No local may hide them."""
 
+_FIXED = (CONSTANT, "__compiled_fn_", "__resume_at_", "__import_", PROFILER)
 _BLOCKS = ("body", "orelse")
 _ONLY_GATHER = (ast.Tuple, ast.List, ast.Slice, ast.keyword, ast.Constant)
 
@@ -19,9 +22,8 @@ _ONLY_GATHER = (ast.Tuple, ast.List, ast.Slice, ast.keyword, ast.Constant)
 def inline(function: ast.FunctionDef, may_go: Callable[[str], bool]) -> None:
     """Remove the variables that `may_go` allows, keeping the order of evaluation."""
     stores, loads = uses(function)
-    shared = {node.id for inner in _lambdas(function) for node in names(inner)}
     # Any call may change a global or a cell, so reading one counts as running something.
-    steady = (stores.keys() | _parameters(function)) - shared - declared(function)
+    steady = (stores.keys() | parameters(function)) - shared(function)
     single = {name for name in steady if may_go(name) and stores[name] == loads[name] == 1}
     for block in blocks(function):
         kept: list[ast.stmt] = []
@@ -42,7 +44,7 @@ def names(node: ast.AST) -> Iterator[ast.Name]:
 
 def uses(function: ast.FunctionDef) -> tuple[Counter[str], Counter[str]]:
     """How often each name is bound or deleted, and how often it is read."""
-    stores, loads = Counter(_parameters(function)), Counter[str]()
+    stores, loads = Counter(parameters(function)), Counter[str]()
     for name in names(function):
         (loads if isinstance(name.ctx, ast.Load) else stores)[name.id] += 1
     for node in ast.walk(function):
@@ -116,7 +118,7 @@ def _reads_before_anything_runs(expressions: list[ast.AST], steady: set[str]) ->
 def _in_order(node: ast.AST, steady: set[str]) -> Iterator[str | None]:
     """Each local as it is read, and None wherever other code may run."""
     if isinstance(node, ast.Name):
-        yield node.id if node.id in steady or _is_fixed(node.id) else None
+        yield node.id if node.id in steady or is_fixed(node.id) else None
         return
     children: list[ast.AST | None] = list(ast.iter_child_nodes(node))
     if isinstance(node, ast.Dict):
@@ -126,22 +128,52 @@ def _in_order(node: ast.AST, steady: set[str]) -> Iterator[str | None]:
     for child in children:
         if isinstance(child, ast.expr | ast.keyword):
             yield from _in_order(child, steady)
-    if not isinstance(node, _ONLY_GATHER):
+    if not (isinstance(node, _ONLY_GATHER) or is_graph_output(node)):
         yield None
 
 
-def _is_fixed(name: str) -> bool:
-    return name.startswith(CONSTANT) or name in HELPERS
+def is_fixed(name: str) -> bool:
+    """Constants, and the globals that Dynamo installs once."""
+    return name.startswith(_FIXED) or name in HELPERS
 
 
-def _parameters(function: ast.FunctionDef) -> set[str]:
+def is_literal(node: ast.expr) -> bool:
+    if isinstance(node, ast.Tuple):
+        return all(map(is_literal, node.elts))
+    if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
+        return isinstance(node.operand, ast.Constant)
+    return isinstance(node, ast.Constant)
+
+
+def is_graph_output(node: ast.AST) -> bool:
+    """An item of the tuple that the compiled graph returned."""
+    match node:
+        case ast.Subscript(ast.Name(name), ast.Constant(int())):
+            return name.startswith(GRAPH_OUTPUT)
+    return False
+
+
+def is_atom(node: ast.expr) -> bool:
+    return isinstance(node, ast.Name) or is_literal(node) or is_graph_output(node)
+
+
+def slice_bounds(node: ast.expr) -> list[ast.expr] | None:
+    match node:
+        case ast.Call(ast.Name("slice"), [_, _, *_] as bounds, []):
+            return bounds
+    return None
+
+
+def parameters(function: ast.FunctionDef) -> set[str]:
     return {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
-
-
-def _lambdas(function: ast.FunctionDef) -> Iterator[ast.Lambda]:
-    return (node for node in ast.walk(function) if isinstance(node, ast.Lambda))
 
 
 def declared(function: ast.FunctionDef) -> set[str]:
     declarations = (node for node in function.body if isinstance(node, ast.Global | ast.Nonlocal))
     return {name for node in declarations for name in node.names}
+
+
+def shared(function: ast.FunctionDef) -> set[str]:
+    """The variables that other functions can change: globals and cells."""
+    lambdas = (node for node in ast.walk(function) if isinstance(node, ast.Lambda))
+    return declared(function) | {name.id for node in lambdas for name in names(node)}

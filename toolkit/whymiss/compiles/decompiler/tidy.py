@@ -2,66 +2,117 @@
 
 import ast
 import re
+from collections import Counter, defaultdict
+from collections.abc import Callable
 
-from whymiss.compiles.decompiler import inlining
-from whymiss.compiles.decompiler.inlining import TEMPORARY
+from whymiss.compiles.decompiler import inlining, lists
+from whymiss.compiles.decompiler.inlining import GRAPH_OUTPUT, PROFILER, TEMPORARY
 
-_DYNAMO_VARIABLE = re.compile(rf"({TEMPORARY}|tmp_|graph_out_)\d+")
-_PROFILER_CALLS = ("record_pregraph_bytecode_enter", "record_pregraph_bytecode_exit")
+_DYNAMO_VARIABLE = re.compile(rf"({TEMPORARY}|tmp_|{GRAPH_OUTPUT})\d+")
+_PROFILER_CALL = re.compile(r"record_pregraph_bytecode_(enter|exit)")
 _PROFILER_FLAG = "_is_profiler_enabled"
 _MAX_PASSES = 20
 
 
-def without_temporaries(function: ast.FunctionDef) -> ast.FunctionDef:
+def in_full(function: ast.FunctionDef) -> str:
     inlining.inline(function, lambda name: name.startswith(TEMPORARY))
-    _, loads = inlining.uses(function)
-    for block in inlining.blocks(function):
-        for index, statement in enumerate(block):
-            pair = inlining.assigned(statement)
-            if pair and pair[0].startswith(TEMPORARY) and not loads[pair[0]]:
-                block[index] = ast.Expr(pair[1])
-    for node in ast.walk(function):
-        if isinstance(node, ast.ExceptHandler) and node.name and not loads[node.name]:
-            node.name = None
-        elif isinstance(node, ast.For):
-            _name_the_item(node, loads[ast.unparse(node.target)])
-    return function
+    return _finished(function)
 
 
-def without_clutter(function: ast.FunctionDef) -> ast.FunctionDef:
+def without_clutter(function: ast.FunctionDef) -> str:
     """The function as it runs while no profiler is attached, less what has no effect."""
-    _ProfilerOff().visit(function)
+    simplify = [_ProfilerOff().visit, _Respell().visit, _drop_dead_statements, _spread_constants]
+    _until_settled(function, *simplify)
+    lists.resolve(function)
+    _until_settled(function, *simplify, lambda function: inlining.inline(function, _is_dynamos))
+    return _finished(function)
+
+
+def _until_settled(function: ast.FunctionDef, *passes: Callable[[ast.FunctionDef], object]) -> None:
     text = ""
     for _ in range(_MAX_PASSES):
-        _drop_dead_statements(function)
-        _spread_constants(function)
-        inlining.inline(function, _is_dynamos)
-        text, before = ast.dump(function), text
+        for one_pass in passes:
+            one_pass(function)
+        text, before = ast.unparse(function), text
         if text == before:
-            break
-    return function
+            return
 
 
-def _name_the_item(loop: ast.For, reads: int) -> None:
-    """`for t in xs: x = t` is `for x in xs`."""
-    match loop.body:
-        case [ast.Assign(targets=[target], value=ast.Name(id=name)), *rest] if (
-            rest and reads == 1 and name == ast.unparse(loop.target)
-        ):
-            loop.target, loop.body = target, rest
-    if isinstance(loop.body[-1], ast.Continue) and len(loop.body) > 1:
-        loop.body.pop()
+def _finished(function: ast.FunctionDef) -> str:
+    _, loads = inlining.uses(function)
+    _Respell().visit(function)
+    _Unname(loads).visit(function)
+    numbers: dict[str, str] = defaultdict(lambda: f"{TEMPORARY}{len(numbers) + 1}")
+    return re.sub(rf"\b{TEMPORARY}\d+\b", lambda match: numbers[match[0]], ast.unparse(function))
+
+
+class _Unname(ast.NodeTransformer):
+    """Drops the temporaries that nothing reads, or only the next statement."""
+
+    def __init__(self, loads: Counter[str]) -> None:
+        self._loads = loads
+
+    def visit_Assign(self, node: ast.Assign) -> ast.AST:
+        name = ast.unparse(node.targets[0])
+        unread = name.isidentifier() and name.startswith(TEMPORARY) and not self._loads[name]
+        return ast.Expr(node.value) if unread else node
+
+    def visit_ExceptHandler(self, node: ast.ExceptHandler) -> ast.AST:
+        node.name = node.name if node.name and self._loads[node.name] else None
+        return self.generic_visit(node)
+
+    def visit_For(self, node: ast.For) -> ast.AST:
+        self.generic_visit(node)
+        match node.target, node.body:
+            case ast.Name(item), [ast.Assign([target], ast.Name(read)), _, *_] if read == item:
+                if self._loads[item] == 1:
+                    node.target, node.body = target, node.body[1:]
+        if len(node.body) > 1 and isinstance(node.body[-1], ast.Continue):
+            node.body.pop()
+        return node
+
+
+class _Respell(ast.NodeTransformer):
+    """Says a few things the way that people write them."""
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        self.generic_visit(node)
+        match node:
+            case ast.UnaryOp(ast.Not(), ast.Compare(left, [ast.Is()], right)):
+                return ast.Compare(left, [ast.IsNot()], right)
+        return node
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        self.generic_visit(node)
+        if bounds := inlining.slice_bounds(node.slice):
+            node.slice = ast.Slice(*bounds)
+        return node
+
+    def visit_Slice(self, node: ast.Slice) -> ast.AST:
+        self.generic_visit(node)
+        bounds = (node.lower, node.upper, node.step)
+        return ast.Slice(*(None if getattr(one, "value", 0) is None else one for one in bounds))
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+        match node.args:
+            case [ast.Starred(ast.Tuple(elements) | ast.List(elements))]:
+                node.args = elements
+        return node
 
 
 class _ProfilerOff(ast.NodeTransformer):
+    """The profiler's flag is False, and a call of one of its functions is None."""
+
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        if isinstance(node.func, ast.Attribute) and node.func.attr in _PROFILER_CALLS:
-            return ast.Constant(None)
-        return self.generic_visit(node)
+        self.generic_visit(node)
+        return ast.Constant(None) if ast.unparse(node.func) == PROFILER else node
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         if node.attr == _PROFILER_FLAG and isinstance(node.ctx, ast.Load):
             return ast.Constant(False)
+        if _PROFILER_CALL.fullmatch(node.attr) and isinstance(node.ctx, ast.Load):
+            return ast.Name(PROFILER, ast.Load())
         return self.generic_visit(node)
 
 
@@ -71,25 +122,22 @@ def _is_dynamos(name: str) -> bool:
 
 def _drop_dead_statements(function: ast.FunctionDef) -> None:
     _, loads = inlining.uses(function)
+    declared = inlining.declared(function)
 
     def alive(statement: ast.stmt) -> list[ast.stmt]:
         match statement:
-            case ast.Assign(targets=[ast.Name(id=name)]) if _is_dynamos(name) and not loads[name]:
-                return alive(ast.Expr(statement.value))
-            case ast.Delete(targets=[ast.Name(id=name)]) if name not in declared:
+            case ast.Assign([ast.Name(name)], value) if _is_dynamos(name) and not loads[name]:
+                return alive(ast.Expr(value))
+            case ast.Delete([ast.Name(name)]) if name not in declared:
                 return []  # It only frees memory early.
-            case ast.Expr() if _does_nothing(statement.value):
+            case ast.Expr(value) if _does_nothing(value):
                 return []
-            case ast.If() if (truth := _known_truth(statement.test)) is not None:
-                taken = statement.body if truth else statement.orelse
-                return [kept for inner in taken for kept in alive(inner)]
-            case ast.If(body=[ast.Pass()], orelse=[]) if _does_nothing(statement.test, tested=True):
-                return []
+            case ast.If(test, body, orelse) if (truth := _known_truth(test)) is not None:
+                return [kept for inner in (body if truth else orelse) for kept in alive(inner)]
             case ast.Pass():
                 return []
         return [statement]
 
-    declared = inlining.declared(function)
     for block in reversed(inlining.blocks(function)):
         block[:] = [kept for statement in block for kept in alive(statement)]
     for node in ast.walk(function):
@@ -98,13 +146,15 @@ def _drop_dead_statements(function: ast.FunctionDef) -> None:
 
 
 def _spread_constants(function: ast.FunctionDef) -> None:
-    """Replace each of Dynamo's variables that only ever holds one constant or imported module."""
+    """Replace each of Dynamo's variables that only ever holds one thing, which cannot change."""
     stores, _ = inlining.uses(function)
-    values: dict[str, list[ast.expr]] = {}
+    parameters = inlining.parameters(function) - inlining.shared(function)
+    values = defaultdict(list)
     for block in inlining.blocks(function):
         for name, value in filter(None, map(inlining.assigned, block)):
-            if _is_dynamos(name) and (isinstance(value, ast.Constant) or _is_module(value)):
-                values.setdefault(name, []).append(value)
+            worth_its_name = name.startswith(GRAPH_OUTPUT)
+            if _is_dynamos(name) and not worth_its_name and _is_settled(value, stores, parameters):
+                values[name].append(value)
     fixed = {
         name: held[0]
         for name, held in values.items()
@@ -113,29 +163,29 @@ def _spread_constants(function: ast.FunctionDef) -> None:
     inlining.Substitute(fixed).visit(function)
 
 
-def _is_module(node: ast.expr) -> bool:
-    return isinstance(node, ast.Name) and node.id.startswith("__import_")
+def _is_settled(node: ast.expr, stores: Counter[str], parameters: set[str]) -> bool:
+    if isinstance(node, ast.Name):
+        bound_once = stores[node.id] == 1 and (_is_dynamos(node.id) or node.id in parameters)
+        return bound_once or inlining.is_fixed(node.id)
+    if inlining.is_graph_output(node):
+        return all(stores[name.id] == 1 for name in inlining.names(node))
+    return all(map(inlining.is_literal, inlining.slice_bounds(node) or [node]))
 
 
 def _known_truth(test: ast.expr) -> bool | None:
     match test:
-        case ast.Constant(value=value):
+        case ast.Constant(value):
             return bool(value)
-        case ast.UnaryOp(op=ast.Not(), operand=ast.Constant(value=value)):
+        case ast.UnaryOp(ast.Not(), ast.Constant(value)):
             return not value
-        case ast.Compare(
-            left=ast.Constant(value=value),
-            ops=[ast.Is() | ast.IsNot() as operator],
-            comparators=[ast.Constant(value=None)],
-        ):
-            return (value is None) == isinstance(operator, ast.Is)
+        case ast.Compare(ast.Constant(value), [ast.Is() | ast.IsNot() as op], [ast.Constant(None)]):
+            return (value is None) == isinstance(op, ast.Is)
     return None
 
 
-def _does_nothing(node: ast.expr, tested: bool = False) -> bool:
-    match node:
-        case ast.Compare(ops=[ast.Is() | ast.IsNot()]):
-            return all(map(_does_nothing, [node.left, *node.comparators]))
-        case ast.Tuple() | ast.List():
-            return all(map(_does_nothing, node.elts))
-    return isinstance(node, ast.Constant) or (isinstance(node, ast.Name) and not tested)
+def _does_nothing(node: ast.expr) -> bool:
+    if isinstance(node, ast.Tuple | ast.List):
+        return all(map(_does_nothing, node.elts))
+    if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Is | ast.IsNot):
+        return all(map(_does_nothing, [node.left, *node.comparators]))
+    return all(map(inlining.is_atom, inlining.slice_bounds(node) or [node]))
