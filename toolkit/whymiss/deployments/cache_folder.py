@@ -1,6 +1,5 @@
 """The entries of a compile cache, and why there is more than one."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -70,7 +69,7 @@ class CacheFolder(Result):
             for before, after in self._nearest_pairs()
             for finding in key_findings.explain(self._known[before], self._known[after])
         ]
-        merged = [self._across_entries(finding) for finding in _merged(found)]
+        merged = [self._across_entries(finding) for finding in key_findings.merged(found)]
         merged.sort(key=lambda finding: -len(finding.where))
         bare = tuple(entry.name for entry in self._entries if entry.factors is None)
         return merged + ([_no_factors(bare)] if bare and len(self._entries) > 1 else [])
@@ -110,10 +109,10 @@ class CacheFolder(Result):
             for root, consequences in factors.roots(factors.changes(candidates[index], new)):
                 found.append(replace(key_findings.finding(root, consequences), where=(name,)))
                 rows += [
-                    (change.name, *_values(change), cause, names[index], name)
+                    (change.name, *change.public_values, cause, names[index], name)
                     for change, cause in [(root, None), *((c, root.name) for c in consequences)]
                 ]
-        found = _merged(found)
+        found = key_findings.merged(found)
         old_names = {entry.name for entry in self._entries}
         unexplained = [entry.name for entry in after._entries if entry.name not in old_names]
         if unexplained and not (candidates and after._known):
@@ -179,20 +178,6 @@ class CacheFolder(Result):
         ]
         evidence = {**finding.evidence, "value in each entry": "\n".join(values)}
         return replace(finding, summary=f"{finding.summary} {extra}", evidence=evidence)
-
-
-def _merged(findings: Sequence[Finding]) -> list[Finding]:
-    groups = defaultdict(list)
-    for finding in findings:
-        groups[finding.cause, finding.subject].append(finding)
-    return [
-        replace(group[0], where=tuple(dict.fromkeys(at for one in group for at in one.where)))
-        for group in groups.values()
-    ]
-
-
-def _values(change: changes.Change) -> list[Any]:
-    return [changes.public(change.name, value) for value in (change.before, change.after)]
 
 
 def _no_factors(entries: tuple[str, ...]) -> Finding:

@@ -21,7 +21,10 @@ class _Unset(Enum):
 UNSET = _Unset.UNSET
 """Stands where one side has no such name. None is a value like any other."""
 
-_SECRET = re.compile(r"(api_?key|secret|password|access_key|[._]token$|credential)", re.I)
+_SECRET = re.compile(
+    r"(api_?key|secret|password|access_key|(?:^|[._])(?:hf|auth|access|hub)_token$|credential)",
+    re.I,
+)
 _NAMES_A_HOST = re.compile(r"(?:^|[._])(?:host|hostname|ips?|addr|address|port|node_name)$", re.I)
 _ADDRESS = re.compile(
     r"(?<![\w.])(?:(?:25[0-5]|2[0-4]\d|1?\d?\d)\.){3}\d{1,3}(?![\w.])"
@@ -42,6 +45,10 @@ class Change:
     @property
     def comes_or_goes(self) -> bool:
         return self.before is UNSET or self.after is UNSET
+
+    @property
+    def public_values(self) -> tuple[Any, Any]:
+        return public(self.name, self.before), public(self.name, self.after)
 
     def __str__(self) -> str:
         name, before, after = self.name, self.before, self.after

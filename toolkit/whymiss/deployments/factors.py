@@ -13,6 +13,7 @@ from whymiss.errors import WhymissError
 Factors = Mapping[str, Any]
 
 GROUPS = ("env", "config", "code", "compiler")
+VLLM_VERSION = "config.version"
 TRACED_FILES = "code.files"
 FILE_LOCATION = "code.files.path"
 
@@ -23,15 +24,15 @@ _GRAPH_SIZES = ("*cudagraph_capture_size*", "*.compile_ranges_*")
 
 # A change on the left brings about those on the right, which are then no findings of their own.
 _CONSEQUENCES = {
-    "config.version": ("code", "code.*", "env.VLLM_BUILD_*", "env.VLLM_IMAGE_TAG", "*._impls.*"),
+    VLLM_VERSION: ("code", "code.*", "env.VLLM_BUILD_*", "env.VLLM_IMAGE_TAG", "*._impls.*"),
     "compiler.torch": ("compiler.*_config.*", "code.files.*/torch/*"),
     "config.model.model": ("config.model.hf_*config*", TRACED_FILES, *_AOT_SETTINGS),
     "*.transformers_version": ("code.files.*/transformers/*",),
     "env.VLLM_USE_AOT_COMPILE": ("env.VLLM_USE_MEGA_AOT_ARTIFACT", *_AOT_SETTINGS),
     "env.VLLM_USE_MEGA_AOT_ARTIFACT": _AOT_SETTINGS,
     "*.bundled_autograd_cache": _AOT_SETTINGS,
-    "*.max_num_batched_tokens": _GRAPH_SIZES,
-    "*.max_num_seqs": _GRAPH_SIZES[:1],
+    "*max_num_batched_tokens": _GRAPH_SIZES,
+    "*max_num_seqs": _GRAPH_SIZES[:1],
     "*.cudagraph_capture_sizes": ("*.max_cudagraph_capture_size",),
     "*_parallel_size": ("*.world_size",),
     "config.model.dtype": ("*.lora_dtype", "config.model.hf_*config.*dtype"),
@@ -217,7 +218,7 @@ def _consequences(change: Change) -> list[str]:
 def _brings_about(cause: Change, change: Change) -> bool:
     if cause is change:
         return False
-    if cause.name == "config.version" and change.comes_or_goes:  # Releases add and drop settings.
+    if cause.name == VLLM_VERSION and change.comes_or_goes:  # Releases add and drop settings.
         return True
     if cause.name == "config.model.model" and moved_prefix(cause.before, cause.after):
         return change.name.endswith("._name_or_path")

@@ -1,5 +1,6 @@
 """Findings from the factors that differ between two compile-cache keys."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -10,7 +11,7 @@ from whymiss.deployments.changes import UNSET, Change
 from whymiss.findings import Cause, Finding
 
 _VERSIONS = {
-    "config.version": "vLLM version",
+    factors.VLLM_VERSION: "vLLM version",
     "compiler.torch": "torch version",
     "compiler.python": "Python version",
     "compiler.system.device*": "hardware",
@@ -35,11 +36,8 @@ def explain(before: factors.Factors, after: factors.Factors) -> list[Finding]:
 
 
 def finding(change: Change, consequences: Sequence[Change] = ()) -> Finding:
-    found = replace(
-        _worded(change),
-        before=changes.public(change.name, change.before),
-        after=changes.public(change.name, change.after),
-    )
+    before, after = change.public_values
+    found = replace(_worded(change), before=before, after=after)
     if not consequences:
         return found
     names = prose.listing((other.name for other in consequences), most=2)
@@ -48,6 +46,21 @@ def finding(change: Change, consequences: Sequence[Change] = ()) -> Finding:
         summary=f"{found.summary} {names} changed with it.",
         evidence={"changed with it": "\n".join(map(str, consequences))},
     )
+
+
+def merged(findings: Sequence[Finding]) -> list[Finding]:
+    """One finding for each cause and subject, in the words of the first."""
+    groups = defaultdict(list)
+    for one in findings:
+        groups[one.cause, one.subject].append(one)
+    return [
+        replace(
+            group[0],
+            cost=sum(one.cost for one in group),
+            where=tuple(dict.fromkeys(place for one in group for place in one.where)),
+        )
+        for group in groups.values()
+    ]
 
 
 def _worded(change: Change) -> Finding:
