@@ -1,14 +1,15 @@
 """A Llama-style model that is small enough to compile in seconds and needs no download."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
 from enum import StrEnum, auto
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from whymiss.errors import check_choice
+from whymiss.errors import WhymissError, check_choice
 
 KeysAndValues = tuple[Tensor, Tensor]
 """One layer's past, each of shape (batch, heads, tokens, head size)."""
@@ -97,6 +98,26 @@ class TinyLlama(nn.Module):
             hidden, keys_and_values = layer(hidden, None if past is None else past[index])
             present.append(keys_and_values)
         return self.norm(hidden), present
+
+
+def full_config(changes: Mapping[str, Any] | TinyConfig | None) -> dict[str, Any]:
+    """Every field, for `build`. Users know this model's config only as a dict."""
+    changes = asdict(changes) if isinstance(changes, TinyConfig) else changes or {}
+    if not isinstance(changes, Mapping):
+        raise WhymissError(f"The config of 'tiny' is a dict, not {type(changes).__name__}.")
+    defaults = asdict(TinyConfig())
+    for name in changes:
+        check_choice("A field of 'tiny'", name, defaults)
+    checked = asdict(TinyConfig(**changes))
+    return checked | {
+        "runner_type": RunnerType(checked["runner_type"]),
+        "convert_type": ConvertType(checked["convert_type"]),
+    }
+
+
+def build(config: Mapping[str, Any]) -> tuple[TinyLlama, tuple[Tensor | None, Tensor | None]]:
+    model = TinyLlama(TinyConfig(**config))
+    return model, model.example_inputs(1, 8)
 
 
 class Layer(nn.Module):

@@ -1,0 +1,161 @@
+"""The result of `audit`: which settings change the graph but not the key, and the reverse."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from whymiss import prose
+from whymiss.findings import Cause, Finding, ranked
+from whymiss.results import Result
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+_VERDICTS = {
+    (False, True): "wrong_hit",
+    (True, False): "needless_key",
+    (True, True): "needed",
+    (False, False): "harmless",
+}
+
+
+@dataclass(frozen=True)
+class Traced:
+    """One config's key, and its graph as text, with its inputs, constants and outputs."""
+
+    key: str
+    graph: str
+    structure: str
+    """The graph without its variables' names."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One field at one other value."""
+
+    field: str
+    before: Any
+    after: Any
+    baseline: Traced | None = None
+    variant: Traced | None = None
+    problem: str = ""
+    """Why there is nothing to compare."""
+
+    @property
+    def changed(self) -> tuple[bool, bool] | None:
+        """Whether the key changed, and whether the graph did."""
+        if self.baseline is None or self.variant is None:
+            return None
+        return (
+            self.baseline.key != self.variant.key,
+            self.baseline.structure != self.variant.structure,
+        )
+
+    @property
+    def verdict(self) -> str:
+        return _VERDICTS[self.changed] if self.changed else "failed"
+
+
+class Audit(Result):
+    """Each setting changed alone, and what that did to the key and to the traced graph."""
+
+    _kind = "audit"
+    _view = "audit"
+
+    def __init__(self, trials: Sequence[Trial]) -> None:
+        self._trials = trials
+
+    @property
+    def table(self) -> "DataFrame":
+        """A row for each value tried."""
+        import pandas as pd
+
+        rows = [
+            (
+                trial.field,
+                trial.after,
+                *(trial.changed or (None, None)),
+                trial.verdict,
+                trial.problem,
+            )
+            for trial in self._trials
+        ]
+        columns = ["field", "value", "key_changed", "graph_changed", "verdict", "note"]
+        table = pd.DataFrame(rows, columns=columns, dtype=object)
+        return table.astype({"key_changed": "boolean", "graph_changed": "boolean"})
+
+    @property
+    def findings(self) -> list[Finding]:
+        by_field: dict[str, list[Trial]] = {}
+        for trial in self._trials:
+            by_field.setdefault(trial.field, []).append(trial)
+        found = [item for trials in by_field.values() for item in _of_field(trials)]
+        return ranked(found)
+
+    @property
+    def notes(self) -> list[str]:
+        return [
+            "Only the values in the table were tried, one at a time. A field can still matter at "
+            "another value, or together with another field."
+        ]
+
+    def _headline(self) -> str:
+        causes = [found.cause for found in self.findings]
+        fields = prose.count(len({trial.field for trial in self._trials}), "setting")
+        failed = causes.count(Cause.UNKNOWN)
+        return (
+            f"Of {fields}, {causes.count(Cause.WRONG_HIT)} changed the graph and not the key, and "
+            f"{causes.count(Cause.NEEDLESS_KEY)} changed the key and not the graph."
+            + (f" {failed} could not be checked in full." if failed else "")
+        )
+
+    def _tables(self) -> Mapping[str, "DataFrame"]:
+        return {"table": self.table}
+
+
+def _of_field(trials: Sequence[Trial]) -> list[Finding]:
+    """A field is needless only if none of its values changed the graph."""
+    first = {trial.verdict: trial for trial in reversed(trials)}
+    found = []
+    if "wrong_hit" in first:
+        found.append(_wrong_hit(first["wrong_hit"]))
+    elif "needless_key" in first and not first.keys() & {"needed", "failed"}:
+        found.append(_needless(first["needless_key"]))
+    return found + ([_failed(first["failed"])] if "failed" in first else [])
+
+
+def _wrong_hit(trial: Trial) -> Finding:
+    assert trial.baseline and trial.variant
+    return Finding(
+        cause=Cause.WRONG_HIT,
+        subject=trial.field,
+        summary=f"Changing {trial.field} changes what is compiled, and the key stays the same. "
+        "Whichever value starts second is given the other's artifact.",
+        advice=f"Put {trial.field} in the key.",
+        before=trial.before,
+        after=trial.after,
+        evidence={"graph diff": prose.unified_diff(trial.baseline.graph, trial.variant.graph)},
+    )
+
+
+def _needless(trial: Trial) -> Finding:
+    return Finding(
+        cause=Cause.NEEDLESS_KEY,
+        subject=trial.field,
+        summary=f"Changing {trial.field} changes the key, and what is compiled stays the same.",
+        advice=f"Leave {trial.field} out of the key, unless it sets a compiler option.",
+        before=trial.before,
+        after=trial.after,
+    )
+
+
+def _failed(trial: Trial) -> Finding:
+    return Finding(
+        cause=Cause.UNKNOWN,
+        subject=trial.field,
+        summary=f"With {trial.field} changed, the model could not be built and traced: "
+        f"{trial.problem}.",
+        advice="Try a value that the rest of the config allows.",
+        before=trial.before,
+        after=trial.after,
+    )

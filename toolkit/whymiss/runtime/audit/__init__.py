@@ -1,0 +1,59 @@
+"""`audit`: find the settings that a cache key lacks, and those that it holds for nothing."""
+
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Executor
+from dataclasses import replace
+from typing import Any
+
+from whymiss.compiles.audit import Audit, Trial
+from whymiss.errors import WhymissError
+from whymiss.runtime import shipping
+from whymiss.runtime.audit import host, variants
+from whymiss.runtime.executors import Failure, Job, Runner
+
+
+def audit(
+    build: Callable[[Any], tuple[Callable[..., Any], Any]] | str,
+    config: Any,
+    vary: Mapping[str, Any] | Iterable[str] | None,
+    key: Callable[[Any], object],
+    *,
+    executor: Executor | None = None,
+) -> Audit:
+    """Change one setting at a time, and compare what that does to the key and to the graph.
+
+    `build(config)` returns a module or function and a tuple of example arguments, and "tiny"
+    builds the built-in model. `config` is a dict or a dataclass. `vary` maps a field or an
+    environment variable to another value. Booleans and enums need none, so a list of names will
+    do for them, and None takes them all. `key(config)` is your key, or a CompileCache's `key`.
+    """
+    if build == "tiny":
+        from whymiss.runtime import tiny
+
+        build, config = tiny.build, tiny.full_config(config)
+    # A CompileCache stands for its key.
+    key = key if callable(key) else getattr(key, "key", key)
+    for name, function in {"build": build, "key": key}.items():
+        if not callable(function):
+            raise WhymissError(f"{name} must be a function of the config, not {function!r:.80}.")
+    planned = variants.plan(config, vary)
+    runner = Runner(executor)
+    parcel = shipping.pack((build, config, key, planned), "build, config or key")
+    places = [host.Place(index, variant.environment) for index, variant in enumerate(planned)]
+    shares = [places] if runner.is_local else [[place] for place in places]
+    # A key made with hash() must mean the same in each worker.
+    jobs = [
+        Job(f"{host.__name__}:compare", (parcel, share), {"PYTHONHASHSEED": "0"})
+        for share in shares
+    ]
+
+    trials = [Trial(variant.name, variant.before, variant.after) for variant in planned]
+    for job, event in runner.run(jobs):
+        if isinstance(event, Failure):
+            lost = [at for at, _ in shares[job] if not (trials[at].variant or trials[at].problem)]
+            outcomes = [host.Outcome(at, None, None, event.reason) for at in lost]
+        else:
+            outcomes = [event]
+        for at, baseline, variant, problem in outcomes:
+            trials[at] = replace(trials[at], baseline=baseline, variant=variant, problem=problem)
+    return Audit(trials)

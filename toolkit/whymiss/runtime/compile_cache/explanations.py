@@ -1,0 +1,146 @@
+"""What a start says about its miss or its hit."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from whymiss import prose
+from whymiss.deployments import factors, key_findings
+from whymiss.findings import Cause, Finding
+from whymiss.runtime.compile_cache import entries, sources
+from whymiss.runtime.compile_cache.entries import Entry, Manifest
+from whymiss.runtime.compile_cache.policy import Factors
+from whymiss.runtime.internals.aot import Objection
+from whymiss.runtime.internals.inputs import Model
+
+_STAND_INS_FOR_SOURCE = ("code.commit", "code.version")
+
+
+def miss(model: Model, now: Factors, stored: Sequence[Entry]) -> list[Finding]:
+    """Against the nearest entry for the same model."""
+    name = now["compiler"]["model"]
+    kin = [entry for entry in stored if entry.factors["compiler"].get("model") == name]
+    if not kin:
+        summary = "The folder holds no entry for this model."
+        return [Finding(cause=Cause.FIRST_COMPILE, subject=name, summary=summary)]
+    nearest = kin[factors.nearest(now, [entry.factors for entry in kin])]
+    found = key_findings.explain(nearest.factors, now)
+    if len(found) == 1 and found[0].subject in _STAND_INS_FOR_SOURCE and _unedited(model, nearest):
+        return [_needless(found[0])]
+    summary = f"The key differs from {nearest.folder.name}'s in how a value is written."
+    return found or [Finding(cause=Cause.UNKNOWN, subject="key", summary=summary)]
+
+
+def unhashed_changes(model: Model, fields: dict[str, str], manifest: Manifest) -> list[str]:
+    """Fields and files that differ from the compile's, although the key is the same."""
+    edited = [
+        name for name in fields | manifest.fields if fields.get(name) != manifest.fields.get(name)
+    ]
+    return edited + _edited_sources(model, manifest)
+
+
+def guard_miss(objection: Objection, unhashed: Sequence[str]) -> Finding:
+    behind = prose.listing(unhashed, 4) or "the setting behind it"
+    return Finding(
+        cause=Cause.GUARD_MISS,
+        subject=objection.subject,
+        summary=f"The key matched, but the entry's guards refused {objection.subject}, so the "
+        "model was compiled again. Without guards this would have been a wrong hit.",
+        advice=f"Put {behind} in the key, so that each value has an entry of its own.",
+        evidence={"guard": objection.guard},
+    )
+
+
+def wrong_hit(symptom: str, unhashed: Sequence[str]) -> Finding:
+    if unhashed:
+        names = prose.listing(unhashed, 4)
+        cause = f"{names} changed since the entry was compiled, and the key did not."
+    else:
+        names = "key"
+        cause = "No config field or traced file differs, so something else decides the graph."
+    return Finding(
+        cause=Cause.WRONG_HIT,
+        subject=names,
+        summary=f"The loaded artifact {symptom}. {cause}",
+        advice=f"Put {names} in the key."
+        if unhashed
+        else "Look for an environment variable to declare, or a setting that the config lacks.",
+    )
+
+
+def load_failure(key: str, reason: str) -> Finding:
+    return Finding(
+        cause=Cause.LOAD_FAILURE,
+        subject="damaged entry",
+        summary=f"Entry {key} could not be loaded, so it was built again.",
+        advice="If this recurs, check whatever copies or cleans the folder.",
+        evidence={"reason": reason},
+    )
+
+
+def emptied(key: str) -> Finding:
+    return Finding(
+        cause=Cause.ABSENT,
+        subject=key,
+        summary="The entry has its factors but no artifacts, so it was built again.",
+        advice="Copy an entry's folder whole.",
+    )
+
+
+def never_saved(key: str, pending: Collection[int]) -> Finding:
+    sizes = sorted(pending)
+    return Finding(
+        cause=Cause.ABSENT,
+        subject=key,
+        summary=f"Nothing was saved, so every start is cold. Saving waits until no size is "
+        f"pending, and {prose.listing(sizes)} will always be: captured, but never compiled.",
+        advice="Wait for the compile sizes alone: pending='compile_sizes'.",
+        after=sizes,
+    )
+
+
+def not_writable(key: str, reason: str) -> Finding:
+    return Finding(
+        cause=Cause.ABSENT,
+        subject=key,
+        summary=f"Nothing was saved, so the next start is cold too: {reason}",
+        advice="Make the folder writable, or fill it where it is.",
+    )
+
+
+def ran_eagerly(turned_down: Counter[Objection]) -> list[Finding]:
+    by_subject = defaultdict(list)
+    for objection in turned_down:
+        by_subject[objection.subject].append(objection)
+    return [
+        Finding(
+            cause=Cause.GUARD_MISS,
+            subject=subject,
+            summary=f"{prose.count(sum(turned_down[item] for item in objections), 'call')} ran "
+            f"uncompiled, because the artifacts' guards refused {subject}.",
+            advice="Compile with inputs like these. A size of 1 needs a place in compile_sizes.",
+            evidence={"guard": "\n".join(item.guard for item in objections)},
+        )
+        for subject, objections in by_subject.items()
+    ]
+
+
+def _needless(found: Finding) -> Finding:
+    return replace(
+        found,
+        cause=Cause.NEEDLESS_KEY,
+        summary=f"{found.subject} changed, and no file that Dynamo traced did.",
+        advice="Hash the traced files instead: source='files'.",
+    )
+
+
+def _unedited(model: Model, entry: Entry) -> bool:
+    with suppress(Exception):  # An archive that cannot be read proves nothing.
+        return not _edited_sources(model, entries.read_manifest(entry.archives()[0]))
+    return False
+
+
+def _edited_sources(model: Model, manifest: Manifest) -> list[str]:
+    now = sources.again(model, manifest.sources)
+    return [source["path"] for source in manifest.sources if source not in now]

@@ -1,0 +1,90 @@
+"""Turning settings into JSON that is the same in every process, or saying why that cannot be."""
+
+import dataclasses
+import hashlib
+import json
+import math
+import os
+from argparse import Namespace
+from collections.abc import Mapping, Set
+from enum import Enum
+from types import BuiltinFunctionType, FunctionType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from whymiss.errors import WhymissError
+
+CLASS = "__class__"
+MAX_DEPTH = 40
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def fields_of(section: object) -> dict[str, Any] | None:
+    """The settings in a config or one of its sections. None for a single value."""
+    if isinstance(section, type):
+        return None
+    if isinstance(section, Mapping):
+        return dict(section) if all(isinstance(name, str) for name in section) else None
+    if dataclasses.is_dataclass(section):
+        return {field.name: getattr(section, field.name) for field in dataclasses.fields(section)}
+    if isinstance(section, SimpleNamespace | Namespace):
+        return dict(vars(section))
+    # Hugging Face's configs, and pydantic's.
+    for method in ("to_dict", "model_dump"):
+        if callable(getattr(section, method, None)):
+            return fields_of(getattr(section, method)())
+    return None
+
+
+def plain(value: object, name: str, depth: int = 0) -> Any:
+    """`value` as JSON data. `name` is the dotted field that an error names."""
+    if depth > MAX_DEPTH:
+        field = ".".join(name.split(".")[:3])
+        raise WhymissError(f"{field} holds itself, or nests deeper than {MAX_DEPTH} levels.")
+    if (fields := fields_of(value)) is not None:
+        section = {key: plain(item, f"{name}.{key}", depth + 1) for key, item in fields.items()}
+        return section | class_tag(value)
+    match value:
+        case Enum():
+            return f"{type(value).__qualname__}({plain(value.value, name, depth + 1)!r})"
+        case Mapping():
+            return sorted((plain(pair, name, depth + 1) for pair in value.items()), key=digest)
+        case Set():
+            return sorted((plain(item, name, depth + 1) for item in value), key=digest)
+        case list() | tuple() | range():
+            return [plain(item, f"{name}[{at}]", depth + 1) for at, item in enumerate(value)]
+        case _ if callable(uuid := getattr(value, "uuid", None)) and not isinstance(value, type):
+            return plain(uuid(), name, depth + 1)
+    return _scalar(value, name)
+
+
+def class_tag(section: object) -> dict[str, str]:
+    """Two kinds of section may have the same fields, or none."""
+    return {} if isinstance(section, Mapping) else {CLASS: type(section).__qualname__}
+
+
+def _scalar(value: object, name: str) -> Any:
+    match value:
+        case np.generic():
+            return _scalar(value.item(), name)
+        case float() if not math.isfinite(value):
+            return f"float('{value}')"
+        case None | bool() | int() | float() | str():
+            return value
+        case bytes():
+            return value.hex()
+        case os.PathLike():
+            return os.fsdecode(value)
+        case complex() | torch.dtype() | torch.device():
+            return str(value)
+        case type() | FunctionType() | BuiltinFunctionType() if "<" not in value.__qualname__:
+            return f"{value.__module__}.{value.__qualname__}"
+    raise WhymissError(
+        f"{name} is a {type(value).__qualname__}, which has no hash that is the same in every "
+        "process. Hold plain data there, give it a uuid() method, or opt out with ignore=."
+    )

@@ -1,0 +1,146 @@
+"""What goes into a key: vLLM's four groups of factors, and each way of getting them wrong."""
+
+import os
+import platform
+import subprocess
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from importlib import import_module, metadata
+from typing import Any
+
+import torch
+
+from whymiss.errors import WhymissError, check_choice
+from whymiss.runtime.compile_cache import hashing, sources
+from whymiss.runtime.internals import inductor
+from whymiss.runtime.internals.inputs import Model
+
+Factors = dict[str, Any]
+
+SOURCES = ("files", "version", "commit", "none")
+
+
+@dataclass(frozen=True)
+class Policy:
+    ignore: tuple[str, ...]
+    only: tuple[str, ...] | None
+    env: tuple[str, ...]
+    source: str
+    version: str | None
+    placeholders: bool
+    guards: bool
+
+    def settings(self, config: object) -> Factors:
+        """The `env` and `config` groups."""
+        if config is not None and hashing.fields_of(config) is None:
+            raise WhymissError(
+                f"config must be a dict or a dataclass, not {type(config).__name__}."
+            )
+        for name in self.only or ():
+            _check_field(config, name)
+        hashed = self._selected({} if config is None else config, "")
+        hashed.pop(hashing.CLASS, None)
+        if not self.placeholders:
+            # As vLLM once did: a list that each section joins only if it is there.
+            hashed = {"sections": [value for value in hashed.values() if value is not None]}
+        return {"env": {name: os.environ.get(name) for name in self.env}, "config": hashed}
+
+    def code(self, model: Model) -> Factors:
+        """The `code` group, less the traced files, which only a compile can list."""
+        group = {} if self.version is None else {"version": self.version}
+        if self.source == "version" and not group:
+            return {"version": _package_version(model)}
+        return group | {"commit": _commit(model)} if self.source == "commit" else group
+
+    def compiler(self, model: Model, device: str, compile_sizes: Sequence[int]) -> Factors:
+        kind = torch.device(device).type
+        return {
+            "model": sources.name_of(model),
+            "compile_sizes": list(compile_sizes),
+            "guards": self.guards,
+            "torch": f"{torch.__version__} ({torch.version.git_version[:10]})",
+            "python": ".".join(platform.python_version_tuple()[:2]),
+            "system": _system(device),
+            "threads": torch.get_num_threads() if kind == "cpu" else None,
+            "default_dtype": str(torch.get_default_dtype()),
+            "autocast": torch.is_autocast_enabled(kind) and str(torch.get_autocast_dtype(kind)),
+            "matmul_precision": torch.get_float32_matmul_precision(),
+            "deterministic": torch.are_deterministic_algorithms_enabled(),
+            "inductor_config": hashing.plain(inductor.settings(), "inductor_config"),
+        }
+
+    def _selected(self, value: object, name: str) -> Any:
+        fields = hashing.fields_of(value)
+        named = (*self.ignore, *(self.only or ()))
+        if fields is None or (name and not any(_is_within(other, name) for other in named)):
+            return hashing.plain(value, f"config.{name}")
+        paths = {key: f"{name}.{key}" if name else key for key in fields}
+        return hashing.class_tag(value) | {
+            key: self._selected(item, paths[key])
+            for key, item in fields.items()
+            if self._hashes(paths[key])
+        }
+
+    def _hashes(self, name: str) -> bool:
+        return name not in self.ignore and (
+            self.only is None
+            or any(
+                name == other or _is_within(name, other) or _is_within(other, name)
+                for other in self.only
+            )
+        )
+
+
+def every_field(value: object, name: str = "", depth: int = 0) -> Iterator[tuple[str, str]]:
+    """A digest of each field, hashed or not, by which a wrong hit can be traced to one."""
+    if (fields := hashing.fields_of(value)) and depth < hashing.MAX_DEPTH:
+        for key, item in fields.items():
+            yield from every_field(item, f"{name}.{key}" if name else key, depth + 1)
+    elif name:
+        try:
+            yield name, hashing.digest(hashing.plain(value, name))
+        except WhymissError:
+            return
+
+
+def _is_within(inner: str, outer: str) -> bool:
+    return inner.startswith(f"{outer}.")
+
+
+def _check_field(section: object, name: str) -> None:
+    """A misspelt name in `only` would leave the real field out of the key."""
+    for part in name.split("."):
+        if section is None:
+            return
+        fields = hashing.fields_of(section) or {}
+        check_choice(f"The field {name!r} in only=", part, fields)
+        section = fields[part]
+
+
+def _system(device: str) -> dict[str, Any]:
+    if device == "cpu":
+        return {"device": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"}
+    versions = {"cuda": torch.version.cuda, "triton": import_module("triton").__version__}
+    return {"device": torch.cuda.get_device_name(device), "version": versions}
+
+
+def _package_version(model: Model) -> str:
+    package = sources.definition(model).__module__.partition(".")[0]
+    distributions = metadata.packages_distributions().get(package)
+    if not distributions:
+        raise WhymissError(
+            f"source='version' needs version=, because {package} is not an installed package."
+        )
+    return metadata.version(distributions[0])
+
+
+def _commit(model: Model) -> str:
+    file = sources.file_of(sources.definition(model).__module__)
+    folder = file.parent if file else "."
+    try:
+        command = ["git", "-C", str(folder), "rev-parse", "HEAD"]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        raise WhymissError.at(
+            folder, None, "source='commit' needs git, and a repository here that has a commit."
+        ) from None

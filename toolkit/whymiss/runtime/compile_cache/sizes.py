@@ -1,0 +1,93 @@
+"""Example inputs of any size, the size of a call, and CUDA graphs for chosen sizes."""
+
+from collections.abc import Callable, Iterable
+from itertools import islice
+from numbers import Integral
+from typing import Any
+
+import torch
+
+from whymiss.errors import WhymissError
+from whymiss.runtime.internals.inputs import Dims, Inputs, named_leaves, varying_dims
+
+MAX_SIZES = 1024
+_USUAL_SIZE = 8
+
+
+class Sizing:
+    """Given a function of the size, the dimensions that follow it are dynamic. Given one
+    example, the first dimension is, as in vLLM."""
+
+    def __init__(self, inputs: object, largest: int) -> None:
+        self._make = inputs if callable(inputs) else None
+        if self._make is None:
+            self.example = Inputs.of(inputs)
+            tensors = self.example.tensors()
+            first = next((len(tensor) for tensor in tensors if tensor.ndim), None)
+            self.dims: Dims = [[0] if tensor.shape[:1] == (first,) else [] for tensor in tensors]
+        else:
+            size = largest if largest > 2 else _USUAL_SIZE
+            self.example = self.at(size)
+            self.dims = varying_dims([self.example, self.at(size - 1)])
+        if not self.example.tensors():
+            raise WhymissError("inputs must hold a tensor, or be a function of the size that does.")
+        self.device = str(self.example.tensors()[0].device)
+
+    def at(self, size: int) -> Inputs:
+        if self._make is not None:
+            return Inputs.of(self._make(size))
+        dims = iter(self.dims)
+
+        def resized(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor[torch.arange(size) % len(tensor)] if next(dims) else tensor
+
+        return self.example.mapped(resized)
+
+    def size_of(self, inputs: Inputs) -> int | None:
+        for tensor, dims in zip(inputs.tensors(), self.dims, strict=False):
+            if dims and dims[0] < tensor.ndim:
+                return tensor.shape[dims[0]]
+        return None
+
+
+class Captured:
+    """A CUDA graph. It replays fixed addresses, so inputs are copied in and outputs out."""
+
+    def __init__(self, run: Callable[[Inputs], Any], example: Inputs) -> None:
+        self._inputs = example.mapped(torch.clone)
+        self._graph = torch.cuda.CUDAGraph()
+        # Autotuning and allocation cannot be captured, so they happen first, on another stream.
+        side = torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            run(self._inputs)
+        torch.cuda.current_stream().wait_stream(side)
+        with torch.cuda.graph(self._graph):
+            self._output = Inputs((run(self._inputs),), {})
+
+    def fits(self, inputs: Inputs) -> bool:
+        return _signature(inputs) == _signature(self._inputs)
+
+    def __call__(self, inputs: Inputs) -> Any:
+        for fixed, given in zip(self._inputs.tensors(), inputs.tensors(), strict=True):
+            fixed.copy_(given)
+        self._graph.replay()
+        return self._output.mapped(torch.clone).args[0]
+
+
+def checked(name: str, sizes: Iterable[int]) -> list[int]:
+    listed: list[Any] = (
+        list(islice(sizes, MAX_SIZES + 1)) if isinstance(sizes, Iterable) else [None]
+    )
+    if len(listed) > MAX_SIZES:
+        raise WhymissError(f"{name} has more than {MAX_SIZES:,} sizes, which is the limit.")
+    if not all(isinstance(size, Integral) and int(size) > 0 for size in listed):
+        raise WhymissError(f"{name} must be a list of positive whole numbers, not {sizes!r}.")
+    return sorted(set(map(int, listed)))
+
+
+def _signature(inputs: Inputs) -> dict[str, object]:
+    return {
+        path: (leaf.shape, leaf.dtype) if isinstance(leaf, torch.Tensor) else leaf
+        for path, leaf in named_leaves(tuple(inputs)).items()
+    }

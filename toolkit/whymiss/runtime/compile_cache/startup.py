@@ -1,0 +1,201 @@
+"""Starting a model from the cache: load what matches, or compile and save."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from whymiss import prose
+from whymiss.errors import WhymissError
+from whymiss.findings import Finding
+from whymiss.runtime import devices
+from whymiss.runtime.compile_cache import entries, explanations, hashing, sources, verification
+from whymiss.runtime.compile_cache.entries import GENERAL, Entry, Manifest
+from whymiss.runtime.compile_cache.policy import Factors, Policy, every_field
+from whymiss.runtime.compile_cache.sizes import Captured, Sizing
+from whymiss.runtime.compile_cache.start import Ready, Start
+from whymiss.runtime.internals import aot, inductor
+from whymiss.runtime.internals.inputs import Inputs, Model
+from whymiss.runtime.workers import reason
+
+
+class Startup:
+    """The steps that fill in one `Start`."""
+
+    def __init__(
+        self,
+        folder: Path,
+        policy: Policy,
+        model: Model,
+        sizing: Sizing,
+        config: object,
+        compile_sizes: Sequence[int],
+    ) -> None:
+        self._folder, self._policy, self._model, self._sizing = folder, policy, model, sizing
+        self._compile_sizes = compile_sizes
+        self._known: Factors = policy.settings(config) | {
+            "code": policy.code(model),
+            "compiler": policy.compiler(model, sizing.device, compile_sizes),
+        }
+        self._lock = hashing.digest(self._known)[:16]
+        self._fields = dict(every_field(config))
+        self._unhashed: list[str] = []
+        self.start = Start(model, sizing)
+
+    def load_or_compile(self, pending: set[int]) -> None:
+        """The cache is written once `pending` is empty. Compiling a size takes it out."""
+        start, device = self.start, self._sizing.device
+        self._warm_up()
+        began = devices.clock(device)
+        with entries.locked(self._folder, self._lock):
+            stored, damaged = entries.scan(self._folder)
+            refusals = [found for entry in self._matching(stored) for found in self._load(entry)]
+            if start.hit:
+                found = []
+            else:
+                unsaved = self._compile_and_save(pending)
+                if start.key in damaged:
+                    refusals.append(explanations.load_failure(start.key, damaged.pop(start.key)))
+                found = refusals[:1] or explanations.miss(self._model, start._factors, stored)
+                # Where nothing is ever saved, an empty folder is a consequence.
+                found = unsaved + [item for item in found if stored or refusals or not unsaved]
+        start.seconds = devices.clock(device) - began
+        start._findings += [replace(item, cost=start.seconds / len(found)) for item in found]
+        start._notes += [*self._guard_notes(), *(f"Skipped {why}" for why in damaged.values())]
+
+    def capture(self, sizes: Sequence[int]) -> None:
+        """CUDA graphs are recorded at every start: no file can hold one."""
+        if self._sizing.device == "cpu":
+            if sizes:
+                self.start._notes.append("capture_sizes are for CUDA graphs, so none was captured.")
+            return
+        ready = self.start._ready
+        with inductor.cache_folder(self._new_scratch()):
+            for size in sizes:
+                artifact = ready.get(str(size), ready[GENERAL]).artifact
+                if artifact.objection(self._model, inputs := self._sizing.at(size)) is None:
+                    self.start._captured[size] = Captured(partial(artifact, self._model), inputs)
+
+    def verify(self) -> None:
+        start = self.start
+        symptoms = (verification.symptom(start, self._model, item) for _, item in self._examples())
+        symptom = next(filter(None, symptoms), None)
+        start.equals_eager = symptom is None
+        if symptom and start.hit:
+            start._findings.append(explanations.wrong_hit(symptom, self._unhashed))
+        elif symptom:
+            start._notes.append(f"The new artifact {symptom}. Is the model random or stateful?")
+
+    def _warm_up(self) -> None:
+        """Probing the CPU takes seconds, so its results stay in the folder if they can."""
+        probes = self._new_scratch()
+        if os.access(self._folder, os.W_OK):
+            probes = self._folder / ".probes"
+        with inductor.cache_folder(probes):
+            inductor.warm_up(self._sizing.device)
+
+    def _examples(self) -> Iterator[tuple[str, Inputs]]:
+        yield GENERAL, self._sizing.example
+        for size in self._compile_sizes:
+            yield str(size), self._sizing.at(size)
+
+    def _factors(self, traced: list[sources.Source]) -> Factors:
+        listed = {"files": traced} if self._policy.source == "files" else {}
+        return self._known | {"code": self._known["code"] | listed}
+
+    def _matching(self, stored: Sequence[Entry]) -> Iterator[Entry]:
+        """Which files count is known only after a trace, so each entry's own list is hashed."""
+        for entry in stored:
+            code = entry.factors["code"]
+            if self.start.hit or entry.factors["config"] != self._known["config"]:
+                continue
+            now = self._factors(sources.again(self._model, code.get("files", ())))
+            if entries.key_of(now) == entry.folder.name:
+                yield entry
+
+    def _load(self, entry: Entry) -> Iterator[Finding]:
+        """Take the first archive whose guards pass, and say why each one before it would not do."""
+        if not (archives := entry.archives()):
+            yield explanations.emptied(entry.folder.name)
+        for archive in archives:
+            try:
+                manifest = entries.read_manifest(archive)
+                ready = self._unpacked(archive, manifest)
+            except Exception as error:  # Unpickling can raise anything.
+                with suppress(OSError):
+                    archive.unlink()
+                yield explanations.load_failure(entry.folder.name, reason(error))
+                continue
+            unhashed = explanations.unhashed_changes(self._model, self._fields, manifest)
+            if objection := ready[GENERAL].artifact.objection(self._model, self._sizing.example):
+                yield explanations.guard_miss(objection, unhashed)
+                continue
+            self.start.hit, self.start._ready, self.start._factors = True, ready, entry.factors
+            self._unhashed = unhashed
+            if unhashed:
+                names = prose.listing(unhashed)
+                self.start._notes.append(f"Changed since the compile, and not in the key: {names}.")
+            return
+
+    def _unpacked(self, archive: Path, manifest: Manifest) -> dict[str, Ready]:
+        scratch, device, ready = self._new_scratch(), self._sizing.device, {}
+        artifacts = entries.unpack(archive, scratch)
+        with inductor.cache_folder(scratch):
+            for size, guards in manifest.guards.items():
+                began = devices.clock(device)
+                artifact = aot.Artifact(artifacts[size])
+                ready[size] = Ready(artifact, devices.clock(device) - began, *guards)
+        return ready
+
+    def _compile_and_save(self, pending: set[int]) -> list[Finding]:
+        start, scratch, built = self.start, self._new_scratch(), {}
+        with inductor.cache_folder(scratch):
+            for size, inputs in self._examples():
+                built[size] = self._compile(size, inputs)
+                if size != GENERAL:
+                    pending.discard(int(size))
+        modules = {module for item in built.values() for module in item.traced_modules}
+        traced = sources.of(self._model, modules)
+        start._factors = self._factors(traced)
+        if pending:
+            return [explanations.never_saved(start.key, pending)]
+        guards = {size: (item.guards_kept, item.guards_total) for size, item in built.items()}
+        artifacts = {size: item.data for size, item in built.items()}
+        archive = entries.pack(Manifest(guards, self._fields, traced), artifacts, scratch)
+        try:
+            entries.store(self._folder, start._factors, archive, self._lock)
+        except (WhymissError, OSError) as error:
+            return [explanations.not_writable(start.key, str(error))]
+        start.saved = True
+        return []
+
+    def _compile(self, size: str, inputs: Inputs) -> aot.Built:
+        began = devices.clock(self._sizing.device)
+        dynamic = self._sizing.dims if size == GENERAL else []
+        try:
+            built = aot.build(self._model, inputs, dynamic, guards=self._policy.guards)
+            artifact = aot.Artifact(built.data)
+        except Exception as error:
+            raise WhymissError(
+                f"{sources.name_of(self._model)} cannot be compiled as one graph and saved, for "
+                f"{'the general size' if size == GENERAL else f'size {size}'}: {reason(error)}."
+            ) from error
+        seconds = devices.clock(self._sizing.device) - began
+        self.start._ready[size] = Ready(artifact, seconds, built.guards_kept, built.guards_total)
+        return built
+
+    def _guard_notes(self) -> Iterator[str]:
+        kept, total = (general := self.start._ready[GENERAL]).guards_kept, general.guards_total
+        if not self._policy.guards:
+            yield "Guards were dropped: nothing checks that a call suits its artifact."
+        elif not kept:
+            yield "torch could save none of this model's guards: nothing checks its calls."
+        elif kept < total:
+            yield f"torch could not save {total - kept:,} of {total:,} guards. Those are off."
+
+    def _new_scratch(self) -> Path:
+        """A folder for each attempt, because overwriting a loaded kernel crashes the process."""
+        return Path(tempfile.mkdtemp(dir=self.start._scratch))

@@ -1,0 +1,205 @@
+"""torch's ahead-of-time artifacts: Dynamo's bytecode, its guards and the graph, in one file."""
+
+import inspect
+import io
+import logging
+import pickle
+import re
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import torch
+import torch._dynamo
+from torch._dynamo.guards import CheckFunctionManager
+
+from whymiss.runtime.internals.inputs import Dims, Inputs, Model
+
+# Guards on an object's identity mean nothing in another process.
+_UNSAVEABLE = frozenset(CheckFunctionManager.UNSUPPORTED_SERIALIZATION_GUARD_TYPES)
+_CONSTANTS = (bool, int, float, str, type(None))
+_SOURCE = re.compile(r"(?:L\['\w+'\]|G\['\w+'\])(?:\.\w+(?!\w*\()|\[[^\[\]]+\])*")
+
+
+@dataclass(frozen=True)
+class Built:
+    """An artifact as bytes, with what went into it."""
+
+    data: bytes
+    guards_kept: int
+    guards_total: int
+    traced_modules: frozenset[str]
+
+
+class Objection(NamedTuple):
+    """A guard that failed, in the model's own names."""
+
+    subject: str
+    guard: str
+
+
+class Artifact:
+    """A loaded artifact. It runs whatever it is given: ask `objection` first."""
+
+    def __init__(self, data: bytes) -> None:
+        serialized, expected = pickle.loads(data)
+        self._function: Any = torch.compiler.load_compiled_function(
+            io.BytesIO(serialized), f_globals=_call.__globals__
+        )
+        self._function.disable_guard_check()
+        self._expected = [
+            (source, compile(source, "<guard>", "eval"), value) for source, value in expected
+        ]
+
+    def __call__(self, model: Model, inputs: Inputs) -> Any:
+        return self._function(model, *inputs)
+
+    def objection(self, model: Model, inputs: Inputs) -> Objection | None:
+        scope = {"model": model, "args": inputs.args, "kwargs": inputs.kwargs}
+        guards = self._function._artifacts.guard_manager
+        if not guards.check(scope):
+            failures = guards.check_verbose(scope).verbose_code_parts or ["a guard failed"]
+            return _in_own_names(failures[0].split("  #")[0].strip(), model)
+        scopes = {"L": scope, "G": self._function.fn.__globals__}
+        for source, expression, value in self._expected:
+            with suppress(Exception):
+                if _portable(eval(expression, scopes)) == value:
+                    continue
+            return _in_own_names(f"{source} == {value}", model)
+        return None
+
+
+def build(model: Model, inputs: Inputs, dynamic: Dims, *, guards: bool = True) -> Built:
+    """Compile for these inputs, keeping as many guards as torch can save and load, or none."""
+    marked = inputs.marked(dynamic)
+    for policy in (_all_that_can_be_saved, _inputs_only) if guards else ():
+        chooser = _Chooser(policy)
+        try:
+            with _quiet_guard_errors():
+                built = _build(model, marked, chooser)
+                if Artifact(built.data).objection(model, inputs) is None:
+                    return built
+        except Exception:
+            if not chooser.total:  # It failed before guards came into it.
+                raise
+    return _build(model, marked, _Chooser(lambda guards: [False] * len(guards)))
+
+
+def _call(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """What is compiled. As an argument, the model's weights and closures stay out of the file."""
+    return model(*args, **kwargs)
+
+
+class _Chooser:
+    """A guard filter that notes what it saw.
+
+    torch cannot save a guard on a function's identity, and rebuilds one on a global from the value
+    it finds at load, which always passes. For those, `expected` holds what was compiled in.
+    """
+
+    def __init__(self, policy: Callable[[Sequence[Any]], list[bool]]) -> None:
+        self._policy = policy
+        self.kept = self.total = 0
+        self.expected: dict[str, str] = {}
+        self.modules: set[str] = set()
+
+    def __call__(self, guards: Sequence[Any]) -> list[bool]:
+        keep = self._policy(guards)
+        self.kept, self.total = sum(keep), len(guards)
+        for guard, kept in zip(guards, keep, strict=True):
+            if isinstance(guard.value, ModuleType):
+                self.modules.add(guard.value.__name__)
+            elif not kept and any(keep) and _pins_a_value(guard):
+                self.expected[guard.orig_guard.name] = _portable(guard.value)
+                self.kept += 1
+        return keep
+
+
+def _build(model: Model, inputs: Inputs, chooser: _Chooser) -> Built:
+    with torch._dynamo.config.patch(enable_aot_compile=True, automatic_dynamic_shapes=False):
+        compiler: Any = torch.compile(_call, fullgraph=True, options={"guard_filter_fn": chooser})
+        function = compiler.aot_compile(((model, *inputs), {}))
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "artifact")
+        function.save_compiled_function(str(path))
+        data = pickle.dumps((path.read_bytes(), list(chooser.expected.items())))
+    modules = {source.module for source in function.source_info().inlined_sources}
+    traced = frozenset((modules | chooser.modules) - {__name__})
+    return Built(data, chooser.kept, chooser.total, traced)
+
+
+def _all_that_can_be_saved(guards: Sequence[Any]) -> list[bool]:
+    # A class defined inside a function cannot be named in a file, nor can anything reached by it.
+    local_class = any(map(_is_on_local_class, guards))
+    return [
+        _can_be_saved(guard) and not (local_class and "type(" in guard.name) for guard in guards
+    ]
+
+
+def _inputs_only(guards: Sequence[Any]) -> list[bool]:
+    """Guards without a name are about sizes and torch's modes."""
+    return [
+        _can_be_saved(guard) and re.match(r"args|kwargs|$", guard.name) is not None
+        for guard in guards
+    ]
+
+
+def _can_be_saved(guard: Any) -> bool:
+    kinds = [guard.guard_type, *guard.derived_guard_types]
+    return not guard.is_global and not _is_on_local_class(guard) and _UNSAVEABLE.isdisjoint(kinds)
+
+
+def _is_on_local_class(guard: Any) -> bool:
+    return bool(getattr(guard.orig_guard, "_unserializable", False))
+
+
+def _pins_a_value(guard: Any) -> bool:
+    # Of the globals that Dynamo installs, only its imports are there again after a load.
+    source = guard.orig_guard.name
+    if not (_SOURCE.fullmatch(source) and source.startswith(("L[", "G['__import_"))):
+        return False
+    by_value = guard.guard_type in ("CONSTANT_MATCH", "EQUALS_MATCH")
+    pinned = by_value or not _UNSAVEABLE.isdisjoint([guard.guard_type, *guard.derived_guard_types])
+    return bool(pinned and guard.has_value and _portable(guard.value))
+
+
+def _portable(value: object) -> str:
+    """Text that stands for a constant or a function in any process. Empty for anything else."""
+    if isinstance(value, CodeType):
+        return value.co_qualname
+    if isinstance(value, FunctionType | BuiltinFunctionType | type):
+        return value.__qualname__
+    return repr(value) if type(value) in _CONSTANTS else ""
+
+
+@contextmanager
+def _quiet_guard_errors() -> Iterator[None]:
+    """torch logs a traceback for a guard that it cannot save, and `build` has a way round."""
+    logger = logging.getLogger("torch._guards")
+    before, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = before
+
+
+def _in_own_names(guard: str, model: Model) -> Objection:
+    names: list[str] = []
+    with suppress(TypeError, ValueError):
+        parameters = inspect.signature(getattr(model, "forward", model)).parameters.values()
+        names = [item.name for item in parameters if item.kind <= item.POSITIONAL_OR_KEYWORD]
+
+    def rename(source: re.Match[str]) -> str:
+        text = source[0]
+        for position, name in enumerate(names):
+            text = text.replace(f"L['args'][{position}]", name)
+        text = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", text)
+        text = re.sub(r"^G\['__import_\w+'\]\.", "", text)
+        return re.sub(r"^(?:L\['kwargs'\]|L|G)\['(\w+)'\]", r"\1", text)
+
+    first = _SOURCE.search(guard)
+    return Objection(rename(first) if first else guard.split()[0], _SOURCE.sub(rename, guard))
