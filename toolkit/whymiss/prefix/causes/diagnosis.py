@@ -1,0 +1,111 @@
+"""Every prompt cut into spans, each of which hit or has exactly one cause."""
+
+from collections.abc import Iterator
+from typing import NamedTuple, cast
+
+import pandas as pd
+
+from whymiss.findings import Cause
+from whymiss.prefix.causes.breaks import Breaks
+from whymiss.prefix.causes.ladder import Ladder
+from whymiss.prefix.pool import PooledRun
+from whymiss.prefix.request import Request
+from whymiss.prefix.simulation import Simulation, without_garbage_collection
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+    cause: Cause
+    earlier: int = -1
+    """The request that had these tokens before."""
+
+
+class Diagnosis:
+    def __init__(self, simulation: Simulation) -> None:
+        self.simulation = simulation
+        self.log = log = simulation.log
+        with without_garbage_collection():
+            self.ladder = Ladder(simulation)
+            self.breaks = Breaks(log, simulation.setup.block_size, self.ladder.shared)
+            self.misses = [self._misses(index) for index in range(len(log.requests))]
+            """For each request, spans that cover all that follows its hit."""
+            self.wrong_hits = dict(self._wrong_hits())
+
+    def table(self) -> pd.DataFrame:
+        rows = [
+            (request.id, cause.value, tokens)
+            for index, request in enumerate(self.log.requests)
+            for cause, tokens in self.tokens_by_cause(index).items()
+        ]
+        return pd.DataFrame(rows, columns=["id", "cause", "tokens"])
+
+    def tokens_by_cause(self, index: int) -> dict[Cause, int]:
+        totals: dict[Cause, int] = {}
+        for start, end, cause, _ in self.misses[index]:
+            totals[cause] = totals.get(cause, 0) + end - start
+        return totals
+
+    def closest(self, index: int) -> int | None:
+        """The earlier request to show beside this one."""
+        if wrong := self.wrong_hits.get(index):
+            return wrong[0].earlier
+        if found := self.breaks.by_request.get(index):
+            return found.earlier
+        earlier = self.ladder.shared[index].earlier
+        return earlier if earlier >= 0 else None
+
+    def evictor(self, index: int, block: int) -> int | None:
+        """The request that last pushed out one of this request's blocks, before it came."""
+        path = self.simulation.services[index].last_run.lineage()
+        run = next(run for run in path if run.start <= block)
+        return max(
+            (step for step in cast("PooledRun", run).evictions(block) if step < index), default=None
+        )
+
+    def _misses(self, index: int) -> list[Span]:
+        request, service = self.log.requests[index], self.simulation.services[index]
+        if service.status == "rejected":
+            return [Span(0, request.prompt_length, Cause.REJECTED)]
+        spans, done = [], service.hit_blocks * self.simulation.setup.block_size
+        for cause, end, earlier in self._claims(index, request):
+            if end > done:
+                spans.append(Span(done, end, cause, earlier))
+                done = end
+        return spans
+
+    def _claims(self, index: int, request: Request) -> Iterator[tuple[Cause, int, int]]:
+        """Each cause in turn claims the tokens up to some end that none before it has."""
+        if not request.reads_cache:
+            yield Cause.UNCACHED, *self.ladder.whole_blocks(index)
+        for cause, reaches in self.ladder.rungs.items():
+            yield cause, *reaches[index]
+        yield Cause.BLOCK_BOUNDARY, *self.ladder.shared[index]
+        if found := self.breaks.by_request.get(index):
+            for match in found.repeats:
+                yield Cause.NEW, match.start, -1
+                yield found.cause, match.end, found.earlier
+        yield Cause.NEW, request.prompt_length, -1
+
+    def _wrong_hits(self) -> Iterator[tuple[int, list[Span]]]:
+        requests, size = self.log.requests, self.simulation.setup.block_size
+        weights = [request.weights for request in requests]
+        for index, service in enumerate(self.simulation.services):
+            spans = []
+            for start, end, maker, _ in service.reused:
+                if weights[maker] == weights[index]:
+                    start = max(start, _same_media_until(requests[index], requests[maker]) // size)
+                if start < end:
+                    spans.append(Span(start * size, end * size, Cause.WRONG_HIT, maker))
+            if spans:
+                yield index, spans
+
+
+def _same_media_until(one: Request, other: Request) -> int:
+    """Attention looks back, so all that follows another image is computed from it too."""
+    if one.media == other.media:
+        return one.prompt_length
+    mine, theirs = (
+        {(item.offset, item.identifier) for item in each.media} for each in (one, other)
+    )
+    return min(mine ^ theirs, default=(one.prompt_length, ""))[0]

@@ -1,0 +1,147 @@
+"""From a position in a prompt back to the field of the request that put it there."""
+
+import json
+from typing import Any, NamedTuple
+
+from whymiss import files
+from whymiss.errors import WhymissError
+from whymiss.prefix.chat import text_of
+from whymiss.prefix.request import Chat, Log, Message, Request
+
+_SNIPPET = 40
+
+
+class Field(NamedTuple):
+    name: str
+    role: str | None = None
+    """Of the message that holds it, if one does."""
+    message: int = -1
+    reordered: bool = False
+    """The two requests hold the same JSON there, in another order."""
+    by_template: bool = False
+    """Both were sent the same, so the difference is the template's doing."""
+
+
+def field_at(log: Log, mine: Request, theirs: Request, position: int) -> Field:
+    """The field at the token where two prompts part."""
+    chat, other = mine.chat, theirs.chat
+    if chat is None or other is None:
+        return Field(mine.prompt_field if chat is None else "messages")
+    changed = _first_changed(chat, other)
+    if log.tokenizer:
+        offset = len(log.text(mine, 0, position))
+        index, inside = _message_at(chat, log.text(mine, 0, mine.prompt_length), offset)
+    else:
+        # With ids alone, all that can be told is what the client changed.
+        index, inside = changed, position >= theirs.prompt_length
+
+    if not inside and position < theirs.prompt_length and (setting := _setting(chat, other)):
+        return setting
+    index = min(index, changed, len(chat.messages) - 1)
+    message = chat.messages[index]
+    if index == changed < len(other.messages):
+        name, reordered = _message_difference(message, other.messages[index])
+        return Field(name, message.role, index, reordered)
+    if index < len(other.messages) and not inside and message.role != "assistant":
+        return Field("chat_template", by_template=True)
+    name = message.field
+    if "tool_calls" in message.extras and not message.parts:
+        name = name.replace(".content", ".tool_calls")
+    return Field(name, message.role, index, by_template=index < len(other.messages))
+
+
+def sorted_json(value: Any) -> Any:
+    """The same JSON with its keys, and the names under `required`, in order."""
+    if isinstance(value, list):
+        return [sorted_json(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    ordered = {key: sorted_json(value[key]) for key in sorted(value, key=str)}
+    if isinstance(ordered.get("required"), list):
+        ordered["required"].sort(key=str)
+    return ordered
+
+
+def as_json(text: str) -> Any:
+    """The object or array that a text spells, or None."""
+    try:
+        return files.parse_json(text, "") if text.lstrip().startswith(("{", "[")) else None
+    except WhymissError:
+        return None
+
+
+def _first_changed(chat: Chat, other: Chat) -> int:
+    for index, (one, two) in enumerate(zip(chat.messages, other.messages, strict=False)):
+        if (one.role, one.parts, repr(one.extras)) != (two.role, two.parts, repr(two.extras)):
+            return index
+    return min(len(chat.messages), len(other.messages))
+
+
+def _message_at(chat: Chat, prompt: str, offset: int) -> tuple[int, bool]:
+    """The first message that ends after a character, and whether its text covers it.
+
+    Templates trim text and drop its start, such as reasoning, so each is found by its end.
+    """
+    cursor = 0
+    for index, message in enumerate(chat.messages):
+        text = text_of(message).strip()
+        if not text:
+            continue
+        if (start := prompt.find(text, cursor)) >= 0:
+            end = start + len(text)
+        elif (tail := prompt.find(text[-_SNIPPET:], cursor)) >= 0:
+            end = tail + len(text[-_SNIPPET:])
+            start = max(end - len(text), cursor)
+        else:
+            continue
+        if offset < end:
+            return index, start <= offset + 1
+        cursor = end
+    return len(chat.messages), False
+
+
+def _setting(chat: Chat, other: Chat) -> Field | None:
+    """What differs between two chats outside their messages."""
+    documents = chat.options.get("documents"), other.options.get("documents")
+    pairs = {
+        "tools": (chat.tools, other.tools),
+        "documents": documents,
+        "chat_template_kwargs": (sorted_json(chat.options), sorted_json(other.options)),
+    }
+    for name, (one, two) in pairs.items():
+        if repr(one) != repr(two):
+            path, reordered = _difference(one, two, name)
+            return Field(path, reordered=reordered)
+    return None
+
+
+def _message_difference(mine: Message, theirs: Message) -> tuple[str, bool]:
+    if mine.parts != theirs.parts or mine.role != theirs.role:
+        one, two = as_json(text_of(mine)), as_json(text_of(theirs))
+        if one is None or two is None:
+            one, two = mine.parts, theirs.parts
+        return mine.field, _difference(one, two, "")[1]
+    return _difference(mine.extras, theirs.extras, mine.field.removesuffix(".content"))
+
+
+def _difference(one: Any, two: Any, path: str) -> tuple[str, bool]:
+    """The path of the first difference, and whether it is one of order alone."""
+    if isinstance(one, dict) and isinstance(two, dict):
+        if list(one) != list(two):
+            return path, one.keys() == two.keys()
+        for key in one:
+            if repr(one[key]) != repr(two[key]):
+                return _difference(one[key], two[key], f"{path}.{key}")
+    if isinstance(one, list) and isinstance(two, list):
+        mine, theirs = list(map(_canonical, one)), list(map(_canonical, two))
+        for index in range(min(len(one), len(two))):
+            if mine[index] in theirs[index + 1 :] and theirs[index] in mine[index + 1 :]:
+                if mine[index] != theirs[index]:
+                    return path, True
+            elif repr(one[index]) != repr(two[index]):
+                return _difference(one[index], two[index], f"{path}[{index}]")
+    return path, False
+
+
+def _canonical(value: Any) -> str:
+    return json.dumps(sorted_json(value), default=str)

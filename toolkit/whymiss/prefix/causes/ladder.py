@@ -1,0 +1,136 @@
+"""How far each request would have hit in ever more forgiving caches.
+
+Each rung lifts one restriction: the pool's size, then the replicas, the resets, and each kind of
+extra key. The blocks that a rung adds to the hit were lost to the restriction that it lifts.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from whymiss.findings import Cause
+from whymiss.prefix.request import ID_BYTES
+from whymiss.prefix.rules import NO_KEYS, RELEASES, Keyer
+from whymiss.prefix.runs import RunTree
+from whymiss.prefix.simulation import Simulation
+
+
+class Reach(NamedTuple):
+    """How many of a request's tokens were seen before, and the latest request that had them."""
+
+    tokens: int
+    earlier: int
+
+
+class Ladder:
+    def __init__(self, simulation: Simulation) -> None:
+        self._simulation = simulation
+        log, setup = simulation.log, simulation.setup
+        self.pool_needed: dict[int, int] = {}
+        """For each request that lost blocks to eviction, a `num_blocks` that keeps them."""
+        self.shared = list(self._token_by_token())
+        """The longest start that each request has in common with any earlier one."""
+
+        self.rungs: dict[Cause, list[Reach]] = {}
+        if any(service.evicted_blocks for service in simulation.services):
+            self.rungs[Cause.EVICTED] = list(self._unbounded())
+        if setup.replicas > 1:
+            self.rungs[Cause.OTHER_REPLICA] = list(self._one_tree(simulation.keyer, log.resets))
+        if log.resets:
+            self.rungs[Cause.RESET] = list(self._one_tree(simulation.keyer, set()))
+        if any(request.media for request in log.requests):
+            keyer = Keyer(replace(setup.rules, media=False), setup.block_size)
+            self.rungs[Cause.MEDIA] = list(self._one_tree(keyer, set()))
+        if any(request.salt for request in log.requests):
+            keyer = Keyer(replace(setup.rules, media=False, salt=False), setup.block_size)
+            self.rungs[Cause.SALT] = list(self._one_tree(keyer, set()))
+        if any(
+            request.adapter or request.prompt_adapter_id is not None for request in log.requests
+        ):
+            self.rungs[Cause.ADAPTER] = list(map(self.whole_blocks, range(len(log.requests))))
+
+    def whole_blocks(self, index: int) -> Reach:
+        """What a cache with no limit and no extra keys would have hit."""
+        size, (tokens, earlier) = self._simulation.setup.block_size, self.shared[index]
+        usable = min(tokens, self._simulation.log.requests[index].prompt_length - 1)
+        return Reach(usable // size * size, earlier)
+
+    def _token_by_token(self) -> Iterator[Reach]:
+        log, services = self._simulation.log, self._simulation.services
+        tree, per_id = RunTree(1), log.tokens_per_id
+        for index, (request, service) in enumerate(zip(log.requests, services, strict=True)):
+            stored = min(-(-service.computed_length // per_id), len(request.tokens) // ID_BYTES)
+            asked = -(-request.prompt_length // per_id)
+            known, earlier = tree.add(index, request.tokens, NO_KEYS, asked, stored)
+            # The last id of a hash-only request may stand for fewer tokens than the others.
+            most = min(request.prompt_length, services[earlier].computed_length)
+            yield Reach(min(known * per_id, most), earlier)
+
+    def _one_tree(self, keyer: Keyer, resets: set[int]) -> Iterator[Reach]:
+        simulation = self._simulation
+        log, size = simulation.log, simulation.setup.block_size
+        for index, request in enumerate(log.requests):
+            if index == 0 or index in resets:
+                tree = RunTree(size // log.tokens_per_id)
+            asked = (request.prompt_length - 1) // size
+            stored = simulation.services[index].computed_length // size
+            known, earlier = tree.add(index, request.tokens, keyer(request), asked, stored)
+            yield Reach(known * size, earlier)
+
+    def _unbounded(self) -> Iterator[Reach]:
+        simulation = self._simulation
+        log, setup = simulation.log, simulation.setup
+        size = setup.block_size
+        queues_partial = not RELEASES[setup.rules.release].reuses_partial_first
+        turns = [0] * len(log.requests)
+        for index, (request, real) in enumerate(
+            zip(log.requests, simulation.services, strict=True)
+        ):
+            if index == 0 or index in log.resets:
+                replicas = {}
+            if real.status == "rejected":
+                yield Reach(0, -1)
+                continue
+            if (replica := simulation.replica_of[index]) not in replicas:
+                replicas[replica] = simulation.new_pool(None), _FreeQueue()
+            pool, queue = replicas[replica]
+            ideal = pool.serve(index, request, simulation.keyer(request), real.computed_length)
+            user = -1
+            if ideal.hit_blocks > real.hit_blocks:
+                _, end, _, user = ideal.reused[-1]
+                # Add the null block, and the partial block of whichever request is running.
+                needed = queue.depth(turns[user], end) + 2
+                self.pool_needed[index] = max(needed, -(-request.fed_length // size) + 1)
+            for start, end, _, previous in ideal.reused:
+                queue.change(turns[previous], start - end)
+            full, partial = divmod(real.computed_length, size)
+            turns[index] = queue.append(full + (queues_partial and partial > 0))
+            yield Reach(ideal.hit_blocks * size, user)
+
+
+class _FreeQueue:
+    """How many blocks each request still has in an unbounded free queue: a stack distance."""
+
+    _GROUP = 512
+
+    def __init__(self) -> None:
+        self._held: list[int] = []
+        self._group_totals: list[int] = []
+
+    def append(self, blocks: int) -> int:
+        turn = len(self._held)
+        self._held.append(0)
+        if turn % self._GROUP == 0:
+            self._group_totals.append(0)
+        self.change(turn, blocks)
+        return turn
+
+    def change(self, turn: int, blocks: int) -> None:
+        self._held[turn] += blocks
+        self._group_totals[turn // self._GROUP] += blocks
+
+    def depth(self, turn: int, position: int) -> int:
+        """At least the number of blocks that outlast the one at `position` of a request."""
+        next_group = turn // self._GROUP + 1
+        later = sum(self._held[turn + 1 : next_group * self._GROUP])
+        return min(self._held[turn], position) + later + sum(self._group_totals[next_group:])

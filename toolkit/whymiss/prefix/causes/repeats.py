@@ -1,0 +1,116 @@
+"""Finding text that a prompt repeats after it has diverged, by hashing short stretches of ids."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from whymiss.prefix.request import Request
+
+Ids = NDArray[np.uint32]
+
+_MULTIPLIER = 0x9E3779B97F4A7C15
+_FULLY_INDEXED = 2_000_000
+"""Past this many new tokens the index keeps only a sample of stretches."""
+_SPARSEST_BITS = 4
+"""The sample is never thinner than one stretch in 2**4."""
+_MOST_VOTED = 2
+_OCCURRENCES_TRIED = 6
+
+
+class Match(NamedTuple):
+    """Tokens `start` to `end` of a prompt say what an earlier request said elsewhere."""
+
+    start: int
+    end: int
+    their_start: int
+    their_end: int
+
+
+def candidates(
+    requests: Sequence[Request], known: Sequence[int], width: int
+) -> dict[int, list[int]]:
+    """For each request, a few earlier ones that hold text which follows its first `known` tokens.
+
+    Each stretch votes for the last request that had it. The index is one sorted array, whose
+    entries hold a stretch's hash in their high bits and its request in their low bits.
+    """
+    new = sum(request.fed_length - start for request, start in zip(requests, known, strict=True))
+    skip_bits = min(max(new // _FULLY_INDEXED, 0).bit_length(), _SPARSEST_BITS)
+    sampled_below = np.uint64((1 << 64 - skip_bits) - 1)
+    request_bits = len(requests).bit_length()
+    low = np.uint64((1 << request_bits) - 1)
+
+    pieces = []
+    for index, (request, start) in enumerate(zip(requests, known, strict=True)):
+        hashes = _stretches(request.ids(start, request.fed_length), width)
+        sample = hashes[hashes <= sampled_below]
+        pieces.append((sample << np.uint64(skip_bits) & ~low) | np.uint64(index))
+    entries = np.concatenate(pieces)
+    del pieces
+    entries.sort()
+
+    change = entries[1:] ^ entries[:-1]
+    repeated = np.flatnonzero((change <= low) & (change > 0))
+    del change
+    pairs = (entries[repeated + 1] & low) << np.uint64(request_bits) | entries[repeated] & low
+    votes: dict[int, dict[int, int]] = {}
+    for pair, count in zip(*(each.tolist() for each in np.unique(pairs, return_counts=True))):  # noqa: B905
+        later, earlier = divmod(pair, 1 << request_bits)
+        votes.setdefault(later, {})[earlier] = count
+    # The latest is often a later turn that holds all that the others were voted for.
+    return {
+        later: [max(tally), *sorted(tally, key=tally.__getitem__)[-_MOST_VOTED:]]
+        for later, tally in votes.items()
+    }
+
+
+def align(mine: Ids, theirs: Ids, start: int, width: int) -> list[Match]:
+    """From `start` on, each stretch of `mine` of `width` ids or more that `theirs` has too."""
+    my_hashes, their_hashes = _stretches(mine[start:], width), _stretches(theirs[start:], width)
+    order = their_hashes.argsort(kind="stable")
+    their_hashes = their_hashes[order]
+    firsts = their_hashes.searchsorted(my_hashes)
+    lasts = their_hashes.searchsorted(my_hashes, side="right")
+    found = np.flatnonzero(lasts > firsts)
+
+    matches, position, shift = [], 0, 0
+    while (next_found := found.searchsorted(position)) < len(found):
+        position = int(found[next_found])
+        places = order[firsts[position] : lasts[position]]
+        expected = position + shift
+        nearest = max(int(places.searchsorted(expected)) - _OCCURRENCES_TRIED // 2, 0)
+        length, _, place = max(
+            (_agreement(mine[start + position :], theirs[start + at :]), -abs(at - expected), at)
+            for at in places[nearest : nearest + _OCCURRENCES_TRIED].tolist()
+        )
+        if length >= width:
+            here, there = start + position, start + place
+            matches.append(Match(here, here + length, there, there + length))
+            shift = place - position
+        position += max(length, 1)
+    return matches
+
+
+def _stretches(ids: Ids, width: int) -> NDArray[np.uint64]:
+    """A hash of the ids from each position on, as many as the largest power of two in `width`."""
+    hashes = ids.astype(np.uint64)
+    hashes += np.uint64(1)
+    covered, weight = 1, _MULTIPLIER
+    while covered * 2 <= width:
+        hashes = hashes[:-covered] * np.uint64(weight) + hashes[covered:]
+        covered, weight = covered * 2, weight * weight % (1 << 64)
+    return hashes * np.uint64(_MULTIPLIER)
+
+
+def _agreement(one: Ids, other: Ids) -> int:
+    """Like `common_length`, in growing windows, because most stretches end early."""
+    limit, done, window = min(len(one), len(other)), 0, 256
+    while done < limit:
+        end = min(done + window, limit)
+        differs = one[done:end] != other[done:end]
+        if differs[first := int(differs.argmax())]:
+            return done + first
+        done, window = end, window * 8
+    return limit

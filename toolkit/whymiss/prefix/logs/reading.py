@@ -1,0 +1,126 @@
+"""What the readers of all formats share while one log is read."""
+
+from collections import Counter
+from typing import Any, TypeVar
+
+import msgspec
+
+from whymiss import prose
+from whymiss.errors import WhymissError
+from whymiss.prefix import tokenizers
+from whymiss.prefix.logs.adapters import Adapters
+from whymiss.prefix.request import Log, Request
+from whymiss.prefix.rules import Release
+
+Row = dict[str, Any]
+Shape = TypeVar("Shape")
+
+
+class Labels(msgspec.Struct, kw_only=True):
+    """What any row may say about its request, besides the prompt."""
+
+    id: str | int | None = None
+    custom_id: str | int | None = None
+    request_id: str | int | None = None
+    label: str | int | None = None
+    session_id: str | int | None = None
+    model: str | None = None
+    lora_name: str | None = None
+    lora_int_id: int | None = None
+    lora_path: str | None = None
+    prompt_adapter_id: int | None = None
+    weights_version: str | int | None = None
+    cache_salt: str | None = None
+    cached_tokens: int | None = None
+
+
+def shaped(value: Any, shape: type[Shape]) -> Shape:
+    """Check a value's types. Not strictly, because pandas turns 1 into 1.0 and CSV into "1"."""
+    return msgspec.convert(value, shape, strict=False)
+
+
+class Reading:
+    def __init__(
+        self,
+        tokenizer: object,
+        chat_template: str | None,
+        adapters: Adapters,
+        release: Release,
+        block_size: int | None,
+    ) -> None:
+        self.log = Log()
+        self.adapters = adapters
+        self.release = release
+        self.asked_block_size = block_size
+        self.batch_inputs: dict[object, tuple[int, Row]] = {}
+        """Where each request of a batch stands, until its output comes."""
+        self.stand_in_ids: dict[object, int] = {}
+        self._chat_template = chat_template
+        self._remarks: Counter[str] = Counter()
+        if tokenizer is not None:
+            self.use_tokenizer(tokenizer)
+
+    def use_tokenizer(self, tokenizer: object) -> None:
+        self.log.tokenizer = tokenizers.load(tokenizer, self._chat_template)
+
+    @property
+    def tokenizer(self) -> tokenizers.Tokenizer:
+        if self.log.tokenizer is None:
+            raise WhymissError(
+                "holds text, and the cache works on tokens. Pass tokenizer= (--tokenizer) with "
+                'the Hugging Face name or folder of the served model, or "words" for an estimate.'
+            )
+        return self.log.tokenizer
+
+    def remark(self, sentence: str) -> None:
+        """Count a request towards a note. `{}` in the sentence becomes "3 requests"."""
+        self._remarks[sentence] += 1
+
+    def add(self, request: Request, labels: Labels, hash_only: bool = False) -> None:
+        requests = self.log.requests
+        if not request.prompt_length:
+            raise WhymissError("the prompt is empty.")
+        if requests and hash_only != self.log.hash_only:
+            raise WhymissError("a hash-only trace cannot be mixed with other requests.")
+        self.log.hash_only = hash_only
+        for name in (labels.id, labels.custom_id, labels.request_id, labels.label, len(requests)):
+            if name is not None:
+                request.id = str(name)
+                break
+        request.salt = labels.cache_salt or None
+        request.prompt_adapter_id = labels.prompt_adapter_id
+        if labels.cached_tokens is not None:
+            request.observed = labels.cached_tokens
+        if labels.session_id is not None:
+            request.session = str(labels.session_id)
+        if labels.weights_version is not None:
+            request.weights_version = str(labels.weights_version)
+        if labels.lora_name:
+            request.adapter = self.adapters.named(
+                labels.lora_name, labels.lora_int_id, labels.lora_path
+            )
+        elif labels.model:
+            self.adapters.ask_for(labels.model, len(requests))
+        requests.append(request)
+
+    def finish(self) -> Log:
+        log = self.log
+        log.notes += self.adapters.settle(log.requests, log.tokenizer.name if log.tokenizer else "")
+        for sentence, count in self._remarks.items():
+            log.notes.append(sentence.format(prose.count(count, "request")))
+        _make_ids_unique(log.requests)
+        return log
+
+
+def _make_ids_unique(requests: list[Request]) -> None:
+    taken = {request.id for request in requests}
+    if len(taken) == len(requests):
+        return
+    seen: Counter[str] = Counter()
+    for request in requests:
+        given = request.id
+        seen[given] += 1
+        if seen[given] > 1:
+            while (numbered := f"{given}#{seen[given]}") in taken:
+                seen[given] += 1
+            request.id = numbered
