@@ -34,3 +34,24 @@ def outside_data():
     if not (folder := os.environ.get("WHYMISS_OUTSIDE_DATA")):
         pytest.skip("set WHYMISS_OUTSIDE_DATA")
     return Path(folder)
+
+
+@pytest.fixture
+def fresh_dynamo():
+    import torch
+
+    torch.compiler.reset()
+    yield
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def empty_disk_cache():
+    """Empty the two graph caches, and give a way to do so again. Built kernels stay, for speed."""
+
+    def empty():
+        for cache in ("fxgraph", "aotautograd"):
+            shutil.rmtree(Path(tempfile.gettempdir(), "inductor", cache), ignore_errors=True)
+
+    empty()
+    return empty

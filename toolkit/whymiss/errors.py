@@ -1,4 +1,4 @@
-"""The one error that bad input raises."""
+"""The one error that bad input raises, and the one warning."""
 
 from collections.abc import Collection
 from difflib import get_close_matches
@@ -12,6 +12,10 @@ class WhymissError(Exception):
     def at(cls, source: object, line: int | None, cause: str) -> Self:
         place = source if line is None else f"{source}, line {line}"
         return cls(f"{place}: {cause}")
+
+
+class DamagedInputWarning(UserWarning):
+    """Part of a file could not be read. The result holds the rest, and says so in its notes."""
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:

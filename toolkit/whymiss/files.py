@@ -5,8 +5,10 @@ import gzip
 import json
 import os
 import secrets
+import tempfile
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -147,6 +149,18 @@ def write_atomically(path: PathLike, data: bytes) -> Path:
     except OSError as error:
         raise WhymissError.at(path, None, f"cannot be written: {error.strerror}.") from None
     return target
+
+
+@contextmanager
+def scratch_copy(name: str, contents: bytes) -> Iterator[Path]:
+    """A short-lived file for what was pasted or uploaded. Errors call it by `name`."""
+    with tempfile.TemporaryDirectory(prefix="whymiss-") as folder:
+        path = Path(folder, Path(name).name or "upload")
+        path.write_bytes(contents)
+        try:
+            yield path
+        except WhymissError as error:
+            raise WhymissError(str(error).replace(f"{folder}{os.sep}", "")) from None
 
 
 def _unpacked(path: PathLike) -> Iterator[bytes]:

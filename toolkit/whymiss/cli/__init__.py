@@ -1,12 +1,19 @@
 """The `whymiss` command. Each subcommand imports what it needs when it runs, so help is quick."""
 
 import sys
+import warnings
 
 import typer
 
+from whymiss.cli.explain import diff, explain
 from whymiss.cli.lab import lab
 from whymiss.cli.output import BAD_INPUT
-from whymiss.errors import WhymissError
+from whymiss.cli.replay import replay
+from whymiss.cli.run import run
+from whymiss.cli.sweep import sweep
+from whymiss.errors import DamagedInputWarning, WhymissError
+
+_PASSES_OPTIONS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 app = typer.Typer(
     help="Why did the cache miss? For torch.compile's caches and vLLM-style prefix caching.",
@@ -15,15 +22,17 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(lab)
-
-
-@app.callback()
-def _options() -> None:
-    pass
+app.command(context_settings=_PASSES_OPTIONS_ON)(lab)
+app.command(context_settings=_PASSES_OPTIONS_ON)(run)
+app.command()(explain)
+app.command()(diff)
+app.command()(replay)
+app.command()(sweep)
 
 
 def main() -> None:
+    # The same words are printed among the result's notes.
+    warnings.simplefilter("ignore", DamagedInputWarning)
     try:
         app(prog_name="whymiss")
     except WhymissError as error:

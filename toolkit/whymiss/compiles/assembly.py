@@ -12,12 +12,13 @@ from msgspec import convert
 
 from whymiss import prose
 from whymiss.compiles import messages, phases, records
-from whymiss.compiles.model import Compile, Input, Lookup, Symbol, Trace
+from whymiss.compiles.model import AHEAD_OF_TIME, Compile, Input, Lookup, Symbol, Trace
 from whymiss.compiles.phases import Span
 
-AOT_ARTIFACT = "aot"
-"""The id given to work on an ahead-of-time artifact, for which torch has none."""
-
+_AHEAD_OF_TIME_SPANS = {
+    "fullgraph_capture": "aot_compile",
+    "AOTAutogradCache.inductor_load": "load_compiled_function",
+}
 _CACHE_RECORD = re.compile(r"(aotautograd|fx_graph)(?:_bundled)?_cache_(hit|miss|bypass|hash)")
 _phase_of = lru_cache(maxsize=1024)(phases.phase_of)
 
@@ -27,7 +28,9 @@ class _Draft:
     compiled: Compile
     spans: list[Span] = field(default_factory=list)
     tensors: dict[tuple[int, int], records.DescribedTensor] = field(default_factory=dict)
+    sources: set[str] = field(default_factory=set)
     finished: bool = False
+    closing_span: str = "dynamo"
 
 
 @dataclass
@@ -63,14 +66,16 @@ class Assembler:
         self._drafts: list[_Draft] = []
         self._processes: dict[int, _Process] = {}
         self._file_names: dict[int, str] = {}
+        self._rank: int | None = None
         self._unknown: Counter[str] = Counter()
         # Settings and key components repeat from compile to compile, so hold each once.
         self._texts: dict[str, str] = {}
 
-    def begin_file(self, file_names: dict[int, str] | None = None) -> None:
+    def begin_file(self, file_names: dict[int, str] | None = None, rank: int | None = None) -> None:
         """Containers reuse process ids, so an id means nothing beyond its own file."""
         self._processes = {}
         self._file_names = file_names or {}
+        self._rank = rank
 
     def add(self, metadata: dict[str, Any], payload: str, process_id: int) -> bool:
         """Take one record. False if it is damaged."""
@@ -89,6 +94,7 @@ class Assembler:
         compiles = []
         for draft in self._drafts:
             compiled = draft.compiled
+            compiled.unfinished = not draft.finished
             compiled.phases = phases.split(draft.spans, compiled)
             compiled.start = min((span.start for span in draft.spans), default=compiled.start)
             compiled.end = max((span.end for span in draft.spans), default=compiled.start)
@@ -104,32 +110,29 @@ class Assembler:
             self._time(msgspec.json.decode(payload, type=records.Event), context, process)
         elif kind in _READERS:
             opens = kind in ("dynamo_start", "recompile_reasons")
-            if draft := self._draft(context.compile_id, context, process, opens, kind == "cache"):
+            if draft := self._draft(context.compile_id, context, process, opens):
                 body = metadata.get(kind, metadata.get("artifact"))
                 _READERS[kind](_Record(body, payload, draft, process, self._shared))
         else:
             self._unknown[kind] += 1
 
     def _draft(
-        self,
-        compile_id: str | None,
-        context: records.Context,
-        process: _Process,
-        opens: bool,
-        loads: bool,
+        self, compile_id: str | None, context: records.Context, process: _Process, opens: bool
     ) -> _Draft | None:
         """The compile that a record belongs to. Ids start again after a reset."""
-        if compile_id is None:
-            busy = process.latest is not None and not process.latest.finished
-            if busy or not loads:
-                return process.latest if busy else None
-            compile_id, opens = AOT_ARTIFACT, True
+        busy = process.latest if process.latest and not process.latest.finished else None
+        if compile_id is None or (busy and busy.compiled.id == AHEAD_OF_TIME):
+            return busy
         draft = process.drafts.get(compile_id)
         if draft is None or (opens and draft.finished):
-            draft = _Draft(Compile(compile_id, process.id, context.rank))
-            draft.finished = compile_id == AOT_ARTIFACT
-            self._drafts.append(draft)
-            process.drafts[compile_id] = process.latest = draft
+            return self._open(compile_id, context, process)
+        return draft
+
+    def _open(self, compile_id: str, context: records.Context, process: _Process) -> _Draft:
+        rank = context.rank if self._rank is None else self._rank
+        draft = _Draft(Compile(compile_id, process.id, rank))
+        self._drafts.append(draft)
+        process.drafts[compile_id] = process.latest = draft
         return draft
 
     def _time(self, event: records.Event, context: records.Context, process: _Process) -> None:
@@ -140,11 +143,16 @@ class Assembler:
             compile_id = event.args.compile_id  # Autotuning and graph capture come in later calls.
         moment, unclosed = event.ts / 1e6, process.open_spans[event.name]
         if event.ph == "B":
-            opens = event.name == "dynamo"
-            unclosed.append((moment, self._draft(compile_id, context, process, opens, False)))
+            draft = self._draft(compile_id, context, process, opens=event.name == "dynamo")
+            if draft is None and event.name in _AHEAD_OF_TIME_SPANS:
+                draft = self._open(AHEAD_OF_TIME, context, process)
+                draft.closing_span = event.name
+                draft.compiled.function = _AHEAD_OF_TIME_SPANS[event.name]
+            unclosed.append((moment, draft))
         elif event.ph == "E" and unclosed:
             start, draft = unclosed.pop()
             if draft := draft or _late_owner(phase, process):
+                draft.finished |= event.name == draft.closing_span
                 draft.spans.append(Span(phase, start, max(start, moment)))
                 draft.compiled.used_inductor |= phase == "inductor"
 
@@ -153,7 +161,7 @@ class Assembler:
 
     def _notes(self) -> list[str]:
         notes = []
-        if unfinished := [draft.compiled.id for draft in self._drafts if _was_cut(draft)]:
+        if unfinished := [draft.compiled.id for draft in self._drafts if not draft.finished]:
             notes.append(
                 f"The trace is truncated, or the process stopped, during compile "
                 f"{prose.listing(unfinished)}. Its results and times are incomplete."
@@ -167,10 +175,6 @@ class Assembler:
 def _late_owner(phase: str, process: _Process) -> _Draft | None:
     """Autotuning with no id is done for the kernels that were compiled last."""
     return process.latest if phase in ("autotune", "cuda_graphs") else None
-
-
-def _was_cut(draft: _Draft) -> bool:
-    return not draft.finished and not any(span.phase == "dynamo" for span in draft.spans)
 
 
 @dataclass
@@ -202,8 +206,9 @@ def _read_source(record: _Record) -> None:
     tensor = record.draft.tensors.pop((described.describer_id, described.id), None)
     source = record.shared(described.source)
     # A restarted trace describes its inputs again.
-    if tensor is None or any(source == known.source for known in record.compiled.inputs):
+    if tensor is None or source in record.draft.sources:
         return
+    record.draft.sources.add(source)
     device = messages.device_name(tensor.device)
     is_weight = tensor.is_parameter or "._buffers[" in source or "._parameters[" in source
     dtype = tensor.dtype.removeprefix("torch.")

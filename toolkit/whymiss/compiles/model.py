@@ -10,6 +10,9 @@ Cache = Literal["aot", "fx"]
 CacheResult = Literal["hit", "miss", "bypass"]
 ServedBy = Literal["compile", "disk", "memory", "eager", "error"]
 
+AHEAD_OF_TIME = "aot"
+"""The id of making or loading an ahead-of-time artifact, for which torch has none."""
+
 
 class _Plain(Struct, omit_defaults=True):
     pass
@@ -58,6 +61,10 @@ class GraphBreak(_Plain):
     stack: tuple[tuple[str, int], ...] = ()
     """The function and line of each frame of the user's, outermost first."""
 
+    @property
+    def function(self) -> str:
+        return self.stack[-1][0] if self.stack else "a function"
+
 
 class Compile(_Plain):
     """One attempt by Dynamo on one frame, with all that the backend did for it."""
@@ -79,6 +86,8 @@ class Compile(_Plain):
     """Parameter names for what a wrapper took as `args[0]` and so on."""
     lookups: list[Lookup] = []
     used_inductor: bool = False
+    unfinished: bool = False
+    """Whether the records stop before the compile does."""
     failed_guards: list[str] = []
     """Why each earlier compile of the frame could not serve the call, as `id: guard`."""
     breaks: list[GraphBreak] = []
@@ -111,9 +120,14 @@ class Compile(_Plain):
         return self._result_at("fx")
 
     @property
+    def abandoned(self) -> bool:
+        """Whether Dynamo met a graph break that it cannot resume from, and skipped the frame."""
+        return bool(self.breaks) and self.error.startswith("Unsupported")
+
+    @property
     def outcome(self) -> str:
         """The compile in one word: `hit`, `miss`, `bypass`, `eager` or `error`."""
-        if self.limit:
+        if self.limit or self.abandoned:
             return "eager"
         if self.error:
             return "error"

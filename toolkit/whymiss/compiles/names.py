@@ -9,6 +9,9 @@ from whymiss.compiles.model import Compile
 SOURCE = r"""[A-Za-z_]\w*(?:\.[A-Za-z_]\w*(?![\w(])|\[(?:'[^']*'|[^\[\]]*)\])*"""
 """An expression that reaches a value, such as `L['self']._modules['up'].weight`."""
 
+RESULT_OF = "<result of line"
+"""How the name starts of a value that crosses a graph break with no name of its own."""
+
 _REWRITES = [
     (re.compile(r"\b[LG]\['([^']+)'\]"), r"\1"),
     (re.compile(r"^kwargs\['(\w+)'\]"), r"\1"),
@@ -33,6 +36,8 @@ def of_source(source: str, compiled: Compile) -> str:
     name = plain(source)
     if _wraps_a_module(compiled):
         name = re.sub(r"^fn\b", "self", name)
+    if split := resumed(compiled):
+        name = re.sub(r"^___stack\d+", f"{RESULT_OF} {split[1]}>", name)
     return compiled.aliases.get(name, name)
 
 
@@ -41,8 +46,18 @@ def of_function(compiled: Compile) -> str:
     return (_wraps_a_module(compiled) and module_class(compiled)) or compiled.function
 
 
+def of_whole_function(compiled: Compile) -> str:
+    """Likewise, but a piece that follows a graph break goes by its function's name."""
+    return split[0] if (split := resumed(compiled)) else of_function(compiled)
+
+
 def module_class(compiled: Compile) -> str:
-    found = _MODULE_CLASS.search(compiled.guards)
+    return _module_class(compiled.guards)
+
+
+@lru_cache(maxsize=256)
+def _module_class(guards: str) -> str:
+    found = _MODULE_CLASS.search(guards)
     return found[1] if found else ""
 
 
@@ -56,9 +71,9 @@ def in_notebook(file: str) -> bool:
     return _NOTEBOOK_CELL.search(file) is not None
 
 
-def place(file: str, line: int) -> str:
+def place(file: str, line: int, function: str) -> str:
     # A cell's file has a made-up name, which would mean nothing to its author.
-    return f"cell line {line}" if in_notebook(file) else f"{PurePath(file).name}:{line}"
+    return f"{function}, line {line}" if in_notebook(file) else f"{PurePath(file).name}:{line}"
 
 
 def _wraps_a_module(compiled: Compile) -> bool:

@@ -7,10 +7,17 @@ from typing import NamedTuple
 from whymiss.compiles.model import Compile
 
 # In the order that a compile goes through them.
-PHASES = (
-    *("dynamo", "aot_autograd", "cache_load", "inductor"),
-    *("cpp", "triton", "autotune", "cuda_graphs", "backend"),
-)
+PHASES = {
+    "dynamo": "Dynamo tracing",
+    "aot_autograd": "AOTAutograd",
+    "cache_load": "Cache lookup and load",
+    "inductor": "Inductor",
+    "cpp": "C++ compiler",
+    "triton": "Triton compiler",
+    "autotune": "Autotuning",
+    "cuda_graphs": "CUDA graphs",
+    "backend": "Other backend",
+}
 
 # Each moment goes to the first of these with a span open. That holds even where spans come from
 # several threads, and so overlap without nesting.

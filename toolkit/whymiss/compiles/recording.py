@@ -1,12 +1,11 @@
 """The result of `record`, and of loading a trace."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from whymiss import files, prose, saved
-from whymiss.compiles import names
+from whymiss.compiles import diagnosis, headlines, names, wording
 from whymiss.compiles.bytecode import Bytecode
 from whymiss.compiles.model import Compile, Trace
 from whymiss.errors import WhymissError
@@ -26,6 +25,7 @@ class Recording(Result):
     def __init__(self, trace: Trace | Callable[[], Trace]) -> None:
         """`trace` is a function while the recording is still growing."""
         self._source = trace
+        self._diagnosed: tuple[Trace, list[Finding]] | None = None
         self._bytecodes: dict[int, Bytecode] = {}
 
     @property
@@ -64,11 +64,15 @@ class Recording(Result):
 
     @property
     def findings(self) -> list[Finding]:
-        return []
+        trace = self._trace
+        if self._diagnosed is None or self._diagnosed[0] is not trace:
+            self._diagnosed = trace, wording.findings(diagnosis.within(trace), trace)
+        return list(self._diagnosed[1])
 
     @property
     def notes(self) -> list[str]:
-        return self._trace.notes
+        trace = self._trace
+        return [*trace.notes, *headlines.on_processes(trace)]
 
     def bytecode(self, id: str) -> Bytecode:
         """The bytecode of a compile such as "0/1": of the last, if a reset reused the id."""
@@ -107,11 +111,32 @@ class Recording(Result):
         return self._bytecodes[position]
 
     def _headline(self) -> str:
-        return ""
+        return headlines.of_run(self._trace)
+
+    def _diff(self, after: Self) -> Comparison:
+        old, new = self._trace, after._trace
+        rows = [
+            (run, one.id, names.of_function(one), one.aot_cache, one.fx_cache, one.seconds)
+            for run, trace in (("before", old), ("after", new))
+            for one in trace.compiles
+        ]
+        notes = [f"Before: {note}" for note in self.notes] + [f"After: {n}" for n in after.notes]
+        if new.compiles and not any(one.lookups or one.used_inductor for one in new.compiles):
+            notes.append("The later run used no disk cache, so only new recompiles are listed.")
+        return Comparison(
+            headlines.of_comparison(old, new),
+            wording.findings(diagnosis.between(old, new), new),
+            _frame(rows, "run id function aot_cache fx_cache seconds"),
+            notes,
+        )
 
     def _tables(self) -> Mapping[str, "DataFrame"]:
         brief = self.compiles.drop(columns=["guards", "graph", "code"])
         return {"compiles": brief, "calls": self.calls}
+
+
+def restore(data: Any, path: files.PathLike) -> Recording:
+    return Recording(saved.convert(data, Trace, path))
 
 
 def shapes_of(compiled: Compile) -> dict[str, tuple[int | str, ...]]:

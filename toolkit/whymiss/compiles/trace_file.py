@@ -12,9 +12,10 @@ import msgspec
 from whymiss import files, prose
 from whymiss.compiles.assembly import Assembler, is_wanted
 from whymiss.compiles.recording import Recording
-from whymiss.errors import WhymissError
+from whymiss.errors import DamagedInputWarning, WhymissError
 
 _HEADER = re.compile(rb"[VIWEC]\d{4} [\d:.]+ +(\d+) [^\n\]]*:\d+\] (?=\{)")
+_START_OF_HEADER = re.compile(rb"[VIWEC](?:\d{4} |\d{0,4}$)")
 _ANY_HEADER = re.compile(r'^.{0,80}[VIWEC]\d{4} [\d:.]+ +\d+ [^\n\]]*:\d+\] \{"\w+": ', re.M)
 # The lines of a payload start with a tab, and any other line starts a record.
 _RECORD_END = re.compile(rb"\n(?![\t\n])")
@@ -37,7 +38,7 @@ def read(path: Path) -> Recording:
     if not trace.compiles and damage:
         raise WhymissError(f"{damage[0]} No compile in it is whole.")
     for note in damage:
-        warnings.warn(note, stacklevel=3)
+        warnings.warn(note, DamagedInputWarning, stacklevel=3)
     trace.notes[:0] = damage
     return Recording(trace)
 
@@ -53,12 +54,14 @@ def _feed(path: Path, assembler: Assembler) -> Iterator[str]:
     unreadable: list[int] = []
     altered: list[int] = []
     cut = None
-    assembler.begin_file()
+    # The name also covers the records from before the process learnt its rank.
+    rank = re.search(r"torch_trace_rank_(\d{1,6})", path.name)
+    assembler.begin_file(rank=int(rank[1]) if rank else None)
     try:
         for line, record, is_last in _records(path):
             parsed = _parse(record)
             intact = parsed is not None and parsed[3]
-            if is_last and not intact and _HEADER.match(record[:_LONGEST_PREFIX] + b"{"):
+            if is_last and not intact and _START_OF_HEADER.match(record):
                 cut = f"{path}, line {line}: the file is truncated inside this record."
             elif parsed is None or not assembler.add(*parsed[:3]):
                 unreadable.append(line)

@@ -89,10 +89,15 @@ def _describe(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> See
     for parameter, value in (*zip(names, args, strict=True), *kwargs.items()):
         if type(value) in _PLAIN_TYPES:
             call.values[parameter] = _brief(value)
-        elif isinstance(value, torch.Tensor) and not value.is_nested:
-            if all(type(size) is int for size in value.shape):
-                call.shapes[parameter] = tuple(value.shape)
+        elif _has_plain_shape(value):
+            call.shapes[parameter] = tuple(value.shape)
     return call
+
+
+def _has_plain_shape(value: Any) -> bool:
+    if not isinstance(value, torch.Tensor) or value.is_nested or torch.nn.parameter.is_lazy(value):
+        return False
+    return all(type(size) is int for size in value.shape)
 
 
 def _brief(value: Any) -> str:

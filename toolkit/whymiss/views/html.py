@@ -34,7 +34,7 @@ def tag(name: str, /, *children: object, **attributes: object) -> Markup:
 
 
 def join(parts: Iterable[object]) -> Markup:
-    return Markup("").join(part for part in parts if part is not None and part is not False)
+    return Markup("").join(escape(part) for part in parts if part is not None and part is not False)
 
 
 def heading(text: str) -> Markup:

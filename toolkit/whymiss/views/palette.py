@@ -1,6 +1,7 @@
 """One colour and one word for each thing, in every view. Hues follow Okabe and Ito and Paul Tol,
 whose sets stay distinct for colour-blind readers."""
 
+from whymiss.compiles import phases
 from whymiss.findings import Cause
 
 NEUTRAL = "#9aa0a6"
@@ -17,17 +18,26 @@ OUTCOMES = {
     "error": WRONG,
 }
 
-# In the order that a compile goes through them.
-PHASES = {
-    "dynamo": ("Dynamo tracing", "#0072b2"),
-    "aot_autograd": ("AOTAutograd", "#56b4e9"),
-    "cache_load": ("Cache lookup and load", HIT),
-    "inductor": ("Inductor", "#ddcc77"),
-    "cpp": ("C++ compiler", "#d55e00"),
-    "triton": ("Triton compiler", "#882255"),
-    "autotune": ("Autotuning", "#cc79a7"),
-    "cuda_graphs": ("CUDA graphs", "#332288"),
-    "backend": ("Other backend", "#999933"),
+SERVED_BY = {
+    "error": ("Raised an error", WRONG),
+    "compile": ("Compiled", MISS),
+    "disk": ("Loaded from the disk cache", HIT),
+    "eager": ("Ran eagerly", NEUTRAL),
+    "memory": ("Served from memory", OUTCOMES["memory"]),
+}
+
+_PHASE_COLOURS = {
+    "dynamo": "#0072b2",
+    "aot_autograd": "#56b4e9",
+    "cache_load": HIT,
+    "inductor": "#ddcc77",
+    "cpp": "#d55e00",
+    "triton": "#882255",
+    "autotune": "#cc79a7",
+    "cuda_graphs": "#332288",
+    "backend": "#999933",
+}
+PHASES = {phase: (label, _PHASE_COLOURS[phase]) for phase, label in phases.PHASES.items()} | {
     "other": ("Other", "#cfd2d6"),
     "run": ("Running the model", NEUTRAL),
 }

@@ -1,6 +1,6 @@
 """The few ipywidgets building blocks that every live view shares."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 import ipywidgets
@@ -23,6 +23,24 @@ def put(widget: ipywidgets.HTML, content: Markup | str) -> None:
 def row(*children: ipywidgets.Widget) -> ipywidgets.HBox:
     """Controls side by side, which wrap in a narrow window."""
     return ipywidgets.HBox(children).add_class("wm-row")
+
+
+def lazy_tabs(makers: Mapping[str, Callable[[], ipywidgets.Widget]]) -> ipywidgets.Tab:
+    """Tabs whose contents are made when each is first opened."""
+    boxes = [ipywidgets.VBox() for _ in makers]
+    tabs = ipywidgets.Tab(boxes, titles=list(makers))
+
+    def fill(_: object = None) -> None:
+        index = tabs.selected_index
+        if index is not None and not boxes[index].children:
+            problem = text(html.note("Opening…"))
+            boxes[index].children = [problem]
+            with reporting_errors(problem):
+                boxes[index].children = [list(makers.values())[index]()]
+
+    tabs.observe(fill, "selected_index")
+    fill()
+    return tabs
 
 
 def root(*children: ipywidgets.Widget) -> ipywidgets.VBox:

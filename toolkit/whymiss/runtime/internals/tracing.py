@@ -4,7 +4,7 @@ import inspect
 import logging
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from types import CodeType, FrameType
 from typing import Any, Protocol
 from unittest.mock import patch
@@ -22,6 +22,11 @@ class CallWatcher(Protocol):
     def began(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None: ...
     def checked_guards(self, passed: bool) -> None: ...
     def ended(self, raised: bool) -> None: ...
+
+
+# Recordings can nest, and share one set of patches.
+_watchers: list[CallWatcher] = []
+_patches = ExitStack()
 
 
 @contextmanager
@@ -49,9 +54,9 @@ def interned_file_names() -> dict[int, str]:
 
 @contextmanager
 def tapping_bytecode(receive: Callable[[str, CodeType, CodeType], None]) -> Iterator[None]:
-    def hook(original: CodeType, transformed: CodeType) -> None:
+    def hook(code: CodeType, new_code: CodeType) -> None:
         # Returning anything would replace the user's code.
-        receive(str(CompileContext.current_compile_id()), original, transformed)
+        receive(str(CompileContext.current_compile_id()), code, new_code)
 
     with convert_frame.register_bytecode_hook(hook):
         yield
@@ -59,38 +64,53 @@ def tapping_bytecode(receive: Callable[[str, CodeType, CodeType], None]) -> Iter
 
 @contextmanager
 def tapping_calls(watcher: CallWatcher) -> Iterator[None]:
-    """Watch each call of any compiled function, whenever it was compiled.
+    """Watch each call of any compiled function, whenever it was compiled."""
+    if not _watchers:
+        _patches.enter_context(_reporting_calls())
+    _watchers.append(watcher)
+    try:
+        yield
+    finally:
+        _watchers.remove(watcher)
+        if not _watchers:
+            _patches.close()
 
-    Dynamo's `compile_wrapper` looks up two globals: one as it starts a call, and the other as it
+
+@contextmanager
+def _reporting_calls() -> Iterator[None]:
+    """Dynamo's `compile_wrapper` looks up two globals: one as it starts a call, and the other as it
     starts and as it ends. Frame evaluation is off at both points, so Dynamo never traces us.
     """
     choose_callback = eval_frame._callback_from_stance
     set_callback = eval_frame._maybe_set_eval_frame
-    wrappers: dict[FrameType, bool] = {}  # Whether each has set its callback yet.
+    starting: dict[FrameType, list[CallWatcher]] = {}
+    running: dict[FrameType, list[CallWatcher]] = {}
 
     def on_choose(callback: Any) -> Any:
         caller = sys._getframe(1)
         if caller.f_code.co_name == "compile_wrapper" and CompileContext.try_get() is None:
-            wrappers[caller] = False
+            starting[caller] = list(_watchers)
             found = caller.f_locals
             with torch._C.DisableTorchFunction():  # Reading a shape must not run user code.
-                watcher.began(found["fn"], found["args"], found["kwargs"])
+                for watcher in starting[caller]:
+                    watcher.began(found["fn"], found["args"], found["kwargs"])
         return choose_callback(callback)
 
     def on_set(callback: Any) -> Any:
         caller = sys._getframe(1)
-        if wrappers.get(caller):
-            del wrappers[caller]
+        if caller in starting:
+            running[caller] = starting.pop(caller)
+        elif caller in running:
             error = sys.exception()
             traceback = error.__traceback__ if error else None
-            watcher.ended(raised=traceback is not None and traceback.tb_frame is caller)
-        elif caller in wrappers:
-            wrappers[caller] = True
+            for watcher in running.pop(caller):
+                watcher.ended(raised=traceback is not None and traceback.tb_frame is caller)
         return set_callback(callback)
 
     def on_guards(passed: bool) -> bool:
         passed = earlier_hook(passed) if earlier_hook else passed
-        watcher.checked_guards(passed)
+        for watcher in _watchers:
+            watcher.checked_guards(passed)
         return passed
 
     earlier_hook: Any = dynamo_c.set_guard_complete_hook(on_guards)  # type: ignore[arg-type]

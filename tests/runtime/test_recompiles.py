@@ -1,0 +1,219 @@
+"""Recompiles that people have reported, made to happen in real torch."""
+
+import pytest
+import torch
+from torch import nn
+
+import whymiss as wm
+
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
+
+X = torch.ones(2, 2)
+
+
+def eager(function, **options):
+    return torch.compile(function, backend="eager", **options)
+
+
+def explained(run):
+    return [found for found in run.findings if found.cause != "first_compile"]
+
+
+def the_finding(function, *calls, **options):
+    compiled = eager(function, **options)
+    with wm.record() as run:
+        for arguments in calls:
+            compiled(*arguments)
+    (found,) = explained(run)
+    return found
+
+
+def gist(found):
+    return found.cause, found.subject, found.before, found.after
+
+
+def test_warm_up_inputs_made_under_inference_mode():
+    with torch.inference_mode():
+        warm_up = torch.ones(2, 2)
+    with torch.no_grad():
+        found = the_finding(nn.Linear(2, 2), [warm_up], [X])
+    assert gist(found) == ("global_state", "inference_mode", True, False)
+    assert "tensor input was made or used under inference_mode" in found.summary
+
+
+@pytest.mark.parametrize(
+    ("mode", "expected"),
+    [
+        (torch.no_grad, ("grad_mode", True, False)),
+        (torch.inference_mode, ("inference_mode", False, True)),
+        (lambda: torch.autocast("cpu"), ("autocast", "off", "bfloat16")),
+    ],
+)
+def test_modes(mode, expected):
+    compiled = eager(lambda x: x @ x)
+    with wm.record() as run:
+        compiled(X)
+        with mode():
+            compiled(X)
+    assert list(map(gist, explained(run))) == [("global_state", *expected)]
+
+
+def test_the_thread_count_changes_after_warm_up():
+    compiled, threads = eager(lambda x: x @ x), torch.get_num_threads()
+    try:
+        with wm.record() as run:
+            for count in (2, 1):
+                torch.set_num_threads(count)
+                compiled(X)
+    finally:
+        torch.set_num_threads(threads)
+    assert list(map(gist, explained(run))) == [("global_state", "num_threads", 2, 1)]
+
+
+def test_a_batch_of_one_recompiles_a_dynamic_function():
+    found = the_finding(lambda x: x + 1, *([torch.ones(n, 3)] for n in (8, 4, 1)), dynamic=True)
+    assert gist(found) == ("shape", "x", (8, 3), (1, 3))
+    assert "mark_unbacked" in found.advice
+
+
+def test_a_counter_on_a_module_is_one_finding_and_then_meets_the_limit():
+    class Decoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.pos = 0
+            self.register_buffer("cache", torch.ones(20))
+
+        def forward(self, x):
+            self.pos += 1
+            return x + self.cache[: self.pos].sum()
+
+    compiled = eager(Decoder())
+    with wm.record() as run:
+        for _ in range(12):
+            compiled(X)
+    counter, limit = sorted(explained(run), key=lambda found: found.cause, reverse=True)
+    assert gist(counter) == ("value", "self.pos", 0, 7)
+    assert "(0, 1, 2, 3, 4, 5, 6 and 7)" in counter.summary
+    assert "self.pos += 1" in counter.evidence["source line"]
+    assert len(counter.where) == 7
+    assert limit.cause == "recompile_limit"
+    assert "4 calls then ran eagerly" in limit.summary
+
+
+def test_each_prompt_length_recompiles():
+    def prefill(input_ids):
+        return input_ids.cumsum(1)
+
+    compiled = eager(prefill, dynamic=False)
+    with wm.record() as run:
+        for length in range(10, 60, 5):
+            compiled(torch.ones(1, length))
+    (found,) = (one for one in run.findings if one.cause == "shape")
+    assert found.subject == "input_ids"
+    assert (
+        "For these 10 shapes, a dynamic dim 1 needs 1 graph; padding to multiples of 32 needs 2."
+    ) in found.advice
+
+
+def masked(x, mask):
+    return x * 2 if mask is None else x * mask
+
+
+class Big:
+    k = 2
+
+
+class Small:
+    k = 1
+
+
+@pytest.mark.parametrize(
+    ("function", "first", "second", "expected"),
+    [
+        (masked, [X, X + 1], [X, None], ("value", "mask", "a tensor", "None")),
+        (masked, [X, None], [X, X + 1], ("value", "mask", "None", "a tensor")),
+        (masked, [X, X + 1], [X, X], ("value", "x and mask", None, None)),
+        (masked, [X, 2], [X, 3], ("value", "mask", 2, 3)),
+        (masked, [X, 0.5], [X, 0.75], ("value", "mask", 0.5, 0.75)),
+        (masked, [X, None], [X.t(), None], ("stride", "x", (2, 1), (1, 2))),
+        (masked, [X, None], [X[0], None], ("shape", "x", (2, 2), (2,))),
+        (masked, [X, None], [X.half(), None], ("dtype", "x", "float32", "float16")),
+        (masked, [X, None], [X.to("meta"), None], ("device", "x", "cpu", "meta")),
+        (
+            masked,
+            [X, None],
+            [X.clone().requires_grad_(), None],
+            ("value", "x.requires_grad", False, True),
+        ),
+        (lambda x, o: x * o.k, [X, Big()], [X, Small()], ("value", "o", "Big", "Small")),
+        (lambda x, f: f(x), [X, torch.sin], [X, torch.cos], ("value", "f", None, None)),
+        (lambda xs: sum(xs), [[X]], [[X, X + 1]], ("value", "xs", 1, 2)),
+        (lambda x, d: x * d["k"], [X, {"k": 1}], [X, {"k": 2}], ("value", "d['k']", 1, 2)),
+    ],
+)
+def test_one_changed_argument(function, first, second, expected):
+    assert gist(the_finding(function, first, second)) == expected
+
+
+def test_a_second_change_in_the_same_call_is_in_the_evidence():
+    found = the_finding(masked, [X, None], [torch.ones(3, 2).double(), None])
+    assert found.cause == "dtype"
+    assert "shape of x changed from (2, 2) to (3, 2)" in found.evidence["also changed"]
+
+
+def test_a_change_that_recompiles_every_piece_of_a_split_function_is_one_finding():
+    def inner(x):
+        x = x + 1
+        torch._dynamo.graph_break()
+        return x * 2
+
+    def outer(x):
+        return inner(x.sin()).cos()
+
+    compiled = eager(outer)
+    with wm.record() as run:
+        compiled(torch.ones(2))
+        compiled(torch.ones(3))
+    by_cause = {found.cause: found for found in run.findings}
+    assert len(run.findings) == 3
+    assert by_cause["first_compile"].subject == "outer"
+    line = inner.__code__.co_firstlineno + 2
+    assert by_cause["graph_break"].subject == f"test_recompiles.py:{line}"
+    assert len(by_cause["shape"].where) == len(run.compiles) / 2
+    assert sum(found.cost for found in run.findings) == pytest.approx(run.compiles.seconds.sum())
+
+
+def test_a_break_in_a_loop_leaves_the_function_eager():
+    def loop(x):
+        for _ in range(2):
+            x = x + 1
+            torch._dynamo.graph_break()
+        return x
+
+    found = the_finding(loop, [X])
+    assert found.cause == "graph_break"
+    assert "all of loop runs eagerly" in found.summary
+
+
+def test_a_compile_error():
+    def broken(graph, inputs):
+        raise RuntimeError("no such kernel")
+
+    with pytest.raises(Exception, match="no such kernel"), wm.record() as run:
+        torch.compile(masked, backend=broken)(X, None)
+    (found,) = run.findings
+    assert (found.cause, found.subject) == ("compile_error", "masked")
+    assert "no such kernel" in found.evidence["error"]
+    assert list(run.calls.served_by) == ["error"]
+
+
+def test_diff_lists_only_the_recompiles_that_are_new():
+    def recorded(*inputs):
+        torch.compiler.reset()
+        with wm.record() as run:
+            for x in inputs:
+                eager(masked)(x, None)
+        return run
+
+    before, after = recorded(X, X.half()), recorded(X, X.half(), X[0])
+    assert [found.cause for found in wm.diff(before, after).findings] == ["shape"]

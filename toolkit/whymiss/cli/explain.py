@@ -1,0 +1,32 @@
+"""`whymiss explain` and `whymiss diff`: findings from files."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import whymiss
+from whymiss.cli import output
+
+
+def explain(
+    path: Annotated[Path, typer.Argument(help="A trace, log, cache folder or saved result.")],
+    as_json: output.AsJson = False,
+    html: output.Html = None,
+    redact: output.Redact = False,
+    fail_on: output.FailOn = None,
+) -> None:
+    """Say what happened in a trace, a log, a cache folder or a saved result."""
+    output.finish(whymiss.load(path), as_json, html, redact, fail_on)
+
+
+def diff(
+    before: Annotated[Path, typer.Argument(help="The run that filled the cache.")],
+    after: Annotated[Path, typer.Argument(help="The run that missed it.")],
+    as_json: output.AsJson = False,
+    html: output.Html = None,
+    redact: output.Redact = False,
+    fail_on: output.FailOn = None,
+) -> None:
+    """Say why the second of two runs missed what the first had cached."""
+    output.finish(whymiss.diff(before, after), as_json, html, redact, fail_on)

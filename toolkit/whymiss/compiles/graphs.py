@@ -1,0 +1,58 @@
+"""Comparing the graphs that Dynamo traced."""
+
+import re
+from functools import lru_cache
+
+from whymiss import prose
+from whymiss.compiles.model import Compile
+
+_ANNOTATION = re.compile(r': "[^"\n]*"')
+_RELEASE = re.compile(r";  [\w =]+ = None$", re.M)
+_INPUT_NAME = re.compile(r"\b[lLgG]_\w+")
+_SOURCE_LINE = re.compile(r"# File: (.+):(\d{1,9}) in (\S+), code: (.*)")
+
+
+def differ(before: Compile, after: Compile) -> bool:
+    """Whether the operations differ, whatever the inputs' names, dtypes and shapes."""
+    return _INPUT_NAME.sub("", operations(before.graph)) != _INPUT_NAME.sub(
+        "", operations(after.graph)
+    )
+
+
+def was_edited(before: Compile, after: Compile) -> bool:
+    """Whether a line that both graphs came from reads differently, and the graphs show it."""
+    old, new = _source_lines(before), _source_lines(after)
+    return differ(before, after) and any(old.get(at, code) != code for at, code in new.items())
+
+
+def resemble(before: Compile, after: Compile) -> bool:
+    """Whether two graphs take the same inputs and have most of their lines in common."""
+    if [tensor.source for tensor in before.inputs] != [tensor.source for tensor in after.inputs]:
+        return False
+    old, new = (set(operations(side.graph).splitlines()) for side in (before, after))
+    return len(old & new) > 0.7 * len(old | new)
+
+
+def diff(before: Compile, after: Compile) -> str:
+    return prose.unified_diff(operations(before.graph), operations(after.graph))
+
+
+@lru_cache(maxsize=256)
+def operations(graph: str) -> str:
+    """A graph without its comments, type annotations and `x = None` statements."""
+    lines = _RELEASE.sub("", _ANNOTATION.sub("", graph)).splitlines()
+    return "\n".join(line for line in lines if line.strip() and not line.strip().startswith("#"))
+
+
+def symbol_order(compiled: Compile) -> list[str]:
+    """The dynamic sizes that a graph takes, in the order of its parameters."""
+    signature = next((line for line in compiled.graph.splitlines() if "def forward" in line), "")
+    return re.findall(r'"Sym\((\w+)\)"', signature)
+
+
+def _source_lines(compiled: Compile) -> dict[tuple[str, int], str]:
+    # Lines count from the function's own, so that a comment added above it moves nothing.
+    return {
+        (function, int(line) - (compiled.line if file == compiled.file else 0)): code
+        for file, line, function, code in _SOURCE_LINE.findall(compiled.graph)
+    }

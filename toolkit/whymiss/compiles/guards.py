@@ -1,0 +1,129 @@
+"""Reading Dynamo's guards: what a compile assumed, and which assumption a later call broke."""
+
+import json
+import re
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from whymiss.compiles.names import SOURCE
+
+A_TENSOR = "a tensor"
+
+_LONGEST_GUARD = 1000
+_GUARD_LINE = re.compile(r"^[| ]*\+- [A-Z_]+: (.*?)(?: +# .*)?$", re.M)
+_GLOBAL_STATE = re.compile(r"___check_global_state\(\) against (\{.*\})")
+_DISPATCH_KEYS = re.compile(r"check_tensor\(.*?DispatchKeySet\((.*?)\)")
+_SIZES = re.compile(r"check_tensor\((.+?), \w+, DispatchKeySet.*? size=\[(.*?)\]")
+_SUBJECT = rf"(?P<source>{SOURCE})"
+_CLASS = r"type=<class '(?:[^']*\.)?(?P<value>\w+)'>"
+
+# Each form of guard: its pattern, the aspect of the source that it pins, and the value if the
+# form implies one. The first match wins.
+_FORMS = [
+    (re.compile(pattern), aspect, implied)
+    for pattern, aspect, implied in [
+        (rf"check_tensor\({_SUBJECT},", "value", A_TENSOR),
+        (rf"{_SUBJECT} (?:==|is) (?!.*\b[LG]\[)(?P<value>.+)", "value", None),
+        (rf"len\({_SUBJECT}\) [=!]= (?P<value>\d+)", "length", None),
+        (rf"not {_SUBJECT}$", "length", "0"),
+        (rf"___check_type_id\({_SUBJECT}, \d+\)(?:, {_CLASS})?", "type", None),
+        (rf"___check_obj_id\({_SUBJECT}, \d+\)", "object", None),
+        (rf"list\((?:dict\.keys\()?{_SUBJECT}.*\)(?:\[\d+\])? == (?P<value>.+)", "keys", None),
+        (rf"KeyError on {_SUBJECT}(?<=\])", "value", "present"),
+    ]
+]
+_ATTRIBUTE = re.compile(
+    rf"hasattr\((?P<source>{SOURCE}), '(?P<name>\w+)'\)"
+    rf"|___dict_contains\('(?P<key>\w+)', (?P<holder>{SOURCE})\)"
+)
+
+# c10's numbers for the dtypes that a mode can hold.
+_DTYPES = {5: "float16", 6: "float32", 7: "float64", 15: "bfloat16"}
+
+
+class Assumption(NamedTuple):
+    source: str
+    aspect: str
+    """`value`, `length`, `type`, `object` or `keys`."""
+    value: str | None
+
+
+class Failure(NamedTuple):
+    """The first guard of one earlier compile that a call failed."""
+
+    against: str
+    guard: str
+    comment: str
+    """The user's line, its place, and any hint from torch."""
+
+    @property
+    def source_line(self) -> str:
+        return re.split(r" \((?:HINT|user code shown)", self.comment)[0].strip()
+
+
+def failure(reason: str) -> Failure:
+    against, text = re.fullmatch(r"(?:(!?[\d/]+): )?(.*)", reason, re.S).groups("")  # type: ignore[union-attr]
+    guard, _, comment = text.partition("\n")[0].partition(" # ")
+    return Failure(against, guard.partition(" (HINT")[0].strip()[:_LONGEST_GUARD], comment)
+
+
+def assumption(guard: str) -> Assumption | None:
+    for pattern, aspect, implied in _FORMS:
+        if found := pattern.match(guard):
+            return Assumption(found["source"], aspect, found.groupdict().get("value") or implied)
+    if found := _ATTRIBUTE.search(guard):
+        holder = (found["source"] or found["holder"]).removesuffix(".__dict__")
+        absent = guard.startswith("not ") or guard.endswith("False")
+        name = found["name"] or found["key"]
+        return Assumption(f"{holder}.{name}", "value", "unset" if absent else None)
+    return None
+
+
+@lru_cache(maxsize=64)
+def assumptions(guards: str) -> list[Assumption]:
+    """All that a compile's tree of guards pins."""
+    lines = (line[:_LONGEST_GUARD].strip() for line in _GUARD_LINE.findall(guards))
+    # Marks such as mark_dynamic show in the shapes, and would only be counted twice.
+    return [found for line in lines if "'_dynamo_" not in line and (found := assumption(line))]
+
+
+@lru_cache(maxsize=64)
+def modes(guards: str) -> dict[str, str]:
+    """torch's modes during a compile, as far as its guards record them."""
+    found: dict[str, str] = {}
+    if state := _GLOBAL_STATE.search(guards):
+        with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            found = _readable_modes(json.loads(state[1]))
+    # No guard records inference mode, but under it no tensor has autograd's dispatch key.
+    if "grad_mode" in found and (keys := _DISPATCH_KEYS.findall(guards)):
+        untracked = all(inference_state(one) != "off" for one in keys)
+        found["inference_mode"] = str(untracked and found["grad_mode"] == "False")
+    return found
+
+
+@lru_cache(maxsize=64)
+def open_dimensions(guards: str) -> dict[str, set[int]]:
+    """By tensor, the dimensions whose size the guards leave open."""
+    return {
+        source: {dim for dim, size in enumerate(sizes.split(", ")) if size == "None"}
+        for source, sizes in _SIZES.findall(guards)
+    }
+
+
+def inference_state(dispatch_keys: str) -> str:
+    """What a tensor's dispatch keys say of inference mode: `on`, `off`, or `either`.
+
+    A tensor made under the mode and used outside it has the same keys as the reverse.
+    """
+    if "Autograd" in dispatch_keys:
+        return "off"
+    return "either" if "ADInplaceOrView" in dispatch_keys else "on"
+
+
+def _readable_modes(state: dict[str, Any]) -> dict[str, str]:
+    autocast = state.pop("autocast_state")
+    active = [dtype for dtype, on in zip(autocast["dtype"], autocast["enabled"], strict=True) if on]
+    state["autocast"] = ", ".join(str(_DTYPES.get(dtype, dtype)) for dtype in active) or "off"
+    state["default_dtype"] = _DTYPES.get(state["default_dtype"], state["default_dtype"])
+    return {mode: str(value) for mode, value in state.items()}

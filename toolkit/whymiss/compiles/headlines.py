@@ -1,0 +1,139 @@
+"""A recording in a sentence or two, and where its ranks disagree."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from whymiss import prose
+from whymiss.compiles import names
+from whymiss.compiles.model import CacheResult, Call, Compile, ServedBy, Trace
+from whymiss.compiles.phases import PHASES
+
+_AFRESH = (
+    "To start afresh, call torch.compiler.reset() first. For a cold disk cache too, use a new "
+    "process with a new TORCHINDUCTOR_CACHE_DIR, as wm.sweep does."
+)
+_PLURALS = {"hit": ("hit", "hits"), "miss": ("miss", "misses"), "bypass": ("bypass", "bypasses")}
+_SERVED: dict[ServedBy, str] = {
+    "compile": "compiled",
+    "disk": "loaded from disk",
+    "memory": "ran from memory",
+    "eager": "ran eagerly",
+    "error": "raised",
+}
+
+
+def of_run(trace: Trace) -> str:
+    if not trace.compiles:
+        return _nothing_compiled(trace)
+    return " ".join(filter(None, [_compiles(trace.compiles), _calls(trace.calls)]))
+
+
+def of_comparison(before: Trace, after: Trace) -> str:
+    was, now = (_elapsed(trace.compiles) for trace in (before, after))
+    times = f"Compiling took {prose.seconds(was)} before and {prose.seconds(now)} after."
+    return f"{of_run(after)} {times}" if was and now else of_run(after)
+
+
+def on_processes(trace: Trace) -> Iterator[str]:
+    by_id: defaultdict[str, dict[int, list[Compile]]] = defaultdict(dict)
+    for compiled in trace.compiles:
+        if compiled.rank is not None:
+            by_id[compiled.id].setdefault(compiled.rank, []).append(compiled)
+    ranks = sorted({rank for by_rank in by_id.values() for rank in by_rank})
+    processes = {(compiled.rank, compiled.process) for compiled in trace.compiles}
+    if len(processes) > max(len(ranks), 1):
+        yield f"This trace holds {len(processes)} processes. Each has its own compile ids."
+    disagreements = [
+        f"Ranks disagree on compile {compile_id}: {stories}."
+        for compile_id, by_rank in by_id.items()
+        if (stories := _disagreement(ranks, by_rank))
+    ]
+    yield from disagreements[:20]
+    if disagreements[20:]:
+        yield f"They disagree on {prose.count(len(disagreements) - 20, 'more compile')}."
+    if len(ranks) > 1 and not disagreements:
+        yield f"All {len(ranks)} ranks agree on what they compiled and on each cache result."
+
+
+def _disagreement(ranks: list[int], by_rank: dict[int, list[Compile]]) -> str:
+    stories = {rank: [_story(one) for one in by_rank.get(rank, [])] for rank in ranks}
+    camps: defaultdict[str, list[int]] = defaultdict(list)
+    for rank, told in stories.items():
+        camps[", then ".join(told) or "never compiled it"].append(rank)
+    if len(camps) < 2:
+        return ""
+    return "; ".join(
+        f"rank{'s' * (len(members) > 1)} {prose.listing(members)}: {story}"
+        for story, members in camps.items()
+    )
+
+
+def _story(compiled: Compile) -> str:
+    shapes = " ".join(str(list(t.shape)) for t in compiled.inputs[:200] if not t.is_weight)
+    results = f"AOTAutograd {compiled.aot_cache}, FX {compiled.fx_cache}".replace("None", "unused")
+    outcome = results if compiled.lookups else compiled.outcome.replace("miss", "compiled")
+    return f"{names.of_function(compiled)} {prose.shorten(shapes, 60)} ({outcome})"
+
+
+def _nothing_compiled(trace: Trace) -> str:
+    if not trace.live:
+        return "This trace holds no compile."
+    if not trace.calls:
+        return (
+            "Nothing compiled here, and no compiled function was called. torch.compile does its "
+            "work at the first call, so make that call inside the block."
+        )
+    if any(call.served_by == "memory" for call in trace.calls):
+        why = "An earlier compile is still in memory, as when a cell is run twice."
+    else:
+        why = "Dynamo is turned off, or has already given up on this code."
+    return f"Nothing compiled here. {_calls(trace.calls)} {why} {_AFRESH}"
+
+
+def _compiles(compiles: list[Compile]) -> str:
+    seconds = _elapsed(compiles)
+    ranks = {compiled.rank for compiled in compiles}
+    took = f" took {prose.seconds(seconds)}" + (" on the slowest rank" if len(ranks) > 1 else "")
+    results = {lookup.result for compiled in compiles for lookup in compiled.lookups}
+    if results == {"hit"} and all(one.lookups for one in compiles if one.graph):
+        return f"No miss: every graph came from the disk cache. {_where_time_went(compiles)}"
+    on_disk = _results("AOTAutograd", [one.aot_cache for one in compiles])
+    on_disk += _results("FX graph", [one.fx_cache for one in compiles])
+    if not seconds:
+        return f"This log shows {prose.count(len(compiles), 'compile')}, and no times."
+    return f"{prose.count(len(compiles), 'compile')}{took}.{on_disk}"
+
+
+def _results(cache: str, results: list[CacheResult | None]) -> str:
+    counts = Counter(result for result in results if result)
+    words = (prose.count(count, *_PLURALS[result]) for result, count in counts.items())
+    return f" {cache} cache: {prose.listing(words)}." if counts else ""
+
+
+def _where_time_went(compiles: list[Compile]) -> str:
+    slowest = max(_by_rank(compiles), key=lambda group: sum(one.seconds for one in group))
+    spent = {phase: sum(one.phases.get(phase, 0) for one in slowest) for phase in PHASES}
+    total = sum(spent.values())
+    largest = sorted(spent, key=spent.__getitem__, reverse=True)
+    parts = [f"{PHASES[p]} {prose.seconds(spent[p])}" for p in largest if spent[p] > total / 50]
+    return (
+        f"It still took {prose.seconds(total)}: {', '.join(parts)}. The disk caches do not store "
+        "Dynamo's tracing, which runs again in every process."
+    )
+
+
+def _calls(calls: list[Call]) -> str:
+    served = Counter(call.served_by for call in calls)
+    parts = [f"{served[way]:,} {words}" for way, words in _SERVED.items() if served[way]]
+    return f"Of {prose.count(len(calls), 'call')}, {prose.listing(parts)}." if calls else ""
+
+
+def _elapsed(compiles: list[Compile]) -> float:
+    return max((sum(one.seconds for one in group) for group in _by_rank(compiles)), default=0)
+
+
+def _by_rank(compiles: list[Compile]) -> list[list[Compile]]:
+    groups: defaultdict[int | None, list[Compile]] = defaultdict(list)
+    for compiled in compiles:
+        groups[compiled.rank].append(compiled)
+    return list(groups.values())

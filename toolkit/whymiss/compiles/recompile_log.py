@@ -1,0 +1,118 @@
+"""Reading the text that `TORCH_LOGS=recompiles` prints, however it was pasted."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from whymiss import files
+from whymiss.compiles.model import Compile, Trace
+from whymiss.compiles.recording import Recording
+from whymiss.errors import WhymissError
+
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_PREFIX = re.compile(
+    r"(?:.*?\[rank(?P<rank>\d{1,6})\]:)?"
+    r"(?:.*?[VIWE]\d{4} [\d:.]+ +(?P<process>\d{1,18}) \S+:\d+\] ?|.*?\[\d{4}-[\d\-:, ]+\] )?"
+    r"(?:\[(?P<id>!?[\d/]+)(?:_\d+)?\] ?)?"
+    r"(?:\[__recompiles\w*\] ?|torch\._dynamo\S*: \[[A-Z]+\] ?)?"
+)
+_RECOMPILING = re.compile(r"Recompiling function (\S+) in (.+):(\d{1,9})")
+_LIMIT = re.compile(r"torch\._dynamo hit config\.(\w+ \(\d+\))")
+_LIMITED_FUNCTION = re.compile(r"function: '(.+)' \((.+):(\d{1,9})\)")
+_FAILURE = re.compile(r"(?:- |last reason: )(?! |User stack trace)(.+)")
+_OF_COMPILE = re.compile(r"((!?[\d/]+)/(\d{1,9})): (.*)")
+_LONGEST_LINE = 4000
+
+_NOTE = "This log has only the failed guards. For times, graphs and disk caches, use `whymiss run`."
+
+
+@dataclass
+class _Process:
+    current: Compile | None = None
+    by_id: dict[str, Compile] = field(default_factory=dict)
+    frames: dict[tuple[str, str, int], int] = field(default_factory=dict)
+
+
+def recognises(head: str) -> bool:
+    return bool(_RECOMPILING.search(head) or _LIMIT.search(head))
+
+
+def read(path: Path) -> Recording:
+    return parse(files.lines(path), path)
+
+
+def parse(lines: Iterable[tuple[int, str]], source: object) -> Recording:
+    compiles: list[Compile] = []
+    processes: dict[object, _Process] = {}
+    for _, raw in lines:
+        line = _COLOUR.sub("", raw[:_LONGEST_LINE])
+        prefix = _PREFIX.match(line)
+        assert prefix  # Every part of it is optional.
+        process = processes.setdefault(prefix.group("rank", "process"), _Process())
+        message = line[prefix.end() :].strip()
+        recompiling, limit = _RECOMPILING.search(message), _LIMIT.search(message)
+        if recompiling or (limit and not _is_current(process, prefix["id"])):
+            rank = int(prefix["rank"]) if prefix["rank"] else None
+            process.current = Compile(prefix["id"] or "", int(prefix["process"] or 0), rank)
+            process.current.start = len(compiles)  # Only the order is known.
+            compiles.append(process.current)
+        if process.current:
+            _take(message, process.current)
+    compiles = [compiled for compiled in compiles if compiled.failed_guards or compiled.limit]
+    if not compiles:
+        raise WhymissError.at(source, None, "names a recompile, but no guard that failed.")
+    return Recording(Trace(compiles=_with_earlier_compiles(compiles), notes=[_NOTE]))
+
+
+def _is_current(process: _Process, compile_id: str | None) -> bool:
+    """Whether a limit warning is about the recompile that was just announced."""
+    current = process.current
+    return current is not None and not current.limit and compile_id in (None, current.id)
+
+
+def _take(message: str, compiled: Compile) -> None:
+    if found := _RECOMPILING.search(message) or _LIMITED_FUNCTION.match(message):
+        compiled.function, compiled.file, compiled.line = found[1], found[2], int(found[3])
+    elif found := _LIMIT.search(message):
+        compiled.limit = found[1]
+    elif (found := _FAILURE.match(message)) and found[1] not in compiled.failed_guards:
+        compiled.failed_guards.append(found[1])
+
+
+def _with_earlier_compiles(recompiles: list[Compile]) -> list[Compile]:
+    """Fill in ids, first compiles, and values: a failed guard tells what its compile assumed."""
+    compiles: list[Compile] = []
+    processes: dict[object, _Process] = {}
+    for compiled in recompiles:
+        process = processes.setdefault((compiled.rank, compiled.process), _Process())
+        place = (compiled.function, compiled.file, compiled.line)
+        frame = compiled.frame or process.frames.setdefault(place, len(process.frames))
+        named = _first_failures(compiled.failed_guards, str(frame))
+        compiled.failed_guards = [found[0] for found in named]
+        if not compiled.id:
+            number = max((int(found[3]) + 1 for found in named), default=0)
+            compiled.id = f"{named[0][2] if named else frame}/{number}"
+        for found in reversed(named):
+            if found[1] not in process.by_id:
+                earlier = Compile(found[1], compiled.process, compiled.rank, compiled.function)
+                earlier.start = compiled.start - 0.5
+                process.by_id[earlier.id] = earlier
+                compiles.append(earlier)
+            assumed = f"+- FAILED_LATER: {found[4]}\n"
+            if assumed not in process.by_id[found[1]].guards:
+                process.by_id[found[1]].guards += assumed
+        process.by_id[compiled.id] = compiled
+        compiles.append(compiled)
+    return compiles
+
+
+def _first_failures(lines: list[str], frame: str) -> list[re.Match[str]]:
+    """One failure for each earlier compile. Other lines that start with a dash are stack frames."""
+    if not any(map(_OF_COMPILE.match, lines)):
+        # Early releases give no ids, and list the compiles from the most recently used.
+        lines = [f"{frame}/{len(lines) - n}: {line}" for n, line in enumerate(lines, 1)]
+    first: dict[str, re.Match[str]] = {}
+    for found in filter(None, map(_OF_COMPILE.match, lines)):
+        first.setdefault(found[1], found)
+    return list(first.values())
