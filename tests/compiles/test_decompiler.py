@@ -106,7 +106,7 @@ def loops(a, log):
 
 def comprehensions(a, log):
     x = "kept"
-    return [x * 2 for x in range(a) if x != 1], {x: -x for x in range(a)}, {x for x in "aa"}, x
+    return [x * 2 for x in range(a) if x != 1], {x: -x for x in range(a)}, {x + x for x in "aa"}, x
 
 
 def exceptions(a, log):

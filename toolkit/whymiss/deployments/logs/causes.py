@@ -144,7 +144,7 @@ def _disabled() -> Finding:
 def _not_saved(outcome: Outcome) -> Finding:
     return Finding(
         cause=Cause.ABSENT,
-        subject=outcome.compile.keys.get("aot", outcome.part)[:10],
+        subject=_key_name(outcome),
         summary="The AOT artifact could not be saved, so the next start will miss too.",
         advice="Check that the cache folder is writable and has room.",
         evidence={"reason": outcome.compile.save_error},
@@ -197,8 +197,7 @@ def _absent(before: Start, outcome: Outcome, was_disabled: bool) -> Finding:
 
 
 def _key_name(outcome: Outcome) -> str:
-    keys = outcome.compile.keys
-    return keys.get("folder") or keys.get("aot", outcome.part)[:10]
+    return (outcome.compile.key or "")[:10] or outcome.part
 
 
 def _nothing_logged_differs(same: bool | None) -> Finding:

@@ -55,8 +55,16 @@ class StartupLog(Result):
     def verdicts(self) -> pd.DataFrame:
         """A row for each process and model part."""
         rows = [
-            (number, one.process, outcome.part, str(outcome.verdict), round(outcome.seconds, 3))
-            + (one.keys.get("folder") or one.keys.get("aot"), one.line, outcome.evidence)
+            (
+                number,
+                one.process,
+                outcome.part,
+                str(outcome.verdict),
+                round(outcome.seconds, 3),
+                one.key,
+                one.line,
+                outcome.evidence,
+            )
             for number, start in enumerate(self._starts, 1)
             for outcome in start.outcomes()
             for one in [outcome.compile]
@@ -195,7 +203,9 @@ class StartupLog(Result):
 
     @property
     def _logged_blocks(self) -> int | None:
-        return self._start.sizes.get("num_blocks") or self._positive("num_gpu_blocks_override")
+        sizes, one_engine = self._start.sizes, self._positive("data_parallel_size") in (None, 1)
+        logged = sizes.get("num_blocks") or (one_engine and sizes.get("blocks_of_all_engines"))
+        return logged or self._positive("num_gpu_blocks_override")
 
     @property
     def _logged_block_size(self) -> int | None:

@@ -42,7 +42,8 @@ _STAGES = {
 _SIZES = {
     "tokens": r"KV cache size: (?P<size>\d[\d,]{0,20}) tokens",
     "block_size": r"Setting (?:attention|kv cache) block size to (?P<size>\d{1,9})",
-    "num_blocks": r"(?:# (?:GPU|cuda) blocks:|num_gpu_blocks is:) (?P<size>\d{1,12})",
+    "num_blocks": r"# (?:GPU|cuda) blocks: (?P<size>\d{1,12})",
+    "blocks_of_all_engines": r"num_gpu_blocks is: (?P<size>\d{1,12})",
 }
 _OTHERS = {
     "banner": r"(?:vLLM API server version|█ version) (?P<version>\d[\w.+]{0,60})",

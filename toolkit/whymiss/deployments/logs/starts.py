@@ -46,6 +46,10 @@ class Compile:
     def is_closed(self) -> bool:
         return "total" in self.seconds
 
+    @property
+    def key(self) -> str | None:
+        return self.keys.get("folder") or self.keys.get("aot")
+
     def verdict(self, release: tuple[int, ...] | None) -> tuple[Verdict, str]:
         """With the line that it rests on."""
         said = self.said

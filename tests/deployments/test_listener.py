@@ -1,0 +1,107 @@
+import threading
+
+import pytest
+
+import whymiss as wm
+from tests.deployments.kv_events import (
+    Publisher,
+    actual_blocks,
+    expected_blocks,
+    message,
+    recorded,
+    stored,
+    until,
+)
+from whymiss.deployments import listener as listening
+
+NAME = "0.35-evictions"
+
+
+@pytest.fixture(autouse=True)
+def short_waits(monkeypatch):
+    monkeypatch.setattr(listening, "QUIET_SECONDS", 0.2)
+
+
+@pytest.mark.parametrize("name", ["0.35-evictions", "0.20-evictions", "0.11-evictions"])
+def test_lost_and_malformed_messages_are_recovered(name, tmp_path):
+    messages = recorded(name)
+    lost = {0, 1, 10, 11, 12, 40, len(messages) - 1}
+    with (
+        Publisher(replies_have_topics=name == NAME) as vllm,
+        wm.listen(vllm.endpoint, replay=vllm.replay) as listener,
+    ):
+        vllm.wait_for_a_subscriber()
+        for number, frames in enumerate(messages):
+            if number == 20:
+                vllm.socket.send_multipart([*frames[:2], b"\xc1 not msgpack"])
+            vllm.send(frames, lost=number in lost or number == 20)
+        until(lambda: listener.messages == len(messages) and listener.notes)
+        assert actual_blocks(listener) == expected_blocks(name)
+        assert listener.complete
+        assert ["1 malformed message" in note for note in listener.notes] == [True]
+    assert actual_blocks(wm.load(listener.save(tmp_path / "saved.jsonl"))) == expected_blocks(name)
+
+
+def test_without_a_replay_socket_it_carries_on_and_says_what_is_missing():
+    with Publisher() as vllm, wm.listen(vllm.endpoint) as listener:
+        vllm.wait_for_a_subscriber()
+        vllm.socket.send(b"one frame")
+        for seq in (0, 3):
+            vllm.send(message(seq, stored(seq + 1)))
+        until(lambda: listener.messages == 2)
+        assert (len(listener.blocks), listener.complete) == (2, False)
+        assert "a gap of 2 messages" in listener.notes[0]
+
+
+def test_a_replay_buffer_that_has_moved_on_leaves_a_gap():
+    with Publisher() as vllm, wm.listen(vllm.endpoint, replay=vllm.replay) as listener:
+        vllm.wait_for_a_subscriber()
+        vllm.send(message(5, stored(1)), lost=True)
+        vllm.send(message(6, stored(2)))
+        until(lambda: listener.messages == 2)
+        assert "mid-stream" in listener.notes[0]
+
+
+def test_a_silent_replay_socket_does_not_hold_up_the_rest(monkeypatch):
+    monkeypatch.setattr(listening, "REPLAY_TIMEOUT_SECONDS", 0.1)
+    with Publisher() as vllm, wm.listen(vllm.endpoint, replay="inproc://nobody") as listener:
+        vllm.wait_for_a_subscriber()
+        vllm.send(message(4, stored(1)))
+        until(lambda: listener.messages == 1)
+        assert "does not answer" in listener.notes[-1]
+
+
+def test_it_binds_and_lets_go_of_its_port_and_thread():
+    threads = set(threading.enumerate())
+    with wm.listen("tcp://127.0.0.1:*") as listener:
+        (endpoint,) = listener.endpoints
+        with pytest.raises(wm.WhymissError, match="Cannot bind"):
+            wm.listen(endpoint, bind=True)
+        with Publisher(connect_to=endpoint) as vllm:
+            vllm.wait_for_a_subscriber()
+            vllm.send(message(0, stored(1)))
+            until(lambda: listener.messages == 1)
+    listener.stop()
+    assert (listener.running, len(listener.blocks)) == (False, 1)
+    assert set(threading.enumerate()) <= threads
+    wm.listen(endpoint, bind=True).stop()
+
+
+def test_each_rank_has_its_own_endpoint_and_numbers():
+    with Publisher() as first, Publisher() as second:
+        ranks = [first, second]
+        with wm.listen(
+            [one.endpoint for one in ranks], replay=[one.replay for one in ranks]
+        ) as live:
+            for rank, vllm in enumerate(ranks):
+                vllm.wait_for_a_subscriber()
+                vllm.send(message(0, stored(1), rank=rank), lost=True)
+                vllm.send(message(1, stored(2, parent=1), rank=rank))
+            until(lambda: live.messages == 4)
+            assert (sorted(live.blocks["rank"]), live.complete) == ([0, 0, 1, 1], True)
+
+
+@pytest.mark.parametrize("endpoint", ["localhost:5557", None, [], "nonsense://x"])
+def test_a_bad_endpoint_is_refused(endpoint):
+    with pytest.raises(wm.WhymissError, match=r"address|Cannot connect"):
+        wm.listen(endpoint)

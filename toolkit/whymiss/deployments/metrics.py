@@ -1,0 +1,219 @@
+"""A saved /metrics page: the hit rate that a server observed, and the size of its pool."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Self
+
+import pandas as pd
+from prometheus_client.parser import text_string_to_metric_families
+
+from whymiss import files, prose
+from whymiss.errors import WhymissError
+from whymiss.findings import Cause, Finding
+from whymiss.results import Comparison, Result
+
+MAX_SAMPLES = 100_000
+
+# Hits and queries. Some releases export two pairs, so only the first that is there counts.
+_COUNTERS = (
+    ("prefix_cache_hits", "prefix_cache_queries"),
+    ("gpu_prefix_cache_hits", "gpu_prefix_cache_queries"),
+    ("cached_tokens", "prompt_tokens"),
+)
+_V0_RATE = "gpu_prefix_cache_hit_rate"
+_CONFIG = "cache_config_info"
+_OTHERS = ("num_preemptions", "external_prefix_cache_hits", _V0_RATE, _CONFIG)
+_WANTED = re.compile(
+    rf"\s*(?:vllm|sglang)[:_]({'|'.join([*_OTHERS, *(name for pair in _COUNTERS for name in pair)])})"
+    r"(_total|_created)?(?:[{ \t]|$)"
+)
+_ANY_METRIC = re.compile(
+    r"^\s*(?:# (?:HELP|TYPE) )?(?:vllm|sglang)[:_]\w+(?:\{\w+=| [\w.+-]+)", re.M
+)
+_SPLITS_A_COUNT = {"cache_source", "is_streaming"}
+_COLUMNS = ["engine", "hits", "queries", "hit_rate"]
+
+
+@dataclass
+class _Page:
+    values: dict[str, dict[str, float]] = field(default_factory=dict)
+    """By metric and engine."""
+    created: dict[str, float] = field(default_factory=dict)
+    configs: list[dict[str, str]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def counts(self) -> dict[str, tuple[float, float]]:
+        for hits, queries in _COUNTERS:
+            if hits in self.values and queries in self.values:
+                by_engine = self.values[queries].items()
+                return {name: (self.values[hits].get(name, 0), asked) for name, asked in by_engine}
+        return {}
+
+    def total(self, metric: str) -> int:
+        return round(sum(self.values.get(metric, {}).values()))
+
+
+def recognises(head: str) -> bool:
+    return _ANY_METRIC.search(head) is not None and re.search(r"\bINFO \d\d-\d\d ", head) is None
+
+
+def read(path: files.PathLike) -> "Metrics":
+    page, samples = _Page(), dict[tuple[str, str, tuple[tuple[str, str], ...]], float]()
+    for number, line in files.lines(path):
+        if not (wanted := _WANTED.match(line)):
+            continue
+        labels, value = _sample(line, path, number)
+        key = (wanted[1], wanted[2] or "", tuple(sorted(labels.items())))
+        if key in samples and not page.notes:
+            page.notes.append("This file holds more than one page. These figures are the last's.")
+        samples[key] = value
+        if len(samples) > MAX_SAMPLES:
+            raise WhymissError.at(path, number, f"passes the limit of {MAX_SAMPLES:,} samples.")
+    for (metric, suffix, pairs), value in samples.items():
+        engine = ", ".join(f"{name}={text}" for name, text in pairs if name not in _SPLITS_A_COUNT)
+        if metric == _CONFIG:
+            page.configs.append(dict(pairs))
+        elif suffix == "_created":
+            page.created[engine] = min(value, page.created.get(engine, value))
+        else:
+            by_engine = page.values.setdefault(metric, defaultdict(float))
+            by_engine[engine] += value
+    if not (page.counts() or page.configs or _V0_RATE in page.values):
+        cause = "has no prefix-cache metric. Was the server started with --disable-log-stats?"
+        raise WhymissError.at(path, None, cause)
+    if any(hits > queries for hits, queries in page.counts().values()):
+        raise WhymissError.at(path, None, "counts more hits than queries, so it is damaged.")
+    return Metrics(page)
+
+
+def _sample(line: str, path: files.PathLike, number: int) -> tuple[dict[str, str], float]:
+    try:
+        (family,) = text_string_to_metric_families(line)
+        (sample,) = family.samples
+        value = float(sample.value)
+    except (ValueError, IndexError, KeyError, OverflowError):
+        raise WhymissError.at(
+            path, number, "is not a sample in Prometheus's text format."
+        ) from None
+    if not (math.isfinite(value) and 0 <= value < 1e30):
+        raise WhymissError.at(path, number, f"{value} is not a count.")
+    return sample.labels, value
+
+
+class Metrics(Result):
+    _kind = "metrics page"
+
+    def __init__(self, page: _Page) -> None:
+        self._page = page
+        self.engines = _table(page.counts())
+        self.block_size = self._configured("block_size")
+
+    @property
+    def hit_rate(self) -> float | None:
+        """Tokens hit over tokens queried, since the server started."""
+        if gauges := None if len(self.engines) else self._page.values.get(_V0_RATE):
+            return sum(gauges.values()) / len(gauges)
+        return _rate(self.engines)
+
+    @property
+    def num_blocks(self) -> int | None:
+        """In one engine's pool. vLLM labels each data-parallel engine with the sum of them all."""
+        blocks = self._configured("num_gpu_blocks")
+        engines = {config.get("engine") for config in self._page.configs}
+        return blocks and blocks // len(engines)
+
+    @property
+    def findings(self) -> list[Finding]:
+        if all(config.get("enable_prefix_caching") != "False" for config in self._page.configs):
+            return []
+        return [
+            Finding(
+                cause=Cause.UNCACHED,
+                subject="enable_prefix_caching",
+                summary="Prefix caching is turned off, so every prompt token is computed.",
+                advice="Start the server with --enable-prefix-caching.",
+                cost=self._page.total("prompt_tokens"),
+                unit="tokens",
+            )
+        ]
+
+    @property
+    def notes(self) -> list[str]:
+        notes = list(self._page.notes)
+        if preempted := self._page.total("num_preemptions"):
+            notes.append(f"The pool ran out of room: {prose.count(preempted, 'preemption')}.")
+        if external := self._page.total("external_prefix_cache_hits"):
+            notes.append(f"A KV connector served {prose.count(external, 'more token')}.")
+        exported = self._page.values
+        if "gpu_prefix_cache_hits" in exported and "prefix_cache_hits" not in exported:
+            notes.append("Some releases with these metric names counted blocks, not tokens.")
+        return [*notes, "Metrics cannot say why a token missed. Replay the requests to see that."]
+
+    def _headline(self) -> str:
+        if len(self.engines) or self.hit_rate is None:
+            rate = _describe(self.engines, "since the server started")
+        else:
+            rate = f"The server reports a hit rate of {self.hit_rate:.1%}."
+        if not (self.block_size and self.num_blocks):
+            return rate
+        return f"{rate} Each pool has {self.num_blocks:,} blocks of {self.block_size:,} tokens."
+
+    def _tables(self) -> Mapping[str, pd.DataFrame]:
+        return {"engines": self.engines}
+
+    def _diff(self, after: Self) -> "MetricsChange":
+        old, new = self._page.counts(), after._page.counts()
+        if not (old and new):
+            raise WhymissError("diff needs pages that count prefix-cache queries and hits.")
+        counts, notes = {}, []
+        for engine, (hits, queries) in new.items():
+            began, begins = self._page.created.get(engine), after._page.created.get(engine)
+            old_hits, old_queries = old.get(engine, (0, 0))
+            fell = (
+                hits < old_hits or queries < old_queries or hits - old_hits > queries - old_queries
+            )
+            if began and begins and (begins < began or (begins == began and fell)):
+                raise WhymissError("The second page is the older one. Swap them.")
+            if fell or (began and begins and begins > began):
+                notes = ["The server restarted between the pages, so this counts from its restart."]
+                old_hits = old_queries = 0
+            counts[engine] = (hits - old_hits, queries - old_queries)
+        if not old.keys() & new.keys():
+            notes.append("The pages share no engine, so this counts all of the second.")
+        return MetricsChange(_table(counts), after.findings, notes)
+
+    def _configured(self, label: str) -> int | None:
+        values = [config.get(label, "") for config in self._page.configs]
+        sizes = [int(value) for value in values if re.fullmatch(r"[1-9]\d{0,15}", value)]
+        return min(sizes, default=None)
+
+
+class MetricsChange(Comparison):
+    """What a server did between two pages."""
+
+    def __init__(self, table: pd.DataFrame, findings: list[Finding], notes: list[str]) -> None:
+        super().__init__(_describe(table, "between the two pages"), findings, table, notes)
+        self.hit_rate = _rate(table)
+
+
+def _table(counts: Mapping[str, tuple[float, float]]) -> pd.DataFrame:
+    rows = [
+        (engine, round(hits), round(queries), hits / queries if queries else None)
+        for engine, (hits, queries) in counts.items()
+    ]
+    return pd.DataFrame(rows, columns=_COLUMNS)
+
+
+def _rate(table: pd.DataFrame) -> float | None:
+    queries = table["queries"].sum()
+    return float(table["hits"].sum() / queries) if queries else None
+
+
+def _describe(table: pd.DataFrame, period: str) -> str:
+    if (rate := _rate(table)) is None:
+        return f"No prompt token was looked up {period}."
+    hits, queries = table["hits"].sum(), table["queries"].sum()
+    return f"The hit rate is {rate:.1%}: {hits:,} of {queries:,} tokens looked up {period}."
