@@ -14,6 +14,7 @@ from whymiss.prefix.tokenizers import PLACEHOLDER_ID, Tokenizer
 
 ASSUMED_MEDIA_TOKENS = 256
 """How long an image is depends on the model's processor and on pixels that a log may not hold."""
+MAX_MEDIA_TOKENS = 1 << 22
 
 # Private-use characters carry an item's identifier through the template.
 _MEDIA = re.compile("\ue000([^\ue000\ue001]*)\ue001")
@@ -41,6 +42,8 @@ def encode(
     identifiers, texts = pieces[1::2], [tokenizer.encode(text) for text in pieces[2::2]]
     spare = (length or 0) - len(ids) - sum(map(len, texts))
     each = spare // len(texts) if texts and spare >= len(texts) else ASSUMED_MEDIA_TOKENS
+    if each * len(texts) > MAX_MEDIA_TOKENS:
+        raise WhymissError(f"its media take more than the limit of {MAX_MEDIA_TOKENS:,} tokens.")
     media = []
     for identifier, text in zip(identifiers, texts, strict=True):
         media.append(Media(identifier, len(ids), each))

@@ -36,7 +36,7 @@ class Explanation(Result):
     @property
     def closest(self) -> str | None:
         """The id of the earlier request that shares the most with this one."""
-        return self._earlier and self._earlier.id
+        return self._earlier.id if self._earlier else None
 
     @cached_property
     def first_difference(self) -> int | None:

@@ -17,7 +17,7 @@ class Run:
     ) -> None:
         self.parent = parent
         self.start: int = parent.end if parent else 0
-        self.end = end
+        self.end: int = end
         self.tokens = tokens
         self.keys = keys
         self.owner = owner

@@ -23,6 +23,7 @@ LIMITS = (
 )
 MAX_REPLICAS = 4096
 MAX_BLOCK_SIZE = 1 << 20
+MAX_EXPANDED_BYTES = 4 << 30
 
 
 @dataclass(frozen=True)
@@ -154,6 +155,11 @@ def _at_block_size(log: Log, block_size: int) -> Log:
         raise WhymissError(
             f"This trace has one hash for every {log.tokens_per_id} tokens, so block_size must "
             f"divide that or be a multiple of it. {block_size} is neither."
+        )
+    if repeats * sum(len(request.tokens) for request in log.requests) > MAX_EXPANDED_BYTES:
+        raise WhymissError(
+            f"At block_size={block_size} this trace would take more than the limit of "
+            f"{MAX_EXPANDED_BYTES >> 30} GiB. Use larger blocks, up to its own {log.tokens_per_id}."
         )
     requests = [
         msgspec.structs.replace(request, tokens=np.repeat(request.ids(), repeats).tobytes())

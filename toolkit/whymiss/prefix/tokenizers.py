@@ -86,10 +86,14 @@ class HuggingFace(Tokenizer):
     def __init__(self, tokenizer: Any, template: str | None) -> None:
         super().__init__(getattr(tokenizer, "name_or_path", ""), template)
         self._tokenizer = tokenizer
+        # transformers warns of every prompt that is longer than the model's stated limit.
+        self._quiet = {"verbose": False} if hasattr(tokenizer, "model_max_length") else {}
         self._size = len(tokenizer) if hasattr(tokenizer, "__len__") else 1 << 31
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        encoded = self._tokenizer.encode(_well_formed(text), add_special_tokens=add_special_tokens)
+        encoded = self._tokenizer.encode(
+            _well_formed(text), add_special_tokens=add_special_tokens, **self._quiet
+        )
         # A bare `tokenizers.Tokenizer` wraps its ids.
         return list(getattr(encoded, "ids", encoded))
 

@@ -5,6 +5,7 @@ const MARGIN = { left: 14, right: 150, top: 24 };
 const MAX_HEIGHT = 720;
 const FOLD_HEIGHT = 18;
 const LINE = 11;
+const STEM = "#9aa0a6";
 
 function element(name, className, properties = {}, ...children) {
   const made = Object.assign(document.createElement(name), { className }, properties);
@@ -133,8 +134,8 @@ class Painter {
     const x = this.scene.x(row.start);
     const back = Math.min(8, Math.max(this.scene.scale / 2, 4));
     const [top, middle] = [above.top + above.height - 6, row.top + row.height / 2 - 2];
-    this.fill(this.ink, 0.35, x - back, top, 1, middle - top);
-    this.fill(this.ink, 0.35, x - back, middle, back, 1);
+    this.fill(STEM, 1, x - back, top, 1, middle - top);
+    this.fill(STEM, 1, x - back, middle, back, 1);
   }
 
   row(row) {

@@ -17,10 +17,7 @@ from whymiss.views.tree_scene import Scene
 
 _SCRIPT = (files("whymiss.views") / "tree.js").read_text("utf-8")
 _NO_BLOCKS = "No full block was stored, so there is no tree. Try a smaller block size."
-_HELP = (
-    "Click a block for its hash and text. Zoom with Ctrl and the wheel, and drag to pan. "
-    "Or use the arrow keys, Enter, + and -."
-)
+_HELP = "Click a block, or use the arrow keys and Enter. Ctrl and the wheel zoom, and a drag pans."
 # A report has no kernel, so a plain object stands in for the widget's model.
 _START_IN_PAGE = """
 for (const el of document.querySelectorAll(".wm-tree-page")) {

@@ -10,7 +10,7 @@ from whymiss.prefix.tree import BlockTree, Lora
 from whymiss.views import palette
 
 # Paul Tol's bright and muted sets, without the hues that mean hit, miss and wrong.
-ADAPTER_COLOURS = ("#4477aa", "#ccbb44", "#aa3377", "#66ccee", "#ee8899", "#228833", "#8866dd")
+ADAPTER_COLOURS = ("#66ccee", "#228833", "#ccbb44", "#ee8899", "#aa3377", "#8866dd", "#4477aa")
 
 _MOST_TEXTS = 2_000
 _MOST_BLOCKS_WITH_ROOM_FOR_TEXT = 400

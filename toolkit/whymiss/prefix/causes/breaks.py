@@ -11,6 +11,7 @@ from whymiss.prefix.causes import repeats
 from whymiss.prefix.causes.fields import Field, field_at
 from whymiss.prefix.causes.ladder import Reach
 from whymiss.prefix.causes.repeats import Match
+from whymiss.prefix.chat import text_of
 from whymiss.prefix.request import Log, Request, common_length
 
 _PHRASE = 16
@@ -18,6 +19,7 @@ _PHRASE = 16
 _FOOTHOLD = 8
 """Tokens in common that show two prompts to be back in step."""
 _CONTEXT = 6
+_LONGEST_CLOSING = 64
 _SAME_PLACE = 24
 """A value that changes may start with the same few tokens, so its divergence wanders."""
 _SHORT_WORDS, _SHORT_TOKENS, _STAMP_TOKENS = 8, 40, 96
@@ -110,17 +112,29 @@ class Breaks:
             at = min(common_length(request.tokens, other.tokens), request.prompt_length)
             mine, theirs = request.ids(0, request.prompt_length), other.ids(0, other.fed_length)
             matches = repeats.align(mine, theirs, at, min(shortest, _FOOTHOLD))
-            long = [match for match in matches if match.end - match.start >= shortest]
+            long = [match for match in matches if self._substance(request, match) >= shortest]
             found = Break(index, earlier, at, matches, long)
             if best is None or found.shared > best.shared:
                 best = found
         assert best
         lost = sum(max(end - max(start, reach.tokens), 0) for start, end, _, _ in best.repeats)
         # The next turn of a conversation has broken nothing, whatever it shares with another.
-        extends = reach.earlier >= 0 and reach.tokens >= requests[reach.earlier].fed_length
+        extends = reach.tokens >= max(requests[reach.earlier].fed_length - _FOOTHOLD, 1)
         if lost < max(self._block_size, shortest) or (extends and best.at < reach.tokens):
             return None
         return best
+
+    def _substance(self, request: Request, match: Match) -> int:
+        """A match's length, less the words with which a template closes every prompt."""
+        log, length = self._log, match.end - match.start
+        if not (request.chat and log.tokenizer) or length > _LONGEST_CLOSING:
+            return length
+        end = request.prompt_length
+        tail = log.text(request, max(end - _LONGEST_CLOSING - _PHRASE, 0), end)
+        last_words = text_of(request.chat.messages[-1]).strip()[-_PHRASE:]
+        _, found, closing = tail.rpartition(last_words) if last_words else ("", "", "")
+        content_end = end - len(log.tokenizer.encode(closing)) if found else end
+        return min(match.end, content_end) - match.start
 
     def _retokenized(self, index: int, reach: Reach) -> Break | None:
         """The prompt goes on with the same text as its longest match, in other ids."""

@@ -303,7 +303,7 @@ def _broken_prefix(group: _Group) -> Words:
     theirs, mine = log.requests[example.earlier], log.requests[example.request]
     return {
         "subject": subject,
-        "summary": f"{group.share} diverge {position}, in {place}, where {event}. After that, "
+        "summary": f"{group.share} diverged {position}, in {place}, where {event}. After that, "
         f"typically {median_high(group.tokens()):,} tokens repeat an earlier request.",
         "advice": advice,
         "before": log.text(theirs, start, ends[0]),

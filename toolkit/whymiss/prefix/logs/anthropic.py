@@ -69,14 +69,14 @@ def chat_of(body: Row, strip_billing_header: bool) -> Chat:
     for index, message in enumerate(fields.messages):
         converted = messages_of(message.role, _blocks(message.content))
         named += [(f"messages[{index}].content", each) for each in converted]
-    tools = fields.tools and [
+    tools = [
         {"function": msgspec.structs.asdict(tool) | {"parameters": tool.input_schema}}
-        for tool in fields.tools
+        for tool in fields.tools or ()
     ]
     chat = openai.chat_of(
         {
             "messages": [message for _, message in named],
-            "tools": tools,
+            "tools": tools or None,
             "chat_template_kwargs": fields.chat_template_kwargs,
         },
         strip_billing_header,

@@ -56,6 +56,8 @@ def read_exchange(row: Row, reading: Reading) -> None:
     response, status = _unwrapped(exchange.response or exchange.response_json)
     status = str(exchange.status_code or exchange.status or status)
     path = (exchange.path or exchange.url or "").partition("?")[0].rstrip("/")
+    if row.get("custom_id") is not None:
+        reading.batch_inputs[str(row["custom_id"])] = None
     if status.startswith(("4", "5")) or replies.failed(response):
         reading.remark("Left out {} that the server refused.")
     elif path.endswith("/reset_prefix_cache"):
@@ -70,19 +72,19 @@ def read_exchange(row: Row, reading: Reading) -> None:
             reading.batch_inputs[str(row["custom_id"])] = len(reading.log.requests), body
         _add(body | labels, response, reading)
     elif not path.endswith("/unload_lora_adapter"):
-        reading.remark("Left out {} to endpoints that generate nothing, such as embeddings.")
+        reading.remark("Left out {} to other endpoints, such as embeddings.")
     return None
 
 
 def read_batch_output(row: Row, reading: Reading) -> None:
-    if (given := reading.batch_inputs.get(str(row["custom_id"]))) is None:
+    if str(row["custom_id"]) not in reading.batch_inputs:
         raise WhymissError(
             "is a batch's output, with no input before it. Pass both files: [input, output]."
         )
-    start, body = given
     response, _ = _unwrapped(row.get("response"))
-    if replies.failed(response):
+    if not (given := reading.batch_inputs[str(row["custom_id"])]) or replies.failed(response):
         return
+    start, body = given
     answered = _requests(body, shaped(body, _Options), response, reading)
     for request, complete in zip(reading.log.requests[start:], answered, strict=False):
         for name in ("tokens", "prompt_length", "output_length", "media", "observed"):

@@ -1,5 +1,6 @@
 """What the readers of all formats share while one log is read."""
 
+import json
 from collections import Counter
 from typing import Any, TypeVar
 
@@ -22,7 +23,7 @@ class Labels(msgspec.Struct, kw_only=True):
     id: str | int | None = None
     custom_id: str | int | None = None
     request_id: str | int | None = None
-    label: str | int | None = None
+    label: Any = None
     session_id: str | int | None = None
     model: str | None = None
     lora_name: str | None = None
@@ -36,7 +37,12 @@ class Labels(msgspec.Struct, kw_only=True):
 
 def shaped(value: Any, shape: type[Shape]) -> Shape:
     """Check a value's types. Not strictly, because pandas turns 1 into 1.0 and CSV into "1"."""
-    return msgspec.convert(value, shape, strict=False)
+    try:
+        return msgspec.convert(value, shape, strict=False)
+    except UnicodeEncodeError:
+        # Text that was cut in the middle of an emoji holds half a surrogate pair.
+        mended = json.dumps(value, ensure_ascii=False, default=str).encode(errors="replace")
+        return shaped(json.loads(mended), shape)
 
 
 class Reading:
@@ -52,8 +58,8 @@ class Reading:
         self.adapters = adapters
         self.release = release
         self.asked_block_size = block_size
-        self.batch_inputs: dict[object, tuple[int, Row]] = {}
-        """Where each request of a batch stands, until its output comes."""
+        self.batch_inputs: dict[str, tuple[int, Row] | None] = {}
+        """Where each request of a batch stands, until its output comes. None if left out."""
         self.stand_in_ids: dict[object, int] = {}
         self._chat_template = chat_template
         self._remarks: Counter[str] = Counter()
@@ -67,8 +73,9 @@ class Reading:
     def tokenizer(self) -> tokenizers.Tokenizer:
         if self.log.tokenizer is None:
             raise WhymissError(
-                "holds text, and the cache works on tokens. Pass tokenizer= (--tokenizer) with "
-                'the Hugging Face name or folder of the served model, or "words" for an estimate.'
+                "holds text, and the cache works on tokens. Give replay a tokenizer= "
+                "(--tokenizer): the Hugging Face name or folder of the served model, or "
+                '"words" for an estimate.'
             )
         return self.log.tokenizer
 
@@ -84,7 +91,7 @@ class Reading:
             raise WhymissError("a hash-only trace cannot be mixed with other requests.")
         self.log.hash_only = hash_only
         for name in (labels.id, labels.custom_id, labels.request_id, labels.label, len(requests)):
-            if name is not None:
+            if isinstance(name, str | int):
                 request.id = str(name)
                 break
         request.salt = labels.cache_salt or None

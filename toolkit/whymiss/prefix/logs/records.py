@@ -90,7 +90,8 @@ def _of_file(path: files.PathLike) -> Iterator[Record]:
 def _json_lines(path: files.PathLike) -> Iterator[Record]:
     for number, line in files.lines(path):
         # Files joined with cat keep the BOM of each.
-        yield path, number, _parsed(line.removeprefix("\ufeff"), path, number)
+        if line := line.removeprefix("\ufeff"):
+            yield path, number, _parsed(line, path, number)
 
 
 def _json_document(path: files.PathLike) -> Iterator[Record]:

@@ -11,6 +11,9 @@ from whymiss.prefix.logs.reading import Labels, Reading, Row, shaped
 from whymiss.prefix.logs.replies import Reply
 from whymiss.prefix.request import Chat
 
+MAX_TURNS = 2_000
+"""Each request repeats all turns before it, so the work grows with the square of this."""
+
 _ROLES = {
     "human": "user",
     "user": "user",
@@ -35,6 +38,8 @@ def read_conversation(row: Row, reading: Reading) -> None:
     fields = shaped(row, _Conversation)
     if not fields.conversations:
         return
+    if len(fields.conversations) > MAX_TURNS:
+        raise WhymissError(f"the conversation has more than the limit of {MAX_TURNS:,} turns.")
     chat = _whole_chat(fields)
     name = len(reading.log.requests) if fields.id is None else fields.id
     messages, requests = chat.messages, []

@@ -1,6 +1,6 @@
 """The workbench's prefix tab: choose or upload a log, and change the server that replays it."""
 
-import tempfile
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import ipywidgets
@@ -85,9 +85,9 @@ class _PrefixTab:
         self._started = True
         widgets.put(self._status, html.empty("Replaying."))
         self._result.children = ()
-        with widgets.reporting_errors(self._status), tempfile.TemporaryDirectory() as scratch:
+        with widgets.reporting_errors(self._status), self._file() as path:
             result = replay(
-                self._file(Path(scratch)),
+                path,
                 block_size=_number(self._block_size),
                 num_blocks=_number(self._num_blocks),
                 rules=Rules(self._release.value, adapter=self._adapter.value),
@@ -99,14 +99,12 @@ class _PrefixTab:
             self._result.children = (views.widget(result),)
             widgets.put(self._status, "")
 
-    def _file(self, scratch: Path) -> Path:
+    def _file(self) -> AbstractContextManager[Path]:
         if self._uploaded:
-            name, content = self._uploaded
-            (scratch / name).write_bytes(content)
-            return scratch / name
+            return files.scratch_copy(*self._uploaded)
         if not self._path.value.strip():
             raise WhymissError("Choose or upload a request log first.")
-        return Path(self._path.value.strip())
+        return nullcontext(Path(self._path.value.strip()))
 
 
 def _control(kind: type, label: str, width: int, **options: object) -> ipywidgets.Widget:

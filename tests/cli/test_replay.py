@@ -1,0 +1,36 @@
+import json
+import subprocess
+import sys
+
+from tests.paths import FIXTURES, SAMPLES
+
+SAMPLE = SAMPLES / "multi-lora.jsonl"
+
+
+def whymiss(*arguments):
+    command = [sys.executable, "-m", "whymiss", "replay", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_json_holds_the_tables_and_the_fixes():
+    done = whymiss(SAMPLE, "--num-blocks", 36, "--what-if", "--json", "--fail-on", "wrong_hit")
+    report = json.loads(done.stdout)
+    assert done.returncode == 0
+    assert sum(row["cached_tokens"] for row in report["requests"]) == 216
+    assert [row["cause"] for row in report["what_if"]] == ["volatile_text", "evicted"]
+
+
+def test_an_old_release_fails_on_a_reloaded_adapter():
+    log = FIXTURES / "prefix" / "exchanges.jsonl.gz"
+    adapters = ["--adapter", "sql=adapters/sql", "--adapter", "support=adapters/support"]
+    done = whymiss(log, "--rules", "vllm-0.20", *adapters, "--fail-on", "wrong_hit")
+    assert done.returncode == 1
+    assert "[wrong_hit] sql" in done.stdout
+    assert "assumed" not in done.stdout.lower()
+
+
+def test_a_bad_line_is_refused_or_skipped(tmp_path):
+    (log := tmp_path / "log.jsonl").write_text('{"prompt_token_ids": [1]}\n{oops\n')
+    refused = whymiss(log)
+    assert (refused.returncode, "log.jsonl, line 2" in refused.stderr) == (2, True)
+    assert "Skipped 1 bad line" in whymiss(log, "--skip-bad-lines").stdout

@@ -1,0 +1,86 @@
+import pytest
+
+import whymiss as wm
+from tests.paths import SAMPLES
+from tests.prefix.traffic import ids
+from whymiss.prefix import layout
+from whymiss.prefix.tree import Block, from_blocks
+
+
+def fan(count):
+    """One shared block, then a branch for each number. Every tenth is asked for three times."""
+    numbers = [*range(count), *range(0, count, 10), *range(0, count, 10)]
+    return wm.replay([{"prompt_token_ids": ids("root", 4) + ids(n, 9)} for n in numbers], 4)
+
+
+def test_a_block_has_vllms_hash_and_its_own_history():
+    replay = wm.replay(SAMPLES / "multi-lora.jsonl", num_blocks=36)
+    tree = replay.tree()
+    facts = tree._facts(0, 1)
+    assert [facts["parent"], facts["hash"]] == replay.block_hashes("shipping")[:2]
+    assert facts["text"] == "and Folio, a small bookshop. Be "
+    assert (facts["hits"], facts["evictions"]) == ("2", "1, by clock-2")
+    table = tree.table
+    assert (table.hits * table.blocks).sum() * 8 == replay.requests.cached_tokens.sum()
+
+
+def test_a_request_points_at_the_twin_that_another_adapter_holds():
+    tree = wm.replay(SAMPLES / "multi-lora.jsonl").tree()
+    step = next(step for step in tree._steps if step.id == "french-returns")
+    assert (step.hit, step.twin_blocks) == (3, 5)
+    assert tree._branches[step.branch].lora.name == "french"
+    assert tree._branches[step.twin].lora is None
+
+
+def test_a_small_tree_has_no_folds():
+    rows = layout.rows_of(fan(30).tree()._branches)
+    assert (len(rows), {row.group for row in rows}) == (30, {0})
+
+
+def test_a_large_tree_shows_what_was_reused_and_folds_the_rest():
+    branches = fan(140).tree()._branches
+    rows = layout.rows_of(branches)
+    *shown, fold = [row for row in rows if row.group == 0]
+    assert [branches[row.branches[-1]].hits for row in shown] == [2] * 14
+    assert fold.label == "126 more"
+    assert [row.label for row in rows if row.group == fold.opens] == [""] * 10 + ["116 more"]
+    assert sorted(number for row in rows for number in row.branches) == list(range(len(branches)))
+
+
+def test_a_very_deep_tree_needs_no_recursion():
+    blocks = [Block(str(n), str(n - 1) if n else None, None, "", n % 2 == 0) for n in range(3000)]
+    assert len(layout.rows_of(from_blocks(blocks, 16)._branches)) == 1
+
+
+def test_a_tree_from_blocks_in_any_order():
+    blocks = [
+        Block("c", "b", "sql", "three", cached=False),
+        Block("a", None, "sql", "one"),
+        Block("b", "a", "sql", "two"),
+        Block("z", "unseen", None, "stray"),
+    ]
+    tree = from_blocks(blocks, 16)
+    assert tree.table[["start", "blocks", "cached_blocks"]].to_numpy().tolist() == [
+        [0, 2, 2],
+        [2, 1, 0],
+        [0, 1, 1],
+    ]
+    assert tree._facts(1, 2) == {"hash": "c", "parent": "b", "text": "three"}
+    assert layout.rows_of(tree._branches)[-1].label == "base model, start not seen"
+
+
+def test_capacity_is_measured_and_sized_from_the_models_config():
+    replay = fan(60)
+    config = {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8}
+    table = replay.capacity(config | {"hidden_size": 4096})
+    assert table.hit_rate.is_monotonic_increasing
+    assert table.hit_rate.iloc[0] < table.hit_rate.iloc[-1] == replay.hit_rate
+    # Such a model, Llama 3 8B, caches 128 KiB a token.
+    assert table.gib.tolist() == pytest.approx((table.num_blocks * 4 / 8192).tolist())
+    with pytest.raises(wm.WhymissError, match="has no hidden_size"):
+        replay.capacity(config)
+
+
+def test_an_unknown_id_lists_the_known_ones():
+    with pytest.raises(wm.WhymissError, match="The ids are 0, 1, 2"):
+        fan(9).explain("x")

@@ -1,0 +1,68 @@
+import pytest
+
+import whymiss as wm
+from tests.paths import SAMPLES
+from tests.prefix.traffic import chat, replayed, text
+from whymiss import views
+from whymiss.prefix.tree import Lora
+from whymiss.views import explanation, palette, tree
+from whymiss.views.tree_scene import colours_of
+
+
+@pytest.fixture(scope="module")
+def sample():
+    return wm.replay(SAMPLES / "multi-lora.jsonl", num_blocks=36)
+
+
+def test_an_adapter_keeps_its_colour_unless_another_has_it():
+    alone = {lora: colours_of([lora])[lora] for lora in map(Lora, ("sql", "support", "french"))}
+    assert colours_of([*alone, None]) == alone | {None: palette.NEUTRAL}
+    crowd = [Lora("sql", f"v{n}") for n in range(30)]
+    assert len(set(colours_of(crowd).values())) == 30
+    assert colours_of(crowd) == colours_of(reversed(crowd))
+
+
+def test_selecting_a_request_shows_it_beside_the_closest(sample):
+    _, legend_and_canvas, selected, _ = views.view_of(sample).live(sample).children
+    legend_and_canvas.children[1].step = sample.requests.id.tolist().index("clock-2")
+    assert "Closest earlier request: clock-1" in selected.value
+    assert "First difference, at token 7" in selected.value
+
+
+def test_the_charts_add_up_to_the_tables(sample):
+    bars = sample.plot().axes[0].patches
+    assert sum(bar.get_height() for bar in bars) == sample.misses.tokens.sum()
+    line = sample.plot("capacity").axes[0].lines[0]
+    assert dict(line.get_xydata())[36] == sample.hit_rate
+    assert len(sample.plot("adapters").axes[0].patches) == 4
+    with pytest.raises(wm.WhymissError, match="chart must be one of"):
+        sample.plot("tree")
+
+
+def test_a_redacted_report_has_no_text_salt_or_ids(tmp_path):
+    rows = [
+        chat(f"zebra 09:0{n} {text(0, 40)}", "hi", cache_salt=f"pepper{n // 2}") for n in range(4)
+    ]
+    replay = replayed([*rows, {"prompt_token_ids": [987654321] * 40}])
+    plain, redacted = (
+        replay.to_html(tmp_path / "report.html", redact=redact).read_text()
+        for redact in (False, True)
+    )
+    for secret in ("zebra", "pepper", "987654321", replay.block_hashes(0)[0]):
+        assert secret in plain
+        assert secret not in redacted
+
+
+def test_prompts_stay_text():
+    replay = replayed(
+        [chat(None, "<img src=x> $a_$ 中 " * 9, model="$\\bad{$", id="<b>")] * 2, base_model=""
+    )
+    assert "<img src=x" not in explanation.still(replay.explain("<b>"), False)
+    assert "<b>" not in views.report(replay, redact=False)
+    assert "data:image/png" in tree.still(replay.tree(), False)
+
+
+def test_a_log_with_no_full_block_has_an_empty_state():
+    replay = wm.replay([{"prompt_token_ids": [1, 2]}])
+    assert "No full block" in views.report(replay, redact=False)
+    assert "No full block" in tree.live(replay.tree()).value

@@ -1,0 +1,90 @@
+"""A replay that a real model served, with each output checked against an uncached pass."""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+import pandas as pd
+
+from whymiss import prose
+from whymiss.findings import Cause, Finding
+from whymiss.prefix.replay import Replay
+from whymiss.prefix.simulation import Simulation
+
+
+class Output(NamedTuple):
+    ids: list[int]
+    uncached_ids: list[int]
+    logit_error: float
+    """The largest difference between the two passes, in the logits of the first token."""
+    tolerance: float
+    ttft: float
+    uncached_ttft: float
+
+
+class Generation(Replay):
+    """All that a replay has, and what the model did with each request."""
+
+    _kind = "generation"
+    _view = "generation"
+
+    def __init__(self, simulation: Simulation, outputs: list[Output | None], notes: list[str]):
+        super().__init__(simulation)
+        self._outputs = outputs
+        self._model_notes = notes
+
+    @cached_property
+    def requests(self) -> pd.DataFrame:
+        """A replay's columns, and the model's. A rejected request has none of the latter."""
+        rows = [self._row(output) if output else {} for output in self._outputs]
+        columns = "ttft uncached_ttft logit_error matches text uncached_text output_token_ids"
+        measured = pd.DataFrame(rows, columns=columns.split()).astype({"matches": "boolean"})
+        return super().requests.join(measured)
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        return [
+            self._measured(found) if found.cause == Cause.WRONG_HIT else found
+            for found in super().findings
+        ]
+
+    @property
+    def notes(self) -> list[str]:
+        # Here the model gives the replies that the log lacks.
+        kept = [note for note in super().notes if not note.startswith("The log has no reply")]
+        return self._model_notes + kept
+
+    def _row(self, output: Output) -> dict[str, object]:
+        return {
+            "ttft": output.ttft,
+            "uncached_ttft": output.uncached_ttft,
+            "logit_error": output.logit_error,
+            "matches": output.logit_error <= output.tolerance,
+            "text": self._text(output.ids),
+            "uncached_text": self._text(output.uncached_ids),
+            "output_token_ids": output.ids,
+        }
+
+    def _text(self, ids: list[int]) -> str:
+        tokenizer = self._simulation.log.tokenizer
+        return tokenizer.decode(ids) if tokenizer else " ".join(map(str, ids))
+
+    def _measured(self, found: Finding) -> Finding:
+        rows = self.requests[self.requests.id.isin(found.where)]
+        worst = rows.loc[rows.logit_error.idxmax()]
+        return replace(
+            found,
+            summary=f"{found.summary} Measured: logits are off by up to {worst.logit_error:.2g}.",
+            evidence={
+                **found.evidence,
+                f"reply to {worst.id}": repr(worst.text),
+                "its reply with no cache": repr(worst.uncached_text),
+            },
+        )
+
+    def _headline(self) -> str:
+        served, wrong = self.requests.matches.count(), int((~self.requests.matches).sum())
+        verdict = "Every output matches"
+        if wrong:
+            verdict = f"{wrong:,} of {prose.count(served, 'output')} did not match"
+        return f"{verdict} an uncached pass. {super()._headline()}"
