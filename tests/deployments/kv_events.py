@@ -77,7 +77,7 @@ def message(seq, *events, rank=0, at=None, topic=b"kv"):
 
 
 def as_lines(messages):
-    encoded = ({name: frame for name, frame in zip(FRAMES, one, strict=True)} for one in messages)
+    encoded = (dict(zip(FRAMES, one, strict=True)) for one in messages)
     return msgspec.json.Encoder().encode_lines(encoded)
 
 

@@ -98,6 +98,12 @@ def test_sglang_has_signed_hashes_and_other_trailing_fields(load):
     assert actual_blocks(load(message(0, event))) == {"f" * 16: (None, None, 1, (5, 6))}
 
 
+def test_lines_pasted_from_a_json_array_read_the_same():
+    lines = as_lines(recorded("0.35-tiny")).decode().splitlines()
+    pasted = wm.load("```json\n[\n" + ",\n".join(lines) + "\n]\n```")
+    assert (actual_blocks(pasted), pasted.notes) == (expected_blocks("0.35-tiny"), [])
+
+
 def test_a_cut_last_line_is_named(tmp_path):
     (path := tmp_path / "cut.jsonl").write_bytes(as_lines(recorded("0.35-tiny"))[:-30])
     capture = wm.load(path)

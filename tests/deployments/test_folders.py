@@ -141,6 +141,11 @@ def test_an_address_looks_specific_to_a_host(entry):
     assert "specific" not in wm.diff(BASE, ROOT / "d2b94522a7").findings[0].summary
 
 
+def test_an_address_is_pointed_out_before_it_has_caused_a_miss(entry):
+    assert "env.PEER" in wm.load(entry(lambda f: f["env"].update(PEER="10.0.0.1"))).notes[0]
+    assert wm.load(ROOT).notes == []
+
+
 def test_a_moved_home_is_a_path_prefix_and_no_edit(entry):
     def under(home):
         def move(factors):

@@ -238,6 +238,23 @@ def test_ranks_with_no_prefix_are_not_added_either(load):
     assert log.verdicts[["verdict", "seconds"]].values.tolist() == [["miss", 25]]
 
 
+def test_rays_late_summaries_are_the_same_compile(load):
+    repeated = [f"{line} [repeated 7x across cluster]" for line in MISS]
+    log = load(timed(MISS, "RayWorkerWrapper pid=1") + timed(repeated, "RayWorkerWrapper pid=1"))
+    rows = log.verdicts[["process", "verdict", "seconds"]].values.tolist()
+    assert rows == [["every RayWorkerWrapper", "miss", 28]]
+
+
+def test_rays_workers_stay_apart_when_it_merges_nothing(load):
+    log = load(timed(MISS, "RayWorkerWrapper pid=1") + timed(HIT, "RayWorkerWrapper pid=2"))
+    assert log.verdicts["verdict"].tolist() == ["miss", "hit"]
+
+
+def test_a_rank_that_logs_no_total_still_has_two_parts(load):
+    log = load(timed([REBUILT, AOT_HIT, STORED], "Worker_TP1 pid=2"))
+    assert log.verdicts["verdict"].tolist() == ["hit", "miss"]
+
+
 def test_two_prefixes_on_one_line_belong_to_two_lines(load):
     both = "(VllmWorker rank=0 pid=1) " + plain(LOADED, 0, "VllmWorker rank=1 pid=2")
     log = load([both, f"INFO 03-01 10:00:00 [backends.py:9] {STORED}"])
@@ -313,8 +330,12 @@ def test_time_runs_on_past_midnight(first, last, load):
     assert load(lines).seconds == 20
 
 
-def test_a_prompt_that_quotes_a_log_is_not_read(load):
-    assert load(timed([*HIT, f"Received request 1: prompt: '{STORED}'"])).verdict == "hit"
+def test_a_prompt_that_quotes_a_log_is_not_read(tmp_path):
+    lines = timed([*HIT, f"Received request 1: prompt: '{STORED}'"])
+    (path := tmp_path / "server.log").write_text("\n".join(lines))
+    assert logs.read(path).verdict == "hit"
+    assert logs.recognises(path.read_text())
+    assert not logs.recognises(lines[-1])
 
 
 def test_eager_mode_is_no_miss(load):

@@ -49,7 +49,8 @@ def test_old_and_new_names_are_not_added():
         "HTTP/1.1 200 OK\n\n" + page("2.5e+01", "100 1798167392000"),
         page(1, 10) + page(25, 100),
         '# TYPE vllm:gpu_prefix_cache_hit_rate gauge\nvllm:gpu_prefix_cache_hit_rate{m="m"} 0.25\n',
-        'sglang:prompt_tokens_total{m="m"} 100\nsglang:cached_tokens_total{m="m",cache_source="a"} 20\n'
+        'sglang:prompt_tokens_total{m="m"} 100\n'
+        'sglang:cached_tokens_total{m="m",cache_source="a"} 20\n'
         'sglang:cached_tokens_total{m="m",cache_source="b"} 5\n',
     ],
 )

@@ -10,16 +10,18 @@ import pandas as pd
 
 from whymiss import prose
 from whymiss.deployments import changes, factors, key_findings
+from whymiss.deployments.factors import Factors
 from whymiss.findings import Cause, Finding
 from whymiss.results import Comparison, Result
 
 _ENOUGH_TO_CALL_IT_EVERY = 3
+_SHORTLIST = 8
 
 
 @dataclass(frozen=True)
 class Entry:
     name: str
-    factors: factors.Factors | None
+    factors: Factors | None
     ranks: int = 1
     parts: tuple[str, ...] = ()
 
@@ -30,10 +32,11 @@ class CacheFolder(Result):
     _kind = "compile-cache folder"
     _view = "cache_folder"
 
-    def __init__(self, entries: Sequence[Entry], notes: Sequence[str]) -> None:
+    def __init__(self, entries: Sequence[Entry], aot: int = 0, damage: Sequence[str] = ()) -> None:
         self._entries = entries
         self._known = {entry.name: entry.factors for entry in entries if entry.factors is not None}
-        self._notes = notes
+        self._aot_artifacts = aot
+        self._damage = list(damage)
 
     @cached_property
     def entries(self) -> pd.DataFrame:
@@ -63,7 +66,7 @@ class CacheFolder(Result):
         return rows.sort_values("values", ascending=False, kind="stable", ignore_index=True)
 
     @cached_property
-    def findings(self) -> list[Finding]:  # type: ignore[override]
+    def findings(self) -> list[Finding]:
         found = [
             replace(finding, where=(before, after))
             for before, after in self._nearest_pairs()
@@ -76,10 +79,22 @@ class CacheFolder(Result):
 
     @property
     def notes(self) -> list[str]:
-        notes = list(self._notes)
+        notes = list(self._damage)
+        if self._aot_artifacts:
+            notes.append(
+                f"torch_aot_compile holds {prose.count(self._aot_artifacts, 'AOT artifact')}, with "
+                "no factors beside them. The log of the start that wrote one names its entry here."
+            )
+        if pinned := self._pinned_to_a_host:
+            notes.append(
+                f"These look specific to a host, so another may miss: {prose.listing(pinned, 4)}."
+            )
         if len(self._entries) == 1 and self._known:
             notes.append("Compare it with another entry, using diff, to see why one missed.")
         return notes
+
+    def _warnings(self) -> list[str]:
+        return self._damage
 
     def _headline(self) -> str:
         count = prose.count(len(self._entries), "entry", "entries")
@@ -102,24 +117,39 @@ class CacheFolder(Result):
 
     def _diff(self, after: Self) -> Comparison:
         """Set each entry of `after` against the nearest one here."""
-        names, candidates = list(self._known), list(self._known.values())
         found, rows = [], []
-        for name, new in after._known.items() if candidates else ():
-            index = factors.nearest(new, candidates)
-            for root, consequences in factors.roots(factors.changes(candidates[index], new)):
+        for name, new in after._known.items() if self._known else ():
+            if self._fingerprints.get(name) == after._fingerprints[name]:
+                continue
+            nearest = self._nearest(new, after._fingerprints[name])
+            for root, consequences in factors.roots(factors.changes(self._known[nearest], new)):
                 found.append(replace(key_findings.finding(root, consequences), where=(name,)))
                 rows += [
-                    (change.name, *change.public_values, cause, names[index], name)
+                    (change.name, *change.public_values, cause, nearest, name)
                     for change, cause in [(root, None), *((c, root.name) for c in consequences)]
                 ]
         found = key_findings.merged(found)
         old_names = {entry.name for entry in self._entries}
         unexplained = [entry.name for entry in after._entries if entry.name not in old_names]
-        if unexplained and not (candidates and after._known):
+        comparable = bool(self._known and after._known)
+        if unexplained and not comparable:
             found.append(_no_factors(tuple(unexplained)))
         columns = ["factor", "before", "after", "follows_from", "before_entry", "after_entry"]
         table = pd.DataFrame(rows, columns=columns, dtype=object)
-        return Comparison(_verdict(found, bool(candidates and after._known)), found, table)
+        return Comparison(_verdict(found, comparable), found, table)
+
+    def _nearest(self, new: Factors, prints: set[tuple[str, str]]) -> str:
+        """Counting factors is cheap, and counting causes is not, so that is done for a few."""
+        counts = {name: len(prints ^ own) for name, own in self._fingerprints.items()}
+        few = sorted(counts, key=lambda name: counts[name])[:_SHORTLIST]
+        return few[factors.nearest(new, [self._known[name] for name in few])]
+
+    @cached_property
+    def _fingerprints(self) -> dict[str, set[tuple[str, str]]]:
+        return {
+            entry: {(name, changes.fingerprint(value)) for name, value in flat.items()}
+            for entry, flat in self._flat.items()
+        }
 
     @cached_property
     def _flat(self) -> dict[str, dict[str, Any]]:
@@ -130,13 +160,10 @@ class CacheFolder(Result):
         """Factors by entries, with a number for each distinct value and 0 for none."""
         numbers: dict[str, int] = {}
         columns = {
-            entry: {
-                name: numbers.setdefault(changes.fingerprint(value), len(numbers) + 1)
-                for name, value in flat.items()
-            }
-            for entry, flat in self._flat.items()
+            entry: {name: numbers.setdefault(value, len(numbers) + 1) for name, value in prints}
+            for entry, prints in self._fingerprints.items()
         }
-        return pd.DataFrame(columns).fillna(0).astype(int)
+        return pd.DataFrame(columns).fillna(0).astype(int).sort_index()
 
     @cached_property
     def _new_in_every_entry(self) -> list[str]:
@@ -144,6 +171,13 @@ class CacheFolder(Result):
             return []
         distinct = self._codes.nunique(axis="columns")
         return list(distinct.index[distinct == len(self._known)])
+
+    @property
+    def _pinned_to_a_host(self) -> list[str]:
+        """Factors that have caused no miss yet, because they are the same in every entry."""
+        first, varying = next(iter(self._flat.values()), {}), set(self.varying["factor"])
+        names = (name for name, value in first.items() if changes.names_a_host(name, value))
+        return [name for name in names if name not in varying]
 
     def _nearest_pairs(self) -> Iterator[tuple[str, str]]:
         """Link all entries by the fewest differences (Prim), whatever order they were made in."""

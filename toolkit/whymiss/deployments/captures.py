@@ -22,6 +22,7 @@ from whymiss.prefix import tokenizers, tree
 from whymiss.results import Comparison, Result
 
 _EVICTED_IN_THE_TREE = 2_000
+_FRAMES_THE_LINES = re.compile(r"\s*(?:```\w*|\[|\])\s*")
 _COLUMNS = ["hash", "parent", "adapter", "copies", "tokens", "extra_keys"]
 _PLACE_COLUMNS = ["topic", "rank", "group", "medium"]
 
@@ -42,8 +43,10 @@ def read(path: files.PathLike) -> "Capture":
     stream, decoder, notes = Stream(), msgspec.json.Decoder(_Line), []
     try:
         for number, text in files.lines(path):
+            if _FRAMES_THE_LINES.fullmatch(text):
+                continue
             try:
-                line = decoder.decode(text)
+                line = decoder.decode(text.strip().removesuffix(","))
             except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
                 stream.refuse(f"line {number}: it is not a message ({error}).")
                 continue
@@ -108,8 +111,7 @@ class Capture(Result):
     @property
     def complete(self) -> bool:
         """Whether every event since the cache was last empty has been seen."""
-        with self._lock:
-            return self._stream.complete and not self._notes
+        return not self._warnings()
 
     @property
     def findings(self) -> list[Finding]:
@@ -118,7 +120,7 @@ class Capture(Result):
     @property
     def notes(self) -> list[str]:
         with self._lock:
-            return self._notes + self._stream.notes()
+            return self._notes + self._stream.warnings() + self._stream.remarks()
 
     def tree(self, *, tokenizer: object = None) -> tree.BlockTree:
         """Blocks show their token ids, or their text if a tokenizer is given."""
@@ -145,6 +147,10 @@ class Capture(Result):
                 self._latest = _Snapshot(stream.changes, pools, stream.pools.recomputed.copy())
             return self._latest
 
+    def _warnings(self) -> list[str]:
+        with self._lock:
+            return self._notes + self._stream.warnings()
+
     def _headline(self) -> str:
         table = self.blocks
         adapters, places = table["adapter"].nunique(), len(table[_PLACE_COLUMNS].drop_duplicates())
@@ -157,7 +163,6 @@ class Capture(Result):
         return (
             f"After {prose.count(self.messages, 'message')}, the cache holds "
             f"{prose.count(len(table), 'block')}{''.join(details)}."
-            + ("" if self.complete else " The tree is incomplete.")
         )
 
     def _tables(self) -> Mapping[str, pd.DataFrame]:

@@ -33,6 +33,7 @@ _ADDRESS = re.compile(
     r"|^(?:tcp|ipc)://",
     re.I,
 )
+_HOME = re.compile(r"/(?:home|Users)/")
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.I)
 
 
@@ -118,10 +119,15 @@ def moved_prefix(before: Any, after: Any) -> tuple[str, str] | None:
 def looks_specific_to_a_host(change: Change) -> bool:
     if moved_prefix(change.before, change.after) or _NAMES_A_HOST.search(change.name):
         return True
-    if "version" in change.name.lower():  # 12.4.1.3 is no address.
+    return any(names_a_host(change.name, value) for value in (change.before, change.after))
+
+
+def names_a_host(name: str, value: Any) -> bool:
+    """Whether a value holds an address, a random id or someone's home folder."""
+    if not isinstance(value, str) or "version" in name.lower():  # 12.4.1.3 is no address.
         return False
-    values = [value for value in (change.before, change.after) if isinstance(value, str)]
-    return any(_ADDRESS.search(value) or _UUID.search(value) for value in values)
+    local = value.startswith(("127.", "0.0.0.0"))
+    return not local and bool(_ADDRESS.search(value) or _UUID.search(value) or _HOME.match(value))
 
 
 def fingerprint(value: Any) -> str:

@@ -31,7 +31,8 @@ _MAX_VISITS = 100_000
 def recognises(head: str) -> bool:
     """The groups may come in any order, and one of them may fill the head."""
     group = rf'"(?:(?:{"|".join(factors.GROUPS)})"\s*:\s*\{{|(?:config|code|compiler)_hash"\s*:)'
-    return re.match(r"\s*\{\s*" + group, head) is not None
+    has_a_hash = re.search(r'(?<!\\)"(?:code|compiler)_hash"\s*:', head)
+    return re.match(r"\s*\{\s*" + ("" if has_a_hash else group), head) is not None
 
 
 def recognises_folder(path: files.PathLike) -> bool:
@@ -43,7 +44,7 @@ def read(path: files.PathLike) -> CacheFolder:
     if not start.is_dir():
         entry, _ = _entry_and_part(start.parent)
         name = entry.name if start.name == FACTORS_FILE else start.name
-        return CacheFolder([Entry(name, _factors_in(start))], [])
+        return CacheFolder([Entry(name, _factors_in(start))])
     by_entry, aot = defaultdict(list), 0
     for folder in _marked_folders(start):
         if folder.parent.name == _AOT:
@@ -59,7 +60,7 @@ def read(path: files.PathLike) -> CacheFolder:
 
 
 def _read_entries(start: Path, by_entry: dict[Path, list[Path]], aot: int) -> CacheFolder:
-    entries, notes = [], []
+    entries, damage = [], []
     names_repeat = len({entry.name for entry in by_entry}) < len(by_entry)
     for entry, folders in sorted(by_entry.items(), key=lambda item: _age(item[1][0])):
         name = str(entry.relative_to(start)) if names_repeat else entry.name
@@ -68,20 +69,15 @@ def _read_entries(start: Path, by_entry: dict[Path, list[Path]], aot: int) -> Ca
         readable, errors = _first_readable(folders)
         if readable is None and errors and len(by_entry) == 1:
             raise errors[0]
-        notes += [f"Left out {error}" for error in errors]
+        damage += [f"Left out {error}" for error in errors]
         parts = sorted({_entry_and_part(folder)[1] for folder in folders} - {""})
         ranks = {part for folder in folders for part in folder.parts[-2:] if _RANK.fullmatch(part)}
         entries.append(Entry(name, readable, len(ranks) or 1, tuple(parts)))
-    if aot:
-        notes.append(
-            f"{_AOT} holds {prose.count(aot, 'AOT artifact')}. vLLM records no factors beside "
-            "those. The log of the start that wrote one names its entry here."
-        )
-    return CacheFolder(entries, notes)
+    return CacheFolder(entries, aot, damage)
 
 
 def _first_readable(folders: list[Path]) -> tuple[factors.Factors | None, list[WhymissError]]:
-    errors = []
+    errors: list[WhymissError] = []
     for file in (folder / FACTORS_FILE for folder in folders):
         try:
             if file.is_file():

@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Sequence
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 import zmq
 
@@ -198,7 +198,7 @@ class Listener(Capture):
 
 
 def _addresses(name: str, value: object) -> list[str]:
-    addresses = list(value) if isinstance(value, list | tuple) else [value]
+    addresses: list[Any] = list(value) if isinstance(value, list | tuple) else [value]
     if not addresses or not all(isinstance(one, str) and "://" in one for one in addresses):
         raise WhymissError(
             f"{name} must be a ZeroMQ address such as tcp://HOST:PORT, not {value!r}."

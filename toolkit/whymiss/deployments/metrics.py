@@ -26,10 +26,8 @@ _COUNTERS = (
 _V0_RATE = "gpu_prefix_cache_hit_rate"
 _CONFIG = "cache_config_info"
 _OTHERS = ("num_preemptions", "external_prefix_cache_hits", _V0_RATE, _CONFIG)
-_WANTED = re.compile(
-    rf"\s*(?:vllm|sglang)[:_]({'|'.join([*_OTHERS, *(name for pair in _COUNTERS for name in pair)])})"
-    r"(_total|_created)?(?:[{ \t]|$)"
-)
+_NAMES = "|".join([*_OTHERS, *(name for pair in _COUNTERS for name in pair)])
+_WANTED = re.compile(rf"\s*(?:vllm|sglang)[:_]({_NAMES})(_total|_created)?(?:[{{ \t]|$)")
 _ANY_METRIC = re.compile(
     r"^\s*(?:# (?:HELP|TYPE) )?(?:vllm|sglang)[:_]\w+(?:\{\w+=| [\w.+-]+)", re.M
 )

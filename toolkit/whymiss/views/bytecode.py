@@ -10,6 +10,7 @@ from whymiss.views.html import tag
 _READING_AID = (
     "This source is a reading aid, decompiled with depyf. What runs is the transformed bytecode."
 )
+_PADDED_WIDTH = 42
 _REDACTED = "Bytecode and source are left out of this report."
 
 
@@ -44,7 +45,20 @@ def _listings(bytecode: Bytecode) -> Markup:
     sides = {"Original bytecode": bytecode.original, "Transformed bytecode": bytecode.transformed}
     return tag(
         "div.wm-listings",
-        *(tag("div", html.heading(title), html.code(text)) for title, text in sides.items()),
+        *(
+            tag("div", html.heading(title), html.code(_narrow(text)))
+            for title, text in sides.items()
+        ),
+    )
+
+
+def _narrow(listing: str) -> str:
+    """Without the columns that `dis` leaves blank on every line, so that operands stay in sight."""
+    lines = listing.splitlines()
+    used = {at for line in lines for at, sign in enumerate(line[:_PADDED_WIDTH]) if sign != " "}
+    kept = [at for at in range(_PADDED_WIDTH) if at in used or at - 1 in used]
+    return "\n".join(
+        "".join(line[at : at + 1] for at in kept) + line[_PADDED_WIDTH:] for line in lines
     )
 
 

@@ -55,8 +55,8 @@ def plot(log: StartupLog) -> Figure:
 
 def _silences(log: StartupLog) -> Markup | None:
     pauses = [
-        f"{seconds:,.0f} s between lines {after:,} and {before:,}"
-        for seconds, after, before in log.silences.head(_MOST_SILENCES).itertuples(index=False)
+        f"{seconds:,.0f} s after line {after:,}"
+        for seconds, after, _ in log.silences.head(_MOST_SILENCES).itertuples(index=False)
     ]
     return (
         html.note(f"The longest unexplained pauses: {prose.listing(pauses)}.") if pauses else None

@@ -157,7 +157,9 @@ def _twin_tokens(blocks: Sequence[Block]) -> Counter[Cause]:
         if block.copies and block.tokens:
             children[block.place, block.parent].append(block)
     counts = Counter[Cause]()
-    pending = [[(place, parent, "") for place, parent in children if parent is None]]
+    pending: list[list[tuple[Place, str | None, str]]] = [
+        [(place, parent, "") for place, parent in children if parent is None]
+    ]
     while pending:
         alike = defaultdict(list)
         for place, parent, salt in pending.pop():

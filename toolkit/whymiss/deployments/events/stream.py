@@ -78,10 +78,10 @@ class Stream:
         self.first_error = self.first_error or reason
 
     def expected(self, publisher: Publisher | None) -> int:
-        return self._progress[publisher].expected if publisher in self._progress else 0
+        return self._progress[publisher].expected if publisher else 0
 
     def has_gap(self, publisher: Publisher | None) -> bool:
-        return publisher in self._progress and bool(self._progress[publisher].held)
+        return publisher is not None and bool(self._progress[publisher].held)
 
     def give_up(self, only: Container[Publisher] | None = None) -> None:
         """Stop waiting for what is missing, and apply what came after it."""
@@ -93,42 +93,41 @@ class Stream:
                     progress.expected = seq
                     self._release(publisher)
 
-    @property
-    def complete(self) -> bool:
-        everyone = self._progress.values()
-        gaps = any(one.missed or one.joined_late or one.held for one in everyone)
-        return not (gaps or self._ends_unreadable or self.pools.overflowed or self._strays)
-
-    def notes(self) -> list[str]:
+    def warnings(self) -> list[str]:
+        """Why the blocks may not be what the server holds."""
         everyone = self._progress.values()
         missed = sum(one.missed for one in everyone)
-        unknown = self._decoder.unknown_events
-        notes = {
-            "The tree is incomplete: the events begin mid-stream, so blocks stored earlier are "
-            "missing.": any(one.joined_late for one in everyone),
-            f"The tree is incomplete: a gap of {prose.count(missed, 'message')} was not filled, so "
-            "some blocks may be missing and others already gone.": missed,
-            "The tree may be incomplete: the last message was malformed.": self._ends_unreadable,
-            "The tree is incomplete until a gap is filled.": any(one.held for one in everyone),
-            f"The tree is incomplete: it passed the limit of {MAX_BLOCKS:,} blocks, and the oldest "
-            "were dropped.": self.pools.overflowed,
-            f"The tree may be incomplete: {prose.count(self._strays, 'block')} left that no event "
-            "had stored.": self._strays,
-            f"Skipped {prose.count(self._malformed, 'malformed message')}. The first: "
-            f"{self.first_error}": self._malformed,
-            f"Skipped {prose.count(unknown, 'event')} of an unknown kind.": unknown,
-            f"The server restarted {prose.count(self._restarts, 'time')}, which emptied its "
-            "pool.": self._restarts,
-            f"Only the last {len(self.kept):,} messages are kept for saving.": len(self.kept)
-            < self.applied,
+        reasons = {
+            "the events begin mid-stream, so blocks stored earlier are missing": any(
+                one.joined_late for one in everyone
+            ),
+            f"a gap of {prose.count(missed, 'message')} was not filled, so some blocks may be "
+            "missing and others already gone": missed,
+            "a gap is waiting to be filled": any(one.held for one in everyone),
+            "the last message was malformed": self._ends_unreadable,
+            f"it passed the limit of {MAX_BLOCKS:,} blocks": self.pools.overflowed,
+            f"{prose.count(self._strays, 'block')} left that no event had stored": self._strays,
         }
-        return [note for note, applies in notes.items() if applies]
+        return [f"The tree is incomplete: {reason}." for reason, holds in reasons.items() if holds]
+
+    def remarks(self) -> list[str]:
+        remarks = []
+        if self._malformed:
+            skipped = prose.count(self._malformed, "malformed message")
+            remarks.append(f"Skipped {skipped}. The first: {self.first_error}")
+        if unknown := self._decoder.unknown_events:
+            remarks.append(f"Skipped {prose.count(unknown, 'event')} of an unknown kind.")
+        if self._restarts:
+            times = prose.count(self._restarts, "time")
+            remarks.append(f"The server restarted {times}, which emptied its pool.")
+        if len(self.kept) < self.applied:
+            remarks.append(f"Only the last {len(self.kept):,} messages are kept for saving.")
+        return remarks
 
     @property
     def _strays(self) -> int:
-        explained = any(
-            progress.missed or progress.joined_late for progress in self._progress.values()
-        )
+        """Removals of unknown blocks that no known gap accounts for."""
+        explained = any(one.missed or one.joined_late for one in self._progress.values())
         return 0 if explained else self.pools.unknown_removals
 
     def _restart(self, publisher: Publisher) -> _Progress:

@@ -34,7 +34,8 @@ def explain(start: Start, earlier: Start | None = None) -> list[Finding]:
     for part, group in _grouped(misses, lambda outcome: outcome.part).items():
         found.append(_paid_by(group, _miss(part, group, outcomes)))
     for part, group in _grouped(unclear, lambda outcome: outcome.part).items():
-        found.append(_paid_by(group, _cannot_tell(part)))
+        if all(miss.part != part for miss in misses):
+            found.append(_paid_by(group, _cannot_tell(part)))
     return found
 
 

@@ -38,16 +38,20 @@ _NO_CACHE_SAVES = ("dynamo", "cuda_graphs")
 
 
 class StartupLog(Result):
-    """Where a log holds several starts, all but `verdicts` and `findings` describe the last."""
+    """Where a log holds several starts, all but `verdicts` and `findings` describe the last
+    that reached torch.compile.
+    """
 
     _kind = "start-up log"
     _view = "startup_log"
 
-    def __init__(self, starts: Sequence[Start], hit_rate: float | None, notes: list[str]) -> None:
+    def __init__(self, starts: Sequence[Start], hit_rate: float | None, damage: list[str]) -> None:
         self.hit_rate = hit_rate
         self._starts = starts
-        self._start = next((start for start in reversed(starts) if start.compiles), starts[-1])
-        self._notes = notes
+        compiled = [number for number, start in enumerate(starts, 1) if start.compiles]
+        self._number = max(compiled, default=len(starts))
+        self._start = starts[self._number - 1]
+        self._damage = damage
         self.version = self._start.version
         self.seconds = self._start.seconds
 
@@ -107,22 +111,26 @@ class StartupLog(Result):
         return self._logged_blocks or (tokens // size if tokens and size else None)
 
     @cached_property
-    def findings(self) -> list[Finding]:  # type: ignore[override]
-        found = []
+    def findings(self) -> list[Finding]:
+        found, earlier = [], None
         for number, start in enumerate(self._starts, 1):
-            earlier = next((one for one in self._starts[: number - 1][::-1] if one.compiles), None)
             label = f"start {number}, " if len(self._starts) > 1 else ""
             found += [
                 replace(finding, where=tuple(label + process for process in finding.where))
                 for finding in causes.explain(start, earlier)
             ]
+            earlier = start if start.compiles else earlier
         return ranked(key_findings.merged(found))
 
     @property
     def notes(self) -> list[str]:
-        notes = list(self._notes)
+        notes = list(self._damage)
+        if self._start.deduplicated:
+            notes.append("Ray merged repeated lines. Set RAY_DEDUP_LOGS=0 to see every rank's.")
         if len(self._starts) > 1:
-            notes.append(f"This log holds {len(self._starts):,} starts. Times are for the last.")
+            notes.append(
+                f"This log holds several starts. The times are those of start {self._number}."
+            )
         if len({one.process for one in self._start.compiles}) > 1:
             notes.append("Ranks run in parallel, so each time is the slowest rank's, not a sum.")
         if self.seconds is None:
@@ -137,6 +145,9 @@ class StartupLog(Result):
     def plot(self) -> Any:
         """A matplotlib figure of where the time went."""
         return self._drawn("plot")
+
+    def _warnings(self) -> list[str]:
+        return self._damage
 
     def _headline(self) -> str:
         sentences = [self._outcome()]
@@ -159,7 +170,9 @@ class StartupLog(Result):
             (change.name, *change.public_values, settings.may_be_in_the_key(change))
             for change in differences
         ]
-        table = pd.DataFrame(rows, columns=["setting", "before", "after", "in_key"], dtype=object)
+        table = pd.DataFrame(
+            rows, columns=["setting", "before", "after", "may_be_in_key"], dtype=object
+        )
         key = {True: " The key is the same.", False: " The key changed.", None: ""}
         names = prose.listing((change.name for change in differences), 5)
         headline = (
@@ -185,7 +198,8 @@ class StartupLog(Result):
         share = (
             f" for {count} of {len(verdicts)} processes and parts" if count < len(verdicts) else ""
         )
-        return f"{_OUTCOMES[Verdict(self.verdict)]}{share}."
+        which = f" in start {self._number} of {len(self._starts)}" if len(self._starts) > 1 else ""
+        return f"{_OUTCOMES[Verdict(self.verdict)]}{share}{which}."
 
     def _brief(self) -> str:
         took = f" in {self.seconds:,.0f} s" if self.seconds else ""

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from whymiss import prose
 from whymiss.deployments.logs import settings
 from whymiss.deployments.logs.records import Record
-from whymiss.deployments.logs.starts import ANY_SHAPE, Compile, Start
+from whymiss.deployments.logs.starts import ANY_SHAPE, Compile, Start, kind_of
 
 _SECONDS = r"(?P<seconds>\d{1,9}(?:\.\d{1,20})?)"
 _SHAPE = r"(?P<shape>[\w\s(),]{1,50}?)"
 _PATH = r"(?P<path>[^\n]{1,1000}?)"
-_REST = r"(?=(?P<rest>(?s:.*)))"
+_REST = r"(?=(?P<rest>(?s:.{0,100000})))"
+_REASON = r"(?=(?P<rest>(?s:.{0,4000})))"
 
 _COMPILING = {
     "begins": r"Starting torch\.compile",
@@ -25,8 +26,8 @@ _COMPILING = {
     "reconstructed": r"reconstructed serializable fn(?:[^=]{0,80}=(?P<empty>0 num_submods=0\b)?)?",
     "aot_hit": rf"Directly load AOT compilation from path {_PATH}(?=\n|$)",
     "saved": rf"(?<!to\s)saved AOT compiled function to {_PATH}(?=\n|$)",
-    "not_saved": rf"unable to save AOT compiled function to {_PATH}:(?!\\){_REST}",
-    "load_failure": rf"due to a load failure from {_PATH}, reason:{_REST}",
+    "not_saved": rf"unable to save AOT compiled function to {_PATH}:(?!\\){_REASON}",
+    "load_failure": rf"due to a load failure from {_PATH}, reason:{_REASON}",
     "total": r"(?:torch\.compile|graph compilation)(?: and initial profiling/warmup run together)? "
     rf"(?:takes|took) {_SECONDS} s in total",
 }
@@ -59,9 +60,12 @@ _PATTERNS = {
     kind: re.compile(pattern.replace(" ", r"\s+"))  # A line may be wrapped at any space.
     for kind, pattern in (_COMPILING | _STAGES | _SIZES | _OTHERS).items()
 }
-_CLUES = ("ompil", "took", "ache", "raph", "block", "args:", "engine", "version", "tart", "Time")
-_CLUES += ("Dynamo", "reconstructed", "failure")
-_QUOTES_A_PROMPT = re.compile(r"Received request|Request \S+ (?:details|JSON)|Generated response")
+# Every message has one of these. Looking for them first makes a long log quick to read.
+_CLUES = (
+    *("Dynamo", "Starting", "Time spent", "args:", "blocks", "cache", "compil", "engine"),
+    *("factors", "failure", "graph", "reconstructed", "size", "startup", "took", "version"),
+)
+QUOTES_A_PROMPT = re.compile(r"Received request|Request \S+ (?:details|JSON)|Generated response")
 
 _OPENS_A_START = {"banner", "args", "config"}
 _OPENS_A_COMPILE = {"begins", "folder", "disabled", "dynamo", "reconstructed"}
@@ -73,11 +77,13 @@ _MOST_SPANS = 2_000
 
 
 def found_in(record: Record) -> Iterator[tuple[str, re.Match[str]]]:
-    lines = [line for line in record.lines if not _QUOTES_A_PROMPT.search(line, 0, 200)]
+    lines = [line for line in record.lines if not QUOTES_A_PROMPT.search(line, 0, 200)]
     # A terminal wraps in the middle of a word.
     for text in dict.fromkeys(["\n".join(lines), "".join(lines)]):
         if any(clue in text for clue in _CLUES):
-            found = [(kind, at) for kind, one in _PATTERNS.items() for at in one.finditer(text)]
+            is_statistics = len(lines) == 1 and "Avg prompt throughput" in text
+            kinds = ["hit_rate"] if is_statistics else _PATTERNS
+            found = [(kind, at) for kind in kinds for at in _PATTERNS[kind].finditer(text)]
             yield from sorted(found, key=lambda pair: pair[1].start())
             if found:
                 return
@@ -85,11 +91,11 @@ def found_in(record: Record) -> Iterator[tuple[str, re.Match[str]]]:
 
 class Reader:
     def __init__(self) -> None:
-        self.starts: list[Start] = []
+        self.starts: dict[Start, None] = {}
+        self.compiles = 0
         self.hit_rate: float | None = None
-        self.notes: dict[str, None] = {}
         self._current: dict[str, Start] = {}
-        self._latest: dict[tuple[int, str], dict[str | None, Compile]] = {}
+        self._latest: dict[tuple[Start, str], dict[str | None, Compile]] = {}
 
     def take(self, record: Record) -> None:
         found = list(found_in(record))
@@ -102,8 +108,8 @@ class Reader:
             if kind == "hit_rate":
                 self.hit_rate = float(match["percent"]) / 100
                 continue
-            if kind != "serving" and not any(start is one for one in self.starts[-50:]):
-                self.starts.append(start)
+            if kind != "serving":
+                self.starts[start] = None
             self._read(start, record, kind, match)
             if time is not None and not start.is_serving:
                 start.ended = max(time, start.ended or time)
@@ -127,44 +133,37 @@ class Reader:
 
     def _read(self, start: Start, record: Record, kind: str, match: re.Match[str]) -> None:
         fields = match.groupdict()
-        process = self._process(record)
+        process = f"{record.container}: {record.process}" if record.container else record.process
+        if is_a_summary := bool(_RAY_SUMMARY.search(record.lines[0])):
+            start.deduplicated.add(kind_of(process))
         if kind in _COMPILING:
             _add_to(self._compile(start, process, record, kind, match), kind, match)
         elif kind in _STAGES:
             spent, seconds = start.stages[kind].get(process, 0), float(fields["seconds"])
-            # A draft model loads and warms up after the main one. Ray's workers share a name.
-            again = kind in ("weights", "run") and "pid=" in process
+            # A draft model loads and warms up after the main one.
+            again = kind in ("weights", "run") and "pid=" in process and not is_a_summary
             start.stages[kind][process] = spent + seconds if again else max(spent, seconds)
         elif kind in _SIZES:
             size = int(fields["size"].replace(",", ""))
             start.sizes[kind] = min(size, start.sizes.get(kind, size)) if kind == "tokens" else size
         elif kind == "hashes":
             start.hashes = start.hashes or fields
-        elif fields.get("rest"):
-            start.settings.setdefault(kind, settings.parse(fields["rest"]))
+        elif fields.get("rest") and kind not in start.settings:
+            start.settings[kind] = settings.parse(fields["rest"])
         start.version = fields.get("version") or start.version
-
-    def _process(self, record: Record) -> str:
-        name = record.process
-        # Ray prints one of each repeated line, under the name of whichever worker sent it.
-        if name.startswith("RayWorker") and "_TP" not in name:
-            name = "Ray workers"
-        if _RAY_SUMMARY.search(record.lines[0]):
-            note = "Ray merged repeated lines. Set RAY_DEDUP_LOGS=0 to see those of every rank."
-            self.notes[note] = None
-        return f"{record.container}: {name}" if record.container else name
 
     def _compile(
         self, start: Start, process: str, record: Record, kind: str, match: re.Match[str]
     ) -> Compile:
         """The compile that a message belongs to: that of its part, or else the latest."""
-        by_part = self._latest.setdefault((id(start), process), {})
+        by_part = self._latest.setdefault((start, process), {})
         part, latest = _part(record, kind, match), by_part.get(None)
         unnamed = latest if latest and latest.part is None else None
         current = latest if part is None else unnamed or by_part.get(part)
         if current is None or _is_another_compile(current, kind):
             current = Compile(process, part, record.line)
             start.compiles.append(current)
+            self.compiles += 1
         current.part = current.part or part
         by_part[None] = by_part[current.part] = current
         return current
@@ -181,8 +180,8 @@ def _part(record: Record, kind: str, match: re.Match[str]) -> str | None:
 
 def _is_another_compile(current: Compile, kind: str) -> bool:
     """The line about an AOT artifact comes before the total in some releases, after in others."""
-    if not current.is_closed:
-        return False
+    if not current.is_closed:  # Some releases log the total on the first rank only.
+        return "aot_hit" in current.said and kind in (*_OPENS_A_COMPILE, "stored", "load_failure")
     if kind in ("aot_hit", "load_failure"):
         return bool(current.said.keys() & {"aot_hit", "saved", "compiled"})
     return kind in _OPENS_A_COMPILE
@@ -191,7 +190,7 @@ def _is_another_compile(current: Compile, kind: str) -> bool:
 def _add_to(current: Compile, kind: str, match: re.Match[str]) -> None:
     fields = match.groupdict()
     seconds = float(fields.get("seconds") or 0)
-    rest = _RAY_SUMMARY.sub("", (fields.get("rest") or "")[:4000]).strip()
+    rest = _RAY_SUMMARY.sub("", fields.get("rest") or "").strip()
     current.said.setdefault(kind, prose.shorten(f"{match[0]} {rest}", 300))
     if kind in ("dynamo", "total"):
         current.seconds[kind] = max(seconds, current.seconds.get(kind, 0))

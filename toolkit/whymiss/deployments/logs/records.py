@@ -11,7 +11,7 @@ MAIN = "main process"
 
 _MAX_PREFIX = 400
 _MAX_LINE = 100_000
-_MAX_LINES_IN_A_RECORD = 1_000
+_MAX_RECORD = 200_000
 
 _LEVEL = "(?:DEBUG|INFO|WARNING|ERROR|CRITICAL)"
 _CLOCK = r"(\d\d)-(\d\d)[ T](\d\d):(\d\d):(\d\d)"
@@ -40,16 +40,17 @@ class Record:
 
 
 def of(lines: Iterable[tuple[int, str]]) -> Iterator[Record]:
-    splitter, record, last_prefix = _Splitter(), None, ""
+    splitter, record, last_prefix, size = _Splitter(), None, "", 0
     for number, line in lines:
         new, prefix = splitter.split(number, line)
         # vLLM repeats the prefix on each line of a message. A wrapped line has none.
-        if record and prefix in ("", last_prefix) and len(record.lines) < _MAX_LINES_IN_A_RECORD:
+        if record and prefix in ("", last_prefix) and size < _MAX_RECORD:
+            size += len(line)
             record.lines += new.lines
             continue
         if record:
             yield record
-        record, last_prefix = new, prefix
+        record, last_prefix, size = new, prefix, len(line)
     if record:
         yield record
 

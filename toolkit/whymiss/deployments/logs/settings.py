@@ -8,7 +8,6 @@ from typing import Any
 from whymiss.deployments.changes import Change, between
 
 _MAX_DEPTH = 8
-_MAX_LENGTH = 200_000
 
 _TOKEN = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+"|[()\[\]{},]""")
 _NAMED = re.compile(r"""\s*(?:([\w.]+)=|['"]([^'"]+)['"]\s*:)\s*(.*)""", re.S)
@@ -43,7 +42,7 @@ _NOT_IN_THE_KEY = """
 
 def parse(text: str) -> dict[str, Any]:
     """`a=1, b=Config(c=[2])`, `{'a': 1}` or `Namespace(a=1)` as nested dicts of text."""
-    text = _ADDRESS.sub("", text[:_MAX_LENGTH])
+    text = _ADDRESS.sub("", text)
     opening = _OPENING.match(text)
     return _fields(list(_items(text[opening.end() if opening else 0 :])), 0)
 

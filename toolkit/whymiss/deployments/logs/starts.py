@@ -1,7 +1,8 @@
 """One start of a server as plain data: what each process compiled, and how long each step took."""
 
+import re
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
@@ -49,6 +50,24 @@ class Compile:
     @property
     def key(self) -> str | None:
         return self.keys.get("folder") or self.keys.get("aot")
+
+    def joined(self, other: "Compile") -> "Compile":
+        """What two ranks said between them, with the longer of any two times."""
+
+        def longer(mine: dict[str, float], theirs: dict[str, float]) -> dict[str, float]:
+            return {name: max(mine.get(name, 0), theirs.get(name, 0)) for name in mine | theirs}
+
+        return replace(
+            self,
+            said=other.said | self.said,
+            seconds=longer(self.seconds, other.seconds),
+            compiled=longer(self.compiled, other.compiled),
+            loaded=longer(self.loaded, other.loaded),
+            keys=other.keys | self.keys,
+            reason=self.reason or other.reason,
+            save_error=self.save_error or other.save_error,
+            is_empty=self.is_empty or other.is_empty,
+        )
 
     def verdict(self, release: tuple[int, ...] | None) -> tuple[Verdict, str]:
         """With the line that it rests on."""
@@ -105,7 +124,7 @@ class Outcome:
         return sum(self.phases.values())
 
 
-@dataclass
+@dataclass(eq=False)
 class Start:
     compiles: list[Compile] = field(default_factory=list)
     version: str | None = None
@@ -120,6 +139,8 @@ class Start:
     """Each time that the log shows until the server is up, with its first and last line."""
     spans: list[tuple[float, float]] = field(default_factory=list)
     """The times that some line accounts for."""
+    deduplicated: set[str] = field(default_factory=set)
+    """The kinds of process whose repeated lines Ray has merged."""
     ended: float | None = None
     is_serving: bool = False
     has_own_clock: bool = False
@@ -140,7 +161,7 @@ class Start:
 
     def outcomes(self) -> list[Outcome]:
         found, spent, counts = [], defaultdict[str, float](float), defaultdict[str, int](int)
-        for one in self.compiles:
+        for one in self._whole_compiles():
             verdict, evidence = one.verdict(self.release)
             counts[one.process] += 1
             unnamed = "backbone" if counts[one.process] == 1 else f"part {counts[one.process]}"
@@ -175,9 +196,26 @@ class Start:
                 found.append((round(end - begin - self._accounted_for(begin, end), 1), last, first))
         return sorted((silence for silence in found if silence[0] >= 2), reverse=True)
 
+    def _whole_compiles(self) -> list[Compile]:
+        """Ray prints a repeated line under any one worker's name, so none has the whole story."""
+        whole, shared = [], dict[tuple[str, str], Compile]()
+        for one in self.compiles:
+            if (kind := kind_of(one.process)) not in self.deduplicated:
+                whole.append(one)
+                continue
+            key = kind, one.part or "backbone"
+            named = replace(one, process=f"every {kind}", part=key[1])
+            shared[key] = shared[key].joined(one) if key in shared else named
+        return whole + list(shared.values())
+
     def _accounted_for(self, begin: float, end: float) -> float:
         covered = 0.0
         for since, until in sorted(self.spans):
             covered += max(0, min(until, end) - max(since, begin))
             begin = max(begin, until)
         return covered
+
+
+def kind_of(process: str) -> str:
+    """A process's name without its rank, pid and address."""
+    return re.sub(r"\d+| (?:pid|rank)=.*", "", process)
