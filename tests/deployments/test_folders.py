@@ -100,6 +100,10 @@ def test_a_root_shows_what_varies(path):
             ("setting", "compiler.inductor_config.aggressive_fusion"),
         ),
         (lambda f: f["config"].update(lora={"a": 1, "b": 2}), ("setting", "config.lora")),
+        (
+            lambda f: f["compiler"]["inductor"][0][0].__setitem__(1, "0" * 64),
+            ("version", "hardware or driver version"),
+        ),
         (lambda f: f["env"].update(VERBOSE=0), ("setting", "env.VERBOSE")),
         (lambda f: f["env"].pop("CUDA_HOME"), ("setting", "env.CUDA_HOME")),
         (
@@ -111,6 +115,14 @@ def test_a_root_shows_what_varies(path):
 )
 def test_one_change_is_found_wherever_it_is_nested(edit, found, entry):
     assert causes(wm.diff(BASE, entry(edit))) == [found]
+
+
+def test_the_same_values_in_another_order_are_another_key(entry):
+    def reorder(factors):
+        model = factors["config"]["model"]
+        model["hf_config"] = json.dumps(dict(reversed(json.loads(model["hf_config"]).items())))
+
+    assert causes(wm.diff(BASE, entry(reorder))) == [("setting", "config.model.hf_config")]
 
 
 def test_an_upgrade_is_named_without_its_consequences(entry):

@@ -61,7 +61,8 @@ class Change:
             return f"{name} was turned on"
         if isinstance(before, dict) and not _holds_anything(after):
             return f"{name} was turned off"
-        return f"{name} changed from {shown(name, before)} to {shown(name, after)}"
+        old, new = shown(name, before), shown(name, after)
+        return f"{name} changed" if old == new else f"{name} changed from {old} to {new}"
 
 
 def between(before: Any, after: Any, name: str = "") -> Iterator[Change]:

@@ -50,7 +50,7 @@ def changes(before: Factors, after: Factors) -> list[Change]:
     listed = _listed(before) & _listed(after)
     old, new = _readable(before, listed), _readable(after, listed)
     in_files = list(_file_changes(_take_files(old), _take_files(new)))
-    found = [*between(old, new), *in_files]
+    found = [*between(old, new), *in_files] or list(_respelled(before, after, listed))
     # A text model's hf_text_config is its hf_config over again.
     seen = {(change.name, fingerprint([change.before, change.after])) for change in found}
     return [
@@ -99,6 +99,12 @@ def nearest(factors: Factors, candidates: Sequence[Factors]) -> int:
     return min(range(len(candidates)), key=distance)
 
 
+def _respelled(before: Factors, after: Factors, listed: set[str]) -> Iterator[Change]:
+    """vLLM hashes text, so the same values in another order still make another key."""
+    for group in sorted(listed):
+        yield from between(before[group], after[group], group)
+
+
 def _listed(factors: Factors) -> set[str]:
     return {group for group in GROUPS if isinstance(factors.get(group), dict | list)}
 
@@ -126,7 +132,7 @@ def _compiler(group: Any) -> Any:
     if not isinstance(parts, list) or not 2 <= len(parts) <= len(_INDUCTOR_PARTS):
         return _unpacked(group)
     named = dict(zip(_INDUCTOR_PARTS, map(_unpacked, parts), strict=False))
-    if isinstance(named["system"], dict):
+    if isinstance(named["system"], dict) and len(named["system"]) > 1:
         named["system"].pop("hash", None)  # It is derived from the rest.
     return {key: _unpacked(value) for key, value in group.items() if key != "inductor"} | named
 

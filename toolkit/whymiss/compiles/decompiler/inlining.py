@@ -106,7 +106,7 @@ def _evaluated(statement: ast.stmt) -> list[ast.AST]:
 
 
 def _reads_before_anything_runs(expressions: list[ast.AST], steady: set[str]) -> list[str]:
-    reads = []
+    reads: list[str] = []
     for expression in expressions:
         for event in _in_order(expression, steady):
             if event is None:

@@ -13,6 +13,7 @@ from whymiss.compiles.decompiler import inlining
 from whymiss.compiles.decompiler.inlining import TEMPORARY
 
 _LEAVES = (ast.Return, ast.Raise, ast.Continue, ast.Break)
+_MAX_ITEMS = 10_000
 
 
 @dataclass(eq=False)
@@ -103,7 +104,7 @@ class _Block:
         owner, index = place
         if isinstance(index, int):
             owner.items[index] = value
-        elif isinstance(value, _Unwritten):
+        elif isinstance(value, _Unwritten) and len(owner.items) < _MAX_ITEMS:
             owner.items[index] = value.items
         else:
             return False
@@ -155,9 +156,10 @@ class _Block:
 
 
 def _holds(value: ast.expr | _Unwritten, inner: _Unwritten) -> bool:
-    if isinstance(value, ast.expr):
-        return False
-    return value is inner or any(_holds(item, inner) for item in value.items)
+    level: set[ast.expr | _Unwritten] = {value}
+    while level and inner not in level:
+        level = {item for one in level if isinstance(one, _Unwritten) for item in one.items}
+    return bool(level)
 
 
 def _number(node: ast.expr | None) -> object:
