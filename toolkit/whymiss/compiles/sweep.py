@@ -13,7 +13,6 @@ from whymiss.findings import Finding, ranked
 from whymiss.results import Comparison, Result
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
     from pandas import DataFrame
 
 
@@ -66,10 +65,9 @@ class Sweep(Result):
             notes.append("whymiss's CUDA path has not yet been tested on a GPU.")
         return notes
 
-    def plot(self) -> "Figure":
-        """Bars grouped by shape and stacked by phase, each with its speed-up over cold."""
-        figure: Figure = self._drawn("chart")
-        return figure
+    def plot(self) -> Any:
+        """A matplotlib figure: bars by shape, stacked by phase, with the speed-up over cold."""
+        return self._drawn("chart")
 
     def recording(self, shape: Sequence[int], state: str = "cold") -> Recording:
         """What torch.compile did in one bar: its guards, graph, code and bytecode."""

@@ -6,10 +6,11 @@ looks a function's globals up in its module and quotes its source, so both trave
 
 import io
 import linecache
+import marshal
 import pickle
 import sys
 from dataclasses import dataclass
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -65,6 +66,9 @@ class _Packer(cloudpickle.Pickler):
         self._importable: dict[str, bool] = {"__main__": False}
 
     def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, CodeType):
+            # cloudpickle would drop the file's name, by which Dynamo says where a graph breaks.
+            return marshal.loads, (marshal.dumps(obj),)
         if isinstance(obj, FunctionType | type) and not self._imports(_home(obj)):
             self.definitions.append(obj)
         return super().reducer_override(obj)

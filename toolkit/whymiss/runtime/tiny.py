@@ -1,6 +1,6 @@
 """A Llama-style model that is small enough to compile in seconds and needs no download."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from enum import StrEnum, auto
 from typing import Any
@@ -14,7 +14,11 @@ from whymiss.errors import WhymissError, check_choice
 KeysAndValues = tuple[Tensor, Tensor]
 """One layer's past, each of shape (batch, heads, tokens, head size)."""
 
-_ACTIVATIONS = {"silu": functional.silu, "relu": functional.relu, "gelu": functional.gelu}
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "relu": functional.relu,
+    "gelu": functional.gelu,
+}
 _ROPE_BASE = 10_000.0
 
 

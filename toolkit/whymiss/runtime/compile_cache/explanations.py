@@ -34,10 +34,11 @@ def miss(model: Model, now: Factors, stored: Sequence[Entry]) -> list[Finding]:
 
 def unhashed_changes(model: Model, fields: dict[str, str], manifest: Manifest) -> list[str]:
     """Fields and files that differ from the compile's, although the key is the same."""
-    edited = [
-        name for name in fields | manifest.fields if fields.get(name) != manifest.fields.get(name)
-    ]
-    return edited + _edited_sources(model, manifest)
+    then = manifest.fields
+    changed = [name for name in fields | then if fields.get(name) != then.get(name)]
+    # A section that came or went stands for its fields.
+    outermost = [name for name in changed if not name.startswith(tuple(f"{x}." for x in changed))]
+    return outermost + _edited_sources(model, manifest)
 
 
 def guard_miss(objection: Objection, unhashed: Sequence[str]) -> Finding:
@@ -63,7 +64,7 @@ def wrong_hit(symptom: str, unhashed: Sequence[str]) -> Finding:
         cause=Cause.WRONG_HIT,
         subject=names,
         summary=f"The loaded artifact {symptom}. {cause}",
-        advice=f"Put {names} in the key."
+        advice=f"Make the key follow {names}."
         if unhashed
         else "Look for an environment variable to declare, or a setting that the config lacks.",
     )
@@ -119,7 +120,7 @@ def ran_eagerly(turned_down: Counter[Objection]) -> list[Finding]:
             subject=subject,
             summary=f"{prose.count(sum(turned_down[item] for item in objections), 'call')} ran "
             f"uncompiled, because the artifacts' guards refused {subject}.",
-            advice="Compile with inputs like these. A size of 1 needs a place in compile_sizes.",
+            advice="Compile with inputs like these. If it is a size, add it to compile_sizes.",
             evidence={"guard": "\n".join(item.guard for item in objections)},
         )
         for subject, objections in by_subject.items()

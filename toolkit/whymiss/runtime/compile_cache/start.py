@@ -56,6 +56,7 @@ class Start(Result):
         self._captured: dict[int, Captured] = {}
         self._findings: list[Finding] = []
         self._notes: list[str] = []
+        self._unhashed: list[str] = []
         self._turned_down: Counter[Objection] = Counter()
         # Kernels are read from here for as long as the model is in use.
         self._scratch = Path(tempfile.mkdtemp(prefix="whymiss-"))
@@ -104,6 +105,9 @@ class Start(Result):
 
     @property
     def notes(self) -> list[str]:
+        if self._unhashed and self.equals_eager is None:
+            changed = f"{prose.listing(self._unhashed)} changed since the compile, outside the key."
+            return [f"{changed} verify=True checks whether that matters.", *self._notes]
         return self._notes
 
     def _headline(self) -> str:

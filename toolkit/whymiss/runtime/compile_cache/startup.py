@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from whymiss import prose
 from whymiss.errors import WhymissError
 from whymiss.findings import Finding
 from whymiss.runtime import devices
@@ -42,7 +41,6 @@ class Startup:
         }
         self._lock = hashing.digest(self._known)[:16]
         self._fields = dict(every_field(config))
-        self._unhashed: list[str] = []
         self.start = Start(model, sizing)
 
     def load_or_compile(self, pending: set[int]) -> None:
@@ -85,7 +83,7 @@ class Startup:
         symptom = next(filter(None, symptoms), None)
         start.equals_eager = symptom is None
         if symptom and start.hit:
-            start._findings.append(explanations.wrong_hit(symptom, self._unhashed))
+            start._findings.append(explanations.wrong_hit(symptom, start._unhashed))
         elif symptom:
             start._notes.append(f"The new artifact {symptom}. Is the model random or stateful?")
 
@@ -134,10 +132,7 @@ class Startup:
                 yield explanations.guard_miss(objection, unhashed)
                 continue
             self.start.hit, self.start._ready, self.start._factors = True, ready, entry.factors
-            self._unhashed = unhashed
-            if unhashed:
-                names = prose.listing(unhashed)
-                self.start._notes.append(f"Changed since the compile, and not in the key: {names}.")
+            self.start._unhashed = unhashed
             return
 
     def _unpacked(self, archive: Path, manifest: Manifest) -> dict[str, Ready]:
@@ -194,7 +189,7 @@ class Startup:
         elif not kept:
             yield "torch could save none of this model's guards: nothing checks its calls."
         elif kept < total:
-            yield f"torch could not save {total - kept:,} of {total:,} guards. Those are off."
+            yield f"torch could not save {total - kept:,} of {total:,} guards."
 
     def _new_scratch(self) -> Path:
         """A folder for each attempt, because overwriting a loaded kernel crashes the process."""

@@ -47,9 +47,8 @@ class Artifact:
 
     def __init__(self, data: bytes) -> None:
         serialized, expected = pickle.loads(data)
-        self._function: Any = torch.compiler.load_compiled_function(
-            io.BytesIO(serialized), f_globals=_call.__globals__
-        )
+        load: Any = torch.compiler.load_compiled_function
+        self._function = load(io.BytesIO(serialized), f_globals=_call.__globals__)
         self._function.disable_guard_check()
         self._expected = [
             (source, compile(source, "<guard>", "eval"), value) for source, value in expected

@@ -1,6 +1,5 @@
 """Each cache state, measured. Every function here runs in a new worker process."""
 
-import statistics
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -168,8 +167,8 @@ def _first_call(
 
 
 def _later_call(bench: Bench, shape: Shape, call: Callable[[], object]) -> Measurement:
-    """Timed without the recorder, which would weigh on a call this short."""
-    seconds = statistics.median(_timed(bench, call) for _ in range(_STEADY_CALLS))
+    """The best of a few, timed without the recorder, which would weigh on a call this short."""
+    seconds = min(_timed(bench, call) for _ in range(_STEADY_CALLS))
     with record() as recording:
         call()
     trace = recording._trace

@@ -1,0 +1,88 @@
+"""The Compile and Keys tabs in real JupyterLab. The tour's test follows a whole run."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.browser.lab import MINUTE
+from tests.runtime import quick
+
+pytestmark = pytest.mark.browser
+
+SET_UP = f"""
+import os, whymiss as wm
+os.environ.update({quick.ENVIRONMENT!r})
+"""
+MODEL = """
+import time, torch
+def helper(x):
+    return x.cos()
+class Net(torch.nn.Module):
+    def forward(self, x):
+        if len(x) == 5 and torch.compiler.is_compiling():
+            forever()
+        return helper(x)
+@torch.compiler.assume_constant_result
+def forever():
+    time.sleep(3600)
+net = Net()
+"""
+LEFT_BEHIND = "import psutil; print(len(psutil.Process().children()), 'left')"
+
+
+def test_a_notebooks_model_is_swept_until_cancelled_and_its_compile_opens(lab, page):
+    notebook = lab.new(page, SET_UP + MODEL, "wm.workbench()", "print(6 * 7)", LEFT_BEHIND)
+    notebook.run(0)
+    notebook.run(1)
+    tab = notebook.output(1)
+    run = tab.get_by_role("button", name="Run")
+    expect(tab).to_contain_text("Press Run")
+
+    tab.get_by_label("Shapes", exact=True).fill("four")
+    run.click()
+    expect(tab.get_by_role("alert")).to_contain_text("Write shapes like 1x8")
+
+    tab.get_by_label("Model").fill("net")
+    tab.get_by_label("Shapes", exact=True).fill("4, 5")
+    for state in ("portable", "aot"):
+        tab.get_by_label(state, exact=True).uncheck()
+    run.press("Enter")
+    expect(tab).to_contain_text("(5,): cold", timeout=5 * MINUTE)
+    chart = tab.locator("img.wm-figure")
+    expect(chart).to_have_attribute("alt", re.compile(r"\(4,\) disk: \d.*\(5,\) cold: waiting"))
+    notebook.run(2)
+    expect(notebook.output(2)).to_contain_text("42")
+
+    tab.get_by_label("Compile", exact=True).last.select_option(index=0)
+    tab.get_by_role("tab", name="FX graph").click()
+    expect(tab).to_contain_text("code: return x.cos()")
+
+    tab.get_by_role("button", name="Cancel").click()
+    expect(chart).to_have_attribute("alt", re.compile(r"\(4,\) disk: \d.*no result: cancelled"))
+    expect(run).to_be_enabled()
+    expect(tab).to_contain_text("code: return x.cos()")
+    notebook.run(3)
+    expect(notebook.output(3)).to_contain_text("0 left")
+
+
+def test_the_keys_tab_shows_a_wrong_hit_and_then_its_cure(lab, page):
+    notebook = lab.new(page, SET_UP + "wm.workbench()")
+    notebook.run(0)
+    tab = notebook.output(0)
+    tab.get_by_role("tab", name="Keys").click()
+
+    def start(number):
+        tab.get_by_role("button", name="Start").click()
+        rows = tab.locator("table", has_text="cause").locator("tbody tr")
+        expect(rows).to_have_count(number, timeout=5 * MINUTE)
+        expect(tab.get_by_role("button", name="Start")).to_be_enabled()
+        return rows.first
+
+    tab.get_by_label("Source", exact=True).select_option("left out")
+    expect(start(1)).to_contain_text(re.compile("miss.*equals eager.*first_compile"))
+    tab.get_by_label("activation").select_option("relu")
+    expect(start(2)).to_contain_text(re.compile(r"hit.*wrong.*wrong_hit: keys_model\.py"))
+    tab.get_by_label("Source", exact=True).select_option("traced files")
+    expect(start(3)).to_contain_text(re.compile("miss.*equals eager"))
+    expect(tab).to_contain_text("code.files.keys_model.py")

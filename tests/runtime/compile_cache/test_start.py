@@ -1,0 +1,98 @@
+"""Using the compiled model, in this process."""
+
+import os
+
+import pytest
+import torch
+
+import whymiss as wm
+from tests.runtime.compile_cache.restarts import causes
+from whymiss.runtime.internals.aot import Artifact
+
+FOLDERS = ["TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"]
+SCALE = 2.0
+
+
+class Net(torch.nn.Module):
+    def __init__(self, activation=torch.sin):
+        super().__init__()
+        self.linear = torch.nn.Linear(4, 4)
+        self.activation = activation
+
+    def forward(self, x):
+        return self.activation(self.linear(x)) * SCALE
+
+
+@pytest.fixture(scope="module", autouse=True)
+def scalar_kernels():
+    with torch._inductor.config.patch({"cpp.vec_isa_ok": False}):
+        yield
+    # Otherwise this process would go on believing that the CPU has no vector instructions.
+    torch._inductor.cpu_vec_isa.valid_vec_isa_list.cache_clear()
+
+
+def inputs(length):
+    return torch.randn(2, length, 4)
+
+
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    cache = wm.CompileCache(tmp_path_factory.mktemp("cache"))
+    before = [os.environ[name] for name in FOLDERS]
+    assert cache.compile(Net(), inputs, compile_sizes=[1]).saved
+    assert [os.environ[name] for name in FOLDERS] == before
+    return cache
+
+
+def test_the_size_picks_the_artifact_and_new_weights_are_used(cache, monkeypatch):
+    model = Net()
+    start = cache.compile(model, inputs, compile_sizes=[1], capture_sizes=[4])
+    assert start.hit
+    used, run = [], Artifact.__call__
+    monkeypatch.setattr(Artifact, "__call__", lambda *call: used.append(call[0]) or run(*call))
+    for x in map(inputs, [1, 4, 50]):
+        torch.testing.assert_close(start(x), model(x))
+    assert used == [start._ready[size].artifact for size in ["1", "general", "general"]]
+    assert start.findings == []
+    assert any("none was captured" in note for note in start.notes)
+
+
+def test_a_call_that_the_guards_refuse_runs_uncompiled_and_is_reported(cache, monkeypatch):
+    model = Net()
+    start = cache.compile(model, inputs, compile_sizes=[1])
+    x = torch.randn(3, 5, 4)
+    torch.testing.assert_close(start(x), model(x))
+    monkeypatch.setitem(globals(), "SCALE", 3.0)
+    torch.testing.assert_close(start(x[:2]), model(x[:2]))
+    assert causes(start) == [("guard_miss", "x"), ("guard_miss", "SCALE")]
+
+
+def test_another_function_in_an_attribute_is_no_hit_though_the_key_is_the_same(cache):
+    start = cache.compile(Net(torch.cos), inputs, compile_sizes=[1], verify=True)
+    assert (start.hit, start.equals_eager) == (False, True)
+    assert causes(start) == [("guard_miss", "model.activation")]
+
+
+def test_a_start_prints_and_exports(cache, tmp_path):
+    start = cache.compile(Net(), inputs, compile_sizes=[1])
+    assert f"Hit on {start.key}: loaded 2 artifacts" in repr(start)
+    assert "could not save" in start.to_html(tmp_path / "start.html").read_text()
+    assert start.factors["compiler.compile_sizes"] == [1]
+
+
+def test_a_model_with_a_graph_break_is_refused_with_the_reason(tmp_path):
+    def branching(x):
+        return x + 1 if x.sum() > 0 else x
+
+    with pytest.raises(wm.WhymissError, match=r"cannot be compiled as one graph.*[Dd]ata-dep"):
+        wm.CompileCache(tmp_path).compile(branching, torch.ones(4))
+
+
+@pytest.mark.gpu
+def test_capture_sizes_replay_cuda_graphs(tmp_path):
+    model = Net().cuda()
+    start = wm.CompileCache(tmp_path).compile(model, lambda n: inputs(n).cuda(), capture_sizes=[4])
+    assert list(start._captured) == [4]
+    first, second = inputs(4).cuda(), inputs(4).cuda()
+    outputs = [start(first), start(second)]
+    torch.testing.assert_close(outputs, [model(first), model(second)])
