@@ -62,8 +62,7 @@ def test_folds_open_and_a_selected_request_comes_out_of_its_fold(page, tmp_path)
     assert len(tree.view["rows"]) == 15
     assert len(tree.after(lambda: tree.click(14, 1))["rows"]) == 25
     finder = page.get_by_label("Find a request by id")
-    finder.fill("150")
-    assert len(tree.after(lambda: finder.press("Enter"))["rows"]) == 26
+    assert len(tree.after(lambda: finder.fill("150"))["rows"]) == 26
 
 
 def test_the_live_tree_asks_the_kernel_and_zooms_while_it_is_busy(lab, page):
@@ -76,8 +75,10 @@ def test_the_live_tree_asks_the_kernel_and_zooms_while_it_is_busy(lab, page):
     output, tree = notebook.output(0), Tree(notebook.output(0))
     tree.click(0, 0)
     expect(tree.facts).to_contain_text("system: You help the customers of Fern")
-    output.get_by_label("Find a request by id").fill("clock-2")
+    page.keyboard.press("ArrowRight")
     page.keyboard.press("Enter")
+    expect(tree.facts).to_contain_text("and Folio, a small bookshop")
+    output.get_by_label("Find a request by id").fill("clock-2")
     expect(output).to_contain_text("Closest earlier request: clock-1")
     output.get_by_text("What if").click()
     expect(output.locator("table")).to_contain_text("move the volatile text to the end")

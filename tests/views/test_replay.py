@@ -6,7 +6,7 @@ from tests.prefix.traffic import chat, replayed, text
 from whymiss import views
 from whymiss.prefix.tree import Lora
 from whymiss.views import explanation, palette, tree
-from whymiss.views.tree_scene import colours_of
+from whymiss.views.tree_scene import ADAPTER_COLOURS, colours_of
 
 
 @pytest.fixture(scope="module")
@@ -17,6 +17,8 @@ def sample():
 def test_an_adapter_keeps_its_colour_unless_another_has_it():
     alone = {lora: colours_of([lora])[lora] for lora in map(Lora, ("sql", "support", "french"))}
     assert colours_of([*alone, None]) == alone | {None: palette.NEUTRAL}
+    pair = colours_of([Lora("chat"), Lora("sql")])
+    assert len({ADAPTER_COLOURS[colour] for colour in pair.values()}) == 2
     crowd = [Lora("sql", f"v{n}") for n in range(30)]
     assert len(set(colours_of(crowd).values())) == 30
     assert colours_of(crowd) == colours_of(reversed(crowd))

@@ -162,7 +162,7 @@ class Replay(Result):
 
     @property
     def notes(self) -> list[str]:
-        notes = [*self._simulation.log.notes, LIMITS]
+        notes = [*self._warnings(), *self._simulation.log.notes, LIMITS]
         if not self._simulation.setup.has_known_root:
             notes.append(
                 "This server starts its hash chains from random bytes unless PYTHONHASHSEED is "
@@ -221,6 +221,9 @@ class Replay(Result):
             ids = prose.listing(self._indexes, most=5)
             raise WhymissError(f"No request has the id {id!r}. The ids are {ids}.")
         return self._indexes[str(id)]
+
+    def _warnings(self) -> list[str]:
+        return self._simulation.log.damage
 
     def _headline(self) -> str:
         simulation = self._simulation

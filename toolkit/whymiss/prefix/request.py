@@ -96,6 +96,8 @@ class Log:
     hash_only: bool = False
     tokenizer: "Tokenizer | None" = None
     notes: list[str] = field(default_factory=list)
+    damage: list[str] = field(default_factory=list)
+    """The notes which say that part of the input is missing."""
 
     def text(self, request: Request, start: int, end: int) -> str:
         """Some of a request's tokens as text, or as ids when nothing can decode them."""

@@ -234,6 +234,8 @@ class TreeView {
     this.caption = element("div", "wm-tree-caption", { ariaLive: "polite" });
     this.hint = element("div", "wm-note wm-tree-hint", {}, this.scene.help);
     this.facts = element("div", "wm-tree-facts", { ariaLive: "polite" });
+    // Otherwise JupyterLab takes Enter and the arrows for itself.
+    root.dataset.lmSuppressShortcuts = "true";
     root.append(this.toolbar(), this.caption, this.port, this.hint, this.facts);
     this.listen();
     this.showStep(model.get("step"));
@@ -247,7 +249,7 @@ class TreeView {
     this.slider = element("input", "", { type: "range", max: count, value: count, ariaLabel: "Request" });
     this.slider.oninput = () => this.chooseStep(this.slider.valueAsNumber < count ? this.slider.valueAsNumber : -1);
     const finder = element("input", "", { placeholder: "request id", ariaLabel: "Find a request by id" });
-    finder.onchange = () => this.chooseStep(scene.steps.findIndex(({ id }) => id === finder.value.trim()));
+    finder.oninput = () => this.chooseStep(scene.steps.findIndex(({ id }) => id === finder.value.trim()));
     const reset = button("Reset", "Fold the rows and zoom out", () => {
       Object.assign(scene, { zoom: 1, left: 0, open: new Set([0]) });
       this.chooseStep(-1);
@@ -298,9 +300,7 @@ class TreeView {
     } else if (event.key === "Enter" || event.key === " ") this.activate(this.cursor);
     else if ("+=-".includes(event.key)) scene.zoomAt(scene.x(this.cursor?.block ?? 0), event.key === "-" ? 0.5 : 2);
     else return;
-    // Otherwise JupyterLab would also move between cells.
     event.preventDefault();
-    event.stopPropagation();
     this.redraw();
   }
 

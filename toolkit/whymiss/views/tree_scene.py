@@ -9,8 +9,16 @@ from whymiss.prefix import layout
 from whymiss.prefix.tree import BlockTree, Lora
 from whymiss.views import palette
 
-# Paul Tol's bright and muted sets, without the hues that mean hit, miss and wrong.
-ADAPTER_COLOURS = ("#66ccee", "#228833", "#ccbb44", "#ee8899", "#aa3377", "#8866dd", "#4477aa")
+# From Paul Tol's sets, each with its hue. Two of one hue are on show together only in a crowd.
+ADAPTER_COLOURS = {
+    "#66ccee": "blue",
+    "#228833": "green",
+    "#ccbb44": "yellow",
+    "#ee8899": "red",
+    "#aa3377": "red",
+    "#cc5511": "orange",
+    "#4477aa": "blue",
+}
 
 _MOST_TEXTS = 2_000
 _MOST_BLOCKS_WITH_ROOM_FOR_TEXT = 400
@@ -41,24 +49,27 @@ class Scene:
 
 
 def colours_of(loras: Iterable[Lora | None]) -> dict[Lora | None, str]:
-    """An adapter's hash picks its colour. It takes another only if one on show has that already.
+    """An adapter's hash picks its colour. It takes another only if one on show has that hue.
 
     The name alone is hashed for this, because KV events do not carry the path.
     """
-    present = set(loras)
-    wanted = {
-        lora: zlib.crc32(lora.name.encode(errors="replace")) % len(ADAPTER_COLOURS)
-        for lora in sorted(filter(None, present))
-    }
-    owners = {slot: lora for lora, slot in reversed(wanted.items())}
-    free = [colour for slot, colour in enumerate(ADAPTER_COLOURS) if slot not in owners]
-    colours: dict[Lora | None, str] = {None: palette.NEUTRAL} if None in present else {}
-    for lora, slot in wanted.items():
-        if owners[slot] == lora:
-            colours[lora] = ADAPTER_COLOURS[slot]
-        else:
-            colours[lora] = free.pop(0) if free else _spare_colour(len(colours))
-    return colours
+    present, choices = set(loras), list(ADAPTER_COLOURS)
+    ordered = sorted(filter(None, present))
+    taken: dict[Lora | None, str] = {}
+
+    def hue_is_free(colour: str) -> bool:
+        return ADAPTER_COLOURS[colour] not in map(ADAPTER_COLOURS.get, taken.values())
+
+    for lora in ordered:
+        own = choices[zlib.crc32(lora.name.encode(errors="replace")) % len(choices)]
+        if hue_is_free(own):
+            taken[lora] = own
+    for lora in ordered:
+        if lora not in taken:
+            free = [colour for colour in choices if colour not in taken.values()]
+            taken[lora] = max(free, key=hue_is_free, default=_spare_colour(len(taken)))
+    base = {None: palette.NEUTRAL} if None in present else {}
+    return {**base, **{lora: taken[lora] for lora in ordered}}
 
 
 def _spare_colour(number: int) -> str:

@@ -52,7 +52,9 @@ def read(source: Any, reading: Reading, skip_bad_lines: bool, progress: bool) ->
     if problems:
         if not log.requests:
             raise problems[0]
-        log.notes.append(f"Skipped {prose.count(len(problems), 'bad line')}. {_where(problems[0])}")
+        log.damage.append(
+            f"Skipped {prose.count(len(problems), 'bad line')}. {_where(problems[0])}"
+        )
     if not log.requests:
         raise WhymissError.at(records.name_of(source), None, "holds no requests.")
     return log
