@@ -2,16 +2,24 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: lab test test-slow lint
+.PHONY: lab test test-slow test-matrix lint
 
 lab: $(INSTALLED)  ## Open the tour in JupyterLab.
 	$(BIN)/whymiss lab .
 
 test: $(INSTALLED)  ## Everything that needs no download.
-	$(BIN)/pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow" $(ARGS)
 
 test-slow: $(INSTALLED)  ## Notebooks, Hugging Face models and installs.
-	$(BIN)/pytest -n 2 --dist worksteal -m slow $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile -m slow $(ARGS)
+
+test-matrix: test-on-2.11-3.12 test-on-2.16-3.12 test-on-2.16-3.13
+
+test-on-%: $(INSTALLED)  ## The tests that run torch, on another TORCH-PYTHON pair.
+	$(BIN)/uv venv --quiet --allow-existing --python $(lastword $(subst -, ,$*)) .venv-$*
+	$(BIN)/uv pip install --quiet --python .venv-$* "torch==$(firstword $(subst -, ,$*)).*" \
+		--editable ".[hf,dask,dev]"
+	.venv-$*/bin/pytest -n 2 --dist loadfile -m "not slow" tests/runtime tests/compiles $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -84,8 +84,8 @@ def test_renamed_argument():
 
 
 def test_the_same_key_missing_again_is_an_absent_entry():
-    (found,) = wm.diff(trace("cold"), trace("cold")).findings
-    assert found.cause == "absent"
+    (found,) = wm.diff(trace("graph_breaks"), trace("graph_breaks")).findings
+    assert (found.cause, found.where) == ("absent", ("0/0", "1/0", "2/0", "3/0"))
 
 
 def test_a_run_with_caching_off_saves_nothing_for_the_next():

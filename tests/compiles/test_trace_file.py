@@ -43,6 +43,7 @@ def test_a_trace_reads_the_same_however_it_was_saved(tmp_path, saved):
     assert repr(load(tmp_path, saved(LIMIT))) == repr(load(tmp_path, LIMIT))
 
 
+@pytest.mark.filterwarnings("ignore:The trace is truncated")
 @pytest.mark.parametrize("into_record", [3, 70, 400])
 def test_a_truncated_file_gives_what_is_whole_and_warns(tmp_path, into_record):
     start = LIMIT.rindex(b"\nV", 0, LIMIT.rindex(b'{"dynamo_cpp_guards_str"')) + 1
@@ -60,6 +61,7 @@ def test_a_truncated_gzip_file_gives_what_is_whole(tmp_path):
     assert run.compiles.fx_cache[0] == "miss"
 
 
+@pytest.mark.filterwarnings("ignore:.*truncated")
 def test_a_compile_cut_before_its_cache_record_is_not_called_uncached(tmp_path):
     cold = log("cold")
     run = load(tmp_path, cold[: cold.rindex(b"\nV", 0, cold.index(b'"inductor_output_code"'))])

@@ -13,6 +13,10 @@ class WhymissError(Exception):
         place = source if line is None else f"{source}, line {line}"
         return cls(f"{place}: {cause}")
 
+    def _render_traceback_(self) -> list[str]:
+        """In a notebook, show the message alone. The fault is in the input, not in these frames."""
+        return [f"WhymissError: {self}"]
+
 
 class DamagedInputWarning(UserWarning):
     """Part of a file could not be read. The result holds the rest, and says so in its notes."""

@@ -16,10 +16,11 @@ _READERS = (
     "deployments.captures",
     "deployments.folders",
     "deployments.metrics",
+    "prefix.replay",
     "deployments.logs",
     "compiles.recompile_log",
 )
-# Modules with `restore(data, path)`, by the kind of result that was saved.
+# Modules with `reopen(data, path)`, by the kind of result that was saved.
 _SAVED_KINDS = {"recording": "compiles.recording", "sweep": "compiles.sweep"}
 
 _READABLE = (
@@ -45,19 +46,18 @@ def load(path: files.PathLike) -> Any:
         kind, data = saved.read(target)
         if kind not in _SAVED_KINDS:
             raise WhymissError.at(target, None, f"holds a {kind!r}, which this whymiss lacks.")
-        return _module(_SAVED_KINDS[kind]).restore(data, target)
+        return _module(_SAVED_KINDS[kind]).reopen(data, target)
     for reader in map(_module, _READERS):
         if reader.recognises(head):
             return reader.read(target)
-    if _module("prefix.logs").recognises(head):
-        return _module("prefix.replay").replay(target)
     raise WhymissError.at(target, None, f"{_describe(head)}. whymiss reads {_READABLE}.")
 
 
-def load_contents(name: str, contents: bytes) -> Any:
+def load_contents(name: str, contents: bytes) -> Result:
     """Open what was pasted or uploaded."""
     with files.scratch_copy(name, contents) as path:
-        return load(path)
+        result: Result = load(path)
+    return result
 
 
 def diff(before: files.PathLike | Result, after: files.PathLike | Result) -> Comparison:
@@ -66,6 +66,7 @@ def diff(before: files.PathLike | Result, after: files.PathLike | Result) -> Com
     if old._kind != new._kind:
         raise WhymissError(f"diff needs two of a kind, not a {old._kind} and a {new._kind}.")
     comparison: Comparison = old._diff(new)
+    comparison._damage = [*old._warnings(), *new._warnings()]
     return comparison
 
 

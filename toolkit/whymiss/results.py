@@ -43,6 +43,15 @@ class Result(ABC):
     def _headline(self) -> str:
         """The result in a sentence or two, quoting no prompt text or source code."""
 
+    def _warnings(self) -> list[str]:
+        """The notes that must not be overlooked, because part of the input is missing."""
+        return []
+
+    def _remarks(self) -> list[str]:
+        """The other notes."""
+        warnings = self._warnings()
+        return [note for note in self.notes if note not in warnings]
+
     def _tables(self) -> "Mapping[str, DataFrame]":
         """The tables that `--json` prints, by name."""
         return {}
@@ -58,9 +67,10 @@ class Result(ABC):
         _views().show(self)
 
     def __repr__(self) -> str:
-        paragraphs = [_wrap(self._headline())]
+        paragraphs = [_wrap(f"Warning: {warning}") for warning in self._warnings()]
+        paragraphs.append(_wrap(self._headline()))
         paragraphs += [_describe(finding) for finding in self.findings]
-        paragraphs += [_wrap(f"Note: {note}") for note in self.notes]
+        paragraphs += [_wrap(f"Note: {note}") for note in self._remarks()]
         return "\n\n".join(paragraphs)
 
 
@@ -80,6 +90,7 @@ class Comparison(Result):
         self._sentence = headline
         self._findings = ranked(findings)
         self._notes = list(notes)
+        self._damage: list[str] = []
 
     @property
     def findings(self) -> list[Finding]:
@@ -87,7 +98,13 @@ class Comparison(Result):
 
     @property
     def notes(self) -> list[str]:
-        return self._notes
+        return self._damage + self._remarks()
+
+    def _warnings(self) -> list[str]:
+        return self._damage
+
+    def _remarks(self) -> list[str]:
+        return [note for note in self._notes if not any(map(note.endswith, self._damage))]
 
     def _headline(self) -> str:
         return self._sentence

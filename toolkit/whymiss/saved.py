@@ -22,7 +22,9 @@ class _Envelope(msgspec.Struct):
 
 
 def recognises(head: str) -> bool:
-    return re.match(r'\s*\{\s*"format"\s*:\s*"whymiss"', head) is not None
+    # A tool that sorts keys puts the data first, and the format out of sight.
+    start = r'\s*\{\s*("format"\s*:\s*"whymiss"|"data"\s*:\s*\{\s*"(calls|compiles|dynamic|items)")'
+    return re.match(start, head) is not None
 
 
 def write(path: files.PathLike, kind: str, data: object) -> Path:

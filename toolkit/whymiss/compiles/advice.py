@@ -119,9 +119,10 @@ def _graphs_needed(shapes: set[tuple[int, ...]]) -> str:
     padded = {tuple(-(-size // step) for size in sizes) for sizes in varying}
     doubled = {tuple((size - 1).bit_length() for size in sizes) for sizes in varying}
     padding = f"multiples of {step} needs {len(padded)}"
+    opened = f"dim{'s' * (len(dims) > 1)} {prose.listing(dims)}"
     if len(doubled) < len(padded):
         padding += f", and to powers of two {len(doubled)}"
     return (
-        f"For these {len(shapes)} shapes, a dynamic dim {prose.listing(dims)} needs "
+        f"For these {len(shapes)} shapes, making {opened} dynamic needs "
         f"{prose.count(len(dynamic), 'graph')}; padding to {padding}."
     )

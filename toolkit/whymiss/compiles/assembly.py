@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -99,7 +99,7 @@ class Assembler:
             compiled.start = min((span.start for span in draft.spans), default=compiled.start)
             compiled.end = max((span.end for span in draft.spans), default=compiled.start)
             compiles.append(compiled)
-        return Trace(compiles=compiles, notes=list(self._notes()))
+        return Trace(compiles, notes=list(self._skipped()), damage=list(_cut_short(compiles)))
 
     def _read(self, kind: str, metadata: dict[str, Any], payload: str, process: _Process) -> None:
         context = convert(metadata, records.Context)
@@ -159,17 +159,18 @@ class Assembler:
     def _shared(self, text: str) -> str:
         return self._texts.setdefault(text, text)
 
-    def _notes(self) -> list[str]:
-        notes = []
-        if unfinished := [draft.compiled.id for draft in self._drafts if not draft.finished]:
-            notes.append(
-                f"The trace is truncated, or the process stopped, during compile "
-                f"{prose.listing(unfinished)}. Its results and times are incomplete."
-            )
+    def _skipped(self) -> Iterator[str]:
         if self._unknown:
             skipped = prose.count(self._unknown.total(), "unknown record")
-            notes.append(f"Skipped {skipped}: {prose.listing(self._unknown)}.")
-        return notes
+            yield f"Skipped {skipped}: {prose.listing(self._unknown)}."
+
+
+def _cut_short(compiles: list[Compile]) -> Iterator[str]:
+    if unfinished := [compiled.id for compiled in compiles if compiled.unfinished]:
+        yield (
+            f"The trace is truncated, or the process stopped, during compile "
+            f"{prose.listing(unfinished)}. Its results and times are incomplete."
+        )
 
 
 def _late_owner(phase: str, process: _Process) -> _Draft | None:

@@ -1,6 +1,7 @@
 """Facts that torch gives only inside text meant for people."""
 
 import re
+from functools import lru_cache
 
 from whymiss.compiles.model import GraphBreak
 
@@ -43,6 +44,7 @@ def labelled(message: str, label: str) -> str:
     return found[1].strip() if found else ""
 
 
+@lru_cache(maxsize=64)
 def device_name(description: str) -> str:
     """`device(type='cuda', index=0)` as `cuda:0`."""
     found = re.fullmatch(r"device\(type='(\w+)'(?:, index=(\d+))?\)", description)

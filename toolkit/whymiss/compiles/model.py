@@ -160,3 +160,5 @@ class Trace(_Plain):
     live: bool = False
     """Whether calls were watched, so that having none means that there were none."""
     notes: list[str] = []
+    damage: list[str] = []
+    """What could not be read."""

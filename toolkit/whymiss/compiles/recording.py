@@ -72,7 +72,7 @@ class Recording(Result):
     @property
     def notes(self) -> list[str]:
         trace = self._trace
-        return [*trace.notes, *headlines.on_processes(trace)]
+        return [*trace.damage, *trace.notes, *headlines.on_processes(trace)]
 
     def bytecode(self, id: str) -> Bytecode:
         """The bytecode of a compile such as "0/1": of the last, if a reset reused the id."""
@@ -110,6 +110,9 @@ class Recording(Result):
             self._bytecodes[position] = Bytecode(compiled.bytecode)
         return self._bytecodes[position]
 
+    def _warnings(self) -> list[str]:
+        return self._trace.damage
+
     def _headline(self) -> str:
         return headlines.of_run(self._trace)
 
@@ -135,7 +138,7 @@ class Recording(Result):
         return {"compiles": brief, "calls": self.calls}
 
 
-def restore(data: Any, path: files.PathLike) -> Recording:
+def reopen(data: Any, path: files.PathLike) -> Recording:
     return Recording(saved.convert(data, Trace, path))
 
 

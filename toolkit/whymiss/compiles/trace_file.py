@@ -37,9 +37,9 @@ def read(path: Path) -> Recording:
     trace = assembler.finish()
     if not trace.compiles and damage:
         raise WhymissError(f"{damage[0]} No compile in it is whole.")
-    for note in damage:
+    trace.damage[:0] = damage
+    for note in trace.damage:
         warnings.warn(note, DamagedInputWarning, stacklevel=3)
-    trace.notes[:0] = damage
     return Recording(trace)
 
 

@@ -47,7 +47,10 @@ _SENTENCES = {
 def findings(charges: Iterable[Charge], trace: Trace) -> list[Finding]:
     groups: dict[tuple[Cause, str], list[Charge]] = {}
     for charge in charges:
-        groups.setdefault((charge.change.cause, charge.change.subject), []).append(charge)
+        change = charge.change
+        # A cache that was lost is one event, however many keys it held.
+        topic = change.aspect if change.cause == Cause.ABSENT else change.subject
+        groups.setdefault((change.cause, topic), []).append(charge)
     return ranked(_finding(group, trace) for group in groups.values())
 
 
@@ -207,6 +210,8 @@ def _evidence(direct: list[Charge], trace: Trace) -> dict[str, str]:
         "inputs": "\n".join(charge.change.likewise),
         "changed key components": keys.describe(list(charge.components)),
     }
+    if charge.change.cause == Cause.ABSENT:
+        evidence["keys"] = "\n".join(dict.fromkeys(one.change.subject for one in direct[:100]))
     if recompile:
         evidence["failed guard"] = recompile.failure.guard
         evidence["source line"] = recompile.failure.source_line or _first_use(charge)

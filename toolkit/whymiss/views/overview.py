@@ -19,11 +19,12 @@ def opening(result: Result, redact: bool = False) -> Markup:
     cards = [_card(finding, redact) for finding in result.findings]
     shown, rest = cards[:_FINDINGS_IN_SIGHT], cards[_FINDINGS_IN_SIGHT:]
     more = html.fold(prose.count(len(rest), "more finding"), *rest) if rest else None
-    return html.join([tag("div.wm-headline", result._headline()), *shown, more])
+    warnings = map(html.error, result._warnings())
+    return html.join([*warnings, tag("div.wm-headline", result._headline()), *shown, more])
 
 
 def closing(result: Result) -> Markup:
-    return html.join(html.note(note) for note in result.notes)
+    return html.join(html.note(note) for note in result._remarks())
 
 
 def _card(finding: Finding, redact: bool) -> Markup:

@@ -1,0 +1,106 @@
+import gzip
+import resource
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from whymiss import files
+from whymiss.errors import WhymissError
+
+TEXT = "first é\n\n  \nlast ✓"
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_lines_keep_their_numbers_however_saved(tmp_path, newline, encoding, pack):
+    (path := tmp_path / "log").write_bytes(pack(TEXT.replace("\n", newline).encode(encoding)))
+    assert list(files.lines(path)) == [(1, "first é"), (4, "last ✓")]
+
+
+@given(st.text("a\r\n", max_size=40), st.integers(1, 5))
+def test_where_a_chunk_ends_changes_nothing(tmp_path_factory, text, chunk_bytes):
+    (path := tmp_path_factory.mktemp("chunks") / "log").write_bytes(text.encode())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(files, "_CHUNK_BYTES", chunk_bytes)
+        assert b"".join(block for _, block in files.line_blocks(path)).decode() == path.read_text()
+
+
+def test_windows_text_is_read(tmp_path):
+    (path := tmp_path / "log").write_bytes("café €".encode("cp1252"))
+    assert files.read_text(path) == "café €"
+
+
+@pytest.mark.parametrize(
+    ("contents", "cause"),
+    [
+        (b"PK\x03\x04rest", "is a zip archive"),
+        (gzip.compress(b"abc" * 100)[:-12], "cut short"),
+        (b"\x1f\x8b" + b"junk" * 9, "damaged"),
+        (b"\xff\xfe\x00\xd8\x00\xd8", "not a text file"),
+    ],
+)
+def test_what_cannot_be_read_is_named(tmp_path, contents, cause):
+    (path := tmp_path / "log").write_bytes(contents)
+    with pytest.raises(WhymissError, match=f"log: .*{cause}"):
+        files.read_text(path)
+
+
+def test_json_errors_count_lines_from_where_the_text_starts():
+    with pytest.raises(WhymissError, match=r"log, line 12: is not valid JSON"):
+        files.parse_json('{\n"a": 1,\n}', "log", line=10)
+
+
+@pytest.mark.parametrize("depth", [files.MAX_NESTING + 1, 200_000])
+def test_deep_nesting_is_refused(depth):
+    assert files.parse_json("[" * files.MAX_NESTING + "]" * files.MAX_NESTING, "log")
+    with pytest.raises(WhymissError, match="nests deeper"):
+        files.parse_json("[" * depth + "]" * depth, "log")
+
+
+TRACE_START = b'V1225 02:32:06.845000 1 torch/a.py:1] {"dynamo_start": {}}\n'
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_DATA")
+@pytest.mark.parametrize(
+    ("start", "filler", "limit"),
+    [
+        (TRACE_START, b"a", "line is longer|times its size"),
+        (TRACE_START, b"\t\n", "times its size"),
+        (b'{"format": "whymiss", "data": "', b"a", "times its size"),
+        (b'{"prompt_token_ids": [', b"1,", "line is longer|times its size"),
+    ],
+)
+def test_a_gzip_bomb_is_refused_under_a_memory_cap(tmp_path, start, filler, limit):
+    member = gzip.compress(filler * (16 * files.MIB // len(filler)))
+    (path := tmp_path / "bomb.gz").write_bytes(gzip.compress(start) + member * 512)  # 8 GiB
+
+    def cap():
+        resource.setrlimit(resource.RLIMIT_DATA, (1024 * files.MIB, 1024 * files.MIB))
+
+    command = [sys.executable, "-m", "whymiss", "explain", path]
+    ended = subprocess.run(command, preexec_fn=cap, capture_output=True, text=True)
+    assert ended.returncode == 2
+    assert any(words in ended.stderr for words in limit.split("|"))
+
+
+def test_a_line_past_the_limit_is_refused_by_number(tmp_path):
+    with (path := tmp_path / "log").open("wb") as file:
+        file.write(b"short\n" + b"x" * (files.MAX_LINE_BYTES + 1))
+    with pytest.raises(WhymissError, match="line 2: the line is longer than the limit of 64 MiB"):
+        list(files.lines(path))
+
+
+def test_a_failed_write_leaves_the_old_file_and_no_other(tmp_path, monkeypatch):
+    path = files.write_atomically(tmp_path / "run.json", b"old")
+
+    def disk_full(_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("os.fsync", disk_full)
+    with pytest.raises(WhymissError, match=r"run.json: cannot be written: No space"):
+        files.write_atomically(path, b"new")
+    assert [(file.name, file.read_bytes()) for file in tmp_path.iterdir()] == [("run.json", b"old")]

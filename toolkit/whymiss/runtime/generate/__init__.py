@@ -1,0 +1,71 @@
+"""`generate`: a real model served from the prefix cache, and checked against an uncached pass."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from whymiss import files
+from whymiss.errors import WhymissError
+from whymiss.prefix.generation import Generation
+from whymiss.prefix.logs.adapters import Adapters
+from whymiss.prefix.replay import read_log
+from whymiss.prefix.request import Log
+from whymiss.prefix.rules import RELEASES, Rules, as_rules
+from whymiss.prefix.simulation import Setup, Simulation
+from whymiss.runtime import devices
+from whymiss.runtime.generate import engines
+from whymiss.runtime.generate.server import Server
+
+
+def generate(
+    model: Any,
+    requests: Any,
+    rules: str | Rules = "vllm-0.35",
+    *,
+    block_size: int | None = None,
+    num_blocks: int | None = None,
+    max_tokens: int = 8,
+    adapters: Mapping[str, files.PathLike] | None = None,
+    base_model: str | None = None,
+    tokenizer: Any = None,
+    chat_template: files.PathLike | None = None,
+    device: str = "auto",
+) -> Generation:
+    """Serve requests with a real model, reusing the KV blocks that the pool says are cached.
+
+    Args:
+        model: "tiny", a Hugging Face name or folder, or a loaded causal model, with or without
+            peft adapters. A loaded model is copied, and so left as it was.
+        requests: Whatever `replay` reads, except images and hash-only traces.
+        rules: What goes into a block's key. `Rules(adapter="none")` makes hits wrong.
+        max_tokens: How many tokens to generate for each request, greedily.
+        adapters: peft adapters, from name to folder or Hugging Face name. An adapter that has
+            no weights anywhere gets random ones, seeded by its path.
+
+    The other arguments are those of `replay`.
+    """
+    rules, device = as_rules(rules), devices.resolve(device)
+    if type(max_tokens) is not int or max_tokens < 1:
+        raise WhymissError(f"max_tokens must be a whole number from 1, not {max_tokens!r}.")
+    named = Adapters(adapters, base_model)
+    tokenizer = engines.tokenizer_of(model) if tokenizer is None else tokenizer
+    log = read_log(requests, rules, tokenizer, chat_template, block_size=block_size, adapters=named)
+    _check_servable(log)
+    if block_size is None:
+        block_size = log.block_size or RELEASES[rules.release].block_size
+    simulation = Simulation(replace(log, requests=[]), Setup(rules, block_size, num_blocks))
+
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        engine = engines.of(model, device, [str(path) for path in (adapters or {}).values()])
+        server = Server(engine, simulation, device, max_tokens)
+        outputs = [server.serve(request) for request in log.requests]
+    return Generation(simulation, outputs, engine.notes())
+
+
+def _check_servable(log: Log) -> None:
+    if log.hash_only:
+        raise WhymissError("A hash-only trace has no tokens to give a model. Use replay.")
+    if request := next((request for request in log.requests if request.media), None):
+        raise WhymissError(f"Request {request.id} has an image, and generate serves text alone.")

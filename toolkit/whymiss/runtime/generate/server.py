@@ -1,0 +1,123 @@
+"""Serving one request at a time: real keys and values, kept and reused as the pool dictates."""
+
+from typing import NamedTuple
+
+import msgspec
+import torch
+from torch import Tensor
+
+from whymiss.prefix.generation import Output
+from whymiss.prefix.pool import PooledRun
+from whymiss.prefix.request import Request, pack
+from whymiss.prefix.simulation import Simulation
+from whymiss.runtime import devices
+from whymiss.runtime.generate.engines import Engine, Past
+
+_MOST_TIMINGS = 5
+_TIMING_BUDGET = 0.2
+
+_BlockId = tuple[int, int]
+"""The request that computed a block, and the block's place in it."""
+
+
+class _Pass(NamedTuple):
+    seconds_to_first_token: float
+    first_logits: Tensor
+    generated: list[int]
+    after_prompt: Past
+    after_output: Past
+
+
+class Server:
+    def __init__(self, engine: Engine, simulation: Simulation, device: str, max_tokens: int):
+        self._engine = engine
+        self._simulation = simulation
+        self._device = device
+        self._max_tokens = max_tokens
+        self._size = simulation.setup.block_size
+        self._blocks: dict[_BlockId, Past] = {}
+
+    def serve(self, request: Request) -> Output | None:
+        """None for a request that does not fit the pool."""
+        simulation, index = self._simulation, len(self._simulation.services)
+        num_blocks = simulation.setup.num_blocks
+        if num_blocks and request.prompt_length > (num_blocks - 1) * self._size:
+            simulation.append(request)
+            return None
+        self._engine.prepare(request)
+        prompt = request.ids(0, request.prompt_length).tolist()
+        if index == 0:
+            self._engine.extend(prompt, None)  # So that no request pays for torch's own start-up.
+
+        makers = [] if index in simulation.log.resets else simulation.makers(request)
+        hits = [(maker, place) for place, maker in enumerate(makers)]
+        uncached = self._run(prompt, [])
+        cached = self._run(prompt, hits) if hits else uncached
+        self._store(index, request, cached, len(hits))
+        return Output(
+            cached.generated,
+            uncached.generated,
+            (cached.first_logits - uncached.first_logits).abs().max().item(),
+            _rounding_error(uncached.first_logits),
+            cached.seconds_to_first_token,
+            uncached.seconds_to_first_token,
+        )
+
+    def _run(self, prompt: list[int], hits: list[_BlockId]) -> _Pass:
+        times: list[float] = []
+        # A short time is mostly noise, so it is taken again while that is cheap.
+        while not times or (len(times) < _MOST_TIMINGS and sum(times) < _TIMING_BUDGET):
+            start = devices.clock(self._device)
+            past = _joined([self._blocks[hit] for hit in hits]) if hits else None
+            first_logits, after_prompt = self._engine.extend(prompt[len(hits) * self._size :], past)
+            generated = [self._engine.choose(first_logits)]
+            times.append(devices.clock(self._device) - start)
+        past = after_prompt
+        while len(generated) < self._max_tokens and generated[-1] not in self._engine.stop_ids:
+            logits, past = self._engine.extend(generated[-1:], past)
+            generated.append(self._engine.choose(logits))
+        return _Pass(min(times), first_logits, generated, after_prompt, past)
+
+    def _store(self, index: int, request: Request, served: _Pass, first_new_block: int) -> None:
+        """Keep what the cached pass computed. After a wrong hit, that is wrong too."""
+        if not request.output_length:
+            past, tokens = served.after_output, request.tokens + pack(served.generated)
+            length = len(served.generated)
+            request = msgspec.structs.replace(request, tokens=tokens, output_length=length)
+        else:
+            # Later turns in the log build on the logged reply, so that is the one to cache.
+            past, reply = (
+                served.after_prompt,
+                request.ids(request.prompt_length, request.fed_length),
+            )
+            if len(reply):
+                _, past = self._engine.extend(reply.tolist(), past)
+        service = self._simulation.append(request)
+        for place in range(first_new_block, service.computed_length // self._size):
+            span = slice(place * self._size, (place + 1) * self._size)
+            self._blocks[index, place] = [
+                (keys[:, :, span].clone(), values[:, :, span].clone()) for keys, values in past
+            ]
+        if service.evicted_blocks or index in self._simulation.log.resets:
+            self._blocks = {block: self._blocks[block] for block in self._still_cached()}
+
+    def _still_cached(self) -> list[_BlockId]:
+        cached: list[_BlockId] = []
+        runs = [self._simulation.pools[0].root]
+        for run in runs:
+            runs += [child for child in run.children.values() if isinstance(child, PooledRun)]
+            cached += [(one.maker, n) for one in run.copies for n in range(run.start, one.end)]
+        return cached
+
+
+def _joined(blocks: list[Past]) -> Past:
+    return [
+        (torch.cat([keys for keys, _ in layer], 2), torch.cat([values for _, values in layer], 2))
+        for layer in zip(*blocks, strict=True)
+    ]
+
+
+def _rounding_error(logits: Tensor) -> float:
+    """How far logits may move just because the same sums were done in another order."""
+    relative = max(1e-4, 8 * torch.finfo(logits.dtype).eps)
+    return relative * max(1.0, logits.abs().max().item())
