@@ -290,7 +290,7 @@ def recompiled(source, like):
     source = re.sub(r"__const_(\d+)", rf"{constants}[\1]", source)
     free, cells = list(like.co_freevars), list(like.co_cellvars)
     variables = [name for name in [*like.co_varnames, *cells] if name.isidentifier()]
-    variables = [name for name in variables if name not in {*like.co_names, *HELPERS}]
+    variables = [name for name in variables if name not in {*like.co_names, *free, *HELPERS}]
     never_run = f"lambda: [{', '.join(free + cells)}]; {' = '.join([*variables, '_', '0'])}"
     enclosed = (
         f"def outer({', '.join(free)}):\n{textwrap.indent(source, '    ')}"

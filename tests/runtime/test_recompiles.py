@@ -111,7 +111,7 @@ def test_each_prompt_length_recompiles():
     (found,) = (one for one in run.findings if one.cause == "shape")
     assert found.subject == "input_ids"
     assert (
-        "For these 10 shapes, making dim 1 dynamic needs 1 graph; padding to multiples of 32 needs 2."
+        "10 shapes, making dim 1 dynamic needs 1 graph; padding to multiples of 32 needs 2."
     ) in found.advice
 
 

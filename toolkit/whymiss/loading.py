@@ -16,8 +16,8 @@ _READERS = (
     "deployments.captures",
     "deployments.folders",
     "deployments.metrics",
-    "prefix.replay",
     "deployments.logs",
+    "prefix.replay",
     "compiles.recompile_log",
 )
 # Modules with `reopen(data, path)`, by the kind of result that was saved.

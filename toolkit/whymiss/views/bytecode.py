@@ -1,5 +1,7 @@
 """Bytecode before and after Dynamo, side by side, with its source a click away."""
 
+import re
+
 import ipywidgets
 from markupsafe import Markup
 
@@ -10,7 +12,7 @@ from whymiss.views.html import tag
 _READING_AID = (
     "This source is a reading aid, decompiled with depyf. What runs is the transformed bytecode."
 )
-_PADDED_WIDTH = 42
+_PADDED_WIDTH = 24
 _REDACTED = "Bytecode and source are left out of this report."
 
 
@@ -53,8 +55,8 @@ def _listings(bytecode: Bytecode) -> Markup:
 
 
 def _narrow(listing: str) -> str:
-    """Without the columns that `dis` leaves blank on every line, so that operands stay in sight."""
-    lines = listing.splitlines()
+    """Without the padding that `dis` puts in, so that operands stay in sight."""
+    lines = re.sub(r"(\b[A-Z][A-Z_\d]+) {2,}", r"\1 ", listing).splitlines()
     used = {at for line in lines for at, sign in enumerate(line[:_PADDED_WIDTH]) if sign != " "}
     kept = [at for at in range(_PADDED_WIDTH) if at in used or at - 1 in used]
     return "\n".join(
