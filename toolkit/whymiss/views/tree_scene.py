@@ -68,8 +68,8 @@ def colours_of(loras: Iterable[Lora | None]) -> dict[Lora | None, str]:
         if lora not in taken:
             free = [colour for colour in choices if colour not in taken.values()]
             taken[lora] = max(free, key=hue_is_free, default=_spare_colour(len(taken)))
-    base = {None: palette.NEUTRAL} if None in present else {}
-    return {**base, **{lora: taken[lora] for lora in ordered}}
+    base: dict[Lora | None, str] = {None: palette.NEUTRAL} if None in present else {}
+    return base | {lora: taken[lora] for lora in ordered}
 
 
 def _spare_colour(number: int) -> str:

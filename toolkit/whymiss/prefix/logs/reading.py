@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
@@ -15,6 +15,7 @@ from whymiss.prefix.rules import Release
 
 Row = dict[str, Any]
 Shape = TypeVar("Shape")
+Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 
 class Labels(msgspec.Struct, kw_only=True):
@@ -32,7 +33,7 @@ class Labels(msgspec.Struct, kw_only=True):
     prompt_adapter_id: int | None = None
     weights_version: str | int | None = None
     cache_salt: str | None = None
-    cached_tokens: int | None = None
+    cached_tokens: Count | None = None
 
 
 def shaped(value: Any, shape: type[Shape]) -> Shape:

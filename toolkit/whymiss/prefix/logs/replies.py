@@ -8,18 +8,18 @@ import msgspec
 
 from whymiss import files
 from whymiss.prefix.logs import anthropic, openai
-from whymiss.prefix.logs.reading import Row, shaped
+from whymiss.prefix.logs.reading import Count, Row, shaped
 from whymiss.prefix.request import Message
 
 
 class _Details(msgspec.Struct):
-    cached_tokens: int | None = None
+    cached_tokens: Count | None = None
 
 
 class _Usage(msgspec.Struct):
-    prompt_tokens: int | None = None
+    prompt_tokens: Count | None = None
     prompt_tokens_details: _Details | None = None
-    cache_read_input_tokens: int | None = None
+    cache_read_input_tokens: Count | None = None
 
 
 class _Function(msgspec.Struct):
