@@ -3,7 +3,8 @@
     python -m tests.benchmarks.recording_overhead [PAIRS]
 
 Each compile is a forked process with an empty cache folder. One-time costs are paid first, so they
-do not flatter the ratio. Times are CPU seconds, the C++ compiler's included.
+do not flatter the ratio. Times are CPU seconds, the C++ compiler's included. The two compiles of a
+pair run at once, because a shared machine's speed drifts by more than recording costs.
 """
 
 import multiprocessing
@@ -47,21 +48,23 @@ def main(pairs):
     with wm.record():
         torch.compile(lambda x: x.sin())(torch.ones(2))
     times = {False: [], True: []}
-    with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
-        for pair in range(pairs):
-            for recording in (pair % 2 == 0, pair % 2 == 1):
-                times[recording].append(pool.apply(measure, (recording,)))
+    for pair in range(pairs):
+        sides = [pair % 2 == 0, pair % 2 == 1]
+        with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=1) as pool:
+            for side, row in zip(sides, pool.map(measure, sides, chunksize=1), strict=True):
+                times[side].append(row)
     for column, (name, scale, unit) in enumerate([("cold compile", 1, "s"), ("call", 1e6, "µs")]):
         plain, recorded = ([row[column] * scale for row in times[side]] for side in (False, True))
         ratios = [with_ / without for with_, without in zip(recorded, plain, strict=True)]
         print(
-            f"{name}: {statistics.median(plain):.2f} {unit} plain, "
-            f"{statistics.median(recorded):.2f} {unit} recorded; median ratio of {pairs} pairs "
-            f"{statistics.median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})"
+            f"{name}: {statistics.mean(plain):.2f} {unit} plain, "
+            f"{statistics.mean(recorded):.2f} {unit} recorded; "
+            f"mean ratio of {pairs} pairs {statistics.mean(ratios):.3f}, "
+            f"standard error {statistics.stdev(ratios) / pairs**0.5:.3f}"
         )
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as tempfile.tempdir:
         os.environ["TMPDIR"] = tempfile.tempdir
-        main(int(sys.argv[1]) if sys.argv[1:] else 10)
+        main(int(sys.argv[1]) if sys.argv[1:] else 30)
