@@ -13,6 +13,7 @@ from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+import cloudpickle
 import torch
 import torch._dynamo
 from torch._dynamo.guards import CheckFunctionManager
@@ -46,9 +47,9 @@ class Artifact:
     """A loaded artifact. It runs whatever it is given: ask `objection` first."""
 
     def __init__(self, data: bytes) -> None:
-        serialized, expected = pickle.loads(data)
+        serialized, installed, expected = pickle.loads(data)
         load: Any = torch.compiler.load_compiled_function
-        self._function = load(io.BytesIO(serialized), f_globals=_call.__globals__)
+        self._function = load(io.BytesIO(serialized), f_globals=installed)
         self._function.disable_guard_check()
         self._expected = [
             (source, compile(source, "<guard>", "eval"), value) for source, value in expected
@@ -125,10 +126,17 @@ def _build(model: Model, inputs: Inputs, chooser: _Chooser) -> Built:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "artifact")
         function.save_compiled_function(str(path))
-        data = pickle.dumps((path.read_bytes(), list(chooser.expected.items())))
+        parts = path.read_bytes(), _installed_globals(function.fn), list(chooser.expected.items())
+    data = cloudpickle.dumps(parts)
     modules = {source.module for source in function.source_info().inlined_sources}
     traced = frozenset((modules | chooser.modules) - {__name__})
     return Built(data, chooser.kept, chooser.total, traced)
+
+
+def _installed_globals(function: FunctionType) -> dict[str, ModuleType | type]:
+    """Dynamo names these by address when it rebuilds an output, and torch does not save them."""
+    named = {name: function.__globals__.get(name) for name in function.__code__.co_names}
+    return {name: value for name, value in named.items() if isinstance(value, ModuleType | type)}
 
 
 def _all_that_can_be_saved(guards: Sequence[Any]) -> list[bool]:
