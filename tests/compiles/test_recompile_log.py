@@ -27,11 +27,21 @@ EXPECTED = {
         (FIXTURES / "traces" / "recompiles_verbose.txt").read_text(),
         BARE,
         re.sub(" +", " ", BARE),
+        TEXT.replace("- ", "\u2013 ").replace("'", "\u2019").replace(" ", "\xa0"),
         re.sub(r"(?m)^(?=V)", "trainer-1  | [rank3]:", TEXT),
         re.sub(r"(?m)^(V.*?\])", "\x1b[32m\\1\x1b[0m", TEXT),
         "epoch 1\n- a list item\n" + TEXT.replace("\nV", "\nloss 0.3\nV", 2),
     ],
-    ids=["plain", "verbose", "bare", "squeezed", "prefixed", "coloured", "among other output"],
+    ids=[
+        "plain",
+        "verbose",
+        "bare",
+        "squeezed",
+        "restyled",
+        "prefixed",
+        "coloured",
+        "among other output",
+    ],
 )
 def test_each_recompile_gets_its_own_cause(text):
     assert {(one.cause, one.subject): one.where for one in wm.load(text).findings} == EXPECTED
@@ -81,3 +91,7 @@ def test_a_guard_that_we_cannot_read_is_unknown():
 def test_mutated_logs_give_a_result_or_a_clear_error(data):
     with suppress(wm.WhymissError):
         assert repr(wm.load(data.decode(errors="replace") + "\n.\n."))
+
+
+def test_a_recompile_whose_guard_was_cut_off_is_counted():
+    assert "Left out 1 recompile" in repr(wm.load(TEXT + "\nRecompiling function g in a.py:1\n"))

@@ -8,7 +8,7 @@ from hypothesis import given
 import whymiss as wm
 from tests.mutation import mutations
 from tests.paths import FIXTURES, SAMPLES
-from whymiss.deployments import folders
+from whymiss.deployments import changes, folders
 
 ROOT = SAMPLES / "vllm" / "torch_compile_cache"
 BASE = ROOT / "094695587d"
@@ -123,6 +123,11 @@ def test_the_same_values_in_another_order_are_another_key(entry):
         model["hf_config"] = json.dumps(dict(reversed(json.loads(model["hf_config"]).items())))
 
     assert causes(wm.diff(BASE, entry(reorder))) == [("setting", "config.model.hf_config")]
+
+
+def test_fields_added_to_an_empty_group_are_named():
+    found = changes.between({"config": {}}, {"config": {"scale": 2, "shift": 3}})
+    assert [change.name for change in found] == ["config.scale", "config.shift"]
 
 
 def test_an_upgrade_is_named_without_its_consequences(entry):

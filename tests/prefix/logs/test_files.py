@@ -54,6 +54,18 @@ def test_any_way_of_saving_gives_the_same_blocks(way, tmp_path):
 
 
 @pytest.mark.parametrize(
+    "table",
+    [
+        'id,prompt\na,"one two, three four"\nb,"one two, three five"\n',
+        "prompt_token_ids;id\n[1, 2, 3, 4, 5];a\n[1, 2, 3, 4, 6];b\n",
+    ],
+)
+def test_a_csv_may_hold_a_request_in_its_columns(table, tmp_path):
+    requests = read(tmp_path, table).requests
+    assert list(zip(requests.id, requests.cached_tokens, strict=True)) == [("a", 0), ("b", 4)]
+
+
+@pytest.mark.parametrize(
     ("bad", "cause"),
     [
         ('{"prompt": ', "is not valid JSON"),

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from whymiss import files
+from whymiss import files, prose
 from whymiss.compiles.model import Compile, Trace
 from whymiss.compiles.recording import Recording
 from whymiss.errors import WhymissError
@@ -23,6 +23,8 @@ _LIMITED_FUNCTION = re.compile(r"function: '(.+)' \((.+):(\d{1,9})\)")
 _FAILURE = re.compile(r"(?:- |last reason: )(?! |User stack trace)(.+)")
 _OF_COMPILE = re.compile(r"((!?[\d/]+)/(\d{1,9})): (.*)")
 _LONGEST_LINE = 4000
+# Chat tools and word processors restyle what is pasted into them.
+_PLAIN = str.maketrans("\xa0\u2018\u2019\u201c\u201d\u2013\u2022", " ''\"\"--")
 
 _NOTE = "This log has only the failed guards. For times, graphs and disk caches, use `whymiss run`."
 
@@ -35,6 +37,7 @@ class _Process:
 
 
 def recognises(head: str) -> bool:
+    head = head.translate(_PLAIN)
     return bool(_RECOMPILING.search(head) or _LIMIT.search(head))
 
 
@@ -46,7 +49,7 @@ def parse(lines: Iterable[tuple[int, str]], source: object) -> Recording:
     compiles: list[Compile] = []
     processes: dict[object, _Process] = {}
     for _, raw in lines:
-        line = _COLOUR.sub("", raw[:_LONGEST_LINE])
+        line = _COLOUR.sub("", raw[:_LONGEST_LINE]).translate(_PLAIN)
         prefix = _PREFIX.match(line)
         assert prefix  # Every part of it is optional.
         process = processes.setdefault(prefix.group("rank", "process"), _Process())
@@ -59,10 +62,13 @@ def parse(lines: Iterable[tuple[int, str]], source: object) -> Recording:
             compiles.append(process.current)
         if process.current:
             _take(message, process.current)
-    compiles = [compiled for compiled in compiles if compiled.failed_guards or compiled.limit]
-    if not compiles:
+    told = [compiled for compiled in compiles if compiled.failed_guards or compiled.limit]
+    if not told:
         raise WhymissError.at(source, None, "names a recompile, but no guard that failed.")
-    return Recording(Trace(compiles=_with_earlier_compiles(compiles), notes=[_NOTE]))
+    trace = Trace(compiles=_with_earlier_compiles(told), notes=[_NOTE])
+    if untold := len(compiles) - len(told):
+        trace.damage.append(f"Left out {prose.count(untold, 'recompile')} with no failed guard.")
+    return Recording(trace)
 
 
 def _is_current(process: _Process, compile_id: str | None) -> bool:

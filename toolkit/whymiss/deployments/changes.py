@@ -69,7 +69,9 @@ def between(before: Any, after: Any, name: str = "") -> Iterator[Change]:
     """The leaves that differ. A section that only one side has is a single change."""
     if _same(before, after):
         return
-    if isinstance(before, dict) and isinstance(after, dict) and (not name or (before and after)):
+    # An empty section is one that is off, but an empty group, such as `config`, just lacks fields.
+    is_group = "." not in name
+    if isinstance(before, dict) and isinstance(after, dict) and (is_group or (before and after)):
         keys = list({**before, **after})
     else:
         keys = _only_key(before, after) or _only_key(after, before)

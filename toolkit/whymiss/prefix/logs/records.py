@@ -20,6 +20,8 @@ Record = tuple[object, int | None, Any]
 """The source, the line, and the row. A row that cannot be parsed is the error that says why."""
 
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
+_CSV_HEADER = re.compile(r'(.*[,;\t])?"?(request(_json)?|prompt(_token_ids)?|messages)"?([,;\t]|$)')
+_LIST_COLUMNS = ("messages", "tools", "prompt_token_ids", "output_token_ids")
 
 
 def of(source: Any, progress: bool) -> Iterable[Record]:
@@ -39,9 +41,7 @@ def is_json(head: str) -> bool:
 
 
 def is_csv(head: str) -> bool:
-    return (
-        re.match(r'(.*[,;\t])?"?request(_json)?"?([,;\t]|$)', head.partition("\n")[0]) is not None
-    )
+    return _CSV_HEADER.match(head.partition("\n")[0]) is not None
 
 
 def _is_path(source: Any) -> bool:
@@ -127,11 +127,23 @@ def _csv(path: files.PathLike, head: str) -> Iterator[Record]:
     try:
         for row in reader:
             if cells := {key: cell for key, cell in row.items() if cell}:
-                yield path, reader.line_num, cells
+                yield path, reader.line_num, _with_lists(cells, path, reader.line_num)
     except csv.Error as error:
         raise WhymissError.at(path, reader.line_num, f"is not valid CSV: {error}.") from None
     finally:
         csv.field_size_limit(limit)
+
+
+def _with_lists(cells: dict[str, str], path: files.PathLike, line: int) -> Any:
+    try:
+        return {
+            name: files.parse_json(cell, f"{path}, column {name}", line)
+            if name in _LIST_COLUMNS
+            else cell
+            for name, cell in cells.items()
+        }
+    except WhymissError as error:
+        return error
 
 
 def _parsed(text: str, place: object, line: int) -> Any:

@@ -71,7 +71,10 @@ def records(path: files.PathLike) -> Iterator[tuple[object, int | None, Any]]:
             yield path, number, WhymissError.at(path, number, str(error))
     if not (finished := finished or list(unclaimed.items())):
         raise WhymissError.at(
-            path, None, "is not a request log: it is neither JSON nor vLLM's log of requests."
+            path,
+            None,
+            "is not a request log: it is neither JSON, nor a CSV with a request, prompt or "
+            "messages column, nor vLLM's log of requests.",
         )
     for name, entry in finished:
         yield path, entry.line, _pair(name, entry, path)
