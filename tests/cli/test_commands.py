@@ -93,3 +93,10 @@ def test_lab_copies_what_is_missing_and_keeps_edits(tmp_path):
     copy_starter_files(tmp_path)
     assert tour.read_text() == "my edits"
     assert sample.exists()
+
+
+def test_options_that_would_do_nothing_say_so(tmp_path):
+    ended = whymiss("explain", TRACES / "cold.log.gz", "--redact")
+    assert (ended.returncode, ended.stdout) == (2, "")
+    (script := tmp_path / "empty.py").touch()
+    assert "Did you mean --fail-on?" in whymiss("run", script, "--failon", "shape").stderr

@@ -261,3 +261,12 @@ def test_damaged_factors_give_a_result_or_an_error(tmp_path_factory, data):
         assert repr(wm.diff(root / "a", folders.read(root / "b")))
     except wm.WhymissError as error:
         assert "cache_key_factors.json" in str(error)
+
+
+def test_a_login_inside_a_url_is_not_shown(entry):
+    def mirror(host):
+        return entry(lambda factors: factors["env"].update(MIRROR=f"https://me:hunter2@{host}/x"))
+
+    comparison = wm.diff(mirror("one.example"), mirror("two.example"))
+    assert "two.example" in repr(comparison)
+    assert "hunter2" not in repr(comparison) + comparison.table.to_string()

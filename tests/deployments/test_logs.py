@@ -448,3 +448,8 @@ def test_a_damaged_log_gives_a_result_or_an_error(tmp_path_factory, data):
     assert repr(log)
     assert (log.phases["seconds"] >= 0).all()
     assert repr(wm.diff(COLD, log))
+
+
+def test_a_log_that_was_exported_newest_first_is_refused():
+    with pytest.raises(wm.WhymissError, match="newest lines first"):
+        wm.load("\n".join(reversed(COLD.read_text().splitlines())))

@@ -152,3 +152,11 @@ def test_a_key_that_never_repeats_is_refused():
 def test_a_bad_plan_is_refused_before_any_work(vary, message):
     with pytest.raises(wm.WhymissError, match=message):
         wm.audit(scaled, {"k": 1, "scale": 1}, vary, str)
+
+
+def test_a_field_on_a_path_that_the_example_did_not_take_is_unknown():
+    def branching(config):
+        return lambda x: x * 2 if x.sum() > 0 else x * config["negative"], (torch.ones(2),)
+
+    audit = wm.audit(branching, {"negative": 1}, {"negative": 3}, lambda config: config)
+    assert causes(audit) == {"negative": "unknown"}

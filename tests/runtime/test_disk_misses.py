@@ -151,3 +151,19 @@ def test_unrelated_functions_of_one_name_are_not_compared():
         for model in (Square(), Cube()):
             torch.compile(model)(torch.ones(4, 4))
     assert [found.cause for found in run.findings] == ["first_compile"]
+
+
+def test_of_several_values_only_one_that_the_graph_shows_is_blamed():
+    def rolled(x, dim, mode):
+        return x.unsqueeze(dim) @ x if mode != "square" else x @ x
+
+    first = recorded(rolled, 0, "a")
+    assert gists(wm.diff(first, recorded(rolled, 1, "b"))) == [("value", "dim", 0, 1)]
+
+
+def test_values_that_the_graph_cannot_tell_between_are_suspects():
+    def either(x, one, other):
+        return x @ x if one + other == "ab" else x @ x @ x
+
+    found = wm.diff(recorded(either, "a", "b"), recorded(either, "c", "d")).findings
+    assert ["may be why" in each.summary for each in found] == [True, True]

@@ -217,3 +217,69 @@ def test_diff_lists_only_the_recompiles_that_are_new():
 
     before, after = recorded(X, X.half()), recorded(X, X.half(), X[0])
     assert [found.cause for found in wm.diff(before, after).findings] == ["shape"]
+
+
+def test_freezing_a_parameter():
+    model = nn.Linear(2, 2)
+    compiled = eager(model)
+    with wm.record() as run:
+        compiled(X)
+        model.weight.requires_grad_(False)
+        compiled(X)
+    (found,) = explained(run)
+    assert gist(found) == ("value", "self.weight.requires_grad", True, False)
+
+
+@pytest.mark.parametrize(
+    ("function", "calls", "expected"),
+    [
+        (lambda a, b: a + b, [(X, X), (X, X + 1)], ("value", "a and b", None, None)),
+        (lambda x, s: x * len(s), [(X, "a # b"), (X, "c # d")], ("value", "s", "a # b", "c # d")),
+        (
+            lambda d: sum(d.values()),
+            [[{"a": X, "b": X + 1}], [{"b": X, "a": X + 1}]],
+            ("value", "d", None, None),
+        ),
+        (
+            lambda x: x + 1,
+            [[X.numpy()], [X.double().numpy()]],
+            ("dtype", "x", "float32", "float64"),
+        ),
+    ],
+    ids=["aliases", "a hash sign", "key order", "numpy"],
+)
+def test_findings_use_the_users_own_names_and_values(function, calls, expected):
+    assert gist(the_finding(function, *calls)) == expected
+
+
+@pytest.mark.parametrize("shape", [(50,), (5, 5)])
+def test_no_advice_to_be_dynamic_where_that_cannot_help(shape):
+    def branching(x):
+        return x + 1 if len(x) > 10 else x - 1
+
+    found = the_finding(branching, [torch.ones(5)], [torch.ones(shape)], dynamic=True)
+    assert found.cause == "shape"
+    assert "mark the dimension" not in found.advice
+
+
+def test_a_diff_reports_the_recompiles_beyond_the_earlier_runs():
+    def sizes(count):
+        torch.compiler.reset()
+        compiled = eager(lambda x: x + 1, dynamic=False)
+        with wm.record() as run:
+            for size in range(2, 2 + count):
+                compiled(torch.ones(size))
+        return run
+
+    assert wm.diff(sizes(3), sizes(3)).findings == []
+    (found,) = wm.diff(sizes(2), sizes(4)).findings
+    assert (found.cause, found.where) == ("shape", ("0/2", "0/3"))
+
+
+def test_a_redacted_report_holds_no_string_that_was_passed(tmp_path):
+    compiled = eager(lambda x, prompt: x * len(prompt))
+    with wm.record() as run:
+        for count in range(3):
+            compiled(X, "confidential" + "!" * count)
+    assert "confidential" in run.to_html(tmp_path / "whole.html").read_text()
+    assert "confidential" not in run.to_html(tmp_path / "redacted.html", redact=True).read_text()

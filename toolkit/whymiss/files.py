@@ -134,6 +134,8 @@ def parse_json(text: str, source: object, line: int = 1) -> Any:
 
 def write_atomically(path: PathLike, data: bytes) -> Path:
     """Replace `path` in one step, so that a crash leaves the old file or the new one."""
+    if not isinstance(path, str | os.PathLike):
+        raise WhymissError(f"A path to write to is needed, not {type(path).__name__}.")
     target = Path(path).expanduser()
     scratch = target.parent / f".{target.name}.{secrets.token_hex(4)}.tmp"
     try:

@@ -57,7 +57,7 @@ class Finding:
     """One cause and subject, however often it occurred.
 
     Prompt text and source code belong in `before`, `after` and `evidence` alone, because those
-    are what a redacted report leaves out.
+    are what a redacted report leaves out. Only a `value` or `setting` may quote them in `summary`.
     """
 
     cause: Cause

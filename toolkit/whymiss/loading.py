@@ -34,8 +34,8 @@ def load(path: files.PathLike) -> Any:
 
     Text of several lines, such as a pasted log, is read as if it were a file.
     """
-    if not isinstance(path, str | os.PathLike):
-        raise WhymissError(f"load takes a path, not a {type(path).__name__}.")
+    if not isinstance(path, str | os.PathLike) or path == "":
+        raise WhymissError(f"load takes a path, not {prose.shorten(repr(path), 40)}.")
     if isinstance(path, str) and "\n" in path.strip():
         return load_contents("pasted text", path.encode(errors="replace"))
     target = Path(path).expanduser()

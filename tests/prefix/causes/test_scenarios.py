@@ -331,3 +331,30 @@ def test_a_log_too_large_to_index_in_full_still_gets_its_cause(monkeypatch):
     rows = [{"prompt_token_ids": ids(n, 4) + ids(("app", n % 3), 400)} for n in range(30)]
     [found] = [found for found in wm.replay(rows, 16).findings if found.cause == "volatile_text"]
     assert found.cost == 27 * 400
+
+
+def test_the_placeholders_of_different_images_are_no_repeat():
+    def row(n):
+        image = {"type": "image_url", "image_url": {"url": f"{n}.png"}}
+        return chat(f"It is 10:{10 + n}. Describe it.", [image])
+
+    assert alarms(replayed(map(row, range(6)))) == []
+
+
+def test_a_fix_that_gains_nothing_alone_says_so():
+    rows = [chat(f"It is 10:{10 + n}. {SYSTEM}", "Hi", cache_salt=f"s{n}") for n in range(6)]
+    assert "the log gains nothing" in replayed(rows).findings[0].advice
+
+
+@pytest.mark.parametrize(
+    "label",
+    [
+        lambda n: {"lora_int_id": n},
+        lambda n: {"lora_path": f"/models/{n}"},
+        lambda n: {"adapter": f"tuned-{n}"},
+        lambda n: {"lora_request": {"lora_name": f"tuned-{n}"}},
+    ],
+)
+def test_an_adapter_counts_however_a_row_names_it(label):
+    rows = [{"prompt_token_ids": ids(0, 33), **label(n)} for n in (1, 2, 1)]
+    assert list(wm.replay(rows, 16).requests.cached_tokens) == [0, 0, 32]

@@ -96,3 +96,14 @@ def test_capture_sizes_replay_cuda_graphs(tmp_path):
     first, second = inputs(4).cuda(), inputs(4).cuda()
     outputs = [start(first), start(second)]
     torch.testing.assert_close(outputs, [model(first), model(second)])
+
+
+def test_code_that_shares_a_name_or_hangs_on_a_hook_is_not_mistaken(tmp_path):
+    cache, x = wm.CompileCache(tmp_path), inputs(3)
+    hooked = Net(lambda t: t)
+    hooked.linear.register_forward_hook(lambda module, given, output: output * 5)
+    models = [lambda t: t, lambda t: t.mT, Net(lambda t: t), Net(lambda t: t.mT), hooked]
+    for model in models:
+        start = cache.compile(model, x, verify=True)
+        assert not start.hit and start.equals_eager
+    assert cache.compile(models[1], x, verify=True).hit

@@ -45,7 +45,7 @@ def copy_starter_files(target: Path) -> None:
     # A wheel carries them inside the package, and a checkout beside it.
     source = _PACKAGE / "starter" if (_PACKAGE / "starter").is_dir() else _PACKAGE.parent.parent
     try:
-        for file in [*source.glob("notebooks/*"), *source.glob("data/**/*")]:
+        for file in [*source.glob("notebooks/*.ipynb"), *source.glob("data/**/*")]:
             copy = target / file.relative_to(source)
             if file.is_file() and not os.path.lexists(copy):
                 copy.parent.mkdir(parents=True, exist_ok=True)

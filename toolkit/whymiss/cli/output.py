@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from whymiss.errors import WhymissError
 from whymiss.findings import Cause
 from whymiss.results import Result
 
@@ -27,6 +28,8 @@ FailOn = Annotated[
 def finish(
     result: Result, as_json: bool, html: Path | None, redact: bool, fail_on: list[Cause] | None
 ) -> None:
+    if redact and not html:
+        raise WhymissError("--redact applies to the report, so give --html too.")
     typer.echo(json.dumps(_plain(result), indent=2, default=str) if as_json else repr(result))
     if html:
         result.to_html(html, redact=redact)

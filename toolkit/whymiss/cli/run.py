@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated
 
@@ -33,6 +34,7 @@ def run(
     """
     if not script.is_file():
         raise WhymissError.at(script, None, "there is no such script.")
+    _warn_of_misspelt_options(context)
     # The script may change folder.
     save, html = (path and path.absolute() for path in (save, html))
     with _stdout_to_stderr() if as_json else nullcontext(), whymiss.record() as recording:
@@ -44,6 +46,14 @@ def run(
     finally:
         if status:  # A script that failed says more than a finding does.
             raise typer.Exit(status)
+
+
+def _warn_of_misspelt_options(context: typer.Context) -> None:
+    """A misspelt --fail-on would otherwise turn a check off without a word."""
+    ours = [name for parameter in context.command.params for name in parameter.opts]
+    for given in (argument.partition("=")[0] for argument in context.args):
+        if given not in ours and (near := get_close_matches(given, ours, n=1, cutoff=0.85)):
+            typer.echo(f"whymiss: {given} goes to the script. Did you mean {near[0]}?", err=True)
 
 
 def _run_as_main(script: Path, arguments: list[str]) -> int:

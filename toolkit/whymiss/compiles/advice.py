@@ -48,28 +48,40 @@ _BY_ASPECT = {
     "length": "Keep the length of {subject} fixed, or stack its tensors into one.",
     "made": "Make the warm-up inputs and the real ones alike: all under inference_mode, or none.",
     "no_backward": "Run backward once when warming up, or call under torch.no_grad().",
-    "object": "Make {subject} once and reuse it. Dynamo compares it by identity.",
+    "object": (
+        "Dynamo compares {subject} by identity. Make it once and reuse it, or warm up with each."
+    ),
     "off": (
         "Check force_disable_caches and fx_graph_cache in torch's config, and the TORCHINDUCTOR_ "
         "variables of those names."
     ),
     "partly": "Make the inputs and make the call under inference_mode, or do neither.",
+    "range": (
+        "It is dynamic already. The failed guard is the condition on sizes that the code or the "
+        "first call imposed: remove it, or warm up on both sides of it."
+    ),
+    "rank": "Give {subject} the same number of dimensions in every call, or warm up with each.",
     "size_one": (
         "Warm up with size 1 too, or mark the dimension with "
         "torch._dynamo.decorators.mark_unbacked."
     ),
     "type": "Give {subject} the same type in every call.",
 }
-_BY_SUBJECT = {
+_BY_END_OF_SUBJECT = {
     "cache_key_tag": "It comes from TORCH_COMPILE_CACHE_KEY_TAG. Use the same tag in both runs.",
+    ".training": "train() and eval() each need a graph. Warm up in each mode that you will use.",
+    "_hooks": "Register hooks before the first call.",
 }
 
 
 def on(charges: Sequence[Charge], trace: Trace) -> str:
     charge, change = charges[0], charges[0].change
-    general = _BY_ASPECT.get(change.aspect) or _BY_CAUSE[change.cause]
-    general = _BY_SUBJECT.get(change.subject, general).format(subject=change.subject)
+    known = [words for end, words in _BY_END_OF_SUBJECT.items() if change.subject.endswith(end)]
+    general = known[0] if known else _BY_ASPECT.get(change.aspect) or _BY_CAUSE[change.cause]
+    general = general.format(subject=change.subject)
     if charge.graph_break:
+        if "-packages/torch/" in charge.graph_break.file:
+            return "This line is torch's own. To avoid it, call it outside the compiled function."
         hint = messages.labelled(charge.graph_break.message, "Hint")
         return f"{general} torch suggests: {hint}" if hint else general
     if change.cause == Cause.UNCACHED and "custom" in change.subject and "pass" in change.subject:

@@ -27,6 +27,7 @@ class Traced:
     graph: str
     structure: str
     """The graph without its variables' names."""
+    branches_on_data: bool
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,10 @@ class Trial:
 
     @property
     def verdict(self) -> str:
-        return _VERDICTS[self.changed] if self.changed else "failed"
+        if not (self.changed and self.variant):
+            return "failed"
+        unsettled = self.variant.branches_on_data and not self.changed[1]
+        return "unknown" if unsettled else _VERDICTS[self.changed]
 
 
 class Audit(Result):
@@ -121,6 +125,8 @@ def _of_field(trials: Sequence[Trial]) -> list[Finding]:
         found.append(_wrong_hit(first["wrong_hit"]))
     elif "needless_key" in first and not first.keys() & {"needed", "failed"}:
         found.append(_needless(first["needless_key"]))
+    elif "unknown" in first and not first.keys() & {"needed", "failed"}:
+        found.append(_unsettled(first["unknown"]))
     return found + ([_failed(first["failed"])] if "failed" in first else [])
 
 
@@ -144,6 +150,18 @@ def _needless(trial: Trial) -> Finding:
         subject=trial.field,
         summary=f"Changing {trial.field} changes the key, and what is compiled stays the same.",
         advice=f"Leave {trial.field} out of the key, unless it sets a compiler option.",
+        before=trial.before,
+        after=trial.after,
+    )
+
+
+def _unsettled(trial: Trial) -> Finding:
+    return Finding(
+        cause=Cause.UNKNOWN,
+        subject=trial.field,
+        summary=f"Changing {trial.field} changed nothing that was traced, but the model branches "
+        "on a tensor's contents, and only the example's path was traced.",
+        advice="Audit again with inputs that take the other paths.",
         before=trial.before,
         after=trial.after,
     )

@@ -31,6 +31,8 @@ class Change:
     """Which kind of its cause this is, such as `length` or `size_one`."""
     likewise: tuple[str, ...] = ()
     """Other inputs that changed in the same way."""
+    is_suspect: bool = False
+    """Whether this is one of several differences, and the records do not say which counted."""
 
 
 def of_modes(before: Compile, after: Compile) -> list[Change]:

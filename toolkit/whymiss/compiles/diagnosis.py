@@ -1,8 +1,10 @@
 """Charging each compile of a run to its cause, and consequences to what started them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
 from whymiss.compiles import misses, names, recompiles, settings
@@ -46,12 +48,21 @@ class _Origin(NamedTuple):
 class _Process:
     """What one process has compiled so far."""
 
-    def __init__(self) -> None:
+    def __init__(self, known: Counter[_Identity]) -> None:
+        self._known = known.copy()
         self.in_memory: dict[str, tuple[Compile, Change | None]] = {}
         self._resume_points: dict[tuple[str, int], _Origin] = {}
         self._split_callees: dict[str, _Origin] = {}
         self._last_root_frame = ""
         self._last_change: Change | None = None
+
+    def is_news(self, charge: Charge) -> bool:
+        """Trouble that the earlier run had is not, until it recompiles more often than it did."""
+        if (identity := _identity(charge)) not in self._known:
+            return True
+        if charge.recompile:
+            self._known[identity] -= 1
+        return self._known[identity] < 0
 
     def origin(self, compiled: Compile) -> _Origin | None:
         if split := names.resumed(compiled):
@@ -85,22 +96,24 @@ def within(trace: Trace) -> list[Charge]:
 
 def between(before: Trace, after: Trace) -> list[Charge]:
     """Why `after` missed what `before` had cached, and what trouble is new in it."""
-    known = {_identity(charge) for charge in within(before)}
-    # A cache that is off explains a slow run, even if it was off before too.
-    known -= {identity for identity in known if identity[0] == Cause.UNCACHED}
+    by_process: defaultdict[object, Counter[_Identity]] = defaultdict(Counter)
+    for charge in within(before):
+        # A cache that is off explains a slow run, even if it was off before too.
+        if charge.change.cause != Cause.UNCACHED:
+            by_process[charge.compiled.rank, charge.compiled.process][_identity(charge)] += 1
+    known: Counter[_Identity] = reduce(or_, by_process.values(), Counter())
     return list(_charges(after, before.compiles, known))
 
 
 def _charges(
-    trace: Trace, earlier_run: list[Compile], known: set[_Identity] | None
+    trace: Trace, earlier_run: list[Compile], known: Counter[_Identity] | None
 ) -> Iterator[Charge]:
-    """`known` is the earlier run's own trouble, or None if there is no earlier run."""
-    processes: defaultdict[object, _Process] = defaultdict(_Process)
+    """`known` is how often the earlier run met each trouble, or None if there is no such run."""
+    processes: defaultdict[object, _Process] = defaultdict(lambda: _Process(known or Counter()))
     on_disk = DiskHistory(earlier_run, trace.compiles)
     for compiled in sorted(trace.compiles, key=lambda compiled: compiled.start):
         process = processes[compiled.rank, compiled.process]
-        own = _own_charges(compiled, process)
-        charges = [charge for charge in own if _identity(charge) not in (known or ())]
+        charges = list(filter(process.is_news, _own_charges(compiled, process)))
         if not any(charge.recompile for charge in charges):
             candidates = on_disk.candidates(compiled)
             charges += _disk_charges(compiled, candidates, process.origin(compiled), known)
@@ -136,7 +149,7 @@ def _disk_charges(
     compiled: Compile,
     candidates: list[Compile],
     origin: _Origin | None,
-    known: set[_Identity] | None,
+    known: Counter[_Identity] | None,
 ) -> list[Charge]:
     if compiled.error or compiled.limit or compiled.id == AHEAD_OF_TIME:
         return []

@@ -2,6 +2,7 @@
 
 import re
 from functools import lru_cache
+from itertools import zip_longest
 
 from whymiss import prose
 from whymiss.compiles.model import Compile
@@ -9,6 +10,7 @@ from whymiss.compiles.model import Compile
 _ANNOTATION = re.compile(r': "[^"\n]*"')
 _RELEASE = re.compile(r";  [\w =]+ = None$", re.M)
 _INPUT_NAME = re.compile(r"\b[lLgG]_\w+")
+_WORD = re.compile(r"[\w.'-]+")
 _SOURCE_LINE = re.compile(r"# File: (.+):(\d{1,9}) in (\S+), code: (.*)")
 
 
@@ -31,6 +33,12 @@ def resemble(before: Compile, after: Compile) -> bool:
         return False
     old, new = (set(operations(side.graph).splitlines()) for side in (before, after))
     return len(old & new) > 0.7 * len(old | new)
+
+
+def swapped_words(before: Compile, after: Compile) -> set[tuple[str | None, str | None]]:
+    """Each word or number that differs, with what stands in its place."""
+    old, new = (_WORD.findall(operations(side.graph)) for side in (before, after))
+    return {pair for pair in zip_longest(old, new) if pair[0] != pair[1]}
 
 
 def diff(before: Compile, after: Compile) -> str:

@@ -11,7 +11,12 @@ from whymiss.compiles.names import SOURCE
 A_TENSOR = "a tensor"
 
 _LONGEST_GUARD = 1000
-_GUARD_LINE = re.compile(r"^[| ]*\+- [A-Z_]+: (.*?)(?: +# .*)?$", re.M)
+_GUARD_LINE = re.compile(r"^[| ]*\+- [A-Z_]+: (.*)", re.M)
+# A comment starts at a hash sign, unless that is inside the string that a value is compared with.
+_COMMENTED = re.compile(
+    r"""((?:[^#]*? == (?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"))?.*?)(?: # (.*))?"""
+)
+_HINT = re.compile(r" \(HINT|\. Guard failed on a parameter")
 _GLOBAL_STATE = re.compile(r"___check_global_state\(\) against (\{.*\})")
 _DISPATCH_KEYS = re.compile(r"check_tensor\(.*?DispatchKeySet\((.*?)\)")
 _SIZES = re.compile(r"check_tensor\((.+?), \w+, DispatchKeySet.*? size=\[(.*?)\]")
@@ -64,8 +69,13 @@ class Failure(NamedTuple):
 
 def failure(reason: str) -> Failure:
     against, text = re.fullmatch(r"(?:(!?[\d/]+): )?(.*)", reason, re.S).groups("")  # type: ignore[union-attr]
-    guard, _, comment = text.partition("\n")[0].partition(" # ")
-    return Failure(against, guard.partition(" (HINT")[0].strip()[:_LONGEST_GUARD], comment)
+    guard, comment = _without_comment(text.partition("\n")[0])
+    return Failure(against, _HINT.split(guard)[0].strip(), comment)
+
+
+def _without_comment(line: str) -> tuple[str, str]:
+    guard, comment = _COMMENTED.fullmatch(line[: 4 * _LONGEST_GUARD]).groups("")  # type: ignore[union-attr]
+    return guard.strip()[:_LONGEST_GUARD], comment
 
 
 def assumption(guard: str) -> Assumption | None:
@@ -83,7 +93,7 @@ def assumption(guard: str) -> Assumption | None:
 @lru_cache(maxsize=64)
 def assumptions(guards: str) -> list[Assumption]:
     """All that a compile's tree of guards pins."""
-    lines = (line[:_LONGEST_GUARD].strip() for line in _GUARD_LINE.findall(guards))
+    lines = (_without_comment(line)[0] for line in _GUARD_LINE.findall(guards))
     # Marks such as mark_dynamic show in the shapes, and would only be counted twice.
     return [found for line in lines if "'_dynamo_" not in line and (found := assumption(line))]
 

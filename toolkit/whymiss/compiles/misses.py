@@ -1,6 +1,7 @@
 """Why a disk cache missed: the root cause among all that differs from an earlier compile."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from whymiss.compiles import changes, graphs, guard_misses, guards, keys, names, settings
@@ -122,10 +123,22 @@ def _root_changes(before: Compile, after: Compile, components: list[Component]) 
         yield Change(Cause.GRAPH, names.of_whole_function(after), aspect="edited")
     elif graphs.differ(before, after) and not reshaped:
         yield from (
-            changes.of_values(before, after)
+            _value_changes(before, after)
             or settings.differences(before, after, "dynamo")
             or [Change(Cause.GRAPH, names.of_whole_function(after))]
         )
+
+
+def _value_changes(before: Compile, after: Compile) -> list[Change]:
+    """Guards pin values that leave the graph alone too, so several are only suspects."""
+    found = changes.of_values(before, after)
+    if len(found) < 2:
+        return found
+    swaps = graphs.swapped_words(before, after)
+    shown = [change for change in found if (change.before, change.after) in swaps]
+    if shown and swaps <= {(change.before, change.after) for change in shown}:
+        return shown
+    return [replace(change, is_suspect=change not in shown) for change in found]
 
 
 def _mode_changes(before: Compile, after: Compile, components: list[Component]) -> list[Change]:
@@ -197,7 +210,7 @@ def _last_resort(before: Compile, after: Compile, components: list[Component]) -
     if "autograd_config" in groups:
         return [Change(Cause.SETTING, "torch._functorch.config")]
     if groups.keys() & {"gm", "user_defined_triton_source", "triton_kernel_source_codes"}:
-        return changes.of_values(before, after) or [Change(Cause.GRAPH, function)]
+        return _value_changes(before, after) or [Change(Cause.GRAPH, function)]
     if found := groups.get("fx_kwargs"):
         return [found.as_change(Cause.SETTING, found.member)]
     return [Change(Cause.UNKNOWN, function)]

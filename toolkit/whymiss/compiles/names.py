@@ -19,6 +19,8 @@ _REWRITES = [
     (re.compile(r"\.(?:_modules|_parameters|_buffers|__dict__)\['(\w+)'\]"), r".\1"),
     (re.compile(r"\b__import_(\w+)"), lambda found: found[1].replace("_dot_", ".")),
     (re.compile(r"\b__builtins_dict___\d+\['(\w+)'\]"), r"\1"),
+    (re.compile(r"\b___from_numpy\((.+)\)"), r"\1"),
+    (re.compile(r"\benviron\._data\[b?('\w+')\]"), r"environ[\1]"),
 ]
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(.+)_at_(\d{1,9})")
 _MODULE_CLASS = re.compile(r"source=L\['(?:self|fn)'\], .*?type=<class '(?:[^']*\.)?(\w+)'>")

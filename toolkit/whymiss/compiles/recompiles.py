@@ -106,7 +106,7 @@ def _read(failure: Failure, before: Compile, after: Compile, differences: list[C
 def _kind(description: str) -> str:
     found = re.search(r"(\w+)'>", description)
     name = found[1] if found else "Tensor"
-    return {"Tensor": guards.A_TENSOR, "NoneType": "None"}.get(name, f"of type {name}")
+    return {"Tensor": guards.A_TENSOR, "NoneType": "None"}.get(name, f"a {name}")
 
 
 def _mode_change(guard: str, differences: list[Change]) -> Change:
@@ -180,7 +180,7 @@ def _is_size_one(failure: Failure, change: Change, after: Compile) -> bool:
 
 
 def _value_change(guard: str, after: Compile) -> Change:
-    if guard.startswith("Duplicate tensor") or re.match(rf"{names.SOURCE} is (not )?L\[", guard):
+    if guard.startswith("Duplicate tensor") or _compares_two_tensors(guard):
         pair = re.findall(r'"([^"]+)"', guard) or _ANY_SOURCE.findall(guard.replace(" is ", " "))
         subject = " and ".join(names.of_source(source, after) for source in pair[:2])
         return Change(Cause.VALUE, subject or "the inputs", aspect="aliasing")
@@ -200,10 +200,17 @@ def _value_change(guard: str, after: Compile) -> Change:
     if name.endswith(".__code__"):
         return Change(Cause.VALUE, name.removesuffix(".__code__"), aspect="object")
     now = changes.pinned_values(after).get((name, assumed.aspect))
+    if assumed.aspect == "keys":  # Each guard pins one position, so no two values make a pair.
+        return Change(Cause.VALUE, name, aspect="keys")
     if assumed.aspect == "value":
         symbols = {names.of_source(symbol.source, after): symbol.value for symbol in after.symbols}
         now = now or symbols.get(name)
     return Change(Cause.VALUE, name, assumed.value, now, assumed.aspect)
+
+
+def _compares_two_tensors(guard: str) -> bool:
+    found = re.fullmatch(rf"{names.SOURCE} is (?:not )?({names.SOURCE})", guard)
+    return found is not None and found[1] not in ("None", "True", "False")
 
 
 def _with_whole_values(change: Change, before: Compile, after: Compile) -> Change:
@@ -214,7 +221,8 @@ def _with_whole_values(change: Change, before: Compile, after: Compile) -> Chang
     was, now = (getattr(tensor, change.cause) for tensor in (old, new))
     if isinstance(was, tuple):
         was, now = changes.shape_text(was), changes.shape_text(now)
-    return replace(change, before=was, after=now, aspect="")
+    aspect = "rank" if change.aspect == "rank" else ""
+    return replace(change, before=was, after=now, aspect=aspect)
 
 
 def _input_named(name: str, compiled: Compile) -> Input | None:

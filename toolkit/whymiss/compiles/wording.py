@@ -15,8 +15,7 @@ from whymiss.findings import Cause, Finding, ranked
 _NOUNS = {
     "length": "the length of {}",
     "type": "the type of {}",
-    "keys": "the keys of {}",
-    "rank": "the number of dimensions of {}",
+    "keys": "the keys of {}, or their order,",
     "preset": "torch.compile's {}",
     "backend": "the {} given to torch.compile",
 }
@@ -112,7 +111,8 @@ def _summary(
         clause = f"the graph of {change.subject} is nearly that of {nearest}, but not the same"
     # Names keep their case, even at the start of a sentence.
     opening = clause if clause.startswith(change.subject or "?") else clause[0].upper() + clause[1:]
-    return f"{opening}, so {function} {_outcome(direct)}."
+    link = "which may be why" if change.is_suspect else "so"
+    return f"{opening}, {link} {function} {_outcome(direct)}."
 
 
 def _what_changed(change: Change, values: list[str]) -> str:
@@ -143,6 +143,8 @@ def _what_changed(change: Change, values: list[str]) -> str:
 
 
 def _noun(change: Change) -> str:
+    if change.aspect == "rank" and (change.before or "").isdecimal():  # A log gives no shapes.
+        return f"the number of dimensions of {change.subject}"
     if change.aspect in _NOUNS:
         return _NOUNS[change.aspect].format(change.subject)
     if change.aspect.startswith("dim "):

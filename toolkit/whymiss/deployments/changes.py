@@ -25,6 +25,7 @@ _SECRET = re.compile(
     r"(api_?key|secret|password|access_key|(?:^|[._])(?:hf|auth|access|hub)_token$|credential)",
     re.I,
 )
+_LOGIN_IN_URL = re.compile(r"(?<=://)[^/@\s]+(?=@)")
 _NAMES_A_HOST = re.compile(r"(?:^|[._])(?:host|hostname|ips?|addr|address|port|node_name)$", re.I)
 _ADDRESS = re.compile(
     r"(?<![\w.])(?:(?:25[0-5]|2[0-4]\d|1?\d?\d)\.){3}\d{1,3}(?![\w.])"
@@ -95,7 +96,9 @@ def public(name: str, value: Any) -> Any:
         return None
     if isinstance(value, dict):
         return {key: public(_dotted(name, key), item) for key, item in value.items()}
-    return "(hidden)" if _SECRET.search(name) and value not in (None, True, False) else value
+    if _SECRET.search(name) and value not in (None, True, False):
+        return "(hidden)"
+    return _LOGIN_IN_URL.sub("(hidden)", value) if isinstance(value, str) else value
 
 
 def shown(name: str, value: Any) -> str:

@@ -47,7 +47,9 @@ class Fixes:
         if self._now.prompt_tokens > _QUICK_TOKENS * self._now.log.tokens_per_id:
             return ""
         best = next((outcome for outcome in self._measured() if outcome.cause == cause), None)
-        if best is None or best.gain < 0.01 or best.saved_tokens <= 0:
+        if best and best.saved_tokens <= 0:
+            return f'Replayed with the fix "{best.fix}" alone, the log gains nothing.'
+        if best is None or best.gain < 0.01:
             return ""
         return (
             f'Replayed with the fix "{best.fix}", the hit rate goes from '

@@ -148,13 +148,15 @@ def _pretrained(name: str) -> Any:
         from transformers import AutoTokenizer
     except ImportError:
         raise WhymissError(
-            f"The tokenizer {name!r} needs transformers: pip install 'whymiss[hf]'."
+            f"The tokenizer {name!r} needs transformers: pip install transformers."
         ) from None
     try:
         return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
         reason = prose.shorten(str(error), 300)
-        raise WhymissError(f"The tokenizer {name!r} cannot be loaded: {reason}") from error
+        raise WhymissError(
+            f"The tokenizer {name!r} cannot be loaded: {reason} For an estimate, use 'words'."
+        ) from error
 
 
 @cache

@@ -24,7 +24,7 @@ def load(name: str) -> nn.Module:
         import transformers
     except ImportError:
         raise WhymissError(
-            f"Loading {name!r} needs transformers: pip install 'whymiss[hf]'. "
+            f"Loading {name!r} needs transformers: pip install transformers. "
             "The model 'tiny' needs nothing."
         ) from None
     try:

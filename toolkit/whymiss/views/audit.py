@@ -11,6 +11,7 @@ _VERDICTS = {
     "needless_key": ("needless in the key", palette.MISS),
     "needed": ("rightly in the key", palette.HIT),
     "harmless": ("rightly left out", palette.HIT),
+    "unknown": ("may matter on another path", palette.NEUTRAL),
     "failed": ("could not be checked", palette.NEUTRAL),
 }
 

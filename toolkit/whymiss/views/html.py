@@ -1,5 +1,6 @@
 """Building markup. A `str` is always escaped and only `Markup` is not, so text stays text."""
 
+import re
 from collections.abc import Iterable, Sequence
 from functools import cache
 from importlib.resources import files
@@ -35,6 +36,12 @@ def tag(name: str, /, *children: object, **attributes: object) -> Markup:
 
 def join(parts: Iterable[object]) -> Markup:
     return Markup("").join(escape(part) for part in parts if part is not None and part is not False)
+
+
+def with_code(text: str) -> Markup:
+    """A sentence whose `backticks` mark code."""
+    parts = re.split(r"`([^`]+)`", text)
+    return join(tag("code", part) if index % 2 else part for index, part in enumerate(parts))
 
 
 def heading(text: str) -> Markup:

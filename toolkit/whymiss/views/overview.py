@@ -3,7 +3,7 @@
 from markupsafe import Markup
 
 from whymiss import prose
-from whymiss.findings import Finding, describe_cost
+from whymiss.findings import Cause, Finding, describe_cost
 from whymiss.results import Result
 from whymiss.views import html, palette
 from whymiss.views.html import tag
@@ -38,11 +38,19 @@ def _card(finding: Finding, redact: bool) -> Markup:
     return tag(
         "div.wm-finding",
         title,
-        tag("div", finding.summary),
-        tag("div.wm-advice", finding.advice) if finding.advice else None,
+        tag("div", _summary(finding, redact)),
+        tag("div.wm-advice", html.with_code(finding.advice)) if finding.advice else None,
         _evidence(finding, redact),
         style=f"border-left-color:{colour}",
     )
+
+
+def _summary(finding: Finding, redact: bool) -> str:
+    """These two causes quote their values, and a string among them may be a prompt."""
+    quotes_text = finding.cause in (Cause.VALUE, Cause.SETTING) and not all(
+        isinstance(value, int | float | None) for value in (finding.before, finding.after)
+    )
+    return "Its values are left out." if redact and quotes_text else finding.summary
 
 
 def _evidence(finding: Finding, redact: bool) -> Markup | None:

@@ -7,4 +7,6 @@ from whymiss.views import html
 
 
 def still(result: Result, redact: bool) -> Markup:
-    return html.join(html.table(frame) for frame in result._tables().values() if len(frame))
+    hidden = ["before", "after"] if redact else []
+    frames = (frame.drop(columns=hidden, errors="ignore") for frame in result._tables().values())
+    return html.join(html.table(frame) for frame in frames if len(frame))

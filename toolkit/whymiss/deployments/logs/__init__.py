@@ -1,5 +1,7 @@
 """vLLM's start-up log: `records` cuts it up, `messages` reads it into `starts`, `log` shows it."""
 
+from collections import Counter
+
 from whymiss import files
 from whymiss.deployments.logs import messages, records
 from whymiss.deployments.logs.log import StartupLog
@@ -18,14 +20,20 @@ def recognises(head: str) -> bool:
 
 def read(path: files.PathLike) -> StartupLog:
     reader, warnings = messages.Reader(), []
+    steps, last_time = Counter[bool](), None
     try:
         for record in records.of(files.lines(path)):
+            if record.has_header and record.time is not None and record.time != last_time:
+                steps[record.time > (last_time or 0)] += 1
+                last_time = record.time
             reader.take(record)
             if reader.compiles > MAX_COMPILES or len(reader.starts) > MAX_COMPILES:
                 limit = f"passes the limit of {MAX_COMPILES:,} starts or compiles. Split the log."
                 raise WhymissError.at(path, record.line, limit)
     except files.TruncatedError as error:
         warnings.append(f"{error} This covers what came before the cut.")
+    if steps[False] > max(3 * steps[True], 3):
+        raise WhymissError.at(path, None, "has its newest lines first. Reverse it, as `tac` does.")
     if not reader.starts:
         cause = (
             "has none of the lines that vLLM prints while it starts. Collect the log from the "

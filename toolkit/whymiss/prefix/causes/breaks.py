@@ -1,6 +1,7 @@
 """What broke the prefix of a prompt that goes on to repeat an earlier request."""
 
 import re
+import zlib
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Sequence
@@ -110,7 +111,8 @@ class Breaks:
             if best and best.shared >= min(other.fed_length, request.prompt_length):
                 continue
             at = min(common_length(request.tokens, other.tokens), request.prompt_length)
-            mine, theirs = request.ids(0, request.prompt_length), other.ids(0, other.fed_length)
+            mine = _content(request)[: request.prompt_length]
+            theirs = _content(other)[: other.fed_length]
             matches = repeats.align(mine, theirs, at, min(shortest, _FOOTHOLD))
             long = [match for match in matches if self._substance(request, match) >= shortest]
             found = Break(index, earlier, at, matches, long)
@@ -252,6 +254,14 @@ class Breaks:
             return tokens <= _SHORT_TOKENS
         text = log.text(log.requests[found.request], found.at, rejoin.start)
         return len(text.split()) <= _SHORT_WORDS
+
+
+def _content(request: Request) -> repeats.Ids:
+    """Two images have the same placeholder ids, which must not pass for a repeat."""
+    ids = request.ids().copy() if request.media else request.ids()
+    for identifier, offset, length in request.media:
+        ids[offset : offset + length] = zlib.crc32(identifier.encode(errors="replace"))
+    return ids
 
 
 def _rewrites_history(mine: Request, theirs: Request, found: Break) -> bool:

@@ -258,12 +258,13 @@ _BREAKS = {
     ),
     Cause.REORDERED: (
         "the same items come in another order",
-        "Send them in one order every time: sort the keys and the tools.",
+        "Send them in one order every time: sort the keys, the tools or the passages.",
     ),
     Cause.HISTORY_REWRITTEN: (
         "an earlier turn is dropped or rendered differently",
         "Keep history as it was sent and generated. If the client already does, it is the chat "
-        "template that rewrites it, as many do with reasoning.",
+        "template that rewrites it, as many do with reasoning. If turns must go, drop many at "
+        "once, and seldom.",
     ),
     Cause.RETOKENIZED: (
         "the same text has other token ids",

@@ -66,6 +66,11 @@ class Adapters:
                 requests[event.request].adapter = loaded[event.model]
 
         notes = []
+        if models and self._base_model not in (None, *models):
+            notes.append(
+                f"No request names base_model={self._base_model!r}, so "
+                f"{prose.listing(map(repr, models))} ran as adapters."
+            )
         if guessed and len(models) > 1:
             notes.append(
                 f"Assumed that {prose.listing(map(repr, bases))} is the base model, and that every "

@@ -18,6 +18,12 @@ Shape = TypeVar("Shape")
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 
+class _LoraRequest(msgspec.Struct):
+    lora_name: str | None = None
+    lora_int_id: int | None = None
+    lora_path: str | None = None
+
+
 class Labels(msgspec.Struct, kw_only=True):
     """What any row may say about its request, besides the prompt."""
 
@@ -30,6 +36,8 @@ class Labels(msgspec.Struct, kw_only=True):
     lora_name: str | None = None
     lora_int_id: int | None = None
     lora_path: str | None = None
+    lora_request: _LoraRequest | None = None
+    adapter: Any = None
     prompt_adapter_id: int | None = None
     weights_version: str | int | None = None
     cache_salt: str | None = None
@@ -91,9 +99,9 @@ class Reading:
         if requests and hash_only != self.log.hash_only:
             raise WhymissError("a hash-only trace cannot be mixed with other requests.")
         self.log.hash_only = hash_only
-        for name in (labels.id, labels.custom_id, labels.request_id, labels.label, len(requests)):
-            if isinstance(name, str | int):
-                request.id = str(name)
+        for label in (labels.id, labels.custom_id, labels.request_id, labels.label, len(requests)):
+            if isinstance(label, str | int):
+                request.id = str(label)
                 break
         request.salt = labels.cache_salt or None
         request.prompt_adapter_id = labels.prompt_adapter_id
@@ -103,10 +111,9 @@ class Reading:
             request.session = str(labels.session_id)
         if labels.weights_version is not None:
             request.weights_version = str(labels.weights_version)
-        if labels.lora_name:
-            request.adapter = self.adapters.named(
-                labels.lora_name, labels.lora_int_id, labels.lora_path
-            )
+        lora = labels.lora_request or labels
+        if name := lora.lora_name or _stand_in_name(lora, labels.adapter):
+            request.adapter = self.adapters.named(name, lora.lora_int_id, lora.lora_path)
         elif labels.model:
             self.adapters.ask_for(labels.model, len(requests))
         requests.append(request)
@@ -118,6 +125,13 @@ class Reading:
             log.notes.append(sentence.format(prose.count(count, "request")))
         _make_ids_unique(log.requests)
         return log
+
+
+def _stand_in_name(lora: Labels | _LoraRequest, adapter: object) -> str | None:
+    """A row that gives only an adapter's path or id still did not run on the base model."""
+    if adapter and isinstance(adapter, str):
+        return adapter
+    return lora.lora_path or (f"lora-{lora.lora_int_id}" if lora.lora_int_id else None)
 
 
 def _make_ids_unique(requests: list[Request]) -> None:

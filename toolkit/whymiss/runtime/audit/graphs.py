@@ -16,7 +16,9 @@ from whymiss.errors import WhymissError
 from whymiss.runtime.compile_cache import hashing
 from whymiss.runtime.internals import inductor
 from whymiss.runtime.internals.inputs import Inputs, Model, named_leaves
+from whymiss.runtime.recorder import record
 
+_READS_DATA = re.compile(r"data.dependent|\.item\(|tolist", re.I)
 _FREED_NAMES = re.compile(r";  (?:\w+ = )+None$")
 # Dynamo's own prefixes, as in l_self_modules_mlp_parameters_weight_.
 _SOURCE_NOISE = re.compile(r"(?<=_)(?:modules|parameters|buffers)_")
@@ -29,8 +31,9 @@ def key_text(key: object) -> str:
         return key.hexdigest() if hasattr(key, "hexdigest") else repr(key)
 
 
-def of_build(build: Callable[[Any], object], config: object) -> tuple[str, str]:
-    """Seeded, so that a random constant is the same in each variant."""
+def of_build(build: Callable[[Any], object], config: object) -> tuple[str, str, bool]:
+    """What `describe` gives, and whether a tensor's contents chose the path that was traced."""
+    # So that a random constant is the same in each variant.
     random.seed(0)
     np.random.seed(0)
     torch.manual_seed(0)
@@ -38,7 +41,10 @@ def of_build(build: Callable[[Any], object], config: object) -> tuple[str, str]:
     built = build(config)
     if not (isinstance(built, tuple | list) and len(built) == 2 and callable(built[0])):
         raise WhymissError("build must return a module or function and a tuple of arguments")
-    return describe(*built)
+    with record() as recording:
+        texts = describe(*built)
+    reasons = (found.reason for one in recording._trace.compiles for found in one.breaks)
+    return *texts, any(map(_READS_DATA.search, reasons))
 
 
 def describe(model: Model, arguments: object) -> tuple[str, str]:

@@ -13,12 +13,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import psutil
 from torch import nn
 
+from whymiss.runtime import code_objects
 from whymiss.runtime.compile_cache import hashing
 from whymiss.runtime.internals.inputs import Model
 
@@ -81,11 +82,11 @@ def _outdated(module: str, file: Path, text: bytes) -> list[str]:
     written: set[str] = set()
     with suppress(SyntaxError, ValueError):
         compiled = compile(text, file, "exec", dont_inherit=True)
-        written = {_code_digest(code) for code in _nested(compiled)}
+        written = {code_objects.digest(code) for code in code_objects.nested(compiled)}
     members = list(vars(sys.modules[module]).values())
     members += [item for cls in members if isinstance(cls, type) for item in vars(cls).values()]
     running = {
-        _code_digest(function.__code__)
+        code_objects.digest(function.__code__)
         for member in members
         if isinstance(member, FunctionType | staticmethod | classmethod)
         and isinstance(function := inspect.unwrap(member), FunctionType)  # type: ignore[arg-type]
@@ -153,7 +154,7 @@ def _live_digest(item: Any) -> str:
     if isinstance(item, type):
         code, around = item.__qualname__, dict(vars(item))
     else:
-        code = _code_digest(item.__code__)
+        code = code_objects.digest(item.__code__)
         around = _globals_named(item) | {"defaults": (item.__defaults__, item.__kwdefaults__)}
     constants = {}
     for name, value in around.items():
@@ -166,27 +167,8 @@ def _live_digest(item: Any) -> str:
 def _globals_named(function: FunctionType) -> dict[str, Any]:
     names = {
         instruction.argval
-        for code in _nested(function.__code__)
+        for code in code_objects.nested(function.__code__)
         for instruction in dis.get_instructions(code)
         if instruction.opname == "LOAD_GLOBAL"
     }
     return {name: function.__globals__[name] for name in names if name in function.__globals__}
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested(constant)
-
-
-def _code_digest(code: CodeType) -> str:
-    """The same wherever the code stands, in whichever cell or on whichever line."""
-
-    def stable(constant: object) -> object:
-        if isinstance(constant, CodeType):
-            return _code_digest(constant)
-        return sorted(map(repr, constant)) if isinstance(constant, frozenset) else repr(constant)
-
-    names = [code.co_qualname, code.co_names, code.co_varnames]
-    return hashing.digest([code.co_code.hex(), names, [*map(stable, code.co_consts)]])

@@ -173,7 +173,7 @@ class HuggingFaceEngine(Engine):
         try:
             import peft
         except ImportError:
-            raise WhymissError("Adapters need peft: pip install 'whymiss[hf]'.") from None
+            raise WhymissError("Adapters need peft: pip install peft.") from None
         name, path = f"whymiss_{len(self._loaded)}", request.adapter and request.adapter.path
         # A log may name a folder. Only the caller may name something to download.
         if path and (path in self._given_paths or Path(path, "adapter_config.json").is_file()):

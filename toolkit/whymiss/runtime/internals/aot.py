@@ -18,6 +18,7 @@ import torch
 import torch._dynamo
 from torch._dynamo.guards import CheckFunctionManager
 
+from whymiss.runtime import code_objects
 from whymiss.runtime.internals.inputs import Dims, Inputs, Model
 
 # Guards on an object's identity mean nothing in another process.
@@ -120,7 +121,9 @@ class _Chooser:
 
 
 def _build(model: Model, inputs: Inputs, chooser: _Chooser) -> Built:
-    with torch._dynamo.config.patch(enable_aot_compile=True, automatic_dynamic_shapes=False):
+    with torch._dynamo.config.patch(
+        enable_aot_compile=True, automatic_dynamic_shapes=False, skip_nnmodule_hook_guards=False
+    ):
         compiler: Any = torch.compile(_call, fullgraph=True, options={"guard_filter_fn": chooser})
         function = compiler.aot_compile(((model, *inputs), {}))
     with tempfile.TemporaryDirectory() as folder:
@@ -176,8 +179,12 @@ def _pins_a_value(guard: Any) -> bool:
 
 def _portable(value: object) -> str:
     """Text that stands for a constant or a function in any process. Empty for anything else."""
+    if isinstance(value, FunctionType) and "<" in value.__qualname__:
+        value = value.__code__
     if isinstance(value, CodeType):
-        return value.co_qualname
+        # Lambdas share a name, and so may the functions that one factory defines.
+        name = value.co_qualname
+        return f"{name} ({code_objects.digest(value)[:10]})" if "<" in name else name
     if isinstance(value, FunctionType | BuiltinFunctionType | type):
         return value.__qualname__
     return repr(value) if type(value) in _CONSTANTS else ""
