@@ -23,6 +23,8 @@ from whymiss.runtime.internals.inputs import Dims, Inputs, Model
 
 # Guards on an object's identity mean nothing in another process.
 _UNSAVEABLE = frozenset(CheckFunctionManager.UNSUPPORTED_SERIALIZATION_GUARD_TYPES)
+# By default torch does not notice a new hook. A load builds the guards again, so it needs this too.
+_GUARD_HOOKS: dict[str, Any] = {"skip_nnmodule_hook_guards": False}
 _CONSTANTS = (bool, int, float, str, type(None))
 _SOURCE = re.compile(r"(?:L\['\w+'\]|G\['\w+'\])(?:\.\w+(?!\w*\()|\[[^\[\]]+\])*")
 
@@ -50,7 +52,8 @@ class Artifact:
     def __init__(self, data: bytes) -> None:
         serialized, installed, expected = pickle.loads(data)
         load: Any = torch.compiler.load_compiled_function
-        self._function = load(io.BytesIO(serialized), f_globals=installed)
+        with torch._dynamo.config.patch(_GUARD_HOOKS):
+            self._function = load(io.BytesIO(serialized), f_globals=installed)
         self._function.disable_guard_check()
         self._expected = [
             (source, compile(source, "<guard>", "eval"), value) for source, value in expected
@@ -122,7 +125,7 @@ class _Chooser:
 
 def _build(model: Model, inputs: Inputs, chooser: _Chooser) -> Built:
     with torch._dynamo.config.patch(
-        enable_aot_compile=True, automatic_dynamic_shapes=False, skip_nnmodule_hook_guards=False
+        enable_aot_compile=True, automatic_dynamic_shapes=False, **_GUARD_HOOKS
     ):
         compiler: Any = torch.compile(_call, fullgraph=True, options={"guard_filter_fn": chooser})
         function = compiler.aot_compile(((model, *inputs), {}))
