@@ -36,4 +36,4 @@ def test_it_runs_with_no_download_and_keeps_its_pictures_when_exported(path, tmp
     notebook = nbformat.read(path, as_version=4)
     NotebookClient(notebook, timeout=900, resources={"metadata": {"path": folder}}).execute()
     page, _ = HTMLExporter().from_notebook_node(notebook)
-    assert "data:image/png;base64" in page
+    assert re.search(r'<img [^>]*src="data:image/png', page)

@@ -43,9 +43,16 @@ def lazy_tabs(makers: Mapping[str, Callable[[], ipywidgets.Widget]]) -> ipywidge
     return tabs
 
 
+class Silent(ipywidgets.VBox):
+    """An export prints a widget's repr in its place, just above the still picture."""
+
+    def __repr__(self) -> str:
+        return ""
+
+
 def root(*children: ipywidgets.Widget) -> ipywidgets.VBox:
     """The outermost box of a view. It carries the styles, and hides the still picture."""
-    box = ipywidgets.VBox([text(html.stylesheet()).add_class("wm-styles"), *children])
+    box = Silent([text(html.stylesheet()).add_class("wm-styles"), *children])
     for name in (*html.ROOT_CLASSES, "wm-live"):
         box.add_class(name)
     return box

@@ -17,7 +17,7 @@ _TABS = {
 _WITHOUT_A_KERNEL = "The workbench needs a running kernel. Run this cell in JupyterLab to use it."
 
 
-class Workbench(ipywidgets.VBox):
+class Workbench(widgets.Silent):
     def _ipython_display_(self, **_: Any) -> None:
         display(self._repr_mimebundle_(), raw=True)
         still = html.styled(html.empty(_WITHOUT_A_KERNEL), "wm-still")
