@@ -64,7 +64,12 @@ def deterministic():
             lambda: inductor.patch(epilogue_fusion=False, max_fusion_size=3),
             [("setting", "epilogue_fusion", True, False), ("setting", "max_fusion_size", 64, 3)],
         ),
-        (lambda: functorch.patch(cse=False), [("setting", "cse", True, False)]),
+        (
+            lambda: functorch.patch(cse=False),
+            [("setting", "cse", True, False)]
+            if torch.__version__ >= "2.13"
+            else [("setting", "torch._functorch.config", None, None)],  # It logs no values.
+        ),
     ],
 )
 def test_a_copied_cache_seems_unused(under, expected):

@@ -221,13 +221,15 @@ def test_diff_lists_only_the_recompiles_that_are_new():
 
 def test_freezing_a_parameter():
     model = nn.Linear(2, 2)
-    compiled = eager(model)
-    with wm.record() as run:
+    compiled = eager(lambda x: model(x))
+    # Otherwise torch 2.11 skips a parameter's guards, and does not notice.
+    checked = torch._dynamo.config.patch(skip_tensor_guards_with_matching_dict_tags=False)
+    with checked, wm.record() as run:
         compiled(X)
         model.weight.requires_grad_(False)
         compiled(X)
     (found,) = explained(run)
-    assert gist(found) == ("value", "self.weight.requires_grad", True, False)
+    assert gist(found) == ("value", "model.weight.requires_grad", True, False)
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,7 @@ def test_each_state_is_observed_as_asked(static):
 def test_each_state_does_only_its_own_work(static):
     phases = dict(zip(STATES, static.table.phases, strict=False))
     assert {"dynamo", "aot_autograd", "inductor", "cpp"} <= phases["cold"].keys()
-    assert "dynamo" in phases["disk"] and "inductor" not in phases["disk"]
+    assert "dynamo" in phases["disk"] and "aot_autograd" not in phases["disk"]
     assert phases["aot"].keys() == {"cache_load", "run"}
     assert phases["memory"].keys() == {"run"}
     assert [item.state for item in static._data.items if item.built_kernels] == ["cold", "portable"]

@@ -68,3 +68,10 @@ def test_a_log_with_no_full_block_has_an_empty_state():
     replay = wm.replay([{"prompt_token_ids": [1, 2]}])
     assert "No full block" in views.report(replay, redact=False)
     assert "No full block" in tree.live(replay.tree()).value
+
+
+def test_the_first_difference_is_marked_although_another_request_shares_more_of_the_start():
+    turns = [("10 : 03", text("a", 80)), ("10 : 1 5", text("b", 80)), ("10 : 1 8", text("a", 80))]
+    shown = replayed(chat(f"It is {clock}.", rest) for clock, rest in turns).explain("2")
+    assert shown.closest == "0"
+    assert explanation.still(shown, redact=False).count("First difference, at") == 2

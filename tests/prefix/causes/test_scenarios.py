@@ -358,3 +358,12 @@ def test_a_fix_that_gains_nothing_alone_says_so():
 def test_an_adapter_counts_however_a_row_names_it(label):
     rows = [{"prompt_token_ids": ids(0, 33), **label(n)} for n in (1, 2, 1)]
     assert list(wm.replay(rows, 16).requests.cached_tokens) == [0, 0, 32]
+
+
+def test_a_diff_of_two_logs_names_only_what_got_worse():
+    healthy = replayed(chat(SYSTEM, question(n)) for n in range(12))
+    clocked = replayed(chat(f"It is 10:{10 + n}. {SYSTEM}", question(n)) for n in range(12))
+    worse = wm.diff(healthy, clocked)
+    assert alarms(worse) == [("volatile_text", IN_SYSTEM)]
+    assert worse.table.change.sum() == pytest.approx(healthy.hit_rate - clocked.hit_rate)
+    assert alarms(wm.diff(clocked, healthy)) == []

@@ -69,7 +69,8 @@ class Explanation(Result):
         return self._table(self._earlier, _filled(parts, length, REST))
 
     def _table(self, request: Request, parts: Iterator[_Part]) -> pd.DataFrame:
-        rows = [(*part, self._log.text(request, *part[:2])) for part in parts]
+        cut = _cut(parts, self.first_difference)
+        rows = [(*part, self._log.text(request, *part[:2])) for part in cut]
         return pd.DataFrame(rows, columns=["start", "end", "outcome", "text"])
 
     def _headline(self) -> str:
@@ -99,3 +100,12 @@ def _filled(parts: list[_Part], length: int, filler: str) -> Iterator[_Part]:
         if end > max(start, done):
             yield max(start, done), end, outcome
         done = max(done, start, end)
+
+
+def _cut(parts: Iterator[_Part], at: int | None) -> Iterator[_Part]:
+    """The first difference lies inside a part if some other request shares a little more."""
+    for start, end, outcome in parts:
+        if at is not None and start < at < end:
+            yield start, at, outcome
+            start = at
+        yield start, end, outcome

@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import pandas as pd
 
 from whymiss import files, prose
 from whymiss.errors import WhymissError
 from whymiss.findings import Finding
-from whymiss.prefix import logs, tokenizers, trends
+from whymiss.prefix import comparison, logs, tokenizers, trends
 from whymiss.prefix.causes import findings
 from whymiss.prefix.causes.diagnosis import Diagnosis
 from whymiss.prefix.explanation import Explanation
@@ -22,7 +22,7 @@ from whymiss.prefix.request import Log
 from whymiss.prefix.rules import RELEASES, Rules, as_rules, describe
 from whymiss.prefix.simulation import LIMITS, Setup, Simulation, without_garbage_collection
 from whymiss.prefix.tree import BlockTree
-from whymiss.results import Result
+from whymiss.results import Comparison, Result
 
 __all__ = ["Replay", "read", "read_log", "recognises", "replay"]
 
@@ -246,6 +246,9 @@ class Replay(Result):
             f" The server reported cached tokens for {prose.count(reported, 'request')}, "
             f"and {verdict}."
         )
+
+    def _diff(self, after: Self) -> Comparison:
+        return comparison.between(self, after)
 
     def _include_what_if(self) -> None:
         self._printed["what_if"] = self.what_if()
