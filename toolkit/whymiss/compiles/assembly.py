@@ -20,6 +20,7 @@ _AHEAD_OF_TIME_SPANS = {
     "AOTAutogradCache.inductor_load": "load_compiled_function",
 }
 _CACHE_RECORD = re.compile(r"(aotautograd|fx_graph)(?:_bundled)?_cache_(hit|miss|bypass|hash)")
+_EVENT_NAME = re.compile(r'\s*\{\s*"name": "([^"]*)"')
 _phase_of = lru_cache(maxsize=1024)(phases.phase_of)
 
 
@@ -47,17 +48,21 @@ class _Process:
 
 
 def kind_of(metadata: dict[str, Any]) -> str:
-    kind = next((key for key in metadata if key not in records.CONTEXT_FIELDS), "")
-    artifact = metadata.get("artifact")
-    name = artifact.get("name") if isinstance(artifact, dict) else None
-    if not isinstance(name, str):
-        return kind
-    if _CACHE_RECORD.fullmatch(name):
-        return "cache"
-    return name if name in _READERS else kind
+    if isinstance(artifact := metadata.get("artifact"), dict):
+        name = str(artifact.get("name"))
+        if _CACHE_RECORD.fullmatch(name):
+            return "cache"
+        return name if name in _READERS else "artifact"
+    for key in metadata:
+        if key not in records.CONTEXT_FIELDS:
+            return key
+    return ""
 
 
-def is_wanted(metadata: dict[str, Any]) -> bool:
+def is_wanted(metadata: dict[str, Any], payload_start: str) -> bool:
+    """Timing events of no phase are a third of a trace, and their first line gives them away."""
+    if "chromium_event" in metadata and (named := _EVENT_NAME.match(payload_start)):
+        return _phase_of(named[1]) is not None
     return kind_of(metadata) not in records.IRRELEVANT_KINDS
 
 

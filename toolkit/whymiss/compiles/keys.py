@@ -49,7 +49,7 @@ def changed_components(before: Compile, after: Compile) -> list[Component]:
     """Hashes are compared, not text: the text holds memory addresses, and can hide a change."""
     changed: dict[str, Component] = {}
     for earlier, later in missed_pairs(before, after):
-        if not (earlier.components and later.components):
+        if not (earlier.components and later.components) or earlier.components == later.components:
             continue
         old, new = _parsed(earlier.components), _parsed(later.components)
         for name in new | old:

@@ -20,6 +20,7 @@ _ANY_HEADER = re.compile(r'^.{0,80}[VIWEC]\d{4} [\d:.]+ +\d+ [^\n\]]*:\d+\] \{"\
 # The lines of a payload start with a tab, and any other line starts a record.
 _RECORD_END = re.compile(rb"\n(?![\t\n])")
 _LONGEST_PREFIX = 512
+_METADATA = msgspec.json.Decoder(dict[str, object])
 
 
 def recognises(head: str) -> bool:
@@ -60,10 +61,13 @@ def _feed(path: Path, assembler: Assembler) -> Iterator[str]:
     try:
         for line, record, is_last in _records(path):
             parsed = _parse(record)
-            intact = parsed is not None and parsed[3]
+            # Only the last can have been cut short, so the others that go unread need no check.
+            if parsed and not is_last and not parsed.is_wanted:
+                continue
+            payload, intact = parsed.payload() if parsed else ("", False)
             if is_last and not intact and _START_OF_HEADER.match(record):
                 cut = f"{path}, line {line}: the file is truncated inside this record."
-            elif parsed is None or not assembler.add(*parsed[:3]):
+            elif parsed is None or not assembler.add(parsed.metadata, payload, parsed.process):
                 unreadable.append(line)
             elif not intact:
                 altered.append(line)
@@ -98,24 +102,37 @@ def _records(path: Path) -> Iterator[tuple[int, bytes, bool]]:
         yield line - 1, bytes(unfinished), True
 
 
-def _parse(record: bytes) -> tuple[dict[str, object], str, int, bool] | None:
-    """A record's metadata, payload and process, and whether the payload matches its checksum."""
-    first_line, _, payload = record.partition(b"\n")
+class _Parsed(msgspec.Struct, gc=False):
+    metadata: dict[str, object]
+    process: int
+    indented: bytes
+
+    @property
+    def is_wanted(self) -> bool:
+        return is_wanted(self.metadata, self.indented[:_LONGEST_PREFIX].decode("latin-1"))
+
+    def payload(self) -> tuple[str, bool]:
+        """The text, and whether it matches its checksum."""
+        checksum = self.metadata.get("has_payload")
+        if checksum is None and not self.indented:
+            return "", True
+        payload = self.indented.rstrip(b"\n").replace(b"\n\t", b"\n")[1:]
+        intact = checksum in (None, hashlib.md5(payload, usedforsecurity=False).hexdigest())
+        return files.decode(payload), intact
+
+
+def _parse(record: bytes) -> _Parsed | None:
+    first_line, _, indented = record.partition(b"\n")
     if not (header := _HEADER.search(first_line, 0, _LONGEST_PREFIX)):
         return None
     try:
-        metadata = _decode(first_line[header.end() :])
+        return _Parsed(_decode(first_line[header.end() :]), int(header[1]), indented)
     except (ValueError, RecursionError):
         return None
-    payload = payload.rstrip(b"\n").replace(b"\n\t", b"\n")[1:]
-    checksum = metadata.get("has_payload")
-    intact = checksum in (None, hashlib.md5(payload, usedforsecurity=False).hexdigest())
-    text = files.decode(payload) if is_wanted(metadata) else ""
-    return metadata, text, int(header[1]), intact
 
 
 def _decode(line: bytes) -> dict[str, object]:
     try:
-        return msgspec.json.decode(line, type=dict[str, object])
+        return _METADATA.decode(line)
     except msgspec.DecodeError:
         return dict(json.loads(line))  # It takes the NaN and Infinity that torch can write.

@@ -44,7 +44,7 @@ class _Recorder:
         self._bytecode: list[tuple[str, FrameCode]] = []
 
     def take_record(self, metadata: dict[str, Any], payload: str) -> None:
-        if assembly.is_wanted(metadata):
+        if assembly.is_wanted(metadata, payload):
             self._records.append((metadata, payload))
         if isinstance(metrics := metadata.get("compilation_metrics"), dict):
             self.calls.compiled(str(metrics.get("compile_id")))
