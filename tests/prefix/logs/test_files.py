@@ -57,6 +57,7 @@ def test_any_way_of_saving_gives_the_same_blocks(way, tmp_path):
     "table",
     [
         'id,prompt\na,"one two, three four"\nb,"one two, three five"\n',
+        'ID, Prompt \na, "one two, three four"\n  \nb, "one two, three five"\n',
         "prompt_token_ids;id\n[1, 2, 3, 4, 5];a\n[1, 2, 3, 4, 6];b\n",
     ],
 )

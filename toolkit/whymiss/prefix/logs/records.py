@@ -20,7 +20,9 @@ Record = tuple[object, int | None, Any]
 """The source, the line, and the row. A row that cannot be parsed is the error that says why."""
 
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
-_CSV_HEADER = re.compile(r'(.*[,;\t])?"?(request(_json)?|prompt(_token_ids)?|messages)"?([,;\t]|$)')
+_CSV_HEADER = re.compile(
+    r'(.*[,;\t])?[ "]*(request(_json)?|prompt(_token_ids)?|messages)[ "]*([,;\t]|$)', re.I
+)
 _LIST_COLUMNS = ("messages", "tools", "prompt_token_ids", "output_token_ids")
 
 
@@ -122,11 +124,16 @@ def _skip(text: str, start: int) -> int:
 
 def _csv(path: files.PathLike, head: str) -> Iterator[Record]:
     delimiter = max(",;\t", key=head.partition("\n")[0].count)
-    reader = csv.DictReader(io.StringIO(files.read_text(path)), delimiter=delimiter)
+    # A space that starts a prompt is a token, unless the header shows that it is only padding.
+    padded = f"{delimiter} " in head.partition("\n")[0]
+    text = io.StringIO(files.read_text(path))
+    reader = csv.DictReader(text, delimiter=delimiter, skipinitialspace=padded)
     limit = csv.field_size_limit(files.MAX_LINE_BYTES)
     try:
+        reader.fieldnames = [name.strip().lower() for name in reader.fieldnames or ()]
         for row in reader:
-            if cells := {key: cell for key, cell in row.items() if cell}:
+            cells = {key: cell for key, cell in row.items() if cell}
+            if any(str(cell).strip() for cell in cells.values()):
                 yield path, reader.line_num, _with_lists(cells, path, reader.line_num)
     except csv.Error as error:
         raise WhymissError.at(path, reader.line_num, f"is not valid CSV: {error}.") from None
