@@ -100,6 +100,7 @@ class Publisher:
         self.buffer, self._first_frame = [], 0 if replies_have_topics else 1
         self._router, self._closing = self.context.socket(zmq.ROUTER), threading.Event()
         self.replay = self._bound(self._router)
+        self.before_replying = lambda: None
         self._thread = threading.Thread(target=self._answer)
         self._thread.start()
 
@@ -128,5 +129,6 @@ class Publisher:
             if self._router.poll(10):
                 client, _, start = self._router.recv_multipart()
                 wanted = [frames for frames in list(self.buffer) if frames[1] >= start]
+                self.before_replying()
                 for frames in [*wanted, [b"", b"\xff" * 8, b""]]:
                     self._router.send_multipart([client, b"", *frames[self._first_frame :]])

@@ -42,6 +42,24 @@ def test_lost_and_malformed_messages_are_recovered(name, tmp_path):
     assert actual_blocks(wm.load(listener.save(tmp_path / "saved.jsonl"))) == expected_blocks(name)
 
 
+def test_a_gap_that_opens_while_a_replay_is_on_its_way_is_asked_about_too():
+    with Publisher() as vllm, wm.listen(vllm.endpoint, replay=vllm.replay) as listener:
+        vllm.wait_for_a_subscriber()
+
+        def lose_another():
+            if len(vllm.buffer) == 3:
+                vllm.send(message(3, stored(4)), lost=True)
+                vllm.send(message(4, stored(5)))
+                until(lambda: listener._stream._progress[b"kv", 0].held.get(4))
+
+        vllm.before_replying = lose_another
+        with listener._lock:  # So that the first question comes after all three.
+            for seq in range(3):
+                vllm.send(message(seq, stored(seq + 1)), lost=seq == 1)
+        until(lambda: listener.messages == 5, seconds=10)
+        assert listener.complete
+
+
 def test_without_a_replay_socket_it_carries_on_and_says_what_is_missing():
     with Publisher() as vllm, wm.listen(vllm.endpoint) as listener:
         vllm.wait_for_a_subscriber()

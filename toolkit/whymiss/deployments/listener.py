@@ -72,7 +72,7 @@ class _Source:
         self._publishers: dict[Publisher, None] = {}
         self._asked_at: float | None = None
         self._heard_at = float("-inf")
-        self._asked_about_gap = False
+        self._held_when_asked: int | None = None
 
     def serve(self, stream: Stream) -> None:
         now = time.monotonic()
@@ -87,10 +87,11 @@ class _Source:
         if self._asked_at is not None and now - self._asked_at > REPLAY_TIMEOUT_SECONDS:
             self.replay_is_silent = True
             self._end_replay(stream, now)
-        gap = stream.has_gap(self._publisher)
-        if self._asked_at is None and (gap or now - self._heard_at > QUIET_SECONDS):
-            self._ask(self.replies, stream.expected(self._publisher))
-            self._asked_at, self._asked_about_gap = now, gap
+        if self._asked_at is None:
+            held = stream.last_held(self._publisher)
+            if held is not None or now - self._heard_at > QUIET_SECONDS:
+                self._ask(self.replies, stream.expected(self._publisher))
+                self._asked_at, self._held_when_asked = now, held
 
     @property
     def _publisher(self) -> Publisher | None:
@@ -114,9 +115,10 @@ class _Source:
 
     def _end_replay(self, stream: Stream, now: float) -> None:
         """A gap that opened after the question was sent gets a question of its own."""
-        if self._asked_about_gap:
-            stream.give_up(self._publishers)
-        self._asked_at, self._asked_about_gap, self._heard_at = None, False, now
+        if self._publisher and self._held_when_asked is not None:
+            stream.give_up([self._publisher], self._held_when_asked)
+            stream.give_up(self._publishers.keys() - {self._publisher})
+        self._asked_at, self._held_when_asked, self._heard_at = None, None, now
 
     @staticmethod
     def _ask(socket: Socket, start: int) -> None:

@@ -1,5 +1,6 @@
 """Putting each publisher's messages in order, and keeping account of what never came."""
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
@@ -80,14 +81,15 @@ class Stream:
     def expected(self, publisher: Publisher | None) -> int:
         return self._progress[publisher].expected if publisher else 0
 
-    def has_gap(self, publisher: Publisher | None) -> bool:
-        return publisher is not None and bool(self._progress[publisher].held)
+    def last_held(self, publisher: Publisher | None) -> int | None:
+        """The number of the newest message that waits behind a gap."""
+        return max(self._progress[publisher].held, default=None) if publisher else None
 
-    def give_up(self, only: Container[Publisher] | None = None) -> None:
-        """Stop waiting for what is missing, and apply what came after it."""
+    def give_up(self, only: Container[Publisher] | None = None, up_to: float = math.inf) -> None:
+        """Stop waiting for what is missing before message `up_to`, and apply what came after it."""
         for publisher, progress in self._progress.items():
             for seq in sorted(progress.held) if only is None or publisher in only else ():
-                if seq > progress.expected:
+                if progress.expected < seq <= up_to:
                     progress.joined_late |= progress.expected == 0
                     progress.missed += seq - progress.expected if progress.expected else 0
                     progress.expected = seq
