@@ -59,6 +59,11 @@ class Trial:
         unsettled = self.variant.branches_on_data and not self.changed[1]
         return "unknown" if unsettled else _VERDICTS[self.changed]
 
+    def finding(self, cause: Cause, **words: Any) -> Finding:
+        return Finding(
+            cause=cause, subject=self.field, before=self.before, after=self.after, **words
+        )
+
 
 class Audit(Result):
     """Each setting changed alone, and what that did to the key and to the traced graph."""
@@ -132,48 +137,36 @@ def _of_field(trials: Sequence[Trial]) -> list[Finding]:
 
 def _wrong_hit(trial: Trial) -> Finding:
     assert trial.baseline and trial.variant
-    return Finding(
-        cause=Cause.WRONG_HIT,
-        subject=trial.field,
+    return trial.finding(
+        Cause.WRONG_HIT,
         summary=f"Changing {trial.field} changes what is compiled, and the key stays the same. "
         "Whichever value starts second is given the other's artifact.",
         advice=f"Put {trial.field} in the key.",
-        before=trial.before,
-        after=trial.after,
         evidence={"graph diff": prose.unified_diff(trial.baseline.graph, trial.variant.graph)},
     )
 
 
 def _needless(trial: Trial) -> Finding:
-    return Finding(
-        cause=Cause.NEEDLESS_KEY,
-        subject=trial.field,
+    return trial.finding(
+        Cause.NEEDLESS_KEY,
         summary=f"Changing {trial.field} changes the key, and what is compiled stays the same.",
         advice=f"Leave {trial.field} out of the key, unless it sets a compiler option.",
-        before=trial.before,
-        after=trial.after,
     )
 
 
 def _unsettled(trial: Trial) -> Finding:
-    return Finding(
-        cause=Cause.UNKNOWN,
-        subject=trial.field,
+    return trial.finding(
+        Cause.UNKNOWN,
         summary=f"Changing {trial.field} changed nothing that was traced, but the model branches "
         "on a tensor's contents, and only the example's path was traced.",
         advice="Audit again with inputs that take the other paths.",
-        before=trial.before,
-        after=trial.after,
     )
 
 
 def _failed(trial: Trial) -> Finding:
-    return Finding(
-        cause=Cause.UNKNOWN,
-        subject=trial.field,
+    return trial.finding(
+        Cause.UNKNOWN,
         summary=f"With {trial.field} changed, the model could not be built and traced: "
         f"{trial.problem}.",
         advice="Try a value that the rest of the config allows.",
-        before=trial.before,
-        after=trial.after,
     )

@@ -199,9 +199,9 @@ def _value_change(guard: str, after: Compile) -> Change:
     name = names.of_source(assumed.source, after)
     if name.endswith(".__code__"):
         return Change(Cause.VALUE, name.removesuffix(".__code__"), aspect="object")
-    now = changes.pinned_values(after).get((name, assumed.aspect))
     if assumed.aspect == "keys":  # Each guard pins one position, so no two values make a pair.
         return Change(Cause.VALUE, name, aspect="keys")
+    now = changes.pinned_values(after).get((name, assumed.aspect))
     if assumed.aspect == "value":
         symbols = {names.of_source(symbol.source, after): symbol.value for symbol in after.symbols}
         now = now or symbols.get(name)

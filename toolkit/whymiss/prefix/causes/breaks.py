@@ -105,13 +105,12 @@ class Breaks:
     def _closest(self, index: int, reach: Reach, voted: list[int]) -> Break | None:
         requests = self._log.requests
         request, shortest = requests[index], self._shortest(requests[index])
-        best = None
+        mine, best = _content(request)[: request.prompt_length], None
         for earlier in sorted({*voted, reach.earlier} - {-1}, reverse=True):
             other = requests[earlier]
             if best and best.shared >= min(other.fed_length, request.prompt_length):
                 continue
             at = min(common_length(request.tokens, other.tokens), request.prompt_length)
-            mine = _content(request)[: request.prompt_length]
             theirs = _content(other)[: other.fed_length]
             matches = repeats.align(mine, theirs, at, min(shortest, _FOOTHOLD))
             long = [match for match in matches if self._substance(request, match) >= shortest]

@@ -18,13 +18,13 @@ Shape = TypeVar("Shape")
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 
-class _LoraRequest(msgspec.Struct):
+class _Lora(msgspec.Struct, kw_only=True):
     lora_name: str | None = None
     lora_int_id: int | None = None
     lora_path: str | None = None
 
 
-class Labels(msgspec.Struct, kw_only=True):
+class Labels(_Lora, kw_only=True):
     """What any row may say about its request, besides the prompt."""
 
     id: str | int | None = None
@@ -33,10 +33,7 @@ class Labels(msgspec.Struct, kw_only=True):
     label: Any = None
     session_id: str | int | None = None
     model: str | None = None
-    lora_name: str | None = None
-    lora_int_id: int | None = None
-    lora_path: str | None = None
-    lora_request: _LoraRequest | None = None
+    lora_request: _Lora | None = None
     adapter: Any = None
     prompt_adapter_id: int | None = None
     weights_version: str | int | None = None
@@ -127,7 +124,7 @@ class Reading:
         return log
 
 
-def _stand_in_name(lora: Labels | _LoraRequest, adapter: object) -> str | None:
+def _stand_in_name(lora: _Lora, adapter: object) -> str | None:
     """A row that gives only an adapter's path or id still did not run on the base model."""
     if adapter and isinstance(adapter, str):
         return adapter
