@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: lab test test-slow test-matrix lint
+.PHONY: lab test test-quick test-slow test-matrix lint
 
 lab: $(INSTALLED)  ## Open the tour in JupyterLab.
 	$(BIN)/whymiss lab .
 
 test: $(INSTALLED)  ## Everything that needs no download.
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow" $(ARGS)
+
+test-quick: $(INSTALLED)  ## What needs neither torch nor a browser.
+	$(BIN)/pytest -n 2 --dist loadfile --without-torch -m "not slow" $(ARGS)
 
 test-slow: $(INSTALLED)  ## Notebooks, Hugging Face models and installs.
 	$(BIN)/pytest -n 2 --dist loadfile -m slow $(ARGS)

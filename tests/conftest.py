@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -10,6 +11,23 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+NEED_TORCH_OR_A_BROWSER = [
+    "browser",
+    "runtime",
+    "cli/test_commands.py",
+    "compiles/test_decompiler.py",
+]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--without-torch", action="store_true", help="and without a browser")
+
+
+def pytest_ignore_collect(collection_path, config):
+    heavy = [Path(__file__).parent / name for name in NEED_TORCH_OR_A_BROWSER]
+    return (config.getoption("--without-torch") and collection_path in heavy) or None
+
+
 def pytest_configure(config):
     """Keep every test, and every process it starts, away from the real compile cache."""
     scratch = tempfile.mkdtemp(prefix="wm-")
@@ -18,6 +36,8 @@ def pytest_configure(config):
     os.environ["TMPDIR"] = tempfile.tempdir = scratch
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{scratch}/inductor"
     os.environ["TRITON_CACHE_DIR"] = f"{scratch}/triton"
+    if config.getoption("--without-torch"):
+        sys.modules["torch"] = None  # A test that imports it after all fails.
 
 
 def pytest_runtest_setup(item):

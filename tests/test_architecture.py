@@ -89,6 +89,7 @@ def test_starting_loads_neither_torch_nor_matplotlib(arguments):
 
 
 def test_every_public_name_exists_and_is_documented():
+    pytest.importorskip("torch")
     manual = (ROOT / "docs" / "api.md").read_text()
     for name in wm.__all__:
         assert getattr(wm, name).__doc__

@@ -42,6 +42,7 @@ def test_windows_text_is_read(tmp_path):
         (b"\x1f\x8b" + b"junk" * 9, "damaged"),
         (b"\xff\xfe\x00\xd8\x00\xd8", "not a text file"),
     ],
+    ids=["zip", "cut gzip", "damaged gzip", "binary"],
 )
 def test_what_cannot_be_read_is_named(tmp_path, contents, cause):
     (path := tmp_path / "log").write_bytes(contents)

@@ -81,8 +81,9 @@ def as_lines(messages):
     return msgspec.json.Encoder().encode_lines(encoded)
 
 
-def until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
+def until(condition):
+    """Wait for another thread. The deadline only turns a hang into a failure."""
+    deadline = time.monotonic() + 120
     while not condition():
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.01)

@@ -1,6 +1,9 @@
+import math
 import threading
+from contextlib import contextmanager
 
 import pytest
+import zmq
 
 import whymiss as wm
 from tests.deployments.kv_events import (
@@ -13,13 +16,33 @@ from tests.deployments.kv_events import (
     until,
 )
 from whymiss.deployments import listener as listening
+from whymiss.deployments.events.stream import Stream
 
 NAME = "0.35-evictions"
 
 
 @pytest.fixture(autouse=True)
-def short_waits(monkeypatch):
-    monkeypatch.setattr(listening, "QUIET_SECONDS", 0.2)
+def no_timeouts(monkeypatch):
+    """Always ask for a replay and always wait for it, so that no outcome depends on the clock."""
+    monkeypatch.setattr(listening, "QUIET_SECONDS", -1)
+    monkeypatch.setattr(listening, "REPLAY_TIMEOUT_SECONDS", math.inf)
+
+
+@contextmanager
+def subscribed(vllm, replay):
+    """A stream, and a function that serves it at a given time. There is no thread to race with."""
+    context, stream = zmq.Context(), Stream()
+    subscription = listening.Subscription(context, vllm.endpoint, False, replay, "")
+    vllm.wait_for_a_subscriber()
+
+    def serve(now=0):
+        subscription.serve(stream, now)
+        return stream
+
+    try:
+        yield serve
+    finally:
+        context.destroy(linger=0)
 
 
 @pytest.mark.parametrize("name", ["0.35-evictions", "0.20-evictions", "0.11-evictions"])
@@ -42,22 +65,32 @@ def test_lost_and_malformed_messages_are_recovered(name, tmp_path):
     assert actual_blocks(wm.load(listener.save(tmp_path / "saved.jsonl"))) == expected_blocks(name)
 
 
-def test_a_gap_that_opens_while_a_replay_is_on_its_way_is_asked_about_too():
-    with Publisher() as vllm, wm.listen(vllm.endpoint, replay=vllm.replay) as listener:
-        vllm.wait_for_a_subscriber()
-
-        def lose_another():
-            if len(vllm.buffer) == 3:
-                vllm.send(message(3, stored(4)), lost=True)
-                vllm.send(message(4, stored(5)))
-                until(lambda: listener._stream._progress[b"kv", 0].held.get(4))
-
-        vllm.before_replying = lose_another
-        with listener._lock:  # So that the first question comes after all three.
+def test_a_gap_that_opens_while_a_replay_is_on_its_way_is_asked_about_too(monkeypatch):
+    monkeypatch.setattr(listening, "QUIET_SECONDS", math.inf)
+    asked, may_reply = threading.Event(), threading.Event()
+    with Publisher() as vllm, subscribed(vllm, vllm.replay) as serve:
+        vllm.before_replying = lambda: (asked.set(), may_reply.wait())
+        try:
             for seq in range(3):
                 vllm.send(message(seq, stored(seq + 1)), lost=seq == 1)
-        until(lambda: listener.messages == 5, seconds=10)
-        assert listener.complete
+            until(lambda: serve() and asked.is_set())
+            vllm.send(message(3, stored(4)), lost=True)
+            vllm.send(message(4, stored(5)))
+            until(lambda: serve().last_held((b"kv", 0)) == 4)
+        finally:
+            may_reply.set()
+        until(lambda: serve().applied == 5)
+        assert serve().warnings() == []
+
+
+def test_a_replay_is_awaited_until_its_timeout(monkeypatch):
+    monkeypatch.setattr(listening, "REPLAY_TIMEOUT_SECONDS", 2)
+    with Publisher() as vllm, subscribed(vllm, "inproc://nobody") as serve:
+        vllm.send(message(4, stored(1)))
+        until(lambda: serve(now=0).last_held((b"kv", 0)) == 4)
+        assert serve(now=2).applied == 0
+        serve(now=3)  # The first question may have gone out before the gap showed.
+        assert serve(now=6).applied == 1
 
 
 def test_without_a_replay_socket_it_carries_on_and_says_what_is_missing():
@@ -81,7 +114,7 @@ def test_a_replay_buffer_that_has_moved_on_leaves_a_gap():
 
 
 def test_a_silent_replay_socket_does_not_hold_up_the_rest(monkeypatch):
-    monkeypatch.setattr(listening, "REPLAY_TIMEOUT_SECONDS", 0.1)
+    monkeypatch.setattr(listening, "REPLAY_TIMEOUT_SECONDS", -1)
     with Publisher() as vllm, wm.listen(vllm.endpoint, replay="inproc://nobody") as listener:
         vllm.wait_for_a_subscriber()
         vllm.send(message(4, stored(1)))

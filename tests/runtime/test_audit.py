@@ -1,6 +1,5 @@
 import enum
 import os
-import time
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -136,7 +135,7 @@ def scaled(config):
 
 def test_a_key_that_never_repeats_is_refused():
     with pytest.raises(wm.WhymissError, match="for the same config"):
-        wm.audit(scaled, {"k": 1}, {"k": 2}, lambda config: time.time())
+        wm.audit(scaled, {"k": 1}, {"k": 2}, lambda config: os.getpid())
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@ import pytest
 import whymiss as wm
 from tests.paths import SAMPLES
 from tests.prefix.traffic import chat, replayed, text
+from tests.views.widgets import find, markup
 from whymiss import views
 from whymiss.prefix.tree import Lora
 from whymiss.views import explanation, palette, tree
@@ -25,10 +26,11 @@ def test_an_adapter_keeps_its_colour_unless_another_has_it():
 
 
 def test_selecting_a_request_shows_it_beside_the_closest(sample):
-    _, legend_and_canvas, selected, _ = views.view_of(sample).live(sample).children
-    legend_and_canvas.children[1].step = sample.requests.id.tolist().index("clock-2")
-    assert "Closest earlier request: clock-1" in selected.value
-    assert "First difference, at token 7" in selected.value
+    view = views.widget(sample)
+    (canvas,) = find(view, tree.Canvas)
+    canvas.step = sample.requests.id.tolist().index("clock-2")
+    assert "Closest earlier request: clock-1" in markup(view)
+    assert "First difference, at token 7" in markup(view)
 
 
 def test_the_charts_add_up_to_the_tables(sample):

@@ -1,6 +1,7 @@
 """Using the compiled model, in this process."""
 
 import os
+import shutil
 
 import pytest
 import torch
@@ -36,12 +37,18 @@ def inputs(length):
 
 
 @pytest.fixture(scope="module")
-def cache(tmp_path_factory):
+def filled_folder(tmp_path_factory):
     cache = wm.CompileCache(tmp_path_factory.mktemp("cache"))
     before = [os.environ[name] for name in FOLDERS]
     assert cache.compile(Net(), inputs, compile_sizes=[1]).saved
     assert [os.environ[name] for name in FOLDERS] == before
-    return cache
+    return cache.folder
+
+
+@pytest.fixture
+def cache(filled_folder, tmp_path):
+    """A copy for each test, because a miss writes to it."""
+    return wm.CompileCache(shutil.copytree(filled_folder, tmp_path / "cache"))
 
 
 def test_the_size_picks_the_artifact_and_new_weights_are_used(cache, monkeypatch):

@@ -44,7 +44,7 @@ def listen(
     context: zmq.Context[Socket] = zmq.Context()
     try:
         sources = [
-            _Source(context, address, "*" in address if bind is None else bind, source, topic)
+            Subscription(context, address, "*" in address if bind is None else bind, source, topic)
             for address, source in zip(endpoints, replays, strict=True)
         ]
     except BaseException:
@@ -53,7 +53,7 @@ def listen(
     return Listener(context, sources)
 
 
-class _Source:
+class Subscription:
     """One rank's publisher, and its replay socket if it has one."""
 
     def __init__(
@@ -74,8 +74,8 @@ class _Source:
         self._heard_at = float("-inf")
         self._held_when_asked: int | None = None
 
-    def serve(self, stream: Stream) -> None:
-        now = time.monotonic()
+    def serve(self, stream: Stream, now: float) -> None:
+        """Give `stream` the messages that have come, and ask the replay socket about any gap."""
         for frames in _waiting(self.events):
             self._take(stream, frames)
             self._heard_at = now
@@ -131,7 +131,7 @@ class _Source:
 class Listener(Capture):
     """A capture that is still growing. Every member gives the state at that moment."""
 
-    def __init__(self, context: zmq.Context[Socket], sources: Sequence[_Source]) -> None:
+    def __init__(self, context: zmq.Context[Socket], sources: Sequence[Subscription]) -> None:
         super().__init__(Stream())
         self.endpoints = [source.endpoint for source in sources]
         self._sources = sources
@@ -192,7 +192,7 @@ class Listener(Capture):
                 poller.poll(_POLL_MILLISECONDS)
                 with self._lock:
                     for source in self._sources:
-                        source.serve(self._stream)
+                        source.serve(self._stream, time.monotonic())
         finally:
             with self._lock:
                 self._stream.give_up()
