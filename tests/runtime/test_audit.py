@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import whymiss as wm
+from tests.released import assert_keeps_its_members
 
 
 def causes(audit):
@@ -127,6 +128,10 @@ def test_a_redacted_report_has_the_table_and_no_graph(audit, tmp_path):
     redacted = audit.to_html(tmp_path / "redacted.html", redact=True).read_text()
     assert "graph changed" in redacted
     assert ".relu()" not in redacted
+
+
+def test_an_audit_keeps_its_members(audit):
+    assert_keeps_its_members("audit", audit)
 
 
 def scaled(config):

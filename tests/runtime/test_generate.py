@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import whymiss as wm
+from tests.released import assert_keeps_its_members
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = list(b"You are a careful assistant. Say what is in the box.")
@@ -68,6 +69,7 @@ def test_a_second_adapter_is_wrong_without_the_adapter_in_the_hash(model):
     assert list(fixed.requests.cached_tokens) == [0, 0, 48, 0]
     assert fixed.requests.matches.all()
     assert fixed.requests.logit_error.max() < 1e-3
+    assert_keeps_its_members("generation", fixed)
     assert list(fixed.requests.text) == list(fixed.requests.uncached_text)
     assert "wrong_hit" not in [found.cause for found in fixed.findings]
 

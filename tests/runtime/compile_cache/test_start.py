@@ -7,7 +7,10 @@ import pytest
 import torch
 
 import whymiss as wm
+from tests.paths import FIXTURES
+from tests.released import assert_keeps_its_members
 from tests.runtime.compile_cache.restarts import causes
+from whymiss.runtime.compile_cache import entries, hashing
 from whymiss.runtime.internals.aot import Artifact
 
 FOLDERS = ["TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"]
@@ -85,6 +88,15 @@ def test_a_start_prints_and_exports(cache, tmp_path):
     assert f"Hit on {start.key}: loaded 2 artifacts" in repr(start)
     assert "could not save" in start.to_html(tmp_path / "start.html").read_text()
     assert start.factors["compiler.compile_sizes"] == [1]
+    assert_keeps_its_members("start", start)
+    assert_keeps_its_members("compile cache", cache)
+
+
+def test_an_entry_of_format_1_keeps_its_key(tmp_path):
+    (entry,), damaged = entries.scan(FIXTURES / "saved" / "compile-cache-v1")
+    assert (entry.folder.name, damaged) == ("0b47d0e760", {})
+    settings = {group: entry.factors[group] for group in ("env", "config")}
+    assert wm.CompileCache(tmp_path).key({"scale": 2}) == hashing.digest(settings)[:10]
 
 
 def test_a_model_with_a_graph_break_is_refused_with_the_reason(tmp_path):
