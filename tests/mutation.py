@@ -2,6 +2,8 @@
 
 from hypothesis import strategies as st
 
+from whymiss import files
+
 _SPLINTERS = [b"", b"null", b"[]", b"{}", b'"x"', b"-1", b"1e999", b"true", b"\n", b"\xff", b"\t"]
 
 
@@ -14,3 +16,9 @@ def mutations(draw, original):
         patch = draw(st.sampled_from(_SPLINTERS) | st.binary(max_size=4))
         data = data[:start] + patch + data[start + length :]
     return data
+
+
+def read_with(reader, path):
+    """Read a file with one format's reader, even if the damage has made it hard to recognise."""
+    with files.opened(path, warn=False) as source:
+        return reader.read(source)

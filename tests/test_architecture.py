@@ -1,9 +1,11 @@
 """Data flows one way: capture or read, then plain data, then findings, then views."""
 
 import ast
+import graphlib
 import re
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 
@@ -11,14 +13,16 @@ import whymiss as wm
 from tests.paths import ROOT
 
 PACKAGE = ROOT / "toolkit" / "whymiss"
-MAY_IMPORT = {
-    "compiles": set(),
-    "prefix": set(),
-    "deployments": {"compiles", "prefix"},
-    "runtime": {"compiles", "prefix", "deployments"},
-    "views": {"compiles", "prefix", "deployments", "runtime"},
-    "cli": {"compiles", "prefix", "deployments", "runtime", "views"},
-}
+LAYERS = [
+    {"compiles", "prefix", "keys"},
+    {"deployments"},
+    {"runtime"},
+    {"views"},
+    {"app", "cli"},
+]
+"""A package may import those in the rows above its own, and the core modules."""
+LAZY_HOOK = ("results", "views")
+MOST_LOOSE_FILES = 15
 
 
 def modules():
@@ -36,24 +40,72 @@ def imports(tree):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def test_no_layer_imports_one_above_it():
-    upward = {
-        (name, layer)
-        for name, tree in modules()
-        for layer in (found.split(".")[1] for found in imports(tree) if "whymiss." in found)
-        if layer in MAY_IMPORT and not name.startswith("__")
-        if layer not in {name.split("/")[0], *MAY_IMPORT.get(name.split("/")[0], ())}
+def import_graph():
+    """Each module, with the modules of ours that it imports at any time."""
+    trees = {
+        re.sub(r"(/?__init__)?\.py$", "", name).replace("/", "."): tree for name, tree in modules()
     }
-    assert upward == {("results.py", "views")}  # The one lazy hook.
+
+    def home(imported):
+        name = imported.removeprefix("whymiss").removeprefix(".")
+        return name if name in trees else name.rpartition(".")[0]
+
+    return {
+        name: {home(found) for found in imports(tree) if found.startswith("whymiss")} - {name}
+        for name, tree in trees.items()
+    }
+
+
+def test_no_layer_imports_one_above_or_beside_it():
+    def level(package):
+        return next((at for at, row in enumerate(LAYERS) if package in row), -1)
+
+    edges = {
+        (name.split(".")[0], other.split(".")[0])
+        for name, others in import_graph().items()
+        for other in others
+        if name not in ("", "__main__")
+    }
+    upward = {(one, two) for one, two in edges if one != two and level(two) >= max(level(one), 0)}
+    assert upward == {LAZY_HOOK}
+
+
+def test_there_is_no_import_cycle_but_the_lazy_hook():
+    graph = import_graph()
+    graph[LAZY_HOOK[0]].remove(LAZY_HOOK[1])
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)
+
+
+def test_no_two_classes_share_a_name():
+    classes = (
+        node for _, tree in modules() for node in ast.walk(tree) if isinstance(node, ast.ClassDef)
+    )
+    counts = Counter(node.name.lstrip("_") for node in classes)
+    assert [name for name, count in counts.items() if count > 1] == []
+
+
+def test_no_folder_is_crowded():
+    counts = Counter(name.rpartition("/")[0] for name, _ in modules())
+    assert max(counts.values()) <= MOST_LOOSE_FILES
+
+
+def test_no_view_is_told_to_redact():
+    def takes_the_flag(tree):
+        return any(isinstance(node, ast.arg) and node.arg == "redact" for node in ast.walk(tree))
+
+    takers = {
+        name for name, tree in modules() if takes_the_flag(tree) and not name.startswith("cli/")
+    }
+    assert takers == {"report.py", "results.py"}
 
 
 @pytest.mark.parametrize(
     ("library", "home"),
     [
         ("torch", "runtime/"),
-        ("depyf", "compiles/decompiler/"),
+        ("depyf", "compiles/bytecode/decompiler/"),
         ("matplotlib", "views/"),
-        ("ipywidgets", "views/"),
+        ("ipywidgets", ("views/", "app/")),
     ],
 )
 def test_heavy_libraries_stay_in_their_place(library, home):

@@ -1,5 +1,7 @@
 import gzip
+import os
 import resource
+import stat
 import subprocess
 import sys
 
@@ -9,8 +11,14 @@ from hypothesis import strategies as st
 
 from whymiss import files
 from whymiss.errors import WhymissError
+from whymiss.files import decoding
 
 TEXT = "first é\n\n  \nlast ✓"
+
+
+def lines(given):
+    with files.opened(given) as source:
+        return list(source.lines())
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
@@ -18,15 +26,16 @@ TEXT = "first é\n\n  \nlast ✓"
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_lines_keep_their_numbers_however_saved(tmp_path, newline, encoding, pack):
     (path := tmp_path / "log").write_bytes(pack(TEXT.replace("\n", newline).encode(encoding)))
-    assert list(files.lines(path)) == [(1, "first é"), (4, "last ✓")]
+    assert lines(path) == [(1, "first é"), (4, "last ✓")]
 
 
 @given(st.text("a\r\n", max_size=40), st.integers(1, 5))
 def test_where_a_chunk_ends_changes_nothing(tmp_path_factory, text, chunk_bytes):
     (path := tmp_path_factory.mktemp("chunks") / "log").write_bytes(text.encode())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(files, "_CHUNK_BYTES", chunk_bytes)
-        assert b"".join(block for _, block in files.line_blocks(path)).decode() == path.read_text()
+        patch.setattr(decoding, "_CHUNK_BYTES", chunk_bytes)
+        with files.opened(path) as source:
+            assert b"".join(block for _, block in source.blocks()).decode() == path.read_text()
 
 
 def test_windows_text_is_read(tmp_path):
@@ -92,7 +101,7 @@ def test_a_line_past_the_limit_is_refused_by_number(tmp_path):
     with (path := tmp_path / "log").open("wb") as file:
         file.write(b"short\n" + b"x" * (files.MAX_LINE_BYTES + 1))
     with pytest.raises(WhymissError, match="line 2: the line is longer than the limit of 64 MiB"):
-        list(files.lines(path))
+        lines(path)
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_other(tmp_path, monkeypatch):
@@ -105,3 +114,21 @@ def test_a_failed_write_leaves_the_old_file_and_no_other(tmp_path, monkeypatch):
     with pytest.raises(WhymissError, match=r"run.json: cannot be written: No space"):
         files.write_atomically(path, b"new")
     assert [(file.name, file.read_bytes()) for file in tmp_path.iterdir()] == [("run.json", b"old")]
+
+
+def test_writing_keeps_a_files_mode_and_any_link_to_it(tmp_path):
+    (target := tmp_path / "run.json").write_bytes(b"old")
+    target.chmod(0o600)
+    (link := tmp_path / "latest.json").symlink_to(target)
+    files.write_atomically(link, b"new")
+    assert (link.is_symlink(), target.read_bytes()) == (True, b"new")
+    assert stat.S_IMODE(target.stat().st_mode) == 0o600
+
+
+def test_writing_to_a_pipe_leaves_it_a_pipe(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    reader = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
+    files.check_writable(pipe)
+    files.write_atomically(pipe, b"new")
+    assert (os.read(reader, 10), pipe.is_fifo()) == (b"new", True)
+    os.close(reader)

@@ -35,7 +35,7 @@ def test_every_kind_is_recognised_by_content_and_prints_and_exports(tmp_path, pa
     result = wm.load(path)
     assert type(result).__name__ == kind
     assert all(finding.subject in str(result) for finding in result.findings)
-    assert f"whymiss: {result._kind}" in result.to_html(tmp_path / "r.html").read_text()
+    assert f"whymiss: {result._noun}" in result.to_html(tmp_path / "r.html").read_text()
 
 
 @pytest.mark.parametrize(
@@ -93,4 +93,5 @@ def _without_long_texts(document):
 def test_mutated_saved_files_give_a_result_or_a_clear_error(tmp_path_factory, data):
     (path := tmp_path_factory.mktemp("saved") / "run.json").write_bytes(data)
     with suppress(wm.WhymissError):
-        assert repr(wm.load(path))
+        result = wm.load(path)
+        assert repr(result)

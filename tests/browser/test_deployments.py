@@ -12,7 +12,8 @@ pytestmark = pytest.mark.browser
 SHOW_BYTECODE = f"""
 import msgspec, sys
 sys.modules["torch"] = None
-from whymiss.compiles.bytecode import Bytecode, FrameCode
+from whymiss.compiles.bytecode.result import Bytecode
+from whymiss.compiles.bytecode.frames import FrameCode
 saved = open({str(FIXTURES / "bytecode" / "python3.13.json")!r}).read()
 Bytecode(msgspec.json.decode(saved, type=FrameCode))
 """

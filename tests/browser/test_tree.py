@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 import whymiss as wm
 from tests.paths import SAMPLES
 from tests.prefix.traffic import ids
-from whymiss.prefix.layout import rows_of
+from whymiss.views.tree.layout import rows_of
 
 pytestmark = pytest.mark.browser
 
@@ -45,7 +45,7 @@ def reported(page, result, folder):
 def test_a_report_answers_clicks_and_keys_without_a_kernel(page, tmp_path):
     replay = wm.replay(SAMPLE)
     tree = reported(page, replay.tree(), tmp_path)
-    row = [each.label for each in rows_of(replay.tree()._branches)].index("french, 1 hit")
+    row = [each.label for each in rows_of(replay.tree()._outline.branches)].index("french, 1 hit")
     tree.click(row, 1)
     hashes = replay.block_hashes("french-shipping")
     expect(tree.facts).to_contain_text(f"hash{hashes[1]}parent{hashes[0]}")
@@ -91,8 +91,8 @@ def test_the_live_tree_asks_the_kernel_and_zooms_while_it_is_busy(lab, page):
 
 
 def test_the_prefix_tab_replays_an_upload_with_other_settings(lab, page, tmp_path):
-    imports = "from whymiss.views import widgets\nfrom whymiss.views.workbench import prefix_tab"
-    notebook = lab.new(page, f"{imports}\nwidgets.root(prefix_tab.tab())")
+    imports = "from whymiss.views.render import controls\nfrom whymiss.app import prefix_tab"
+    notebook = lab.new(page, f"{imports}\ncontrols.root(prefix_tab.tab())")
     notebook.run(0)
     output = notebook.output(0)
     output.get_by_role("button", name="Replay").click()

@@ -100,3 +100,16 @@ def test_options_that_would_do_nothing_say_so(tmp_path):
     assert (ended.returncode, ended.stdout) == (2, "")
     (script := tmp_path / "empty.py").touch()
     assert "Did you mean --fail-on?" in whymiss("run", script, "--failon", "shape").stderr
+
+
+@pytest.mark.parametrize("options", [["--redact"], ["--save", "."], ["--html", "script.py/a.html"]])
+def test_run_refuses_a_bad_option_before_the_script_starts(options, tmp_path):
+    (tmp_path / "script.py").write_text("print('started')\n")
+    ended = whymiss("run", "script.py", *options, cwd=tmp_path)
+    assert (ended.returncode, ended.stdout) == (2, "")
+
+
+def test_run_prints_its_findings_even_if_saving_fails_afterwards(tmp_path):
+    (tmp_path / "script.py").write_text("import os\nos.mkdir('run.json')\n")
+    ended = whymiss("run", "script.py", "--save", "run.json", cwd=tmp_path)
+    assert (ended.returncode, "Nothing compiled" in ended.stdout) == (2, True)

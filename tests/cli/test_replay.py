@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 
+import whymiss as wm
 from tests.paths import FIXTURES, SAMPLES
 
 SAMPLE = SAMPLES / "multi-lora.jsonl"
@@ -34,3 +35,11 @@ def test_a_bad_line_is_refused_or_skipped(tmp_path):
     refused = whymiss(log)
     assert (refused.returncode, "log.jsonl, line 2" in refused.stderr) == (2, True)
     assert "Skipped 1 bad line" in whymiss(log, "--skip-bad-lines").stdout
+
+
+def test_a_piped_log_is_saved_with_a_word_about_its_prompts(tmp_path):
+    command = [sys.executable, "-m", "whymiss", "replay", "-", "--save", tmp_path / "saved.json"]
+    log = SAMPLES / "support-desk.jsonl"
+    ended = subprocess.run(command, input=log.read_text(), capture_output=True, text=True)
+    assert "saved.json holds prompts" in ended.stderr
+    assert ended.stdout == f"{wm.load(tmp_path / 'saved.json')}\n" == f"{wm.replay(log)}\n"

@@ -9,8 +9,9 @@ from types import CodeType
 import msgspec
 import torch
 
-from whymiss.compiles.bytecode import Bytecode, FrameCode, snapshot
-from whymiss.compiles.decompiler.inlining import HELPERS
+from whymiss.compiles.bytecode.decompiler.inlining import HELPERS
+from whymiss.compiles.bytecode.frames import FrameCode, snapshot
+from whymiss.compiles.bytecode.result import Bytecode
 
 CONSTANTS = []
 TALLY = 0

@@ -5,7 +5,8 @@ import msgspec
 import pytest
 
 from tests.paths import FIXTURES
-from whymiss.compiles.bytecode import Bytecode, FrameCode, snapshot
+from whymiss.compiles.bytecode.frames import FrameCode, snapshot
+from whymiss.compiles.bytecode.result import Bytecode
 
 SAVED = FIXTURES / "bytecode"
 CREDENTIAL = "must not be saved"
@@ -31,11 +32,13 @@ def test_source_needs_no_torch_and_depyf_waits_until_it_is_asked_for():
     printed = run(f"""
 import sys, msgspec
 sys.modules["torch"] = None
-from whymiss.compiles.bytecode import Bytecode, FrameCode
-from whymiss.views import bytecode as view
+from whymiss.compiles.bytecode.result import Bytecode
+from whymiss.compiles.bytecode.frames import FrameCode
+from whymiss import views
+from whymiss.views.render import notebook
 frame = msgspec.json.decode(open({str(SAVED / "python3.11.json")!r}).read(), type=FrameCode)
 bytecode = Bytecode(frame)
-repr(bytecode), view.still(bytecode, False), view.live(bytecode)
+repr(bytecode), notebook.still_outputs(views.report_of(bytecode), []), views.widget(bytecode)
 assert "depyf" not in sys.modules
 print(bytecode.source)
 assert "depyf" in sys.modules and bytecode.source is bytecode.source

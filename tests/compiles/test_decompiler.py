@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from tests.compiles import frames
 from tests.mutation import mutations
-from whymiss.compiles.bytecode import Bytecode, FrameCode, Step, snapshot
+from whymiss.compiles.bytecode.frames import FrameCode, Step, snapshot
+from whymiss.compiles.bytecode.result import Bytecode
 
 
 def decompiled(function):

@@ -13,8 +13,14 @@ from msgspec.structs import replace
 import whymiss as wm
 from tests.mutation import mutations
 from tests.paths import FIXTURES, SAMPLES
-from whymiss.compiles.measurements import STATES, Gap, Measurement, Measurements, parse_shapes
-from whymiss.compiles.sweep import Sweep
+from whymiss.compiles.sweeps.measurements import (
+    STATES,
+    Gap,
+    Measurement,
+    Measurements,
+    parse_shapes,
+)
+from whymiss.compiles.sweeps.result import Sweep
 
 SAVED = FIXTURES / "sweeps" / "tiny.json.gz"
 

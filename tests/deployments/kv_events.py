@@ -6,6 +6,7 @@ import json
 import threading
 import time
 from collections import Counter
+from contextlib import suppress
 
 import msgspec
 import zmq
@@ -108,6 +109,17 @@ class Publisher:
     def wait_for_a_subscriber(self):
         assert self.socket.poll(30_000)
         self.socket.recv()
+
+    def restart(self):
+        """Close the socket, and come back at the same address with nothing to replay."""
+        self.socket.close(linger=0)
+        self.socket, self.buffer = self.context.socket(zmq.XPUB), []
+
+        def is_bound():
+            with suppress(zmq.ZMQError):
+                return self.socket.bind(self.endpoint)
+
+        until(is_bound)
 
     def send(self, frames, lost=False):
         self.buffer.append(frames)

@@ -14,9 +14,9 @@ from tests.deployments.kv_events import (
     removed,
     stored,
 )
-from tests.mutation import mutations
+from tests.mutation import mutations, read_with
 from tests.paths import SAMPLES
-from whymiss.deployments import captures
+from whymiss.deployments.events import capture as captures
 from whymiss.deployments.events import pools, stream
 
 CLEARED = {"type": "AllBlocksCleared"}
@@ -157,7 +157,7 @@ def test_a_redacted_report_has_no_tokens_or_salts(load, tmp_path):
 def result_or_error(path, data):
     path.write_bytes(data)
     try:
-        capture = captures.read(path)
+        capture = read_with(captures, path)
     except wm.WhymissError as error:
         assert path.name in str(error)
     else:

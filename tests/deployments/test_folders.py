@@ -8,7 +8,8 @@ from hypothesis import given
 import whymiss as wm
 from tests.mutation import mutations
 from tests.paths import FIXTURES, SAMPLES
-from whymiss.deployments import changes, folders
+from whymiss import changes
+from whymiss.keys import folder_reader
 
 ROOT = SAMPLES / "vllm" / "torch_compile_cache"
 BASE = ROOT / "094695587d"
@@ -127,7 +128,7 @@ def test_the_same_values_in_another_order_are_another_key(entry):
 
 def test_fields_added_to_an_empty_group_are_named():
     found = changes.between({"config": {}}, {"config": {"scale": 2, "shift": 3}})
-    assert [change.name for change in found] == ["config.scale", "config.shift"]
+    assert [change.subject for change in found] == ["config.scale", "config.shift"]
 
 
 def test_an_upgrade_is_named_without_its_consequences(entry):
@@ -256,9 +257,9 @@ def test_damaged_factors_give_a_result_or_an_error(tmp_path_factory, data):
     for name, text in {"a": json.dumps(SMALL).encode(), "b": data}.items():
         (root / name).mkdir(parents=True, exist_ok=True)
         (root / name / "cache_key_factors.json").write_bytes(text)
-    assert repr(folders.read(root))
+    assert repr(folder_reader.read_folder(root, []))
     try:
-        assert repr(wm.diff(root / "a", folders.read(root / "b")))
+        assert repr(wm.diff(root / "a", folder_reader.read_folder(root / "b", [])))
     except wm.WhymissError as error:
         assert "cache_key_factors.json" in str(error)
 

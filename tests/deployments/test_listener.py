@@ -15,7 +15,7 @@ from tests.deployments.kv_events import (
     stored,
     until,
 )
-from whymiss.deployments import listener as listening
+from whymiss.deployments.events import listener as listening
 from whymiss.deployments.events.stream import Stream
 
 NAME = "0.35-evictions"
@@ -91,6 +91,40 @@ def test_a_replay_is_awaited_until_its_timeout(monkeypatch):
         assert serve(now=2).applied == 0
         serve(now=3)  # The first question may have gone out before the gap showed.
         assert serve(now=6).applied == 1
+
+
+def test_a_restart_that_comes_back_at_the_expected_number_is_found(tmp_path):
+    with Publisher() as vllm, wm.listen(vllm.endpoint, replay=vllm.replay) as listener:
+        vllm.wait_for_a_subscriber()
+        for seq in range(2):
+            vllm.send(message(seq, stored(seq + 1), at=10 + seq))
+        until(lambda: listener.messages == 2)
+        vllm.buffer = [message(seq, stored(seq + 101), at=50 + seq) for seq in range(2)]
+        vllm.send(message(2, stored(103), at=52))
+        until(lambda: {int(name, 16) for name in listener.blocks.hash} == {101, 102, 103})
+        assert listener.complete
+        assert "restarted 1 time" in listener.notes[0]
+    assert actual_blocks(wm.load(listener.save(tmp_path / "saved.jsonl"))) == actual_blocks(
+        listener
+    )
+
+
+@pytest.mark.parametrize("has_replay", [False, True])
+def test_a_dropped_connection_is_checked_or_else_reported(has_replay, monkeypatch):
+    monkeypatch.setattr(listening, "QUIET_SECONDS", math.inf)
+    with Publisher() as vllm, subscribed(vllm, vllm.replay if has_replay else None) as serve:
+        vllm.send(message(0, stored(1), at=10))
+        until(lambda: serve().applied == 1)
+        vllm.restart()
+        until(lambda: serve() and vllm.socket.poll(0))  # It subscribes again only when served.
+        vllm.send(message(0, stored(101), at=50), lost=True)
+        vllm.send(message(1, stored(102), at=51))
+        if has_replay:
+            until(lambda: serve().remarks() and not serve().warnings() and serve().applied > 3)
+            assert [set(pool.live) for pool in serve().pools.by_place.values()] == [{101, 102}]
+        else:
+            until(lambda: serve().applied == 2)
+            assert "may have restarted" in serve().warnings()[0]
 
 
 def test_without_a_replay_socket_it_carries_on_and_says_what_is_missing():

@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given
 
 import whymiss as wm
-from tests.mutation import mutations
+from tests.mutation import mutations, read_with
 from tests.paths import FIXTURES, SAMPLES
-from whymiss.deployments import logs
+from whymiss.deployments.startup import reader
+from whymiss.files import Source
 
 RECORDED, MORE = SAMPLES / "vllm" / "logs", FIXTURES / "deployments" / "logs"
 COLD = RECORDED / "cold.log"
@@ -333,9 +334,9 @@ def test_time_runs_on_past_midnight(first, last, load):
 def test_a_prompt_that_quotes_a_log_is_not_read(tmp_path):
     lines = timed([*HIT, f"Received request 1: prompt: '{STORED}'"])
     (path := tmp_path / "server.log").write_text("\n".join(lines))
-    assert logs.read(path).verdict == "hit"
-    assert logs.recognises(path.read_text())
-    assert not logs.recognises(lines[-1])
+    assert read_with(reader, path).verdict == "hit"
+    assert reader.recognises(Source.of_bytes("log", path.read_bytes()))
+    assert not reader.recognises(Source.of_bytes("log", lines[-1].encode()))
 
 
 def test_eager_mode_is_no_miss(load):
@@ -442,7 +443,7 @@ def test_a_damaged_log_gives_a_result_or_an_error(tmp_path_factory, data):
     path = tmp_path_factory.getbasetemp() / "mutated.log"
     path.write_bytes(data)
     try:
-        log = logs.read(path)
+        log = read_with(reader, path)
     except wm.WhymissError:
         return
     assert repr(log)

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 
 import whymiss as wm
-from tests.mutation import mutations
+from tests.mutation import mutations, read_with
 from tests.paths import SAMPLES
 from whymiss.deployments import metrics
 
@@ -91,7 +91,7 @@ def test_a_damaged_page_gives_a_result_or_an_error(tmp_path_factory, data):
     path = tmp_path_factory.getbasetemp() / "mutated.txt"
     path.write_bytes(data)
     try:
-        result = metrics.read(path)
+        result = read_with(metrics, path)
         assert result.hit_rate is None or 0 <= result.hit_rate <= 1
         assert repr(result) + repr(wm.diff(result, RECORDED))
     except wm.WhymissError as error:

@@ -3,8 +3,8 @@ import pytest
 import whymiss as wm
 from tests.paths import SAMPLES
 from tests.prefix.traffic import ids
-from whymiss.prefix import layout
-from whymiss.prefix.tree import Block, from_blocks
+from whymiss.prefix.results.tree import TreeBlock, from_blocks
+from whymiss.views.tree import layout
 
 
 def fan(count):
@@ -26,19 +26,19 @@ def test_a_block_has_vllms_hash_and_its_own_history():
 
 def test_a_request_points_at_the_twin_that_another_adapter_holds():
     tree = wm.replay(SAMPLES / "multi-lora.jsonl").tree()
-    step = next(step for step in tree._steps if step.id == "french-returns")
+    step = next(step for step in tree._outline.steps if step.id == "french-returns")
     assert (step.hit, step.twin_blocks) == (3, 5)
-    assert tree._branches[step.branch].lora.name == "french"
-    assert tree._branches[step.twin].lora is None
+    assert tree._outline.branches[step.branch].lora.name == "french"
+    assert tree._outline.branches[step.twin].lora is None
 
 
 def test_a_small_tree_has_no_folds():
-    rows = layout.rows_of(fan(30).tree()._branches)
+    rows = layout.rows_of(fan(30).tree()._outline.branches)
     assert (len(rows), {row.group for row in rows}) == (30, {0})
 
 
 def test_a_large_tree_shows_what_was_reused_and_folds_the_rest():
-    branches = fan(140).tree()._branches
+    branches = fan(140).tree()._outline.branches
     rows = layout.rows_of(branches)
     *shown, fold = [row for row in rows if row.group == 0]
     assert [branches[row.branches[-1]].hits for row in shown] == [2] * 14
@@ -48,16 +48,18 @@ def test_a_large_tree_shows_what_was_reused_and_folds_the_rest():
 
 
 def test_a_very_deep_tree_needs_no_recursion():
-    blocks = [Block(str(n), str(n - 1) if n else None, None, "", n % 2 == 0) for n in range(3000)]
-    assert len(layout.rows_of(from_blocks(blocks, 16)._branches)) == 1
+    blocks = [
+        TreeBlock(str(n), str(n - 1) if n else None, None, "", n % 2 == 0) for n in range(3000)
+    ]
+    assert len(layout.rows_of(from_blocks(blocks, 16)._outline.branches)) == 1
 
 
 def test_a_tree_from_blocks_in_any_order():
     blocks = [
-        Block("c", "b", "sql", "three", cached=False),
-        Block("a", None, "sql", "one"),
-        Block("b", "a", "sql", "two"),
-        Block("z", "unseen", None, "stray"),
+        TreeBlock("c", "b", "sql", "three", cached=False),
+        TreeBlock("a", None, "sql", "one"),
+        TreeBlock("b", "a", "sql", "two"),
+        TreeBlock("z", "unseen", None, "stray"),
     ]
     tree = from_blocks(blocks, 16)
     assert tree.table[["start", "blocks", "cached_blocks"]].to_numpy().tolist() == [
@@ -66,7 +68,7 @@ def test_a_tree_from_blocks_in_any_order():
         [0, 1, 1],
     ]
     assert tree._facts(1, 2) == {"hash": "c", "parent": "b", "text": "three"}
-    assert layout.rows_of(tree._branches)[-1].label == "base model, start not seen"
+    assert layout.rows_of(tree._outline.branches)[-1].label == "base model, start not seen"
 
 
 def test_capacity_is_measured_and_sized_from_the_models_config():

@@ -1,6 +1,8 @@
 import enum
 import os
+from argparse import Namespace
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Literal
 
 import pytest
@@ -8,6 +10,7 @@ import torch
 
 import whymiss as wm
 from tests.released import assert_keeps_its_members
+from whymiss.runtime.audit import variants
 
 
 def causes(audit):
@@ -132,6 +135,19 @@ def test_a_redacted_report_has_the_table_and_no_graph(audit, tmp_path):
 
 def test_an_audit_keeps_its_members(audit):
     assert_keeps_its_members("audit", audit)
+
+
+def test_a_saved_audit_opens(audit, tmp_path):
+    reopened = wm.load(audit.save(tmp_path / "audit.json"))
+    assert repr(reopened) == repr(audit)
+    assert reopened.table.verdict.equals(audit.table.verdict)
+
+
+def test_any_config_that_the_cache_takes_can_be_varied():
+    config = Namespace(inner=SimpleNamespace(fused=True), k=1)
+    (variant,) = variants.plan(config, None)
+    assert variant.applied_to(config) == Namespace(inner=SimpleNamespace(fused=False), k=1)
+    assert config.inner.fused
 
 
 def scaled(config):

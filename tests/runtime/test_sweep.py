@@ -14,7 +14,7 @@ import torch
 
 import whymiss as wm
 from tests.runtime import quick
-from whymiss.compiles.measurements import STATES
+from whymiss.compiles.sweeps.measurements import STATES
 from whymiss.runtime.sweep.run import SweepRun
 
 OFFSET = 1.5

@@ -5,9 +5,15 @@ from tests.paths import SAMPLES
 from tests.prefix.traffic import chat, replayed, text
 from tests.views.widgets import find, markup
 from whymiss import views
-from whymiss.prefix.tree import Lora
-from whymiss.views import explanation, palette, tree
-from whymiss.views.tree_scene import ADAPTER_COLOURS, colours_of
+from whymiss.prefix.results.tree import Lora
+from whymiss.views import palette
+from whymiss.views.render.notebook import still_outputs
+from whymiss.views.tree import canvas
+from whymiss.views.tree.scene import ADAPTER_COLOURS, colours_of
+
+
+def page(result):
+    return views.page(views.report_of(result))
 
 
 @pytest.fixture(scope="module")
@@ -27,8 +33,8 @@ def test_an_adapter_keeps_its_colour_unless_another_has_it():
 
 def test_selecting_a_request_shows_it_beside_the_closest(sample):
     view = views.widget(sample)
-    (canvas,) = find(view, tree.Canvas)
-    canvas.step = sample.requests.id.tolist().index("clock-2")
+    (drawn,) = find(view, canvas.Canvas)
+    drawn.step = sample.requests.id.tolist().index("clock-2")
     assert "Closest earlier request: clock-1" in markup(view)
     assert "First difference, at token 7" in markup(view)
 
@@ -61,19 +67,20 @@ def test_prompts_stay_text():
     replay = replayed(
         [chat(None, "<img src=x> $a_$ 中 " * 9, model="$\\bad{$", id="<b>")] * 2, base_model=""
     )
-    assert "<img src=x" not in explanation.still(replay.explain("<b>"), False)
-    assert "<b>" not in views.report(replay, redact=False)
-    assert "data:image/png" in tree.still(replay.tree(), False)
+    assert "<img src=x" not in page(replay.explain("<b>"))
+    assert "Request &lt;b&gt;" in page(replay.explain("<b>"))
+    assert '<td class="wm-cell"><b>' not in page(replay)
+    assert any("image/png" in one.data for one in still_outputs(views.report_of(replay.tree()), []))
 
 
 def test_a_log_with_no_full_block_has_an_empty_state():
     replay = wm.replay([{"prompt_token_ids": [1, 2]}])
-    assert "No full block" in views.report(replay, redact=False)
-    assert "No full block" in tree.live(replay.tree()).value
+    assert "No full block" in page(replay)
+    assert "No full block" in markup(views.widget(replay))
 
 
 def test_the_first_difference_is_marked_although_another_request_shares_more_of_the_start():
     turns = [("10 : 03", text("a", 80)), ("10 : 1 5", text("b", 80)), ("10 : 1 8", text("a", 80))]
     shown = replayed(chat(f"It is {clock}.", rest) for clock, rest in turns).explain("2")
     assert shown.closest == "0"
-    assert explanation.still(shown, redact=False).count("First difference, at") == 2
+    assert page(shown).count("First difference, at") == 2

@@ -7,16 +7,16 @@ from whymiss.errors import WhymissError
 from whymiss.findings import Cause, Finding
 
 if TYPE_CHECKING:
-    from whymiss.deployments.listener import listen
+    from whymiss.app import workbench
+    from whymiss.deployments.events.listener import listen
     from whymiss.loading import diff, load
-    from whymiss.prefix.replay import replay
-    from whymiss.prefix.rules import Rules
+    from whymiss.prefix.cache.rules import Rules
+    from whymiss.prefix.results.replay import replay
     from whymiss.runtime.audit import audit
     from whymiss.runtime.compile_cache import CompileCache
     from whymiss.runtime.generate import generate
     from whymiss.runtime.recorder import record
     from whymiss.runtime.sweep import sweep
-    from whymiss.views.workbench import workbench
 
 __version__ = "0.1.0"
 
@@ -40,16 +40,16 @@ __all__ = [
 # Imported on first use, so that `import whymiss` loads neither torch nor matplotlib.
 _HOMES = {
     "CompileCache": "runtime.compile_cache",
-    "Rules": "prefix.rules",
+    "Rules": "prefix.cache.rules",
     "audit": "runtime.audit",
     "diff": "loading",
     "generate": "runtime.generate",
-    "listen": "deployments.listener",
+    "listen": "deployments.events.listener",
     "load": "loading",
     "record": "runtime.recorder",
-    "replay": "prefix.replay",
+    "replay": "prefix.results.replay",
     "sweep": "runtime.sweep",
-    "workbench": "views.workbench",
+    "workbench": "app",
 }
 
 

@@ -1,12 +1,18 @@
-"""The one error that bad input raises, and the one warning."""
+"""The one error that bad input raises, and the warnings."""
 
 from collections.abc import Collection
 from difflib import get_close_matches
 from typing import Self
 
+from whymiss import credentials, prose
+
 
 class WhymissError(Exception):
     """Bad input. The message names the file, the line and the cause."""
+
+    def __str__(self) -> str:
+        """The message, safe to print although it may quote the input."""
+        return prose.printable(credentials.hidden(super().__str__()))
 
     @classmethod
     def at(cls, source: object, line: int | None, cause: str) -> Self:
@@ -20,6 +26,10 @@ class WhymissError(Exception):
 
 class DamagedInputWarning(UserWarning):
     """Part of a file could not be read. The result holds the rest, and says so in its notes."""
+
+
+class HoldsPromptsWarning(UserWarning):
+    """A file that was just saved holds prompts, as text or as token ids."""
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:

@@ -1,11 +1,15 @@
-"""Cause and Finding: the vocabulary that every part of whymiss shares."""
+"""Cause, Finding and Note: the vocabulary that every part of whymiss shares."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from whymiss import prose
+
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
 
 
 class Cause(StrEnum):
@@ -56,8 +60,8 @@ class Cause(StrEnum):
 class Finding:
     """One cause and subject, however often it occurred.
 
-    Prompt text and source code belong in `before`, `after` and `evidence` alone, because those
-    are what a redacted report leaves out. Only a `value` or `setting` may quote them in `summary`.
+    A redacted report leaves out `before`, `after` and `evidence`. Inside whymiss, any other field
+    that holds text from the input is a `Quote`. Users are handed plain strings.
     """
 
     cause: Cause
@@ -76,10 +80,29 @@ class Finding:
 
     def __str__(self) -> str:
         cost = f" ({describe_cost(self)})" if self.cost else ""
-        return f"[{self.cause}] {self.subject}{cost}: {self.summary}"
+        return prose.printable(f"[{self.cause}] {self.subject!s}{cost}: {self.summary!s}")
 
     def __repr__(self) -> str:
         return f"<Finding {self}>"
+
+
+class NoteKind(StrEnum):
+    DAMAGE = auto()
+    """Part of the input is missing. It is shown first, as a warning."""
+    NO_REPLIES = auto()
+    """A request log lacks the replies, which a server would have cached."""
+    REMARK = auto()
+
+
+class Note(NamedTuple):
+    """Something to know before trusting a result."""
+
+    text: str
+    kind: NoteKind = NoteKind.REMARK
+
+
+def damage_notes(texts: Iterable[str]) -> list[Note]:
+    return [Note(text, NoteKind.DAMAGE) for text in texts]
 
 
 def describe_cost(finding: Finding) -> str:
@@ -91,3 +114,31 @@ def describe_cost(finding: Finding) -> str:
 def ranked(findings: Iterable[Finding]) -> list[Finding]:
     """Wrong hits first, then the costliest."""
     return sorted(findings, key=lambda found: (found.cause != Cause.WRONG_HIT, -found.cost))
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> defaultdict[Key, list[Item]]:
+    """Items by key, in the order that the keys first appear."""
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
+
+
+def merged(findings: Iterable[Finding]) -> list[Finding]:
+    """One finding for each cause and subject, in the words of the first and at the cost of all."""
+    return [
+        replace(
+            group[0],
+            cost=sum(one.cost for one in group),
+            where=tuple(dict.fromkeys(place for one in group for place in one.where)),
+        )
+        for group in grouped(findings, lambda one: (one.cause, one.subject)).values()
+    ]
+
+
+def on_slowest_rank(
+    items: Iterable[Item], rank: Callable[[Item], Hashable], seconds: Callable[[Item], float]
+) -> list[Item]:
+    """The items of the rank that took longest. Ranks run in parallel, so times do not add up."""
+    by_rank = grouped(items, rank).values()
+    return max(by_rank, key=lambda own: sum(map(seconds, own)), default=[])

@@ -1,7 +1,9 @@
-"""`load` and `diff`: recognise a file by its content, and hand it to its reader."""
+"""`load` and `diff`: recognise an input by its content, and hand it to its reader."""
 
 import os
+from collections.abc import Iterator, Sequence
 from importlib import import_module
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -9,77 +11,134 @@ from whymiss import files, prose, saved
 from whymiss.errors import WhymissError
 from whymiss.results import Comparison, Result
 
-# Modules with `recognises(head)` and `read(path)`, and maybe `recognises_folder(path)`. The
-# strictest come first: a server's log can also hold recompile messages and requests.
-_READERS = (
-    "compiles.trace_file",
-    "deployments.captures",
-    "deployments.folders",
-    "deployments.metrics",
-    "deployments.logs",
-    "prefix.replay",
-    "compiles.recompile_log",
-)
-# Modules with `reopen(data, path)`, by the kind of result that was saved.
-_SAVED_KINDS = {"recording": "compiles.recording", "sweep": "compiles.sweep"}
+# Modules go by name, so that reading one format imports no other's libraries.
 
+# Each has `recognises(source)` and `read(source)`. The strictest come first: a server's log can
+# also hold recompile messages and requests.
+_READERS = {
+    "compiles.read.trace_file": "torch trace",
+    "deployments.events.capture": "KV events",
+    "keys.folder_reader": "compile-cache factors",
+    "deployments.metrics": "metrics",
+    "deployments.startup.reader": "start-up log",
+    "prefix.results.replay": "request log",
+    "compiles.read.recompile_log": "recompile messages",
+}
+# Each has `files_in(folder)`, the files and folders that it reads, and `read_folder`.
+_FOLDER_READERS = ("compiles.read.trace_file", "keys.folder_reader")
+# Each has `reopen(data, source)`. A comparison is saved as its two sides.
+_SAVED_KINDS = {
+    "audit": "keys.audit",
+    "cache_folder": "keys.cache_folder",
+    "capture": "deployments.events.capture",
+    "generation": "prefix.results.generation",
+    "metrics": "deployments.metrics",
+    "recording": "compiles.recording",
+    "replay": "prefix.results.replay",
+    "startup_log": "deployments.startup.result",
+    "sweep": "compiles.sweeps.result",
+}
 _READABLE = (
-    "a TORCH_TRACE file or folder, TORCH_LOGS=recompiles text, a saved recording or sweep, a "
-    "request log, or vLLM's start-up log, compile cache, KV events or metrics"
+    "a TORCH_TRACE file or folder, TORCH_LOGS=recompiles text, a saved result, a request log, or "
+    "vLLM's start-up log, compile cache, KV events or metrics"
 )
+_MOST_FILES_COUNTED = 10_000
+_MOST_FILES_TRIED = 50
 
 
-def load(path: files.PathLike) -> Any:
+def load(path: files.Readable) -> Any:
     """Open a trace, a log, a cache folder, an event capture or a saved result.
 
-    Text of several lines, such as a pasted log, is read as if it were a file.
+    `path` may also be a pipe, "-" for standard input, or pasted text.
     """
-    if not isinstance(path, str | os.PathLike) or path == "":
+    if not isinstance(path, str | os.PathLike | files.Source) or path == "":
         raise WhymissError(f"load takes a path, not {prose.shorten(repr(path), 40)}.")
-    if isinstance(path, str) and "\n" in path.strip():
-        return load_contents("pasted text", path.encode(errors="replace"))
-    target = Path(path).expanduser()
-    if os.path.isdir(target):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
-        return _load_folder(target)
-    head = files.head(target)
-    if saved.recognises(head):
-        kind, data = saved.read(target)
-        if kind not in _SAVED_KINDS:
-            raise WhymissError.at(target, None, f"holds a {kind!r}, which this whymiss lacks.")
-        return _module(_SAVED_KINDS[kind]).reopen(data, target)
-    for reader in map(_module, _READERS):
-        if reader.recognises(head):
-            return reader.read(target)
-    raise WhymissError.at(target, None, f"{_describe(head)}. whymiss reads {_READABLE}.")
-
-
-def load_contents(name: str, contents: bytes) -> Result:
-    """Open what was pasted or uploaded."""
-    with files.scratch_copy(name, contents) as path:
-        result: Result = load(path)
-    return result
+    if not isinstance(path, files.Source) and files.is_folder(path):
+        return _load_folder(Path(path).expanduser())
+    with files.opened(path) as source:
+        if saved.recognises(source):
+            return _reopen(saved.read(source), source)
+        if reader := _reader_of(source):
+            return _module(reader).read(source)
+        raise WhymissError.at(source, None, f"{_describe(source.head)}. whymiss reads {_READABLE}.")
 
 
 def diff(before: files.PathLike | Result, after: files.PathLike | Result) -> Comparison:
     """Say why `after` missed what `before` had cached. Each is a path or a result."""
     old, new = (side if isinstance(side, Result) else load(side) for side in (before, after))
-    if old._kind != new._kind:
-        raise WhymissError(f"diff needs two of a kind, not a {old._kind} and a {new._kind}.")
+    if old._noun != new._noun:
+        raise WhymissError(f"diff needs two of a kind, not a {old._noun} and a {new._noun}.")
     comparison: Comparison = old._diff(new)
-    comparison._damage = [*old._warnings(), *new._warnings()]
     return comparison
 
 
+def _reader_of(source: files.Source) -> str | None:
+    return next((name for name in _READERS if _module(name).recognises(source)), None)
+
+
+def _reopen(evidence: saved.Evidence, source: files.Source) -> Result:
+    if evidence.kind == "comparison":
+        pair = saved.convert(evidence.data, saved.Pair, source)
+        return diff(_reopen(pair.before, source), _reopen(pair.after, source))
+    if evidence.kind not in _SAVED_KINDS:
+        raise WhymissError.at(source, None, f"holds a {evidence.kind!r}, which this whymiss lacks.")
+    try:
+        result: Result = _module(_SAVED_KINDS[evidence.kind]).reopen(evidence.data, source)
+        result._report()  # Fields of the right types can still contradict each other.
+    except (LookupError, ValueError, ArithmeticError, TypeError, AttributeError) as error:
+        raise saved.damaged(source, f"its parts do not fit together ({error!r})") from error
+    return result
+
+
 def _load_folder(folder: Path) -> Any:
-    for reader in map(_module, _READERS):
-        if hasattr(reader, "recognises_folder") and reader.recognises_folder(folder):
-            return reader.read(folder)
-    raise WhymissError.at(
-        folder,
-        None,
-        "this folder holds no torch trace and no cache_key_factors.json. TORCH_TRACE must be set "
-        "before torch is imported, and something must compile.",
-    )
+    for reader in map(_module, _FOLDER_READERS):
+        if read := reader.files_in(folder):
+            return reader.read_folder(folder, list(_folder_notes(folder, read)))
+    if found := list(_readable_files(folder)):
+        cause = f"this folder is no trace and no compile cache. Name one of {prose.listing(found)}."
+    else:
+        cause = (
+            "this folder holds no torch trace and no cache_key_factors.json. TORCH_TRACE must be "
+            "set before torch is imported, and something must compile."
+        )
+    raise WhymissError.at(folder, None, cause)
+
+
+def _folder_notes(folder: Path, read: Sequence[Path]) -> Iterator[str]:
+    # torch names its own files, so others have probably been gathered from several runs.
+    renamed = [path for path in read if path.is_file() and "dedicated_log" not in path.name]
+    if len(renamed) > 1:
+        names = prose.listing(path.relative_to(folder) for path in read)
+        yield f"Read {names} as one run. To compare two runs, give their files to diff."
+    if skipped := [path.relative_to(folder) for path in _files_under(folder, set(read))]:
+        at_least = "at least " if len(skipped) == _MOST_FILES_COUNTED else ""
+        others = prose.count(len(skipped), "other file")
+        yield f"Skipped {at_least}{others} in this folder: {prose.listing(skipped)}."
+
+
+def _readable_files(folder: Path) -> Iterator[str]:
+    for path in _files_under(folder, set())[:_MOST_FILES_TRIED]:
+        try:
+            with files.opened(path, warn=False) as source:
+                reader = _reader_of(source)
+        except WhymissError:
+            continue
+        if reader:
+            yield f"{path.relative_to(folder)} ({_READERS[reader]})"
+
+
+def _files_under(folder: Path, apart_from: set[Path]) -> list[Path]:
+    def is_listed(path: Path) -> bool:
+        return path not in apart_from and not path.name.startswith(".")
+
+    def walk() -> Iterator[Path]:
+        for parent, subfolders, names in os.walk(folder):
+            subfolders[:] = sorted(name for name in subfolders if is_listed(Path(parent, name)))
+            paths = (Path(parent, name) for name in sorted(names))
+            yield from (path for path in paths if is_listed(path) and path.is_file())
+
+    is_inside = not apart_from.isdisjoint([folder, *folder.parents])
+    return [] if is_inside else list(islice(walk(), _MOST_FILES_COUNTED))
 
 
 def _describe(head: str) -> str:

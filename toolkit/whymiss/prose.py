@@ -1,7 +1,14 @@
 """Numbers and lists as they read in a sentence, the same way everywhere."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+from whymiss import credentials, quotes
+
+_LONGEST_CREDENTIAL = 500
+# They would restyle a terminal, reverse the direction of a line, or fail to encode.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def count(number: int, noun: str, plural: str | None = None) -> str:
@@ -20,18 +27,31 @@ def seconds(value: float) -> str:
 
 def listing(items: Iterable[object], most: int = 8) -> str:
     """`a, b and c`, cut to `a, b and 7 more` past `most` items."""
-    words = [str(item) for item in items]
+    words = [item if isinstance(item, str) else str(item) for item in items]
     if len(words) > most:
         words = [*words[:most], f"{len(words) - most:,} more"]
     if len(words) < 2:
-        return "".join(words)
-    return f"{', '.join(words[:-1])} and {words[-1]}"
+        return quotes.joined("", words)
+    return quotes.say("{} and {}", quotes.joined(", ", words[:-1]), words[-1])
 
 
 def shorten(text: str, width: int = 80) -> str:
     """One line of at most `width` characters."""
-    line = " ".join(text.split())
-    return line if len(line) <= width else line[: width - 1] + "…"
+
+    def cut(whole: str) -> str:
+        line = " ".join(whole.split())
+        if len(line) <= width:
+            return line
+        # Half a credential would no longer be recognised as one.
+        start: str = credentials.hidden(line[: width + _LONGEST_CREDENTIAL])
+        return start[: width - 1] + "…"
+
+    return quotes.derived(cut, text)
+
+
+def printable(text: str) -> str:
+    """Text with its control characters and lone surrogates written as escapes, such as \\x1b."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def unified_diff(before: str, after: str) -> str:

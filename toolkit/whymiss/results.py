@@ -1,140 +1,139 @@
-"""What every result can do: list findings, print, show itself in a cell and export."""
+"""What every result can do: list findings, print, show itself in a cell, export and save."""
 
-import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from whymiss import files, prose
+from whymiss import files, saved
 from whymiss.errors import WhymissError
-from whymiss.findings import Finding, describe_cost, ranked
+from whymiss.findings import Finding, Note, NoteKind, ranked
+from whymiss.report import Report, for_showing
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-_TERMINAL_WIDTH = 100
-
 
 class Result(ABC):
-    """Public members have no underscore. The others serve the views and the command line."""
+    """A member with no underscore is public for good. The others are for whymiss's own use.
 
-    _kind: ClassVar[str]
+    `whymiss.views` is imported on first use, so that reading a file loads no drawing library.
+    """
+
+    _noun: ClassVar[str]
     """What a sentence calls this result, such as "start-up log"."""
-    _view: ClassVar[str] = "tables"
-    """The module of `whymiss.views` that draws it."""
 
     @property
-    @abstractmethod
     def findings(self) -> list[Finding]:
         """Wrong hits first, then the costliest."""
+        return for_showing(self._findings)
 
     @property
     def notes(self) -> list[str]:
         """What to know before trusting the result: assumptions, limits and damaged input."""
-        return []
+        return for_showing([note.text for note in self._notes()])
 
     def to_html(self, path: files.PathLike, *, redact: bool = False) -> Path:
-        """Write a report that works offline. `redact` leaves out prompt text and source code."""
-        return files.write_atomically(path, _views().report(self, redact=redact).encode())
+        """Write a report that works offline. `redact` leaves out all input but its names."""
+        from whymiss import views
+
+        report = for_showing(views.whole_report(self), redact=redact)
+        return files.write_atomically(path, views.page(report).encode())
+
+    def save(self, path: files.PathLike) -> Path:
+        """Write a file that `load` opens without torch. A name ending in .gz is compressed."""
+        return saved.write(path, self._evidence())
+
+    def __repr__(self) -> str:
+        from whymiss import views
+
+        return views.text(self)
+
+    def _ipython_display_(self) -> None:
+        from whymiss import views
+
+        views.show(self)
+
+    def _plot(self, *arguments: Any) -> Any:
+        from whymiss import views
+
+        return views.plot(self, *arguments)
+
+    def _report(self) -> Report:
+        """All of the report but its sections, which `views.pages` adds."""
+        return Report(
+            f"whymiss: {self._noun}",
+            self._headline(),
+            self._findings,
+            self._notes(),
+            printed=self._printed,
+            tables=self._tables,
+        )
+
+    # Each kind of result overrides those of the rest that apply to it. Its text may hold Quotes.
 
     @abstractmethod
     def _headline(self) -> str:
-        """The result in a sentence or two, quoting no prompt text or source code."""
+        """The result in a sentence or two."""
 
-    def _warnings(self) -> list[str]:
-        """The notes that must not be overlooked, because part of the input is missing."""
+    @property
+    def _findings(self) -> list[Finding]:
         return []
 
-    def _remarks(self) -> list[str]:
-        """The other notes."""
-        warnings = self._warnings()
-        return [note for note in self.notes if note not in warnings]
+    def _notes(self) -> list[Note]:
+        return []
+
+    def _printed(self) -> str:
+        """What a terminal shows after the findings."""
+        return ""
 
     def _tables(self) -> "Mapping[str, DataFrame]":
         """The tables that `--json` prints, by name."""
         return {}
 
+    def _evidence(self) -> saved.Evidence:
+        """The plain data from which this result can be made again."""
+        raise WhymissError(f"A {self._noun} cannot be saved alone. Save what it came from.")
+
     def _diff(self, after: Self) -> "Comparison":
-        raise WhymissError(f"diff cannot compare one {self._kind} with another.")
-
-    def _drawn(self, name: str, *arguments: Any) -> Any:
-        """Call a function of this result's view, for a method such as `plot`."""
-        return getattr(_views().view_of(self), name)(self, *arguments)
-
-    def _ipython_display_(self) -> None:
-        _views().show(self)
-
-    def __repr__(self) -> str:
-        paragraphs = [_wrap(f"Warning: {warning}") for warning in self._warnings()]
-        paragraphs.append(_wrap(self._headline()))
-        paragraphs += [_describe(finding) for finding in self.findings]
-        paragraphs += [_wrap(f"Note: {note}") for note in self._remarks()]
-        return "\n\n".join(paragraphs)
+        raise WhymissError(f"diff cannot compare one {self._noun} with another.")
 
 
 class Comparison(Result):
     """What `diff` found between two results of one kind."""
 
-    _kind = "comparison"
+    _noun = "comparison"
 
     def __init__(
         self,
+        sides: tuple[Result, Result],
         headline: str,
         findings: Iterable[Finding],
         table: "DataFrame",
-        notes: Iterable[str] = (),
+        notes: Iterable[Note] = (),
     ) -> None:
+        """The damage in either side is added to `notes`."""
         self.table = table
+        self._sides = sides
         self._sentence = headline
-        self._findings = ranked(findings)
-        self._notes = list(notes)
-        self._damage: list[str] = []
-
-    @property
-    def findings(self) -> list[Finding]:
-        return self._findings
-
-    @property
-    def notes(self) -> list[str]:
-        return self._damage + self._remarks()
-
-    def _warnings(self) -> list[str]:
-        return self._damage
-
-    def _remarks(self) -> list[str]:
-        return [note for note in self._notes if not any(map(note.endswith, self._damage))]
+        self._ranked = ranked(findings)
+        damage = [note for side in sides for note in side._notes() if note.kind == NoteKind.DAMAGE]
+        self._all_notes = damage + [note for note in notes if note.kind != NoteKind.DAMAGE]
 
     def _headline(self) -> str:
         return self._sentence
 
+    @property
+    def _findings(self) -> list[Finding]:
+        return self._ranked
+
+    def _notes(self) -> list[Note]:
+        return self._all_notes
+
     def _tables(self) -> "Mapping[str, DataFrame]":
         return {"table": self.table}
 
-
-def _views() -> ModuleType:
-    """The one upward import, put off so that reading a file loads no drawing library."""
-    from whymiss import views
-
-    return views
-
-
-def _describe(finding: Finding) -> str:
-    facts = [describe_cost(finding)] if finding.cost else []
-    if finding.where:
-        facts.append(f"in {prose.listing(finding.where, most=4)}")
-    title = f"[{finding.cause}] {finding.subject}" + (f"  ({', '.join(facts)})" if facts else "")
-    body = [finding.summary, *([f"Advice: {finding.advice}"] if finding.advice else [])]
-    return "\n".join([title, *(_wrap(sentence, indent="    ") for sentence in body)])
-
-
-def _wrap(text: str, indent: str = "") -> str:
-    return textwrap.fill(
-        text,
-        _TERMINAL_WIDTH,
-        initial_indent=indent,
-        subsequent_indent=indent,
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
+    def _evidence(self) -> saved.Evidence:
+        before, after = (side._evidence() for side in self._sides)
+        holds_prompts = before.holds_prompts or after.holds_prompts
+        return saved.Evidence("comparison", saved.Pair(before, after), holds_prompts)

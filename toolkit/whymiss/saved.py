@@ -1,54 +1,92 @@
 """The one format that results are saved in: versioned JSON, which never runs code."""
 
+import json
 import re
+import warnings
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
 from whymiss import files
-from whymiss.errors import WhymissError
+from whymiss.errors import HoldsPromptsWarning, WhymissError
 
 VERSION = 1
 
 Data = TypeVar("Data")
 
+_FIRST_KEY = re.compile(r'\s*\{\s*"(?:format|version|kind|data|holds_prompts)"\s*:')
+_MARK = re.compile(r'(?<!\\)"format"\s*:\s*"whymiss"')
+
+
+class Evidence(msgspec.Struct, omit_defaults=True):
+    """What a result was made from. Findings are worked out again on opening."""
+
+    kind: str
+    """A key of `_SAVED_KINDS` in loading.py. It is in users' files, so it never changes."""
+    data: Any
+    holds_prompts: bool = False
+
+
+class Pair(msgspec.Struct):
+    before: Evidence
+    after: Evidence
+
 
 class _Envelope(msgspec.Struct):
     format: str
     version: int
-    kind: str
-    data: Any
 
 
-def recognises(head: str) -> bool:
-    # A tool that sorts keys puts the data first, and the format out of sight.
-    start = r'\s*\{\s*("format"\s*:\s*"whymiss"|"data"\s*:\s*\{\s*"(calls|compiles|dynamic|items)")'
-    return re.match(start, head) is not None
+def recognises(source: files.Source) -> bool:
+    if not _FIRST_KEY.match(source.head):
+        return False
+    # A tool that reorders keys may put the data first, and the format at the far end.
+    is_one_document = not re.search(r"\}[ \t]*\n\{", source.head)
+    return bool(_MARK.search(source.text() if is_one_document else source.head))
 
 
-def write(path: files.PathLike, kind: str, data: object) -> Path:
-    return files.write_atomically(
-        path, msgspec.json.encode(_Envelope("whymiss", VERSION, kind, data))
-    )
+def write(path: files.PathLike, evidence: Evidence) -> Path:
+    try:
+        fields = msgspec.to_builtins(evidence, str_keys=True, enc_hook=repr)
+        # Unlike msgspec's encoder, this one keeps NaN and takes lone surrogates.
+        text = json.dumps({"format": "whymiss", "version": VERSION} | fields, separators=(",", ":"))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise WhymissError.at(path, None, f"the result cannot be saved: {error}.") from None
+    if len(text) > files.MAX_DOCUMENT_BYTES:
+        limit = f"{files.MAX_DOCUMENT_BYTES // files.MIB:,} MiB"
+        raise WhymissError.at(path, None, f"would pass the limit of {limit}, and not open again.")
+    written = files.write_atomically(path, text.encode())
+    if evidence.holds_prompts:
+        warn_of_prompts(written)
+    return written
 
 
-def read(path: files.PathLike) -> tuple[str, Any]:
-    """The kind of result in a file, and its data for `convert`."""
-    document = files.parse_json(files.read_text(path), path)
-    envelope = convert(document, _Envelope, path)
+def warn_of_prompts(path: Path) -> None:
+    message = f"{path} holds prompts. To share the result without them, write a redacted report."
+    warnings.warn(message, HoldsPromptsWarning, stacklevel=4)
+
+
+def read(source: files.Source) -> Evidence:
+    """The evidence in a file, with its data still to `convert`."""
+    document = files.parse_json(source.text(), source)
+    envelope = convert(document, _Envelope, source)
     if envelope.version > VERSION:
         raise WhymissError.at(
-            path,
+            source,
             None,
             f"was saved in format {envelope.version}, and this whymiss reads up to format "
             f"{VERSION}. Upgrade whymiss to open it.",
         )
-    return envelope.kind, envelope.data
+    return convert(document, Evidence, source)
 
 
-def convert(data: Any, shape: type[Data], path: files.PathLike) -> Data:
+def convert(data: Any, shape: type[Data], source: object) -> Data:
     try:
-        return msgspec.convert(data, shape)
-    except msgspec.ValidationError as error:
-        raise WhymissError.at(path, None, f"the saved result is damaged: {error}.") from None
+        return msgspec.convert(data, shape, str_keys=True)
+    except (msgspec.ValidationError, WhymissError) as error:
+        raise damaged(source, error) from None
+
+
+def damaged(source: object, reason: object) -> WhymissError:
+    return WhymissError.at(source, None, f"the saved result is damaged: {str(reason).rstrip('.')}.")

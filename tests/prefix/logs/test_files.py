@@ -100,7 +100,7 @@ def test_a_bad_line_is_named_or_skipped(bad, cause, place, tmp_path):
     [
         ("", "holds no requests"),
         ("[]", "holds no requests"),
-        (json.dumps(ROWS)[:-30], "cut short"),
+        (json.dumps(ROWS)[:30], "not valid JSON"),
         (json.dumps([ROWS[0], {}]), "item 2, line 1: is not a request"),
         (json.dumps([{"prompt": "x"}, {"prompt": 1.5}], indent=1), "line 5: prompt must be"),
         (b"\x80\x04\x95pickle", "is not a request log"),
@@ -183,7 +183,7 @@ def survives(source, **options):
         replay = wm.replay(source, 4, tokenizer="words", **options)
     except wm.WhymissError as error:
         return str(error)
-    return repr(replay), replay.tree()._branches and replay.tree()._facts(0, 0)
+    return repr(replay), replay.tree()._outline.branches and replay.tree()._facts(0, 0)
 
 
 @pytest.mark.parametrize("name", EXAMPLES)

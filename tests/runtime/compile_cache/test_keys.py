@@ -104,7 +104,7 @@ def cell(text):
     """A model defined as a notebook defines one: in no file."""
     namespace = {"__name__": "__main__", "torch": torch}
     exec(text, namespace)
-    return sources.of(namespace["Model"](), [])
+    return sources.hashed_sources(namespace["Model"](), [])
 
 
 CELL = """

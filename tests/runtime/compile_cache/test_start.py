@@ -99,6 +99,23 @@ def test_an_entry_of_format_1_keeps_its_key(tmp_path):
     assert wm.CompileCache(tmp_path).key({"scale": 2}) == hashing.digest(settings)[:10]
 
 
+def test_a_redacted_start_has_no_key_of_its_input_and_a_full_disk_leaves_nothing(
+    tmp_path, monkeypatch
+):
+    def disk_full(_):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("os.fsync", disk_full)
+        cache = wm.CompileCache(tmp_path / "cache")
+        start = cache.compile(lambda batch: batch["zebra"].mT, ({"zebra": inputs(3)},))
+    start({"zebra": inputs(3).double()})
+    assert not start.saved
+    assert list(cache.folder.glob(".staging*")) == []
+    assert "zebra" in start.to_html(tmp_path / "whole.html").read_text()
+    assert "zebra" not in start.to_html(tmp_path / "redacted.html", redact=True).read_text()
+
+
 def test_a_model_with_a_graph_break_is_refused_with_the_reason(tmp_path):
     def branching(x):
         return x + 1 if x.sum() > 0 else x

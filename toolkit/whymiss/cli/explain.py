@@ -10,14 +10,16 @@ from whymiss.cli import output
 
 
 def explain(
-    path: Annotated[Path, typer.Argument(help="A trace, log, cache folder or saved result.")],
+    path: Annotated[Path, typer.Argument(help="A trace, log, cache folder or saved result, or -.")],
     as_json: output.AsJson = False,
     html: output.Html = None,
     redact: output.Redact = False,
+    save: output.Save = None,
     fail_on: output.FailOn = None,
 ) -> None:
     """Say what happened in a trace, a log, a cache folder or a saved result."""
-    output.finish(whymiss.load(path), as_json, html, redact, fail_on)
+    destination = output.Destination(as_json, html, redact, save, fail_on)
+    destination.deliver(whymiss.load(path))
 
 
 def diff(
@@ -26,7 +28,9 @@ def diff(
     as_json: output.AsJson = False,
     html: output.Html = None,
     redact: output.Redact = False,
+    save: output.Save = None,
     fail_on: output.FailOn = None,
 ) -> None:
     """Say why the second of two runs missed what the first had cached."""
-    output.finish(whymiss.diff(before, after), as_json, html, redact, fail_on)
+    destination = output.Destination(as_json, html, redact, save, fail_on)
+    destination.deliver(whymiss.diff(before, after))

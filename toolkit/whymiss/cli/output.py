@@ -1,12 +1,12 @@
 """The options that every command shares, and how a result leaves the program."""
 
-import dataclasses
-import json
+import warnings
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from whymiss import files, prose, views
 from whymiss.errors import WhymissError
 from whymiss.findings import Cause
 from whymiss.results import Result
@@ -17,35 +17,46 @@ BAD_INPUT = 2
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object in place of text.")]
 Html = Annotated[Path | None, typer.Option(help="Also write a report that works offline.")]
 Redact = Annotated[
-    bool, typer.Option("--redact", help="Leave prompt text and source code out of that report.")
+    bool, typer.Option("--redact", help="Leave prompts, code and values out of that report.")
 ]
+Save = Annotated[Path | None, typer.Option(help="Save the result, for explain and diff.")]
 FailOn = Annotated[
     list[Cause] | None,
     typer.Option(metavar="CAUSE", help="Exit with 1 if a finding has this cause. Repeatable."),
 ]
 
 
-def finish(
-    result: Result, as_json: bool, html: Path | None, redact: bool, fail_on: list[Cause] | None
-) -> None:
-    if redact and not html:
-        raise WhymissError("--redact applies to the report, so give --html too.")
-    typer.echo(json.dumps(_plain(result), indent=2, default=str) if as_json else repr(result))
-    if html:
-        result.to_html(html, redact=redact)
-    if failing := {finding.cause for finding in result.findings} & set(fail_on or ()):
-        typer.echo(f"whymiss: failing on {', '.join(sorted(failing))}", err=True)
-        raise typer.Exit(FOUND)
+class Destination:
+    """Where a result goes. Make it before the work, so that a bad option costs none."""
 
+    def __init__(
+        self,
+        as_json: bool,
+        html: Path | None,
+        redact: bool,
+        save: Path | None,
+        fail_on: list[Cause] | None,
+    ) -> None:
+        if redact and not html:
+            raise WhymissError("--redact applies to the report, so give --html too.")
+        # A script may change folder.
+        self._html, self._save = (path and path.expanduser().absolute() for path in (html, save))
+        for path in filter(None, (html, save)):
+            files.check_writable(path)
+        self._as_json, self._redact, self._fail_on = as_json, redact, set(fail_on or ())
 
-def _plain(result: Result) -> dict[str, Any]:
-    tables = {
-        name: json.loads(frame.to_json(orient="records", default_handler=str))
-        for name, frame in result._tables().items()
-    }
-    return {
-        "summary": result._headline(),
-        "findings": [dataclasses.asdict(finding) for finding in result.findings],
-        "notes": result.notes,
-        **tables,
-    }
+    def deliver(self, result: Result) -> None:
+        """Print first, and write each file even if an earlier step failed."""
+        try:
+            typer.echo(views.json(result) if self._as_json else views.text(result))
+            if self._html:
+                result.to_html(self._html, redact=self._redact)
+        finally:
+            if self._save:
+                with warnings.catch_warnings(record=True, action="always") as remarks:
+                    result.save(self._save)
+                for remark in remarks:
+                    typer.echo(f"whymiss: {prose.printable(str(remark.message))}", err=True)
+        if failing := {finding.cause for finding in result.findings} & self._fail_on:
+            typer.echo(f"whymiss: failing on {', '.join(sorted(failing))}", err=True)
+            raise typer.Exit(FOUND)

@@ -36,11 +36,13 @@ def replay(
     as_json: output.AsJson = False,
     html: output.Html = None,
     redact: output.Redact = False,
+    save: output.Save = None,
     fail_on: output.FailOn = None,
 ) -> None:
     """Replay requests through vLLM's prefix cache, and say why each token missed."""
-    from whymiss.prefix import replay as replaying
+    from whymiss.prefix.results import replay as replaying
 
+    destination = output.Destination(as_json, html, redact, save, fail_on)
     result = replaying.replay(
         logs[0] if len(logs) == 1 else logs,
         block_size,
@@ -57,7 +59,7 @@ def replay(
     )
     if what_if:
         result._include_what_if()
-    output.finish(result, as_json, html, redact, fail_on)
+    destination.deliver(result)
 
 
 def _name_and_path(option: str) -> tuple[str, str]:

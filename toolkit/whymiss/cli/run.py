@@ -22,7 +22,7 @@ _INTERRUPTED = 130
 def run(
     context: typer.Context,
     script: Annotated[Path, typer.Argument(help="A Python script that uses torch.compile.")],
-    save: Annotated[Path | None, typer.Option(help="Save the recording, for diff.")] = None,
+    save: output.Save = None,
     as_json: output.AsJson = False,
     html: output.Html = None,
     redact: output.Redact = False,
@@ -35,21 +35,20 @@ def run(
     if not script.is_file():
         raise WhymissError.at(script, None, "there is no such script.")
     _warn_of_misspelt_options(context)
-    # The script may change folder.
-    save, html = (path and path.absolute() for path in (save, html))
+    destination = output.Destination(as_json, html, redact, save, fail_on)
     with _stdout_to_stderr() if as_json else nullcontext(), whymiss.record() as recording:
         status = _run_as_main(script, context.args)
-    if save:
-        recording.save(save)
     try:
-        output.finish(recording, as_json, html, redact, fail_on)
-    finally:
-        if status:  # A script that failed says more than a finding does.
-            raise typer.Exit(status)
+        destination.deliver(recording)
+    except typer.Exit:
+        if not status:
+            raise
+    if status:  # A script that failed says more than a finding does.
+        raise typer.Exit(status)
 
 
 def _warn_of_misspelt_options(context: typer.Context) -> None:
-    """A misspelt --fail-on would otherwise turn a check off without a word."""
+    """Point out a script's option that is nearly one of ours, such as --failon."""
     ours = [name for parameter in context.command.params for name in parameter.opts]
     for given in (argument.partition("=")[0] for argument in context.args):
         if given not in ours and (near := get_close_matches(given, ours, n=1, cutoff=0.85)):

@@ -30,16 +30,17 @@ def sweep(
     inputs: Annotated[
         str | None, typer.Option(help="MODULE:NAME of a function from a shape to arguments.")
     ] = None,
-    save: Annotated[Path | None, typer.Option(help="Write the sweep to this file.")] = None,
+    save: output.Save = None,
     as_json: output.AsJson = False,
     html: output.Html = None,
     redact: output.Redact = False,
     fail_on: output.FailOn = None,
 ) -> None:
     """Time the first call at each shape, from each state of torch.compile's caches."""
-    from whymiss.compiles.measurements import STATES, parse_shapes
+    from whymiss.compiles.sweeps.measurements import STATES, parse_shapes
     from whymiss.runtime.sweep import sweep as measure
 
+    destination = output.Destination(as_json, html, redact, save, fail_on)
     result = measure(
         _imported(model) if ":" in model and not Path(model).exists() else model,
         parse_shapes(shapes),
@@ -48,12 +49,7 @@ def sweep(
         inputs=_imported(inputs) if inputs else None,
         dynamic=dynamic,
     )
-    try:
-        output.finish(result, as_json, html, redact, fail_on)
-    finally:
-        # After printing, so that a path that cannot be written does not cost the measurements.
-        if save:
-            result.save(save)
+    destination.deliver(result)
     if any(item.gap and item.gap.kind == "cancelled" for item in result._data.items):
         raise typer.Exit(INTERRUPTED)
 

@@ -54,7 +54,7 @@ class Assumption(NamedTuple):
     value: str | None
 
 
-class Failure(NamedTuple):
+class GuardFailure(NamedTuple):
     """The first guard of one earlier compile that a call failed."""
 
     against: str
@@ -67,10 +67,10 @@ class Failure(NamedTuple):
         return re.split(r" \((?:HINT|user code shown)", self.comment)[0].strip()
 
 
-def failure(reason: str) -> Failure:
+def failure(reason: str) -> GuardFailure:
     against, text = re.fullmatch(r"(?:(!?[\d/]+): )?(.*)", reason, re.S).groups("")  # type: ignore[union-attr]
     guard, comment = _without_comment(text.partition("\n")[0])
-    return Failure(against, _HINT.split(guard)[0].strip(), comment)
+    return GuardFailure(against, _HINT.split(guard)[0].strip(), comment)
 
 
 def _without_comment(line: str) -> tuple[str, str]:
@@ -91,9 +91,9 @@ def assumption(guard: str) -> Assumption | None:
 
 
 @lru_cache(maxsize=64)
-def assumptions(guards: str) -> list[Assumption]:
-    """All that a compile's tree of guards pins."""
-    lines = (_without_comment(line)[0] for line in _GUARD_LINE.findall(guards))
+def assumptions(tree: str, others: tuple[str, ...] = ()) -> list[Assumption]:
+    """All that a compile's tree of guards pins, and any other guards known to be its."""
+    lines = (_without_comment(line)[0] for line in [*_GUARD_LINE.findall(tree), *others])
     # Marks such as mark_dynamic show in the shapes, and would only be counted twice.
     return [found for line in lines if "'_dynamo_" not in line and (found := assumption(line))]
 

@@ -7,6 +7,7 @@ from whymiss import prose
 from whymiss.compiles import names
 from whymiss.compiles.model import CacheResult, Call, Compile, ServedBy, Trace
 from whymiss.compiles.phases import PHASES
+from whymiss.findings import on_slowest_rank
 
 _AFRESH = (
     "To start afresh, call torch.compiler.reset() first. For a cold disk cache too, use a new "
@@ -63,7 +64,7 @@ def _disagreement(ranks: list[int], by_rank: dict[int, list[Compile]]) -> str:
     if len(camps) < 2:
         return ""
     return "; ".join(
-        f"rank{'s' * (len(members) > 1)} {prose.listing(members)}: {story}"
+        f"{'ranks' if len(members) > 1 else 'rank'} {prose.listing(members)}: {story}"
         for story, members in camps.items()
     )
 
@@ -111,7 +112,7 @@ def _results(cache: str, results: list[CacheResult | None]) -> str:
 
 
 def _where_time_went(compiles: list[Compile]) -> str:
-    slowest = max(_by_rank(compiles), key=lambda group: sum(one.seconds for one in group))
+    slowest = _slowest_rank(compiles)
     spent = {phase: sum(one.phases.get(phase, 0) for one in slowest) for phase in PHASES}
     total = sum(spent.values())
     largest = sorted(spent, key=spent.__getitem__, reverse=True)
@@ -129,11 +130,8 @@ def _calls(calls: list[Call]) -> str:
 
 
 def _elapsed(compiles: list[Compile]) -> float:
-    return max((sum(one.seconds for one in group) for group in _by_rank(compiles)), default=0)
+    return sum(one.seconds for one in _slowest_rank(compiles))
 
 
-def _by_rank(compiles: list[Compile]) -> list[list[Compile]]:
-    groups: defaultdict[int | None, list[Compile]] = defaultdict(list)
-    for compiled in compiles:
-        groups[compiled.rank].append(compiled)
-    return list(groups.values())
+def _slowest_rank(compiles: list[Compile]) -> list[Compile]:
+    return on_slowest_rank(compiles, lambda one: one.rank, lambda one: one.seconds)

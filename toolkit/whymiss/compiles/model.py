@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from whymiss.compiles.bytecode import FrameCode
+from whymiss.compiles.bytecode.frames import FrameCode
 
 Cache = Literal["aot", "fx"]
 CacheResult = Literal["hit", "miss", "bypass"]
@@ -90,6 +90,8 @@ class Compile(_Plain):
     """Whether the records stop before the compile does."""
     failed_guards: list[str] = []
     """Why each earlier compile of the frame could not serve the call, as `id: guard`."""
+    broken_guards: tuple[str, ...] = ()
+    """Its own guards that later calls failed. A log of recompiles shows no others."""
     breaks: list[GraphBreak] = []
     error: str = ""
     limit: str = ""
@@ -134,7 +136,7 @@ class Compile(_Plain):
         return self.fx_cache or self.aot_cache or "miss"
 
     def _result_at(self, cache: Cache) -> CacheResult | None:
-        """A forward and a backward look up separately. It is a hit only if both hit."""
+        """The worst result in one cache, where the forward and the backward look up separately."""
         results = [lookup.result for lookup in self.lookups if lookup.cache == cache]
         worst_first: tuple[CacheResult, ...] = ("bypass", "miss", "hit")
         return next((result for result in worst_first if result in results), None)

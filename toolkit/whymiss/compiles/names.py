@@ -49,7 +49,7 @@ def of_function(compiled: Compile) -> str:
 
 
 def of_whole_function(compiled: Compile) -> str:
-    """Likewise, but a piece that follows a graph break goes by its function's name."""
+    """The function's name, even for a piece of it that follows a graph break."""
     return split[0] if (split := resumed(compiled)) else of_function(compiled)
 
 

@@ -34,21 +34,21 @@ _SPANS_BY_PHASE = {
 }
 
 
-class Span(NamedTuple):
+class TimeSpan(NamedTuple):
     phase: str
     start: float
     end: float
 
 
 def phase_of(span_name: str) -> str | None:
-    """None for a span whose time belongs to whatever encloses it."""
+    """A span's phase, or None if its time belongs to whatever encloses it."""
     for phase, fragments in _SPANS_BY_PHASE.items():
         if any(fragment in span_name for fragment in fragments):
             return phase
     return None
 
 
-def split(spans: Iterable[Span], compiled: Compile) -> dict[str, float]:
+def split(spans: Iterable[TimeSpan], compiled: Compile) -> dict[str, float]:
     edges = sorted(
         edge for span in spans for edge in ((span.start, 1, span.phase), (span.end, -1, span.phase))
     )

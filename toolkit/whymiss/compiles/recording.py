@@ -1,15 +1,15 @@
 """The result of `record`, and of loading a trace."""
 
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from whymiss import files, prose, saved
-from whymiss.compiles import diagnosis, headlines, names, wording
-from whymiss.compiles.bytecode import Bytecode
+from whymiss import credentials, files, prose, saved
+from whymiss.compiles import headlines, names
+from whymiss.compiles.bytecode.result import Bytecode
+from whymiss.compiles.causes import diagnosis, wording
 from whymiss.compiles.model import Compile, Trace
 from whymiss.errors import WhymissError
-from whymiss.findings import Finding
+from whymiss.findings import Finding, Note, damage_notes
 from whymiss.results import Comparison, Result
 
 if TYPE_CHECKING:
@@ -19,8 +19,7 @@ if TYPE_CHECKING:
 class Recording(Result):
     """What torch.compile did: each compile, each call, and why the caches missed."""
 
-    _kind = "recording"
-    _view = "recording"
+    _noun = "recording"
 
     def __init__(self, trace: Trace | Callable[[], Trace]) -> None:
         """`trace` is a function while the recording is still growing."""
@@ -57,30 +56,38 @@ class Recording(Result):
     def calls(self) -> "DataFrame":
         """A row a call of a compiled function. A trace file has none."""
         rows = [
-            (call.function, call.shapes, call.values, call.served_by, call.compiles, call.seconds)
+            (
+                call.function,
+                call.shapes,
+                credentials.hidden(call.values),
+                call.served_by,
+                call.compiles,
+                call.seconds,
+            )
             for call in self._trace.calls
         ]
         return _frame(rows, "function shapes arguments served_by compiles seconds")
 
     @property
-    def findings(self) -> list[Finding]:
+    def _findings(self) -> list[Finding]:
         trace = self._trace
         if self._diagnosed is None or self._diagnosed[0] is not trace:
             self._diagnosed = trace, wording.findings(diagnosis.within(trace), trace)
         return list(self._diagnosed[1])
 
-    @property
-    def notes(self) -> list[str]:
+    def _notes(self) -> list[Note]:
         trace = self._trace
-        return [*trace.damage, *trace.notes, *headlines.on_processes(trace)]
+        return [
+            *damage_notes(trace.damage),
+            *map(Note, [*trace.notes, *headlines.on_processes(trace)]),
+        ]
 
     def bytecode(self, id: str) -> Bytecode:
         """The bytecode of a compile such as "0/1": of the last, if a reset reused the id."""
         return self._bytecode_at(self._position(id))
 
-    def save(self, path: files.PathLike) -> Path:
-        """Write a file that `load` opens without torch. A name ending in .gz is compressed."""
-        return saved.write(path, self._kind, self._trace)
+    def _evidence(self) -> saved.Evidence:
+        return saved.Evidence("recording", self._trace)
 
     @property
     def _trace(self) -> Trace:
@@ -110,9 +117,6 @@ class Recording(Result):
             self._bytecodes[position] = Bytecode(compiled.bytecode)
         return self._bytecodes[position]
 
-    def _warnings(self) -> list[str]:
-        return self._trace.damage
-
     def _headline(self) -> str:
         return headlines.of_run(self._trace)
 
@@ -123,10 +127,17 @@ class Recording(Result):
             for run, trace in (("before", old), ("after", new))
             for one in trace.compiles
         ]
-        notes = [f"Before: {note}" for note in self.notes] + [f"After: {n}" for n in after.notes]
+        notes = [
+            Note(f"{label}: " + note.text, note.kind)
+            for label, side in (("Before", self), ("After", after))
+            for note in side._notes()
+        ]
         if new.compiles and not any(one.lookups or one.used_inductor for one in new.compiles):
-            notes.append("The later run used no disk cache, so only new recompiles are listed.")
+            notes.append(
+                Note("The later run used no disk cache, so only new recompiles are listed.")
+            )
         return Comparison(
+            (self, after),
             headlines.of_comparison(old, new),
             wording.findings(diagnosis.between(old, new), new),
             _frame(rows, "run id function aot_cache fx_cache seconds"),
@@ -138,8 +149,8 @@ class Recording(Result):
         return {"compiles": brief, "calls": self.calls}
 
 
-def reopen(data: Any, path: files.PathLike) -> Recording:
-    return Recording(saved.convert(data, Trace, path))
+def reopen(data: Any, source: files.Source) -> Recording:
+    return Recording(saved.convert(data, Trace, source))
 
 
 def shapes_of(compiled: Compile) -> dict[str, tuple[int | str, ...]]:

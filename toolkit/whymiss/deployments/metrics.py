@@ -4,15 +4,15 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Self
 
 import pandas as pd
+from msgspec import Struct
 from prometheus_client.parser import text_string_to_metric_families
 
-from whymiss import files, prose
+from whymiss import credentials, files, prose, saved
 from whymiss.errors import WhymissError
-from whymiss.findings import Cause, Finding
+from whymiss.findings import Cause, Finding, Note, damage_notes
 from whymiss.results import Comparison, Result
 
 MAX_SAMPLES = 100_000
@@ -32,20 +32,25 @@ _ANY_METRIC = re.compile(
     r"^\s*(?:# (?:HELP|TYPE) )?(?:vllm|sglang)[:_]\w+(?:\{\w+=| [\w.+-]+)", re.M
 )
 _SPLITS_A_COUNT = {"cache_source", "is_streaming"}
+# A number that no longer one starts with: 848.0, 0.0 or 1.2e+06. An info metric's is always 1.
+_WHOLE_NUMBER = re.compile(r"(?: (?:\d\d+|0)\.0|e[+-]\d\d|_info\{.*\} 1\.?0?| \S+ \d{13})\s*$")
+_BARE_INTEGER = re.compile(r" \d+\s*$")
+_SEVERAL_PAGES = "This file holds more than one page. These figures are the last's."
 _COLUMNS = ["engine", "hits", "queries", "hit_rate"]
 
 
-@dataclass
-class _Page:
-    values: dict[str, dict[str, float]] = field(default_factory=dict)
+class _Page(Struct):
+    """What was read from a page. It is the saved format: add fields, never rename one."""
+
+    values: dict[str, dict[str, float]] = {}
     """By metric and engine."""
-    created: dict[str, float] = field(default_factory=dict)
-    configs: list[dict[str, str]] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    created: dict[str, float] = {}
+    configs: list[dict[str, str]] = []
+    notes: list[Note] = []
 
     def counts(self) -> dict[str, tuple[float, float]]:
         for hits, queries in _COUNTERS:
-            if hits in self.values and queries in self.values:
+            if hits in self.values and self.values.get(queries):
                 by_engine = self.values[queries].items()
                 return {name: (self.values[hits].get(name, 0), asked) for name, asked in by_engine}
         return {}
@@ -54,22 +59,26 @@ class _Page:
         return round(sum(self.values.get(metric, {}).values()))
 
 
-def recognises(head: str) -> bool:
-    return _ANY_METRIC.search(head) is not None and re.search(r"\bINFO \d\d-\d\d ", head) is None
+def recognises(source: files.Source) -> bool:
+    is_a_log = re.search(r"\bINFO \d\d-\d\d ", source.head)
+    return _ANY_METRIC.search(source.head) is not None and not is_a_log
 
 
-def read(path: files.PathLike) -> "Metrics":
+def read(source: files.Source) -> "Metrics":
     page, samples = _Page(), dict[tuple[str, str, tuple[tuple[str, str], ...]], float]()
-    for number, line in files.lines(path):
-        if not (wanted := _WANTED.match(line)):
+    earlier = ""
+    for number, line in source.lines():
+        wanted = _WANTED.match(line)
+        if not wanted or (number == source.open_line and _is_cut(source, number, line, earlier)):
             continue
-        labels, value = _sample(line, path, number)
+        earlier = line
+        labels, value = _sample(line, source, number)
         key = (wanted[1], wanted[2] or "", tuple(sorted(labels.items())))
         if key in samples and not page.notes:
-            page.notes.append("This file holds more than one page. These figures are the last's.")
+            page.notes.append(Note(_SEVERAL_PAGES))
         samples[key] = value
         if len(samples) > MAX_SAMPLES:
-            raise WhymissError.at(path, number, f"passes the limit of {MAX_SAMPLES:,} samples.")
+            raise WhymissError.at(source, number, f"passes the limit of {MAX_SAMPLES:,} samples.")
     for (metric, suffix, pairs), value in samples.items():
         engine = ", ".join(f"{name}={text}" for name, text in pairs if name not in _SPLITS_A_COUNT)
         if metric == _CONFIG:
@@ -79,30 +88,69 @@ def read(path: files.PathLike) -> "Metrics":
         else:
             by_engine = page.values.setdefault(metric, defaultdict(float))
             by_engine[engine] += value
+    _leave_out_half_pairs(page, source)
+    page.notes[:0] = damage_notes(source.damage)
     if not (page.counts() or page.configs or _V0_RATE in page.values):
+        if source.damage:
+            raise WhymissError(f"{source.damage[0]} No hit rate is left in it.")
         cause = "has no prefix-cache metric. Was the server started with --disable-log-stats?"
-        raise WhymissError.at(path, None, cause)
+        raise WhymissError.at(source, None, cause)
     if any(hits > queries for hits, queries in page.counts().values()):
-        raise WhymissError.at(path, None, "counts more hits than queries, so it is damaged.")
+        raise WhymissError.at(source, None, "counts more hits than queries, so it is damaged.")
     return Metrics(page)
 
 
-def _sample(line: str, path: files.PathLike, number: int) -> tuple[dict[str, str], float]:
+def reopen(data: object, source: files.Source) -> "Metrics":
+    return Metrics(saved.convert(data, _Page, source))
+
+
+def _is_cut(source: files.Source, number: int, line: str, earlier: str) -> bool:
+    """Whether a last line with no newline has lost part of its number. Any doubt is noted."""
+    if _WHOLE_NUMBER.search(line):
+        return False
+    # A server writes 848.0. Only a page that was typed has bare integers throughout.
+    if _BARE_INTEGER.search(line) and (not earlier or _BARE_INTEGER.search(earlier)):
+        source.damage.append(
+            f"{source}, line {number}: no newline ends it, so it may be cut short."
+        )
+        return False
+    source.note_cut(number, "this line")
+    return True
+
+
+def _leave_out_half_pairs(page: _Page, source: files.Source) -> None:
+    """Drop an engine that has only its hits or only its queries, which would read as a rate."""
+    # SGLang exports no cached tokens until there are some.
+    for pair in _COUNTERS if source.is_cut and _COUNTERS[2][0] in page.values else _COUNTERS[:2]:
+        hits, queries = (page.values.get(metric, {}) for metric in pair)
+        if halves := hits.keys() ^ queries.keys():
+            engines = prose.count(len(halves), "engine")
+            source.damage.append(
+                f"{source}: left out {engines} with only one of {' and '.join(pair)}."
+            )
+        for engine in halves:
+            hits.pop(engine, None)
+            queries.pop(engine, None)
+
+
+def _sample(line: str, source: files.Source, number: int) -> tuple[dict[str, str], float]:
     try:
         (family,) = text_string_to_metric_families(line)
         (sample,) = family.samples
         value = float(sample.value)
     except (ValueError, IndexError, KeyError, OverflowError):
         raise WhymissError.at(
-            path, number, "is not a sample in Prometheus's text format."
+            source, number, "is not a sample in Prometheus's text format."
         ) from None
     if not (math.isfinite(value) and 0 <= value < 1e30):
-        raise WhymissError.at(path, number, f"{value} is not a count.")
-    return sample.labels, value
+        raise WhymissError.at(source, number, f"{value} is not a count.")
+    return credentials.hidden(sample.labels), value
 
 
 class Metrics(Result):
-    _kind = "metrics page"
+    """The hit rate and the pool that a server reports."""
+
+    _noun = "metrics page"
 
     def __init__(self, page: _Page) -> None:
         self._page = page
@@ -112,19 +160,20 @@ class Metrics(Result):
     @property
     def hit_rate(self) -> float | None:
         """Tokens hit over tokens queried, since the server started."""
-        if gauges := None if len(self.engines) else self._page.values.get(_V0_RATE):
+        gauges = self._page.values.get(_V0_RATE)
+        if gauges and self.engines.empty:
             return sum(gauges.values()) / len(gauges)
         return _rate(self.engines)
 
     @property
     def num_blocks(self) -> int | None:
-        """In one engine's pool. vLLM labels each data-parallel engine with the sum of them all."""
+        """The blocks in one engine's pool. vLLM labels each engine with the sum over all."""
         blocks = self._configured("num_gpu_blocks")
         engines = {config.get("engine") for config in self._page.configs}
         return blocks and blocks // len(engines)
 
     @property
-    def findings(self) -> list[Finding]:
+    def _findings(self) -> list[Finding]:
         if all(config.get("enable_prefix_caching") != "False" for config in self._page.configs):
             return []
         return [
@@ -138,9 +187,8 @@ class Metrics(Result):
             )
         ]
 
-    @property
-    def notes(self) -> list[str]:
-        notes = list(self._page.notes)
+    def _notes(self) -> list[Note]:
+        notes = []
         if preempted := self._page.total("num_preemptions"):
             notes.append(f"The pool ran out of room: {prose.count(preempted, 'preemption')}.")
         if external := self._page.total("external_prefix_cache_hits"):
@@ -148,11 +196,17 @@ class Metrics(Result):
         exported = self._page.values
         if "gpu_prefix_cache_hits" in exported and "prefix_cache_hits" not in exported:
             notes.append("Some releases with these metric names counted blocks, not tokens.")
-        return [*notes, "Metrics cannot say why a token missed. Replay the requests to see that."]
+        notes.append("Metrics cannot say why a token missed. Replay the requests to see that.")
+        return [*self._page.notes, *map(Note, notes)]
+
+    def _evidence(self) -> saved.Evidence:
+        return saved.Evidence("metrics", self._page)
 
     def _headline(self) -> str:
-        if len(self.engines) or self.hit_rate is None:
+        if len(self.engines):
             rate = _describe(self.engines, "since the server started")
+        elif self.hit_rate is None:
+            rate = "This page gives no hit rate."
         else:
             rate = f"The server reports a hit rate of {self.hit_rate:.1%}."
         if not (self.block_size and self.num_blocks):
@@ -181,7 +235,7 @@ class Metrics(Result):
             counts[engine] = (hits - old_hits, queries - old_queries)
         if not old.keys() & new.keys():
             notes.append("The pages share no engine, so this counts all of the second.")
-        return MetricsChange(_table(counts), after.findings, notes)
+        return MetricsChange((self, after), _table(counts), notes)
 
     def _configured(self, label: str) -> int | None:
         values = [config.get(label, "") for config in self._page.configs]
@@ -192,8 +246,11 @@ class Metrics(Result):
 class MetricsChange(Comparison):
     """What a server did between two pages."""
 
-    def __init__(self, table: pd.DataFrame, findings: list[Finding], notes: list[str]) -> None:
-        super().__init__(_describe(table, "between the two pages"), findings, table, notes)
+    def __init__(
+        self, pages: tuple[Metrics, Metrics], table: pd.DataFrame, notes: list[str]
+    ) -> None:
+        headline = _describe(table, "between the two pages")
+        super().__init__(pages, headline, pages[1]._findings, table, map(Note, notes))
         self.hit_rate = _rate(table)
 
 

@@ -34,7 +34,7 @@ class SeenCall:
 
 
 class _OpenCall(threading.local):
-    """A compiled function can call another. Only the outer call is the user's."""
+    """The outermost compiled call that is running on this thread."""
 
     depth = 0
     call: SeenCall
@@ -111,10 +111,11 @@ def _parameter_names(function: Callable[..., Any]) -> tuple[str, ...]:
     if not inspect.isfunction(inner):
         return ()
     code = inner.__code__
-    return code.co_varnames[inspect.ismethod(function) : code.co_argcount]
+    first = 1 if inspect.ismethod(function) else 0
+    return code.co_varnames[first : code.co_argcount]
 
 
 def _wait_for_gpu() -> None:
-    """Kernels run after their launch returns. Waiting during graph capture would abort it."""
+    """Wait for queued kernels, unless that would abort a CUDA graph's capture."""
     if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
         torch.cuda.synchronize()

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from whymiss.compiles.measurements import Shape
+from whymiss.compiles.sweeps.measurements import Shape
 from whymiss.errors import WhymissError
 from whymiss.runtime.internals.inputs import Inputs, Model
 from whymiss.runtime.tiny import TinyLlama
-from whymiss.runtime.workers import reason
+from whymiss.runtime.workers.processes import reason
 
 MakeInputs = Callable[[Shape], object]
 

@@ -9,11 +9,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from whymiss.findings import Finding
-from whymiss.results import Result
-from whymiss.runtime.workers import Host
+from whymiss.runtime.workers.processes import Host
 
 SOURCE = """\
 import torch
@@ -45,26 +44,16 @@ class Settings:
     """Written into the model's source file."""
 
 
-@dataclass(frozen=True, repr=False)
-class Restart(Result):
+class Restart(NamedTuple):
     """What a start leaves once its process has gone."""
-
-    _kind = "start"
 
     key: str
     hit: bool
     seconds: float
     equals_eager: bool | None
     factors: dict[str, Any]
-    _sentence: str
-    _findings: list[Finding]
-
-    @property
-    def findings(self) -> list[Finding]:
-        return self._findings
-
-    def _headline(self) -> str:
-        return self._sentence
+    headline: str
+    findings: list[Finding]
 
 
 def restart(host: Host, folder: Path, settings: Settings) -> Restart | None:

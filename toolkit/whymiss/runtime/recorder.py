@@ -8,9 +8,9 @@ from types import CodeType
 from typing import Any
 
 from whymiss import prose
-from whymiss.compiles import assembly
-from whymiss.compiles.bytecode import FrameCode, snapshot
+from whymiss.compiles.bytecode.frames import FrameCode, snapshot
 from whymiss.compiles.model import Call, Compile, ServedBy, Trace
+from whymiss.compiles.read.assembler import Assembler, is_wanted
 from whymiss.compiles.recording import Recording
 from whymiss.runtime.calls import CallLog, SeenCall
 from whymiss.runtime.internals import tracing
@@ -36,7 +36,7 @@ def record() -> Iterator[Recording]:
 
 
 class _Recorder:
-    """An exception in a tap would abort the user's compile, so the taps only put things by."""
+    """Collects records and parses them later, since an error in a tap would abort a compile."""
 
     def __init__(self) -> None:
         self.calls = CallLog()
@@ -44,7 +44,7 @@ class _Recorder:
         self._bytecode: list[tuple[str, FrameCode]] = []
 
     def take_record(self, metadata: dict[str, Any], payload: str) -> None:
-        if assembly.is_wanted(metadata, payload):
+        if is_wanted(metadata, payload):
             self._records.append((metadata, payload))
         if isinstance(metrics := metadata.get("compilation_metrics"), dict):
             self.calls.compiled(str(metrics.get("compile_id")))
@@ -53,7 +53,7 @@ class _Recorder:
         self._bytecode.append((compile_id, snapshot(original, transformed)))
 
     def trace(self) -> Trace:
-        assembler = assembly.Assembler()
+        assembler = Assembler()
         assembler.begin_file(tracing.interned_file_names())
         for metadata, payload in list(self._records):
             # Through JSON, so that the parser sees just what it would in a file.
@@ -103,7 +103,7 @@ def _served_by(seen: SeenCall, caused: list[Compile]) -> ServedBy:
 
 
 def _name_wrapped_arguments(compiled: Compile, seen: SeenCall) -> None:
-    """A decorator's frame knows an input only as `args[0]`. The call knows its real name."""
+    """Give inputs that a decorator's frame calls `args[0]` their names from the call."""
     for position, name in enumerate(seen.positional_names):
         for tensor in compiled.inputs:
             if tensor.source == f"L['args'][{position}]" and tensor.shape == seen.shapes.get(name):

@@ -1,53 +1,67 @@
-"""How results look. Views compute nothing: they draw what a result already holds.
+"""How results look. A result's `Report` gets its sections from `pages`, and `render` draws it.
 
-A result names its view, a module here, which defines:
-
-- `still(result, redact)`: markup that needs no kernel and no script. It follows the headline
-  and the findings, which every view shares.
-- optionally `live(result)`: a widget that takes the still's place while a kernel runs.
-- optionally `page(result, redact)`: markup with scripts that takes its place in a report.
+Each medium is imported when it is used, so that printing a result loads no drawing library.
 """
 
-from importlib import import_module
-from types import ModuleType
+from dataclasses import replace
+from typing import Any
 
-import ipywidgets
-from IPython.display import display
-
+from whymiss.report import Report, Sections, for_showing
 from whymiss.results import Result
-from whymiss.views import html, overview, widgets
+from whymiss.views.render import json_object, terminal
+
+
+def whole_report(result: Result) -> Report:
+    """A result's report with its sections, still to pass through `for_showing`."""
+
+    def sections() -> Sections:
+        from whymiss.views import pages
+
+        return pages.sections(result)
+
+    return replace(result._report(), sections=sections)
+
+
+def report_of(result: Result) -> Report:
+    """A result's report, ready to draw."""
+    return for_showing(whole_report(result))
+
+
+def text(result: Result) -> str:
+    return terminal.render(report_of(result))
+
+
+def json(result: Result) -> str:
+    return json_object.render(report_of(result))
+
+
+def page(report: Report) -> str:
+    """A report as an HTML page that needs nothing else."""
+    from whymiss.views.render import html
+
+    return html.render(report)
+
+
+def widget(result: Result) -> Any:
+    """A result as one widget, to stand alone or inside the workbench."""
+    from whymiss.views.render import widgets
+
+    return widgets.render(report_of(result))
 
 
 def show(result: Result) -> None:
     """Display a result in the current cell."""
-    if hasattr(view_of(result), "live"):
-        display(widget(result))
-        # A second output, because a widget's own fallback is lost with its kernel.
-        display(_bundle(result, "wm-still"), raw=True)
+    from whymiss.deployments.events.listener import Listener
+    from whymiss.views.render import following, notebook
+
+    if isinstance(result, Listener):
+        following.display_live(result, lambda: report_of(result))
     else:
-        display(_bundle(result), raw=True)
+        notebook.display_report(report_of(result))
 
 
-def widget(result: Result) -> ipywidgets.Widget:
-    """A result as one widget, to stand alone or inside the workbench."""
-    view = view_of(result)
-    body = view.live(result) if hasattr(view, "live") else widgets.text(view.still(result, False))
-    return widgets.root(
-        widgets.text(overview.opening(result)), body, widgets.text(overview.closing(result))
-    )
+def plot(result: Result, *arguments: Any) -> Any:
+    """The matplotlib figure for a result's `plot` method."""
+    from whymiss.views import pages
 
-
-def report(result: Result, *, redact: bool) -> str:
-    """A result as a page that needs nothing else."""
-    view = view_of(result)
-    body = getattr(view, "page", view.still)(result, redact)
-    return html.document(f"whymiss: {result._kind}", overview.around(result, body, redact))
-
-
-def _bundle(result: Result, *classes: str) -> dict[str, str]:
-    body = overview.around(result, view_of(result).still(result, False), redact=False)
-    return {"text/html": str(html.styled(body, *classes)), "text/plain": repr(result)}
-
-
-def view_of(result: Result) -> ModuleType:
-    return import_module(f"whymiss.views.{result._view}")
+    return pages.plot(result, *arguments)

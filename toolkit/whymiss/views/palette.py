@@ -1,5 +1,7 @@
-"""One colour and one word for each thing, in every view. Hues follow Okabe and Ito and Paul Tol,
-whose sets stay distinct for colour-blind readers."""
+"""One colour and one word for each thing, in every view.
+
+Hues follow Okabe and Ito and Paul Tol, whose sets stay distinct for colour-blind readers.
+"""
 
 from whymiss.compiles import phases
 from whymiss.findings import Cause
@@ -65,3 +67,9 @@ CAUSES = dict.fromkeys(Cause, MISS) | {
     Cause.EDITED: "#8c613c",
     Cause.REJECTED: "#555555",
 }
+
+
+def translucent(colour: str) -> str:
+    """A colour faint enough to stand behind text, in either theme."""
+    red, green, blue = bytes.fromhex(colour.removeprefix("#"))
+    return f"rgba({red},{green},{blue},0.33)"

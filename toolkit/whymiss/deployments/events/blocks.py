@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from whymiss import prose
 from whymiss.deployments.events import wire
-from whymiss.deployments.events.pools import Place, Pool
+from whymiss.deployments.events.pools import ObservedPool, Place
 from whymiss.deployments.events.wire import Hash, Stored
 from whymiss.findings import Cause, Finding
 
@@ -41,7 +41,7 @@ _TWINS = {
 }
 
 
-class Block(NamedTuple):
+class CachedBlock(NamedTuple):
     place: Place
     hash: str
     parent: str | None
@@ -53,7 +53,7 @@ class Block(NamedTuple):
     """Media and the salt. vLLM also lists the adapter there, which is left out."""
 
 
-def decoded(pools: Mapping[Place, Pool]) -> list[Block]:
+def decoded(pools: Mapping[Place, ObservedPool]) -> list[CachedBlock]:
     blocks = []
     for place, pool in pools.items():
         held = pool.evicted | pool.live
@@ -63,14 +63,14 @@ def decoded(pools: Mapping[Place, Pool]) -> list[Block]:
                     del held[block]
                     copies = (block in pool.live) + pool.extra_copies[block]
                     blocks.append(
-                        Block(
+                        CachedBlock(
                             place, wire.as_hex(block), parent, event.adapter, copies, tokens, keys
                         )
                     )
     return blocks
 
 
-def findings(blocks: Sequence[Block], recomputed: Mapping[Cause, int]) -> list[Finding]:
+def findings(blocks: Sequence[CachedBlock], recomputed: Mapping[Cause, int]) -> list[Finding]:
     found = [
         Finding(
             cause=cause,
@@ -105,8 +105,10 @@ def findings(blocks: Sequence[Block], recomputed: Mapping[Cause, int]) -> list[F
     return found + [mismatch for mismatch in mismatches if mismatch][:1]
 
 
-def hashed_differently(before: Sequence[Block], after: Sequence[Block]) -> Finding | None:
-    """Judged on the base model's first blocks, whose whole key is in the event."""
+def hashed_differently(
+    before: Sequence[CachedBlock], after: Sequence[CachedBlock]
+) -> Finding | None:
+    """A finding if two servers hash the same first blocks differently. Later keys are not whole."""
     old, new = _first_blocks(before), _first_blocks(after)
     shared = sorted(old.keys() & new.keys())
     if not shared or any(old[tokens] & new[tokens] for tokens in shared):
@@ -137,12 +139,12 @@ def _blocks_of(event: Stored) -> Iterator[tuple[Any, ...]]:
             block,
             None if parent is None else wire.as_hex(parent),
             tokens[index * size : (index + 1) * size],
-            own[names_the_adapter:],
+            own[1:] if names_the_adapter else own,
         )
         parent = block
 
 
-def _first_blocks(blocks: Sequence[Block]) -> dict[tuple[int, ...], set[str]]:
+def _first_blocks(blocks: Sequence[CachedBlock]) -> dict[tuple[int, ...], set[str]]:
     hashes = defaultdict(set)
     for block in blocks:
         if block.tokens and not (block.parent or block.adapter or block.extra_keys):
@@ -150,8 +152,8 @@ def _first_blocks(blocks: Sequence[Block]) -> dict[tuple[int, ...], set[str]]:
     return hashes
 
 
-def _twin_tokens(blocks: Sequence[Block]) -> Counter[Cause]:
-    """Walk down from the first blocks, keeping together those with the same prefix."""
+def _twin_tokens(blocks: Sequence[CachedBlock]) -> Counter[Cause]:
+    """The tokens cached more than once under the same prefix, by what sets the copies apart."""
     children = defaultdict(list)
     for block in blocks:
         if block.copies and block.tokens:

@@ -19,14 +19,14 @@ MAX_POOLS = 4_096
 
 
 class Publisher(NamedTuple):
-    """Each numbers its own messages. Servers that share a subscriber differ in their topic."""
+    """One sender of events, with its own sequence numbers."""
 
     topic: bytes
     rank: int
 
 
 class Place(NamedTuple):
-    """The same hash in another place is another block."""
+    """Which pool a block is in. The same hash in two pools is two blocks."""
 
     publisher: Publisher
     group: int
@@ -34,7 +34,7 @@ class Place(NamedTuple):
 
 
 @dataclass
-class Pool:
+class ObservedPool:
     live: dict[Hash, Stored] = field(default_factory=dict)
     extra_copies: Counter[Hash] = field(default_factory=Counter)
     evicted: dict[Hash, Stored] = field(default_factory=dict)
@@ -42,14 +42,14 @@ class Pool:
     cleared: set[Hash] = field(default_factory=set)
     """What the last reset dropped."""
 
-    def copy(self, evicted: int) -> "Pool":
+    def copy(self, evicted: int) -> "ObservedPool":
         latest = dict(islice(reversed(self.evicted.items()), evicted))
-        return Pool(self.live.copy(), self.extra_copies.copy(), latest)
+        return ObservedPool(self.live.copy(), self.extra_copies.copy(), latest)
 
 
-class Pools:
+class ObservedPools:
     def __init__(self) -> None:
-        self.by_place: dict[Place, Pool] = {}
+        self.by_place: dict[Place, ObservedPool] = {}
         self.recomputed = Counter[Cause]()
         """Tokens that were stored again after an eviction or a reset."""
         self.unknown_removals = 0
@@ -85,13 +85,13 @@ class Pools:
                 pool.cleared = set(pool.live) or pool.cleared
                 pool.live, pool.extra_copies, pool.evicted = {}, Counter(), {}
 
-    def _pool(self, place: Place) -> Pool:
+    def _pool(self, place: Place) -> ObservedPool:
         if place not in self.by_place and len(self.by_place) >= MAX_POOLS:
             self.overflowed = True
-            return Pool()
-        return self.by_place.get(place) or self.by_place.setdefault(place, Pool())
+            return ObservedPool()
+        return self.by_place.get(place) or self.by_place.setdefault(place, ObservedPool())
 
-    def _store(self, pool: Pool, event: Stored) -> None:
+    def _store(self, pool: ObservedPool, event: Stored) -> None:
         # Otherwise they would keep the whole payload alive.
         event.token_ids, event.extra_keys = event.token_ids.copy(), event.extra_keys.copy()
         blocks = dict.fromkeys(event.block_hashes, event)
@@ -106,7 +106,7 @@ class Pools:
         pool.live.update(blocks)
 
     def _stay_within_bounds(self) -> None:
-        """Trimming by halves keeps the cost per event constant."""
+        """Forget the oldest blocks past the limits, by halves, so that the cost stays constant."""
         pools = self.by_place.values()
         if sum(len(pool.evicted) for pool in pools) > 2 * REMEMBERED_EVICTIONS:
             for pool in pools:

@@ -2,14 +2,15 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from whymiss import files, prose
 from whymiss.deployments.events import wire
-from whymiss.deployments.events.pools import MAX_BLOCKS, MAX_POOLS, Pools, Publisher
-from whymiss.deployments.events.wire import Batch, Cleared, Message
+from whymiss.deployments.events.pools import MAX_BLOCKS, MAX_POOLS, ObservedPools, Publisher
+from whymiss.deployments.events.wire import Batch, Cleared, Frames
 from whymiss.errors import WhymissError
+from whymiss.quotes import Quote
 
 MAX_KEPT_BYTES = 128 * files.MIB
 MAX_HELD_BYTES = 64 * files.MIB
@@ -21,17 +22,32 @@ _OVERHEAD_BYTES = 250
 class _Progress:
     expected: int = 0
     latest_time: float = float("-inf")
-    held: dict[int, tuple[Message, Batch]] = field(default_factory=dict)
+    held: dict[int, tuple[Frames, Batch]] = field(default_factory=dict)
     """Messages that wait for a gap before them to be filled."""
     missed: int = 0
     """Since the pool was last known to be empty."""
     joined_late: bool = False
+    last: tuple[int, float] | None = None
+    """The number and time of the last message that was applied."""
+    checkpoint: tuple[int, float] | None = None
+    """Likewise for one that is known to be from the same run as all before it."""
+    dropped_after: int | None = None
+    """The last message before the connection dropped, until a replay has checked what followed."""
+
+    def is_from_a_later_run(self, seq: int, time: float) -> bool:
+        """Whether a number that came before is now a restarted server's, rather than a repeat."""
+        seen = [(math.inf, self.latest_time), *filter(None, [self.checkpoint])]
+        return any(seq <= number and time > then for number, then in seen)
+
+    @property
+    def is_in_doubt(self) -> bool:
+        return self.dropped_after is not None and self.expected > self.dropped_after + 1
 
 
 class Stream:
     def __init__(self) -> None:
-        self.pools = Pools()
-        self.kept = deque[Message]()
+        self.pools = ObservedPools()
+        self.kept = deque[Frames]()
         """The latest messages, in order, for saving."""
         self.applied = 0
         self.changes = 0
@@ -48,7 +64,7 @@ class Stream:
         if len(frames) != 3 or len(frames[1]) != wire.SEQUENCE_BYTES:
             self.refuse(f"{place}a message is not a topic, a sequence number and a payload.")
             return None
-        message, seq = Message(*frames), int.from_bytes(frames[1])
+        message, seq = Frames(*frames), int.from_bytes(frames[1])
         try:
             batch = self._decoder.batch(message.payload)
         except WhymissError as error:
@@ -60,8 +76,7 @@ class Stream:
             return None
         progress, self._ends_unreadable = self._progress[publisher], False
         if seq < progress.expected or seq in progress.held:
-            # A repeat has its old time. A restarted server numbers from 0 again, later.
-            if not batch.time > progress.latest_time:
+            if not progress.is_from_a_later_run(seq, batch.time):
                 return publisher
             progress = self._restart(publisher)
         progress.latest_time = max(progress.latest_time, batch.time)
@@ -80,6 +95,25 @@ class Stream:
 
     def expected(self, publisher: Publisher | None) -> int:
         return self._progress[publisher].expected if publisher else 0
+
+    def checkpoint(self, publisher: Publisher | None) -> int:
+        """The number to replay from, to learn whether the server has restarted unseen."""
+        known = self._progress[publisher].checkpoint if publisher else None
+        return known[0] if known else self.expected(publisher)
+
+    def confirm(self, publisher: Publisher) -> None:
+        """Note that a replay from the checkpoint has ended, and shown no restart."""
+        progress = self._progress[publisher]
+        progress.checkpoint, progress.dropped_after = progress.last, None
+
+    def note_disconnect(self, publishers: Iterable[Publisher]) -> None:
+        """A server that restarts meanwhile may come back at just the number that is expected."""
+        for progress in map(self._progress.__getitem__, publishers):
+            if progress.last and progress.dropped_after is None:
+                progress.checkpoint, progress.dropped_after = progress.last, progress.last[0]
+
+    def is_in_doubt(self, publisher: Publisher | None) -> bool:
+        return publisher is not None and self._progress[publisher].is_in_doubt
 
     def last_held(self, publisher: Publisher | None) -> int | None:
         """The number of the newest message that waits behind a gap."""
@@ -105,6 +139,9 @@ class Stream:
             ),
             f"a gap of {prose.count(missed, 'message')} was not filled, so some blocks may be "
             "missing and others already gone": missed,
+            "the connection dropped, so the server may have restarted and lost earlier blocks": any(
+                one.is_in_doubt for one in everyone
+            ),
             "a gap is waiting to be filled": any(one.held for one in everyone),
             "the last message was malformed": self._ends_unreadable,
             f"it passed the limit of {MAX_BLOCKS:,} blocks": self.pools.overflowed,
@@ -116,7 +153,7 @@ class Stream:
         remarks = []
         if self._malformed:
             skipped = prose.count(self._malformed, "malformed message")
-            remarks.append(f"Skipped {skipped}. The first: {self.first_error}")
+            remarks.append(f"Skipped {skipped}." + Quote(f" The first: {self.first_error}", ""))
         if unknown := self._decoder.unknown_events:
             remarks.append(f"Skipped {prose.count(unknown, 'event')} of an unknown kind.")
         if self._restarts:
@@ -144,22 +181,26 @@ class Stream:
         self.changes += 1
         while entry := progress.held.pop(progress.expected, None):
             message, batch = entry
+            progress.last = progress.expected, batch.time
+            progress.checkpoint = progress.checkpoint or progress.last
             progress.expected += 1
-            if (progress.missed or progress.joined_late) and any(map(_is_a_reset, batch.events)):
-                progress.missed, progress.joined_late, self.pools.unknown_removals = 0, False, 0
+            is_incomplete = progress.missed or progress.joined_late or progress.is_in_doubt
+            if is_incomplete and any(map(_is_a_reset, batch.events)):
+                progress.missed, progress.joined_late, progress.dropped_after = 0, False, None
+                self.pools.unknown_removals = 0
             self.pools.apply(batch.events, publisher)
             self.applied += 1
             self._held_bytes -= _size(message)
             self._keep(message)
 
-    def _keep(self, message: Message) -> None:
+    def _keep(self, message: Frames) -> None:
         self.kept.append(message)
         self._kept_bytes += _size(message)
         while self._kept_bytes > MAX_KEPT_BYTES:
             self._kept_bytes -= _size(self.kept.popleft())
 
 
-def _size(message: Message) -> int:
+def _size(message: Frames) -> int:
     return len(message.topic) + len(message.payload) + _OVERHEAD_BYTES
 
 

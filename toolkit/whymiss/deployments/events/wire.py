@@ -12,7 +12,7 @@ SEQUENCE_BYTES = 8
 END_OF_REPLAY = b"\xff" * SEQUENCE_BYTES
 
 
-class Message(NamedTuple):
+class Frames(NamedTuple):
     """The three frames of a ZeroMQ message."""
 
     topic: bytes
@@ -21,7 +21,7 @@ class Message(NamedTuple):
 
 
 class Stored(msgspec.Struct, tag="BlockStored", gc=False):
-    """Tokens and keys stay encoded until someone looks, which is most of the speed."""
+    """Blocks that were stored. For speed, tokens and keys are decoded only on demand."""
 
     block_hashes: list[Hash]
     parent_block_hash: Hash | None = None
@@ -113,7 +113,7 @@ class Decoder:
         return None
 
     def _known_events_of(self, payload: bytes) -> bytes:
-        """A later release may add a kind of event."""
+        """The batch without any kind of event that a later release has added."""
         try:
             batch = msgspec.msgpack.decode(payload, type=_AnyBatch)
             kinds = [one["type"] if isinstance(one, dict) else one[0] for one in batch.events]
@@ -137,5 +137,5 @@ def unpacked(raw: msgspec.Raw, shape: Any) -> Any:
 
 
 def as_hex(block_hash: Hash) -> str:
-    """An integer is the digest's last eight bytes. SGLang's are signed."""
+    """A hash in hex. An integer is the digest's last eight bytes, which SGLang signs."""
     return block_hash.hex() if isinstance(block_hash, bytes) else f"{block_hash % (1 << 64):016x}"

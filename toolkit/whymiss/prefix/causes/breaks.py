@@ -12,8 +12,8 @@ from whymiss.prefix.causes import repeats
 from whymiss.prefix.causes.fields import Field, field_at
 from whymiss.prefix.causes.ladder import Reach
 from whymiss.prefix.causes.repeats import Match
-from whymiss.prefix.chat import text_of
-from whymiss.prefix.request import Log, Request, common_length
+from whymiss.prefix.requests.chat import text_of
+from whymiss.prefix.requests.model import Log, Request, common_length
 
 _PHRASE = 16
 """In tokens. Repeats this long add up towards a block, however large blocks are."""
@@ -54,7 +54,7 @@ class Break:
 
     @property
     def is_replacement(self) -> bool:
-        """Rather than text put in or left out. A number may gain a digit or two."""
+        """Whether text was replaced, not put in or left out. A number may gain a digit or two."""
         gaps = self.rejoin.start - self.at, self.rejoin.their_start - self.at
         return min(gaps) > 0 or max(gaps) <= 3
 
@@ -96,7 +96,7 @@ class Breaks:
             self._settle(site)
 
     def _shortest(self, request: Request) -> int:
-        """In text, a short repeat is a common phrase or the template's own words."""
+        """The fewest tokens that count as a repeat. Less is a common phrase, or the template's."""
         tokenizer = self._log.tokenizer
         if tokenizer and request.prompt_field == "prompt":
             return tokenizer.phrase
@@ -134,11 +134,15 @@ class Breaks:
         tail = log.text(request, max(end - _LONGEST_CLOSING - _PHRASE, 0), end)
         last_words = text_of(request.chat.messages[-1]).strip()[-_PHRASE:]
         _, found, closing = tail.rpartition(last_words) if last_words else ("", "", "")
-        content_end = end - len(log.tokenizer.encode(closing)) if found else end
-        return min(match.end, content_end) - match.start
+        closing_tokens = bisect(
+            range(1, min(end, _LONGEST_CLOSING + _PHRASE) + 1),
+            len(closing) if found else 0,
+            key=lambda count: len(log.text(request, end - count, end)),
+        )
+        return min(match.end, end - closing_tokens) - match.start
 
     def _retokenized(self, index: int, reach: Reach) -> Break | None:
-        """The prompt goes on with the same text as its longest match, in other ids."""
+        """The break, if a prompt goes on with the text of its longest match but in other ids."""
         log, at = self._log, reach.tokens
         mine, theirs = log.requests[index], log.requests[reach.earlier]
         ends = mine.prompt_length, theirs.fed_length
@@ -199,7 +203,7 @@ class Breaks:
             self._site_of(found).breaks.append(found)
 
     def _changed_texts(self, found: Break, rejoin: Match) -> tuple[str, str]:
-        """With a little context, which also completes any character that the gap cuts."""
+        """Both prompts' text at a break, with enough context to complete a cut character."""
         log, start = self._log, max(found.at - _CONTEXT, 0)
         reach = min(_CONTEXT, rejoin.end - rejoin.start)
         return (
@@ -238,7 +242,7 @@ class Breaks:
         return site
 
     def _settle(self, site: Site) -> None:
-        """A short span is volatile if it changed twice, or if it plainly will."""
+        """Call a site volatile if its short span changed twice, or looks like a clock or an id."""
         short = [found for found in site.breaks if found.stamp or self._is_short(found)]
         replacements = sum(found.is_replacement for found in short)
         keeps_changing = replacements >= 2 or any(found.stamp for found in short)
@@ -256,7 +260,7 @@ class Breaks:
 
 
 def _content(request: Request) -> repeats.Ids:
-    """Two images have the same placeholder ids, which must not pass for a repeat."""
+    """A request's ids, with each image's placeholders made its own so that two do not match."""
     ids = request.ids().copy() if request.media else request.ids()
     for identifier, offset, length in request.media:
         ids[offset : offset + length] = zlib.crc32(identifier.encode(errors="replace"))

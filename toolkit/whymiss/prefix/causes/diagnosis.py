@@ -6,11 +6,11 @@ from typing import NamedTuple, cast
 import pandas as pd
 
 from whymiss.findings import Cause
+from whymiss.prefix.cache.pool import PooledRun
+from whymiss.prefix.cache.simulation import Simulation, without_garbage_collection
 from whymiss.prefix.causes.breaks import Breaks
 from whymiss.prefix.causes.ladder import Ladder
-from whymiss.prefix.pool import PooledRun
-from whymiss.prefix.request import Request
-from whymiss.prefix.simulation import Simulation, without_garbage_collection
+from whymiss.prefix.requests.model import Request
 
 
 class Span(NamedTuple):
@@ -75,7 +75,7 @@ class Diagnosis:
         return spans
 
     def _claims(self, index: int, request: Request) -> Iterator[tuple[Cause, int, int]]:
-        """Each cause in turn claims the tokens up to some end that none before it has."""
+        """Each cause in order of precedence, where its tokens end, and who had them before."""
         if not request.reads_cache:
             yield Cause.UNCACHED, *self.ladder.whole_blocks(index)
         for cause, reaches in self.ladder.rungs.items():
@@ -102,7 +102,7 @@ class Diagnosis:
 
 
 def _same_media_until(one: Request, other: Request) -> int:
-    """Attention looks back, so all that follows another image is computed from it too."""
+    """The first token at which two requests' media differ. All after it depends on them too."""
     if one.media == other.media:
         return one.prompt_length
     mine, theirs = (

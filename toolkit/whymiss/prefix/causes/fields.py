@@ -1,14 +1,22 @@
 """From a position in a prompt back to the field of the request that put it there."""
 
 import json
+import re
 from typing import Any, NamedTuple
 
 from whymiss import files
 from whymiss.errors import WhymissError
-from whymiss.prefix.chat import text_of
-from whymiss.prefix.request import Chat, Log, Message, Request
+from whymiss.prefix.requests.chat import text_of
+from whymiss.prefix.requests.model import Chat, Log, Message, Request
+from whymiss.quotes import OMITTED, Quote
 
 _SNIPPET = 40
+# The part of a path that an API defines. What follows it is a key of the user's own.
+_API_PATH = re.compile(
+    r"\w+(?:\[\d+\])?(?:\.(?:content|value|reasoning|reasoning_content|name|tool_call_id)$"
+    r"|(?:\.tool_calls(?:\[\d+\])?)?(?:\.(?:id|type)$"
+    r"|\.function(?:\.(?:name|description|strict|parameters|arguments)(?![^.\[]))?)?)"
+)
 
 
 class Field(NamedTuple):
@@ -19,7 +27,7 @@ class Field(NamedTuple):
     reordered: bool = False
     """The two requests hold the same JSON there, in another order."""
     by_template: bool = False
-    """Both were sent the same, so the difference is the template's doing."""
+    """Whether both requests sent the same there, so that the template made the difference."""
 
 
 def field_at(log: Log, mine: Request, theirs: Request, position: int) -> Field:
@@ -48,6 +56,12 @@ def field_at(log: Log, mine: Request, theirs: Request, position: int) -> Field:
     if "tool_calls" in message.extras and not message.parts:
         name = name.replace(".content", ".tool_calls")
     return Field(name, message.role, index, by_template=index < len(other.messages))
+
+
+def quoted_path(path: str) -> str:
+    """A field's path, whose keys inside a schema, arguments or documents are private."""
+    public = match[0] if (match := _API_PATH.match(path)) else ""
+    return Quote(path, path if public == path else f"{public}.{OMITTED}")
 
 
 def sorted_json(value: Any) -> Any:

@@ -9,10 +9,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from whymiss.findings import Cause
-from whymiss.prefix.request import ID_BYTES
-from whymiss.prefix.rules import NO_KEYS, RELEASES, Keyer
-from whymiss.prefix.runs import RunTree
-from whymiss.prefix.simulation import Simulation
+from whymiss.prefix.cache.rules import NO_KEYS, RELEASES, Keyer
+from whymiss.prefix.cache.runs import RunTree
+from whymiss.prefix.cache.simulation import Simulation
+from whymiss.prefix.requests.model import ID_BYTES
 
 
 class Reach(NamedTuple):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from whymiss.prefix.request import Request
+from whymiss.prefix.requests.model import Request
 
 Ids = NDArray[np.uint32]
 

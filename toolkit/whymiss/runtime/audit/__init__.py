@@ -5,11 +5,11 @@ from concurrent.futures import Executor
 from dataclasses import replace
 from typing import Any
 
-from whymiss.compiles.audit import Audit, Trial
 from whymiss.errors import WhymissError
-from whymiss.runtime import shipping
+from whymiss.keys.audit import Audit, Trial
 from whymiss.runtime.audit import host, variants
-from whymiss.runtime.executors import Failure, Job, Runner
+from whymiss.runtime.workers import shipping
+from whymiss.runtime.workers.executors import Job, JobFailure, Runner
 
 
 def audit(
@@ -39,7 +39,9 @@ def audit(
     planned = variants.plan(config, vary)
     runner = Runner(executor)
     parcel = shipping.pack((build, config, key, planned), "build, config or key")
-    places = [host.Place(index, variant.environment) for index, variant in enumerate(planned)]
+    places = [
+        host.VariantPlace(index, variant.environment) for index, variant in enumerate(planned)
+    ]
     shares = [places] if runner.is_local else [[place] for place in places]
     # A key made with hash() must mean the same in each worker.
     jobs = [
@@ -49,9 +51,9 @@ def audit(
 
     trials = [Trial(variant.name, variant.before, variant.after) for variant in planned]
     for job, event in runner.run(jobs):
-        if isinstance(event, Failure):
+        if isinstance(event, JobFailure):
             lost = [at for at, _ in shares[job] if not (trials[at].variant or trials[at].problem)]
-            outcomes = [host.Outcome(at, None, None, event.reason) for at in lost]
+            outcomes = [host.TrialOutcome(at, None, None, event.reason) for at in lost]
         else:
             outcomes = [event]
         for at, baseline, variant, problem in outcomes:

@@ -71,7 +71,7 @@ def describe(model: Model, arguments: object) -> tuple[str, str]:
 
 
 def _traced(model: Model, inputs: Inputs) -> tuple[list[tuple[GraphModule, list[str]]], object]:
-    """Dynamo traces, and the graphs run as they are: Inductor has no part in it."""
+    """The graphs that Dynamo traces, with their inputs' kinds, and the output. No Inductor."""
     graphs = []
 
     def keep(graph: GraphModule, examples: Sequence[Any]) -> Any:

@@ -10,30 +10,30 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from whymiss import prose
-from whymiss.compiles.audit import Traced
 from whymiss.errors import WhymissError
-from whymiss.runtime.shipping import Parcel
-from whymiss.runtime.workers import WorkerError, in_child, reason
+from whymiss.keys.audit import Traced
+from whymiss.runtime.workers.processes import WorkerError, in_child, reason
+from whymiss.runtime.workers.shipping import Parcel
 
 
-class Place(NamedTuple):
+class VariantPlace(NamedTuple):
     """A variant's place in the parcel, and what must be set before that is opened."""
 
     at: int
     environment: Mapping[str, str | None]
 
 
-class Outcome(NamedTuple):
+class TrialOutcome(NamedTuple):
     at: int
     baseline: Traced | None
     variant: Traced | None
     problem: str = ""
 
 
-_UNCHANGED = Place(-1, {})
+_UNCHANGED = VariantPlace(-1, {})
 
 
-def compare(parcel: Parcel, places: Sequence[Place]) -> Iterator[Outcome]:
+def compare(parcel: Parcel, places: Sequence[VariantPlace]) -> Iterator[TrialOutcome]:
     fork = sys.platform == "linux"
     early = {place.at: _traced(parcel, place, fork) for place in places if place.environment}
     fork = fork and _preload(parcel)
@@ -41,9 +41,9 @@ def compare(parcel: Parcel, places: Sequence[Place]) -> Iterator[Outcome]:
     for place in places:
         traced = early[place.at] if place.environment else _traced(parcel, place, fork)
         if isinstance(traced, Traced):
-            yield Outcome(place.at, baseline, traced)
+            yield TrialOutcome(place.at, baseline, traced)
         else:
-            yield Outcome(place.at, baseline, None, traced)
+            yield TrialOutcome(place.at, baseline, None, traced)
 
 
 def _preload(parcel: Parcel) -> bool:
@@ -60,7 +60,7 @@ def _preload(parcel: Parcel) -> bool:
 
 
 def _baseline(parcel: Parcel, fork: bool) -> Traced:
-    """Traced twice: if the same config differs from itself, no difference means anything."""
+    """The unchanged config's key and graph. It is traced twice, to check that they repeat."""
     first = _traced(parcel, _UNCHANGED, fork)
     second = _traced(parcel, _UNCHANGED, fork) if isinstance(first, Traced) else first
     if not (isinstance(first, Traced) and isinstance(second, Traced)):
@@ -78,7 +78,7 @@ def _baseline(parcel: Parcel, fork: bool) -> Traced:
     return first
 
 
-def _traced(parcel: Parcel, place: Place, fork: bool) -> Traced | str:
+def _traced(parcel: Parcel, place: VariantPlace, fork: bool) -> Traced | str:
     try:
         (traced,) = in_child(_trace, parcel, place, fork=fork)
     except (WorkerError, WhymissError) as error:
@@ -86,7 +86,7 @@ def _traced(parcel: Parcel, place: Place, fork: bool) -> Traced | str:
     return traced
 
 
-def _trace(parcel: Parcel, place: Place) -> Iterator[Traced]:
+def _trace(parcel: Parcel, place: VariantPlace) -> Iterator[Traced]:
     for name, value in place.environment.items():
         if value is None:
             os.environ.pop(name, None)

@@ -1,7 +1,5 @@
 """From `vary` to the list of single changes to try."""
 
-import copy
-import dataclasses
 import os
 import re
 import typing
@@ -12,6 +10,7 @@ from enum import Enum
 from typing import Any
 
 from whymiss.errors import WhymissError, check_choice
+from whymiss.keys import configs
 
 MAX_VARIANTS = 1000
 
@@ -35,7 +34,7 @@ class Variant:
 
 
 @dataclass(frozen=True)
-class _Field:
+class _ConfigField:
     path: tuple[str, ...]
     value: Any
     others: list[Any]
@@ -63,7 +62,7 @@ def plan(config: Any, vary: Mapping[str, Any] | Iterable[str] | None) -> list[Va
     return planned
 
 
-def _variants(name: str, value: Any, fields: Mapping[str, _Field]) -> list[Variant]:
+def _variants(name: str, value: Any, fields: Mapping[str, _ConfigField]) -> list[Variant]:
     if name not in fields and (name in os.environ or re.fullmatch(r"[A-Z_][A-Z0-9_]*", name)):
         if isinstance(value, bool):
             value = int(value)
@@ -88,20 +87,20 @@ def _differing(variant: Variant) -> Variant:
     return variant
 
 
-def _fields(section: Any, path: tuple[str, ...], within: tuple[int, ...] = ()) -> Iterator[_Field]:
+def _fields(
+    section: Any, path: tuple[str, ...], within: tuple[int, ...] = ()
+) -> Iterator[_ConfigField]:
     if id(section) in within:
         return
     for name, value in (_members(section) or {}).items():
-        yield _Field((*path, name), value, _other_values(section, name, value))
+        yield _ConfigField((*path, name), value, _other_values(section, name, value))
         yield from _fields(value, (*path, name), (*within, id(section)))
 
 
 def _members(section: Any) -> dict[str, Any] | None:
-    if isinstance(section, Mapping):
+    if isinstance(section, Mapping):  # Keys that are no names cannot be varied, but others can.
         return {name: value for name, value in section.items() if isinstance(name, str)}
-    if dataclasses.is_dataclass(section) and not isinstance(section, type):
-        return {field.name: getattr(section, field.name) for field in dataclasses.fields(section)}
-    return None
+    return configs.fields_of(section)
 
 
 def _other_values(section: Any, name: str, value: Any) -> list[Any]:
@@ -119,9 +118,5 @@ def _other_values(section: Any, name: str, value: Any) -> list[Any]:
 def _with(section: Any, path: tuple[str, ...], value: Any) -> Any:
     name, *deeper = path
     if deeper:
-        value = _with((_members(section) or {})[name], tuple(deeper), value)
-    if not isinstance(section, Mapping):
-        return dataclasses.replace(section, **{name: value})
-    changed = copy.copy(section) if isinstance(section, dict) else dict(section)
-    changed[name] = value
-    return changed
+        value = _with(configs.field_of(section, name), tuple(deeper), value)
+    return configs.with_field(section, name, value)

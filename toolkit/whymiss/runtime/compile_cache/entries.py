@@ -21,8 +21,8 @@ import msgspec
 from filelock import FileLock
 
 from whymiss import files
-from whymiss.deployments.factors import GROUPS
 from whymiss.errors import WhymissError
+from whymiss.keys.factors import GROUPS
 from whymiss.runtime.compile_cache.hashing import digest
 from whymiss.runtime.compile_cache.policy import Factors
 from whymiss.runtime.compile_cache.sources import Source
@@ -45,7 +45,7 @@ class Manifest(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Entry:
+class StoredEntry:
     folder: Path
     factors: Factors
 
@@ -58,7 +58,7 @@ def key_of(factors: Factors) -> str:
     return digest({group: factors[group] for group in GROUPS})[:10]
 
 
-def scan(folder: Path) -> tuple[list[Entry], dict[str, str]]:
+def scan(folder: Path) -> tuple[list[StoredEntry], dict[str, str]]:
     """The sound entries, and what is wrong with each of the others."""
     sound, damaged = [], {}
     for path in sorted(folder.iterdir()):
@@ -71,7 +71,7 @@ def scan(folder: Path) -> tuple[list[Entry], dict[str, str]]:
             continue
         with suppress(KeyError, TypeError):
             if key_of(stored) == path.name:
-                sound.append(Entry(path, {group: stored[group] for group in GROUPS}))
+                sound.append(StoredEntry(path, {group: stored[group] for group in GROUPS}))
                 continue
         damaged[path.name] = f"{path / FACTORS_FILE}: its factors do not give the entry's key."
     return sound, damaged
@@ -112,22 +112,23 @@ def pack(manifest: Manifest, artifacts: Mapping[str, bytes], scratch: Path) -> b
 
 
 def store(folder: Path, factors: Factors, archive: bytes, lock: str) -> None:
-    """The caller holds `lock`, so a staging folder of that name is a dead writer's."""
-    entry = Entry(folder / key_of(factors), factors)
+    """Add an archive to its entry. The caller holds `lock`, which names the staging folder."""
+    entry = StoredEntry(folder / key_of(factors), factors)
     staging = folder / f".staging-{lock}"
-    shutil.rmtree(staging, ignore_errors=True)
+    shutil.rmtree(staging, ignore_errors=True)  # A writer that died may have left it.
     hashes = {f"{group}_hash": digest(factors[group]) for group in GROUPS}
-    staged = [
-        files.write_atomically(staging / f"artifacts-{time.time_ns()}.zip", archive),
-        files.write_atomically(
-            staging / FACTORS_FILE, json.dumps(factors | hashes, indent=1).encode()
-        ),
-    ]
-    if not entry.folder.exists():
-        staging.rename(entry.folder)
-        return
-    for path in staged:
-        path.replace(entry.folder / path.name)
-    staging.rmdir()
+    contents = {
+        f"artifacts-{time.time_ns()}.zip": archive,
+        FACTORS_FILE: json.dumps(factors | hashes, indent=1).encode(),
+    }
+    try:
+        staged = [files.write_atomically(staging / name, data) for name, data in contents.items()]
+        if not entry.folder.exists():
+            staging.rename(entry.folder)
+            return
+        for path in staged:
+            path.replace(entry.folder / path.name)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
     for path in entry.archives()[MAX_ARCHIVES:]:
         path.unlink()

@@ -1,15 +1,17 @@
 """What a start says about its miss or its hit."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from whymiss import prose
-from whymiss.deployments import factors, key_findings
-from whymiss.findings import Cause, Finding
+from whymiss import prose, quotes
+from whymiss.changes import differing
+from whymiss.findings import Cause, Finding, grouped
+from whymiss.keys import factors, key_findings
+from whymiss.quotes import Quote, say
 from whymiss.runtime.compile_cache import entries, sources
-from whymiss.runtime.compile_cache.entries import Entry, Manifest
+from whymiss.runtime.compile_cache.entries import Manifest, StoredEntry
 from whymiss.runtime.compile_cache.policy import Factors
 from whymiss.runtime.internals.aot import Objection
 from whymiss.runtime.internals.inputs import Model
@@ -17,15 +19,15 @@ from whymiss.runtime.internals.inputs import Model
 _STAND_INS_FOR_SOURCE = ("code.commit", "code.version")
 
 
-def miss(model: Model, now: Factors, stored: Sequence[Entry]) -> list[Finding]:
-    """Against the nearest entry for the same model."""
+def miss(model: Model, now: Factors, stored: Sequence[StoredEntry]) -> list[Finding]:
+    """Why the key differs from that of the nearest entry for the same model."""
     name = now["compiler"]["model"]
     kin = [entry for entry in stored if entry.factors["compiler"].get("model") == name]
     if not kin:
         summary = "The folder holds no entry for this model."
         return [Finding(cause=Cause.FIRST_COMPILE, subject=name, summary=summary)]
     nearest = kin[factors.nearest(now, [entry.factors for entry in kin])]
-    found = key_findings.explain(nearest.factors, now)
+    found = key_findings.of_two_keys(nearest.factors, now)
     if len(found) == 1 and found[0].subject in _STAND_INS_FOR_SOURCE and _unedited(model, nearest):
         return [_needless(found[0])]
     summary = f"The key differs from {nearest.folder.name}'s in how a value is written."
@@ -34,8 +36,7 @@ def miss(model: Model, now: Factors, stored: Sequence[Entry]) -> list[Finding]:
 
 def unhashed_changes(model: Model, fields: dict[str, str], manifest: Manifest) -> list[str]:
     """Fields and files that differ from the compile's, although the key is the same."""
-    then = manifest.fields
-    changed = [name for name in fields | then if fields.get(name) != then.get(name)]
+    changed = [name for name, _, _ in differing(manifest.fields, fields)]
     # A section that came or went stands for its fields.
     outermost = [name for name in changed if not name.startswith(tuple(f"{x}." for x in changed))]
     return outermost + _edited_sources(model, manifest)
@@ -43,11 +44,15 @@ def unhashed_changes(model: Model, fields: dict[str, str], manifest: Manifest) -
 
 def guard_miss(objection: Objection, unhashed: Sequence[str]) -> Finding:
     behind = prose.listing(unhashed, 4) or "the setting behind it"
+    subject = quotes.expression(objection.subject)
     return Finding(
         cause=Cause.GUARD_MISS,
-        subject=objection.subject,
-        summary=f"The key matched, but the entry's guards refused {objection.subject}, so the "
-        "model was compiled again. Without guards this would have been a wrong hit.",
+        subject=subject,
+        summary=say(
+            "The key matched, but the entry's guards refused {}, so the model was compiled again. "
+            "Without guards this would have been a wrong hit.",
+            subject,
+        ),
         advice=f"Put {behind} in the key, so that each value has an entry of its own.",
         evidence={"guard": objection.guard},
     )
@@ -63,7 +68,7 @@ def wrong_hit(symptom: str, unhashed: Sequence[str]) -> Finding:
     return Finding(
         cause=Cause.WRONG_HIT,
         subject=names,
-        summary=f"The loaded artifact {symptom}. {cause}",
+        summary=say("The loaded artifact {}. {}", symptom, cause),
         advice=f"Make the key follow {names}."
         if unhashed
         else "Look for an environment variable to declare, or a setting that the config lacks.",
@@ -105,21 +110,22 @@ def not_writable(key: str, reason: str) -> Finding:
     return Finding(
         cause=Cause.ABSENT,
         subject=key,
-        summary=f"Nothing was saved, so the next start is cold too: {reason}",
+        summary="Nothing was saved, so the next start is cold too" + Quote(f": {reason}", "."),
         advice="Make the folder writable, or fill it where it is.",
     )
 
 
 def ran_eagerly(turned_down: Counter[Objection]) -> list[Finding]:
-    by_subject = defaultdict(list)
-    for objection in turned_down:
-        by_subject[objection.subject].append(objection)
+    by_subject = grouped(turned_down, lambda objection: quotes.expression(objection.subject))
     return [
         Finding(
             cause=Cause.GUARD_MISS,
             subject=subject,
-            summary=f"{prose.count(sum(turned_down[item] for item in objections), 'call')} ran "
-            f"uncompiled, because the artifacts' guards refused {subject}.",
+            summary=say(
+                "{} ran uncompiled, because the artifacts' guards refused {}.",
+                prose.count(sum(turned_down[item] for item in objections), "call"),
+                subject,
+            ),
             advice="Compile with inputs like these. If it is a size, add it to compile_sizes.",
             evidence={"guard": "\n".join(item.guard for item in objections)},
         )
@@ -136,7 +142,7 @@ def _needless(found: Finding) -> Finding:
     )
 
 
-def _unedited(model: Model, entry: Entry) -> bool:
+def _unedited(model: Model, entry: StoredEntry) -> bool:
     with suppress(Exception):  # An archive that cannot be read proves nothing.
         return not _edited_sources(model, entries.read_manifest(entry.archives()[0]))
     return False

@@ -1,20 +1,19 @@
 """Turning settings into JSON that is the same in every process, or saying why that cannot be."""
 
-import dataclasses
 import hashlib
 import json
 import math
 import os
-from argparse import Namespace
 from collections.abc import Mapping, Set
 from enum import Enum
-from types import BuiltinFunctionType, FunctionType, SimpleNamespace
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import numpy as np
 import torch
 
 from whymiss.errors import WhymissError
+from whymiss.keys.configs import fields_of
 
 CLASS = "__class__"
 MAX_DEPTH = 40
@@ -22,23 +21,6 @@ MAX_DEPTH = 40
 
 def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
-
-
-def fields_of(section: object) -> dict[str, Any] | None:
-    """The settings in a config or one of its sections. None for a single value."""
-    if isinstance(section, type):
-        return None
-    if isinstance(section, Mapping):
-        return dict(section) if all(isinstance(name, str) for name in section) else None
-    if dataclasses.is_dataclass(section):
-        return {field.name: getattr(section, field.name) for field in dataclasses.fields(section)}
-    if isinstance(section, SimpleNamespace | Namespace):
-        return dict(vars(section))
-    # Hugging Face's configs, and pydantic's.
-    for method in ("to_dict", "model_dump"):
-        if callable(getattr(section, method, None)):
-            return fields_of(getattr(section, method)())
-    return None
 
 
 def plain(value: object, name: str, depth: int = 0) -> Any:
@@ -64,7 +46,7 @@ def plain(value: object, name: str, depth: int = 0) -> Any:
 
 
 def class_tag(section: object) -> dict[str, str]:
-    """Two kinds of section may have the same fields, or none."""
+    """A section's class as a field, since two kinds of section may have the same fields."""
     return {} if isinstance(section, Mapping) else {CLASS: type(section).__qualname__}
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from whymiss.errors import WhymissError, check_choice
+from whymiss.keys.configs import fields_of
 from whymiss.runtime.compile_cache import hashing, sources
 from whymiss.runtime.internals import inductor
 from whymiss.runtime.internals.inputs import Model
@@ -32,7 +33,7 @@ class Policy:
 
     def settings(self, config: object) -> Factors:
         """The `env` and `config` groups."""
-        if config is not None and hashing.fields_of(config) is None:
+        if config is not None and fields_of(config) is None:
             raise WhymissError(
                 f"config must be a dict or a dataclass, not {type(config).__name__}."
             )
@@ -70,7 +71,7 @@ class Policy:
         }
 
     def _selected(self, value: object, name: str) -> Any:
-        fields = hashing.fields_of(value)
+        fields = fields_of(value)
         named = (*self.ignore, *(self.only or ()))
         if fields is None or (name and not any(_is_within(other, name) for other in named)):
             return hashing.plain(value, f"config.{name}")
@@ -93,7 +94,7 @@ class Policy:
 
 def every_field(value: object, name: str = "", depth: int = 0) -> Iterator[tuple[str, str]]:
     """A digest of each field, hashed or not, by which a wrong hit can be traced to one."""
-    if (fields := hashing.fields_of(value)) and depth < hashing.MAX_DEPTH:
+    if (fields := fields_of(value)) and depth < hashing.MAX_DEPTH:
         for key, item in fields.items():
             yield from every_field(item, f"{name}.{key}" if name else key, depth + 1)
     elif name:
@@ -108,11 +109,11 @@ def _is_within(inner: str, outer: str) -> bool:
 
 
 def _check_field(section: object, name: str) -> None:
-    """A misspelt name in `only` would leave the real field out of the key."""
+    """Refuse a name in `only` that is no field. It would leave the real one out of the key."""
     for part in name.split("."):
         if section is None:
             return
-        fields = hashing.fields_of(section) or {}
+        fields = fields_of(section) or {}
         check_choice(f"The field {name!r} in only=", part, fields)
         section = fields[part]
 

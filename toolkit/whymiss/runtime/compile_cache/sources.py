@@ -29,7 +29,7 @@ Source = dict[str, str]
 _CONSTANTS = (bool, int, float, str, bytes, tuple, list, dict, frozenset, set)
 
 
-def of(model: Model, modules: Iterable[str]) -> list[Source]:
+def hashed_sources(model: Model, modules: Iterable[str]) -> list[Source]:
     """These modules' files as they are now, and the model's code that has no file."""
     listed = [_hashed(name, file) for name in set(modules) if (file := file_of(name))]
     loose: dict[str, list[str]] = {}
@@ -42,7 +42,7 @@ def of(model: Model, modules: Iterable[str]) -> list[Source]:
 
 
 def again(model: Model, earlier: Iterable[Source]) -> list[Source]:
-    return of(model, (source["module"] for source in earlier if "module" in source))
+    return hashed_sources(model, (source["module"] for source in earlier if "module" in source))
 
 
 def definition(model: Model) -> Any:
@@ -108,7 +108,7 @@ def _loose_definitions(model: Model) -> Iterator[Any]:
 
 
 def _parts(item: Any) -> Iterable[object]:
-    """Only what leads to code: following every attribute would reach the whole interpreter."""
+    """What an object holds that leads to code. Every attribute would reach the interpreter."""
     match item:
         case FunctionType():
             cells = []

@@ -13,9 +13,10 @@ from typing import Any
 import pandas as pd
 import torch
 
-from whymiss import prose
-from whymiss.deployments import factors
-from whymiss.findings import Finding, ranked
+from whymiss import credentials, prose, saved
+from whymiss.errors import WhymissError
+from whymiss.findings import Finding, Note, ranked
+from whymiss.keys import factors
 from whymiss.results import Result
 from whymiss.runtime.compile_cache import explanations
 from whymiss.runtime.compile_cache.entries import GENERAL, key_of
@@ -36,9 +37,9 @@ class Ready:
 
 
 class Start(Result):
-    """Call it as you would the model."""
+    """A model started from a compile cache. Call it as you would the model."""
 
-    _kind = "start"
+    _noun = "start"
 
     def __init__(self, model: Model, sizing: Sizing) -> None:
         self.hit = False
@@ -54,8 +55,8 @@ class Start(Result):
         self._factors: Factors = {}
         self._ready: dict[str, Ready] = {}
         self._captured: dict[int, Captured] = {}
-        self._findings: list[Finding] = []
-        self._notes: list[str] = []
+        self._found: list[Finding] = []
+        self._remarks: list[str] = []
         self._unhashed: list[str] = []
         self._turned_down: Counter[Objection] = Counter()
         # Kernels are read from here for as long as the model is in use.
@@ -85,7 +86,7 @@ class Start(Result):
     @property
     def factors(self) -> dict[str, Any]:
         """All that the key was made from, by dotted name."""
-        return factors.flatten(self._factors)
+        return dict(credentials.hidden(factors.flatten(self._factors)))
 
     @property
     def table(self) -> pd.DataFrame:
@@ -100,15 +101,18 @@ class Start(Result):
         )
 
     @property
-    def findings(self) -> list[Finding]:
-        return ranked([*self._findings, *explanations.ran_eagerly(self._turned_down)])
+    def _findings(self) -> list[Finding]:
+        return ranked([*self._found, *explanations.ran_eagerly(self._turned_down)])
 
-    @property
-    def notes(self) -> list[str]:
+    def _notes(self) -> list[Note]:
+        notes = list(self._remarks)
         if self._unhashed and self.equals_eager is None:
             changed = f"{prose.listing(self._unhashed)} changed since the compile, outside the key."
-            return [f"{changed} verify=True checks whether that matters.", *self._notes]
-        return self._notes
+            notes.insert(0, f"{changed} verify=True checks whether that matters.")
+        return list(map(Note, notes))
+
+    def _evidence(self) -> saved.Evidence:
+        raise WhymissError("A start holds a live model. Its cache folder is what `load` opens.")
 
     def _headline(self) -> str:
         what = prose.count(len(self._ready), "artifact")
@@ -123,6 +127,6 @@ class Start(Result):
 
 
 def _remove(folder: Path, owner: int) -> None:
-    """A forked child, such as a data loader, leaves its parent's folder alone."""
+    """Remove a folder, unless this is a forked child of its owner, such as a data loader."""
     if os.getpid() == owner:
         shutil.rmtree(folder, ignore_errors=True)

@@ -10,15 +10,16 @@ from pathlib import Path
 
 from whymiss.errors import WhymissError
 from whymiss.findings import Finding
+from whymiss.quotes import say
 from whymiss.runtime import devices
 from whymiss.runtime.compile_cache import entries, explanations, hashing, sources, verification
-from whymiss.runtime.compile_cache.entries import GENERAL, Entry, Manifest
+from whymiss.runtime.compile_cache.entries import GENERAL, Manifest, StoredEntry
 from whymiss.runtime.compile_cache.policy import Factors, Policy, every_field
 from whymiss.runtime.compile_cache.sizes import Captured, Sizing
 from whymiss.runtime.compile_cache.start import Ready, Start
 from whymiss.runtime.internals import aot, inductor
 from whymiss.runtime.internals.inputs import Inputs, Model
-from whymiss.runtime.workers import reason
+from whymiss.runtime.workers.processes import reason
 
 
 class Startup:
@@ -44,7 +45,7 @@ class Startup:
         self.start = Start(model, sizing)
 
     def load_or_compile(self, pending: set[int]) -> None:
-        """The cache is written once `pending` is empty. Compiling a size takes it out."""
+        """Load a matching entry, or compile. It saves only if that leaves no size `pending`."""
         start, device = self.start, self._sizing.device
         self._warm_up()
         began = devices.clock(device)
@@ -61,14 +62,16 @@ class Startup:
                 # Where nothing is ever saved, an empty folder is a consequence.
                 found = unsaved + [item for item in found if stored or refusals or not unsaved]
         start.seconds = devices.clock(device) - began
-        start._findings += [replace(item, cost=start.seconds / len(found)) for item in found]
-        start._notes += [*self._guard_notes(), *(f"Skipped {why}" for why in damaged.values())]
+        start._found += [replace(item, cost=start.seconds / len(found)) for item in found]
+        start._remarks += [*self._guard_notes(), *(f"Skipped {why}" for why in damaged.values())]
 
     def capture(self, sizes: Sequence[int]) -> None:
-        """CUDA graphs are recorded at every start: no file can hold one."""
+        """Record a CUDA graph for each size. No file can hold one, so every start does."""
         if self._sizing.device == "cpu":
             if sizes:
-                self.start._notes.append("capture_sizes are for CUDA graphs, so none was captured.")
+                self.start._remarks.append(
+                    "capture_sizes are for CUDA graphs, so none was captured."
+                )
             return
         ready = self.start._ready
         with inductor.cache_folder(self._new_scratch()):
@@ -83,12 +86,14 @@ class Startup:
         symptom = next(filter(None, symptoms), None)
         start.equals_eager = symptom is None
         if symptom and start.hit:
-            start._findings.append(explanations.wrong_hit(symptom, start._unhashed))
+            start._found.append(explanations.wrong_hit(symptom, start._unhashed))
         elif symptom:
-            start._notes.append(f"The new artifact {symptom}. Is the model random or stateful?")
+            start._remarks.append(
+                say("The new artifact {}. Is the model random or stateful?", symptom)
+            )
 
     def _warm_up(self) -> None:
-        """Probing the CPU takes seconds, so its results stay in the folder if they can."""
+        """Probe the device. That takes seconds, so the results stay in the folder if they can."""
         probes = self._new_scratch()
         if os.access(self._folder, os.W_OK):
             probes = self._folder / ".probes"
@@ -104,8 +109,8 @@ class Startup:
         listed = {"files": traced} if self._policy.source == "files" else {}
         return self._known | {"code": self._known["code"] | listed}
 
-    def _matching(self, stored: Sequence[Entry]) -> Iterator[Entry]:
-        """Which files count is known only after a trace, so each entry's own list is hashed."""
+    def _matching(self, stored: Sequence[StoredEntry]) -> Iterator[StoredEntry]:
+        """The entries whose key holds now, each by its own list of traced files."""
         for entry in stored:
             code = entry.factors["code"]
             if self.start.hit or entry.factors["config"] != self._known["config"]:
@@ -114,7 +119,7 @@ class Startup:
             if entries.key_of(now) == entry.folder.name:
                 yield entry
 
-    def _load(self, entry: Entry) -> Iterator[Finding]:
+    def _load(self, entry: StoredEntry) -> Iterator[Finding]:
         """Take the first archive whose guards pass, and say why each one before it would not do."""
         if not (archives := entry.archives()):
             yield explanations.emptied(entry.folder.name)
@@ -153,7 +158,7 @@ class Startup:
                 if size != GENERAL:
                     pending.discard(int(size))
         modules = {module for item in built.values() for module in item.traced_modules}
-        traced = sources.of(self._model, modules)
+        traced = sources.hashed_sources(self._model, modules)
         start._factors = self._factors(traced)
         if pending:
             return [explanations.never_saved(start.key, pending)]
@@ -192,5 +197,5 @@ class Startup:
             yield f"torch could not save {total - kept:,} of {total:,} guards."
 
     def _new_scratch(self) -> Path:
-        """A folder for each attempt, because overwriting a loaded kernel crashes the process."""
+        """A new folder for one attempt, because overwriting a loaded kernel crashes the process."""
         return Path(tempfile.mkdtemp(dir=self.start._scratch))

@@ -2,8 +2,9 @@
 
 import torch
 
+from whymiss.quotes import Quote
 from whymiss.runtime.internals.inputs import Inputs, Model, named_leaves
-from whymiss.runtime.workers import reason
+from whymiss.runtime.workers.processes import reason
 
 # Fused kernels round differently. As a share of the largest value, by bits in the type.
 _TOLERANCES = {8: 0.25, 16: 0.03}
@@ -16,7 +17,7 @@ def symptom(compiled: Model, model: Model, inputs: Inputs) -> str | None:
     try:
         actual = named_leaves(inputs.mapped(torch.clone).fed_to(compiled))
     except Exception as error:
-        return f"raised {reason(error)}"
+        return "raised " + Quote(reason(error), type(error).__name__)
     if _layout(actual) != _layout(expected):
         return "returned other shapes or types than the uncompiled model"
     for path, wanted in expected.items():

@@ -8,15 +8,15 @@ import torch
 
 from whymiss import files
 from whymiss.errors import WhymissError
-from whymiss.prefix.generation import Generation
-from whymiss.prefix.logs.adapters import Adapters
-from whymiss.prefix.replay import read_log
-from whymiss.prefix.request import Log
-from whymiss.prefix.rules import RELEASES, Rules, as_rules
-from whymiss.prefix.simulation import Setup, Simulation
+from whymiss.prefix.cache.rules import RELEASES, Rules, as_rules
+from whymiss.prefix.cache.simulation import Setup, Simulation
+from whymiss.prefix.read.adapters import Adapters
+from whymiss.prefix.requests.model import Log
+from whymiss.prefix.results.generation import Generation
+from whymiss.prefix.results.replay import read_log
 from whymiss.runtime import devices
 from whymiss.runtime.generate import engines
-from whymiss.runtime.generate.server import Server
+from whymiss.runtime.generate.server import ModelServer
 
 
 def generate(
@@ -58,8 +58,10 @@ def generate(
     simulation = Simulation(replace(log, requests=[]), Setup(rules, block_size, num_blocks))
 
     with torch.random.fork_rng(devices=[]), torch.no_grad():
-        engine = engines.of(model, device, [str(path) for path in (adapters or {}).values()])
-        server = Server(engine, simulation, device, max_tokens)
+        engine = engines.engine_for(
+            model, device, [str(path) for path in (adapters or {}).values()]
+        )
+        server = ModelServer(engine, simulation, device, max_tokens)
         outputs = [server.serve(request) for request in log.requests]
     return Generation(simulation, outputs, engine.notes())
 

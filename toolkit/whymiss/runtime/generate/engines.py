@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from whymiss import prose
 from whymiss.errors import WhymissError
-from whymiss.prefix.request import Request
+from whymiss.prefix.requests.model import Request
 from whymiss.runtime import models
 from whymiss.runtime.tiny import KeysAndValues, TinyLlama
-from whymiss.runtime.workers import reason
+from whymiss.runtime.workers.processes import reason
 
 Past = Sequence[KeysAndValues]
 
@@ -198,7 +198,7 @@ class HuggingFaceEngine(Engine):
         return name
 
 
-def of(model: Any, device: str, given_paths: Collection[str]) -> Engine:
+def engine_for(model: Any, device: str, given_paths: Collection[str]) -> Engine:
     if model == "tiny":
         return TinyEngine(device)
     if isinstance(model, str | Path):

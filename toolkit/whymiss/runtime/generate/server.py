@@ -6,10 +6,10 @@ import msgspec
 import torch
 from torch import Tensor
 
-from whymiss.prefix.generation import Output
-from whymiss.prefix.pool import PooledRun
-from whymiss.prefix.request import Request, pack
-from whymiss.prefix.simulation import Simulation
+from whymiss.prefix.cache.pool import PooledRun
+from whymiss.prefix.cache.simulation import Simulation
+from whymiss.prefix.requests.model import Request, pack
+from whymiss.prefix.results.generation import Output
 from whymiss.runtime import devices
 from whymiss.runtime.generate.engines import Engine, Past
 
@@ -28,7 +28,7 @@ class _Pass(NamedTuple):
     after_output: Past
 
 
-class Server:
+class ModelServer:
     def __init__(self, engine: Engine, simulation: Simulation, device: str, max_tokens: int):
         self._engine = engine
         self._simulation = simulation

@@ -140,7 +140,7 @@ def _build(model: Model, inputs: Inputs, chooser: _Chooser) -> Built:
 
 
 def _installed_globals(function: FunctionType) -> dict[str, ModuleType | type]:
-    """Dynamo names these by address when it rebuilds an output, and torch does not save them."""
+    """The modules and classes that Dynamo's bytecode names, which torch does not save."""
     named = {name: function.__globals__.get(name) for name in function.__code__.co_names}
     return {name: value for name, value in named.items() if isinstance(value, ModuleType | type)}
 
@@ -154,7 +154,7 @@ def _all_that_can_be_saved(guards: Sequence[Any]) -> list[bool]:
 
 
 def _inputs_only(guards: Sequence[Any]) -> list[bool]:
-    """Guards without a name are about sizes and torch's modes."""
+    """Keep the guards on inputs, and the unnamed ones, which are on sizes and modes."""
     return [
         _can_be_saved(guard) and re.match(r"args|kwargs|$", guard.name) is not None
         for guard in guards
@@ -195,7 +195,7 @@ def _portable(value: object) -> str:
 
 @contextmanager
 def _quiet_guard_errors() -> Iterator[None]:
-    """torch logs a traceback for a guard that it cannot save, and `build` has a way round."""
+    """Silence torch's traceback for a guard that it cannot save, since `build` tries again."""
     logger = logging.getLogger("torch._guards")
     before, logger.disabled = logger.disabled, True
     try:

@@ -50,7 +50,7 @@ def cache_folder(folder: Path) -> Iterator[None]:
 
 
 def without_shared_header() -> Any:
-    """torch keeps its precompiled header in the user's default cache, whatever folder is set."""
+    """Turn off the precompiled header, which torch keeps in the user's own cache regardless."""
     return config.patch(cpp_cache_precompile_headers=False)
 
 
@@ -70,7 +70,7 @@ def warm_up(device: str) -> None:
 
 
 def forget_compiles() -> None:
-    """Only for a worker of our own: it discards every compiled function."""
+    """Discard every compiled function. Call it only in a worker of ours."""
     torch.compiler.reset()
     CacheArtifactManager.clear()
 

@@ -30,7 +30,7 @@ class Inputs(NamedTuple):
         return [leaf for leaf in leaves(tuple(self)) if isinstance(leaf, torch.Tensor)]
 
     def mapped(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Self:
-        """`change` meets each tensor in order. One that is passed twice stays one."""
+        """The inputs with `change` applied to each tensor. One that is passed twice stays one."""
         changed: dict[int, torch.Tensor] = {}
         args, kwargs = pytree.tree_map_only(
             torch.Tensor, lambda tensor: changed.setdefault(id(tensor), change(tensor)), tuple(self)
@@ -38,7 +38,7 @@ class Inputs(NamedTuple):
         return type(self)(args, kwargs)
 
     def marked(self, dynamic: Dims) -> Self:
-        """Marks go on aliases, because a loaded artifact refuses a tensor that carries one."""
+        """Aliases of the inputs, marked dynamic. A loaded artifact refuses a marked tensor."""
         remaining = iter(dynamic)
 
         def mark(tensor: torch.Tensor) -> torch.Tensor:

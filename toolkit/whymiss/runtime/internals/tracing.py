@@ -48,7 +48,7 @@ def tapping_records(receive: Callable[[dict[str, Any], str], None]) -> Iterator[
 
 
 def interned_file_names() -> dict[int, str]:
-    """Records name files by number, and a number is announced only once in a process."""
+    """File names by the numbers that records use, each announced only once in a process."""
     return {number: name for name, number in structured.INTERN_TABLE.items()}
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from whymiss import files
-from whymiss.compiles.sweep import Sweep
+from whymiss.compiles.sweeps.result import Sweep
 from whymiss.runtime.sweep.run import SweepRun
 
 

@@ -9,18 +9,18 @@ from typing import Any
 
 import torch
 
-from whymiss.compiles.measurements import Shape
+from whymiss.compiles.sweeps.measurements import Shape
 from whymiss.runtime import devices, models
 from whymiss.runtime.internals import aot, inductor
 from whymiss.runtime.internals.inputs import Inputs, Model
 from whymiss.runtime.recorder import record
-from whymiss.runtime.sweep.messages import Request
+from whymiss.runtime.sweep.messages import SweepRequest
 
 
 class Bench:
-    """A forked worker inherits it ready. A spawned one gets it bare, and readies it itself."""
+    """The model and a warm compiler. A forked worker inherits them, and a spawned one redoes it."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: SweepRequest) -> None:
         self.request = request
         self.device = devices.resolve(request.device)
         self._primed = False
@@ -64,7 +64,7 @@ class Bench:
 
 @contextmanager
 def on_one_thread() -> Iterator[None]:
-    """A process that has started OpenMP's threads cannot be forked."""
+    """Keep torch to one thread, since a process that has started OpenMP's cannot be forked."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

@@ -13,13 +13,13 @@ import psutil
 import torch
 
 from whymiss import prose
-from whymiss.compiles.measurements import Gap, Measurement, Shape, State
+from whymiss.compiles.sweeps.measurements import Gap, Measurement, Shape, State
 from whymiss.runtime.internals import inductor
 from whymiss.runtime.sweep import states
 from whymiss.runtime.sweep.bench import Bench, on_one_thread
-from whymiss.runtime.sweep.messages import Activity, Machine, OneTime, Request
+from whymiss.runtime.sweep.messages import Activity, Machine, OneTime, SweepRequest
 from whymiss.runtime.sweep.states import Chain
-from whymiss.runtime.workers import WorkerError, in_child
+from whymiss.runtime.workers.processes import WorkerError, in_child
 
 # Disk comes before the AOT artifact is saved, so that it finds only what the cold start left.
 _WORKERS: list[tuple[State, Callable[..., Iterator[Measurement]]]] = [
@@ -31,7 +31,7 @@ _WORKERS: list[tuple[State, Callable[..., Iterator[Measurement]]]] = [
 ]
 
 
-def measure(request: Request, shapes: Sequence[Shape]) -> Iterator[object]:
+def measure(request: SweepRequest, shapes: Sequence[Shape]) -> Iterator[object]:
     yield OneTime("importing torch", time.time() - psutil.Process().create_time())
     bench = Bench(request)
     inductor.require_compiler(bench.device)
@@ -53,7 +53,7 @@ def measure(request: Request, shapes: Sequence[Shape]) -> Iterator[object]:
 
 
 def _forks(bench: Bench) -> bool:
-    """CUDA cannot be used again in a forked child, and macOS does not support forking."""
+    """Whether workers can be forked, which rules out CUDA and macOS."""
     return bench.device == "cpu" and sys.platform == "linux"
 
 
@@ -62,7 +62,7 @@ def _worker(steps: Callable[..., Iterator[Any]], bench: Bench, *arguments: objec
 
 
 def _in_set_up(steps: Callable[[Bench], Iterator[object]], bench: Bench) -> Iterator[object]:
-    """Here if workers will inherit it. If not, in a worker, to time it and fill the folders."""
+    """Run a step of the set-up: here if workers will inherit it, and otherwise in one."""
     if _forks(bench):
         with on_one_thread():
             yield from steps(bench)
@@ -105,7 +105,7 @@ def _gap_uncompiled(bench: Bench, shape: Shape) -> Gap | None:
 
 
 def _every_state(bench: Bench, chain: Chain) -> Iterator[object]:
-    """Whatever goes wrong, each shape and state gets one measurement or one gap."""
+    """One measurement or one gap for each shape and state, whatever goes wrong."""
     wanted = dict.fromkeys(["cold", *bench.request.states])
     waiting: list[tuple[Shape, Any]] = [
         (shape, state) for shape in chain.shapes for state in wanted

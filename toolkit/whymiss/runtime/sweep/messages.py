@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from whymiss.compiles.measurements import State
-from whymiss.runtime.shipping import Parcel
+from whymiss.compiles.sweeps.measurements import State
+from whymiss.runtime.workers.shipping import Parcel
 
 
-class Request(NamedTuple):
+class SweepRequest(NamedTuple):
     parcel: Parcel
     """The model or its name, and the function that makes its inputs."""
     states: list[State]

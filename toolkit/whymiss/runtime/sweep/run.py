@@ -10,12 +10,19 @@ from typing import Any
 
 import msgspec
 
-from whymiss.compiles.measurements import STATES, Gap, Measurement, Measurements, Shape, State
-from whymiss.compiles.sweep import Sweep
+from whymiss.compiles.sweeps.measurements import (
+    STATES,
+    Gap,
+    Measurement,
+    Measurements,
+    Shape,
+    State,
+)
+from whymiss.compiles.sweeps.result import Sweep
 from whymiss.errors import WhymissError, check_choice
-from whymiss.runtime import shipping
-from whymiss.runtime.executors import Failure, Job, Runner
-from whymiss.runtime.sweep.messages import Activity, Machine, OneTime, Request
+from whymiss.runtime.sweep.messages import Activity, Machine, OneTime, SweepRequest
+from whymiss.runtime.workers import shipping
+from whymiss.runtime.workers.executors import Job, JobFailure, Runner
 
 MAX_SHAPES = 1000
 
@@ -43,7 +50,7 @@ class SweepRun:
         if not self._runner.is_local:
             data.notes.append(_SIDE_BY_SIDE)
         parcel = shipping.pack((model, inputs), "The model")
-        request = Request(parcel, data.states, str(device), data.dynamic)
+        request = SweepRequest(parcel, data.states, str(device), data.dynamic)
         # The states of a shape build on one folder, so they stay in one job. Dynamic shapes
         # share a graph, and local ones the one-time costs.
         together = self._runner.is_local or data.dynamic
@@ -87,7 +94,7 @@ class SweepRun:
                 self._data.one_time[step] = max(seconds, self._data.one_time.get(step, 0))
             case Machine(facts):
                 self._data.machine = facts
-            case Failure(reason):
+            case JobFailure(reason):
                 self._fill(shapes, Gap("crashed", reason))
 
     def _fill(self, shapes: Sequence[Shape], gap: Gap) -> None:
@@ -119,7 +126,7 @@ def _checked_model(model: object, inputs: object) -> tuple[object, str]:
             "model must be 'tiny', a Hugging Face name or folder, a module or a function, "
             f"not {model!r:.80}."
         )
-    from whymiss.runtime.internals import inductor  # A model given by name needs no torch here.
+    from whymiss.runtime.internals import inductor
 
     model = inductor.uncompiled(model)
     return model, getattr(model, "__name__", type(model).__name__)

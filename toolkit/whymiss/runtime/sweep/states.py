@@ -9,14 +9,14 @@ from pathlib import Path
 
 import torch
 
-from whymiss.compiles.measurements import Gap, Measurement, Shape, State
 from whymiss.compiles.model import Trace
+from whymiss.compiles.sweeps.measurements import Gap, Measurement, Shape, State
 from whymiss.runtime import devices
 from whymiss.runtime.internals import aot, inductor
 from whymiss.runtime.internals.inputs import Dims, Inputs, Model, varying_dims
 from whymiss.runtime.recorder import record
 from whymiss.runtime.sweep.bench import Bench
-from whymiss.runtime.workers import reason
+from whymiss.runtime.workers.processes import reason
 
 _STEADY_CALLS = 5
 
@@ -50,7 +50,7 @@ def try_uncompiled(bench: Bench, shape: Shape) -> Iterator[Gap]:
 
 
 def cold(bench: Bench, chain: Chain) -> Iterator[Measurement]:
-    """Also `memory`, which is the same process a moment later."""
+    """Measure `cold`, and `memory`, which is the same process a moment later."""
     with _ready(bench, chain, chain.warm) as (samples, dynamic):
         compiled = torch.compile(bench.model, dynamic=None if bench.request.dynamic else False)
         for shape, inputs in samples.items():

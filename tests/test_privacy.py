@@ -1,0 +1,343 @@
+"""A redacted report holds none of the input's text, and no output holds a credential."""
+
+import html
+import json
+import re
+
+import msgspec
+import pytest
+
+import whymiss as wm
+from tests.deployments.kv_events import as_lines, message, stored
+from tests.paths import FIXTURES, ROOT
+from tests.prefix.traffic import chat, replayed, text
+from tests.samples import FILES, VLLM
+from tests.views.widgets import markup
+from whymiss import credentials, files, views
+from whymiss.compiles.bytecode.frames import snapshot
+from whymiss.compiles.bytecode.result import Bytecode
+from whymiss.compiles.model import Call, Compile, GraphBreak, Input, Lookup, Trace
+from whymiss.compiles.recording import Recording
+from whymiss.compiles.sweeps.measurements import Gap, Measurement, Measurements
+from whymiss.compiles.sweeps.result import Sweep
+from whymiss.keys.audit import Audit, Traced, Trial
+from whymiss.quotes import Quote, say
+from whymiss.report import Code, Report, Table, for_showing
+
+MARK, NUMBER = "zebra", 987654
+COLD = files.read_text(VLLM / "logs" / "cold.log")
+
+
+def recording(variant=0):
+    """Each compile fails another kind of guard, and has the marker wherever torch puts text."""
+    tensor = f"L['batch']['{MARK} key']"
+    failures = [
+        f"L['name'] == '{MARK}'",
+        f"L['ids'][3] == {NUMBER}",
+        f"L['table'][{NUMBER}] == 1",
+        f"list(dict.keys(L['options']))[0] == '{MARK}'",
+        f"L['options'][('{MARK}', 1)] == 2",
+        f"KeyError on L['options']['{MARK}']",
+        f"tensor '{tensor}' size mismatch at index 0. expected 4, actual 8",
+        f"tensor '{tensor}' requires_grad mismatch. expected requires_grad=1",
+        f"2 <= {tensor}.size()[0]",
+        f"{tensor} is L['x']",
+    ]
+    compiles = [
+        Compile(
+            f"0/{number}",
+            function="step",
+            start=number,
+            phases={"dynamo": 1.0},
+            inputs=[Input(tensor, (4 + 4 * number,), (1,), "float32", "cpu")],
+            lookups=[
+                Lookup(
+                    "fx",
+                    "miss",
+                    f"key{variant}",
+                    (f"[h{variant}] inductor_config[tag]: {MARK}{variant}",),
+                )
+            ],
+            failed_guards=[f"0/{number - 1}: {failures[number - 1]}  # {MARK}()"] if number else [],
+            guards=f"+- EQUALS_MATCH: L['name'] == '{MARK}{number}'",
+            graph=f"def forward():\n    return '{MARK}'",
+            code=[f"# {MARK}"],
+        )
+        for number in range(len(failures) + 1)
+    ]
+    broken = GraphBreak("a.py", 3, f"call of {MARK}", f"Graph break\n  Hint: remove {MARK}")
+    compiles += [
+        Compile("1/0", function="split", breaks=[broken]),
+        Compile("2/0", function="fails", error=f"ValueError: {MARK}"),
+        Compile("3/0", function="hidden", lookups=[Lookup("fx", "bypass", detail=f"no {MARK}")]),
+        Compile(
+            "4/0",
+            function="sized",
+            lookups=[Lookup("fx", "miss", status="guard_miss", detail=f"{tensor} < 5")],
+        ),
+        Compile(
+            "0/99",
+            function="step",
+            start=99,
+            limit="recompile_limit (8)",
+            failed_guards=[f"0/0: {failures[5]}"],
+        ),
+    ]
+    calls = [Call("step", 0, 1, "compile", {f"batch['{MARK}']": (4,)}, {"name": f"'{MARK}'"})]
+    return Recording(Trace(compiles, calls))
+
+
+def sweep(variant=0):
+    items = [
+        Measurement((1,), "cold", "cold", {"dynamo": 1}, recording()._trace, note=MARK),
+        Measurement((1,), "disk", gap=Gap("compile failed", f"ValueError: {MARK}{variant}")),
+    ]
+    return Sweep(Measurements("net", [(1,)], ["cold", "disk"], items=items))
+
+
+def requests():
+    filler, schema = text(0, 60), {"type": "string", "description": text(1, 40)}
+
+    def call(arguments):
+        function = {"name": f"{MARK}_tool", "arguments": json.dumps(arguments)}
+        return {"role": "assistant", "tool_calls": [{"id": MARK, "function": function}]}
+
+    for n in range(3):
+        yield chat(f"{MARK} 09:0{n} {filler}", MARK, reply=MARK, session_id=MARK)
+        yield chat(text(2, 60), "hi", cache_salt=f"{MARK}{n}")
+        yield chat(
+            text(3, 60),
+            "hi",
+            lora_name="sql",
+            lora_path=f"/{MARK}/{n}",
+            weights_version=f"{MARK}{n}",
+        )
+        properties = {f"{MARK}@example.org": {"title": text(n, 12), **schema}}
+        tool = {"function": {"name": MARK, "parameters": {"properties": properties}}}
+        yield chat(text(4, 30), text(5, 60), tools=[tool])
+        yield chat(text(6, 30), "go", call({MARK: text(n, 12)}), text(7, 60))
+        yield chat(text(8, 30), [{"type": "image_url", "image_url": f"{MARK}{n}"}, text(9, 40)])
+    yield {
+        "prompt_token_ids": [NUMBER] * 40,
+        "mm": [{"identifier": MARK, "offset": 0, "length": 9}],
+    }
+
+
+def replay(variant=0):
+    return replayed(list(requests())[variant:], rules=wm.Rules(adapter="name", salt=True))
+
+
+def generation():
+    document = json.loads(files.read_text(FIXTURES / "saved" / "generation-v1.json.gz"))
+    for output in document["data"]["outputs"]:
+        output[0] = output[1] = list(MARK.encode())
+    pieces = {str(code): msgspec.to_builtins(bytes([code])) for code in range(256)}
+    document["data"]["replay"]["vocabulary"]["pieces"] = pieces
+    return wm.load(json.dumps(document))
+
+
+def log(variant=0):
+    return wm.load(
+        f"INFO 01-02 03:04:0{variant} [utils.py:1] non-default args: "
+        f"{{'model': '{MARK}{variant}', 'hf_overrides': {{'names': {[MARK] * (9 + variant)}}}}}\n"
+        f"WARNING 01-02 03:04:05 [decorators.py:1] Compiling model again due to a load failure "
+        f"from /{MARK}/a, reason: {MARK} is missing\n"
+        f"INFO 01-02 03:04:06 [monitor.py:1] torch.compile took 1.00 s in total\n"
+        f"INFO 01-02 03:04:07 [backends.py:1] Using cache directory: /{MARK}{variant}/"
+        f"torch_compile_cache/0123456789/rank_0_0/eagle_head for vLLM's torch.compile\n"
+        f"INFO 01-02 03:04:08 [backends.py:1] Cache the graph of shape None for later use\n"
+        f"WARNING 01-02 03:04:09 [decorators.py:1] "
+        f"unable to save AOT compiled function to /{MARK}: {MARK}\n"
+    )
+
+
+def folder(root, *settings):
+    for number, setting in enumerate(settings):
+        (entry := root / f"entry{number}").mkdir(parents=True)
+        (entry / "cache_key_factors.json").write_text(json.dumps(setting))
+    return wm.load(root)
+
+
+def marked_factors(n):
+    config = {"model": {"model": f"{MARK}{n}"}, "list": [f"{MARK}{n}{at}" for at in range(9)]}
+    return {"env": {"HOME_DIR": f"/{MARK}{n}/models/a", "NOTE": f"{MARK}{n}"}, "config": config}
+
+
+def events(variant=0):
+    block = stored(1 + variant, tokens=[NUMBER, 1], extra_keys=[[MARK]])
+    return wm.load(as_lines([message(0, block, topic=MARK.encode())]).decode())
+
+
+def metrics():
+    return wm.load(files.read_text(FILES["metrics"]).replace("smol", MARK))
+
+
+def audit():
+    before, after = (Traced("key", f"{MARK}{n}", f"{MARK}{n}", False) for n in (0, 1))
+    return Audit([Trial("mode", MARK, NUMBER, before, after), Trial("size", 1, 2, problem=MARK)])
+
+
+def bytecode():
+    code = compile(f"name = '{MARK}'", "a.py", "exec")
+    return Bytecode(snapshot(code, code))
+
+
+MARKED = {
+    "Audit": lambda _: [audit()],
+    "BlockTree": lambda _: [replay().tree(), events().tree()],
+    "Bytecode": lambda _: [bytecode()],
+    "CacheFolder": lambda root: [folder(root, *map(marked_factors, range(3)))],
+    "Capture": lambda _: [events()],
+    "Comparison": lambda root: [
+        *(wm.diff(make(0), make(1)) for make in (recording, sweep, replay, log)),
+        wm.diff(*(folder(root / str(n), marked_factors(n)) for n in (0, 1))),
+    ],
+    "Explanation": lambda _: [replay().explain(number) for number in (6, 9, 10)],
+    "Generation": lambda _: [generation()],
+    "Metrics": lambda _: [metrics()],
+    "MetricsChange": lambda _: [wm.diff(metrics(), metrics())],
+    "Recording": lambda _: [recording()],
+    "Replay": lambda _: [replay()],
+    "StartupLog": lambda _: [log()],
+    "Sweep": lambda _: [sweep()],
+}
+# A listener's report is its capture's. A start needs torch: see test_start.py.
+COVERED_ELSEWHERE = {"Listener", "Start"}
+
+
+def marks_in(page):
+    return {
+        mark
+        for mark in (MARK, str(NUMBER), f"{NUMBER:,}")
+        if mark in re.sub(r'src="[^"]*"', "", page)
+    }
+
+
+def test_every_kind_of_result_is_marked():
+    sources = "".join(path.read_text() for path in (ROOT / "toolkit").rglob("*.py"))
+    bases = dict(re.findall(r"^class (\w+)\((\w+)", sources, re.M))
+    results = {"Result"}
+    while more := {name for name, base in bases.items() if base in results} - results:
+        results |= more
+    assert results - {"Result"} == {*MARKED, *COVERED_ELSEWHERE}
+
+
+@pytest.mark.parametrize("kind", MARKED)
+def test_a_redacted_report_holds_none_of_the_inputs_text(kind, tmp_path):
+    for result in MARKED[kind](tmp_path):
+        assert type(result).__name__ == kind
+        assert marks_in(result.to_html(tmp_path / "whole.html").read_text())
+        redacted = result.to_html(tmp_path / "redacted.html", redact=True).read_text()
+        assert marks_in(redacted) == set()
+        assert "This report is redacted" in redacted
+
+
+def test_a_redacted_report_keeps_names_shapes_and_each_blocks_counts(tmp_path):
+    page = recording().to_html(tmp_path / "r.html", redact=True).read_text()
+    assert "The shape of batch[redacted] changed from (28,) to (32,)" in page
+    page = replay().to_html(tmp_path / "r.html", redact=True).read_text()
+    assert "tools[0].function.parameters.[redacted]" in page
+    facts = json.loads(html.unescape(re.search('data-state="([^"]*)"', page)[1]))["facts"]["0:0"]
+    assert (facts["stored by"], facts["tokens"], facts["text"]) == ("0", "0 to 15", "[redacted]")
+
+
+def test_a_new_view_is_safe_without_knowing_of_redaction():
+    def sections():
+        return [Code(MARK), Table(["why"], [[say("It said {}.", Quote(MARK))]])]
+
+    code, table = for_showing(Report("title", "", sections=sections), redact=True).sections()
+    assert (code.text, table.rows) == ("[redacted]", [["It said [redacted]."]])
+    with pytest.raises(TypeError, match="would make it public"):
+        f"{Quote(MARK)}"
+
+
+SECRETS = [
+    ("VLLM_PLUGIN_TOKEN", "s3cret{n}"),
+    ("extra", {"remote": {"token": "s3cret{n}"}}),
+    ("extra", '{"apiKey": "s3cret{n}"}'),
+    ("extra", [["aws_secret_access_key", "s3cret{n}"], ["region", "eu"]]),
+    ("extra", ["--port", "1", "--api-key", "s3cret{n}"]),
+    ("headers", {"Authorization": "Bearer s3cret{n}"}),
+    ("headers", "Authorization: Bearer s3cret{n}"),
+    ("mirrors", ["https://a.example/x", "redis://user:s3cret{n}@b.example/0"]),
+    ("weights", "https://a.example/m?X-Amz-Signature=s3cret{n}&X-Amz-Expires=60"),
+    ("weights", "https://a.example/" + "long/" * 9 + "m?sv=1&sig=s3cret{n}" + "x" * 80),
+    ("database", "host=db password=s3cret{n}"),
+    ("note", "hf_s3cret{n}abcdefghijklmnopqrstuvwxyz"),
+]
+
+
+@pytest.mark.parametrize(("name", "value"), SECRETS, ids=range(len(SECRETS)))
+def test_a_credential_is_in_no_output_and_its_change_still_shows(name, value, tmp_path):
+    settings = [json.loads(json.dumps({name: value}).replace("{n}", str(n))) for n in (0, 1)]
+    logs = [
+        COLD.replace("non-default args: {", f"non-default args: {repr(one)[:-1]}, ")
+        for one in settings
+    ]
+    root = folder(tmp_path / "root", *({"env": one} for one in settings))
+    logs_compared = wm.diff(*logs)
+    assert name in root.findings[0].subject
+    assert name in logs_compared.table.setting[0]
+    outputs = [
+        root.factors.to_json(),
+        logs_compared.table.to_json(),
+        repr(wm.load(logs[0]).settings),
+    ]
+    for result in (root, logs_compared):
+        path = result.save(tmp_path / "saved.json")
+        assert wm.load(path).findings == result.findings
+        outputs += [
+            repr(result),
+            views.json(result),
+            markup(views.widget(result)),
+            path.read_text(),
+        ]
+        outputs += [repr(vars(found)) for found in result.findings]
+    assert [output for output in outputs if "s3cret" in output] == []
+
+
+def test_a_credential_passed_to_a_compiled_function_or_in_a_prompt_is_hidden(tmp_path):
+    run = wm.load("Recompiling function f in a.py:1\n    - 0/0: L['api_key'] == 's3cret'\n")
+    prompts = replayed(
+        chat(f"At 09:0{n} use Bearer s3cret9. {text(0, 40)}", "hi") for n in range(3)
+    )
+    for result in (run, prompts):
+        assert "s3cret" not in repr(result) + views.json(result)
+    assert "s3cret" not in run.to_html(tmp_path / "run.html").read_text()
+
+
+@pytest.mark.parametrize(
+    "harmless",
+    [
+        {"max_num_batched_tokens": 8192, "tokenizer": "a/b", "eos_token": "</s>", "token": 5},
+        {"use_auth_token": True, "hf_token": None, "pad_token_id": 1234567, "key": "0123456789"},
+        "It diverged at token 8, and the next token: the one after.",
+        "Basic usage: model(token=token), or a bearer of news at https://a.example/a@b?q=1",
+    ],
+)
+def test_what_only_looks_like_a_credential_is_kept(harmless):
+    assert credentials.hidden(harmless) == harmless
+
+
+@pytest.mark.parametrize(
+    "name", ["\x1b]0;title\x07\x1b[2J", "\x9b2J\u202e", "half \ud83d"], ids=range(3)
+)
+def test_names_cannot_drive_a_terminal_or_fail_to_encode(name, tmp_path):
+    rows = [
+        chat(text(0, 40), name, id=f"{name}{n}", lora_name=f"{name}{n}", cache_salt=name)
+        for n in (0, 1)
+    ]
+    (path := tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    compiled = Compile("0/0", function=name, graph="x", phases={"dynamo": 1})
+    for result in (
+        replayed(rows),
+        wm.replay(path, 16, tokenizer="words"),
+        Recording(Trace([compiled])),
+    ):
+        printed = "".join([repr(result), views.json(result), *map(repr, result.findings)])
+        assert printed.replace("\n", "").isprintable()
+        assert result.to_html(tmp_path / "report.html").read_text()
+        assert wm.load(result.save(tmp_path / "saved.json")).findings
+    with pytest.raises(wm.WhymissError) as refused:
+        wm.replay([{name: 1}])
+    assert str(refused.value).isprintable()

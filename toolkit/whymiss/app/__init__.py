@@ -1,0 +1,29 @@
+"""`workbench`: the whole tool as one widget."""
+
+from typing import Any
+
+import ipywidgets
+
+from whymiss.app import compile_tab, keys_tab, open_tab, prefix_tab
+from whymiss.report import Remark
+from whymiss.views.render import controls, html, notebook
+
+_TABS = {
+    "Compile": compile_tab.tab,
+    "Prefix cache": prefix_tab.tab,
+    "Keys": keys_tab.tab,
+    "Open a file": open_tab.tab,
+}
+_WITHOUT_A_KERNEL = "The workbench needs a running kernel. Run this cell in JupyterLab to use it."
+
+
+class Workbench(controls.Silent):
+    def _ipython_display_(self, **_: Any) -> None:
+        still = html.section(Remark(_WITHOUT_A_KERNEL, "empty"))
+        output = notebook.markup_output(still, _WITHOUT_A_KERNEL)
+        notebook.display_both([output], controls.Silent(self.children))
+
+
+def workbench() -> ipywidgets.Widget:
+    """Sweep a model, replay a request log, try a compile key or open a file, with no code."""
+    return Workbench([controls.root(controls.lazy(ipywidgets.Tab, list(_TABS.items())))])

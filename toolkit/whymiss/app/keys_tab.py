@@ -1,0 +1,176 @@
+"""The workbench's Keys tab: change the key policy or the config, restart, and see the result."""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import ipywidgets
+from markupsafe import Markup
+
+from whymiss import prose
+from whymiss.app.background import RunButtons
+from whymiss.errors import WhymissError
+from whymiss.report import (
+    Chip,
+    Code,
+    Fold,
+    Heading,
+    Name,
+    Remark,
+    Report,
+    Section,
+    Table,
+    Value,
+    for_showing,
+)
+from whymiss.runtime import playground
+from whymiss.runtime.playground import Restart, Settings
+from whymiss.runtime.workers.processes import Host, WorkerError
+from whymiss.views import palette
+from whymiss.views.render import controls, html
+
+_SECTION = {"amount": 3}
+
+# Each control's choices, with the safe one first, and the arguments that each stands for.
+_POLICY: dict[str, dict[str, dict[str, Any]]] = {
+    "Fields": {
+        "all (opt-out)": {},
+        "all but log_level": {"ignore": ["log_level"]},
+        "shift and gain (opt-in)": {"only": ["shift", "gain"]},
+    },
+    "Source": {
+        "traced files": {},
+        "version number": {"source": "version", "version": "1.0"},
+        "left out": {"source": "none"},
+    },
+    "Absent sections": {"hold their place": {}, "are skipped": {"placeholders": False}},
+    "Guards": {"kept": {}, "dropped": {"guards": False}},
+    "Save after": {"compile sizes": {}, "capture sizes too": {"pending": "all_sizes"}},
+}
+_CONFIG: dict[str, dict[str, dict[str, Any]]] = {
+    "scale": {"1": {"scale": 1}, "2": {"scale": 2}},
+    "log_level": {"INFO": {"log_level": "INFO"}, "DEBUG": {"log_level": "DEBUG"}},
+    "enable_prompt_embeds": {
+        "off": {"enable_prompt_embeds": False},
+        "on": {"enable_prompt_embeds": True},
+    },
+    "shift, gain": {
+        "absent, absent": {"shift": None, "gain": None},
+        "X, absent": {"shift": _SECTION, "gain": None},
+        "absent, X": {"shift": None, "gain": _SECTION},
+    },
+}
+_INVITATION = (
+    "Press Start to start a small model from an empty compile cache, in a new process. Then "
+    "change something and start again. For a wrong hit: drop the guards, leave the source out, "
+    "start, change the activation, and start."
+)
+
+
+def tab() -> ipywidgets.Widget:
+    return KeysTab()
+
+
+class KeysTab(ipywidgets.VBox):
+    def __init__(self) -> None:
+        self.starts: list[Restart] = []
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        self.policy = {label: _dropdown(label, choices) for label, choices in _POLICY.items()}
+        self.config = {label: _dropdown(label, choices) for label, choices in _CONFIG.items()}
+        self.activation = _dropdown("activation, in the source", {"silu": "silu", "relu": "relu"})
+        self.buttons = buttons = RunButtons("Start", self._start)
+        self.empty = ipywidgets.Button(description="Empty the cache", icon="trash")
+        self.empty.on_click(self._empty)
+        ipywidgets.dlink((buttons.run, "disabled"), (self.empty, "disabled"))
+        self.report = controls.text(Remark(_INVITATION, "empty"))
+        columns = {
+            "Key policy": self.policy.values(),
+            "Config and code": [*self.config.values(), self.activation],
+        }
+        boxes = [
+            ipywidgets.VBox([controls.text(Heading(title)), *dropdowns])
+            for title, dropdowns in columns.items()
+        ]
+        super().__init__(
+            [
+                controls.row(*boxes),
+                controls.row(buttons.run, buttons.cancel, self.empty, buttons.status),
+                buttons.problem,
+                self.report,
+            ]
+        )
+
+    def _start(self) -> None:
+        settings = Settings(_merged(self.policy), _merged(self.config), self.activation.value)
+        self._folder = self._folder or tempfile.TemporaryDirectory(prefix="whymiss-")
+        host = Host()
+        self.buttons.on_cancel(host.cancel)
+        once = "" if self.starts else " The first one also probes the device."
+        controls.put(self.buttons.status, f"Starting a new process…{once}")
+        try:
+            restart = playground.restart(host, Path(self._folder.name), settings)
+        except WorkerError as error:
+            raise WhymissError(f"The start failed: {error}.") from error
+        if restart:
+            self.starts.append(restart)
+            controls.put(self.report, _report(self.starts, settings))
+
+    def _empty(self, _button: object) -> None:
+        if self._folder:
+            self._folder.cleanup()
+        self._folder, self.starts = None, []
+        controls.put(self.report, Remark(_INVITATION, "empty"))
+
+
+def _dropdown(label: str, choices: Mapping[str, object]) -> ipywidgets.Dropdown:
+    return ipywidgets.Dropdown(
+        options=list(choices.items()),
+        description=label,
+        style={"description_width": "12em"},
+        layout={"width": "25em"},
+    )
+
+
+def _merged(boxes: Mapping[str, ipywidgets.Dropdown]) -> dict[str, Any]:
+    return {name: value for box in boxes.values() for name, value in box.value.items()}
+
+
+def _report(starts: list[Restart], settings: Settings) -> Markup:
+    latest = starts[-1]
+    history = [_history_row(number, start) for number, start in enumerate(starts, 1)]
+    # torch's own settings and files run to hundreds.
+    ours = {
+        name: value
+        for name, value in latest.factors.items()
+        if not name.startswith(("compiler.", "code.files.torch/"))
+    }
+    rest = {name: value for name, value in latest.factors.items() if name not in ours}
+    source = playground.SOURCE.format(activation=settings.activation)
+    parts = [
+        Table(["start", "key", "cache", "time", "output", "cause"], history[::-1]),
+        Heading(f"Factors of {latest.key}"),
+        _factors(ours),
+        Fold(f"{len(rest):,} more, about torch and the machine", [_factors(rest)]),
+        Fold("The model's source", [Code(source, "python")]),
+    ]
+    report = for_showing(Report("start", latest.headline, latest.findings, sections=lambda: parts))
+    return html.opening(report) + html.sections(report.sections())
+
+
+def _history_row(number: int, start: Restart) -> list[Section | str]:
+    outcome = "hit" if start.hit else "miss"
+    right = start.equals_eager
+    return [
+        str(number),
+        Name(start.key),
+        Chip(outcome, palette.OUTCOMES[outcome]),
+        prose.seconds(start.seconds),
+        Chip("equals eager", palette.HIT) if right else Chip("wrong", palette.WRONG),
+        prose.listing(f"{found.cause}: {found.subject}" for found in start.findings),
+    ]
+
+
+def _factors(factors: Mapping[str, Any]) -> Table:
+    rows = [(Name(name), Value(prose.shorten(str(value), 64))) for name, value in factors.items()]
+    return Table(["factor", "value"], rows)

@@ -1,0 +1,1 @@
+"""A frame's bytecode as plain data, and its decompiled source."""

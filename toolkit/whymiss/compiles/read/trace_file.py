@@ -1,0 +1,155 @@
+"""Reading `TORCH_TRACE` files into the records that a live recording also yields."""
+
+import hashlib
+import json
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import msgspec
+
+from whymiss import files, prose
+from whymiss.compiles.read.assembler import Assembler, is_wanted
+from whymiss.compiles.recording import Recording
+from whymiss.errors import DamagedInputWarning, WhymissError
+
+_HEADER = re.compile(rb"[VIWEC]\d{4} [\d:.]+ +(\d+) [^\n\]]*:\d+\] (?=\{)")
+_START_OF_HEADER = re.compile(rb"[VIWEC](?:\d{4} |\d{0,4}$)")
+_ANY_HEADER = re.compile(r'^.{0,80}[VIWEC]\d{4} [\d:.]+ +\d+ [^\n\]]*:\d+\] \{"\w+": ', re.M)
+# The lines of a payload start with a tab, and any other line starts a record.
+_RECORD_END = re.compile(rb"\n(?![\t\n])")
+_LONGEST_PREFIX = 512
+_METADATA = msgspec.json.Decoder(dict[str, object])
+
+
+def recognises(source: files.Source) -> bool:
+    return _ANY_HEADER.search(source.head) is not None
+
+
+def read(source: files.Source) -> Recording:
+    assembler = Assembler()
+    _feed(source, assembler)
+    return _finished(assembler, source.damage)
+
+
+def files_in(folder: Path) -> list[Path]:
+    """The traces in a folder or one level down, where launchers often put each rank's."""
+    candidates = sorted([*folder.glob("*.log*"), *folder.glob("*/*.log*"), *folder.glob("*.txt")])
+    return [path for path in candidates if path.is_file() and _is_a_trace(path)]
+
+
+def read_folder(folder: Path, notes: list[str]) -> Recording:
+    assembler, damage = Assembler(), []
+    for path in files_in(folder):
+        with files.opened(path, warn=False) as source:
+            _feed(source, assembler)
+        damage += source.damage
+    recording = _finished(assembler, damage, notes)
+    for note in damage:
+        warnings.warn(note, DamagedInputWarning, stacklevel=4)
+    return recording
+
+
+def _finished(assembler: Assembler, damage: list[str], notes: Sequence[str] = ()) -> Recording:
+    """The recording. Compiles that stop short are added to `damage`."""
+    trace = assembler.finish()
+    if not trace.compiles and damage:
+        raise WhymissError(f"{damage[0]} No compile in it is whole.")
+    damage += trace.damage
+    trace.damage, trace.notes = damage, [*notes, *trace.notes]
+    return Recording(trace)
+
+
+def _is_a_trace(path: Path) -> bool:
+    try:
+        with files.opened(path, warn=False) as source:
+            return recognises(source)
+    except WhymissError:
+        return False  # It is listed among the files that were skipped.
+
+
+def _feed(source: files.Source, assembler: Assembler) -> None:
+    """Give a file's records to the assembler, and note what is wrong with the file."""
+    unreadable: list[int] = []
+    altered: list[int] = []
+    # The name also covers the records from before the process learnt its rank.
+    rank = re.search(r"torch_trace_rank_(\d{1,6})[^/]*$", source.name)
+    assembler.begin_file(rank=int(rank[1]) if rank else None)
+    for line, record, is_last in _records(source):
+        parsed = _parse(record)
+        # Only the last can have been cut short, so the others that go unread need no check.
+        if parsed and not is_last and not parsed.is_wanted:
+            continue
+        payload, intact = parsed.payload() if parsed else ("", False)
+        if is_last and not intact and _START_OF_HEADER.match(record):
+            source.note_cut(line, "this record")
+        elif parsed is None or not assembler.add(parsed.metadata, payload, parsed.process):
+            unreadable.append(line)
+        elif not intact:
+            altered.append(line)
+    if unreadable:
+        skipped = prose.count(len(unreadable), "unreadable record")
+        source.damage.append(
+            f"{source}, line {unreadable[0]}: skipped {skipped}, of which this is the first."
+        )
+    if altered:
+        failed = prose.count(len(altered), "payload")
+        source.damage.append(
+            f"{source}, line {altered[0]}: {failed} failed the checksum, and may be damaged."
+        )
+
+
+def _records(source: files.Source) -> Iterator[tuple[int, bytes, bool]]:
+    """Each record with its line number, and whether it is the last."""
+    line, unfinished = 1, bytearray()
+    for _, block in source.blocks(keep_lone_cr=True):  # A pickle in a payload may hold one.
+        # With the newline before it, a block's first line is judged like any other.
+        continuation, *records = _RECORD_END.split(b"\n" + block.removesuffix(b"\n"))
+        unfinished += continuation
+        if len(unfinished) > files.MAX_DOCUMENT_BYTES // 4:
+            raise WhymissError.at(source, line, "the record is larger than the limit of 256 MiB.")
+        if records:
+            records, unfinished = [bytes(unfinished), *records[:-1]], bytearray(records[-1])
+        for record in records:
+            if record.strip():
+                yield line - 1, record, False
+            line += record.count(b"\n") + 1
+    if unfinished.strip():
+        yield line - 1, bytes(unfinished), True
+
+
+class _Parsed(msgspec.Struct, gc=False):
+    metadata: dict[str, object]
+    process: int
+    indented: bytes
+
+    @property
+    def is_wanted(self) -> bool:
+        return is_wanted(self.metadata, self.indented[:_LONGEST_PREFIX].decode("latin-1"))
+
+    def payload(self) -> tuple[str, bool]:
+        """The text, and whether it matches its checksum."""
+        checksum = self.metadata.get("has_payload")
+        if checksum is None and not self.indented:
+            return "", True
+        payload = self.indented.rstrip(b"\n").replace(b"\n\t", b"\n")[1:]
+        intact = checksum in (None, hashlib.md5(payload, usedforsecurity=False).hexdigest())
+        return files.decode(payload), intact
+
+
+def _parse(record: bytes) -> _Parsed | None:
+    first_line, _, indented = record.partition(b"\n")
+    if not (header := _HEADER.search(first_line, 0, _LONGEST_PREFIX)):
+        return None
+    try:
+        return _Parsed(_decode(first_line[header.end() :]), int(header[1]), indented)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _decode(line: bytes) -> dict[str, object]:
+    try:
+        return _METADATA.decode(line)
+    except msgspec.DecodeError:
+        return dict(json.loads(line))  # It takes the NaN and Infinity that torch can write.

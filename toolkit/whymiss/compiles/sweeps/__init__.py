@@ -1,0 +1,1 @@
+"""What a sweep measured, and what that shows."""

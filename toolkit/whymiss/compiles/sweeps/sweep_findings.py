@@ -1,0 +1,111 @@
+"""What a sweep's measurements say, and what changed between two sweeps."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from whymiss import quotes
+from whymiss.changes import differing
+from whymiss.compiles.recording import Recording
+from whymiss.compiles.sweeps.measurements import Gap, Measurement, Measurements
+from whymiss.findings import Cause, Finding, merged
+from whymiss.quotes import Quote, say
+
+_GAPS = {
+    "bad input": (Cause.UNKNOWN, "The model does not run on these inputs, even uncompiled", ""),
+    "compile failed": (Cause.COMPILE_ERROR, "torch.compile failed", ""),
+    "unsupported": (
+        Cause.UNCACHED,
+        "torch cannot save this model in that form",
+        "An AOT artifact needs one graph with no breaks, and any saved form needs caching on.",
+    ),
+    "load failed": (Cause.LOAD_FAILURE, "What was saved could not be loaded", ""),
+    "crashed": (
+        Cause.UNKNOWN,
+        "There is no measurement",
+        "SIGKILL usually means too little memory.",
+    ),
+}
+# In a cold start these are the sweep's own doing.
+_EXPECTED = (Cause.FIRST_COMPILE, Cause.ABSENT)
+_MACHINE_CAUSES = {"device": Cause.DEVICE, "threads": Cause.GLOBAL_STATE}
+
+
+def of_measurements(items: Sequence[Measurement]) -> list[Finding]:
+    return merged(
+        replace(found, where=(f"{item.shape} {item.state}",))
+        for item in items
+        for found in _of_one(item)
+    )
+
+
+def between(before: Measurements, after: Measurements) -> list[Finding]:
+    """Why one sweep's cache would not serve the other: the set-up, or else the cold compiles."""
+    old, new = ({"dynamic": str(data.dynamic), **data.machine} for data in (before, after))
+    found = [
+        Finding(
+            cause=Cause.SETTING if name == "dynamic" else _MACHINE_CAUSES.get(name, Cause.VERSION),
+            subject=name,
+            summary=say("{} changed from {} to {}.", name, *map(_setting, (was, now))),
+            before=was,
+            after=now,
+        )
+        for name, was, now in differing(old, new, in_both=True)
+    ]
+    if found:
+        return found
+    earlier = {item.shape: item.trace for item in before.items if item.observed == "cold"}
+    for item in after.items:
+        if item.observed == "cold" and item.trace and (trace := earlier.get(item.shape)):
+            compared = Recording(trace)._diff(Recording(item.trace))
+            return [found for found in compared._findings if found.cause not in _EXPECTED]
+    return []
+
+
+def _setting(value: str) -> str:
+    return quotes.value(value, numbers_are_public=True)
+
+
+def _of_one(item: Measurement) -> Iterator[Finding]:
+    if item.gap:
+        yield from _of_gap(item.gap, item.state)
+    if item.observed == "portable" and item.built_kernels:
+        yield Finding(
+            cause=Cause.ABSENT,
+            subject="built C++ kernels",
+            summary="The portable artifacts hit, but they hold the kernels' source and no "
+            "libraries, so the C++ compiler ran again.",
+            advice="On the CPU, copy the whole cache folder (TORCHINDUCTOR_CACHE_DIR) instead.",
+            cost=item.phases.get("cpp", 0),
+        )
+    if item.trace is None or item.state == "aot":
+        return
+    if item.state == "cold":
+        yield from (f for f in Recording(item.trace)._findings if f.cause not in _EXPECTED)
+    elif item.observed in ("cold", "partial"):
+        yield from _of_surprise(item, Recording(item.trace))
+
+
+def _of_gap(gap: Gap, state: str) -> Iterator[Finding]:
+    """A gap's finding. One with no reason follows from another gap or from Cancel, and has none."""
+    if gap.reason and gap.kind in _GAPS:
+        cause, summary, advice = _GAPS[gap.kind]
+        yield Finding(
+            cause=cause,
+            subject=f"{state}: {gap.kind}" if cause != Cause.UNKNOWN else gap.kind,
+            summary=summary + Quote(f": {gap.reason}.", "."),
+            advice=advice,
+        )
+
+
+def _of_surprise(item: Measurement, recording: Recording) -> list[Finding]:
+    """Why a state that should have been warm compiled again."""
+    named = [found for found in recording._findings if found.cause != Cause.FIRST_COMPILE]
+    return [found for found in named if found.cause != Cause.GRAPH_BREAK] or [
+        Finding(
+            cause=Cause.UNKNOWN,
+            subject=item.state,
+            summary=f"The {item.state} state compiled again, so the key differs between processes.",
+            advice="To see how, diff the sweep's two recordings: this state's, and the cold one.",
+            cost=item.seconds or 0,
+        )
+    ]

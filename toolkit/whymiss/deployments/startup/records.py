@@ -1,0 +1,103 @@
+"""Lines as records: who wrote each message and when, whatever has been put in front of it."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+
+from whymiss.files.loglines import LEVEL, LogLine
+
+MAIN = "main process"
+
+_MAX_PREFIX = 400
+_MAX_LINE = 100_000
+_MAX_RECORD = 200_000
+
+_CLOCK = r"(\d\d)-(\d\d)[ T](\d\d):(\d\d):(\d\d)"
+_HEADER = re.compile(rf"{LEVEL} {_CLOCK}(?:[.,]\d+)? (?:\[?[\w./-]+:\d+\] ?)?")
+_OTHER_CLOCK = re.compile(rf"\d{{4}}-{_CLOCK}")
+
+
+@dataclass
+class LogRecord:
+    """One message, with the lines that continue it."""
+
+    line: int
+    container: str
+    process: str
+    time: float | None
+    has_header: bool
+    """Whether vLLM's own level and time came before it."""
+    lines: list[str] = field(default_factory=list)
+
+
+def from_lines(lines: Iterable[LogLine]) -> Iterator[LogRecord]:
+    splitter, record, last_prefix, size = _Splitter(), None, "", 0
+    for line in lines:
+        new, prefix = splitter.split(line)
+        # vLLM repeats the prefix on each line of a message. A wrapped line has none.
+        if record and prefix in ("", last_prefix) and size < _MAX_RECORD:
+            size += len(line.text)
+            record.lines += new.lines
+            continue
+        if record:
+            yield record
+        record, last_prefix, size = new, prefix, len(line.text)
+    if record:
+        yield record
+
+
+class _Splitter:
+    def __init__(self) -> None:
+        self._clocks = {True: _Clock(), False: _Clock()}
+        self._waiting: list[str] = []
+
+    def split(self, line: LogLine) -> tuple[LogRecord, str]:
+        """A line as a record, and the prefix that a line continuing it would have."""
+        text = line.text[:_MAX_LINE]
+        header = _HEADER.search(text, 0, _MAX_PREFIX)
+        clock = header or _OTHER_CLOCK.search(text, 0, _MAX_PREFIX)
+        record = LogRecord(
+            line.number,
+            line.container,
+            self._process(line.processes, bool(header)),
+            self._clocks[bool(header)].seconds(clock) if clock else None,
+            bool(header),
+            # People mark lines in bold before they paste them.
+            [text[header.end() if header else line.start :].replace("**", "")],
+        )
+        return record, "".join([line.container, *line.processes, clock[0] if clock else ""])
+
+    def _process(self, names: list[str], has_header: bool) -> str:
+        """The innermost name. When two ranks' prefixes land on one line, the next line has none."""
+        if not names:
+            return self._waiting.pop(0) if self._waiting and has_header else MAIN
+        *outer, name = names
+        kind = re.sub(r"\d+", "", name)
+        self._waiting = [one for one in outer if one != name and re.sub(r"\d+", "", one) == kind]
+        return name
+
+
+class _Clock:
+    """Seconds on one scale, from dates that have no year."""
+
+    def __init__(self) -> None:
+        self._last: datetime | None = None
+        self._shift = timedelta()
+        self._known: tuple[tuple[str, ...], float] | None = None
+
+    def seconds(self, match: re.Match[str]) -> float | None:
+        if self._known and self._known[0] == match.groups():
+            return self._known[1]
+        month, day, hour, minute, second = map(int, match.groups())
+        try:
+            now = datetime(2000, month, day, hour, minute, second)  # A leap year.
+        except ValueError:
+            return None
+        if last := self._last:
+            step = (last.month, last.day, month, day)
+            days = {(12, 31, 1, 1): 366, (1, 1, 12, 31): -366, (2, 28, 3, 1): -1, (3, 1, 2, 28): 1}
+            self._shift += timedelta(days.get(step, 0))
+        self._last = now
+        self._known = match.groups(), (now - datetime(2000, 1, 1) + self._shift).total_seconds()
+        return self._known[1]

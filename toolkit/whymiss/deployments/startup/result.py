@@ -1,0 +1,249 @@
+"""A start-up log as a result."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Self
+
+import pandas as pd
+from msgspec import Struct
+
+from whymiss import files, prose, saved
+from whymiss.changes import leaves
+from whymiss.deployments.startup import causes, settings
+from whymiss.deployments.startup.model import ServerStart, Verdict
+from whymiss.findings import Finding, Note, damage_notes, merged, ranked
+from whymiss.keys import values
+from whymiss.results import Comparison, Result
+
+PHASE_WORDS = {
+    "download": "downloading weights",
+    "weights": "loading the model",
+    "dynamo": "Dynamo tracing",
+    "cache_load": "loading from the cache",
+    "inductor": "Inductor",
+    "compile": "the rest of torch.compile",
+    "run": "the warm-up run",
+    "cuda_graphs": "capturing CUDA graphs",
+    "engine": "the rest of the engine's start",
+    "unlogged": "time that no line accounts for",
+}
+
+_OUTCOMES = {
+    Verdict.LOAD_FAILURE: "A compile-cache entry failed to load",
+    Verdict.DISABLED: "The compile cache is disabled",
+    Verdict.MISS: "The compile cache missed",
+    Verdict.CANNOT_TELL: "This log cannot tell whether the compile cache hit",
+    Verdict.HIT: "The compile cache hit",
+}
+_NO_CACHE_SAVES = ("dynamo", "cuda_graphs")
+
+
+class LoggedStarts(Struct):
+    """What was read from a log. With the model, it is the saved format: add, never rename."""
+
+    starts: list[ServerStart]
+    hit_rate: float | None = None
+    damage: list[str] = []
+
+
+class StartupLog(Result):
+    """What the compile cache did while a server started, and where the time went.
+
+    Of several starts, all but `verdicts` and `findings` describe the last to reach torch.compile.
+    """
+
+    _noun = "start-up log"
+
+    def __init__(self, data: LoggedStarts) -> None:
+        self.hit_rate = data.hit_rate
+        self._data = data
+        self._starts = starts = data.starts
+        compiled = [number for number, start in enumerate(starts, 1) if start.compiles]
+        self._number = max(compiled, default=len(starts))
+        self._start = starts[self._number - 1]
+        self.version = self._start.version
+        self.seconds = self._start.seconds
+
+    @cached_property
+    def verdicts(self) -> pd.DataFrame:
+        """A row for each process and model part."""
+        rows = [
+            (
+                number,
+                one.process,
+                outcome.part,
+                str(outcome.verdict),
+                round(outcome.seconds, 3),
+                one.key,
+                one.line,
+                outcome.evidence,
+            )
+            for number, start in enumerate(self._starts, 1)
+            for outcome in start.outcomes()
+            for one in [outcome.compile]
+        ]
+        columns = ["start", "process", "part", "verdict", "seconds", "key", "line", "evidence"]
+        return pd.DataFrame(rows, columns=columns)
+
+    @property
+    def verdict(self) -> str | None:
+        """The worst of any process and part. None if nothing was compiled."""
+        seen = {outcome.verdict for outcome in self._start.outcomes()}
+        return next((str(verdict) for verdict in Verdict if verdict in seen), None)
+
+    @cached_property
+    def phases(self) -> pd.DataFrame:
+        """Seconds that do not overlap, in the order that a start goes through them."""
+        spent = self._start.phases()
+        rows = [(name, round(spent[name], 3)) for name in PHASE_WORDS if name in spent]
+        return pd.DataFrame(rows, columns=["phase", "seconds"])
+
+    @cached_property
+    def silences(self) -> pd.DataFrame:
+        """The pauses between two lines that no line accounts for, longest first."""
+        return pd.DataFrame(
+            self._start.silences(), columns=["seconds", "after_line", "before_line"]
+        )
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        named = leaves(settings.merged(self._start.settings))
+        return {name: values.public(name, value) for name, value in named}
+
+    @property
+    def block_size(self) -> int | None:
+        return self._logged_block_size or self._default_block_size
+
+    @property
+    def num_blocks(self) -> int | None:
+        tokens, size = self._start.sizes.get("tokens"), self.block_size
+        return self._logged_blocks or (tokens // size if tokens and size else None)
+
+    @cached_property
+    def _findings(self) -> list[Finding]:
+        found, earlier = [], None
+        for number, start in enumerate(self._starts, 1):
+            label = f"start {number}, " if len(self._starts) > 1 else ""
+            found += [
+                replace(finding, where=tuple(label + process for process in finding.where))
+                for finding in causes.findings_of_start(start, earlier)
+            ]
+            earlier = start if start.compiles else earlier
+        return ranked(merged(found))
+
+    def _notes(self) -> list[Note]:
+        notes = []
+        if self._start.deduplicated:
+            notes.append("Ray merged repeated lines. Set RAY_DEDUP_LOGS=0 to see every rank's.")
+        if len(self._starts) > 1:
+            notes.append(
+                f"This log holds several starts. The times are those of start {self._number}."
+            )
+        if len({one.process for one in self._start.compiles}) > 1:
+            notes.append("Ranks run in parallel, so each time is the slowest rank's, not a sum.")
+        if self.seconds is None:
+            notes.append("The lines have no times, so time that none accounts for is unknown.")
+        if not self._logged_block_size and self.block_size:
+            notes.append(
+                f"The log does not give the block size, so block_size is this release's default, "
+                f"{self.block_size}. An attention backend may choose another: /metrics shows it."
+            )
+        return [*damage_notes(self._data.damage), *map(Note, notes)]
+
+    def plot(self) -> Any:
+        """A matplotlib figure of where the time went."""
+        return self._plot()
+
+    def _headline(self) -> str:
+        sentences = [self._outcome()]
+        spent = self._start.phases()
+        largest = sorted(spent, key=lambda name: -spent[name])[:3]
+        if parts := [f"{PHASE_WORDS[name]} ({prose.seconds(spent[name])})" for name in largest]:
+            whole = f"Of {self.seconds:,.0f} s" if self.seconds else "Of the time logged"
+            sentences.append(f"{whole}, the most went to {prose.listing(parts)}.")
+        repeated = [PHASE_WORDS[name] for name in _NO_CACHE_SAVES if name in spent]
+        if self.verdict == Verdict.HIT and repeated:
+            sentences.append(f"A hit here does not spare {' or '.join(repeated)}.")
+        return " ".join(sentences)
+
+    def _tables(self) -> Mapping[str, pd.DataFrame]:
+        return {"verdicts": self.verdicts, "phases": self.phases, "silences": self.silences}
+
+    def _diff(self, after: Self) -> Comparison:
+        differences = causes.differences(self._start, after._start)
+        rows = [
+            (change.subject, *values.public_pair(change), settings.may_be_in_the_key(change))
+            for change in differences
+        ]
+        table = pd.DataFrame(
+            rows, columns=["setting", "before", "after", "may_be_in_key"], dtype=object
+        )
+        key = {True: " The key is the same.", False: " The key changed.", None: ""}
+        names = prose.listing((change.subject for change in differences), 5)
+        headline = (
+            f"{self._brief()} became {after._brief().lower()}."
+            f"{key[causes.same_key(self._start, after._start)]} "
+            + (f"Logged settings that differ: {names}." if names else "No logged setting differs.")
+        )
+        found = causes.findings_of_start(after._start, self._start)
+        notes = []
+        if not self._start.settings.keys() & after._start.settings.keys():
+            notes.append("The logs do not both print their settings, so those were not compared.")
+        if len(found) > 1:
+            notes.append("Any one of these may be enough, so each is shown with the whole cost.")
+        return Comparison((self, after), headline, found, table, map(Note, notes))
+
+    def _evidence(self) -> saved.Evidence:
+        return saved.Evidence("startup_log", self._data)
+
+    def _outcome(self) -> str:
+        if self.verdict is None:
+            if self._compile_is_off:
+                return "torch.compile was off, so its cache played no part."
+            return "This log has no line about torch.compile, so it cannot tell whether that hit."
+        verdicts = [outcome.verdict for outcome in self._start.outcomes()]
+        count = verdicts.count(Verdict(self.verdict))
+        share = (
+            f" for {count} of {len(verdicts)} processes and parts" if count < len(verdicts) else ""
+        )
+        which = f" in start {self._number} of {len(self._starts)}" if len(self._starts) > 1 else ""
+        return f"{_OUTCOMES[Verdict(self.verdict)]}{share}{which}."
+
+    def _brief(self) -> str:
+        took = f" in {self.seconds:,.0f} s" if self.seconds else ""
+        return f"A start{took} ({self.verdict or 'no compile'})"
+
+    @property
+    def _compile_is_off(self) -> bool:
+        modes = [self.settings.get(f"compilation_config.{name}") for name in ("mode", "level")]
+        off = any(mode == 0 or "NONE" in str(mode) for mode in modes)
+        return off or self.settings.get("enforce_eager") is True
+
+    def _positive(self, name: str) -> int | None:
+        value = self.settings.get(name)
+        return value if type(value) is int and value > 0 else None
+
+    @property
+    def _logged_blocks(self) -> int | None:
+        sizes, one_engine = self._start.sizes, self._positive("data_parallel_size") in (None, 1)
+        logged = sizes.get("num_blocks") or (one_engine and sizes.get("blocks_of_all_engines"))
+        return logged or self._positive("num_gpu_blocks_override")
+
+    @property
+    def _logged_block_size(self) -> int | None:
+        tokens, blocks = self._start.sizes.get("tokens"), self._logged_blocks
+        derived = tokens // blocks if tokens and blocks and tokens % blocks == 0 else None
+        return self._start.sizes.get("block_size") or self._positive("block_size") or derived
+
+    @property
+    def _default_block_size(self) -> int | None:
+        """On CUDA. When it changed between these two releases is not known."""
+        release = self._start.release
+        if release is None or not self._start.sizes or self.settings.get("device_config") == "cpu":
+            return None
+        return 16 if release <= (0, 20) else 64 if release >= (0, 35) else None
+
+
+def reopen(data: object, source: files.Source) -> StartupLog:
+    return StartupLog(saved.convert(data, LoggedStarts, source))

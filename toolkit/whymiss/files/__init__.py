@@ -1,0 +1,33 @@
+"""The one way in for bytes, and the one way out."""
+
+from whymiss.files.decoding import MAX_LINE_BYTES, MIB, decode, well_formed
+from whymiss.files.json_text import MAX_NESTING, json_items, parse_json
+from whymiss.files.source import (
+    MAX_DOCUMENT_BYTES,
+    PathLike,
+    Readable,
+    Source,
+    is_folder,
+    opened,
+    read_text,
+)
+from whymiss.files.writing import check_writable, write_atomically
+
+__all__ = [
+    "MAX_DOCUMENT_BYTES",
+    "MAX_LINE_BYTES",
+    "MAX_NESTING",
+    "MIB",
+    "PathLike",
+    "Readable",
+    "Source",
+    "check_writable",
+    "decode",
+    "is_folder",
+    "json_items",
+    "opened",
+    "parse_json",
+    "read_text",
+    "well_formed",
+    "write_atomically",
+]

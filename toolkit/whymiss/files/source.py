@@ -1,0 +1,209 @@
+"""`Source`: a file, a pipe or pasted text, read once from start to end however it was saved."""
+
+import gzip
+import io
+import os
+import stat
+import sys
+import warnings
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import BinaryIO, Self, TypeAlias
+
+from whymiss.errors import DamagedInputWarning, WhymissError
+from whymiss.files import decoding, wrappers
+from whymiss.files.decoding import MIB
+
+PathLike = str | os.PathLike[str]
+
+MAX_DOCUMENT_BYTES = 1024 * MIB
+"""For a file that has to be held whole. Files read line by line may be any size."""
+
+_HEAD_BYTES = 256 * 1024
+
+
+class Source:
+    """Text without its gzip, BOM, UTF-16, CRLF or wrapper. It prints as its name.
+
+    Nothing seeks, so a pipe reads as a file does: `head` is kept, and the rest passes once.
+    """
+
+    def __init__(
+        self, name: str, stream: BinaryIO, size: int = 0, path: Path | None = None
+    ) -> None:
+        self.name = name
+        self.path = path
+        """Only a regular file has one."""
+        self.damage: list[str] = []
+        """What could not be read. A reader adds to it, and passes it on as notes."""
+        self.open_line: int | None = None
+        """The number of the last line, once it is read, if no newline ends it."""
+        self.is_cut = False
+        """Whether the gzip data or the wrapper ended early, which `damage` then says."""
+        self._size = size
+        self._unread = self._decoded(stream)
+        self._kept: list[bytes] = []
+        self._document: bytes | None = None
+
+    @classmethod
+    def of_bytes(cls, name: str, contents: bytes) -> Self:
+        return cls(name, io.BytesIO(contents), len(contents))
+
+    def __str__(self) -> str:
+        return self.name
+
+    @cached_property
+    def head(self) -> str:
+        """Enough of the start to recognise the format by."""
+        return _start_of(self._pieces(keep=True)).decode(errors="replace")
+
+    def blocks(
+        self, *, keep_prefixes: bool = False, keep_lone_cr: bool = False
+    ) -> Iterator[tuple[int, bytes]]:
+        """Runs of whole lines, each with its first line's number. The last may lack a newline.
+
+        `keep_prefixes` leaves the time and container that a log collector put before each line.
+        `keep_lone_cr` takes a CR for text rather than a line end, unless the file has no LF.
+        """
+        pieces = self._pieces(keep_prefixes=keep_prefixes, keep_lone_cr=keep_lone_cr)
+        for number, block in decoding.line_blocks(pieces, self.name):
+            if not block.endswith(b"\n"):
+                if self.is_cut:
+                    return
+                self.open_line = number
+            yield number, block
+
+    def lines(self, *, keep_prefixes: bool = False) -> Iterator[tuple[int, str]]:
+        """Each line that is not blank, with its number."""
+        for first, block in self.blocks(keep_prefixes=keep_prefixes):
+            for number, line in enumerate(block.split(b"\n"), first):
+                if line and not line.isspace():
+                    yield number, decoding.decode(line)
+
+    def text(self, limit: int = MAX_DOCUMENT_BYTES) -> str:
+        """The whole text, which is then kept."""
+        too_large = WhymissError.at(
+            self, None, f"is larger than the limit of {limit // MIB:,} MiB."
+        )
+        if self._document is None:
+            if self._size > limit:
+                raise too_large
+            document = bytearray()
+            for piece in self._pieces():
+                document += piece
+                if len(document) > limit:
+                    raise too_large
+            self._document = bytes(document)
+        if len(self._document) > limit:
+            raise too_large
+        return decoding.decode(self._document)
+
+    def note_cut(self, line: int | None, part: str) -> None:
+        """Say that the input ends early, unless that has been said."""
+        if not self.is_cut:
+            self.is_cut = True
+            cause = f"the file is truncated: {part} is cut short. What comes before is shown."
+            self.damage.append(str(WhymissError.at(self, line, cause)))
+
+    def _pieces(
+        self, *, keep: bool = False, keep_prefixes: bool = False, keep_lone_cr: bool = False
+    ) -> Iterator[bytes]:
+        if self._document is not None:
+            yield self._document
+            return
+        start = _start_of(self._raw(keep=True))
+        lone_cr = b"\r" if keep_lone_cr and b"\n" in start.rstrip() else b"\n"
+        pieces = decoding.with_plain_newlines(self._raw(keep), lone_cr)
+        wrapper = wrappers.wrapper_of(start.replace(b"\r\n", b"\n"))
+        if wrapper is None:
+            yield from pieces
+            return
+        blocks = (block for _, block in decoding.line_blocks(pieces, self.name))
+        yield from decoding.with_plain_newlines(wrapper.unwrap(blocks, keep_prefixes), lone_cr)
+        if wrapper.was_cut:
+            self.note_cut(None, "its last line")
+
+    def _raw(self, keep: bool) -> Iterator[bytes]:
+        yield from tuple(self._kept)
+        for piece in self._unread:
+            if keep:
+                self._kept.append(piece)
+            yield piece
+
+    def _decoded(self, stream: BinaryIO) -> Iterator[bytes]:
+        has_content = False
+        try:
+            for piece in decoding.as_utf8(decoding.unpacked(stream, self.name), self.name):
+                has_content = True
+                yield piece
+        except EOFError:
+            if not has_content:
+                raise WhymissError.at(self, None, "the gzip data is cut short.") from None
+            self.note_cut(None, "its gzip data")
+        except (gzip.BadGzipFile, zlib.error) as error:
+            raise WhymissError.at(self, None, f"the gzip data is damaged ({error}).") from None
+        except OSError as error:
+            raise _unreadable(self, error) from None
+
+
+Readable: TypeAlias = PathLike | Source
+"""A path, "-" for standard input, pasted text, or a source that is open already."""
+
+
+@contextmanager
+def opened(given: Readable, *, warn: bool = True) -> Iterator[Source]:
+    """Open any input. `warn` gives a DamagedInputWarning for each part that was lost."""
+    if isinstance(given, Source):
+        yield given
+        return
+    with ExitStack() as stack:
+        source = _open(given, stack)
+        yield source
+    for damage in source.damage if warn else ():
+        warnings.warn(damage, DamagedInputWarning, stacklevel=4)
+
+
+def is_folder(given: Readable) -> bool:
+    # Unlike Path.is_dir, this takes a name that is too long for a file, as pasted text is.
+    return not isinstance(given, Source) and os.path.isdir(os.path.expanduser(given))  # noqa: PTH111, PTH112
+
+
+def read_text(path: PathLike) -> str:
+    """The text of a file that is of no use unless it is whole."""
+    with opened(Path(path), warn=False) as source:
+        text = source.text()
+    if source.is_cut:
+        raise WhymissError.at(source, None, "is cut short.")
+    return text
+
+
+def _open(given: PathLike, stack: ExitStack) -> Source:
+    name = os.fspath(given)
+    if name == "-":
+        if not hasattr(sys.stdin, "buffer"):
+            raise WhymissError("There is no standard input here.")
+        return Source("standard input", sys.stdin.buffer)
+    is_text = "\n" in name.strip() or name.lstrip().startswith(('{"', "[{"))
+    if is_text and not os.path.exists(name):  # noqa: PTH110 (it may be too long for a Path)
+        return Source.of_bytes("pasted text", name.encode(errors="replace"))
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises for an unknown user)
+    try:
+        file = stack.enter_context(path.open("rb"))
+    except (OSError, ValueError) as error:
+        raise _unreadable(name, error) from None
+    status = os.fstat(file.fileno())
+    return Source(name, file, status.st_size, path if stat.S_ISREG(status.st_mode) else None)
+
+
+def _start_of(pieces: Iterator[bytes]) -> bytes:
+    start = b""
+    while len(start) < _HEAD_BYTES and (piece := next(pieces, None)) is not None:
+        start += piece
+    return start[:_HEAD_BYTES]
+
+
+def _unreadable(name: object, error: Exception) -> WhymissError:
+    return WhymissError.at(name, None, f"cannot be read: {getattr(error, 'strerror', error)}.")

@@ -1,0 +1,251 @@
+"""The entries of a compile cache, and why there is more than one."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from msgspec import Struct
+
+from whymiss import files, prose, saved
+from whymiss.changes import fingerprint
+from whymiss.findings import Cause, Finding, Note, merged
+from whymiss.keys import factors, hosts, key_findings, values
+from whymiss.keys.factors import Factors
+from whymiss.results import Comparison, Result
+
+_ENOUGH_TO_CALL_IT_EVERY = 3
+_SHORTLIST = 8
+
+
+class Entry(Struct):
+    name: str
+    factors: Factors | None
+    ranks: int = 1
+    parts: tuple[str, ...] = ()
+
+
+class FolderContents(Struct):
+    """What was read from a folder. With `Entry`, it is the saved format: add, never rename."""
+
+    entries: list[Entry]
+    aot_artifacts: int = 0
+    notes: list[Note] = []
+
+
+class CacheFolder(Result):
+    """A compile-cache root, one entry or one factors file."""
+
+    _noun = "compile-cache folder"
+
+    def __init__(self, data: FolderContents) -> None:
+        self._data = data
+        self._entries = data.entries
+        self._known = {one.name: one.factors for one in data.entries if one.factors is not None}
+
+    @cached_property
+    def entries(self) -> pd.DataFrame:
+        """A row an entry, oldest first."""
+        rows = [
+            (
+                entry.name,
+                values.public("", flat.get("config.model.model")),
+                entry.ranks,
+                entry.parts,
+                len(flat),
+            )
+            for entry in self._entries
+            for flat in [self._flat.get(entry.name, {})]
+        ]
+        return pd.DataFrame(rows, columns=["entry", "model", "ranks", "parts", "factors"])
+
+    @cached_property
+    def factors(self) -> pd.DataFrame:
+        """A row a factor and a column an entry, with the number of distinct `values`."""
+        names = self._codes.index
+        columns = {
+            entry: pd.Series([values.public(name, flat.get(name)) for name in names], dtype=object)
+            for entry, flat in self._flat.items()
+        }
+        counts = self._codes.nunique(axis="columns").to_numpy()
+        return pd.DataFrame({"factor": names, "values": counts} | columns)
+
+    @cached_property
+    def varying(self) -> pd.DataFrame:
+        """The rows of `factors` that are not the same in every entry."""
+        rows = self.factors[self.factors["values"] > 1]
+        return rows.sort_values("values", ascending=False, kind="stable", ignore_index=True)
+
+    @cached_property
+    def _findings(self) -> list[Finding]:
+        found = [
+            replace(finding, where=(before, after))
+            for before, after in self._nearest_pairs()
+            for finding in key_findings.of_two_keys(self._known[before], self._known[after])
+        ]
+        found = [self._across_entries(finding) for finding in merged(found)]
+        found.sort(key=lambda finding: -len(finding.where))
+        bare = tuple(entry.name for entry in self._entries if entry.factors is None)
+        return found + ([_no_factors(bare)] if bare and len(self._entries) > 1 else [])
+
+    def _notes(self) -> list[Note]:
+        notes = []
+        if self._data.aot_artifacts:
+            artifacts = prose.count(self._data.aot_artifacts, "AOT artifact")
+            notes.append(
+                f"torch_aot_compile holds {artifacts}, with no factors beside them. The log of the "
+                "start that wrote one names its entry here."
+            )
+        if pinned := self._pinned_to_a_host:
+            notes.append(
+                f"These look specific to a host, so another may miss: {prose.listing(pinned, 4)}."
+            )
+        if len(self._entries) == 1 and self._known:
+            notes.append("Compare it with another entry, using diff, to see why one missed.")
+        return [*self._data.notes, *map(Note, notes)]
+
+    def _evidence(self) -> saved.Evidence:
+        return saved.Evidence("cache_folder", self._data)
+
+    def _headline(self) -> str:
+        count = prose.count(len(self._entries), "entry", "entries")
+        if not self._known:
+            return f"This cache has {count}, and no record of the factors in any key."
+        if len(self._known) == 1:
+            return f"This cache has {count}, keyed on {prose.count(len(self.factors), 'factor')}."
+        if always_new := self._new_in_every_entry:
+            others = self._codes.drop(always_new).T
+            configurations = len(others.drop_duplicates()) or 1
+            return (
+                f"This cache has {count} for {prose.count(configurations, 'configuration')}: "
+                f"{prose.listing(always_new, 3)} is new in every one."
+            )
+        reasons = prose.listing((finding.subject for finding in self._findings), 3)
+        return f"This cache has {count}, which differ in {reasons or 'no recorded factor'}."
+
+    def _tables(self) -> Mapping[str, pd.DataFrame]:
+        return {"entries": self.entries, "varying": self.varying}
+
+    def _diff(self, after: Self) -> Comparison:
+        """Set each entry of `after` against the nearest one here."""
+        found, rows = [], []
+        for name, new in after._known.items() if self._known else ():
+            if self._fingerprints.get(name) == after._fingerprints[name]:
+                continue
+            nearest = self._nearest(new, after._fingerprints[name])
+            for root, consequences in factors.root_causes(
+                factors.changes(self._known[nearest], new)
+            ):
+                found.append(replace(key_findings.finding(root, consequences), where=(name,)))
+                rows += [
+                    (change.subject, *values.public_pair(change), cause, nearest, name)
+                    for change, cause in [(root, None), *((c, root.subject) for c in consequences)]
+                ]
+        found = merged(found)
+        old_names = {entry.name for entry in self._entries}
+        unexplained = [entry.name for entry in after._entries if entry.name not in old_names]
+        comparable = bool(self._known and after._known)
+        if unexplained and not comparable:
+            found.append(_no_factors(tuple(unexplained)))
+        columns = ["factor", "before", "after", "follows_from", "before_entry", "after_entry"]
+        table = pd.DataFrame(rows, columns=columns, dtype=object)
+        return Comparison((self, after), _verdict(found, comparable), found, table)
+
+    def _nearest(self, new: Factors, prints: set[tuple[str, str]]) -> str:
+        """The entry that differs in the fewest causes, among those that differ in few factors."""
+        counts = {name: len(prints ^ own) for name, own in self._fingerprints.items()}
+        few = sorted(counts, key=lambda name: counts[name])[:_SHORTLIST]
+        return few[factors.nearest(new, [self._known[name] for name in few])]
+
+    @cached_property
+    def _fingerprints(self) -> dict[str, set[tuple[str, str]]]:
+        return {
+            entry: {(name, fingerprint(value)) for name, value in flat.items()}
+            for entry, flat in self._flat.items()
+        }
+
+    @cached_property
+    def _flat(self) -> dict[str, dict[str, Any]]:
+        return {name: factors.flatten(known) for name, known in self._known.items()}
+
+    @cached_property
+    def _codes(self) -> pd.DataFrame:
+        """Factors by entries, with a number for each distinct value and 0 for none."""
+        numbers: dict[str, int] = {}
+        columns = {
+            entry: {name: numbers.setdefault(value, len(numbers) + 1) for name, value in prints}
+            for entry, prints in self._fingerprints.items()
+        }
+        return pd.DataFrame(columns).fillna(0).astype(int).sort_index()
+
+    @cached_property
+    def _new_in_every_entry(self) -> list[str]:
+        if len(self._known) < _ENOUGH_TO_CALL_IT_EVERY:
+            return []
+        distinct = self._codes.nunique(axis="columns")
+        return list(distinct.index[distinct == len(self._known)])
+
+    @property
+    def _pinned_to_a_host(self) -> list[str]:
+        """Factors that have caused no miss yet, because they are the same in every entry."""
+        first, varying = next(iter(self._flat.values()), {}), set(self.varying["factor"])
+        names = (name for name, value in first.items() if hosts.names_a_host(name, value))
+        return [name for name in names if name not in varying]
+
+    def _nearest_pairs(self) -> Iterator[tuple[str, str]]:
+        """The edges of a minimum spanning tree over the entries, by factors that differ (Prim)."""
+        names, codes = list(self._known), self._codes.to_numpy()
+        if len(names) < 2:
+            return
+        codes = codes[(codes != codes[:, :1]).any(axis=1)]
+        linked = np.zeros(len(names), dtype=bool)
+        distance, closest = np.full(len(names), np.inf), np.zeros(len(names), dtype=int)
+        latest = 0
+        for _ in names[1:]:
+            linked[latest] = True
+            to_latest = (codes != codes[:, [latest]]).sum(axis=0)
+            closest[to_latest < distance] = latest
+            distance = np.where(linked, np.inf, np.minimum(distance, to_latest))
+            latest = int(distance.argmin())
+            yield names[closest[latest]], names[latest]
+
+    def _across_entries(self, finding: Finding) -> Finding:
+        name = finding.subject
+        if name in self._new_in_every_entry and finding.cause == Cause.SETTING:
+            extra = (
+                f"It is new in every one of the {len(self._known):,} entries. While it changes "
+                "at each start, this cache can never hit."
+            )
+        elif len(finding.where) > 2 and name in self._codes.index:
+            extra = f"It takes {self._codes.loc[name].nunique():,} values in this cache."
+        else:
+            return finding
+        each = [f"{key}: " + values.shown(name, flat.get(name)) for key, flat in self._flat.items()]
+        evidence = {**finding.evidence, "value in each entry": "\n".join(each)}
+        return replace(finding, summary=finding.summary + f" {extra}", evidence=evidence)
+
+
+def reopen(data: object, source: files.Source) -> CacheFolder:
+    return CacheFolder(saved.convert(data, FolderContents, source))
+
+
+def _no_factors(entries: tuple[str, ...]) -> Finding:
+    return Finding(
+        cause=Cause.UNKNOWN,
+        subject="cache_key_factors.json",
+        summary="The keys differ, but their factors were not all recorded, so no more can be "
+        "known from these folders. vLLM wrote no such file before late 2025.",
+        advice="Compare the start-up logs with diff.",
+        where=entries,
+    )
+
+
+def _verdict(found: Sequence[Finding], comparable: bool) -> str:
+    if not comparable:
+        return "The factors of these keys were not recorded, so they cannot be compared."
+    if not found:
+        return "No factor differs: the key is the same, so the key is not why a start missed."
+    subjects = prose.listing((finding.subject for finding in found), 3)
+    return f"The key differs for {prose.count(len(found), 'reason')}: {subjects}."

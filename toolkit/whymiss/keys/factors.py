@@ -1,0 +1,225 @@
+"""The factors of a compile-cache key, as `cache_key_factors.json` lists them, and their diff."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from whymiss import files
+from whymiss.changes import UNSET, Change, between, fingerprint, leaves, roots
+from whymiss.errors import WhymissError
+from whymiss.findings import Cause
+from whymiss.keys.hosts import moved_prefix
+
+Factors = Mapping[str, Any]
+
+GROUPS = ("env", "config", "code", "compiler")
+VLLM_VERSION = "config.version"
+TRACED_FILES = "code.files"
+FILE_LOCATION = "code.files.path"
+
+_INDUCTOR_PARTS = ("system", "torch", "inductor_config", "functorch_config")
+_CLASS_NAME = re.compile(r"(?:\w+\.)+[A-Z]\w*")
+_AOT_SETTINGS = ("*.functorch_config.*autograd_cache*", "*.force_non_lazy_backward_lowering")
+_GRAPH_SIZES = ("*cudagraph_capture_size*", "*.compile_ranges_*")
+
+# A change on the left brings about those on the right, which are then no findings of their own.
+_CONSEQUENCES = {
+    VLLM_VERSION: ("code", "code.*", "env.VLLM_BUILD_*", "env.VLLM_IMAGE_TAG", "*._impls.*"),
+    "compiler.torch": ("compiler.*_config.*", "code.files.*/torch/*"),
+    "config.model.model": ("config.model.hf_*config*", TRACED_FILES, *_AOT_SETTINGS),
+    "*.transformers_version": ("code.files.*/transformers/*",),
+    "env.VLLM_USE_AOT_COMPILE": ("env.VLLM_USE_MEGA_AOT_ARTIFACT", *_AOT_SETTINGS),
+    "env.VLLM_USE_MEGA_AOT_ARTIFACT": _AOT_SETTINGS,
+    "*.bundled_autograd_cache": _AOT_SETTINGS,
+    "*max_num_batched_tokens": _GRAPH_SIZES,
+    "*max_num_seqs": _GRAPH_SIZES[:1],
+    "*.cudagraph_capture_sizes": ("*.max_cudagraph_capture_size",),
+    "*_parallel_size": ("*.world_size",),
+    "config.model.dtype": ("*.lora_dtype", "config.model.hf_*config.*dtype"),
+    "compiler.system.device*": ("compiler.system.*",),
+}
+
+
+def flatten(factors: Factors) -> dict[str, Any]:
+    """Each factor by its dotted name. A group's hash is left out unless it is all there is."""
+    return dict(leaves(_readable(factors, _listed(factors))))
+
+
+def changes(before: Factors, after: Factors) -> list[Change]:
+    """Every factor that differs, once. A group known only by its hash is named as the group."""
+    listed = _listed(before) & _listed(after)
+    old, new = _readable(before, listed), _readable(after, listed)
+    in_files = list(_file_changes(_take_files(old), _take_files(new)))
+    found = [*between(old, new), *in_files] or list(_respelled(before, after, listed))
+    # A text model's hf_text_config is its hf_config over again.
+    seen = {(change.subject, fingerprint([change.before, change.after])) for change in found}
+    return [
+        change
+        for change in found
+        if (twin := change.subject.replace(".hf_text_config", ".hf_config")) == change.subject
+        or (twin, fingerprint([change.before, change.after])) not in seen
+    ]
+
+
+def root_causes(found: Sequence[Change]) -> list[tuple[Change, list[Change]]]:
+    """The changes that nothing else brought about, each with its consequences."""
+    explains = [change for change in found if _consequences(change)]
+    # Which files Dynamo traces depends on the code and the configuration.
+    steer_tracing = [
+        change
+        for change in found
+        if change.subject.startswith((f"{TRACED_FILES}.", "config."))
+        and change.subject != FILE_LOCATION
+    ]
+
+    def cause_of(change: Change) -> Change | None:
+        causes = [other for other in explains if _brings_about(other, change)]
+        if change.subject == TRACED_FILES:
+            causes += steer_tracing
+        return causes[0] if causes else None
+
+    return roots(found, cause_of)
+
+
+def nearest(factors: Factors, candidates: Sequence[Factors]) -> int:
+    """The index of the candidate that differs in the fewest causes."""
+
+    def distance(index: int) -> tuple[int, int]:
+        found = changes(candidates[index], factors)
+        return len(root_causes(found)), len(found)
+
+    return min(range(len(candidates)), key=distance)
+
+
+def _respelled(before: Factors, after: Factors, listed: set[str]) -> Iterator[Change]:
+    """Changes of spelling or order alone. vLLM hashes text, so they too make another key."""
+    for group in sorted(listed):
+        yield from between(before[group], after[group], group)
+
+
+def _listed(factors: Factors) -> set[str]:
+    return {group for group in GROUPS if isinstance(factors.get(group), dict | list)}
+
+
+def _readable(factors: Factors, listed: set[str]) -> dict[str, Any]:
+    hashes = [f"{group}_hash" for group in GROUPS]
+    tree = {
+        name: _unpacked(value)
+        for name, value in factors.items()
+        if name in listed or name not in (*GROUPS, *hashes)
+    }
+    for group, name in zip(GROUPS, hashes, strict=True):
+        if group not in listed and name in factors:
+            tree[group] = str(factors[name])
+    if "compiler" in listed:
+        tree["compiler"] = _compiler(factors["compiler"])
+    if "code" in listed and (hashed := _file_hashes(factors["code"])) is not None:
+        tree["code"] = {**tree["code"], "files": hashed}
+    return tree
+
+
+def _compiler(group: Any) -> Any:
+    """Name the four parts of Inductor's factors, which vLLM keeps as a list."""
+    parts = group.get("inductor") if isinstance(group, dict) else None
+    if not isinstance(parts, list) or not 2 <= len(parts) <= len(_INDUCTOR_PARTS):
+        return _unpacked(group)
+    named = dict(zip(_INDUCTOR_PARTS, map(_unpacked, parts), strict=False))
+    if isinstance(named["system"], dict) and len(named["system"]) > 1:
+        named["system"].pop("hash", None)  # It is derived from the rest.
+    return {key: _unpacked(value) for key, value in group.items() if key != "inductor"} | named
+
+
+def _file_hashes(group: Any) -> dict[str, str] | None:
+    try:
+        return {str(file["path"]): str(file["hash"]) for file in group["files"]}
+    except (KeyError, TypeError):
+        return None
+
+
+def _unpacked(value: Any, depth: int = 0) -> Any:
+    """Undo vLLM's normalisation: JSON in strings, mappings as pairs, classes as tagged lists."""
+    if depth > files.MAX_NESTING:
+        return fingerprint(value)
+    match value:
+        case dict():
+            return {str(key): _unpacked(item, depth + 1) for key, item in value.items()}
+        case str() if value.lstrip().startswith(("{", "[")):
+            try:
+                return _unpacked(files.parse_json(value, "a factor"), depth + 1)
+            except WhymissError:
+                return value
+        case [str() as name, inner] if _names_a_class(name) and not _names_a_class(inner):
+            return _unpacked(inner, depth + 1)
+        case [_, *_] if _is_pairs(value):
+            return _unpacked(dict(value), depth + 1)
+        case [_, *_] if all(isinstance(item, dict) for item in value):
+            return _unpacked(dict(enumerate(value)), depth + 1)
+    return value
+
+
+def _names_a_class(value: Any) -> bool:
+    return isinstance(value, str) and _CLASS_NAME.fullmatch(value) is not None
+
+
+def _is_pairs(items: Sequence[Any]) -> bool:
+    keys = {
+        item[0]
+        for item in items
+        if isinstance(item, list | tuple) and len(item) == 2 and isinstance(item[0], str)
+    }
+    return len(keys) == len(items)
+
+
+def _take_files(tree: dict[str, Any]) -> dict[str, str]:
+    code = tree.get("code")
+    if isinstance(code, dict) and isinstance(code.get("files"), dict):
+        return dict(code.pop("files"))
+    return {}
+
+
+def _file_changes(before: dict[str, str], after: dict[str, str]) -> Iterator[Change]:
+    """A change for each edited file, one for all that moved, and one for all that came or went."""
+    gone, new = before.keys() - after.keys(), after.keys() - before.keys()
+    by_name = defaultdict(list)
+    for path in sorted(new):
+        by_name[path.rpartition("/")[2]].append(path)
+    now_at, moved = {path: path for path in before.keys() & after.keys()}, []
+    for path in sorted(gone):
+        namesakes = by_name[path.rpartition("/")[2]]
+        moves = [(prefix, to) for to in namesakes if (prefix := moved_prefix(path, to))]
+        if moves:
+            prefix, to = min(moves, key=lambda move: len(move[0][0]))
+            # Two packages may each have a utils.py.
+            if before[path] == after[to] or path.count("/") - prefix[0].count("/") > 1:
+                now_at[path] = to
+                namesakes.remove(to)
+                moved.append((path, to))
+    if moved:
+        yield Change(Cause.SETTING, FILE_LOCATION, *moved[0])
+    for path, to in sorted(now_at.items()):
+        if before[path] != after[to]:
+            yield Change(Cause.GRAPH, f"{TRACED_FILES}.{to}", before[path], after[to])
+    dropped, added = sorted(gone - now_at.keys()), sorted(new - set(now_at.values()))
+    if dropped or added:
+        yield Change(Cause.GRAPH, TRACED_FILES, dropped or UNSET, added or UNSET)
+
+
+def _consequences(change: Change) -> list[str]:
+    return [
+        pattern
+        for cause, patterns in _CONSEQUENCES.items()
+        if fnmatchcase(change.subject, cause)
+        for pattern in patterns
+    ]
+
+
+def _brings_about(cause: Change, change: Change) -> bool:
+    if cause is change:
+        return False
+    if cause.subject == VLLM_VERSION and change.comes_or_goes:  # Releases add and drop settings.
+        return True
+    if cause.subject == "config.model.model" and moved_prefix(cause.before, cause.after):
+        return change.subject.endswith("._name_or_path")
+    return any(fnmatchcase(change.subject, pattern) for pattern in _consequences(cause))

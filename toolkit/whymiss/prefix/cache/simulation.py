@@ -1,0 +1,168 @@
+"""A log served by one pool per replica."""
+
+import gc
+import operator
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Self
+
+import msgspec
+import numpy as np
+
+from whymiss.errors import WhymissError, check_choice
+from whymiss.prefix.cache import hashing, routing
+from whymiss.prefix.cache.pool import Pool, Service
+from whymiss.prefix.cache.rules import RELEASES, Keyer, Rules
+from whymiss.prefix.requests.model import Log, Request
+
+LIMITS = (
+    "The replay serves one request at a time and models full attention only. Overlapping requests "
+    "hit 5 to 10% fewer tokens in a trial, and sliding-window and hybrid models follow other rules."
+)
+MAX_REPLICAS = 4096
+MAX_BLOCK_SIZE = 1 << 20
+MAX_EXPANDED_BYTES = 4 << 30
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The server that a log is replayed on."""
+
+    rules: Rules
+    block_size: int
+    num_blocks: int | None = None
+    replicas: int = 1
+    routing: str = "round_robin"
+
+    def __post_init__(self) -> None:
+        self._check_count("block_size", 1, MAX_BLOCK_SIZE)
+        self._check_count("replicas", 1, MAX_REPLICAS)
+        if self.num_blocks is not None:
+            # One of them is the null block.
+            self._check_count("num_blocks", 2, 1 << 40)
+        check_choice("routing", self.routing, routing.ROUTINGS)
+
+    def _check_count(self, name: str, least: int, most: int) -> None:
+        value = getattr(self, name)
+        whole = hasattr(value, "__index__") and not isinstance(value, bool)
+        if not whole or not least <= value <= most:
+            raise WhymissError(
+                f"{name} must be a whole number from {least} to {most:,}, not {value!r}."
+            )
+        object.__setattr__(self, name, operator.index(value))
+
+    @property
+    def has_known_root(self) -> bool:
+        """Whether the hashes can be repeated. If not, vLLM starts its chains from random bytes."""
+        fixed = RELEASES[self.rules.release].fixed_root and "sha256" in self.rules.algorithm
+        return fixed or self.rules.seed is not None or "PYTHONHASHSEED" in os.environ
+
+    @property
+    def seed(self) -> str:
+        if self.rules.seed is not None:
+            return str(self.rules.seed)
+        return os.environ.get("PYTHONHASHSEED", hashing.FIXED_SEED)
+
+
+class Simulation:
+    """Serves a log's requests in order. More can be added afterwards, one at a time."""
+
+    def __init__(self, log: Log, setup: Setup) -> None:
+        self.log = log = _at_block_size(log, setup.block_size)
+        self.setup = setup
+        self.keyer = Keyer(setup.rules, setup.block_size)
+        self.pools = [self.new_pool(setup.num_blocks) for _ in range(setup.replicas)]
+        self.services: list[Service] = []
+        with without_garbage_collection():
+            self.replica_of = routing.route(log, setup.replicas, setup.routing)
+            for index, request in enumerate(log.requests):
+                self._serve(index, request)
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(request.prompt_length for request in self.log.requests)
+
+    @property
+    def cached_tokens(self) -> int:
+        return self.setup.block_size * sum(service.hit_blocks for service in self.services)
+
+    @property
+    def hit_rate(self) -> float:
+        return self.cached_tokens / max(self.prompt_tokens, 1)
+
+    def varied(self, log: Log | None = None, **changes: object) -> Self:
+        """The same again, with other requests or another setup."""
+        return type(self)(log or self.log, replace(self.setup, **changes))  # type: ignore[arg-type]
+
+    def new_pool(self, num_blocks: int | None) -> Pool:
+        return Pool(
+            self.setup.block_size,
+            num_blocks,
+            reuses_partial_first=RELEASES[self.setup.rules.release].reuses_partial_first,
+            tokens_per_id=self.log.tokens_per_id,
+        )
+
+    def makers(self, request: Request) -> list[int]:
+        """For each block that `request` would hit next, the index of the request that made it."""
+        copies = self.pools[0].look_up(request, self.keyer(request))
+        return [copy.maker for copy in copies for _ in range(copy.run.start, copy.end)]
+
+    def append(self, request: Request) -> Service:
+        """Serve one more request, with its output, on the first replica."""
+        self.log.requests.append(request)
+        self.replica_of.append(0)
+        self._serve(len(self.services), request)
+        return self.services[-1]
+
+    def block_hashes(self, index: int) -> list[str]:
+        """vLLM's hash of each full block of a request's prompt and output."""
+        request, size = self.log.requests[index], self.setup.block_size
+        count = (request.prompt_length + request.output_length) // size
+        width = size // self.log.tokens_per_id
+        rows = request.ids(0, count * width).reshape(count, width).tolist()
+        keyed = zip(rows, map(self.keyer(request).at, range(count)), strict=True)
+        digests = hashing.chain(keyed, self.setup.rules.algorithm, self.setup.seed)
+        return [digest.hex() for digest in digests]
+
+    def _serve(self, index: int, request: Request) -> None:
+        if index in self.log.resets:
+            for pool in self.pools:
+                pool.reset(index)
+        pool = self.pools[self.replica_of[index]]
+        self.services.append(pool.serve(index, request, self.keyer(request), request.fed_length))
+
+
+@contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """Pause the collector. Building a tree frees nothing, yet each pass would walk it all."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _at_block_size(log: Log, block_size: int) -> Log:
+    """A hash-only trace, with each id repeated if the blocks are smaller than the trace's."""
+    if block_size % log.tokens_per_id == 0:
+        return log
+    repeats, remainder = divmod(log.tokens_per_id, block_size)
+    if remainder:
+        raise WhymissError(
+            f"This trace has one hash for every {log.tokens_per_id} tokens, so block_size must "
+            f"divide that or be a multiple of it. {block_size} is neither."
+        )
+    if repeats * sum(len(request.tokens) for request in log.requests) > MAX_EXPANDED_BYTES:
+        raise WhymissError(
+            f"At block_size={block_size} this trace would take more than the limit of "
+            f"{MAX_EXPANDED_BYTES >> 30} GiB. Use larger blocks, up to its own {log.tokens_per_id}."
+        )
+    requests = [
+        msgspec.structs.replace(request, tokens=np.repeat(request.ids(), repeats).tobytes())
+        for request in log.requests
+    ]
+    return replace(log, requests=requests, tokens_per_id=block_size)

@@ -1,0 +1,361 @@
+"""Spans gathered into findings: one for each cause and subject, in words."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import takewhile
+from statistics import median_high
+from typing import Any
+
+from whymiss import prose, quotes
+from whymiss.findings import Cause, Finding, grouped, ranked
+from whymiss.prefix.causes.breaks import Break
+from whymiss.prefix.causes.diagnosis import Diagnosis, Span
+from whymiss.prefix.causes.fields import quoted_path
+from whymiss.prefix.requests.model import Request
+from whymiss.quotes import Quote, say
+
+Words = dict[str, Any]
+"""The fields of a Finding that depend on its cause."""
+
+_EXCERPT_TOKENS = 24
+
+
+@dataclass
+class _Losses:
+    diagnosis: Diagnosis
+    spans: dict[int, list[Span]]
+    """By request."""
+
+    @property
+    def share(self) -> str:
+        total = prose.count(len(self.diagnosis.log.requests), "request")
+        return f"{len(self.spans):,} of {total}"
+
+    @property
+    def pairs(self) -> list[tuple[Request, Request]]:
+        """Each request, with the one that had its tokens before."""
+        requests = self.diagnosis.log.requests
+        return [(requests[index], requests[own[0].earlier]) for index, own in self.spans.items()]
+
+    @property
+    def breaks(self) -> list[Break]:
+        return [self.diagnosis.breaks.by_request[index] for index in self.spans]
+
+    def tokens(self) -> list[int]:
+        return [sum(span.end - span.start for span in own) for own in self.spans.values()]
+
+
+def findings(diagnosis: Diagnosis, forecast: Callable[[Cause], str]) -> list[Finding]:
+    """The findings of a replay. `forecast` says what the fix for a cause was measured to gain."""
+    spans = [
+        (index, span)
+        for index, misses in enumerate(diagnosis.misses)
+        for span in (*diagnosis.wrong_hits.get(index, ()), *misses)
+    ]
+    topics = grouped(spans, lambda pair: (pair[1].cause, _topic(diagnosis, *pair)))
+    findings = []
+    for (cause, _), pairs in topics.items():
+        by_request = grouped(pairs, lambda pair: pair[0]).items()
+        group = _Losses(diagnosis, {index: [span for _, span in own] for index, own in by_request})
+        words = _WRITERS.get(cause, _broken_prefix)(group)
+        words["advice"] = f"{words.get('advice', '')} {forecast(cause)}".strip()
+        where = tuple(diagnosis.log.requests[index].id for index in group.spans)
+        cost = sum(group.tokens())
+        findings.append(Finding(cause=cause, cost=cost, unit="tokens", where=where, **words))
+    return ranked(findings)
+
+
+def _topic(diagnosis: Diagnosis, index: int, span: Span) -> object:
+    """What tells two findings of one cause apart."""
+    mine, theirs = diagnosis.log.requests[index], diagnosis.log.requests[span.earlier]
+    if span.cause == Cause.WRONG_HIT:
+        return mine.weights == theirs.weights
+    if span.cause == Cause.ADAPTER:
+        return _adapter_field(mine, theirs)
+    if span.cause in _WRITERS:
+        return None
+    # One habit of a client breaks messages[2], then messages[4], and so on.
+    where = diagnosis.breaks.by_request[index].field
+    stem = re.split(r"[\[.]", where.name)[0]
+    if span.cause in (Cause.HISTORY_REWRITTEN, Cause.RETOKENIZED):
+        return stem
+    return where.name if where.role == "system" else (stem, where.role)
+
+
+def _wrong_hit(group: _Losses) -> Words:
+    pairs = group.pairs
+    mine, theirs = pairs[0]
+    if mine.weights == theirs.weights:
+        return {
+            "subject": _media_field(mine),
+            "summary": f"{group.share} reused blocks that were computed from another image, or "
+            f"from the same one in another place. Request {mine.id} took them from {theirs.id}.",
+            "advice": "Key each block on its media's identifier and offset, as vLLM 0.35 does.",
+            "before": _media_names(theirs),
+            "after": _media_names(mine),
+        }
+    names = dict.fromkeys(each.adapter.name for pair in pairs for each in pair if each.adapter)
+    hidden = any(one.adapter == two.adapter or _reloaded(one, two) for one, two in pairs)
+    return {
+        "subject": prose.listing(names, most=4) or "weights",
+        "summary": f"{group.share} reused blocks that other weights had computed, so their "
+        + say("answers may be wrong. Request {} ({}) ", mine.id, _weights(mine))
+        + say("took them from {} ({}).", theirs.id, _weights(theirs)),
+        "advice": "The key does not see this change. Load new weights from a new path, or reset "
+        "the cache or change the salt when they change."
+        if hidden
+        else "Key each block on the adapter's name and path, as vLLM 0.35 does. Until then, give "
+        "new weights a new name and id.",
+        "before": _weights(theirs),
+        "after": _weights(mine),
+    }
+
+
+def _evicted(group: _Losses) -> Words:
+    diagnosis = group.diagnosis
+    setup, requests = diagnosis.simulation.setup, diagnosis.log.requests
+    index, (span, *_) = next(iter(group.spans.items()))
+    evictor = diagnosis.evictor(index, span.start // setup.block_size)
+    pushed = "pushed out" if evictor is None else f"pushed out by {requests[evictor].id}"
+    needed = [diagnosis.ladder.pool_needed[index] for index in group.spans]
+    most, half = max(needed), median_high(needed)
+    return {
+        "subject": "num_blocks",
+        "summary": f"{group.share} needed blocks that had been evicted. The first were used by "
+        f"request {requests[span.earlier].id}, {pushed} and needed by {requests[index].id}.",
+        "advice": f"A pool of {most:,} blocks would have kept them all"
+        + (
+            f", and one of {half:,} would have served half of these requests."
+            if half < most
+            else "."
+        ),
+        "before": setup.num_blocks,
+        "after": most,
+    }
+
+
+def _reset(group: _Losses) -> Words:
+    resets = prose.count(len(group.diagnosis.log.resets), "time")
+    return {
+        "subject": "reset_prefix_cache",
+        "summary": f"{group.share} needed blocks that a reset had dropped. The cache was reset "
+        f"{resets}.",
+        "advice": "Reset only when the weights change.",
+    }
+
+
+def _other_replica(group: _Losses) -> Words:
+    setup = group.diagnosis.simulation.setup
+    return {
+        "subject": "routing",
+        "summary": f"{group.share} needed blocks that another of the {setup.replicas} replicas had "
+        "computed.",
+        "advice": "Send requests that share a prefix to the same replica.",
+        "before": setup.routing,
+    }
+
+
+def _adapter(group: _Losses) -> Words:
+    mine, theirs = group.pairs[0]
+    subject = _adapter_field(mine, theirs)
+    renamed = subject in ("lora_path", "lora_int_id")
+    return {
+        "subject": subject,
+        "summary": f"{group.share} recomputed text that was cached under another adapter's key. "
+        + say("Request {} ran on {}, ", mine.id, _weights(mine))
+        + say("and {} on {}.", theirs.id, _weights(theirs)),
+        "advice": f"If the weights are the same, keep {subject} the same too, to the letter."
+        if renamed
+        else "This is right: other weights give other keys and values. Each adapter needs its own "
+        "copy of a shared prompt, so allow for that in the pool.",
+        "before": _weights(theirs),
+        "after": _weights(mine),
+    }
+
+
+def _salt(group: _Losses) -> Words:
+    salts = Counter(request.salt for request in group.diagnosis.log.requests if request.salt)
+    single_use = len(salts) > 2 and 2 * list(salts.values()).count(1) > salts.total()
+    mine, theirs = group.pairs[0]
+    return {
+        "subject": "cache_salt",
+        "summary": f"{group.share} recomputed text that was cached under another salt. The log "
+        f"has {prose.count(len(salts), 'salt')} over {prose.count(salts.total(), 'request')}.",
+        "advice": "Most salts are used once, which turns the cache off. Use one for each tenant."
+        if single_use
+        else "This is what a salt is for. Share one among requests that may share a cache.",
+        "before": theirs.salt,
+        "after": mine.salt,
+    }
+
+
+def _media(group: _Losses) -> Words:
+    mine, theirs = group.pairs[0]
+    return {
+        "subject": _media_field(mine if mine.media else theirs),
+        "summary": f"{group.share} recomputed tokens that were cached with another image or other "
+        "media, and all the text that follows it.",
+        "advice": "Put the text that requests share before their media.",
+        "before": _media_names(theirs),
+        "after": _media_names(mine),
+    }
+
+
+def _block_boundary(group: _Losses) -> Words:
+    size, tokens = group.diagnosis.simulation.setup.block_size, group.tokens()
+    words = {
+        "subject": "block_size",
+        "summary": f"{group.share} shared tokens that do not fill a block of {size}, or "
+        f"their last block, which is always computed: typically {median_high(tokens):,} each.",
+    }
+    if sum(tokens) > group.diagnosis.simulation.prompt_tokens / 10 and size > 16:
+        words["advice"] = "Use smaller blocks, if the model and the attention backend allow."
+    return words
+
+
+def _new(group: _Losses) -> Words:
+    return {
+        "subject": "prompt",
+        "summary": f"{group.share} had text that was new, which any cache has to compute.",
+    }
+
+
+def _rejected(group: _Losses) -> Words:
+    setup, longest = group.diagnosis.simulation.setup, max(group.tokens())
+    needed = -(-longest // setup.block_size) + 1
+    return {
+        "subject": "num_blocks",
+        "summary": f"{group.share} did not fit in the pool. The longest has {longest:,} tokens.",
+        "advice": f"The pool needs at least {needed:,} blocks.",
+        "before": setup.num_blocks,
+        "after": needed,
+    }
+
+
+def _uncached(group: _Losses) -> Words:
+    return {
+        "subject": "prompt_logprobs",
+        "summary": f"{group.share} asked for the prompt's log-probabilities, so vLLM did not look "
+        "in the cache.",
+        "advice": "Ask for them only where they are used.",
+    }
+
+
+_WRITERS: dict[Cause, Callable[[_Losses], Words]] = {
+    Cause.WRONG_HIT: _wrong_hit,
+    Cause.EVICTED: _evicted,
+    Cause.RESET: _reset,
+    Cause.OTHER_REPLICA: _other_replica,
+    Cause.ADAPTER: _adapter,
+    Cause.SALT: _salt,
+    Cause.MEDIA: _media,
+    Cause.BLOCK_BOUNDARY: _block_boundary,
+    Cause.NEW: _new,
+    Cause.REJECTED: _rejected,
+    Cause.UNCACHED: _uncached,
+}
+
+# What happens at the break, and what to do about it.
+_BREAKS = {
+    Cause.VOLATILE_TEXT: (
+        "{stamp} changes",
+        "Move it to the end of the last message, or leave it out.",
+    ),
+    Cause.REORDERED: (
+        "the same items come in another order",
+        "Send them in one order every time: sort the keys, the tools or the passages.",
+    ),
+    Cause.HISTORY_REWRITTEN: (
+        "an earlier turn is dropped or rendered differently",
+        "Keep history as it was sent and generated. If the client already does, it is the chat "
+        "template that rewrites it, as many do with reasoning. If turns must go, drop many at "
+        "once, and seldom.",
+    ),
+    Cause.RETOKENIZED: (
+        "the same text has other token ids",
+        "Send back the ids that the model generated, rather than their text.",
+    ),
+    Cause.EDITED: (
+        "the text differs",
+        "Put what differs between requests after what they share.",
+    ),
+    Cause.UNKNOWN: (
+        "a few ids of an earlier reply differ",
+        "Pass tokenizer= to tell an edit from the same text in other ids.",
+    ),
+}
+
+
+def _broken_prefix(group: _Losses) -> Words:
+    breaks, log = group.breaks, group.diagnosis.log
+    names = Counter(found.field.name for found in breaks)
+    example = next(found for found in breaks if found.field.name == names.most_common(1)[0][0])
+    subject = place = quoted_path(example.field.name)
+    if len(names) > 1 and example.field.role is None:
+        subject = place = quoted_path(_common_path(names))
+    elif len(names) > 1:
+        place += f" and {prose.count(len(names) - 1, 'other field')}"
+
+    stamps = Counter(found.stamp for found in breaks if found.stamp).most_common(1)
+    event, advice = _BREAKS[example.cause]
+    event = event.format(stamp=stamps[0][0] if stamps else "a short span")
+    first, last = min(found.at for found in breaks), max(found.at for found in breaks)
+    position = f"at token {first:,}" if last - first < 16 else f"from token {first:,} to {last:,}"
+    start, rejoin = max(example.at - _EXCERPT_TOKENS // 2, 0), example.rejoin
+    ends = [
+        min(end + _EXCERPT_TOKENS // 2, example.at + 3 * _EXCERPT_TOKENS)
+        for end in (rejoin.their_start, rejoin.start)
+    ]
+    theirs, mine = log.requests[example.earlier], log.requests[example.request]
+    return {
+        "subject": subject,
+        "summary": say(
+            "{} diverged {}, in {}, where {}. After that, ", group.share, position, place, event
+        )
+        + f"typically {median_high(group.tokens()):,} tokens repeat an earlier request.",
+        "advice": advice,
+        "before": log.text(theirs, start, ends[0]),
+        "after": log.text(mine, start, ends[1]),
+        "evidence": {"example": f"request {mine.id}, after request {theirs.id}"},
+    }
+
+
+def _common_path(paths: Iterable[str]) -> str:
+    levels = zip(*(re.split(r"(?=[\[.])", path) for path in paths), strict=False)
+    return "".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
+
+
+def _adapter_field(mine: Request, theirs: Request) -> str:
+    one, two = mine.adapter, theirs.adapter
+    if one == two:
+        return "prompt_adapter_id"
+    if one and two and one.name == two.name:
+        return "lora_path" if one.path != two.path else "lora_int_id"
+    return "model" if mine.prompt_field == "prompt" else "lora_name"
+
+
+def _reloaded(mine: Request, theirs: Request) -> bool:
+    one, two = mine.adapter, theirs.adapter
+    return bool(one and two and (one.name, one.path) == (two.name, two.path))
+
+
+def _weights(request: Request) -> str:
+    lora = request.adapter
+    words = [lora.name + Quote(f" from {lora.path}", "") if lora else "the base model"]
+    if lora and lora.reloads:
+        words.append(f"reloaded {prose.count(lora.reloads, 'time')}")
+    if request.prompt_adapter_id is not None:
+        words.append(f"prompt adapter {request.prompt_adapter_id}")
+    if request.weights_version is not None:
+        words.append("version " + quotes.value(request.weights_version, numbers_are_public=True))
+    return quotes.joined(", ", words)
+
+
+def _media_field(request: Request) -> str:
+    return "messages" if request.chat else "mm"
+
+
+def _media_names(request: Request) -> str:
+    return prose.listing(f"{item.identifier} at {item.offset}" for item in request.media) or "none"

@@ -1,0 +1,1 @@
+"""What each fix would gain, measured by replaying the log with it."""

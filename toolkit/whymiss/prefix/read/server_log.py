@@ -1,0 +1,173 @@
+"""What vLLM prints under --enable-log-requests, gathered by request into pairs like any other."""
+
+import ast
+import re
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from whymiss import files
+from whymiss.errors import WhymissError
+from whymiss.files import loglines
+from whymiss.prefix.read.reading import PlacedRow, Row
+
+_STRING = r"""(?:'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+")"""
+_MESSAGE = re.compile(
+    r"(?:Received request (?P<received>\S+):|Request (?P<details>\S+) details:"
+    r"|Request (?P<body>\S+) JSON body:"
+    r"|Generated response (?P<output>\S+?)(?P<stream> \(streaming \w+\))?(?: details)?:) "
+)
+_TEXT = re.compile(rf"(?:prompt|output): ({_STRING}|None)")
+_IDS = re.compile(r"(?:prompt|output)_token_ids: [\[(]([^\])]*)([\])])?")
+_LORA = re.compile(
+    rf"LoRARequest\(lora_name=({_STRING}), lora_int_id=(\d{{1,18}}), lora_path=({_STRING})"
+)
+_LONGEST_PREFIX = 1000
+_CUT = "It may have been cut by --max-log-len."
+
+
+@dataclass
+class _LoggedRequest:
+    line: int
+    body: Row | None = None
+    text: str | None = None
+    ids: list[int] | None = None
+    labels: Row = field(default_factory=dict)
+    choice: Row = field(default_factory=dict)
+
+
+def is_one(source: files.Source) -> bool:
+    return any(_MESSAGE.search(line) for line in _text_lines(source))
+
+
+def has_prompts(source: files.Source) -> bool:
+    pattern = r"(Received request \S+|Request \S+ details): prompt: |Request \S+ JSON body: "
+    return any(re.search(pattern, line) for line in _text_lines(source))
+
+
+def _text_lines(source: files.Source) -> list[str]:
+    """The first lines of a server's log. JSON rows and CSV cells may only quote such lines."""
+    if not _MESSAGE.search(source.head):
+        return []
+    starts = (line.text[:_LONGEST_PREFIX] for line in loglines.of_head(source))
+    return [start.partition('"')[0] for start in starts]
+
+
+def rows(source: files.Source) -> Iterator[PlacedRow]:
+    entries: dict[str, _LoggedRequest] = {}
+    unclaimed: dict[str, _LoggedRequest] = {}
+    finished: list[tuple[str, _LoggedRequest]] = []
+    for number, line, *_ in loglines.read(source):
+        if not (match := _MESSAGE.search(line)):
+            continue
+        rest = line[match.end() :]
+        try:
+            if match["body"]:
+                unclaimed[match["body"]] = _LoggedRequest(number, _body(rest))
+            elif match["output"]:
+                _read_output(match, rest, entries)
+            else:
+                name = match["received"] or match["details"]
+                # A client may send one id again. The line of details comes first, if at all.
+                if name not in entries or "id" in entries[name].labels:
+                    entries[name] = _LoggedRequest(number, _claim(name, unclaimed))
+                    finished.append((name, entries[name]))
+                _read_input(rest, entries[name])
+                if match["received"]:
+                    entries[name].labels["id"] = name
+        except WhymissError as error:
+            yield from _bad_line(source, number, error)
+    if not (finished := finished or list(unclaimed.items())):
+        raise WhymissError.at(
+            source,
+            None,
+            "is not a request log: it is neither JSON, nor a CSV with a request, prompt or "
+            "messages column, nor vLLM's log of requests.",
+        )
+    for name, entry in finished:
+        if not (source.is_cut and entry.line == source.open_line):
+            yield source, entry.line, _pair(name, entry, source)
+
+
+def _bad_line(source: files.Source, number: int, error: WhymissError) -> Iterator[PlacedRow]:
+    if number == source.open_line:
+        source.note_cut(number, "this line")
+    else:
+        yield source, number, WhymissError.at(source, number, str(error))
+
+
+def _body(text: str) -> Row:
+    try:
+        body = files.parse_json(text, "body")
+    except WhymissError:
+        body = None
+    if not isinstance(body, dict):
+        raise WhymissError(f"the body is not valid JSON. {_CUT}")
+    return body
+
+
+def _claim(name: str, unclaimed: dict[str, _LoggedRequest]) -> Row | None:
+    """The body that was logged before a request: by its bare id, or else the latest."""
+    bare = re.sub(r"^chatcmpl-|^cmpl-(.*)-\d+$", r"\1", name)
+    entry = unclaimed.pop(bare, None) or (unclaimed.popitem()[1] if unclaimed else None)
+    return entry.body if entry else None
+
+
+def _read_input(rest: str, entry: _LoggedRequest) -> None:
+    text, ids, rest = _text_and_ids(rest)
+    if text and ids and len(text) == len(ids) and len(text) > len(set(text)) + 8:
+        raise WhymissError(f"the prompt has as many characters as tokens. {_CUT}")
+    entry.text, entry.ids = text or entry.text, ids or entry.ids
+    if lora := _LORA.search(rest):
+        name, number, path = _string(lora[1]), int(lora[2]), _string(lora[3])
+        entry.labels |= {"lora_name": name, "lora_int_id": number, "lora_path": path}
+
+
+def _read_output(match: re.Match[str], rest: str, entries: dict[str, _LoggedRequest]) -> None:
+    entry = entries.get(match["output"]) or entries.get(f"{match['output']}-0")
+    if entry is None or match["stream"] == " (streaming delta)":
+        return
+    text, ids, rest = _text_and_ids(rest)
+    if text is not None:
+        entry.choice |= {"text": text, "finish_reason": "length" if "length" in rest else "stop"}
+    if ids:
+        entry.choice["token_ids"] = ids
+
+
+def _text_and_ids(rest: str) -> tuple[str | None, list[int] | None, str]:
+    """A line's text, its ids, and what follows the text, which alone may hold other fields."""
+    text = None
+    if quoted := _TEXT.match(rest):
+        text, rest = None if quoted[1] == "None" else _string(quoted[1]), rest[quoted.end() :]
+    elif rest.startswith(("prompt: ", "output: ")):
+        raise WhymissError("the line ends in the middle of its text.")
+    if not (listed := _IDS.search(rest)):
+        return text, None, rest
+    if not listed[2] or not re.fullmatch(r"(?:\d{1,10}+,? ?)*+", listed[1]):
+        raise WhymissError("the token ids are damaged or cut short.")
+    return text, [int(number) for number in re.findall(r"\d{1,10}", listed[1])], rest
+
+
+def _string(literal: str) -> str:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return str(ast.literal_eval(literal))
+    except (SyntaxError, ValueError):
+        raise WhymissError("the text is not a valid Python string.") from None
+
+
+def _pair(name: str, entry: _LoggedRequest, source: files.Source) -> Row | WhymissError:
+    body = entry.body or {}
+    if "messages" not in body and (entry.ids or entry.text):
+        # The logged text has been through the chat template, which writes the special tokens.
+        prompt = entry.ids or entry.text
+        body = {"add_special_tokens": name.startswith("cmpl")} | body | {"prompt": prompt}
+    if not body:
+        return WhymissError.at(
+            source,
+            entry.line,
+            "the request was logged without its prompt. Start vLLM with --enable-log-requests and "
+            "VLLM_LOGGING_LEVEL=DEBUG, or with VLLM_REQUEST_BODY_LOG_LEVEL=INFO.",
+        )
+    response = {"prompt_token_ids": entry.ids, "choices": [entry.choice]}
+    return {"id": name, **entry.labels, "request": body, "response": response}

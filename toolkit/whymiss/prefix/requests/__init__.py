@@ -1,0 +1,1 @@
+"""Requests as plain data, and the tokenizers and chat templates that turn text into ids."""

@@ -1,0 +1,128 @@
+"""A request log as plain data, whatever format it came in."""
+
+import posixpath
+import struct
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from whymiss.errors import WhymissError
+from whymiss.findings import Note
+
+if TYPE_CHECKING:
+    from whymiss.prefix.requests.tokenizers import Tokenizer
+
+ID_BYTES = 4
+"""Token ids are packed as uint32. Bytes are compact, and Python compares and hashes them in C."""
+
+
+class Adapter(NamedTuple):
+    name: str
+    id: int
+    path: str
+    reloads: int = 0
+    """How often its weights were replaced in place, which no key can see."""
+
+
+class Media(NamedTuple):
+    identifier: str
+    offset: int
+    length: int
+
+
+class Message(msgspec.Struct):
+    role: str
+    parts: list[str]
+    field: str
+    """Where the log holds its content, such as `messages[2].content`."""
+    extras: dict[str, Any] = {}
+    """What else a template may read: tool calls, reasoning, a name."""
+
+
+class Chat(msgspec.Struct):
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = None
+    options: dict[str, Any] = {}
+    """Arguments of the chat template."""
+    add_special_tokens: bool = False
+
+
+class Request(msgspec.Struct, gc=False):
+    id: str
+    tokens: bytes
+    """The prompt, then the output."""
+    prompt_length: int
+    output_length: int = 0
+    adapter: Adapter | None = None
+    salt: str | None = None
+    media: tuple[Media, ...] = ()
+    prompt_adapter_id: int | None = None
+    weights_version: str | None = None
+    reads_cache: bool = True
+    observed: int | None = None
+    """The cached tokens that the server reported."""
+    session: str | None = None
+    chat: Chat | None = None
+    prompt_field: str = "prompt_token_ids"
+    """What the log calls the prompt, when it is not a chat."""
+
+    @property
+    def fed_length(self) -> int:
+        """The tokens that the model reads: all but the last output, which is only sampled."""
+        return self.prompt_length + max(self.output_length - 1, 0)
+
+    @property
+    def weights(self) -> tuple[object, ...]:
+        """Equal for requests that run on the same weights, whatever they call them."""
+        lora = self.adapter and (posixpath.normpath(self.adapter.path), self.adapter.reloads)
+        return lora, self.prompt_adapter_id, self.weights_version
+
+    def ids(self, start: int = 0, end: int | None = None) -> NDArray[np.uint32]:
+        return np.frombuffer(self.tokens, "<u4")[start:end]
+
+
+@dataclass
+class Log:
+    requests: list[Request] = field(default_factory=list)
+    resets: set[int] = field(default_factory=set)
+    """The cache is cleared before the request with each of these indexes."""
+    block_size: int | None = None
+    """The file's own, if it has one."""
+    tokens_per_id: int = 1
+    """Above 1 in a hash-only trace, where one id stands for a stretch of tokens."""
+    hash_only: bool = False
+    tokenizer: "Tokenizer | None" = None
+    notes: list[Note] = field(default_factory=list)
+
+    def text(self, request: Request, start: int, end: int) -> str:
+        """Some of a request's tokens as text, or as ids when nothing can decode them."""
+        per_id = self.tokens_per_id
+        ids: list[int] = request.ids(start // per_id, -(-end // per_id)).tolist()
+        if self.hash_only:
+            return " ".join(f"#{number}" for number in dict.fromkeys(ids))
+        return self.tokenizer.decode(ids) if self.tokenizer else " ".join(map(str, ids))
+
+
+def pack(ids: Sequence[int], name: str = "token ids") -> bytes:
+    if not isinstance(ids, str | bytes | dict):
+        with suppress(struct.error, TypeError):
+            return struct.Struct(f"<{len(ids)}I").pack(*ids)
+        with suppress(struct.error, TypeError, ValueError, OverflowError):
+            if all(number == int(number) for number in ids):  # pandas and spreadsheets write 1.0.
+                return struct.pack(f"<{len(ids)}I", *map(int, ids))
+    raise WhymissError(f"{name} must be a list of whole numbers from 0 to 2**32 - 1.")
+
+
+def common_length(one: bytes, other: bytes) -> int:
+    """How many ids two packed sequences share at their start."""
+    count = min(len(one), len(other)) // ID_BYTES
+    if not count:
+        return 0
+    differs = np.frombuffer(one, "<u4", count) != np.frombuffer(other, "<u4", count)
+    first = int(differs.argmax())
+    return first if differs[first] else count

@@ -1,0 +1,248 @@
+"""Text to ids and back, through a model's own tokenizer or one of two that need no download."""
+
+import json
+import os
+import re
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from functools import cache, cached_property
+from itertools import groupby
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+import jinja2.sandbox
+import msgspec
+
+from whymiss import files, prose
+from whymiss.errors import WhymissError
+
+PLACEHOLDER_ID = (1 << 31) + 1
+"""Stands for a token of an image. No vocabulary reaches this far."""
+STOP_ID = PLACEHOLDER_ID + 1
+"""Stands for the stop token. The last token is never cached, so its value does not matter."""
+
+_PLAIN_TEMPLATE = """\
+{% for message in messages %}
+{{ message.role }}: {{ message.content }}
+{%- if loop.first and tools %} {{ tools | tojson }}{% endif %}
+{%- for call in message.tool_calls %} {{ call.function | tojson }}{% endfor %}
+
+{% endfor %}
+{% if add_generation_prompt %}assistant: {% endif %}"""
+
+
+class Vocabulary(msgspec.Struct):
+    """Enough of a tokenizer to decode some ids. It is saved: add fields, never rename one."""
+
+    name: str
+    phrase: Annotated[int, msgspec.Meta(ge=1, le=1024)]
+    pieces: dict[int, bytes]
+    drops_first_space: bool = False
+    """As SentencePiece does."""
+
+
+class Tokenizer(ABC):
+    phrase = 16
+    """Shorter repeats than this many tokens are chance, or a template's own words."""
+
+    def __init__(self, name: str, template: str | None) -> None:
+        self.name = name
+        self._template = template
+
+    @abstractmethod
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]: ...
+
+    @abstractmethod
+    def decode(self, ids: list[int]) -> str: ...
+
+    def vocabulary(self, ids: list[int]) -> Vocabulary:
+        pieces = {number: self._piece(number) for number in ids}
+        spaced = next((number for number in ids if re.match(rb" \w", pieces[number])), None)
+        drops_space = spaced is not None and not self.decode([spaced]).startswith(" ")
+        return Vocabulary(self.name, self.phrase, pieces, drops_space)
+
+    def _piece(self, number: int) -> bytes:
+        """The bytes that a token adds to a text. They may be part of a character."""
+        return self.decode([number]).encode()
+
+    def template(self, tools: object) -> str:
+        return self._template or _PLAIN_TEMPLATE
+
+    def render(self, messages: list[dict[str, Any]], tools: object, **options: Any) -> str:
+        template = _compiled(self.template(tools))
+        return template.render(options | {"messages": messages, "tools": tools})
+
+
+class Words(Tokenizer):
+    """A token is a word or a sign with the space after it, and its id is a checksum."""
+
+    _PIECE = re.compile(r"(?:<\|\w+\|>|[^\W\d]+|\d|\S) ?|\s")
+
+    def __init__(self, name: str, template: str | None) -> None:
+        super().__init__(name, template)
+        self._pieces: dict[int, str] = {}
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        pieces = self._PIECE.findall(files.well_formed(text))
+        ids = [zlib.crc32(piece.encode()) >> 1 for piece in pieces]
+        self._pieces.update(zip(ids, pieces, strict=True))
+        return ids
+
+    def decode(self, ids: list[int]) -> str:
+        return "".join(self._pieces.get(number) or _unknown([number]) for number in ids)
+
+
+class Bytes(Tokenizer):
+    phrase = 64
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        return list(text.encode(errors="replace"))
+
+    def decode(self, ids: list[int]) -> str:
+        return bytes(min(number, 255) for number in ids).decode(errors="replace")
+
+    def _piece(self, number: int) -> bytes:
+        return bytes([min(number, 255)])
+
+
+class SavedTokenizer(Tokenizer):
+    """What a saved replay keeps of its tokenizer, which only decodes."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        super().__init__(vocabulary.name, None)
+        self.phrase = vocabulary.phrase
+        self._vocabulary = vocabulary
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        raise WhymissError("A saved replay has no tokenizer. Replay the original log instead.")
+
+    def decode(self, ids: list[int]) -> str:
+        text = b"".join(map(self._piece, ids)).decode(errors="replace")
+        return text.removeprefix(" ") if self._vocabulary.drops_first_space else text
+
+    def _piece(self, number: int) -> bytes:
+        piece = self._vocabulary.pieces.get(number)
+        return _unknown([number]).encode() if piece is None else piece
+
+
+class HuggingFace(Tokenizer):
+    def __init__(self, tokenizer: Any, template: str | None) -> None:
+        super().__init__(getattr(tokenizer, "name_or_path", ""), template)
+        self._tokenizer = tokenizer
+        # transformers warns of every prompt that is longer than the model's stated limit.
+        self._quiet = {"verbose": False} if hasattr(tokenizer, "model_max_length") else {}
+        self._size = len(tokenizer) if hasattr(tokenizer, "__len__") else 1 << 31
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        encoded = self._tokenizer.encode(
+            files.well_formed(text), add_special_tokens=add_special_tokens, **self._quiet
+        )
+        # A bare `tokenizers.Tokenizer` wraps its ids.
+        return list(getattr(encoded, "ids", encoded))
+
+    def decode(self, ids: list[int]) -> str:
+        return "".join(
+            self._tokenizer.decode(list(run), skip_special_tokens=False) if known else _unknown(run)
+            for known, run in groupby(ids, lambda number: number < self._size)
+        )
+
+    def _piece(self, number: int) -> bytes:
+        # After another token, because some tokenizers drop the space that starts a text.
+        text = self.decode([*self._letter, number]).removeprefix(self.decode(self._letter))
+        for method in ("convert_ids_to_tokens", "id_to_token") if "\ufffd" in text else ():
+            if hasattr(self._tokenizer, method):
+                return _spelled_bytes(getattr(self._tokenizer, method)(number)) or text.encode()
+        return text.encode()
+
+    @cached_property
+    def _letter(self) -> list[int]:
+        return self.encode("a")
+
+    def template(self, tools: object) -> str:
+        if self._template:
+            return self._template
+        if not getattr(self._tokenizer, "chat_template", None):
+            raise WhymissError(
+                "holds chat messages, but the tokenizer has no chat template. "
+                "Pass chat_template= (--chat-template) with the one that the server uses."
+            )
+        return str(self._tokenizer.get_chat_template(tools=tools))
+
+    def render(self, messages: list[dict[str, Any]], tools: object, **options: Any) -> str:
+        if not hasattr(self._tokenizer, "apply_chat_template"):
+            return super().render(messages, tools, **options)
+        options |= {"tools": tools, "chat_template": self.template(tools), "tokenize": False}
+        return str(self._tokenizer.apply_chat_template(messages, **options))
+
+
+BUILT_IN: dict[str, type[Words | Bytes]] = {"words": Words, "bytes": Bytes}
+
+
+def load(tokenizer: object, template: str | None) -> Tokenizer:
+    if isinstance(tokenizer, str) and tokenizer in BUILT_IN:
+        return BUILT_IN[tokenizer](tokenizer, template)
+    if isinstance(tokenizer, str | os.PathLike):
+        tokenizer = _pretrained(os.path.expanduser(tokenizer))  # noqa: PTH111 (it may be a name)
+    if not (hasattr(tokenizer, "encode") and hasattr(tokenizer, "decode")):
+        raise WhymissError(
+            "tokenizer must be a Hugging Face name, a folder, or an object with encode and "
+            f"decode, not {type(tokenizer).__name__}."
+        )
+    return HuggingFace(tokenizer, template)
+
+
+def read_template(template: files.PathLike | None) -> str | None:
+    """The text of a chat template, given that text or a path."""
+    if template is None or (isinstance(template, str) and re.search(r"\{[{%]", template)):
+        return template
+    return files.read_text(Path(template))
+
+
+def _pretrained(name: str) -> Any:
+    try:
+        from transformers import AutoTokenizer
+    except ImportError:
+        raise WhymissError(
+            f"The tokenizer {name!r} needs transformers: pip install transformers."
+        ) from None
+    try:
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:
+        reason = prose.shorten(str(error), 300)
+        raise WhymissError(
+            f"The tokenizer {name!r} cannot be loaded: {reason} For an estimate, use 'words'."
+        ) from error
+
+
+@cache
+def _compiled(template: str) -> jinja2.Template:
+    """A template, compiled as transformers does. Jinja's own tojson would sort keys."""
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = lambda value, **options: json.dumps(
+        value, **{"ensure_ascii": False} | options
+    )
+    environment.globals["raise_exception"] = _refuse
+    return environment.from_string(template)
+
+
+def _spelled_bytes(token: str) -> bytes | None:
+    """The bytes of a token that is written as <0xE2>, or in byte-level BPE's alphabet."""
+    if re.fullmatch(r"<0x[0-9A-F]{2}>", token):
+        return bytes.fromhex(token[3:5])
+    # Visible bytes stand for themselves there, and the rest are numbered from 256.
+    invisible = [*range(33), *range(127, 161), 173]
+    codes = [ord(character) for character in token]
+    if max(codes) >= 256 + len(invisible):
+        return None
+    return bytes(code if code < 256 else invisible[code - 256] for code in codes)
+
+
+def _unknown(ids: Iterable[int]) -> str:
+    return "".join({PLACEHOLDER_ID: "▒", STOP_ID: ""}.get(number, f"<{number}>") for number in ids)
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise jinja2.TemplateError(reason)

@@ -1,0 +1,109 @@
+"""One request beside the closest earlier one."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+
+import pandas as pd
+
+from whymiss import prose
+from whymiss.prefix.causes.diagnosis import Diagnosis
+from whymiss.prefix.causes.fields import quoted_path
+from whymiss.prefix.requests.model import Request, common_length
+from whymiss.quotes import say
+from whymiss.results import Result
+
+HIT, SAME, DIFFERS, REPEATED, REST = "hit", "same", "differs", "repeated", "rest"
+
+_Part = tuple[int, int, str]
+
+
+class Explanation(Result):
+    """What hit and what was lost in one request. The findings are the whole replay's."""
+
+    _noun = "request"
+
+    def __init__(self, diagnosis: Diagnosis, index: int) -> None:
+        self._diagnosis = diagnosis
+        self._index = index
+        self._log = diagnosis.log
+        self._request = self._log.requests[index]
+        closest = diagnosis.closest(index)
+        self._earlier = None if closest is None else self._log.requests[closest]
+
+    @property
+    def closest(self) -> str | None:
+        """The id of the earlier request that shares the most with this one."""
+        return self._earlier.id if self._earlier else None
+
+    @cached_property
+    def first_difference(self) -> int | None:
+        """The first token that differs from the closest request's, if any does."""
+        if self._earlier is None:
+            return None
+        at = common_length(self._request.tokens, self._earlier.tokens) * self._log.tokens_per_id
+        return at if at < min(self._request.prompt_length, self._earlier.fed_length) else None
+
+    @cached_property
+    def spans(self) -> pd.DataFrame:
+        """The prompt in order: start, end, outcome ("hit" or a cause) and text."""
+        diagnosis, index = self._diagnosis, self._index
+        misses = diagnosis.misses[index]
+        spans = [*diagnosis.wrong_hits.get(index, ()), *misses]
+        parts = [(span.start, span.end, span.cause.value) for span in spans]
+        return self._table(self._request, _filled(parts, self._request.prompt_length, HIT))
+
+    @cached_property
+    def closest_spans(self) -> pd.DataFrame:
+        """The closest request with its reply: what is the same, differs, or is repeated later."""
+        if self._earlier is None:
+            return self._table(self._request, iter(()))
+        length, at = self._earlier.fed_length, self.first_difference
+        parts = [(0, min(length, self._request.prompt_length) if at is None else at, SAME)]
+        found = self._diagnosis.breaks.by_request.get(self._index)
+        if found and self._log.requests[found.earlier] is self._earlier:
+            parts.append((found.at, found.rejoin.their_start, DIFFERS))
+            parts += sorted((start, end, REPEATED) for _, _, start, end in found.repeats)
+        return self._table(self._earlier, _filled(parts, length, REST))
+
+    def _table(self, request: Request, parts: Iterator[_Part]) -> pd.DataFrame:
+        cut = _cut(parts, self.first_difference)
+        rows = [(*part, self._log.text(request, *part[:2])) for part in cut]
+        return pd.DataFrame(rows, columns=["start", "end", "outcome", "text"])
+
+    def _headline(self) -> str:
+        request, diagnosis = self._request, self._diagnosis
+        causes = diagnosis.tokens_by_cause(self._index)
+        hit = request.prompt_length - sum(causes.values())
+        missed = prose.listing(f"{tokens:,} {cause}" for cause, tokens in causes.items())
+        sentence = f"Request {request.id} hit {hit:,} of {request.prompt_length:,} tokens"
+        if request.observed is not None:
+            sentence += f" (the server reported {request.observed:,})"
+        sentence += f". It missed {missed}."
+        if found := diagnosis.breaks.by_request.get(self._index):
+            earlier = self._log.requests[found.earlier].id
+            place = quoted_path(found.field.name)
+            sentence += say(" It parts from {} at token {:,}, in {}.", earlier, found.at, place)
+        return sentence
+
+    def _tables(self) -> Mapping[str, pd.DataFrame]:
+        return {"spans": self.spans, "closest_spans": self.closest_spans}
+
+
+def _filled(parts: list[_Part], length: int, filler: str) -> Iterator[_Part]:
+    """Parts that tile 0 to `length`: gaps are filled, and overlaps go to the first."""
+    done = 0
+    for start, end, outcome in [*parts, (length, length, filler)]:
+        if start > done:
+            yield done, start, filler
+        if end > max(start, done):
+            yield max(start, done), end, outcome
+        done = max(done, start, end)
+
+
+def _cut(parts: Iterator[_Part], at: int | None) -> Iterator[_Part]:
+    """The parts, split at the first difference so that it can be marked."""
+    for start, end, outcome in parts:
+        if at is not None and start < at < end:
+            yield start, at, outcome
+            start = at
+        yield start, end, outcome

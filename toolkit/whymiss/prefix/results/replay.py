@@ -1,0 +1,296 @@
+"""wm.replay: a request log through vLLM's prefix cache, with a cause for every miss."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, Self
+
+import pandas as pd
+
+from whymiss import files, prose, saved
+from whymiss.errors import WhymissError
+from whymiss.findings import Cause, Finding, Note
+from whymiss.prefix.cache.rules import RELEASES, Rules, as_rules, describe
+from whymiss.prefix.cache.simulation import LIMITS, Setup, Simulation, without_garbage_collection
+from whymiss.prefix.causes import wording
+from whymiss.prefix.causes.diagnosis import Diagnosis
+from whymiss.prefix.fixes.catalogue import Fixes, Forecast
+from whymiss.prefix.read import formats
+from whymiss.prefix.read.adapters import Adapters
+from whymiss.prefix.read.reading import Reading
+from whymiss.prefix.requests import tokenizers
+from whymiss.prefix.requests.model import Log
+from whymiss.prefix.results import storage, trends
+from whymiss.prefix.results.explanation import Explanation
+from whymiss.prefix.results.pool_tree import tree_of
+from whymiss.prefix.results.tree import BlockTree
+from whymiss.results import Comparison, Result
+
+_NOTICEABLE = 0.01
+_RANDOM_ROOT = (
+    "This server starts its hash chains from random bytes unless PYTHONHASHSEED is set. Hits are "
+    "the same, but to see its hashes pass Rules(seed=...)."
+)
+
+
+def replay(
+    path_or_rows: Any,
+    block_size: int | None = None,
+    num_blocks: int | None = None,
+    rules: str | Rules = "vllm-0.35",
+    tokenizer: Any = None,
+    chat_template: files.PathLike | None = None,
+    replicas: int = 1,
+    routing: str = "round_robin",
+    *,
+    adapters: Mapping[str, files.PathLike] | None = None,
+    base_model: str | None = None,
+    skip_bad_lines: bool = False,
+    progress: bool = False,
+) -> "Replay":
+    """Serve a request log from vLLM's prefix cache, and charge each missed token to a cause.
+
+    Args:
+        path_or_rows: A file, "-", pasted text, a list of files, a DataFrame or a list of dicts.
+        block_size: Tokens in a block. By default the file's own, or else the release's.
+        num_blocks: Blocks in each replica's pool, counting vLLM's null block. None is unbounded.
+        rules: "vllm-0.35", "vllm-0.20", "vllm-0.11" or a `Rules`.
+        tokenizer: A Hugging Face name, folder or object, or the built-in "words" or "bytes".
+        chat_template: A path or the template's text. By default the tokenizer's.
+        replicas: How many servers share the traffic.
+        routing: What is dealt to them in turn: "round_robin", "conversation" or "adapter".
+        adapters: The LoRA adapters that the server started with, from name to path.
+        base_model: The `model` that is not an adapter.
+        skip_bad_lines: Count lines that cannot be read, rather than stop at the first.
+        progress: Show a bar while a long file is read.
+    """
+    rules = as_rules(rules)
+    release = RELEASES[rules.release]
+    # Checked now, so that a slip does not cost the time it takes to read the file.
+    Setup(rules, 1 if block_size is None else block_size, num_blocks, replicas, routing)
+    log = read_log(
+        path_or_rows,
+        rules,
+        tokenizer,
+        chat_template,
+        block_size=block_size,
+        adapters=Adapters(adapters, base_model),
+        skip_bad_lines=skip_bad_lines,
+        progress=progress,
+    )
+    size = block_size or log.block_size or release.block_size
+    return Replay(Simulation(log, Setup(rules, size, num_blocks, replicas, routing)))
+
+
+def recognises(source: files.Source) -> bool:
+    return formats.recognises(source)
+
+
+def read(source: files.Source) -> "Replay":
+    return replay(source)
+
+
+def read_log(
+    source: Any,
+    rules: Rules,
+    tokenizer: Any = None,
+    chat_template: files.PathLike | None = None,
+    *,
+    block_size: int | None = None,
+    adapters: Adapters | None = None,
+    skip_bad_lines: bool = False,
+    progress: bool = False,
+) -> Log:
+    reading = Reading(
+        tokenizer,
+        tokenizers.read_template(chat_template),
+        adapters or Adapters(None, None),
+        RELEASES[rules.release],
+        block_size,
+    )
+    with without_garbage_collection():
+        return formats.read(source, reading, skip_bad_lines, progress)
+
+
+class Replay(Result):
+    """What the cache did with each request. Causes are worked out when they are first asked for."""
+
+    _noun = "replay"
+
+    def __init__(self, simulation: Simulation, forecasts: list[Forecast] | None = None) -> None:
+        """`forecasts` are those of a saved replay, which has no tokenizer to measure them with."""
+        self._simulation = simulation
+        self._forecasts = forecasts
+        self._asked_tables: dict[str, pd.DataFrame] = {}
+
+    @property
+    def hit_rate(self) -> float:
+        """Cached prompt tokens over all prompt tokens, for the whole log."""
+        return self._simulation.hit_rate
+
+    @cached_property
+    def requests(self) -> pd.DataFrame:
+        """A row a request. `observed_tokens` is there if the server reported any cached tokens."""
+        simulation = self._simulation
+        requests, services = simulation.log.requests, simulation.services
+        size = simulation.setup.block_size
+        names = [request.adapter and request.adapter.name for request in requests]
+        table = pd.DataFrame(
+            {
+                "id": [request.id for request in requests],
+                "adapter": pd.Series(names, dtype=object),
+                "prompt_tokens": [request.prompt_length for request in requests],
+                "cached_tokens": [service.hit_blocks * size for service in services],
+                "output_tokens": [request.output_length for request in requests],
+                "evicted_blocks": [service.evicted_blocks for service in services],
+                "status": [service.status for service in services],
+                "replica": simulation.replica_of,
+            }
+        )
+        observed = [request.observed for request in requests]
+        if any(tokens is not None for tokens in observed):
+            table.insert(4, "observed_tokens", pd.array(observed, dtype="Int64"))
+        return table
+
+    @cached_property
+    def misses(self) -> pd.DataFrame:
+        """A row for each request and cause. They sum to the request's missed tokens."""
+        return self._diagnosis.table()
+
+    @property
+    def disagreements(self) -> pd.DataFrame:
+        """The requests for which the server reported other cached tokens than predicted."""
+        table = self.requests.reindex(
+            columns=["id", "adapter", "prompt_tokens", "cached_tokens", "observed_tokens"]
+        )
+        table = table[table.observed_tokens.notna()]
+        return table[table.observed_tokens != table.cached_tokens]
+
+    @cached_property
+    def _findings(self) -> list[Finding]:
+        return wording.findings(self._diagnosis, self._fixes.forecast)
+
+    def _notes(self) -> list[Note]:
+        notes = [*self._simulation.log.notes, Note(LIMITS)]
+        if not self._simulation.setup.has_known_root:
+            notes.append(Note(_RANDOM_ROOT))
+        return notes
+
+    def block_hashes(self, id: str | int) -> list[str]:
+        """vLLM's hash of each full block of a request's prompt and output, in hex."""
+        if self._simulation.log.hash_only:
+            raise WhymissError("A hash-only trace has no tokens to make vLLM's hashes from.")
+        return self._simulation.block_hashes(self._index_of(id))
+
+    def explain(self, id: str | int) -> Explanation:
+        """One request beside the closest earlier one, with what hit and what was lost."""
+        return Explanation(self._diagnosis, self._index_of(id))
+
+    def tree(self) -> BlockTree:
+        """Every block that was stored, as a tree coloured by adapter."""
+        return self._tree
+
+    def what_if(self) -> pd.DataFrame:
+        """The log replayed with each fix that its findings suggest, best first."""
+        return self._fixes.table()
+
+    def capacity(self, model: Any = None) -> pd.DataFrame:
+        """The hit rate at a range of pool sizes. With a model's config, also their size in GiB."""
+        return trends.with_memory(self._capacity, self._simulation.setup.block_size, model)
+
+    def plot(self, chart: str = "causes", *, model: Any = None) -> Any:
+        """A matplotlib figure: "causes" over time, "capacity", or hit rate by "adapters"."""
+        return self._plot(chart, model)
+
+    @cached_property
+    def _diagnosis(self) -> Diagnosis:
+        return Diagnosis(self._simulation)
+
+    @cached_property
+    def _fixes(self) -> Fixes:
+        return Fixes(self._diagnosis, self._forecasts)
+
+    @cached_property
+    def _tree(self) -> BlockTree:
+        return tree_of(self._diagnosis)
+
+    @cached_property
+    def _capacity(self) -> pd.DataFrame:
+        return trends.by_capacity(self._simulation)
+
+    @cached_property
+    def _indexes(self) -> dict[str, int]:
+        return {request.id: index for index, request in enumerate(self._simulation.log.requests)}
+
+    def _index_of(self, id: str | int) -> int:
+        if str(id) not in self._indexes:
+            ids = prose.listing(self._indexes, most=5)
+            raise WhymissError(f"No request has the id {id!r}. The ids are {ids}.")
+        return self._indexes[str(id)]
+
+    def _headline(self) -> str:
+        simulation = self._simulation
+        setup = simulation.setup
+        pool = f"a pool of {setup.num_blocks:,}" if setup.num_blocks else "an unbounded pool"
+        if setup.replicas > 1:
+            pool += f" on each of {setup.replicas} replicas"
+        return (
+            f"{self.hit_rate:.1%} of prompt tokens hit the cache: {simulation.cached_tokens:,} of "
+            f"{simulation.prompt_tokens:,}, over {prose.count(len(self.requests), 'request')} "
+            f"({describe(setup.rules)}, {setup.block_size}-token blocks, {pool})."
+        ) + self._agreement()
+
+    def _agreement(self) -> str:
+        if "observed_tokens" not in self.requests:
+            return ""
+        reported, differing = self.requests.observed_tokens.count(), len(self.disagreements)
+        verdict = f"{differing:,} of them differ" if differing else "all match"
+        return (
+            f" The server reported cached tokens for {prose.count(reported, 'request')}, "
+            f"and {verdict}."
+        )
+
+    def _diff(self, after: Self) -> Comparison:
+        """Compare shares of each log's prompt tokens, because logs seldom have one length."""
+        shares = {"share_before": self._shares(), "share_after": after._shares()}
+        table = pd.DataFrame(shares).fillna(0)
+        table["change"] = table.share_after - table.share_before
+        worse = {*table.index[table.change >= _NOTICEABLE], Cause.WRONG_HIT}
+        return Comparison(
+            (self, after),
+            f"The share of prompt tokens that hit the cache went from {self.hit_rate:.1%} to "
+            f"{after.hit_rate:.1%}.",
+            [finding for finding in after._findings if finding.cause in worse],
+            table.sort_values("change", ascending=False).reset_index(names="cause"),
+            dict.fromkeys([*self._notes(), *after._notes()]),
+        )
+
+    def _shares(self) -> "pd.Series[float]":
+        return self.misses.groupby("cause").tokens.sum() / self.requests.prompt_tokens.sum()
+
+    def _include_what_if(self) -> None:
+        self._asked_tables["what_if"] = self.what_if()
+
+    def _tables(self) -> Mapping[str, pd.DataFrame]:
+        tables = {"requests": self.requests, "misses": self.misses} | self._asked_tables
+        if "observed_tokens" in self.requests:
+            tables["disagreements"] = self.disagreements
+        return tables
+
+    def _printed(self) -> str:
+        tables = {"disagreements": self.disagreements} | self._asked_tables
+        percentages = dict.fromkeys(("hit_rate", "gain"), "{:.1%}".format)
+        return "\n\n".join(
+            f"{name.replace('_', ' ').capitalize()}:\n"
+            + table.to_string(index=False, max_rows=20, formatters=percentages)
+            for name, table in tables.items()
+            if len(table)
+        )
+
+    def _evidence(self) -> saved.Evidence:
+        data = storage.stored(self._simulation, self._fixes.measured())
+        return saved.Evidence("replay", data, holds_prompts=not self._simulation.log.hash_only)
+
+
+def reopen(data: object, source: files.Source) -> Replay:
+    stored = saved.convert(data, storage.StoredReplay, source)
+    return Replay(storage.restored(stored, source), stored.forecasts)

@@ -1,0 +1,97 @@
+"""The tables behind a replay's charts."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from whymiss import files, prose
+from whymiss.errors import WhymissError
+from whymiss.prefix.cache.simulation import Simulation
+
+BASE_MODEL = "base model"
+
+_POOL_SIZES = 12
+_PERIODS = 40
+
+
+def by_capacity(simulation: Simulation) -> pd.DataFrame:
+    """From a pool that holds a typical request to one that never evicts."""
+    size, own = simulation.setup.block_size, simulation.setup.num_blocks
+    unbounded = simulation.varied(num_blocks=None) if own else simulation
+    needs = [-(-service.computed_length // size) for service in unbounded.services]
+    taken = np.subtract(needs, [service.hit_blocks for service in unbounded.services])
+    largest = np.bincount(simulation.replica_of, taken).max() + 1
+    spread = np.geomspace(min(np.median(needs) + 1, largest), largest, _POOL_SIZES)
+    sizes = sorted({*np.ceil(spread).astype(int).tolist(), *([own] if own else [])})
+    rates = [simulation.varied(num_blocks=blocks).hit_rate for blocks in sizes]
+    return pd.DataFrame({"num_blocks": sizes, "hit_rate": rates})
+
+
+def with_memory(capacity: pd.DataFrame, block_size: int, model: Any) -> pd.DataFrame:
+    if model is None:
+        return capacity.copy()
+    return capacity.assign(gib=capacity.num_blocks * block_size * _bytes_per_token(model) / 2**30)
+
+
+def causes_over_time(requests: pd.DataFrame, misses: pd.DataFrame) -> pd.DataFrame:
+    """Missed tokens by cause, in periods named after the position of their first request."""
+    period = -(-len(requests) // _PERIODS)
+    starts = pd.Series(np.arange(len(requests)) // period * period, index=requests.id)
+    return misses.groupby([misses.id.map(starts), "cause"]).tokens.sum().unstack(fill_value=0)
+
+
+def by_adapter(requests: pd.DataFrame) -> pd.DataFrame:
+    groups = requests.groupby(requests.adapter.fillna(BASE_MODEL))
+    totals = groups[["prompt_tokens", "cached_tokens"]].sum()
+    totals["hit_rate"] = totals.cached_tokens / totals.prompt_tokens
+    return totals.sort_values("prompt_tokens", ascending=False)
+
+
+def _bytes_per_token(model: Any) -> int:
+    """Keys and values of every layer, in the model's own precision."""
+    config = _config(model)
+    config = {**config, **(config.get("text_config") or {})}
+
+    def number(*names: str) -> int:
+        for name in names:
+            if isinstance(value := config.get(name), int) and value > 0:
+                return value
+        raise WhymissError(f"The model's config has no {names[0]}, which its cache's size needs.")
+
+    if config.get("kv_lora_rank"):
+        # Latent attention caches one compressed vector in place of keys and values.
+        width = number("kv_lora_rank") + number("qk_rope_head_dim")
+    else:
+        heads = ("num_attention_heads", "n_head")
+        head = config.get("head_dim") or number("hidden_size", "n_embd") // number(*heads)
+        width = 2 * number("num_key_value_heads", *heads) * int(head)
+    precision = 4 if "32" in str(config.get("dtype") or config.get("torch_dtype")) else 2
+    return number("num_hidden_layers", "n_layer") * width * precision
+
+
+def _config(model: Any) -> Mapping[str, Any]:
+    if isinstance(model, str | os.PathLike):
+        path = Path(model).expanduser()
+        path = path / "config.json" if path.is_dir() else path
+        model = files.parse_json(files.read_text(path), path) if path.exists() else _fetched(model)
+    config = getattr(model, "config", model)
+    config = config.to_dict() if hasattr(config, "to_dict") else config
+    if not isinstance(config, Mapping):
+        raise WhymissError(
+            "model must be a Hugging Face name, a folder, a config.json or a config."
+        )
+    return config
+
+
+def _fetched(name: object) -> Any:
+    try:
+        from transformers import AutoConfig
+
+        return AutoConfig.from_pretrained(str(name), trust_remote_code=False)
+    except Exception as error:
+        reason = prose.shorten(str(error), 200)
+        raise WhymissError(f"The config of {name} cannot be loaded: {reason}") from error

@@ -1,0 +1,76 @@
+"""`Quote`: text that holds some of the user's input, which a redacted report leaves out."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, Self
+
+OMITTED = "[redacted]"
+
+# Booleans, None and release numbers say nothing about anyone's data.
+_IMPERSONAL = re.compile(
+    r"True|False|None|v?\d{1,4}\.\d{1,3}\.\d{1,3}(?:[.+]?(?:rc|dev|cpu|cu)\d*)*"
+)
+_NUMBER = re.compile(r"-?\d+(?:\.\d*)?(?:e[+-]?\d+)?")
+# Any subscript but a small index. The name of an environment variable is a setting's.
+_KEY = re.compile(
+    r"""(?<!environ)\[(?!-?\d{1,3}\])(?:b?'(?:[^'\\]|\\.)*'\]|b?"(?:[^"\\]|\\.)*"\]|.*)""", re.S
+)
+
+
+class Quote(str):
+    """A string, with what stands in its place in a redacted report.
+
+    `+`, `say`, `joined`, `prose.shorten` and `prose.listing` keep both. An f-string would keep
+    only the private one, so it raises. `str(quote)` gives the text on purpose.
+    """
+
+    redacted: str
+
+    def __new__(cls, text: object, redacted: str = OMITTED) -> Self:
+        quote = super().__new__(cls, text)
+        quote.redacted = redacted
+        return quote
+
+    def __format__(self, specification: str) -> str:
+        raise TypeError("Formatting a Quote would make it public. Use quotes.say.")
+
+    def __add__(self, other: str) -> str:
+        return joined("", [self, other])
+
+    def __radd__(self, other: str) -> str:
+        return joined("", [other, self])
+
+
+def derived(function: Callable[..., str], *parts: Any) -> str:
+    """`function(*parts)`, which is a Quote if any part is one."""
+    text = function(*(str(part) if isinstance(part, Quote) else part for part in parts))
+    if not any(isinstance(part, Quote) for part in parts):
+        return text
+    stand_ins = (part.redacted if isinstance(part, Quote) else part for part in parts)
+    return Quote(text, function(*stand_ins))
+
+
+def say(template: str, *parts: object, **named: object) -> str:
+    """`template.format`, for parts that may be Quotes."""
+
+    def fill(*values: object) -> str:
+        by_name = dict(zip(named, values[len(parts) :], strict=True))
+        return template.format(*values[: len(parts)], **by_name)
+
+    return derived(fill, *parts, *named.values())
+
+
+def joined(separator: str, parts: Iterable[str]) -> str:
+    """`separator.join`, for parts that may be Quotes."""
+    return derived(lambda *texts: separator.join(texts), *parts)
+
+
+def value(text: str, *, numbers_are_public: bool = False) -> Quote:
+    """A value as it prints. A setting's number is public, and an argument's may be anything."""
+    public = _IMPERSONAL.fullmatch(text) or (numbers_are_public and _NUMBER.fullmatch(text))
+    return Quote(text, text if public else OMITTED)
+
+
+def expression(name: str) -> Quote:
+    """A name such as `batch['user']`, whose variables are public and whose keys are not."""
+    return Quote(name, _KEY.sub(OMITTED, name))

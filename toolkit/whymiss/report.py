@@ -1,0 +1,238 @@
+"""`Report`: what a result has to say, as plain data that any renderer can draw.
+
+Nothing is drawn until it has passed through `for_showing`, which hides credentials and, if asked,
+redacts. Text from the input is a `Quote`, and the sections that exist to hold such text make it
+one, so a view cannot forget to.
+"""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from types import FunctionType, MethodType
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+from whymiss import credentials
+from whymiss.findings import Finding, Note, NoteKind
+from whymiss.quotes import Quote
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+Part = TypeVar("Part")
+
+
+@dataclass(frozen=True)
+class Section:
+    """Any part of a report's body."""
+
+
+Sections = Sequence[Section | None]
+"""None is skipped, so that a section can depend on a condition."""
+
+
+@dataclass(frozen=True)
+class Quoted(Section):
+    """A section whose text comes from the input."""
+
+    text: str
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.text, Quote):
+            object.__setattr__(self, "text", Quote(self.text))
+
+
+@dataclass(frozen=True)
+class Heading(Section):
+    text: str
+
+
+@dataclass(frozen=True)
+class Remark(Section):
+    text: str
+    tone: Literal["note", "empty", "error"] = "note"
+
+
+@dataclass(frozen=True)
+class Chip(Section):
+    """A word with its colour beside it, so that the colour is never the only signal."""
+
+    text: str
+    colour: str = "inherit"
+    sign: str = "■"
+
+
+@dataclass(frozen=True)
+class Name(Section):
+    """The name of a field, a setting or a key, in a fixed-width font."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Value(Quoted):
+    """A value from the input, in a fixed-width font."""
+
+    is_marked: bool = False
+
+
+@dataclass(frozen=True)
+class Code(Quoted):
+    language: str | None = None
+    """A name that Pygments knows."""
+
+
+@dataclass(frozen=True)
+class Excerpt(Quoted):
+    """A stretch of a prompt. One with a colour is marked, and a bold one is what went wrong."""
+
+    tooltip: str = ""
+    colour: str | None = None
+    is_bold: bool = False
+
+
+@dataclass(frozen=True)
+class Pointer(Section):
+    """A mark between two excerpts."""
+
+    tooltip: str
+
+
+@dataclass(frozen=True)
+class Table(Section):
+    header: Sequence[str]
+    rows: Sequence[Sequence[Section | str]]
+    rows_left_out: int = 0
+
+
+@dataclass(frozen=True)
+class Picture(Section):
+    """A chart, drawn on demand. Its labels are names and numbers, never Quotes."""
+
+    draw: Callable[[], Any]
+    description: str
+
+
+@dataclass(frozen=True)
+class Tree(Section):
+    """A tree of blocks. A block goes by its branch and its position."""
+
+    outline: Any
+    """Its branches and steps, which hold no text but names."""
+    description: str
+    text: Callable[[int, int], str]
+    facts: Callable[[int, int], Mapping[str, str]]
+    explain: Callable[[int], Sections] | None = None
+    """What to show for the selected request."""
+    examples: Sequence[int] = ()
+    """The requests to explain where none can be selected."""
+
+
+@dataclass(frozen=True)
+class Group(Section):
+    """Sections that the stylesheet lays out together, under the class `wm-LAYOUT`."""
+
+    layout: str
+    parts: Sections
+
+
+@dataclass(frozen=True)
+class Fold(Section):
+    title: str
+    parts: Sections
+
+
+@dataclass(frozen=True)
+class Choice(Section):
+    """Sections that are worked out only when the reader picks their title."""
+
+    control: Literal["tabs", "list", "panels", "button"]
+    options: Sequence[tuple[str, Callable[[], Sections]]]
+    label: str = ""
+    exported: int | None = None
+    """How many of them a saved report holds. None is all."""
+
+
+@dataclass(frozen=True)
+class Report:
+    title: str
+    headline: str
+    findings: Sequence[Finding] = ()
+    notes: Sequence[Note] = ()
+    sections: Callable[[], Sections] = tuple
+    """The body, for a page or a notebook."""
+    printed: Callable[[], str] = str
+    """The body, for a terminal."""
+    tables: "Callable[[], Mapping[str, DataFrame]]" = dict
+    """The body, for JSON."""
+    is_redacted: bool = False
+
+    @property
+    def warnings(self) -> list[str]:
+        return [note.text for note in self.notes if note.kind == NoteKind.DAMAGE]
+
+    @property
+    def remarks(self) -> list[str]:
+        return [note.text for note in self.notes if note.kind != NoteKind.DAMAGE]
+
+
+def for_showing(part: Part, *, redact: bool = False) -> Part:
+    """A report, or any part of one, with no credential in it. `redact` drops every Quote too."""
+    shown: Part = _shown(part, redact)
+    return shown
+
+
+def _shown(part: Any, redact: bool) -> Any:
+    match part:
+        case str():
+            return _text(part, redact)
+        case Finding():
+            return _finding(part, redact)
+        case Report() if redact:
+            return _fields(
+                dataclasses.replace(part, printed=str, tables=dict, is_redacted=True), True
+            )
+        case Report() | Section():
+            return _fields(part, redact)
+        case Note():
+            return Note(_shown(part.text, redact), part.kind)
+        case dict():
+            return {_shown(key, redact): _shown(item, redact) for key, item in part.items()}
+        case list() | tuple():
+            return [_shown(item, redact) for item in part]
+        case FunctionType() | MethodType() | partial():
+            return lambda *arguments: _shown(part(*arguments), redact)
+    return part
+
+
+def _text(text: str, redact: bool) -> str:
+    if isinstance(text, Quote):
+        text = text.redacted if redact else str(text)
+    return str(credentials.hidden(text))
+
+
+def _fields(part: Any, redact: bool) -> Any:
+    # A copy, because a constructor would make each text a Quote again.
+    shown = copy.copy(part)
+    for field in dataclasses.fields(part):
+        object.__setattr__(shown, field.name, _shown(getattr(part, field.name), redact))
+    return shown
+
+
+def _finding(found: Finding, redact: bool) -> Finding:
+    if redact:
+        found = dataclasses.replace(found, before=None, after=None, evidence={})
+    before, after = (
+        credentials.hidden(str(value) if isinstance(value, Quote) else value)
+        for value in (found.before, found.after)
+    )
+    return dataclasses.replace(
+        found,
+        subject=_shown(found.subject, redact),
+        summary=_shown(found.summary, redact),
+        advice=_shown(found.advice, redact),
+        before=before,
+        after=after,
+        evidence=_shown(dict(found.evidence), redact),
+    )

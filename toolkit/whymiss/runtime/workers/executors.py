@@ -1,0 +1,85 @@
+"""Running several jobs, each in a host: here one after another, or through an executor."""
+
+import secrets
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from concurrent.futures import Executor, as_completed
+from dataclasses import dataclass, field
+from typing import Any
+
+from whymiss.errors import WhymissError
+from whymiss.runtime.workers.processes import Host, WorkerError, reason
+
+
+@dataclass(frozen=True)
+class Job:
+    steps: str
+    arguments: tuple[object, ...]
+    environment: Mapping[str, str | None] = field(default_factory=dict)
+    # Dask takes equal calls for one, and would hand back an earlier run's measurements.
+    nonce: str = field(default_factory=secrets.token_hex)
+
+
+@dataclass(frozen=True)
+class JobFailure:
+    """A job's last item, if it ended early."""
+
+    reason: str
+
+
+class Runner:
+    def __init__(self, executor: Executor | None = None) -> None:
+        # A Dask client is no Executor, but has one to give.
+        self._executor = getattr(executor, "get_executor", lambda: executor)()
+        if executor is not None and not isinstance(self._executor, Executor):
+            kind = type(executor).__name__
+            raise WhymissError(f"executor must be a concurrent.futures.Executor, not {kind}.")
+        self.cancelled = False
+        self._host: Host | None = None
+
+    @property
+    def is_local(self) -> bool:
+        return self._executor is None
+
+    def run(self, jobs: Sequence[Job]) -> Generator[tuple[int, Any]]:
+        """Each item with its job's index. Through an executor, a job's items come all at once."""
+        if self._executor is not None:
+            yield from _spread(self._executor, jobs)
+            return
+        for index, job in enumerate(jobs):
+            self._host = Host(job.environment)
+            if self.cancelled:
+                return
+            yield from ((index, item) for item in _items(self._host, job))
+
+    def cancel(self) -> None:
+        """Stop a local run, from any thread."""
+        self.cancelled = True
+        if self._host:
+            self._host.cancel()
+
+
+def _items(host: Host, job: Job) -> Iterator[Any]:
+    try:
+        yield from host.run(job.steps, *job.arguments)
+    except WorkerError as error:
+        yield JobFailure(str(error))
+
+
+def _whole(job: Job) -> list[Any]:
+    return list(_items(Host(job.environment), job))
+
+
+def _spread(executor: Executor, jobs: Sequence[Job]) -> Iterator[tuple[int, Any]]:
+    futures = {executor.submit(_whole, job): index for index, job in enumerate(jobs)}
+    try:
+        for future in as_completed(futures):
+            try:
+                items = future.result()
+            except WhymissError:
+                raise
+            except Exception as error:  # The executor lost a worker. The other jobs go on.
+                items = [JobFailure(reason(error))]
+            yield from ((futures[future], item) for item in items)
+    finally:
+        for future in futures:
+            future.cancel()

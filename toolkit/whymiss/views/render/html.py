@@ -1,0 +1,210 @@
+"""A report as HTML: each section's markup, and the page that holds them all."""
+
+import base64
+from functools import singledispatch
+
+from markupsafe import Markup
+
+from whymiss import prose
+from whymiss.findings import Finding, describe_cost
+from whymiss.quotes import OMITTED
+from whymiss.report import (
+    Chip,
+    Choice,
+    Code,
+    Excerpt,
+    Fold,
+    Group,
+    Heading,
+    Name,
+    Picture,
+    Pointer,
+    Remark,
+    Report,
+    Section,
+    Sections,
+    Table,
+    Tree,
+    Value,
+)
+from whymiss.views import palette
+from whymiss.views.charts import figures
+from whymiss.views.render import markup
+from whymiss.views.render.markup import join, tag
+from whymiss.views.tree import canvas
+from whymiss.views.tree.scene import Scene
+
+_FINDINGS_IN_SIGHT = 5
+_REDACTED = (
+    f"This report is redacted. Prompts, source code, values and error messages are left out, or "
+    f"shown as {OMITTED}. The names of files, functions, settings, adapters and requests remain."
+)
+
+
+def render(report: Report) -> str:
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", report.title),
+        markup.stylesheet(),
+    )
+    notice = tag("div.wm-notice", _REDACTED) if report.is_redacted else None
+    body = [tag("h1", report.title), notice, opening(report), sections(report.sections())]
+    page = tag("body.wm-page", markup.root(*body, closing(report)))
+    return f"<!doctype html>\n{tag('html', head, page, lang='en')}\n"
+
+
+def opening(report: Report) -> Markup:
+    """The warnings, the headline and the findings."""
+    cards = [_card(finding) for finding in report.findings]
+    shown, rest = cards[:_FINDINGS_IN_SIGHT], cards[_FINDINGS_IN_SIGHT:]
+    more = _fold(prose.count(len(rest), "more finding"), *rest) if rest else None
+    warnings = (section(Remark(warning, "error")) for warning in report.warnings)
+    return join([*warnings, tag("div.wm-headline", report.headline), *shown, more])
+
+
+def closing(report: Report) -> Markup:
+    return sections([Remark(remark) for remark in report.remarks])
+
+
+def sections(parts: Sections) -> Markup:
+    return join(section(part) for part in parts if part)
+
+
+@singledispatch
+def section(part: Section | str) -> Markup:
+    """A section's markup. Plain text, as in a table's cell, is just escaped."""
+    return join([part])
+
+
+@section.register
+def _heading(part: Heading) -> Markup:
+    return tag("div.wm-heading", tag("b", part.text), role="heading", aria_level=3)
+
+
+@section.register
+def _remark(part: Remark) -> Markup:
+    return tag(f"div.wm-{part.tone}", part.text, role="alert" if part.tone == "error" else None)
+
+
+@section.register
+def _chip(part: Chip) -> Markup:
+    # A character and real spaces, so that it still reads where styles are stripped.
+    sign = tag("span", part.sign, style=f"color:{part.colour}", aria_hidden="true")
+    return tag("span.wm-chip", sign, f" {part.text}") + " "
+
+
+@section.register
+def _name(part: Name) -> Markup:
+    return tag("span.wm-value", part.text)
+
+
+@section.register
+def _value(part: Value) -> Markup:
+    return tag("b.wm-value.wm-differs" if part.is_marked else "span.wm-value", part.text)
+
+
+@section.register
+def _code(part: Code) -> Markup:
+    return _listing(part.text, part.language)
+
+
+@section.register
+def _excerpt(part: Excerpt) -> Markup:
+    style = f"background-color:{palette.translucent(part.colour)}" if part.colour else None
+    return tag("b" if part.is_bold else "span", part.text, style=style, title=part.tooltip)
+
+
+@section.register
+def _pointer(part: Pointer) -> Markup:
+    return tag("span.wm-difference", "▌", title=part.tooltip)
+
+
+@section.register
+def _table(part: Table) -> Markup:
+    head = tag("thead", tag("tr", *(tag("th.wm-cell", name) for name in part.header)))
+    rows = (tag("tr", *(tag("td.wm-cell", section(cell)) for cell in row)) for row in part.rows)
+    table = tag("div.wm-scroll", tag("table.wm-table", head, tag("tbody", *rows)), tabindex=0)
+    if not part.rows_left_out:
+        return table
+    return table + section(Remark(f"And {prose.count(part.rows_left_out, 'more row')}."))
+
+
+@section.register
+def _picture(part: Picture) -> Markup:
+    png, width = figures.png(part.draw())
+    source = "data:image/png;base64," + base64.b64encode(png).decode()
+    return tag("img.wm-figure", src=source, alt=part.description, width=width)
+
+
+@section.register
+def _tree(part: Tree) -> Markup:
+    scene = Scene(part)
+    examples = [sections(part.explain(index)) for index in part.examples if part.explain]
+    return join([section(scene.legend(stepping=True)), canvas.embedded(scene), *examples])
+
+
+@section.register
+def _group(part: Group) -> Markup:
+    # Text that scrolls can be reached with the keyboard, and keeps its lines without styles.
+    if part.layout == "prompt":
+        return tag("pre.wm-prompt", sections(part.parts), tabindex=0)
+    return tag(f"div.wm-{part.layout}", sections(part.parts))
+
+
+@section.register
+def _folded(part: Fold) -> Markup:
+    return _fold(part.title, sections(part.parts))
+
+
+@section.register
+def _choice(part: Choice) -> Markup:
+    options = [(title, sections(make())) for title, make in part.options[: part.exported]]
+    if part.control == "button":
+        return join(body for _, body in options)
+    if part.control == "panels":
+        return join(section(Heading(title)) + body for title, body in options)
+    heading = section(Heading(f"{part.label}:")) if part.label and options else None
+    return join([heading, *(_fold(title, body) for title, body in options)])
+
+
+def _fold(title: str, *children: Markup) -> Markup:
+    return tag("details.wm-fold", tag("summary.wm-summary", title), tag("div.wm-folded", *children))
+
+
+def _listing(text: str, language: str | None) -> Markup:
+    return tag("pre.wm-code", markup.highlighted(text, language), tabindex=0)
+
+
+def _card(finding: Finding) -> Markup:
+    colour = palette.CAUSES[finding.cause]
+    title = tag(
+        "div",
+        tag("span.wm-cost", describe_cost(finding), " ") if finding.cost else None,
+        section(Chip(finding.cause, colour)),
+        tag("b.wm-subject", finding.subject),
+    )
+    advice = tag("div", tag("b", "Advice: "), markup.with_code(finding.advice))
+    return tag(
+        "div.wm-finding",
+        title,
+        tag("div", finding.summary),
+        advice if finding.advice else None,
+        _evidence(finding),
+        style=f"border-left-color:{colour}",
+    )
+
+
+def _evidence(finding: Finding) -> Markup | None:
+    where = prose.listing(finding.where, most=20) or None
+    facts = {"where": where, "before": finding.before, "after": finding.after}
+    parts = [
+        tag("div", tag("span.wm-label", f"{label}: "), tag("span.wm-value", str(value)))
+        for label, value in facts.items()
+        if value is not None
+    ]
+    for label, excerpt in finding.evidence.items():
+        language = "diff" if label.endswith("diff") else None
+        parts.append(tag("div.wm-label", f"{label}:") + _listing(excerpt, language))
+    return _fold("Evidence", *parts) if parts else None

@@ -1,0 +1,40 @@
+"""A report as plain text."""
+
+import textwrap
+
+from whymiss import prose
+from whymiss.findings import Finding, describe_cost
+from whymiss.report import Report
+
+_WIDTH = 100
+
+
+def render(report: Report) -> str:
+    paragraphs = [
+        *(_wrap(f"Warning: {warning}") for warning in report.warnings),
+        _wrap(report.headline),
+        *map(_finding, report.findings),
+        report.printed(),
+        *(_wrap(f"Note: {remark}") for remark in report.remarks),
+    ]
+    return prose.printable("\n\n".join(filter(None, paragraphs)))
+
+
+def _finding(finding: Finding) -> str:
+    facts = [describe_cost(finding)] if finding.cost else []
+    if finding.where:
+        facts.append(f"in {prose.listing(finding.where, most=4)}")
+    title = f"[{finding.cause}] {finding.subject}" + (f"  ({', '.join(facts)})" if facts else "")
+    body = [finding.summary, *([f"Advice: {finding.advice}"] if finding.advice else [])]
+    return "\n".join([title.replace("\n", " "), *(_wrap(one, indent="    ") for one in body)])
+
+
+def _wrap(text: str, indent: str = "") -> str:
+    return textwrap.fill(
+        text,
+        _WIDTH,
+        initial_indent=indent,
+        subsequent_indent=indent,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )

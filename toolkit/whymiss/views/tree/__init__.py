@@ -1,0 +1,1 @@
+"""The block tree: its layout, its still picture and its canvas."""

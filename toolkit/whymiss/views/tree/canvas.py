@@ -1,0 +1,87 @@
+"""The block tree on a canvas, in a widget or in a page."""
+
+import json
+from collections.abc import Callable
+from importlib.resources import files
+from typing import Any
+
+import anywidget
+import msgspec
+import traitlets
+from markupsafe import Markup
+
+from whymiss import prose
+from whymiss.views import palette
+from whymiss.views.render.markup import tag
+from whymiss.views.tree.scene import Scene
+
+_SCRIPT = (files(__package__) / "canvas.js").read_text("utf-8")
+_BEYOND_THE_REPORT = "A report describes only the blocks of its first rows. A notebook has all."
+_HELP = "Click a block, or use the arrow keys and Enter. Ctrl and the wheel zoom, and a drag pans."
+# A report has no kernel, so a plain object stands in for the widget's model.
+_START_IN_PAGE = """
+for (const el of document.querySelectorAll(".wm-tree-page")) {
+  const state = JSON.parse(el.dataset.state);
+  render({ el, model: { get: (name) => state[name], set() {}, save_changes() {}, on() {} } });
+}"""
+
+
+class Canvas(anywidget.AnyWidget):
+    _esm = _SCRIPT
+    scene = traitlets.Unicode().tag(sync=True)
+    step = traitlets.Int(-1).tag(sync=True)
+    """The index of the selected request, or -1."""
+    block = traitlets.Unicode().tag(sync=True)
+    """The selected block, as "branch:position"."""
+    facts: Any = traitlets.Dict().tag(sync=True)
+
+
+def live(scene: Scene, on_step: Callable[[int], None]) -> Canvas:
+    canvas = Canvas(scene=_encoded(scene, "Waiting for the kernel."))
+
+    def describe(change: Any) -> None:
+        if change.new:
+            canvas.facts = {change.new: _facts(scene, *map(int, change.new.split(":")))}
+
+    canvas.observe(describe, "block")
+    canvas.observe(lambda change: on_step(change.new), "step")
+    return canvas
+
+
+def embedded(scene: Scene) -> Markup:
+    """The canvas for a page with no kernel, with the facts of the blocks in its first rows."""
+    facts = {
+        f"{number}:{position}": _facts(scene, number, position)
+        for number, texts in scene.texts.items()
+        for position, _ in enumerate(texts, scene.branches[number].start)
+    }
+    state = {"scene": _encoded(scene, _BEYOND_THE_REPORT), "step": -1, "facts": facts}
+    holder = tag("div.wm-tree-page", data_state=json.dumps(state, separators=(",", ":")))
+    return holder + tag("script", Markup(_SCRIPT + _START_IN_PAGE), type="module")
+
+
+def _facts(scene: Scene, branch: int, position: int) -> dict[str, str]:
+    return {name: prose.printable(fact) for name, fact in scene.facts(branch, position).items()}
+
+
+def _encoded(scene: Scene, pending: str) -> str:
+    numbers = {lora: number for number, lora in enumerate(scene.colours)}
+    branches = [
+        (each.parent, each.start, each.end, numbers[each.lora], each.wrong_from, each.history)
+        for each in scene.branches
+    ]
+    data = {
+        "blockSize": scene.block_size,
+        "branches": branches,
+        "rows": scene.rows,
+        "rowHeight": scene.row_height,
+        "steps": scene.steps,
+        "texts": scene.texts,
+        "colours": list(scene.colours.values()),
+        "hit": palette.HIT,
+        "miss": palette.MISS,
+        "wrong": palette.WRONG,
+        "help": _HELP,
+        "pending": pending,
+    }
+    return msgspec.json.encode(data).decode()

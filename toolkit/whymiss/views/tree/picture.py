@@ -1,0 +1,90 @@
+"""The block tree with its folds closed, for exports and notebooks without a kernel."""
+
+import textwrap
+from collections.abc import Iterator
+from itertools import pairwise
+
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection, PolyCollection
+from matplotlib.colors import to_rgba
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from whymiss import prose
+from whymiss.prefix.results.tree import Branch
+from whymiss.views import palette
+from whymiss.views.charts import figures
+from whymiss.views.tree.scene import Scene
+
+_PIXELS_PER_INCH = 96
+_WIDTH = 620
+"""In pixels, for the blocks. The rest is for the labels of rows."""
+_CHARACTER = 5.2
+_HALF_HEIGHT = 0.42
+
+
+def draw(scene: Scene) -> figures.Chart:
+    shown = [number for number, row in enumerate(scene.rows) if row.group == 0]
+    level = {number: at for at, number in enumerate(shown)}
+    rows = [scene.rows[number] for number in shown]
+    depth = max(scene.branches[row.branches[-1]].end for row in rows if row.branches)
+    scale = min(_WIDTH / depth, 180)
+
+    chart = figures.Chart(0.55 + len(rows) * scene.row_height / _PIXELS_PER_INCH)
+    axes = _axes(chart, scene.block_size, scale, len(rows))
+    stems = []
+    for y, row in enumerate(rows):
+        for number in row.branches:
+            _draw_branch(axes, scene, number, y, scale)
+        if row.parent is not None:
+            x = row.start - 5 / scale
+            stems.append([(x, level[row.parent] + _HALF_HEIGHT), (x, y), (row.start, y)])
+        end = scene.branches[row.branches[-1]].end if row.branches else row.start
+        _write(axes, end + 4 / scale, y, row.label[:32], 7.5)
+    axes.add_collection(LineCollection(stems, colors=palette.NEUTRAL, linewidths=0.7, zorder=0))
+    return chart
+
+
+def _axes(chart: figures.Chart, block_size: int, scale: float, rows: int) -> Axes:
+    axes = figures.tidy(chart.subplots())
+    axes.set(xlim=(-6 / scale, (_WIDTH + 130) / scale), ylim=(rows - 0.5, -0.5), yticks=[])
+    axes.spines["left"].set_visible(False)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda block, _: f"{block * block_size:,.0f}"))
+    axes.set_xlabel("Position in the prompt, in tokens", fontsize=9, color=figures.INK)
+    return axes
+
+
+def _draw_branch(axes: Axes, scene: Scene, number: int, y: int, scale: float) -> None:
+    branch = scene.branches[number]
+    colour, gap = scene.colours[branch.lora], (2 if scale >= 5 else 0) / scale
+    pieces = list(_pieces(branch, each_block=scale >= 5))
+    wrong = [branch.wrong_from is not None and start >= branch.wrong_from for start, _ in pieces]
+    top, bottom = y - _HALF_HEIGHT, y + _HALF_HEIGHT
+    boxes = PolyCollection(
+        [[(x, top), (end - gap, top), (end - gap, bottom), (x, bottom)] for x, end in pieces],
+        facecolors=[to_rgba(colour, 0.55 * (start < branch.cached_end)) for start, _ in pieces],
+        edgecolors=[palette.WRONG if marked else colour for marked in wrong],
+        linewidths=[2 if marked else 0.7 for marked in wrong],
+    )
+    axes.add_collection(boxes, autolim=False)
+    if scale > 36:
+        columns, lines = int((scale - 6) / _CHARACTER), (scene.row_height - 8) // 11
+        for x, text in enumerate(scene.texts.get(number, ()), branch.start):
+            wrapped = textwrap.fill(text, columns, max_lines=lines, placeholder="…")
+            _write(axes, x + 3 / scale, y, wrapped, 6.5)
+
+
+def _pieces(branch: Branch, each_block: bool) -> Iterator[tuple[int, int]]:
+    if each_block:
+        return pairwise(range(branch.start, branch.end + 1))
+    cuts = {branch.start, branch.cached_end, branch.wrong_from or branch.start, branch.end}
+    return pairwise(sorted(cuts))
+
+
+def _write(axes: Axes, x: float, y: float, text: str, size: float) -> None:
+    # matplotlib's own font stops short of CJK and emoji, and would warn about each.
+    drawable = "".join(
+        character if ord(character) < 0x2600 else "□" for character in prose.printable(text)
+    )
+    label = axes.text(x, y, drawable, fontsize=size, color=figures.INK, va="center")
+    label.set(parse_math=False, in_layout=False)
