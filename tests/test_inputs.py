@@ -78,7 +78,7 @@ def prefixed(text, prefix):
 
 WRAPPINGS = {
     "Docker": docker,
-    "Docker, in small pieces": lambda text: docker(text, 100),
+    "Docker, in small pieces": lambda text: docker(text, max(100, len(text.split("\n")[0]) // 4)),
     "Docker with a terminal": lambda text: docker(text.replace("\n", "\r\n")),
     "CRI": lambda text: "".join(
         f"{TIME} stdout {'F' if last else 'P'} {piece}\n" for piece, last in split_lines(text, 500)

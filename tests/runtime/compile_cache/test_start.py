@@ -10,6 +10,7 @@ import whymiss as wm
 from tests.paths import FIXTURES
 from tests.released import assert_keeps_its_members
 from tests.runtime.compile_cache.restarts import causes
+from whymiss.files import write_atomically
 from whymiss.runtime.compile_cache import entries, hashing
 from whymiss.runtime.internals.aot import Artifact
 
@@ -102,11 +103,12 @@ def test_an_entry_of_format_1_keeps_its_key(tmp_path):
 def test_a_redacted_start_has_no_key_of_its_input_and_a_full_disk_leaves_nothing(
     tmp_path, monkeypatch
 ):
-    def disk_full(_):
+    def disk_full(path, data):
+        write_atomically(path, b"")
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr("os.fsync", disk_full)
+        patch.setattr("whymiss.files.write_atomically", disk_full)
         cache = wm.CompileCache(tmp_path / "cache")
         start = cache.compile(lambda batch: batch["zebra"].mT, ({"zebra": inputs(3)},))
     start({"zebra": inputs(3).double()})

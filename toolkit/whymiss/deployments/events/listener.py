@@ -99,7 +99,7 @@ class Subscription:
             in_doubt = stream.is_in_doubt(self._publisher)
             self._is_checking = in_doubt or (held is None and now - self._heard_at > QUIET_SECONDS)
             if self._is_checking or held is not None:
-                first = stream.checkpoint if self._is_checking else stream.expected
+                first = stream.begin_check if self._is_checking else stream.expected
                 self._ask(self.replies, first(self._publisher))
                 self._asked_at, self._held_when_asked = now, held
 

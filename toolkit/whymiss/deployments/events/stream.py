@@ -31,6 +31,7 @@ class _Progress:
     """The number and time of the last message that was applied."""
     checkpoint: tuple[int, float] | None = None
     """Likewise for one that is known to be from the same run as all before it."""
+    being_checked: tuple[int, float] | None = None
     dropped_after: int | None = None
     """The last message before the connection dropped, until a replay has checked what followed."""
 
@@ -96,15 +97,21 @@ class Stream:
     def expected(self, publisher: Publisher | None) -> int:
         return self._progress[publisher].expected if publisher else 0
 
-    def checkpoint(self, publisher: Publisher | None) -> int:
+    def begin_check(self, publisher: Publisher | None) -> int:
         """The number to replay from, to learn whether the server has restarted unseen."""
-        known = self._progress[publisher].checkpoint if publisher else None
-        return known[0] if known else self.expected(publisher)
+        if publisher is None:
+            return 0
+        progress = self._progress[publisher]
+        progress.being_checked = progress.last
+        return progress.checkpoint[0] if progress.checkpoint else progress.expected
 
     def confirm(self, publisher: Publisher) -> None:
-        """Note that a replay from the checkpoint has ended, and shown no restart."""
+        """Note that the replay showed no restart. It vouches only for what came before it."""
         progress = self._progress[publisher]
-        progress.checkpoint, progress.dropped_after = progress.last, None
+        progress.checkpoint, progress.dropped_after = (
+            progress.being_checked or progress.checkpoint,
+            None,
+        )
 
     def note_disconnect(self, publishers: Iterable[Publisher]) -> None:
         """A server that restarts meanwhile may come back at just the number that is expected."""

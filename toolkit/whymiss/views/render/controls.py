@@ -61,7 +61,9 @@ def lazy(kind: type[ipywidgets.Tab | ipywidgets.Accordion], makers: Makers) -> i
 class Picker(ipywidgets.VBox):
     """A list of titles over what was made for the chosen one. The list can grow."""
 
-    def __init__(self, label: str) -> None:
+    def __init__(self, label: str, prompt: str | None = None) -> None:
+        """`prompt` is a first entry, which chooses nothing."""
+        self._prompt = [(prompt, None)] if prompt else []
         self._makers: Makers = []
         self._choice = ipywidgets.Dropdown(
             description=label, layout={"width": "auto", "max_width": "36em"}
@@ -75,13 +77,13 @@ class Picker(ipywidgets.VBox):
         label, self._makers = self._choice.label, makers
         titles = [title for title, _ in makers]
         self._choice.unobserve(self._show, "value")
-        self._choice.options = [("choose…", -1), *zip(titles, range(len(titles)), strict=True)]
-        self._choice.value = titles.index(label) if label in titles else -1
+        self._choice.options = [*self._prompt, *zip(titles, range(len(titles)), strict=True)]
+        self._choice.value = titles.index(label) if label in titles else None
         self._choice.observe(self._show, "value")
         self._choice.disabled = not makers
 
     def _show(self, _change: object) -> None:
-        if self._choice.value < 0:
+        if self._choice.value is None:
             replace(self._details)
         else:
             fill(self._details, self._makers[self._choice.value][1])

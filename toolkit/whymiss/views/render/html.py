@@ -1,7 +1,9 @@
 """A report as HTML: each section's markup, and the page that holds them all."""
 
 import base64
+from collections.abc import Sequence
 from functools import singledispatch
+from itertools import compress, repeat
 
 from markupsafe import Markup
 
@@ -123,8 +125,14 @@ def _pointer(part: Pointer) -> Markup:
 
 @section.register
 def _table(part: Table) -> Markup:
-    head = tag("thead", tag("tr", *(tag("th.wm-cell", name) for name in part.header)))
-    rows = (tag("tr", *(tag("td.wm-cell", section(cell)) for cell in row)) for row in part.rows)
+    shown = [not _is_omitted(cells) for cells in zip(*part.rows, strict=True)] or repeat(True)
+    head = tag(
+        "thead", tag("tr", *(tag("th.wm-cell", name) for name in compress(part.header, shown)))
+    )
+    rows = (
+        tag("tr", *(tag("td.wm-cell", section(cell)) for cell in compress(row, shown)))
+        for row in part.rows
+    )
     table = tag("div.wm-scroll", tag("table.wm-table", head, tag("tbody", *rows)), tabindex=0)
     if not part.rows_left_out:
         return table
@@ -167,6 +175,11 @@ def _choice(part: Choice) -> Markup:
         return join(section(Heading(title)) + body for title, body in options)
     heading = section(Heading(f"{part.label}:")) if part.label and options else None
     return join([heading, *(_fold(title, body) for title, body in options)])
+
+
+def _is_omitted(column: Sequence[Section | str]) -> bool:
+    """Whether redaction has left nothing in a column."""
+    return all(getattr(cell, "text", cell) == OMITTED for cell in column)
 
 
 def _fold(title: str, *children: Markup) -> Markup:

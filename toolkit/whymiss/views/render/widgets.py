@@ -47,7 +47,7 @@ def _made(make: Callable[[], Sections]) -> ipywidgets.Widget:
 
 def _choice(choice: Choice) -> ipywidgets.Widget:
     if choice.control == "list":
-        picker = controls.Picker(choice.label)
+        picker = controls.Picker(choice.label, "choose…")
         picker.offer(makers(choice))
         return picker
     if choice.control == "button":
