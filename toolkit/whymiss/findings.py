@@ -50,6 +50,8 @@ class Cause(StrEnum):
     EDITED = auto()
     NEW = auto()
     REJECTED = auto()
+    EXPIRED = auto()
+    CONCURRENT = auto()
 
     # Both
     WRONG_HIT = auto()

@@ -7,6 +7,8 @@ from whymiss.prefix.cache.runs import RunTree
 from whymiss.prefix.requests.model import Log, Request
 
 ROUTINGS = ("round_robin", "conversation", "adapter")
+LOGGED = "logged"
+"""Not a choice: it is how a log that names each request's replica is routed."""
 
 _CLOSING_TOKENS = 8
 """The end of a prompt invites the reply, and the next turn may render that differently."""
@@ -16,11 +18,13 @@ def route(log: Log, replicas: int, routing: str) -> list[int]:
     """Each request's replica. Requests, conversations or adapters take turns as they appear."""
     if replicas == 1 or routing == "round_robin":
         return [index % replicas for index in range(len(log.requests))]
-    groups: Iterable[Hashable] = (
-        _conversations(log)
-        if routing == "conversation"
-        else (request.adapter and request.adapter.name for request in log.requests)
-    )
+    groups: Iterable[Hashable]
+    if routing == LOGGED:
+        groups = (request.replica for request in log.requests)
+    elif routing == "conversation":
+        groups = _conversations(log)
+    else:
+        groups = (request.adapter and request.adapter.name for request in log.requests)
     turn: dict[Hashable, int] = {}
     return [turn.setdefault(group, len(turn)) % replicas for group in groups]
 

@@ -1,4 +1,4 @@
-"""A log served by one pool per replica."""
+"""A log served by one pool for each base model and replica."""
 
 import gc
 import operator
@@ -42,7 +42,8 @@ class Setup:
         if self.num_blocks is not None:
             # One of them is the null block.
             self._check_count("num_blocks", 2, 1 << 40)
-        check_choice("routing", self.routing, routing.ROUTINGS)
+        if self.routing != routing.LOGGED:
+            check_choice("routing", self.routing, routing.ROUTINGS)
 
     def _check_count(self, name: str, least: int, most: int) -> None:
         value = getattr(self, name)
@@ -73,7 +74,11 @@ class Simulation:
         self.log = log = _at_block_size(log, setup.block_size)
         self.setup = setup
         self.keyer = Keyer(setup.rules, setup.block_size)
-        self.pools = [self.new_pool(setup.num_blocks) for _ in range(setup.replicas)]
+        models = dict.fromkeys(request.base_model for request in log.requests) or [None]
+        self._models = {model: number for number, model in enumerate(models)}
+        self.pools = [
+            self.new_pool(setup.num_blocks) for _ in range(setup.replicas * len(self._models))
+        ]
         self.services: list[Service] = []
         with without_garbage_collection():
             self.replica_of = routing.route(log, setup.replicas, setup.routing)
@@ -91,6 +96,16 @@ class Simulation:
     @property
     def hit_rate(self) -> float:
         return self.cached_tokens / max(self.prompt_tokens, 1)
+
+    def pool_of(self, index: int) -> int:
+        """The number of the pool that served a request. Each base model has its own replicas."""
+        model = self._models.get(self.log.requests[index].base_model, 0)
+        return model * self.setup.replicas + self.replica_of[index]
+
+    def replica_name(self, index: int) -> str | int | None:
+        """A request's replica as the log names it, or else by number."""
+        is_logged = self.setup.routing == routing.LOGGED
+        return self.log.requests[index].replica if is_logged else self.replica_of[index]
 
     def varied(self, log: Log | None = None, **changes: object) -> Self:
         """The same again, with other requests or another setup."""
@@ -130,7 +145,7 @@ class Simulation:
         if index in self.log.resets:
             for pool in self.pools:
                 pool.reset(index)
-        pool = self.pools[self.replica_of[index]]
+        pool = self.pools[self.pool_of(index)]
         self.services.append(pool.serve(index, request, self.keyer(request), request.fed_length))
 
 

@@ -4,6 +4,7 @@ Each rung lifts one restriction: the pool's size, then the replicas, the resets,
 extra key. The blocks that a rung adds to the hit were lost to the restriction that it lifts.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -57,10 +58,12 @@ class Ladder:
 
     def _token_by_token(self) -> Iterator[Reach]:
         log, services = self._simulation.log, self._simulation.services
-        tree, per_id = RunTree(1), log.tokens_per_id
+        trees: defaultdict[str | None, RunTree] = defaultdict(lambda: RunTree(1))
+        per_id = log.tokens_per_id
         for index, (request, service) in enumerate(zip(log.requests, services, strict=True)):
             stored = min(-(-service.computed_length // per_id), len(request.tokens) // ID_BYTES)
             asked = -(-request.prompt_length // per_id)
+            tree = trees[request.base_model]
             known, earlier = tree.add(index, request.tokens, NO_KEYS, asked, stored)
             # The last id of a hash-only request may stand for fewer tokens than the others.
             most = min(request.prompt_length, services[earlier].computed_length)
@@ -69,9 +72,13 @@ class Ladder:
     def _one_tree(self, keyer: Keyer, resets: set[int]) -> Iterator[Reach]:
         simulation = self._simulation
         log, size = simulation.log, simulation.setup.block_size
+        trees: defaultdict[str | None, RunTree] = defaultdict(
+            lambda: RunTree(size // log.tokens_per_id)
+        )
         for index, request in enumerate(log.requests):
-            if index == 0 or index in resets:
-                tree = RunTree(size // log.tokens_per_id)
+            if index in resets:
+                trees.clear()
+            tree = trees[request.base_model]
             asked = (request.prompt_length - 1) // size
             stored = simulation.services[index].computed_length // size
             known, earlier = tree.add(index, request.tokens, keyer(request), asked, stored)
@@ -91,7 +98,7 @@ class Ladder:
             if real.status == "rejected":
                 yield Reach(0, -1)
                 continue
-            if (replica := simulation.replica_of[index]) not in replicas:
+            if (replica := simulation.pool_of(index)) not in replicas:
                 replicas[replica] = simulation.new_pool(None), _FreeQueue()
             pool, queue = replicas[replica]
             ideal = pool.serve(index, request, simulation.keyer(request), real.computed_length)

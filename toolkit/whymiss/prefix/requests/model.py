@@ -50,6 +50,8 @@ class Chat(msgspec.Struct):
     options: dict[str, Any] = {}
     """Arguments of the chat template."""
     add_special_tokens: bool = False
+    as_sent: list[Message] | None = None
+    """The messages before the server merged later system messages into the first, if it did."""
 
 
 class Request(msgspec.Struct, gc=False):
@@ -70,6 +72,27 @@ class Request(msgspec.Struct, gc=False):
     chat: Chat | None = None
     prompt_field: str = "prompt_token_ids"
     """What the log calls the prompt, when it is not a chat."""
+    text: str | None = None
+    """The prompt of a completions request, if it was sent as text."""
+    reply: Message | None = None
+    """What the model answered, if the log has it as text."""
+    body: dict[str, Any] | None = None
+    """The body as it was logged, if it is an API's. Its parts are shared, so never change it."""
+    start: float | None = None
+    """When it was sent, in seconds on the log's own clock."""
+    end: float | None = None
+    replica: str | None = None
+    """The server that the log says it went to."""
+    base_model: str | None = None
+    """Set only in a log of several base models, each of which has its own cache."""
+    observed_prompt: int | None = None
+    """The prompt's tokens as the server counted them, the cached ones included."""
+    observed_written: int | None = None
+    """The tokens that a hosted API reported writing to its cache."""
+    asks_for_caching: bool | None = None
+    """Whether it has `cache_control`. None where the API caches without being asked."""
+    cache_seconds: float | None = None
+    """The `ttl` that it asked for."""
 
     @property
     def fed_length(self) -> int:
@@ -93,6 +116,10 @@ class Log:
     """The cache is cleared before the request with each of these indexes."""
     block_size: int | None = None
     """The file's own, if it has one."""
+    release: str | None = None
+    """The key in RELEASES that is nearest to the version that a server's own log names."""
+    is_estimate: bool = False
+    """Whether text was counted with a stand-in, because no tokenizer was given."""
     tokens_per_id: int = 1
     """Above 1 in a hash-only trace, where one id stands for a stretch of tokens."""
     hash_only: bool = False

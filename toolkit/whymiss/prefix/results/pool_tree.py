@@ -86,8 +86,10 @@ class _PoolTree:
     def _branch(self, run: PooledRun) -> Branch:
         owner = self._requests[run.owner]
         remarks = ["salted"] if owner.salt else []
-        if len(self._simulation.pools) > 1:
-            remarks.append(f"replica {self._simulation.replica_of[run.owner]}")
+        if owner.base_model:
+            remarks.append(owner.base_model)
+        if self._simulation.setup.replicas > 1:
+            remarks.append(f"replica {self._simulation.replica_name(run.owner)}")
         return Branch(
             parent=self._numbers.get(run.parent),
             start=run.start,

@@ -10,15 +10,13 @@ from whymiss import files, prose, saved
 from whymiss.errors import WhymissError
 from whymiss.findings import Cause, Finding, Note
 from whymiss.prefix.cache.rules import RELEASES, Rules, as_rules, describe
-from whymiss.prefix.cache.simulation import LIMITS, Setup, Simulation, without_garbage_collection
+from whymiss.prefix.cache.simulation import LIMITS, Setup, Simulation
 from whymiss.prefix.causes import wording
 from whymiss.prefix.causes.diagnosis import Diagnosis
 from whymiss.prefix.fixes.catalogue import Fixes, Forecast
 from whymiss.prefix.read import formats
 from whymiss.prefix.read.adapters import Adapters
-from whymiss.prefix.read.reading import Reading
-from whymiss.prefix.requests import tokenizers
-from whymiss.prefix.requests.model import Log
+from whymiss.prefix.read.log import read_log
 from whymiss.prefix.results import storage, trends
 from whymiss.prefix.results.explanation import Explanation
 from whymiss.prefix.results.pool_tree import tree_of
@@ -46,6 +44,8 @@ def replay(
     base_model: str | None = None,
     skip_bad_lines: bool = False,
     progress: bool = False,
+    fields: Mapping[str, str] | None = None,
+    order: str = "time",
 ) -> "Replay":
     """Serve a request log from vLLM's prefix cache, and charge each missed token to a cause.
 
@@ -74,6 +74,8 @@ def replay(
         chat_template,
         block_size=block_size,
         adapters=Adapters(adapters, base_model),
+        fields=fields,
+        order=order,
         skip_bad_lines=skip_bad_lines,
         progress=progress,
     )
@@ -87,28 +89,6 @@ def recognises(source: files.Source) -> bool:
 
 def read(source: files.Source) -> "Replay":
     return replay(source)
-
-
-def read_log(
-    source: Any,
-    rules: Rules,
-    tokenizer: Any = None,
-    chat_template: files.PathLike | None = None,
-    *,
-    block_size: int | None = None,
-    adapters: Adapters | None = None,
-    skip_bad_lines: bool = False,
-    progress: bool = False,
-) -> Log:
-    reading = Reading(
-        tokenizer,
-        tokenizers.read_template(chat_template),
-        adapters or Adapters(None, None),
-        RELEASES[rules.release],
-        block_size,
-    )
-    with without_garbage_collection():
-        return formats.read(source, reading, skip_bad_lines, progress)
 
 
 class Replay(Result):

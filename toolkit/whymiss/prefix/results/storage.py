@@ -37,7 +37,7 @@ def stored(simulation: Simulation, forecasts: list[Forecast]) -> StoredReplay:
     ids = np.unique(np.concatenate([np.unique(request.ids()) for request in log.requests]))
     return StoredReplay(
         simulation.setup,
-        [msgspec.structs.replace(request, chat=None) for request in log.requests],
+        [msgspec.structs.replace(request, chat=None, body=None) for request in log.requests],
         chats,
         log.resets,
         log.tokens_per_id,

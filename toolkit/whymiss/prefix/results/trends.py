@@ -24,7 +24,7 @@ def by_capacity(simulation: Simulation) -> pd.DataFrame:
     unbounded = simulation.varied(num_blocks=None) if own else simulation
     needs = [-(-service.computed_length // size) for service in unbounded.services]
     taken = np.subtract(needs, [service.hit_blocks for service in unbounded.services])
-    largest = np.bincount(simulation.replica_of, taken).max() + 1
+    largest = np.bincount([*map(simulation.pool_of, range(len(taken)))], taken).max() + 1
     spread = np.geomspace(min(np.median(needs) + 1, largest), largest, _POOL_SIZES)
     sizes = sorted({*np.ceil(spread).astype(int).tolist(), *([own] if own else [])})
     rates = [simulation.varied(num_blocks=blocks).hit_rate for blocks in sizes]

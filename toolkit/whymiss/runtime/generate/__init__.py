@@ -11,9 +11,9 @@ from whymiss.errors import WhymissError
 from whymiss.prefix.cache.rules import RELEASES, Rules, as_rules
 from whymiss.prefix.cache.simulation import Setup, Simulation
 from whymiss.prefix.read.adapters import Adapters
+from whymiss.prefix.read.log import read_log
 from whymiss.prefix.requests.model import Log
 from whymiss.prefix.results.generation import Generation
-from whymiss.prefix.results.replay import read_log
 from whymiss.runtime import devices
 from whymiss.runtime.generate import engines
 from whymiss.runtime.generate.server import ModelServer
