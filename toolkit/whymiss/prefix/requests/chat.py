@@ -10,6 +10,7 @@ from jinja2 import nodes
 from whymiss import prose
 from whymiss.errors import WhymissError
 from whymiss.prefix.requests.model import Chat, Media, Message
+from whymiss.prefix.requests.packing import ID_BYTES, pack, unpack
 from whymiss.prefix.requests.tokenizers import PLACEHOLDER_ID, Tokenizer
 
 ASSUMED_MEDIA_TOKENS = 256
@@ -17,6 +18,7 @@ ASSUMED_MEDIA_TOKENS = 256
 MAX_MEDIA_TOKENS = 1 << 22
 
 # Private-use characters carry an item's identifier through the template.
+_MEDIA_START = "\ue000"
 _MEDIA = re.compile("\ue000([^\ue000\ue001]*)\ue001")
 
 
@@ -25,7 +27,7 @@ def media_part(identifier: str) -> str:
 
 
 def media_in(chat: Chat) -> list[str]:
-    parts = (part for message in chat.messages for part in message.parts)
+    parts = (part for message in chat.messages for part in message.parts if _MEDIA_START in part)
     return [match[1] for part in parts if (match := _MEDIA.fullmatch(part))]
 
 
@@ -36,19 +38,30 @@ def text_of(message: Message) -> str:
 def encode(
     chat: Chat, tokenizer: Tokenizer, length: int | None = None
 ) -> tuple[list[int], tuple[Media, ...]]:
+    """Like `packed`, with the ids as a list."""
+    tokens, media = packed(chat, tokenizer, length)
+    return unpack(tokens), media
+
+
+def packed(
+    chat: Chat, tokenizer: Tokenizer, length: int | None = None
+) -> tuple[bytes, tuple[Media, ...]]:
     """The prompt and its media. These share what is left of `length`, if the server gave one."""
-    pieces = _MEDIA.split(render(chat, tokenizer))
-    ids = tokenizer.encode(pieces[0], chat.add_special_tokens)
-    identifiers, texts = pieces[1::2], [tokenizer.encode(text) for text in pieces[2::2]]
-    spare = (length or 0) - len(ids) - sum(map(len, texts))
+    rendered = render(chat, tokenizer)
+    if _MEDIA_START not in rendered:
+        return tokenizer.packed(rendered, chat.add_special_tokens), ()
+    pieces = _MEDIA.split(rendered)
+    tokens = bytearray(tokenizer.packed(pieces[0], chat.add_special_tokens))
+    identifiers, texts = pieces[1::2], [tokenizer.packed(text) for text in pieces[2::2]]
+    spare = (length or 0) - (len(tokens) + sum(map(len, texts))) // ID_BYTES
     each = spare // len(texts) if texts and spare >= len(texts) else ASSUMED_MEDIA_TOKENS
     if each * len(texts) > MAX_MEDIA_TOKENS:
         raise WhymissError(f"its media take more than the limit of {MAX_MEDIA_TOKENS:,} tokens.")
     media = []
     for identifier, text in zip(identifiers, texts, strict=True):
-        media.append(Media(identifier, len(ids), each))
-        ids += [PLACEHOLDER_ID] * each + text
-    return ids, tuple(media)
+        media.append(Media(identifier, len(tokens) // ID_BYTES, each))
+        tokens += pack([PLACEHOLDER_ID]) * each + text
+    return bytes(tokens), tuple(media)
 
 
 def reply_text(chat: Chat, reply: Message, tokenizer: Tokenizer) -> str:
@@ -67,12 +80,13 @@ def reply_text(chat: Chat, reply: Message, tokenizer: Tokenizer) -> str:
 def render(chat: Chat, tokenizer: Tokenizer) -> str:
     template = tokenizer.template(chat.tools)
     messages = chat.messages
-    if any(message.role == "developer" for message in messages) and not re.search(
+    if "developer" in {message.role for message in messages} and not re.search(
         "[\"']developer[\"']", template
     ):
         messages = _with_one_system_message(messages)
     try:
-        conversation = [_for_template(message, _loops_over_parts(template)) for message in messages]
+        as_parts = _loops_over_parts(template)
+        conversation = [_for_template(message, as_parts) for message in messages]
         return tokenizer.render(conversation, chat.tools, **chat.options)
     except Exception as error:
         # A template is a program, and can fail in any way.
@@ -84,6 +98,8 @@ def _for_template(message: Message, as_parts: bool) -> dict[str, Any]:
     content: object
     if as_parts and message.role != "tool":
         content = [{"type": "text", "text": part} for part in message.parts]
+    elif len(message.parts) == 1:
+        content = message.parts[0]
     else:
         content = "\n".join(sorted(message.parts, key=lambda part: not _MEDIA.fullmatch(part)))
     return {"role": message.role, "content": content, **message.extras}

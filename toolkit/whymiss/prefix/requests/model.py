@@ -1,9 +1,6 @@
 """A request log as plain data, whatever format it came in."""
 
 import posixpath
-import struct
-from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,14 +8,12 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from whymiss.errors import WhymissError
 from whymiss.findings import Note
+from whymiss.prefix.requests.packing import ID_BYTES as ID_BYTES
+from whymiss.prefix.requests.packing import pack as pack
 
 if TYPE_CHECKING:
     from whymiss.prefix.requests.tokenizers import Tokenizer
-
-ID_BYTES = 4
-"""Token ids are packed as uint32. Bytes are compact, and Python compares and hashes them in C."""
 
 
 class Adapter(NamedTuple):
@@ -133,16 +128,6 @@ class Log:
         if self.hash_only:
             return " ".join(f"#{number}" for number in dict.fromkeys(ids))
         return self.tokenizer.decode(ids) if self.tokenizer else " ".join(map(str, ids))
-
-
-def pack(ids: Sequence[int], name: str = "token ids") -> bytes:
-    if not isinstance(ids, str | bytes | dict):
-        with suppress(struct.error, TypeError):
-            return struct.Struct(f"<{len(ids)}I").pack(*ids)
-        with suppress(struct.error, TypeError, ValueError, OverflowError):
-            if all(number == int(number) for number in ids):  # pandas and spreadsheets write 1.0.
-                return struct.pack(f"<{len(ids)}I", *map(int, ids))
-    raise WhymissError(f"{name} must be a list of whole numbers from 0 to 2**32 - 1.")
 
 
 def common_length(one: bytes, other: bytes) -> int:

@@ -1,21 +1,24 @@
 """Text to ids and back, through a model's own tokenizer or one of two that need no download."""
 
-import json
 import os
 import re
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any
 
-import jinja2.sandbox
 import msgspec
+import numpy as np
 
 from whymiss import files, prose
 from whymiss.errors import WhymissError
+from whymiss.prefix.requests import templates
+from whymiss.prefix.requests.memo import Memo
+from whymiss.prefix.requests.packing import pack, unpack
+from whymiss.prefix.requests.piecewise import Piecewise
 
 PLACEHOLDER_ID = (1 << 31) + 1
 """Stands for a token of an image. No vocabulary reaches this far."""
@@ -51,7 +54,11 @@ class Tokenizer(ABC):
         self._template = template
 
     @abstractmethod
-    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]: ...
+    def packed(self, text: str, add_special_tokens: bool = False) -> bytes:
+        """A text's ids, packed as in `Request.tokens`."""
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        return unpack(self.packed(text, add_special_tokens))
 
     @abstractmethod
     def decode(self, ids: list[int]) -> str: ...
@@ -70,7 +77,7 @@ class Tokenizer(ABC):
         return self._template or _PLAIN_TEMPLATE
 
     def render(self, messages: list[dict[str, Any]], tools: object, **options: Any) -> str:
-        template = _compiled(self.template(tools))
+        template = templates.compiled(self.template(tools))
         return template.render(options | {"messages": messages, "tools": tools})
 
 
@@ -82,12 +89,23 @@ class Words(Tokenizer):
     def __init__(self, name: str, template: str | None) -> None:
         super().__init__(name, template)
         self._pieces: dict[int, str] = {}
+        # A space or a newline always ends a token, so the text can be cut after either.
+        self._lines = Memo(self._line)
+        self._words = Memo(self._whole)
+        self._spaced_words = Memo(lambda word: self._whole(word + " "))
 
-    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        pieces = self._PIECE.findall(files.well_formed(text))
+    def packed(self, text: str, add_special_tokens: bool = False) -> bytes:
+        return self._lines.joined(files.well_formed(text).split("\n"), self._words["\n"])
+
+    def _line(self, line: str) -> bytes:
+        *words, last = line.split(" ")
+        return self._spaced_words.joined(words) + self._words[last]
+
+    def _whole(self, text: str) -> bytes:
+        pieces = self._PIECE.findall(text)
         ids = [zlib.crc32(piece.encode()) >> 1 for piece in pieces]
         self._pieces.update(zip(ids, pieces, strict=True))
-        return ids
+        return pack(ids)
 
     def decode(self, ids: list[int]) -> str:
         return "".join(self._pieces.get(number) or _unknown([number]) for number in ids)
@@ -96,8 +114,8 @@ class Words(Tokenizer):
 class Bytes(Tokenizer):
     phrase = 64
 
-    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        return list(text.encode(errors="replace"))
+    def packed(self, text: str, add_special_tokens: bool = False) -> bytes:
+        return np.frombuffer(text.encode(errors="replace"), np.uint8).astype("<u4").tobytes()
 
     def decode(self, ids: list[int]) -> str:
         return bytes(min(number, 255) for number in ids).decode(errors="replace")
@@ -114,7 +132,7 @@ class SavedTokenizer(Tokenizer):
         self.phrase = vocabulary.phrase
         self._vocabulary = vocabulary
 
-    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+    def packed(self, text: str, add_special_tokens: bool = False) -> bytes:
         raise WhymissError("A saved replay has no tokenizer. Replay the original log instead.")
 
     def decode(self, ids: list[int]) -> str:
@@ -134,12 +152,23 @@ class HuggingFace(Tokenizer):
         self._quiet = {"verbose": False} if hasattr(tokenizer, "model_max_length") else {}
         self._size = len(tokenizer) if hasattr(tokenizer, "__len__") else 1 << 31
 
-    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        encoded = self._tokenizer.encode(
-            files.well_formed(text), add_special_tokens=add_special_tokens, **self._quiet
-        )
+    def packed(self, text: str, add_special_tokens: bool = False) -> bytes:
+        text = files.well_formed(text)
+        if self._piecewise:
+            return self._piecewise.packed(text, add_special_tokens)
+        encoded = self._tokenizer.encode(text, add_special_tokens=add_special_tokens, **self._quiet)
         # A bare `tokenizers.Tokenizer` wraps its ids.
-        return list(getattr(encoded, "ids", encoded))
+        return pack(list(getattr(encoded, "ids", encoded)))
+
+    @cached_property
+    def _piecewise(self) -> Piecewise | None:
+        # Only the markers that a template can write are worth looking for.
+        own = (getattr(self._tokenizer, name, "") for name in ("chat_template", "eos_token"))
+        return Piecewise.of(self._tokenizer, " ".join(map(str, [self._template, *own])))
+
+    @cached_property
+    def _renderer(self) -> templates.ChatRenderer:
+        return templates.ChatRenderer(self._tokenizer)
 
     def decode(self, ids: list[int]) -> str:
         return "".join(
@@ -172,8 +201,7 @@ class HuggingFace(Tokenizer):
     def render(self, messages: list[dict[str, Any]], tools: object, **options: Any) -> str:
         if not hasattr(self._tokenizer, "apply_chat_template"):
             return super().render(messages, tools, **options)
-        options |= {"tools": tools, "chat_template": self.template(tools), "tokenize": False}
-        return str(self._tokenizer.apply_chat_template(messages, **options))
+        return self._renderer.render(self.template(tools), messages, tools, options)
 
 
 BUILT_IN: dict[str, type[Words | Bytes]] = {"words": Words, "bytes": Bytes}
@@ -215,19 +243,6 @@ def _pretrained(name: str) -> Any:
         ) from error
 
 
-@cache
-def _compiled(template: str) -> jinja2.Template:
-    """A template, compiled as transformers does. Jinja's own tojson would sort keys."""
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = lambda value, **options: json.dumps(
-        value, **{"ensure_ascii": False} | options
-    )
-    environment.globals["raise_exception"] = _refuse
-    return environment.from_string(template)
-
-
 def _spelled_bytes(token: str) -> bytes | None:
     """The bytes of a token that is written as <0xE2>, or in byte-level BPE's alphabet."""
     if re.fullmatch(r"<0x[0-9A-F]{2}>", token):
@@ -242,7 +257,3 @@ def _spelled_bytes(token: str) -> bytes | None:
 
 def _unknown(ids: Iterable[int]) -> str:
     return "".join({PLACEHOLDER_ID: "▒", STOP_ID: ""}.get(number, f"<{number}>") for number in ids)
-
-
-def _refuse(reason: str) -> NoReturn:
-    raise jinja2.TemplateError(reason)
