@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 import whymiss as wm
 from tests.prefix.traffic import alarms, ids
+from whymiss.prefix.cache.capacity import hit_rates
 
 _tokens = st.lists(st.integers(0, 1), max_size=14)
 _requests = st.fixed_dictionaries(
@@ -89,6 +90,17 @@ def test_the_advised_pool_keeps_every_block(rows, size, num_blocks, release, rep
     for found in evicted:
         grown = wm.replay(rows, size, found.after, release, replicas=replicas)
         assert grown.hit_rate == unbounded.hit_rate
+
+
+@settings(max_examples=200)
+@given(logs, st.integers(1, 4), releases, st.integers(1, 2))
+def test_capacity_equals_a_replay_at_each_size(rows, size, release, replicas):
+    unbounded = wm.replay(rows, size, None, release, replicas=replicas)._simulation
+    for request in unbounded.log.requests[3::7]:
+        request.reads_cache = False
+    sizes = [2, 3, 5, 7, 10, 14, 20, 30, 60]
+    expected = [unbounded.varied(num_blocks=blocks).hit_rate for blocks in sizes]
+    assert hit_rates(unbounded.varied(), sizes) == expected
 
 
 def test_eviction_names_the_request_that_did_it():

@@ -10,6 +10,7 @@ import pandas as pd
 
 from whymiss import files, prose
 from whymiss.errors import WhymissError
+from whymiss.prefix.cache.capacity import hit_rates
 from whymiss.prefix.cache.simulation import Simulation
 
 BASE_MODEL = "base model"
@@ -27,7 +28,7 @@ def by_capacity(simulation: Simulation) -> pd.DataFrame:
     largest = np.bincount([*map(simulation.pool_of, range(len(taken)))], taken).max() + 1
     spread = np.geomspace(min(np.median(needs) + 1, largest), largest, _POOL_SIZES)
     sizes = sorted({*np.ceil(spread).astype(int).tolist(), *([own] if own else [])})
-    rates = [simulation.varied(num_blocks=blocks).hit_rate for blocks in sizes]
+    rates = list(hit_rates(unbounded, sizes))
     return pd.DataFrame({"num_blocks": sizes, "hit_rate": rates})
 
 
