@@ -26,7 +26,21 @@ def compiled(template: str) -> jinja2.Template:
         value, **{"ensure_ascii": False} | options
     )
     environment.globals["raise_exception"] = _refuse
-    return environment.from_string(template)
+    return _with_verdicts_kept(environment).from_string(template)
+
+
+def _with_verdicts_kept(sandbox: Any) -> jinja2.Environment:
+    """A copy of a sandbox that judges each attribute of each type once, rather than at each use."""
+    copy: jinja2.Environment = sandbox.overlay()
+    verdicts: dict[tuple[type, str], bool] = {}
+
+    def is_safe_attribute(owner: object, name: str, value: object) -> bool:
+        if (key := (type(owner), name)) not in verdicts:
+            verdicts[key] = sandbox.is_safe_attribute(owner, name, value)
+        return verdicts[key]
+
+    vars(copy)["is_safe_attribute"] = is_safe_attribute
+    return copy
 
 
 class ChatRenderer:
@@ -78,8 +92,9 @@ class ChatRenderer:
         except Exception:
             return None
 
-    def _compile(self, template: str) -> Any:
-        return self._helpers._compile_jinja_template(template)
+    def _compile(self, template: str) -> jinja2.Template:
+        sandbox = self._helpers._compile_jinja_template(template).environment
+        return _with_verdicts_kept(sandbox).from_string(template)
 
 
 def _refuse(reason: str) -> NoReturn:
