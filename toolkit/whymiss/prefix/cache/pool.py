@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple, cast
 from whymiss.prefix.cache.rules import Keys
 from whymiss.prefix.cache.runs import Run, RunTree
 from whymiss.prefix.requests.model import Request
+from whymiss.prefix.requests.sharing import lent
 
 
 class PooledRun(Run):
@@ -95,9 +96,9 @@ class Pool(RunTree):
         limit = (request.prompt_length - 1) // self._block_size
         if not request.reads_cache or limit >= self._capacity:
             return []
-        run, found = self.root, []
+        run, found, tokens = self.root, [], lent(request.tokens)
         while run.end < limit:
-            child = cast("PooledRun | None", self.follow(run, request.tokens, keys, limit))
+            child = cast("PooledRun | None", self.follow(run, tokens, keys, limit))
             if child is None or not child.copies:
                 break
             cached_end = child.copies[0].end
@@ -124,9 +125,10 @@ class Pool(RunTree):
 
         full, partial = divmod(computed, size)
         evicted = self._take(full + bool(partial) - hit, index)
+        tokens = lent(request.tokens)
         while run.end < full:
-            child = self.follow(run, request.tokens, keys, full)
-            run = cast("PooledRun", child or self.grow(run, full, request.tokens, keys, index))
+            child = self.follow(run, tokens, keys, full)
+            run = cast("PooledRun", child or self.grow(run, full, tokens, keys, index))
             held.append(copy := _Copy(run, run.end, index, index))
             run.copies.append(copy)
             run.history.append((index, run.end))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from whymiss.prefix.cache.rules import NO_KEYS, Keys
 from whymiss.prefix.requests.model import ID_BYTES, common_length
+from whymiss.prefix.requests.sharing import lent
 
 
 class Run:
@@ -43,7 +44,7 @@ class RunTree:
         self, index: int, tokens: bytes, keys: Keys, asked: int, blocks: int
     ) -> tuple[int, int]:
         """Store `blocks` blocks. Return how many of the first `asked` were known, and from whom."""
-        run, known, user = self.root, 0, -1
+        run, known, user, tokens = self.root, 0, -1, lent(tokens)
         while run.end < blocks and (child := self.follow(run, tokens, keys, blocks)):
             if child.start < asked:
                 known, user = min(child.end, asked), child.user

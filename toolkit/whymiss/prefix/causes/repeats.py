@@ -1,6 +1,6 @@
 """Finding text that a prompt repeats after it has diverged, by hashing short stretches of ids."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,9 @@ _SPARSEST_BITS = 4
 """The sample is never thinner than one stretch in 2**4."""
 _MOST_VOTED = 2
 _OCCURRENCES_TRIED = 6
+_LONG_TEXT = 2_000
+_FEW_IDS = 16
+_WIDEST = 32
 
 
 class Match(NamedTuple):
@@ -37,6 +40,7 @@ def candidates(
     entries hold a stretch's hash in their high bits and its request in their low bits.
     """
     new = sum(request.fed_length - start for request, start in zip(requests, known, strict=True))
+    width = _beyond_chance((each.ids(0, each.fed_length) for each in requests), new, width)
     skip_bits = min(max(new // _FULLY_INDEXED, 0).bit_length(), _SPARSEST_BITS)
     sampled_below = np.uint64((1 << 64 - skip_bits) - 1)
     request_bits = len(requests).bit_length()
@@ -67,7 +71,11 @@ def candidates(
 
 
 def align(mine: Ids, theirs: Ids, start: int, width: int) -> list[Match]:
-    """From `start` on, each stretch of `mine` of `width` ids or more that `theirs` has too."""
+    """From `start` on, each stretch of `mine` of `width` ids or more that `theirs` has too.
+
+    In a long text of very few distinct ids, stretches so short recur by chance and are passed over.
+    """
+    width = _beyond_chance([theirs[start:]], len(theirs) - start, width)
     my_hashes, their_hashes = _stretches(mine[start:], width), _stretches(theirs[start:], width)
     order = their_hashes.argsort(kind="stable")
     their_hashes = their_hashes[order]
@@ -91,6 +99,21 @@ def align(mine: Ids, theirs: Ids, start: int, width: int) -> list[Match]:
             shift = place - position
         position += max(length, 1)
     return matches
+
+
+def _beyond_chance(texts: Iterable[Ids], length: int, width: int) -> int:
+    """The width, or more if `length` ids of a tiny vocabulary would repeat it by chance."""
+    if length < _LONG_TEXT:
+        return width
+    vocabulary: set[int] = set()
+    for ids in texts:
+        for part in (ids[: 8 * _FEW_IDS], ids):  # The start settles it for any real text.
+            vocabulary.update(np.unique(part).tolist())
+            if len(vocabulary) > _FEW_IDS:
+                return width
+    while len(vocabulary) ** width < length**2 and width < _WIDEST:
+        width *= 2
+    return width
 
 
 def _stretches(ids: Ids, width: int) -> NDArray[np.uint64]:

@@ -52,7 +52,7 @@ class Chat(msgspec.Struct):
 class Request(msgspec.Struct, gc=False):
     id: str
     tokens: bytes
-    """The prompt, then the output."""
+    """The prompt, then the output. In a large log, it may be a memoryview: see `TokenSharing`."""
     prompt_length: int
     output_length: int = 0
     adapter: Adapter | None = None

@@ -1,6 +1,9 @@
 """A replay's pools as a tree to draw."""
 
+import heapq
+from collections import defaultdict
 from functools import lru_cache
+from itertools import zip_longest
 from typing import cast
 
 from whymiss import prose
@@ -12,14 +15,29 @@ from whymiss.prefix.causes.diagnosis import Diagnosis
 from whymiss.prefix.results.tree import BlockTree, Branch, Lora, RequestStep
 
 _OTHER_KEY = (Cause.ADAPTER, Cause.SALT, Cause.MEDIA, Cause.OTHER_REPLICA)
+_NOTABLE_FOR_A_CAUSE = 20
 
 
 def tree_of(diagnosis: Diagnosis) -> BlockTree:
     with without_garbage_collection():
         tree = _PoolTree(diagnosis)
         steps = [tree.step(index) for index in range(len(diagnosis.log.requests))]
+        notable = _costliest(diagnosis)
     size = diagnosis.simulation.setup.block_size
-    return BlockTree(size, tree.branches, steps, tree.text, tree.facts, [LIMITS])
+    return BlockTree(size, tree.branches, steps, tree.text, tree.facts, [LIMITS], notable)
+
+
+def _costliest(diagnosis: Diagnosis) -> list[int]:
+    """The requests that lost most to each cause, with the worst of every cause first."""
+    losses: defaultdict[Cause, dict[int, int]] = defaultdict(dict)
+    for index, misses in enumerate(diagnosis.misses):
+        for span in (*misses, *diagnosis.wrong_hits.get(index, ())):
+            lost = losses[span.cause]
+            lost[index] = lost.get(index, 0) + span.end - span.start
+    worst = [
+        heapq.nlargest(_NOTABLE_FOR_A_CAUSE, lost, key=lost.__getitem__) for lost in losses.values()
+    ]
+    return [index for rank in zip_longest(*worst) for index in rank if index is not None]
 
 
 class _PoolTree:

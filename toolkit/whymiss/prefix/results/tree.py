@@ -76,6 +76,8 @@ class Outline(msgspec.Struct):
     block_size: int
     branches: list[Branch]
     steps: list[RequestStep]
+    notable: Sequence[int] = ()
+    """The steps that a view should keep, if it cannot keep all."""
 
 
 class BlockTree(Result):
@@ -91,9 +93,10 @@ class BlockTree(Result):
         text: Callable[[int, int], str],
         facts: Callable[[int, int], dict[str, str]],
         notes: Sequence[str] = (),
+        notable: Sequence[int] = (),
     ) -> None:
         """`text` and `facts` describe a block, given its branch and its position."""
-        self._outline = Outline(block_size, branches, steps)
+        self._outline = Outline(block_size, branches, steps, notable)
         self._text = text
         self._facts = facts
         self._remarks = list(notes)

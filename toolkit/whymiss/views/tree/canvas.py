@@ -1,7 +1,7 @@
 """The block tree on a canvas, in a widget or in a page."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.resources import files
 from typing import Any
 
@@ -17,6 +17,7 @@ from whymiss.views.tree.scene import Scene
 
 _SCRIPT = (files(__package__) / "canvas.js").read_text("utf-8")
 _BEYOND_THE_REPORT = "A report describes only the blocks of its first rows. A notebook has all."
+_MOST_FACT_CHARACTERS = 1_500_000
 _HELP = "Click a block, or use the arrow keys and Enter. Ctrl and the wheel zoom, and a drag pans."
 # A report has no kernel, so a plain object stands in for the widget's model.
 _START_IN_PAGE = """
@@ -44,20 +45,27 @@ def live(scene: Scene, on_step: Callable[[int], None]) -> Canvas:
             canvas.facts = {change.new: _facts(scene, *map(int, change.new.split(":")))}
 
     canvas.observe(describe, "block")
-    canvas.observe(lambda change: on_step(change.new), "step")
+    canvas.observe(lambda change: on_step(scene.request_at(change.new)), "step")
     return canvas
 
 
 def embedded(scene: Scene) -> Markup:
     """The canvas for a page with no kernel, with the facts of the blocks in its first rows."""
-    facts = {
-        f"{number}:{position}": _facts(scene, number, position)
-        for number, texts in scene.texts.items()
-        for position, _ in enumerate(texts, scene.branches[number].start)
-    }
+    facts = dict(_first_facts(scene))
     state = {"scene": _encoded(scene, _BEYOND_THE_REPORT), "step": -1, "facts": facts}
     holder = tag("div.wm-tree-page", data_state=json.dumps(state, separators=(",", ":")))
     return holder + tag("script", Markup(_SCRIPT + _START_IN_PAGE), type="module")
+
+
+def _first_facts(scene: Scene) -> Iterator[tuple[str, dict[str, str]]]:
+    room = _MOST_FACT_CHARACTERS
+    for number, texts in scene.texts.items():
+        for position, _ in enumerate(texts, scene.branches[number].start):
+            facts = _facts(scene, number, position)
+            # As JSON, in which a character outside ASCII takes six.
+            if (room := room - len(json.dumps(facts))) < 0:
+                return
+            yield f"{number}:{position}", facts
 
 
 def _facts(scene: Scene, branch: int, position: int) -> dict[str, str]:

@@ -35,6 +35,15 @@ def rows_of(branches: Sequence[Branch]) -> list[Row]:
     return _Layout(branches).rows
 
 
+def reuse_within(branches: Sequence[Branch]) -> list[int]:
+    """For each branch, the blocks that hit in it and in all below it."""
+    reuse = [branch.hits * (branch.end - branch.start) for branch in branches]
+    for number in reversed(range(len(branches))):
+        if (parent := branches[number].parent) is not None:
+            reuse[parent] += reuse[number]
+    return reuse
+
+
 class _Layout:
     """Lays out the rows. Here a row is the number of its first branch, and None is the top."""
 
@@ -44,7 +53,7 @@ class _Layout:
         self._members: dict[int, list[int]] = {}
         self._below: defaultdict[int | None, list[int]] = defaultdict(list)
         self._rows_within = [0] * len(branches)
-        self._reuse = [branch.hits * (branch.end - branch.start) for branch in branches]
+        self._reuse = reuse_within(branches)
         self._join_rows()
         few = len(self._members) <= MOST_UNFOLDED
         self._unfolded = set(sorted(self._members, key=self._rank)[: None if few else _FIRST_ROWS])
@@ -66,7 +75,6 @@ class _Layout:
             parent = self._branches[number].parent
             children[parent].append(number)
             if parent is not None:
-                self._reuse[parent] += self._reuse[number]
                 self._rows_within[parent] += self._rows_within[number]
         self._below[None] = children[None]
         firsts = list(children[None])

@@ -2,13 +2,14 @@
 
 import colorsys
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from whymiss import prose
 from whymiss.prefix.results.tree import Lora, Outline
-from whymiss.report import Chip, Fold, Group, Section, Tree
+from whymiss.report import Chip, Fold, Group, Remark, Section, Tree
 from whymiss.views import palette
 from whymiss.views.tree import layout
+from whymiss.views.tree.excerpt import TreeExcerpt
 
 # From Paul Tol's sets, each with its hue. Two of one hue are on show together only in a crowd.
 ADAPTER_COLOURS = {
@@ -29,15 +30,22 @@ _MOST_BLOCKS_WITH_ROOM_FOR_TEXT = 400
 class Scene:
     def __init__(self, tree: Tree) -> None:
         outline: Outline = tree.outline
-        self.block_size, self.branches = outline.block_size, outline.branches
-        self.steps = outline.steps
-        self.facts = tree.facts
+        self._tree, self._excerpt = tree, TreeExcerpt(outline, tree.examples)
+        self.block_size = outline.block_size
+        self.branches, self.steps = self._excerpt.branches, self._excerpt.steps
         self.rows = layout.rows_of(self.branches)
         self.colours = colours_of(branch.lora for branch in self.branches)
-        self.texts = self._first_texts(tree)
+        self.texts = self._first_texts()
         blocks = sum(branch.end - branch.start for branch in self.branches)
         roomy = blocks <= _MOST_BLOCKS_WITH_ROOM_FOR_TEXT and len(self.rows) <= layout.MOST_UNFOLDED
         self.row_height = 42 if roomy and any(map(any, self.texts.values())) else 22
+
+    def facts(self, branch: int, position: int) -> Mapping[str, str]:
+        return self._tree.facts(self._excerpt.branch_numbers[branch], position)
+
+    def request_at(self, step: int) -> int:
+        """The index in the log of a step's request, or -1 for no step."""
+        return self._excerpt.step_numbers[step] if step >= 0 else -1
 
     def legend(self, stepping: bool) -> Group:
         """The adapters' colours and the marks, with those of a selected request if `stepping`."""
@@ -53,15 +61,19 @@ class Scene:
         if stepping and self.steps:
             keys += [Chip("hit", palette.HIT, "▬"), Chip("miss", palette.MISS, "▬")]
             keys += [Chip("twin", sign="┅"), Chip("diverges", sign="▲")]
-        return Group("legend", keys)
+        legend = Group("legend", keys)
+        if left_out := self._excerpt.left_out(stepping):
+            return Group("excerpt", [Remark(left_out, "note"), legend])
+        return legend
 
-    def _first_texts(self, tree: Tree) -> dict[int, list[str]]:
+    def _first_texts(self) -> dict[int, list[str]]:
         """The text of the blocks in the first rows to show. A click fetches any other's."""
         texts, room = {}, _MOST_TEXTS
         for row in sorted(self.rows, key=lambda row: row.group):
             for number in row.branches:
                 positions = range(self.branches[number].start, self.branches[number].end)[:room]
-                texts[number] = [prose.shorten(tree.text(number, at), 120) for at in positions]
+                whole = self._excerpt.branch_numbers[number]
+                texts[number] = [prose.shorten(self._tree.text(whole, at), 120) for at in positions]
                 room -= len(positions)
                 if not room:
                     return texts

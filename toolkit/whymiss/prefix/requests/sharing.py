@@ -1,0 +1,56 @@
+"""Keeping one copy of a conversation's tokens, however many of its turns a log holds."""
+
+from typing import cast
+
+from whymiss.prefix.requests.model import Request
+from whymiss.prefix.requests.packing import ID_BYTES
+
+UNSHARED_BYTES = 32 << 20
+"""Until a log's tokens take this much, each request keeps its own."""
+_STRIDE = 32 * ID_BYTES
+
+
+class TokenSharing:
+    """Lets requests borrow the tokens of a later one that goes on from them.
+
+    Their `tokens` become a read-only memoryview of the same length. Only the last token of the
+    output can change, from a stand-in to what the next turn has there, and it is never cached.
+    """
+
+    def __init__(self) -> None:
+        self._seen_bytes = 0
+        self._conversations: dict[tuple[int, int], list[Request]] = {}
+        """The turns so far, by the last whole stride that the latest one fed to the model."""
+
+    def add(self, request: Request) -> None:
+        """Take the next request, whose tokens are final. Earlier ones may be changed in place."""
+        tokens = request.tokens
+        self._seen_bytes += len(tokens)
+        length = request.prompt_length + request.output_length
+        # In a hash-only trace an id stands for many tokens, and there is little to save.
+        if self._seen_bytes <= UNSHARED_BYTES or len(tokens) != length * ID_BYTES:
+            return
+        tokens = request.tokens = bytes(tokens)
+        turns = self._earlier_turns(tokens, request.prompt_length * ID_BYTES)
+        for turn in turns:
+            turn.tokens = cast("bytes", memoryview(tokens)[: len(turn.tokens)])
+        if end := request.fed_length * ID_BYTES // _STRIDE * _STRIDE:
+            self._conversations[_place(tokens, end)] = [*turns, request]
+
+    def _earlier_turns(self, tokens: bytes, prompt_bytes: int) -> list[Request]:
+        for end in range(prompt_bytes // _STRIDE * _STRIDE, 0, -_STRIDE):
+            if turns := self._conversations.get(place := _place(tokens, end)):
+                latest = turns[-1]
+                fed = latest.tokens[: latest.fed_length * ID_BYTES]
+                if len(latest.tokens) < len(tokens) and tokens.startswith(fed):
+                    return self._conversations.pop(place)
+        return []
+
+
+def lent(tokens: bytes) -> bytes:
+    """Real bytes that start with these tokens, and may go on past them."""
+    return tokens if type(tokens) is bytes else cast("bytes", memoryview(tokens).obj)
+
+
+def _place(tokens: bytes, end: int) -> tuple[int, int]:
+    return end, hash(tokens[end - _STRIDE : end])
