@@ -125,9 +125,10 @@ def test_a_small_row_that_would_fill_memory_is_refused(row):
         wm.replay([row], 16, tokenizer="words")
 
 
-def test_text_without_a_tokenizer_says_what_to_pass():
-    with pytest.raises(wm.WhymissError, match=r"rows\[0\]: holds text.*tokenizer="):
-        wm.replay(ROWS)
+def test_text_without_a_tokenizer_is_a_labelled_estimate():
+    replay = wm.replay(ROWS, 4)
+    assert replay.requests.equals(wm.replay(ROWS, 4, tokenizer="words").requests)
+    assert "tokens of 3 requests are an estimate" in " ".join(replay.notes)
 
 
 def test_a_file_cannot_start_a_download():

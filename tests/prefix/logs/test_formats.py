@@ -37,7 +37,7 @@ def test_text_parts_are_joined_unless_the_template_loops_over_them():
 def test_tool_calls_reach_the_template_as_objects(arguments, parsed):
     call = {"function": {"name": "f", "arguments": arguments}}
     body = {"messages": [{"role": "assistant", "content": None, "tool_calls": [call]}]}
-    call = {"function": {"name": "f", "arguments": parsed}}
+    call = {"function": {"arguments": parsed, "name": "f"}}
     assert rendered(body) == json.dumps(
         [{"role": "assistant", "content": "", "tool_calls": [call]}]
     )
@@ -85,6 +85,7 @@ def test_only_newer_servers_drop_the_billing_header(rules, found):
 
 
 def test_an_anthropic_body_reads_as_its_openai_twin():
+    schema = {"b": 1, "type": "object", "a": 2}
     use = {"type": "tool_use", "id": "c1", "name": "f", "input": {"x": 1}}
     result = {
         "type": "tool_result",
@@ -93,7 +94,7 @@ def test_an_anthropic_body_reads_as_its_openai_twin():
     }
     anthropic = chat(None, "hi", [{"type": "thinking", "thinking": "hm"}, use], [result]) | {
         "system": [{"type": "text", "text": "Be "}, {"type": "text", "text": "brief."}],
-        "tools": [{"name": "f", "description": "d", "input_schema": {"b": 1, "a": 2}}],
+        "tools": [{"name": "f", "description": "d", "input_schema": schema}],
     }
     call = {"id": "c1", "type": "function", "function": {"name": "f", "arguments": '{"x": 1}'}}
     openai = chat(
@@ -101,7 +102,7 @@ def test_an_anthropic_body_reads_as_its_openai_twin():
         "hi",
         {"role": "assistant", "reasoning_content": "hm", "tool_calls": [call]},
         {"role": "tool", "tool_call_id": "c1", "content": "7"},
-        tools=[{"function": {"name": "f", "description": "d", "parameters": {"b": 1, "a": 2}}}],
+        tools=[{"function": {"name": "f", "description": "d", "parameters": schema}}],
     )
     template = DUMP + "{{ tools | tojson }}"
     assert rendered(anthropic, template) == rendered(openai, template)

@@ -1,16 +1,33 @@
-"""`read_log`: any source of requests as a `Log`, in the order that they are to be served."""
+"""`read_log`: any source of requests as a `Log`, in the order that they are to be served.
 
+Rows become exchanges first, whatever wrote them. Only then are a server's rules applied.
+"""
+
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from whymiss import files
+import msgspec
+
+from whymiss import files, prose
+from whymiss.errors import WhymissError, check_choice
+from whymiss.findings import Note, NoteKind
 from whymiss.prefix.cache.rules import RELEASES, Rules
 from whymiss.prefix.cache.simulation import without_garbage_collection
-from whymiss.prefix.read import formats
+from whymiss.prefix.read import ordering
 from whymiss.prefix.read.adapters import Adapters
-from whymiss.prefix.read.reading import Reading
+from whymiss.prefix.read.exchange import AdapterLoad, Exchange, FileSettings, Labels, Occurrence
+from whymiss.prefix.read.serving.builder import Builder
+from whymiss.prefix.read.serving.responses import Chains
+from whymiss.prefix.read.shapes.fields import NamedFields
+from whymiss.prefix.read.shapes.finder import Finder
+from whymiss.prefix.read.shapes.transcripts import Expansion, Transcript
+from whymiss.prefix.read.sources import rows
+from whymiss.prefix.read.values import Remarks
 from whymiss.prefix.requests import tokenizers
-from whymiss.prefix.requests.model import Log
+from whymiss.prefix.requests.model import Log, Request
+
+BAD_INPUT = (WhymissError, msgspec.ValidationError, RecursionError)
 
 
 def read_log(
@@ -25,13 +42,181 @@ def read_log(
     order: str = "time",
     skip_bad_lines: bool = False,
     progress: bool = False,
+    rules_are_default: bool = False,
 ) -> Log:
-    reading = Reading(
-        tokenizer,
-        tokenizers.read_template(chat_template),
-        adapters or Adapters(None, None),
-        RELEASES[rules.release],
-        block_size,
-    )
+    """Read a source. With `rules_are_default`, a release that the log names outranks `rules`."""
+    check_choice("order", order, ordering.ORDERS)
+    named, template = NamedFields(fields), tokenizers.read_template(chat_template)
+    log = Log(tokenizer=None if tokenizer is None else tokenizers.load(tokenizer, template))
+    reading = _Reading(log, adapters or Adapters(None, None), skip_bad_lines)
     with without_garbage_collection():
-        return formats.read(source, reading, skip_bad_lines, progress)
+        entries, settings = reading.find(source, named, block_size, progress)
+        log.block_size, log.release = settings.block_size, settings.release
+        if log.tokenizer is None and settings.tokenizer:
+            log.tokenizer = tokenizers.load(settings.tokenizer, template)
+        release = RELEASES[(rules_are_default and log.release) or rules.release]
+        builder = Builder(log, release.strips_billing_header, reading.remarks, template)
+        reading.serve(entries, builder, "file" if settings.order == "file" else order)
+    reading.finish(rows.name_of(source))
+    return log
+
+
+def explained(error: Exception, place: object, line: int | None) -> WhymissError:
+    """One of BAD_INPUT, as an error that names its place."""
+    too_deep = f"nests deeper than the limit of {files.MAX_NESTING} levels"
+    cause = too_deep if isinstance(error, RecursionError) else str(error)
+    problem = WhymissError.at(place, line, cause.replace("`$.", "`").rstrip(".") + ".")
+    problem.__cause__ = error.__cause__
+    return problem
+
+
+class _Reading:
+    def __init__(self, log: Log, adapters: Adapters, skip_bad_lines: bool) -> None:
+        self.remarks = Remarks()
+        self._log = log
+        self._adapters = adapters
+        self._skips = skip_bad_lines
+        self._skipped = 0
+        self._first_problem: tuple[WhymissError, str] | None = None
+        self._refusal: WhymissError | None = None
+
+    def find(
+        self, source: Any, named: NamedFields, block_size: int | None, progress: bool
+    ) -> tuple[list[Occurrence], FileSettings]:
+        """What happened, in the order of the source."""
+        finder = Finder(named, self.remarks, block_size)
+        for place, line, row in rows.rows_of(source, self._log.notes, named.columns, progress):
+            if isinstance(row, WhymissError):
+                self._fail(row, place, line)
+                continue
+            try:
+                finder.add(row, place, line)
+            except BAD_INPUT as error:
+                self._fail(explained(error, place, line), place, line)
+        named.check_all_were_met()
+        self._log.notes += finder.notes()
+        self._refusal = finder.first_refusal
+        return self._expanded(finder), finder.settings
+
+    def serve(self, entries: list[Occurrence], builder: Builder, order: str) -> None:
+        """Fill the log with requests. `entries` is emptied, so that each is freed once used."""
+        log = self._log
+        exchanges = [entry for entry in entries if isinstance(entry, Exchange)]
+        log.notes += map(Note, ordering.settle_vague_times(exchanges))
+        indexes, notes = ordering.in_order(entries, order)
+        log.notes += map(Note, notes)
+        chains = Chains([each for each in exchanges if each.api == "responses"], self.remarks)
+        names_no_model = not any(each.labels.model for each in exchanges)
+        log.hash_only = bool(exchanges) and exchanges[0].api == "hashes"
+        del exchanges
+        entries.reverse()
+        built: list[Occurrence | list[tuple[Request, str | None]]] = []
+        count = 0
+        while entries:
+            entry = entries.pop()
+            if isinstance(entry, Exchange):
+                if names_no_model and entry.answer.model:
+                    entry.labels.model = entry.answer.model
+                built.append(requests := self._requests(entry, count, builder, chains))
+                count += len(requests)
+            else:
+                built.append(entry)
+        for index in indexes:
+            self._happen(built[index])
+
+    def finish(self, name: object) -> None:
+        log = self._log
+        if not log.requests:
+            if self._first_problem:
+                raise self._first_problem[0]
+            raise self._refusal or WhymissError.at(name, None, "holds no requests.")
+        assumed = self._adapters.settle(log.requests, log.tokenizer.name if log.tokenizer else "")
+        log.notes += [*map(Note, assumed), *self.remarks.notes()]
+        if self._first_problem:
+            skipped = prose.count(self._skipped, "bad line")
+            warning = f"Skipped {skipped}. The first is {self._first_problem[1]}."
+            log.notes.insert(0, Note(warning, NoteKind.DAMAGE))
+        _make_ids_unique(log.requests)
+        _believe_unasked_hits(log.requests)
+
+    def _expanded(self, finder: Finder) -> list[Occurrence]:
+        transcripts = [entry for entry in finder.entries if isinstance(entry, Transcript)]
+        if not transcripts:
+            return finder.entries
+        expansion = Expansion(transcripts, finder.store, self.remarks)
+        entries: list[Occurrence] = []
+        for number, entry in enumerate(finder.entries):
+            try:
+                if isinstance(entry, Transcript):
+                    entries += list(expansion.of(entry, number))
+                else:
+                    entries.append(entry)
+            except BAD_INPUT as error:
+                self._fail(explained(error, entry.place, entry.line), entry.place, entry.line)
+        return entries
+
+    def _requests(
+        self, exchange: Exchange, number: int, builder: Builder, chains: Chains
+    ) -> list[tuple[Request, str | None]]:
+        """An exchange's requests, each with the model that it asks for if it names no adapter."""
+        try:
+            if (exchange.api == "hashes") != self._log.hash_only:
+                raise WhymissError("a hash-only trace cannot be mixed with other requests.")
+            if exchange.api == "responses":
+                chains.complete(exchange)
+            requests = builder.requests_of(exchange)
+        except BAD_INPUT as error:
+            place, line = exchange.place, exchange.line
+            self._fail(explained(error, place, line), place, line)
+            return []
+        labels, name = exchange.labels, exchange.labels.name
+        for index, request in enumerate(requests, number):
+            request.id = str(index) if name is None else files.well_formed(name)
+        return [(request, self._model_asked(request, labels)) for request in requests]
+
+    def _model_asked(self, request: Request, labels: Labels) -> str | None:
+        request.base_model = labels.base_model and files.well_formed(labels.base_model)
+        request.adapter = self._adapters.of(labels)
+        is_settled = request.adapter or not labels.model or labels.model == labels.base_model
+        return None if is_settled else files.well_formed(labels.model or "")
+
+    def _happen(self, event: Occurrence | list[tuple[Request, str | None]]) -> None:
+        if isinstance(event, list):
+            for request, model in event:
+                self._log.requests.append(request)
+                if model:
+                    self._adapters.ask_for(model, request)
+        elif isinstance(event, AdapterLoad):
+            self._adapters.load(event.lora_name, event.lora_path, event.load_inplace)
+        else:
+            self._log.resets.add(len(self._log.requests))
+
+    def _fail(self, problem: WhymissError, place: object, line: int | None) -> None:
+        if not self._skips:
+            raise problem from problem.__cause__
+        self._skipped += 1
+        if self._first_problem is None:
+            self._first_problem = problem, f"{place}, line {line}" if line else str(place)
+
+
+def _make_ids_unique(requests: list[Request]) -> None:
+    taken = {request.id for request in requests}
+    if len(taken) == len(requests):
+        return
+    seen: Counter[str] = Counter()
+    for request in requests:
+        given = request.id
+        seen[given] += 1
+        if seen[given] > 1:
+            while (numbered := f"{given}#{seen[given]}") in taken:
+                seen[given] += 1
+            request.id = numbered
+
+
+def _believe_unasked_hits(requests: list[Request]) -> None:
+    """A server that hit for a request with no `cache_control` needs none, as vLLM does not."""
+    unasked = [request for request in requests if request.asks_for_caching is False]
+    generous = {request.base_model for request in unasked if request.observed}
+    for request in unasked:
+        if request.base_model in generous:
+            request.asks_for_caching = None

@@ -1,16 +1,16 @@
 """OpenAI chat bodies, normalised as vLLM does before it applies the template."""
 
 import hashlib
-import json
+import re
 from typing import Any
 
 import msgspec
 
 from whymiss import files
 from whymiss.errors import WhymissError
-from whymiss.prefix.read.reading import Row, shaped
+from whymiss.prefix.read.values import Row, shaped
 from whymiss.prefix.requests.chat import media_part
-from whymiss.prefix.requests.model import Chat, Message
+from whymiss.prefix.requests.model import Message
 
 BILLING_HEADER = "x-anthropic-billing-header"
 """A line that a coding client changes in every request. Newer servers drop it."""
@@ -25,6 +25,9 @@ _TEXT_PARTS = {
     "tool_reference": "name",
 }
 _MEDIA_WORDS = ("image", "audio", "video", "embeds")
+_NO_EXTRAS: Row = {}
+IDENTIFIED = "media:"
+"""Starts the address of an item in a log that whymiss wrote, which knew only its identifier."""
 
 
 class _ToolCall(msgspec.Struct):
@@ -38,7 +41,6 @@ class _ChatMessage(msgspec.Struct):
     reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[dict[str, Any]] | None = None
-    function_call: dict[str, Any] | None = None
     tool_call_id: str | None = None
     name: str | None = None
 
@@ -48,15 +50,15 @@ class _Function(msgspec.Struct):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
+    defer_loading: bool | None = None
 
 
 class _Tool(msgspec.Struct):
     function: _Function
+    defer_loading: bool | None = None
 
 
-class _ChatBody(msgspec.Struct):
-    messages: list[_ChatMessage]
-    tools: list[_Tool] | None = None
+class _ChatOptions(msgspec.Struct):
     documents: list[Any] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     reasoning_effort: str | None = None
@@ -65,41 +67,39 @@ class _ChatBody(msgspec.Struct):
     add_special_tokens: bool = False
 
 
-def chat_of(body: Row, strip_billing_header: bool = False) -> Chat:
-    fields = shaped(body, _ChatBody)
-    if not fields.messages:
-        raise WhymissError("messages is empty.")
-    messages = [
-        _message(message, f"messages[{index}].content")
-        for index, message in enumerate(fields.messages)
-    ]
-    for message in messages if strip_billing_header else ():
-        if message.role == "system":
-            message.parts = _without_billing_header(message.parts)
-    tools = None if fields.tools is None else [_tool(tool.function) for tool in fields.tools]
-    return Chat(messages, tools, _template_options(fields), fields.add_special_tokens)
+OPTIONS = frozenset(_ChatOptions.__struct_fields__)
 
 
-def message_of(message: Row) -> Message:
-    return _message(shaped(message, _ChatMessage), "")
+def message_of(message: Row, field: str = "", strip_billing_header: bool = False) -> Message:
+    converted = _message(shaped(message, _ChatMessage, field.removesuffix(".content")), field)
+    if strip_billing_header and converted.role == "system":
+        converted.parts = _without_billing_header(converted.parts)
+    return converted
+
+
+def tools_of(tools: Any) -> list[Row] | None:
+    return [_tool(tool) for tool in shaped(tools, list[_Tool], "tools")] or None
+
+
+def options_of(body: Row) -> tuple[Row, bool]:
+    """The arguments of the template, and whether the tokenizer adds its special tokens."""
+    fields = shaped(body, _ChatOptions)
+    return _template_options(fields), fields.add_special_tokens
 
 
 def _message(message: _ChatMessage, field: str) -> Message:
     content = message.content or message.refusal or []
     parts = [content] if isinstance(content, str) else [_part(part) for part in content]
     reasoning = message.reasoning or message.reasoning_content
-    calls = message.tool_calls or []
-    if message.function_call and not calls:
-        calls = [{"type": "function", "function": message.function_call}]
     extras = {
-        "tool_calls": [_call(call) for call in calls] or None,
+        "tool_calls": [_call(call) for call in message.tool_calls or ()] or None,
         "reasoning": reasoning,
         "reasoning_content": reasoning,
         "tool_call_id": message.tool_call_id,
         "name": message.name,
     }
     given = {key: value for key, value in extras.items() if value is not None}
-    return Message(message.role, [part for part in parts if part], field, given)
+    return Message(message.role, [part for part in parts if part], field, given or _NO_EXTRAS)
 
 
 def _part(part: str | Row) -> str:
@@ -114,6 +114,8 @@ def _part(part: str | Row) -> str:
     source = part.get("uuid") or part.get(kind) or part.get("image_url") or part
     if isinstance(source, dict):
         source = source.get("url", source)
+    if isinstance(source, str) and re.fullmatch(f"{IDENTIFIED}[0-9a-f]{{16}}", source):
+        return media_part(source.removeprefix(IDENTIFIED))
     return media_part(hashlib.sha256(ascii(source).encode()).hexdigest()[:16])
 
 
@@ -127,18 +129,22 @@ def _call(call: Row) -> Row:
         except WhymissError:
             arguments = None
     arguments = arguments if isinstance(arguments, dict) else {}
-    return call | {"function": function | {"arguments": arguments}}
+    # Validation keeps only these keys, in this order.
+    known = call | {"function": {"arguments": arguments, "name": function.get("name")}}
+    return {key: known[key] for key in ("id", "function", "type") if key in known}
 
 
-def _tool(function: _Function) -> Row:
+def _tool(tool: _Tool) -> Row:
     """A tool with its fields in vLLM's order. Only `parameters` keeps the client's."""
-    fields = msgspec.structs.asdict(function)
-    if function.strict is None:
-        del fields["strict"]
-    return {"type": "function", "function": fields}
+    fields = msgspec.structs.asdict(tool.function)
+    deferred = {} if tool.defer_loading is None else {"defer_loading": tool.defer_loading}
+    for optional in ("strict", "defer_loading"):
+        if fields[optional] is None:
+            del fields[optional]
+    return {"type": "function", "function": fields | deferred | fields, **deferred}
 
 
-def _template_options(body: _ChatBody) -> Row:
+def _template_options(body: _ChatOptions) -> Row:
     options = dict(body.chat_template_kwargs or {})
     # A template from a file would be code from a file. vLLM too refuses one by default.
     for reserved in ("chat_template", "tools", "messages", "conversation", "tokenize"):
@@ -157,9 +163,3 @@ def _template_options(body: _ChatBody) -> Row:
 def _without_billing_header(parts: list[str]) -> list[str]:
     kept = (part.partition("\n")[2] if part.startswith(BILLING_HEADER) else part for part in parts)
     return [part for part in kept if part]
-
-
-def tool_call(name: object, arguments: object, call_id: object = None) -> Row:
-    """A call in OpenAI's form, for the formats that are turned into it."""
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments, default=str)
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": text}}

@@ -3,13 +3,15 @@
 import csv
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from whymiss import files, prose
 from whymiss.errors import WhymissError
 from whymiss.findings import Note
-from whymiss.prefix.read.reading import MISSING, Labels, PlacedRow
+from whymiss.prefix.read.exchange import Labels
+from whymiss.prefix.read.shapes.survey import fact_named
+from whymiss.prefix.read.values import MISSING, PlacedRow, plain_name
 from whymiss.quotes import Quote, say
 
 _MOST_TITLE_LINES = 10
@@ -21,6 +23,7 @@ _REQUEST_COLUMNS = {
     "prompt_token_ids",
     "messages",
     "hash_ids",
+    "request_body",
 }
 _LIST_COLUMNS = {"messages", "tools", "prompt_token_ids", "output_token_ids", "hash_ids", "mm"}
 _TEXT_COLUMNS = {"id", "prompt", "system", "response", "cache_salt"}
@@ -39,28 +42,37 @@ class Header(NamedTuple):
     is_padded: bool
 
 
-def header_of(head: str) -> Header | None:
-    """The line that names the columns. A title or Excel's `sep=` may stand above it."""
+def header_of(head: str, named: Collection[str] = ()) -> Header | None:
+    """The line that names the columns. A title or Excel's `sep=` may stand above it.
+
+    `named` has the columns that `fields` names, which may be all that marks a request.
+    """
     stated = re.match(r'\s*"?sep=(.)', head, re.I)
     for above, line in enumerate(head.split("\n", _MOST_TITLE_LINES + 1)[: _MOST_TITLE_LINES + 1]):
         delimiter = stated[1] if stated else max(",;\t|", key=line.count)
-        names = [_column_name(cell) for cell in line[:10_000].split(delimiter)]
+        names = [plain_name(cell) for cell in line[:10_000].split(delimiter)]
         is_prose = above and max(map(len, names)) > 60
-        if _REQUEST_COLUMNS.intersection(names) and not is_prose and not line.startswith("{"):
+        has_input = "input" in names and not {"output", "model"}.isdisjoint(names)
+        has_request = has_input or not {*_REQUEST_COLUMNS, *named}.isdisjoint(names)
+        if has_request and not is_prose and not line.startswith("{"):
             return Header(above, delimiter, f"{delimiter} " in line)
     return None
 
 
-def rows(source: files.Source, notes: list[Note]) -> Iterator[PlacedRow]:
-    header = header_of(source.head)
+def rows(source: files.Source, notes: list[Note], named: Collection[str]) -> Iterator[PlacedRow]:
+    header = header_of(source.head, named)
     assert header
     records = _records(source, header)
     _, titles, _ = next(records)
-    names = [_column_name(title) for title in titles]
+    names = [plain_name(title) for title in titles]
     if repeated := {name for name in names if names.count(name) > 1} & _KNOWN_COLUMNS:
         cause = f"has more than one column for {prose.listing(sorted(repeated))}."
         raise WhymissError.at(source, header.lines_above + 1, cause)
-    unused = [title for title in titles if _column_name(title) not in {"", *_KNOWN_COLUMNS}]
+    unused = [
+        title
+        for title, name in zip(titles, names, strict=True)
+        if name and name not in named and not _is_known(name)
+    ]
     if unused:
         notes.append(Note(say("These columns were not used: {}.", Quote(prose.listing(unused)))))
     for line, cells, ending in records:
@@ -98,10 +110,8 @@ def _records(source: files.Source, header: Header) -> Iterator[tuple[int, list[s
         csv.field_size_limit(limit)
 
 
-def _column_name(title: str) -> str:
-    """`Lora Name`, `lora-name` and `loraName` as `lora_name`."""
-    words = re.sub(r"(?<=[a-z]{3})(?=[A-Z])", " ", title).lower()
-    return "_".join(re.findall(r"[^\W_]+", words))
+def _is_known(name: str) -> bool:
+    return name in _KNOWN_COLUMNS or fact_named(name) not in ("", "hint", "kind")
 
 
 def _row(cells: dict[str, str], source: files.Source, line: int) -> Any:

@@ -9,7 +9,9 @@ from dataclasses import dataclass, field
 from whymiss import files
 from whymiss.errors import WhymissError
 from whymiss.files import loglines
-from whymiss.prefix.read.reading import PlacedRow, Row
+from whymiss.prefix.cache.rules import RELEASES
+from whymiss.prefix.read.shapes import times
+from whymiss.prefix.read.values import PlacedRow, Row
 
 _STRING = r"""(?:'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+")"""
 _MESSAGE = re.compile(
@@ -23,17 +25,44 @@ _LORA = re.compile(
     rf"LoRARequest\(lora_name=({_STRING}), lora_int_id=(\d{{1,18}}), lora_path=({_STRING})"
 )
 _LONGEST_PREFIX = 1000
+_LONGEST_SETTINGS = 10_000
+_VERSION = re.compile(r"(?:vLLM API server version |█ version |LLM engine \(v)(\d{1,3})\.(\d{1,3})")
+_BLOCK_SIZE = re.compile(
+    r"(?:Setting (?:attention|kv cache) block size to "
+    r"|args: .*?\bblock_size(?:=|': ))([1-9]\d{0,4})\b"
+)
+_STAMP = re.compile(rf"{loglines.LEVEL} (\d\d-\d\d \d\d:\d\d:\d\d)")
+_YEAR = 366 * 86_400
 _CUT = "It may have been cut by --max-log-len."
 
 
 @dataclass
 class _LoggedRequest:
     line: int
+    time: float | None
     body: Row | None = None
     text: str | None = None
     ids: list[int] | None = None
     labels: Row = field(default_factory=dict)
     choice: Row = field(default_factory=dict)
+
+
+class _LogClock:
+    """Seconds from vLLM's stamps, which have no year and follow the order of the lines."""
+
+    def __init__(self) -> None:
+        self._years = 0
+        self._latest: float | None = None
+
+    def read(self, prefix: str) -> float | None:
+        stamp = _STAMP.search(prefix)
+        time = times.moment(f"2000-{stamp[1]}") if stamp else None
+        if time is None:
+            return self._latest
+        if self._latest is not None and time + self._years * _YEAR < self._latest - _YEAR / 2:
+            self._years += 1
+        self._latest = max(time + self._years * _YEAR, self._latest or 0)
+        return self._latest
 
 
 def is_one(source: files.Source) -> bool:
@@ -57,20 +86,24 @@ def rows(source: files.Source) -> Iterator[PlacedRow]:
     entries: dict[str, _LoggedRequest] = {}
     unclaimed: dict[str, _LoggedRequest] = {}
     finished: list[tuple[str, _LoggedRequest]] = []
+    settings: Row = {}
+    clock = _LogClock()
     for number, line, *_ in loglines.read(source):
         if not (match := _MESSAGE.search(line)):
+            settings |= _settings_in(line)
             continue
+        time = clock.read(line[: match.start()])
         rest = line[match.end() :]
         try:
             if match["body"]:
-                unclaimed[match["body"]] = _LoggedRequest(number, _body(rest))
+                unclaimed[match["body"]] = _LoggedRequest(number, time, _body(rest))
             elif match["output"]:
                 _read_output(match, rest, entries)
             else:
                 name = match["received"] or match["details"]
                 # A client may send one id again. The line of details comes first, if at all.
                 if name not in entries or "id" in entries[name].labels:
-                    entries[name] = _LoggedRequest(number, _claim(name, unclaimed))
+                    entries[name] = _LoggedRequest(number, time, _claim(name, unclaimed))
                     finished.append((name, entries[name]))
                 _read_input(rest, entries[name])
                 if match["received"]:
@@ -84,9 +117,22 @@ def rows(source: files.Source) -> Iterator[PlacedRow]:
             "is not a request log: it is neither JSON, nor a CSV with a request, prompt or "
             "messages column, nor vLLM's log of requests.",
         )
+    if settings:
+        yield source, None, {"op": "settings", **settings}
     for name, entry in finished:
         if not (source.is_cut and entry.line == source.open_line):
             yield source, entry.line, _pair(name, entry, source)
+
+
+def _settings_in(line: str) -> Row:
+    """The release or the block size that a line of the server's start gives."""
+    if "block" in line and (size := _BLOCK_SIZE.search(line[:_LONGEST_SETTINGS])):
+        return {"block_size": int(size[1])}
+    version = _VERSION.search(line[:_LONGEST_PREFIX])
+    # A build from source with no tags calls itself 0.1.
+    if not version or (number := int(version[1]) * 1000 + int(version[2])) <= 1:
+        return {}
+    return {"release": min(RELEASES, key=lambda name: abs(int(name.rpartition(".")[2]) - number))}
 
 
 def _bad_line(source: files.Source, number: int, error: WhymissError) -> Iterator[PlacedRow]:
@@ -170,4 +216,10 @@ def _pair(name: str, entry: _LoggedRequest, source: files.Source) -> Row | Whymi
             "VLLM_LOGGING_LEVEL=DEBUG, or with VLLM_REQUEST_BODY_LOG_LEVEL=INFO.",
         )
     response = {"prompt_token_ids": entry.ids, "choices": [entry.choice]}
-    return {"id": name, **entry.labels, "request": body, "response": response}
+    return {
+        "id": name,
+        "start_time": entry.time,
+        **entry.labels,
+        "request": body,
+        "response": response,
+    }

@@ -1,0 +1,371 @@
+"""Changing a log's requests, as a client could, and writing the log out as rows."""
+
+import copy
+import dataclasses
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from whymiss import prose
+from whymiss.errors import WhymissError
+from whymiss.prefix.read.exchange import Answer, Api, Exchange, Labels, Reply
+from whymiss.prefix.read.log import BAD_INPUT, explained
+from whymiss.prefix.read.serving import openai
+from whymiss.prefix.read.serving.builder import Builder
+from whymiss.prefix.read.shapes.bodies import Bodies
+from whymiss.prefix.read.shapes.survey import Survey
+from whymiss.prefix.read.values import Remarks, Row, Store, shaped
+from whymiss.prefix.requests import chat as chats
+from whymiss.prefix.requests import tokenizers
+from whymiss.prefix.requests.model import Adapter, Chat, Log, Media, Message, Request
+from whymiss.prefix.requests.packing import ID_BYTES, pack, unpack
+
+_UNOBSERVED: Row = {"observed": None, "observed_prompt": None, "observed_written": None}
+_IDENTITY = ("model", "lora_name", "lora_path", "lora_int_id", "lora_request", "adapter")
+_BODY_OPTIONS = ("add_generation_prompt", "continue_final_message")
+
+
+def with_chat(request: Request, chat: Chat, log: Log) -> Request:
+    """The request with another chat, rendered and tokenized again. Its output stays."""
+    prompt, media = _packed(chat, _tokenizer_of(log), request.media)
+    return replace(_with_prompt(request, prompt), chat=chat, media=media, text=None)
+
+
+def with_text(request: Request, text: str, log: Log) -> Request:
+    """The request with another text for its prompt. Its output stays."""
+    tokenizer = _tokenizer_of(log)
+    prompt = tokenizer.packed(text, _has_special_tokens(request, tokenizer))
+    return replace(_with_prompt(request, prompt), chat=None, media=(), text=text)
+
+
+def edited(log: Log, function: Callable[[Row], Row | None]) -> Log:
+    """The log with `function` applied to a copy of each request's body."""
+    if log.hash_only:
+        raise WhymissError("A hash-only trace has no bodies to edit.")
+    editor = _Editor(log)
+    return dataclasses.replace(
+        log,
+        requests=[editor.apply(function, request) for request in log.requests],
+        resets=set(log.resets),
+        notes=list(log.notes),
+    )
+
+
+def rows_of(log: Log) -> Iterator[Row]:
+    """The log as rows of JSON Lines, which read back as the same tokens in the same order."""
+    tokenizer = log.tokenizer
+    is_built_in = isinstance(tokenizer, tuple(tokenizers.BUILT_IN.values()))
+    settings = {
+        "tokenizer": tokenizer.name if tokenizer and is_built_in and not log.is_estimate else None,
+        "block_size": log.block_size,
+        "release": log.release,
+    }
+    yield {"op": "settings", "order": "file", **_given(settings)}
+    for index in range(len(log.requests) + 1):
+        if index in log.resets:
+            yield {"op": "reset"}
+        if index < len(log.requests):
+            request = log.requests[index]
+            yield _labels_of(request) | _content_of(request, log)
+
+
+class _Editor:
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self._bodies = Bodies(Store())
+        # Which API and release a body was read for shows in the chat that it gave.
+        self._builders = [Builder(log, strips, Remarks()) for strips in (True, False)]
+        self._adapters = {each.adapter.name: each.adapter for each in log.requests if each.adapter}
+        self._bases: set[object] = {
+            each.base_model for each in log.requests if each.base_model
+        } or {each.body.get("model") for each in log.requests if each.body and not each.adapter}
+
+    def apply(self, function: Callable[[Row], Row | None], request: Request) -> Request:
+        before = _body_of(request, self._log)
+        given = copy.deepcopy(before)
+        place = f"request {prose.shorten(request.id, 60)}"
+        try:
+            returned = function(given)
+        except Exception as error:
+            raise WhymissError(f"{place}: the function raised {error!r}.") from error
+        after = given if returned is None else returned
+        if not isinstance(after, dict):
+            raise WhymissError(f"{place}: the function gave a {type(after).__name__}, not a body.")
+        request = replace(request, **_UNOBSERVED)
+        try:
+            if _is_same(before, after):
+                return request
+            return self._relabelled(self._rebuilt(request, before, after), before, after)
+        except BAD_INPUT as error:
+            raise explained(error, place, None) from error.__cause__
+
+    def _rebuilt(self, request: Request, before: Row, after: Row) -> Request:
+        if "prompt_token_ids" in after and after.keys().isdisjoint(("messages", "prompt", "input")):
+            prompt = pack(after["prompt_token_ids"], "prompt_token_ids")
+            if not prompt:
+                raise WhymissError("the prompt is empty.")
+            media = _moved_media(request, prompt)
+            reads_cache = after.get("prompt_logprobs") is None
+            return replace(_with_prompt(request, prompt), media=media, reads_cache=reads_cache)
+        builder, api = self._reader_of(request, before)
+        exchange = self._exchange(after, api)
+        if _is_same(_prompt_part(before), _prompt_part(after)):
+            return replace(request, body=request.body and exchange.body)
+        _tokenizer_of(self._log)
+        built, *others = builder.requests_of(exchange)
+        if others:
+            raise WhymissError("the function gave several prompts for one.")
+        if built.chat == request.chat and built.text == request.text and request.media:
+            built.tokens, built.media = request.tokens, request.media
+            built.prompt_length = request.prompt_length
+        elif built.chat and built.media and request.media:
+            built.tokens, built.media = _packed(built.chat, _tokenizer_of(self._log), request.media)
+            built.prompt_length = len(built.tokens) // ID_BYTES
+        prompt = built.tokens[: built.prompt_length * ID_BYTES]
+        kept = {
+            name: getattr(built, name) for name in ("chat", "text", "body", "media", "reads_cache")
+        }
+        return replace(_with_prompt(request, prompt), **kept)
+
+    def _reader_of(self, request: Request, body: Row) -> tuple[Builder, Api | None]:
+        if request.chat is None or "messages" not in body:
+            return self._builders[0], None
+        apis: tuple[Api, ...] = ("chat", "anthropic")
+        kept = self._exchange(body, None).body
+        for api in apis:
+            for builder in self._builders:
+                try:
+                    chat = builder.converter.chat_of(api, kept, self._log.tokenizer)
+                except BAD_INPUT:
+                    continue
+                if _words_of(chat) == _words_of(request.chat):
+                    return builder, api
+        return self._builders[0], None
+
+    def _exchange(self, body: Row, api: Api | None) -> Exchange:
+        if (prompt := Survey(body).prompt()) is None:
+            raise WhymissError("the edited body has neither messages nor a prompt.")
+        found = self._bodies.of(prompt, {}, "/responses")
+        return Exchange(
+            api if api and found.api == "chat" else found.api, found.body, Labels(), Answer()
+        )
+
+    def _relabelled(self, request: Request, before: Row, after: Row) -> Request:
+        old, new = (shaped(_with_extra(body), Labels) for body in (before, after))
+        if new.cache_salt != old.cache_salt:
+            request.salt = new.cache_salt or None
+        if new.session_id != old.session_id:
+            request.session = None if new.session_id is None else str(new.session_id)
+        if all(getattr(old, name) == getattr(new, name) for name in _IDENTITY):
+            return request
+        names_adapter = any(getattr(old, name) != getattr(new, name) for name in _IDENTITY[1:])
+        lora = new.lora_request or new
+        name = (lora.lora_name or new.adapter or None) if names_adapter else new.model
+        if not names_adapter and (name is None or name in self._bases):
+            request.adapter = None
+            request.base_model = request.base_model and (name or request.base_model)
+        else:
+            number, path = lora.lora_int_id, lora.lora_path
+            request.adapter = self._adapter(str(name), number, path) if name else None
+        return request
+
+    def _adapter(self, name: str, number: int | None, path: str | None) -> Adapter:
+        if name not in self._adapters:
+            fresh = max((each.id for each in self._adapters.values()), default=0) + 1
+            self._adapters[name] = Adapter(name, fresh, f"adapters/{name}")
+        known = self._adapters[name]
+        return known._replace(id=known.id if number is None else number, path=path or known.path)
+
+
+def _tokenizer_of(log: Log) -> tokenizers.Tokenizer:
+    if log.tokenizer is None:
+        raise WhymissError(
+            "Changing a prompt's text needs the served model's tokenizer. "
+            "Give replay a tokenizer= (--tokenizer)."
+        )
+    return log.tokenizer
+
+
+def _with_prompt(request: Request, prompt: bytes) -> Request:
+    tokens = prompt + request.tokens[request.prompt_length * ID_BYTES :]
+    length = len(prompt) // ID_BYTES
+    return replace(request, tokens=tokens, prompt_length=length, body=None, **_UNOBSERVED)
+
+
+def _packed(
+    chat: Chat, tokenizer: tokenizers.Tokenizer, earlier: tuple[Media, ...]
+) -> tuple[bytes, tuple[Media, ...]]:
+    """A chat's prompt, in which media are as long as they were."""
+    prompt, media = chats.packed(chat, tokenizer)
+    lengths = {item.identifier: item.length for item in earlier}
+    pieces, moved, done, length = [], [], 0, 0
+    for item in media:
+        size = lengths.get(item.identifier, item.length)
+        length += item.offset - done
+        moved.append(Media(item.identifier, length, size))
+        pieces += [prompt[done * ID_BYTES : item.offset * ID_BYTES]]
+        pieces += [pack([tokenizers.PLACEHOLDER_ID]) * size]
+        done, length = item.offset + item.length, length + size
+    return b"".join([*pieces, prompt[done * ID_BYTES :]]), tuple(moved)
+
+
+def _moved_media(request: Request, prompt: bytes) -> tuple[Media, ...]:
+    """Where each item's placeholders are in edited ids. An item that lost them is gone."""
+    moved, start = [], 0
+    for item in request.media:
+        found = prompt.find(request.ids(item.offset, item.offset + item.length).tobytes(), start)
+        if found >= 0 and found % ID_BYTES == 0:
+            moved.append(item._replace(offset=found // ID_BYTES))
+            start = found + item.length * ID_BYTES
+    return tuple(moved)
+
+
+def _has_special_tokens(request: Request, tokenizer: tokenizers.Tokenizer) -> bool:
+    if request.body is not None and "add_special_tokens" in request.body:
+        return bool(request.body["add_special_tokens"])
+    if request.text is None or tokenizer.packed("", True) == b"":
+        return True
+    return tokenizer.packed(request.text) != request.tokens[: request.prompt_length * ID_BYTES]
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    """Whether two values are equal, down to the order of their keys."""
+    return bool(one == other) and json.dumps(one, default=str) == json.dumps(other, default=str)
+
+
+def _with_extra(body: Row) -> Row:
+    extra = body.get("extra_body")
+    return body | extra if isinstance(extra, dict) else body
+
+
+def _prompt_part(body: Row) -> Row:
+    return {key: value for key, value in body.items() if key not in Labels.__struct_fields__}
+
+
+def _words_of(chat: Chat) -> object:
+    messages = [(each.role, each.parts, each.extras) for each in chat.messages]
+    return messages, chat.tools, chat.options
+
+
+def _given(row: Row) -> Row:
+    return {key: value for key, value in row.items() if value is not None}
+
+
+def _body_of(request: Request, log: Log) -> Row:
+    """The body that a user's function is given."""
+    if request.body is not None:
+        # A body of a client's own has had its extra_body merged into it.
+        return {key: value for key, value in request.body.items() if key != "extra_body"}
+    labels = {"model": request.base_model, "cache_salt": request.salt}
+    labels["lora_name"] = request.adapter.name if request.adapter else None
+    return _plain_body(request, log) | _given(labels)
+
+
+def _plain_body(request: Request, log: Log) -> Row:
+    """A request's prompt in OpenAI's form."""
+    body: Row = {} if request.reads_cache else {"prompt_logprobs": 0}
+    if chat := request.chat:
+        arguments = {key: value for key, value in chat.options.items() if key not in _BODY_OPTIONS}
+        options = {
+            "tools": chat.tools,
+            "chat_template_kwargs": arguments or None,
+            "add_generation_prompt": None if chat.options.get("add_generation_prompt") else False,
+            "continue_final_message": chat.options.get("continue_final_message"),
+            "add_special_tokens": chat.add_special_tokens or None,
+        }
+        return {"messages": list(map(_as_sent, chat.messages)), **_given(options), **body}
+    if request.text is None:
+        return {"prompt_token_ids": request.ids(0, request.prompt_length).tolist(), **body}
+    if log.tokenizer and not _has_special_tokens(request, log.tokenizer):
+        body["add_special_tokens"] = False
+    return {"prompt": request.text, **body}
+
+
+def _as_sent(message: Message) -> Row:
+    parts = [_as_part(message, part) for part in message.parts]
+    is_text = len(parts) <= 1 and all("text" in part for part in parts)
+    row = {"role": message.role, "content": "".join(message.parts) if is_text else parts}
+    extras = {key: value for key, value in message.extras.items() if key != "reasoning_content"}
+    if "tool_calls" in extras:
+        extras["tool_calls"] = [
+            call
+            | {
+                "function": call["function"]
+                | {
+                    "arguments": json.dumps(
+                        call["function"]["arguments"], ensure_ascii=False, default=str
+                    )
+                }
+            }
+            for call in extras["tool_calls"]
+        ]
+    return row | extras
+
+
+def _as_part(message: Message, part: str) -> Row:
+    for identifier in chats.media_in(Chat([Message(message.role, [part], "")])):
+        return {"type": "image_url", "image_url": {"url": openai.IDENTIFIED + identifier}}
+    return {"type": "text", "text": part}
+
+
+def _labels_of(request: Request) -> Row:
+    labels = {
+        "id": request.id,
+        "start_time": request.start,
+        "end_time": request.end,
+        "session_id": request.session,
+        "replica": request.replica,
+        "base_model": request.base_model,
+        "cache_salt": request.salt,
+        "prompt_adapter_id": request.prompt_adapter_id,
+        "weights_version": request.weights_version,
+    }
+    if adapter := request.adapter:
+        labels |= {"lora_name": adapter.name, "lora_int_id": adapter.id, "lora_path": adapter.path}
+        labels["lora_reloads"] = adapter.reloads or None
+    counts = {"prompt_tokens": request.observed_prompt, "cached_tokens": request.observed}
+    counts["cache_write_tokens"] = request.observed_written
+    return _given({**labels, "usage": _given(counts) or None})
+
+
+def _content_of(request: Request, log: Log) -> Row:
+    if log.hash_only:
+        lengths = {"block_size": log.tokens_per_id, "input_length": request.prompt_length}
+        return {**lengths, "hash_ids": unpack(request.tokens)}
+    body, cut = _plain_body(request, log), request.prompt_length * ID_BYTES
+    prompt, output = request.tokens[:cut], request.tokens[cut:]
+    media = {"mm": [item._asdict() for item in request.media]} if request.media else {}
+    if "prompt_token_ids" in body:
+        return body | ({"output_token_ids": unpack(output)} if output else {}) | media
+    choice: Row = {"message": _as_sent(request.reply)} if request.reply else {}
+    if request.reply and not output.endswith(pack([tokenizers.STOP_ID])):
+        choice["finish_reason"] = "length"
+    made = _remade(request, body, log) if log.tokenizer else None
+    response: Row = {"choices": [choice]}
+    if made is None or made.tokens[: made.prompt_length * ID_BYTES] != prompt or request.media:
+        response["prompt_token_ids"] = unpack(prompt)
+        if output:
+            choice["token_ids"] = unpack(output)
+    elif made.tokens != request.tokens:
+        choice["token_ids"] = unpack(output)
+    if not output:
+        choice.pop("message", None)
+    return {"request": body, "response": response, **media}
+
+
+def _remade(request: Request, body: Row, log: Log) -> Request | None:
+    """The request that a row's text alone would give."""
+    reply = Reply(cut_short=not request.tokens.endswith(pack([tokenizers.STOP_ID])))
+    if request.reply:
+        said = _as_sent(request.reply)
+        reply.text, reply.reasoning = "".join(request.reply.parts), said.get("reasoning", "")
+        reply.calls = dict(enumerate(said.get("tool_calls", ())))
+    api: Api = "chat" if request.chat else "completions"
+    builder = Builder(log, True, Remarks())
+    try:
+        return builder.requests_of(Exchange(api, body, Labels(), Answer({0: reply})))[0]
+    except (WhymissError, msgspec.ValidationError):
+        return None

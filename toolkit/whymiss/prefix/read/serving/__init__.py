@@ -1,0 +1,1 @@
+"""Exchanges as the requests that vLLM would serve: its conversions, the template, tokens."""

@@ -1,0 +1,185 @@
+"""Anthropic-style bodies, turned into OpenAI's form as vLLM's /v1/messages does."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+import jinja2.sandbox
+import msgspec
+
+from whymiss.prefix.read.serving.openai import BILLING_HEADER
+from whymiss.prefix.read.shapes.dialects import tool_call
+from whymiss.prefix.read.values import Row, objects, shaped, word
+from whymiss.prefix.requests.model import Message
+
+TOOL_CHANGES = ("tool_addition", "tool_removal")
+_OWN_BLOCKS = ("tool_use", "tool_result", "redacted_thinking", *TOOL_CHANGES)
+
+
+class ContentBlock(msgspec.Struct):
+    type: str
+    text: str | None = None
+    thinking: str | None = None
+    id: str | None = None
+    name: str | None = None
+    tool_name: str | None = None
+    input: Any = None
+    tool_use_id: str | None = None
+    content: "str | list[ContentBlock] | dict[str, Any] | None" = None
+    source: Any = None
+
+
+class _AnthropicMessage(msgspec.Struct):
+    role: str
+    content: str | list[ContentBlock] | None = None
+
+
+class _AnthropicTool(msgspec.Struct):
+    name: str
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    strict: bool | None = None
+    defer_loading: bool | None = None
+
+
+def shows_in_body(body: Row) -> bool:
+    """Whether a body is Anthropic's, apart from its messages. With no sign, both read alike."""
+    tools = objects(body.get("tools"))
+    return body.get("system") is not None or any("input_schema" in tool for tool in tools)
+
+
+def shows_in(message: Row) -> bool:
+    return any(
+        block.get("type") in _OWN_BLOCKS or "source" in block or "signature" in block
+        for block in objects(message.get("content"))
+    )
+
+
+def messages_of(given: Any, at: str, strip_billing_header: bool) -> Iterator[Row]:
+    """One message as OpenAI's, in which each tool result is a message that comes first."""
+    if isinstance(given, dict) and _is_openais(given):
+        yield given  # Gateways mix the two forms.
+        return
+    message = shaped(given, _AnthropicMessage, at)
+    blocks = _blocks(message.content)
+    if message.role == "system":
+        texts = [block.text or "" for block in blocks]
+        if strip_billing_header and isinstance(message.content, list):
+            texts = [text for text in texts if not text.startswith(BILLING_HEADER)]
+        if any(texts):
+            yield {"role": "system", "content": "".join(texts)}
+        return
+    for result in _of_type(blocks, "tool_result"):
+        yield from _results(result)
+    parts = _parts(blocks)
+    calls = [
+        tool_call(block.name, block.input or {}, block.id) for block in _of_type(blocks, "tool_use")
+    ]
+    reasoning = "".join(block.thinking or "" for block in blocks) or None
+    if parts or message.role != "user":
+        yield {"role": message.role, "content": parts, "tool_calls": calls, "reasoning": reasoning}
+
+
+def tools_of(tools: Any) -> list[Row]:
+    """Tools in OpenAI's form, which some already have."""
+    return [
+        tool if "function" in tool else _function(shaped(tool, _AnthropicTool, f"tools[{index}]"))
+        for index, tool in enumerate(shaped(tools, list[Row], "tools"))
+    ]
+
+
+def tools_in_effect(tools: Any, changes: list[Row]) -> list[Row]:
+    """The tools after the blocks that add and remove them. A template sees only one list."""
+    declared = {word(tool.get("name")): tool for tool in objects(tools)}
+    removed = set()
+    for change in changes:
+        tool = shaped(change.get("tool"), Row, "tool")
+        definition = tool.get("definition")
+        name = word((definition if isinstance(definition, dict) else tool).get("name"))
+        if change["type"] == "tool_removal":
+            removed.add(name)
+            continue
+        removed.discard(name)
+        if isinstance(definition, dict):
+            declared[name] = definition
+        elif name in declared:
+            declared[name] = declared[name] | {"defer_loading": None}
+    return [tool for name, tool in declared.items() if name not in removed]
+
+
+def options_of(body: Row) -> Row:
+    """What a body says to the template, under OpenAI's names."""
+    thinking, output = (body.get(key) for key in ("thinking", "output_config"))
+    effort = output.get("effort") if isinstance(output, dict) else None
+    if isinstance(thinking, dict) and thinking.get("type") == "disabled":
+        effort = "none"
+    options = {"chat_template_kwargs": body.get("chat_template_kwargs"), "reasoning_effort": effort}
+    return {key: value for key, value in options.items() if value is not None}
+
+
+def with_one_system_message(messages: list[Message]) -> list[Message]:
+    system = [message for message in messages if message.role == "system"]
+    text = "".join(part for message in system for part in message.parts)
+    others = [message for message in messages if message.role != "system"]
+    return [Message("system", [text], system[0].field), *others]
+
+
+@lru_cache(maxsize=16)
+def takes_later_system_messages(template: str) -> bool:
+    """Whether a template passes the trial that vLLM gives it at the start, in plain Jinja."""
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        extensions=["jinja2.ext.loopcontrols"]
+    )
+    messages = [{"role": role, "content": "t"} for role in ("system", "user") * 2]
+    try:
+        environment.from_string(template).render(messages=messages, add_generation_prompt=False)
+    except Exception:  # A template is a program, and can fail in any way.
+        return False
+    return True
+
+
+def _is_openais(message: Row) -> bool:
+    parts = objects(message.get("content"))
+    return any("image_url" in part for part in parts) or any(
+        message.get(key) for key in ("tool_calls", "tool_call_id", "reasoning")
+    )
+
+
+def _results(result: ContentBlock) -> Iterator[Row]:
+    inner = _blocks(result.content)
+    answer = {"role": "tool", "tool_call_id": result.tool_use_id or ""}
+    text = "\n".join(block.text or "" for block in _of_type(inner, "text"))
+    names = [block.tool_name or block.name for block in _of_type(inner, "tool_reference")]
+    if text or not any(names):
+        yield answer | {"content": text}
+    if images := _parts(_of_type(inner, "image")):
+        yield {"role": "user", "content": images}
+    if any(names):
+        yield {**answer, "content": list(filter(None, names))}
+
+
+def _function(tool: _AnthropicTool) -> Row:
+    schema = tool.input_schema
+    if schema is not None and "type" not in schema:
+        schema = schema | {"type": "object"}
+    return {"function": msgspec.structs.asdict(tool) | {"parameters": schema}}
+
+
+def _parts(blocks: list[ContentBlock]) -> list[str | Row]:
+    return [
+        block.text or ""
+        if block.type == "text"
+        else {"type": "image_url", "image_url": block.source}
+        for block in blocks
+        if block.type in ("text", "image")
+    ]
+
+
+def _blocks(content: str | list[ContentBlock] | Row | None) -> list[ContentBlock]:
+    if isinstance(content, str):
+        return [ContentBlock("text", content)]
+    return content if isinstance(content, list) else []
+
+
+def _of_type(blocks: list[ContentBlock], kind: str) -> list[ContentBlock]:
+    return [block for block in blocks if block.type == kind]

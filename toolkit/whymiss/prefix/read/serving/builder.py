@@ -1,0 +1,259 @@
+"""`Builder`: exchanges as requests, with the tokens that vLLM would have made of them."""
+
+from itertools import groupby
+from typing import Annotated, Any
+
+import msgspec
+
+from whymiss import files
+from whymiss.errors import WhymissError
+from whymiss.findings import NoteKind
+from whymiss.prefix.read import adapters
+from whymiss.prefix.read.exchange import Exchange, Labels, MediaItem, Reply, Usage
+from whymiss.prefix.read.serving import openai
+from whymiss.prefix.read.serving.chats import Converter, seconds_asked
+from whymiss.prefix.read.values import Remarks, Row, shaped, word
+from whymiss.prefix.requests import chat as chats
+from whymiss.prefix.requests import tokenizers
+from whymiss.prefix.requests.model import Chat, Log, Media, Message, Request
+from whymiss.prefix.requests.packing import ID_BYTES, pack, unpack
+
+_STOP = pack([tokenizers.STOP_ID])
+
+
+class _Sampling(msgspec.Struct):
+    add_special_tokens: bool = True
+    n: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    prompt_logprobs: int | None = None
+    echo: bool | None = None
+    logprobs: Any = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: str | None = None
+
+
+_SAMPLING = frozenset(_Sampling.__struct_fields__)
+_USUAL_SAMPLING = _Sampling()
+
+
+class Builder:
+    def __init__(
+        self, log: Log, strips_billing_header: bool, remarks: Remarks, template: str | None = None
+    ) -> None:
+        """`template` is for the stand-in tokenizer, should the log need one."""
+        self.converter = Converter(strips_billing_header)
+        self._log = log
+        self._remarks = remarks
+        self._template = template
+        self._shows_tools: dict[str, bool] = {}
+
+    def requests_of(self, exchange: Exchange) -> list[Request]:
+        """A request for each prompt, with all but its id, its adapter and its base model."""
+        body, usage = exchange.body, exchange.answer.usage
+        is_usual = _SAMPLING.isdisjoint(body)
+        sampling = _USUAL_SAMPLING if is_usual else shaped(body, _Sampling)
+        if exchange.api == "tokens":
+            reply = exchange.answer.replies[0]
+            requests = [_joined(reply.prompt_ids, reply.output_ids)]
+        elif exchange.api == "hashes":
+            requests = [self._hashed(body)]
+        elif exchange.api == "completions":
+            requests = self._completions(exchange, sampling)
+        else:
+            requests = [self._chat(exchange)]
+        for request in requests:
+            if usage and len(requests) == 1:
+                self._observe(request, usage, exchange)
+            if not is_usual:
+                _apply(sampling, request)
+            if not request.prompt_length:
+                raise WhymissError("the prompt is empty.")
+            _label(request, exchange.labels)
+            request.start, request.end = exchange.start, exchange.end
+        return requests
+
+    def _hashed(self, body: Row) -> Request:
+        self._log.tokens_per_id = self._log.block_size = size = body["block_size"]
+        self._remarks.add(
+            f"The trace has one hash per {size} tokens and no text, so its {{}} are replayed as "
+            "prompts alone, and whatever follows a divergence counts as new."
+        )
+        return Request("", body["hash_ids"], body["input_length"])
+
+    def _completions(self, exchange: Exchange, sampling: _Sampling) -> list[Request]:
+        given, requests = exchange.body["prompt"], []
+        for index, prompt in enumerate(given if isinstance(given, list) else [given]):
+            reply = exchange.answer.reply(index * (sampling.n or 1))
+            text = prompt if isinstance(prompt, str) else None
+            if is_made := text is not None and not reply.prompt_ids:
+                prompt = self._tokenizer().packed(prompt, sampling.add_special_tokens)
+            request = self._request(reply.prompt_ids or prompt, reply, None, is_made)
+            request.text = text
+            if text is not None and exchange.is_logged:
+                request.body = exchange.body if given is text else exchange.body | {"prompt": text}
+            requests.append(request)
+        return requests
+
+    def _chat(self, exchange: Exchange) -> Request:
+        body, reply, usage = exchange.body, exchange.answer.reply(), exchange.answer.usage
+        tokenizer = self._log.tokenizer if reply.prompt_ids else self._tokenizer()
+        chat = self.converter.chat_of(exchange.api, body, tokenizer, exchange.field)
+        if tokenizer is None or reply.prompt_ids:
+            prompt, media = reply.prompt_ids, _locate(chats.media_in(chat), reply.prompt_ids)
+        else:
+            # A count that includes what the log leaves out says nothing about an image.
+            counted = usage.prompt if usage and exchange.is_logged else None
+            prompt, media = chats.packed(chat, tokenizer, counted)
+            self._check_tools(chat, tokenizer)
+        if media:
+            self._remarks.add(
+                "Images and other media in {} are told apart by their address. Without token ids "
+                "or usage from the server, each is assumed to take "
+                f"{chats.ASSUMED_MEDIA_TOKENS} tokens."
+            )
+        if body.get("chat_template"):
+            self._remarks.add(
+                "Ignored the chat_template in the body of {}, as vLLM does by default."
+            )
+        request = self._request(prompt, reply, chat, not reply.prompt_ids)
+        request.media = media
+        if exchange.is_logged:
+            request.body = body
+            self._ask_for_caching(request, exchange)
+        return request
+
+    def _request(self, prompt: bytes, reply: Reply, chat: Chat | None, is_made: bool) -> Request:
+        """`is_made` says that the prompt's ids come from its text."""
+        said, output = _message(reply), reply.output_ids
+        # A stand-in's ids would mean nothing after the server's.
+        tokenizer = self._log.tokenizer if is_made or not self._log.is_estimate else None
+        if not output and tokenizer and said:
+            text = chats.reply_text(chat, said, tokenizer) if chat else reply.text
+            output = tokenizer.packed(text) + (b"" if reply.cut_short else _STOP)
+        elif not output:
+            self._remarks.add(
+                "The log has no reply for {}. A server caches replies too, so later turns of a "
+                "conversation hit more there than here.",
+                NoteKind.NO_REPLIES,
+            )
+        request = _joined(prompt, output)
+        request.chat, request.reply, request.prompt_field = chat, said, "prompt"
+        return request
+
+    def _tokenizer(self) -> tokenizers.Tokenizer:
+        """The tokenizer for one request's text, which is a stand-in if none was given."""
+        log = self._log
+        if log.tokenizer is None:
+            log.tokenizer, log.is_estimate = tokenizers.load("words", self._template), True
+        if log.is_estimate:
+            self._remarks.add(
+                "No tokenizer was given, so the tokens of {} are an estimate: one for each word "
+                "or sign. For exact figures pass tokenizer= (--tokenizer), the Hugging Face name "
+                "or folder of the served model."
+            )
+        return log.tokenizer
+
+    def _check_tools(self, chat: Chat, tokenizer: tokenizers.Tokenizer) -> None:
+        if not chat.tools:
+            return
+        template = tokenizer.template(chat.tools)
+        if template not in self._shows_tools:
+            try:
+                without = chats.render(msgspec.structs.replace(chat, tools=None), tokenizer)
+            except WhymissError:
+                without = None
+            self._shows_tools[template] = without != chats.render(chat, tokenizer)
+        if not self._shows_tools[template]:
+            self._remarks.add(
+                "The chat template drops the tools of {}, so a change in them cannot show. If "
+                "the server has another template, pass it as chat_template= (--chat-template).",
+                NoteKind.DAMAGE,
+            )
+
+    def _observe(self, request: Request, usage: Usage, exchange: Exchange) -> None:
+        request.observed, request.observed_prompt = usage.cached, usage.prompt
+        request.observed_written = usage.written
+        if usage.prompt not in (None, request.prompt_length) and self._should_agree(exchange):
+            self._remarks.add(
+                "The server counted another number of prompt tokens for {}. "
+                "Check the tokenizer and the chat template."
+            )
+
+    def _should_agree(self, exchange: Exchange) -> bool:
+        """Whether our count of a prompt's tokens is meant to be the server's, not a stand-in's."""
+        tokenizer, usage = self._log.tokenizer, exchange.answer.usage
+        return exchange.is_logged and not (
+            isinstance(tokenizer, tuple(tokenizers.BUILT_IN.values()))
+            or (usage and usage.is_anthropic)
+            or adapters.is_hosted(_model_of(exchange))
+            or exchange.body.get("truncate_prompt_tokens")
+        )
+
+    def _ask_for_caching(self, request: Request, exchange: Exchange) -> None:
+        model, usage = _model_of(exchange), exchange.answer.usage
+        is_claude = "claude" in model.lower()
+        # Gateways report in Anthropic's fields for other makers' models too.
+        if is_claude or (usage and usage.is_anthropic and not adapters.is_hosted(model)):
+            controls = self.converter.cache_controls(exchange.body)
+            request.asks_for_caching = bool(controls)
+            request.cache_seconds = seconds_asked(controls)
+
+
+def _model_of(exchange: Exchange) -> str:
+    return exchange.labels.model or word(exchange.answer.model)
+
+
+def _joined(prompt: bytes, output: bytes) -> Request:
+    return Request("", prompt + output, len(prompt) // ID_BYTES, len(output) // ID_BYTES)
+
+
+def _message(reply: Reply) -> Message | None:
+    return openai.message_of(reply.message()) if reply.has_words else None
+
+
+def _apply(sampling: _Sampling, request: Request) -> None:
+    # Echoing a prompt needs its log probabilities: in a chat always, and otherwise if asked for.
+    echoes = sampling.echo and (request.chat is not None or sampling.logprobs is not None)
+    request.reads_cache = sampling.prompt_logprobs is None and not echoes
+    keep, length = sampling.truncate_prompt_tokens or 0, request.prompt_length
+    if 0 < keep < length and not request.media:
+        start = 0 if sampling.truncation_side == "right" else length - keep
+        request.tokens = request.ids(start, start + keep).tobytes() + request.ids(length).tobytes()
+        request.prompt_length = keep
+
+
+def _label(request: Request, labels: Labels) -> None:
+    if labels.cache_salt:
+        request.salt = files.well_formed(labels.cache_salt)
+    request.prompt_adapter_id = labels.prompt_adapter_id
+    if labels.session_id is not None:
+        request.session = files.well_formed(str(labels.session_id))
+    if labels.replica is not None:
+        # pandas writes 1 as 1.0 in a column with gaps.
+        request.replica = files.well_formed(
+            str(labels.replica).removesuffix(".0")
+            if isinstance(labels.replica, float)
+            else str(labels.replica)
+        )
+    if labels.weights_version is not None:
+        request.weights_version = str(labels.weights_version)
+    if labels.mm:
+        request.media = _listed_media(labels.mm, request.prompt_length)
+
+
+def _listed_media(items: list[MediaItem], prompt_length: int) -> tuple[Media, ...]:
+    if any(item.offset + item.length > prompt_length for item in items):
+        raise WhymissError("an item of mm reaches past the end of the prompt.")
+    items = sorted(items, key=lambda item: item.offset)
+    return tuple(Media(item.identifier, item.offset, item.length) for item in items)
+
+
+def _locate(identifiers: list[str], prompt: bytes) -> tuple[Media, ...]:
+    """Where each item is in the server's ids, which show it as a long run of one placeholder."""
+    if not identifiers:
+        return ()
+    runs, offset = [], 0
+    for _, run in groupby(unpack(prompt)):
+        runs.append((offset, length := len(list(run))))
+        offset += length
+    longest = sorted(sorted(runs, key=lambda run: -run[1])[: len(identifiers)])
+    return tuple(Media(name, *run) for name, run in zip(identifiers, longest, strict=False))

@@ -1,0 +1,122 @@
+"""The body that a prompt was sent in, in the form of an API that vLLM serves."""
+
+from typing import Any, NamedTuple
+
+from whymiss.errors import WhymissError
+from whymiss.prefix.read.exchange import Api
+from whymiss.prefix.read.shapes import dialects, sharegpt, survey, wrapping
+from whymiss.prefix.read.shapes.survey import Spot
+from whymiss.prefix.read.values import Row, Store, objects
+from whymiss.prefix.requests.model import pack
+
+_RESPONSES_KEYS = {"instructions", "previous_response_id", "max_output_tokens"}
+_OUTCOMES = ("response", "response_json", "usage", "output_token_ids", "prompt_token_ids")
+
+
+class FoundBody(NamedTuple):
+    api: Api
+    body: Row
+    is_logged: bool = True
+    field: str | list[str] = "messages"
+
+
+class Bodies:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._natives: dict[int, Any] = {}
+
+    def of(self, prompt: Spot, facts: dict[str, Spot], path: str = "") -> FoundBody:
+        """The body around a prompt. `facts` may hold the tools or the system prompt."""
+        name, value, holder = prompt.name, prompt.value, prompt.holder
+        if isinstance(extra := holder.get("extra_body"), dict):
+            # Client-side logs keep vLLM's own arguments where OpenAI's client takes them.
+            holder = holder | extra
+        if name == "conversations" and not any(map(dialects.is_message, objects(value)[:1])):
+            body, fields = sharegpt.body_of(holder)
+            return FoundBody("chat", self._chat(body, body["messages"]), False, fields)
+        if name == "input" and _is_for_responses(prompt, path):
+            items = self._each_kept(value) if isinstance(value, list) else self._store.kept(value)
+            return FoundBody("responses", self._rest(holder, "input") | {"input": items})
+        is_chat = isinstance(value, list) and bool(objects(value[:1]))
+        if name != "messages" and not is_chat:
+            body = self._rest(holder, prompt.key) | {"prompt": self._prompts(value)}
+            is_logged = name == "prompt"
+            return FoundBody("completions", body, is_logged, name if is_logged else "prompt")
+        if not isinstance(value, list | tuple):
+            raise WhymissError(f"Expected `array`, got `{type(value).__name__}` - at `messages`")
+        return self._with_messages(prompt, holder, facts, path)
+
+    def _with_messages(
+        self, prompt: Spot, holder: Row, facts: dict[str, Spot], path: str
+    ) -> FoundBody:
+        body = self._chat(holder, prompt.value, prompt.key)
+        is_logged = prompt.name == "messages" and not _is_traced(prompt)
+        if body.get("tools") is None and "tools" in facts:
+            body["tools"] = self._store.kept(dialects.tools_of(facts["tools"].value)) or None
+        elif not is_logged or isinstance(body.get("tools"), str):
+            body["tools"] = self._store.kept(dialects.tools_of(body.get("tools"))) or None
+        field: str | list[str] = "messages" if survey.is_sent(prompt) else str(prompt.key)
+        if not all(map(self._is_native, body["messages"])):
+            named = [
+                (f"{field}[{index}].content", self._store.kept(each))
+                for index, message in enumerate(body["messages"])
+                for each in (
+                    [message] if self._is_native(message) else dialects.messages_of(message)
+                )
+            ]
+            field, body["messages"] = [at for at, _ in named], [each for _, each in named]
+            is_logged = False
+        if "system" in facts and body.get("system") is None:
+            body["system"] = self._store.kept(
+                dialects.text_in(wrapping.opened(facts["system"].value))
+            )
+            is_logged = False
+        api: Api = "anthropic" if path.endswith("/messages") and is_logged else "chat"
+        return FoundBody(api, body, is_logged, field)
+
+    def _chat(self, holder: Row, messages: Any, key: str = "messages") -> Row:
+        return self._rest(holder, key) | {"messages": self._each_kept(messages)}
+
+    def _rest(self, holder: Row, prompt_key: str) -> Row:
+        """A body without its prompt, and without what was logged beside it of the response."""
+        return {
+            key: self._store.kept(value) if isinstance(value, str | list | dict) else value
+            for key, value in holder.items()
+            if key != prompt_key and key not in _OUTCOMES
+        }
+
+    def _each_kept(self, items: Any) -> list[Any]:
+        return list(map(self._store.kept, items))
+
+    def _is_native(self, message: Any) -> bool:
+        if id(message) not in self._natives:
+            if not dialects.is_native(message):
+                return False
+            self._natives[id(message)] = message
+        return True
+
+    def _prompts(self, prompt: Any) -> Any:
+        """Text, packed ids, or a list of either."""
+        several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+        prompts = [
+            self._store.kept(each) if isinstance(each, str) else pack(each, "prompt")
+            for each in (prompt if several else [prompt])
+        ]
+        return prompts if several else prompts[0]
+
+
+def _is_for_responses(prompt: Spot, path: str) -> bool:
+    """Whether an `input` is the Responses API's, rather than a tracer's name for any prompt."""
+    holder, value = prompt.holder, prompt.value
+    if path.endswith("/responses") or not _RESPONSES_KEYS.isdisjoint(holder):
+        return True
+    if isinstance(value, list) and any(map(dialects.is_item, value)):
+        return True
+    is_plain = isinstance(value, str) or all(map(dialects.is_native, value))
+    is_body = survey.is_http(prompt) and "model" in holder and "output" not in holder
+    return is_plain and is_body
+
+
+def _is_traced(prompt: Spot) -> bool:
+    """Whether messages are a tracer's copy, which leaves out such things as `cache_control`."""
+    return "gen_ai" in prompt.path or "llm" in prompt.path

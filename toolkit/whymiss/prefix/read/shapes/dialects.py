@@ -1,0 +1,168 @@
+"""Messages and tools as tracers and agent frameworks write them, put in OpenAI's form.
+
+OpenTelemetry, OpenInference, LangChain, Gemini, Bedrock and the AI SDK each spell the same few
+things their own way: a role, text, reasoning, a call and a call's result.
+"""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from whymiss.prefix.read.shapes import wrapping
+from whymiss.prefix.read.values import Row, objects, plain_name, word
+
+_ROLES = {
+    **dict.fromkeys(("user", "human", "human_message"), "user"),
+    **dict.fromkeys(("assistant", "ai", "model", "aimessage", "aimessage_chunk"), "assistant"),
+    **dict.fromkeys(("system", "system_message"), "system"),
+    **dict.fromkeys(("tool", "tool_result", "tool_message"), "tool"),
+    "developer": "developer",
+}
+_CALLS = {"tool_call", "tool_use", "function_call"}
+_RESULTS = {"tool_call_response", "tool_result", "function_response"}
+_OWN_SPELLINGS = {"tool_call", "toolCall", "tool-call", "tool-result", "tool_call_response"}
+_OWN_KEYS = {"message_content", "toolUse", "toolResult"}
+_RESPONSES_ITEMS = ("_call", "_call_output", "reasoning", "item_reference")
+
+
+def is_message(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return False
+    message = _unwrapped(value)
+    return isinstance(message.get("role"), str) or (
+        plain_name(word(message.get("type"))) in _ROLES and "content" in message
+    )
+
+
+def is_item(value: Any) -> bool:
+    """Whether a value is one of the Responses API's items that have no role."""
+    return isinstance(value, dict) and word(value.get("type")).endswith(_RESPONSES_ITEMS)
+
+
+def is_native(message: Any) -> bool:
+    """Whether a message is for an API that vLLM serves, or else too odd to be translated."""
+    if not isinstance(message, dict):
+        return True
+    role, content = message.get("role"), message.get("content")
+    if role is None:
+        return not is_message(message)
+    if role == "toolResult" or (content is None and ("parts" in message or "contents" in message)):
+        return False
+    if isinstance(content, list) and any(
+        word(part.get("type")) in _OWN_SPELLINGS or not _OWN_KEYS.isdisjoint(part)
+        for part in objects(content)
+    ):
+        return False
+    calls = message.get("tool_calls")
+    return not calls or all("function" in call for call in objects(calls))
+
+
+def messages_of(given: Row) -> Iterator[Row]:
+    """One message as OpenAI's, in which the result of a call is a message of its own."""
+    message = _unwrapped(given)
+    speaker = word(message.get("role")) or word(message.get("type"))
+    role = _ROLES.get(plain_name(speaker), speaker)
+    content = _first(message, "content", "parts", "contents")
+    parts: list[Any] = []
+    calls = [call_of(call) for call in objects(message.get("tool_calls"))]
+    reasoning, results = word(_first(message, "reasoning", "reasoning_content")), 0
+    for whole in content if isinstance(content, list) else [content] if content else []:
+        kind, part = _kind_of(whole)
+        if kind in _CALLS:
+            calls.append(call_of(part))
+        elif kind in _RESULTS:
+            result = _first(part, "response", "result", "output", "content")
+            results += 1
+            yield {"role": "tool", "content": text_in(result), "tool_call_id": _call_id(part)}
+        elif kind in ("reasoning", "thinking"):
+            reasoning += text_in(_first(part, "thinking", "text", "content"))
+        elif kind == "text":
+            parts.append({"type": "text", "text": text_in(_first(part, "text", "content"))})
+        elif kind != "redacted_thinking":
+            parts.append({"type": "image_url", "image_url": part})
+    if parts or calls or not results:
+        extras = {
+            "tool_calls": calls,
+            "reasoning": reasoning,
+            "tool_call_id": role == "tool" and _call_id(message),
+        }
+        yield {"role": role, "content": parts} | {key: at for key, at in extras.items() if at}
+
+
+def call_of(given: Row) -> Row:
+    call = _inner(given, "tool_call")
+    function = _inner(call, "function")
+    arguments = _first(function, "arguments", "args", "input")
+    return tool_call(_first(function, "name", "toolName"), arguments or "", _call_id(call))
+
+
+def tool_call(name: object, arguments: object, call_id: object = None) -> Row:
+    """A call in OpenAI's form."""
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, default=str)
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": text}}
+
+
+def tools_of(given: Any) -> list[Row]:
+    """The functions in a list of tools, in OpenAI's form."""
+    tools = []
+    listed = wrapping.opened(given)
+    for item in objects(list(map(wrapping.opened, listed)) if isinstance(listed, list) else None):
+        tool = _inner(item, "tool", "json_schema", "function", "toolSpec")
+        declared = _first(tool, "functionDeclarations", "function_declarations")
+        for function in objects(declared) or [tool]:
+            schema = _first(function, "parameters", "input_schema", "inputSchema")
+            if isinstance(name := function.get("name"), str):
+                fields = {"name": name, "description": function.get("description")}
+                fields["parameters"] = wrapping.opened(schema) if word(schema) else schema
+                tools.append({"type": "function", "function": fields})
+    return tools
+
+
+def text_in(value: Any) -> str:
+    """The text of a string, a part or a list of parts. Any other value is written as JSON."""
+    if value is None or isinstance(value, str):
+        return value or ""
+    if isinstance(value, dict) and "parts" in value:
+        value = value["parts"]
+    parts = [_kind_of(part) for part in (value if isinstance(value, list) else [value])]
+    if all(kind == "text" for kind, _ in parts):
+        return "\n".join(text_in(_first(part, "text", "content")) for _, part in parts)
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _unwrapped(message: Row) -> Row:
+    if "role" in message:
+        return message
+    if isinstance(path := message.get("id"), list) and isinstance(message.get("kwargs"), dict):
+        return {"type": path[-1] if path else None, **message["kwargs"]}  # As LangChain saves it.
+    return _inner(message, "message", "data")
+
+
+def _kind_of(part: Any) -> tuple[str, Row]:
+    """A part's kind, whether a `type` or its only key names it, and the part's fields."""
+    if not isinstance(part, dict):
+        return ("text", {"text": part}) if isinstance(part, str) else ("", {"value": part})
+    part = _inner(part, "message_content")
+    if kind := plain_name(word(part.get("type"))):
+        return "text" if kind in ("input_text", "output_text") else kind, part
+    for key, inner in part.items():
+        if plain_name(key) in _CALLS | _RESULTS and isinstance(inner, dict):
+            return plain_name(key), inner
+    return ("thinking" if part.get("thought") else "text") if "text" in part else "", part
+
+
+def _inner(holder: Row, *keys: str) -> Row:
+    """What is left when each of these wrappers that is there has been taken off, in turn."""
+    for key in keys:
+        if key in holder and isinstance(inner := wrapping.opened(holder[key]), dict):
+            holder = inner
+    return holder
+
+
+def _first(holder: Row, *keys: str) -> Any:
+    return next((holder[key] for key in keys if holder.get(key) is not None), None)
+
+
+def _call_id(holder: Row) -> str | None:
+    keys = ("tool_call_id", "toolCallId", "call_id", "tool_use_id", "toolUseId", "id")
+    return word(_first(holder, *keys)) or None

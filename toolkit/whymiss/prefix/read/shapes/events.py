@@ -1,0 +1,164 @@
+"""Coding agents' transcripts, which have a line for each message or other event."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from whymiss.prefix.read.exchange import Answer, Exchange, Labels
+from whymiss.prefix.read.shapes import dialects, transcripts, usage
+from whymiss.prefix.read.values import Remarks, Row, Store, objects, word
+
+_PARENT_KEYS = ("parentUuid", "parentId", "parent_id")
+_NOT_A_MODEL = "<synthetic>"
+"""What Claude Code puts on a message that it wrote itself."""
+
+
+@dataclass(eq=False)
+class _Said:
+    """A message, or the lines that one reply was logged in."""
+
+    before: "_Said | None"
+    messages: list[Row]
+    time: float | None
+    exchange: Exchange | None = None
+
+
+class EventLog:
+    """The conversations of one file. A line may name its parent, so they can branch."""
+
+    def __init__(self, store: Store, remarks: Remarks, name: str) -> None:
+        self._store = store
+        self._remarks = remarks
+        self._session = name
+        self._latest: dict[object, _Said | None] = {}
+        self._by_line: dict[str, _Said | None] = {}
+        self._by_reply: dict[str, _Said] = {}
+        self._last_call: Exchange | None = None
+
+    def note(self, record: Row, labels: Labels, counts: dict[str, int]) -> None:
+        """Take in a line that has no message."""
+        kind = word(record.get("type"))
+        if kind in ("session", "session_meta"):
+            self._session = labels.name or f"{self._session}+"
+        thread = self._thread(record, labels)
+        before = self._before(record, thread)
+        if "compact" in kind:
+            before = self._latest[thread] = self._compacted(record, before)
+        self._by_line[_line_id(record)] = before
+        if counts and self._last_call and self._last_call.answer.usage is None:
+            self._last_call.answer.usage = usage.of(counts)
+
+    def add(
+        self, record: Row, message: Row, labels: Labels, time: float | None, counts: dict[str, int]
+    ) -> Exchange | None:
+        """Take in a message, and return the call that it starts to answer, if it does."""
+        thread = self._thread(record, labels)
+        messages = [self._store.kept(each) for each in _translated(message)]
+        roles = {each["role"] for each in messages}
+        # The results of calls that were made together each name their own call as the parent.
+        before = self._latest.get(thread) if roles == {"tool"} else self._before(record, thread)
+        said, exchange = _Said(before, messages, time), None
+        if roles == {"assistant"} and message.get("model") != _NOT_A_MODEL:
+            reply_id = word(message.get("id")) if "role" in message else ""
+            begun = self._by_reply.get(reply_id) if reply_id else None
+            if not begun and before and before.exchange and not _has_usage(message):
+                begun = before
+            if begun:
+                self._continue(begun, messages[0], message, time)
+                self._by_line[_line_id(record)] = before
+                return None
+            self._by_reply[reply_id] = said
+            exchange = said.exchange = self._call(said, message, labels, thread, counts)
+        self._latest[thread] = self._by_line[_line_id(record)] = said
+        return exchange
+
+    def _call(
+        self, said: _Said, message: Row, labels: Labels, thread: str, counts: dict[str, int]
+    ) -> Exchange | None:
+        history = _history(said.before)
+        if not history:
+            return None
+        answer = self._answer(said.messages[0], message)
+        answer.usage = answer.usage or usage.of(counts)
+        self._remarks.add(
+            "The log is a transcript, read as {}: one before each reply. What it leaves out, as a "
+            "rule the system prompt and the tools, is missing from the prompts."
+        )
+        model = word(message.get("model")) or labels.model
+        self._last_call = Exchange(
+            "chat",
+            {"messages": history},
+            msgspec.structs.replace(labels, session_id=thread, model=model),
+            answer,
+            start=said.before.time if said.before else None,
+            end=said.time,
+            is_logged=False,
+        )
+        return self._last_call
+
+    def _continue(self, said: _Said, more: Row, logged: Row, time: float | None) -> None:
+        """Add a further line to a reply. No call has been sent the reply without it."""
+        first = said.messages[0]
+        whole = dict(first)
+        for key in ("content", "tool_calls", "reasoning"):
+            if key in more:
+                whole[key] = first[key] + more[key] if key in first else more[key]
+        said.messages = [self._store.kept(whole)]
+        if exchange := said.exchange:
+            answer = self._answer(said.messages[0], logged)
+            answer.usage = answer.usage or exchange.answer.usage
+            exchange.answer, exchange.end = answer, time
+
+    def _answer(self, said: Row, logged: Row) -> Answer:
+        return transcripts.answer_in(said | {"usage": logged.get("usage")}, self._store)
+
+    def _thread(self, record: Row, labels: Labels) -> str:
+        session = self._session if labels.session_id is None else str(labels.session_id)
+        is_aside = record.get("isSidechain") is True
+        return f"{session}/{word(record.get('agentId')) or 'aside'}" if is_aside else session
+
+    def _before(self, record: Row, thread: str) -> _Said | None:
+        for key in _PARENT_KEYS:
+            if key in record and (record[key] is None or word(record[key]) in self._by_line):
+                return self._by_line[record[key]] if record[key] else None
+        return self._latest.get(thread)
+
+    def _compacted(self, record: Row, last: _Said | None) -> _Said:
+        """The history after a summary has replaced all of it, or all before some line."""
+        first_kept = self._by_line.get(word(record.get("firstKeptEntryId")) or "?")
+        kept = _history(last)[len(_history(first_kept.before)) :] if first_kept else []
+        summary = [{"role": "user", "content": word(record.get("summary"))}]
+        return _Said(None, summary + kept, last.time if last else None)
+
+
+def _translated(message: Row) -> list[Row]:
+    """A message, or an item of the Responses API, in OpenAI's chat form."""
+    kind = word(message.get("type"))
+    if not dialects.is_item(message) or "role" in message:
+        return list(dialects.messages_of(message))
+    spelling = "tool_result" if kind.endswith("_output") else "tool_call"
+    part = message if kind == "reasoning" else message | {"type": spelling}
+    return list(dialects.messages_of({"role": "assistant", "content": [part]}))
+
+
+def _history(last: _Said | None) -> list[Row]:
+    messages: list[Row] = []
+    while last:
+        # A call that was aborted leaves an empty reply, which is not sent again.
+        messages += [each for each in reversed(last.messages) if not _is_empty(each)]
+        transcripts.check_length(messages)
+        last = last.before
+    return messages[::-1]
+
+
+def _is_empty(message: Row) -> bool:
+    return message["role"] != "tool" and not (message["content"] or "tool_calls" in message)
+
+
+def _has_usage(message: Row) -> bool:
+    return bool(objects([message.get("usage")]))
+
+
+def _line_id(record: dict[str, Any]) -> str:
+    return word(record.get("uuid")) or word(record.get("id"))

@@ -1,0 +1,227 @@
+"""What a response tells about its request: whole or streamed, from any API, however wrapped."""
+
+from collections import defaultdict
+from typing import Any
+
+import msgspec
+
+from whymiss import files
+from whymiss.prefix.read.exchange import Answer, Reply
+from whymiss.prefix.read.shapes import dialects, usage, wrapping
+from whymiss.prefix.read.values import Row, Store, objects, plain_name, shaped, word
+from whymiss.prefix.requests.model import pack
+
+_WRAPPERS = {
+    *("body", "response", "message", "messages", "output", "data", "value", "text", "content"),
+    *("completion", "generations", "candidates", "chunks", "events", "ws_events", "sse_events"),
+    *("output_text", "generated_text", "streamed_data", "llm_output", "meta_info"),
+}
+"""The keys under which a reply is looked for, in an object that is not one itself."""
+
+
+class _FunctionDelta(msgspec.Struct):
+    name: str | None = None
+    arguments: Any = None
+
+
+class _CallDelta(msgspec.Struct):
+    index: int | None = None
+    id: str | None = None
+    function: _FunctionDelta = msgspec.field(default_factory=_FunctionDelta)
+
+
+class _Delta(msgspec.Struct):
+    content: str | list[Any] | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[_CallDelta] | None = None
+    # Anthropic's names
+    text: str | None = None
+    thinking: str | None = None
+    partial_json: str | None = None
+
+
+class _ReplyChoice(msgspec.Struct):
+    index: int | None = None
+    text: str | None = None
+    message: _Delta | None = None
+    delta: _Delta | None = None
+    token_ids: list[int] | None = None
+    prompt_token_ids: list[int] | None = None
+    finish_reason: str | None = None
+
+
+class ResponseReader:
+    """Gathers one answer from the values of a row that may hold it."""
+
+    def __init__(self) -> None:
+        self.counts: dict[str, int] = {}
+        self.status: object = None
+        self._replies: defaultdict[int, Reply] = defaultdict(Reply)
+        self._answer = Answer()
+
+    @property
+    def has_reply(self) -> bool:
+        return any(reply.has_words or reply.output_ids for reply in self._replies.values())
+
+    def add(self, response: Any, is_http: bool = True) -> None:
+        """Read a value. Unless it `is_http`, JSON of no known shape is what the model wrote."""
+        earlier = self._replies if self.has_reply else None
+        if earlier:  # A tracer may give the reply twice, and the usage only the second time.
+            self._replies = defaultdict(Reply)
+        if is_http and isinstance(response, str) and response.lstrip().startswith("{"):
+            response = files.parse_json(response, "response")
+        if isinstance(response, dict) and is_http:
+            self._answer.failed |= bool(response.get("error") or response.get("object") == "error")
+        self._take(response, 0)
+        if isinstance(response, str) and not (is_http or self.has_reply or self.counts):
+            self._replies[0].text = response
+        self._replies = earlier or self._replies
+
+    def answer(self, store: Store, input_is_whole: bool = False) -> Answer:
+        for reply in self._replies.values():
+            reply.text, reply.reasoning = store.kept(reply.text), store.kept(reply.reasoning)
+        self._answer.replies = dict(self._replies)
+        self._answer.usage = usage.of(self.counts, input_is_whole) if self.counts else None
+        return self._answer
+
+    def _take(self, value: Any, depth: int) -> None:
+        if depth > wrapping.MAX_DEPTH:
+            return
+        if isinstance(value, str):
+            value = _events(value) or wrapping.opened(value)
+        if isinstance(value, str):
+            self._replies[0].text += value
+        elif isinstance(value, list | tuple):
+            for item in _without_history(value):
+                self._take(item, depth + 1)
+        elif isinstance(value, dict):
+            self._take_object(value, depth)
+
+    def _take_object(self, chunk: Row, depth: int) -> None:
+        self._take_facts(chunk)
+        if chunk.get("choices") is not None:
+            self._take_choices(shaped(chunk["choices"], list[_ReplyChoice], "choices"))
+            return
+        kind = word(chunk.get("type"))
+        if kind.startswith("response."):
+            self._take_responses_event(kind, chunk, depth)
+        elif isinstance(chunk.get("delta"), dict):
+            self._take_delta(self._replies[0], shaped(chunk["delta"], _Delta, "delta"))
+        elif isinstance(chunk.get("content_block"), dict):
+            self._take_message({"role": "assistant", "content": [chunk["content_block"]]})
+        elif kind == "reasoning":
+            self._replies[0].reasoning += dialects.text_in(chunk.get("content"))
+        elif dialects.is_item(chunk) or kind in ("tool_use", "thinking"):
+            if chunk.get("name") or kind == "thinking":
+                part = chunk if kind == "thinking" else chunk | {"type": "tool_call"}
+                self._take_message({"role": "assistant", "content": [part]})
+        elif dialects.is_message(chunk):
+            self._take_message(chunk)
+            for key in ("message", "kwargs"):
+                if isinstance(chunk.get(key), dict):
+                    self._take_facts(chunk[key])
+        elif chunk.get("tool_calls") or objects(chunk.get("content")):
+            self._take_message({"role": "assistant"} | chunk)
+        else:
+            self._take_wrapped(chunk, depth)
+
+    def _take_wrapped(self, wrapper: Row, depth: int) -> None:
+        keys = [key for key, value in wrapper.items() if value and plain_name(key) in _WRAPPERS]
+        # The fullest form first: an object may also give its text alone.
+        keys.sort(key=lambda key: isinstance(wrapper[key], str))
+        before = self._size()
+        for key in keys:
+            if key == "body" and isinstance(wrapper[key], dict):
+                self._answer.failed |= bool(wrapper[key].get("error"))
+            if self._size() == before or plain_name(key) in ("llm_output", "meta_info"):
+                self._take(wrapper[key], depth + 1)
+
+    def _size(self) -> int:
+        return sum(len(reply.text) + len(reply.calls or ()) for reply in self._replies.values())
+
+    def _take_facts(self, chunk: Row) -> None:
+        answer = self._answer
+        for key, value in chunk.items():
+            if value is None or key == "choices":
+                continue
+            if (name := plain_name(key)) in usage.HOLDERS and isinstance(value, dict):
+                counts = usage.counts_in(value).items()
+                # A stream's last event may give zero for what its first one counted.
+                self.counts |= {name: count or self.counts.get(name, 0) for name, count in counts}
+            elif name in usage.LOOSE:
+                self.counts |= usage.counts_in({name: value})
+            elif name == "prompt_token_ids" and value:
+                self._replies[0].prompt_ids = pack(value, name)
+            elif name == "id":
+                answer.id = answer.id or word(value)
+            elif name == "model":
+                answer.model = answer.model or word(value)
+            elif name in ("status", "status_code"):
+                self.status = self.status or value
+            if name in ("status", "stop_reason") and value in ("incomplete", "max_tokens"):
+                self._replies[0].cut_short = True
+
+    def _take_choices(self, choices: list[_ReplyChoice]) -> None:
+        for position, choice in enumerate(choices):
+            reply = self._replies[position if choice.index is None else choice.index]
+            if choice.prompt_token_ids:
+                reply.prompt_ids = pack(choice.prompt_token_ids, "prompt")
+            if choice.token_ids:
+                reply.output_ids += pack(choice.token_ids, "token_ids")
+            reply.cut_short |= choice.finish_reason == "length"
+            self._take_delta(reply, choice.message or choice.delta or _Delta(choice.text))
+
+    def _take_responses_event(self, kind: str, event: Row, depth: int) -> None:
+        """Text arrives piece by piece and calls whole, and the last event may repeat them all."""
+        item, response = event.get("item"), event.get("response")
+        if kind == "response.output_text.delta":
+            self._replies[0].text += word(event.get("delta"))
+        elif kind == "response.output_item.done" and isinstance(item, dict):
+            if item.get("type") != "message" or not self._replies[0].text:
+                self._take(item, depth + 1)
+        elif isinstance(response, dict):
+            if response.get("output"):
+                self._replies.clear()
+            self._take(response, depth + 1)
+
+    def _take_message(self, message: Row) -> None:
+        reply = self._replies[0]
+        for said in dialects.messages_of(message):
+            if said["role"] == "assistant":
+                reply.text += "".join(part.get("text", "") for part in said["content"])
+                reply.reasoning += said.get("reasoning", "")
+                for call in said.get("tool_calls", ()):
+                    reply.calls = reply.calls or {}
+                    reply.calls[len(reply.calls)] = call
+
+    @staticmethod
+    def _take_delta(reply: Reply, delta: _Delta) -> None:
+        reply.text += dialects.text_in(delta.content) or delta.text or ""
+        reply.reasoning += delta.reasoning or delta.reasoning_content or delta.thinking or ""
+        if delta.partial_json and reply.calls:
+            reply.calls[max(reply.calls)]["function"]["arguments"] += delta.partial_json
+        for position, call in enumerate(delta.tool_calls or ()):
+            piece = dialects.tool_call(call.function.name, call.function.arguments or "", call.id)
+            reply.calls = reply.calls or {}
+            whole = reply.calls.setdefault(position if call.index is None else call.index, piece)
+            if whole is not piece:
+                whole["function"]["arguments"] += piece["function"]["arguments"]
+
+
+def _events(text: str) -> list[Any]:
+    """The events in a stream's text."""
+    if "data:" not in text:
+        return []
+    events = [line[5:].strip() for line in text.split("\n") if line.startswith("data:")]
+    if not any(event.startswith("{") or event == "[DONE]" for event in events):
+        return []
+    return [files.parse_json(event, "response") for event in events if event != "[DONE]"] or [{}]
+
+
+def _without_history(items: Any) -> Any:
+    """A list of output, without the conversation that some frameworks put before the reply."""
+    for index in range(len(items) - 1, -1, -1):
+        if isinstance(items[index], dict) and items[index].get("role") in ("user", "tool"):
+            return items[index + 1 :]
+    return items

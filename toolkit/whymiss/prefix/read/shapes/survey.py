@@ -1,0 +1,237 @@
+"""One pass over a record, which sorts what it holds by name and shape, however deep it is."""
+
+import re
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from whymiss import files
+from whymiss.prefix.read.exchange import Labels
+from whymiss.prefix.read.shapes import dialects, times, usage, wrapping
+from whymiss.prefix.read.values import Row, plain_name, shaped
+
+Path = tuple[str, ...]
+
+HTTP_WRAPPERS = {"request", "request_json", "request_body", "body"}
+HTTP_REPLIES = {"response", "response_json"}
+# Where several are there, the first of these is the prompt.
+_PROMPTS = (
+    *("prompt_token_ids", "messages", "input_messages", "prompt", "hash_ids", "conversations"),
+    *("contents", "input", "inputs", "query"),
+)
+_REPLIES = {
+    *HTTP_REPLIES,
+    *("response_body", "output", "outputs", "output_messages", "output_text", "completion"),
+    *("reply", "generated_text"),
+}
+_OPAQUE = {
+    *("chat_template_kwargs", "documents", "response_format", "logit_bias", "tool_choice"),
+    *("output_token_ids", "functions", "structured_outputs", "guided_json", "tool_use_result"),
+    *("cost_details", "cost"),
+}
+_UNIT = times.UNIT_SUFFIX
+# These names mean the same anywhere in a record. They are tried with the parent's name in front
+# too, so `session.id` is a `session_id`.
+_ANYWHERE = {
+    "session_id": r"(\w+_)?(session|conversation|thread)_id",
+    "replica": r"replica(_id|_name)?|upstream_(pod|addr|address|host)|served_by|data_parallel_rank",
+    "model": r"(request|llm|params|parameters)_model(_name)?",
+    "start": rf"(start_time|started_at|request_(created_at|time_?stamp)|arrival_time){_UNIT}",
+    "end": rf"(end_time|(ended|finished|completed)_at|response_created_at){_UNIT}",
+    "kind": r"span_kind|operation_name|run_type|call_type|observation_type",
+    "tools": r"tools|tool_definitions",
+    "system": r"system_instructions?",
+    "hint": r"pod(_name)?|host(_?name)?|worker(_id)?|node|backend|instance|server|api_base",
+}
+# These are too common to mean anything, except on the way from the record down to the prompt.
+_NEARBY = {
+    **{name: name for name in Labels.__struct_fields__},
+    "id": r"id|span_id",
+    "session_id": r"session|conversation|thread",
+    "model": r"model(_name)?",
+    "start": rf"(start|sent_at|received_at){_UNIT}",
+    "end": rf"end{_UNIT}",
+    "time": rf"(time_?stamp|time|ts|t|created(_at)?|date_?time|started_date_time){_UNIT}",
+    "duration": rf"(\w+_)?(duration|latency|elapsed|delay|response_time|api_time){_UNIT}",
+    "path": r"path|url|endpoint|request_path|target_url",
+    "status": r"status(_code)?|response_status",
+    "kind": r"type",
+    "block_size": r"block_size",
+    "hash_id_scope": r"hash_id_scope",
+}
+_OBJECT_FACTS = {"lora_request", "mm", "tools", "system", "start", "end", "time"}
+
+
+class Spot(NamedTuple):
+    """A value, and the object that holds it."""
+
+    value: Any
+    name: str
+    key: str
+    holder: Row
+    path: Path
+
+    @property
+    def dotted(self) -> str:
+        return ".".join(map(str, (*self.path, self.key)))
+
+
+class Survey:
+    """What a record holds. Of two values for one fact, the outer comes first."""
+
+    __slots__ = ("_facts", "counts", "lists", "message", "prompts", "record", "replies")
+
+    def __init__(self, record: Row) -> None:
+        self.record = record
+        self.prompts: list[Spot] = []
+        self.replies: list[Spot] = []
+        self.lists: list[Spot] = []
+        """Lists of objects, which may be steps or spans."""
+        self.message: Spot | None = None
+        self.counts: dict[str, int] = {}
+        self._facts: list[tuple[str, bool, Spot]] = []
+        queue: list[tuple[Row, Path]] = [(record, ())]
+        for holder, path in queue:
+            self._sort(holder, path, queue)
+
+    def prompt(self) -> Spot | None:
+        """The value that is most likely to be what was sent."""
+        if len(self.prompts) > 1:
+            return min(self.prompts, key=_rank)
+        return self.prompts[0] if self.prompts else None
+
+    def facts(self, spine: Path) -> dict[str, Spot]:
+        """Each fact about a prompt that is held at `spine`."""
+        found: dict[str, Spot] = {}
+        for fact, anywhere, spot in self._facts:
+            if fact not in found and (anywhere or spot.path == spine[: len(spot.path)]):
+                found[fact] = spot
+        return found
+
+    def _sort(self, holder: Row, path: Path, queue: list[tuple[Row, Path]]) -> None:
+        for key, name, role, anywhere in _layout(tuple(holder), path[-1] if path else ""):
+            if (value := holder[key]) is None:
+                continue
+            spot = Spot(value, name, key, holder, path)
+            if role == "reply":
+                self.replies.append(spot)
+            elif role == "prompt" and (prompt := _as_prompt(spot)):
+                self.prompts.append(prompt)
+            elif role == "usage":
+                counted = wrapping.opened(value) if name in usage.HOLDERS else {name: value}
+                if isinstance(counted, dict):
+                    self.counts = usage.counts_in(counted) | self.counts
+            elif role not in ("", "prompt") and (
+                role in _OBJECT_FACTS or not isinstance(value, dict | list)
+            ):
+                self._facts.append((role, anywhere, spot))
+            elif len(path) < wrapping.MAX_DEPTH:
+                self._look_inside(spot, queue)
+
+    def _look_inside(self, spot: Spot, queue: list[tuple[Row, Path]]) -> None:
+        value = spot.value
+        if isinstance(value, str) and spot.key in HTTP_WRAPPERS and value.lstrip()[:1] == "{":
+            value = shaped(files.parse_json(value, "request"), Row)
+        value = wrapping.opened(value)
+        if isinstance(value, dict):
+            if self.message is None and spot.name in ("message", "payload") and _is_turn(value):
+                self.message = spot._replace(value=value)
+            else:
+                queue.append((value, (*spot.path, spot.key)))
+        elif _is_messages(value):
+            self.prompts.append(spot._replace(value=value))
+        elif isinstance(value, list) and value and isinstance(value[0], dict):
+            self.lists.append(spot._replace(value=value))
+
+
+def is_http(spot: Spot) -> bool:
+    """Whether a value is where an API's body would have it."""
+    return HTTP_WRAPPERS.issuperset(spot.path)
+
+
+def is_sent(spot: Spot) -> bool:
+    """Whether a value's name says that it was sent, as `history` and `traj` do not."""
+    return spot.name in _PROMPTS or bool(spot.path and plain_name(spot.path[-1]) in _PROMPTS)
+
+
+def fact_named(name: str) -> str:
+    """The fact that a key of this name gives, at the top of a row."""
+    return next((role for _, _, role, _ in _layout((name,), "")), "")
+
+
+@lru_cache(maxsize=1024)
+def _layout(keys: tuple[Any, ...], parent: object) -> list[tuple[Any, str, str, bool]]:
+    """Each key with its plain name, its role, and whether it has that role anywhere.
+
+    Rows of one log have the same keys, so the names are matched once.
+    """
+    layout = [
+        (key, name, *_role(name, plain_name(parent)))
+        for key in keys
+        if (name := plain_name(key)) not in _OPAQUE
+    ]
+    # A label's own name outranks its synonyms, wherever the row lists it.
+    return sorted(layout, key=lambda found: found[1] != found[2])
+
+
+@lru_cache(maxsize=4096)
+def _role(name: str, parent: str) -> tuple[str, bool]:
+    if name in _REPLIES or name in _PROMPTS:
+        return "reply" if name in _REPLIES else "prompt", True
+    if name in usage.HOLDERS or name in usage.LOOSE:
+        return "usage", True
+    for fact, pattern in _ANYWHERE.items():
+        if re.fullmatch(pattern, f"{parent}_{name}"[-80:]):
+            return fact, True
+    for anywhere, patterns in ((True, _ANYWHERE), (False, _NEARBY)):
+        for fact, pattern in patterns.items():
+            if re.fullmatch(pattern, name[-80:]):
+                return fact, anywhere
+    return "", False
+
+
+def _as_prompt(spot: Spot) -> Spot | None:
+    """A value under a prompt's name, if it has a prompt's shape or an API would take it for one."""
+    value, name = spot.value, spot.name
+    if name in ("prompt_token_ids", "hash_ids", "conversations"):
+        is_steps = name == "conversations" and isinstance(value, list) and _holds_lists(value)
+        return None if is_steps else spot
+    if name == "prompt" and is_http(spot) and not isinstance(value, dict):
+        return spot
+    inner = wrapping.opened(value)
+    if isinstance(inner, list) and len(inner) == 1 and _is_messages(inner[0]):
+        inner = inner[0]  # LangChain logs a batch of one.
+    if _is_messages(inner) or (name == "messages" and is_http(spot) and inner != {}):
+        return spot if inner is value else spot._replace(value=inner)
+    if name == "input" and isinstance(inner, list) and "previous_response_id" in spot.holder:
+        return spot
+    is_wrapper = isinstance(inner, dict) and not inner.keys().isdisjoint(_PROMPTS)
+    is_text = isinstance(value, str) and name in ("prompt", "input", "inputs") and not is_wrapper
+    return spot if is_text else None
+
+
+def _holds_lists(items: list[Any]) -> bool:
+    first = items[0] if items else None
+    return isinstance(first, dict) and any(_is_messages(value) for value in first.values())
+
+
+def _is_turn(value: Any) -> bool:
+    return dialects.is_message(value) or dialects.is_item(value)
+
+
+def _is_messages(value: Any) -> bool:
+    return (
+        isinstance(value, list)
+        and bool(value)
+        and _is_turn(value[0])
+        and (len(value) == 1 or _is_turn(value[-1]))
+    )
+
+
+def _rank(spot: Spot) -> tuple[object, ...]:
+    is_text = isinstance(spot.value, str) and not (spot.name == "prompt" and is_http(spot))
+    in_body = bool(spot.path) and is_http(spot)
+    # A body that has both messages and their ids is read by its messages, which name fields.
+    name = "prompt" if in_body and spot.name == "prompt_token_ids" else spot.name
+    order = _PROMPTS.index(name) if name in _PROMPTS else len(_PROMPTS)
+    is_ids = spot.name == "prompt_token_ids"
+    return is_text, not in_body, bool(spot.path), not is_sent(spot), order, not is_ids

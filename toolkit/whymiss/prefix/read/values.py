@@ -1,0 +1,123 @@
+"""Checking the values of a row, and storing those that recur once."""
+
+import json
+import math
+import re
+from collections import Counter
+from functools import lru_cache
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+from whymiss import files, prose
+from whymiss.findings import Note, NoteKind
+from whymiss.quotes import say
+
+Row = dict[str, Any]
+PlacedRow = tuple[object, int | None, Any]
+"""The source, the line and the row. A row that cannot be parsed is the error that says why."""
+Shape = TypeVar("Shape")
+Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+
+MISSING = {"", "-", "n/a", "#n/a", "na", "<na>", "nan", "none", "null", "\\n"}
+"""How exports write an empty cell, in lower case."""
+
+
+def shaped(value: Any, shape: type[Shape], at: str = "") -> Shape:
+    """A value as a type. It is lenient, because pandas turns 1 into 1.0 and CSV into "1".
+
+    `at` is where the value stands, for the error.
+    """
+    try:
+        return msgspec.convert(value, shape, strict=False)
+    except UnicodeEncodeError:
+        # Text that was cut in the middle of an emoji holds half a surrogate pair.
+        mended = json.dumps(value, ensure_ascii=False, default=str).encode(errors="replace")
+        return shaped(json.loads(mended), shape, at)
+    except msgspec.ValidationError:
+        pass
+    try:
+        return msgspec.convert(_without_gaps(value), shape, strict=False)
+    except msgspec.ValidationError as error:
+        if not at:
+            raise
+        problem, _, inner = str(error).partition(" - at `$")
+        raise msgspec.ValidationError(f"{problem} - at `{at}{inner or '`'}") from None
+
+
+def _without_gaps(value: Any, name: str = "", depth: int = 0) -> Any:
+    """A value with None for each NaN, and for each count of tokens that says N/A."""
+    if isinstance(value, dict) and depth < files.MAX_NESTING:
+        return {key: _without_gaps(item, str(key), depth + 1) for key, item in value.items()}
+    if isinstance(value, list) and depth < files.MAX_NESTING:
+        return [_without_gaps(item, "", depth + 1) for item in value]
+    is_blank = name.endswith("tokens") and str(value).strip().lower() in MISSING
+    return None if is_blank or (isinstance(value, float) and math.isnan(value)) else value
+
+
+@lru_cache(maxsize=4096)
+def plain_name(key: object) -> str:
+    """`Lora Name`, `lora-name` and `loraName` as `lora_name`."""
+    words = re.sub(r"(?<=[a-z]{3})(?=[A-Z])", " ", str(key)).lower()
+    return "_".join(re.findall(r"[^\W_]+", words))
+
+
+def objects(items: Any) -> list[Row]:
+    """The objects in what may be a list."""
+    return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
+
+
+def word(value: Any) -> str:
+    """A value that names a kind of thing, or nothing if it is not text."""
+    return value if isinstance(value, str) else ""
+
+
+class Store:
+    """One private copy of each distinct message, list of tools and text.
+
+    Every request resends its history, so later stages can do their work once for each copy and
+    look it up by `id`. The copies live as long as the store, and must never be changed.
+    """
+
+    def __init__(self) -> None:
+        self._values: dict[int, Any] = {}
+        self._texts: dict[str, str] = {}
+
+    def kept(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._texts.setdefault(value, value)
+        try:
+            # Unlike ==, JSON tells apart the orders of keys, which a template may print.
+            digest = hash(msgspec.json.encode(value))
+        except (TypeError, ValueError, OverflowError):
+            digest = hash(ascii(value))
+        known = self._values.get(digest)
+        if known is None:
+            known = self._values[digest] = self._copy(value)
+        elif known != value:
+            return self._copy(value)
+        return known
+
+    def _copy(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._texts.setdefault(value, value)
+        if isinstance(value, dict):
+            return {key: self._copy(item) for key, item in value.items()}
+        return list(map(self._copy, value)) if isinstance(value, list | tuple) else value
+
+
+class Remarks:
+    """Notes that each count the requests, or the rows, that they are true of."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[tuple[str, NoteKind, str]] = Counter()
+
+    def add(self, sentence: str, kind: NoteKind = NoteKind.REMARK, noun: str = "request") -> None:
+        """Count one more towards a note. `{}` in the sentence becomes "3 requests"."""
+        self._counts[sentence, kind, noun] += 1
+
+    def notes(self) -> list[Note]:
+        return [
+            Note(say(sentence, prose.count(count, noun)), kind)
+            for (sentence, kind, noun), count in self._counts.items()
+        ]
