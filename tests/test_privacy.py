@@ -42,6 +42,8 @@ def recording(variant=0):
         f"tensor '{tensor}' requires_grad mismatch. expected requires_grad=1",
         f"2 <= {tensor}.size()[0]",
         f"{tensor} is L['x']",
+        f"not ___dict_contains('{MARK}', L['given'])",
+        f"getattr(L['thing'], '{MARK}@x') == 1",
     ]
     compiles = [
         Compile(
@@ -160,6 +162,8 @@ def folder(root, *settings):
 
 def marked_factors(n):
     config = {"model": {"model": f"{MARK}{n}"}, "list": [f"{MARK}{n}{at}" for at in range(9)]}
+    config["map"] = {f"{MARK}@example.org": n, f"/{MARK}/a": n}
+    config["label2id"] = {MARK: n, "other": 0}
     return {"env": {"HOME_DIR": f"/{MARK}{n}/models/a", "NOTE": f"{MARK}{n}"}, "config": config}
 
 
@@ -262,6 +266,15 @@ SECRETS = [
     ("mirrors", ["https://a.example/x", "redis://user:s3cret{n}@b.example/0"]),
     ("weights", "https://a.example/m?X-Amz-Signature=s3cret{n}&X-Amz-Expires=60"),
     ("weights", "https://a.example/" + "long/" * 9 + "m?sv=1&sig=s3cret{n}" + "x" * 80),
+    ("OPENAI_KEY", "s3cret{n}"),
+    ("REDIS_PASS", "s3cret{n}"),
+    ("env", [{"name": "HF_TOKEN", "value": "s3cret{n}"}]),
+    ("extra", ["--api-key", "first-one", "s3cret{n}", "--port", "1"]),
+    ("headers", "Authorization: ApiKey s3cret{n}"),
+    ("headers", "Cookie: a=1; sid=s3cret{n}"),
+    ("pem", "-----BEGIN PRIVATE KEY----- s3cret{n} -----END PRIVATE KEY-----"),
+    ("mirror", "https://user:a/b#s3cret{n}@b.example/0"),
+    ("database", "password=mypassword(s3cret{n}"),
     ("database", "host=db password=s3cret{n}"),
     ("note", "hf_s3cret{n}abcdefghijklmnopqrstuvwxyz"),
 ]
@@ -296,6 +309,11 @@ def test_a_credential_is_in_no_output_and_its_change_still_shows(name, value, tm
     assert [output for output in outputs if "s3cret" in output] == []
 
 
+def test_a_model_that_is_named_by_a_url_shows_no_password(tmp_path):
+    rows = [chat(text(0, 40), "hi", lora_name="https://u:s3cret@a.example/x")] * 2
+    assert "s3cret" not in replayed(rows).to_html(tmp_path / "r.html", redact=True).read_text()
+
+
 def test_a_credential_passed_to_a_compiled_function_or_in_a_prompt_is_hidden(tmp_path):
     run = wm.load("Recompiling function f in a.py:1\n    - 0/0: L['api_key'] == 's3cret'\n")
     prompts = replayed(
@@ -311,6 +329,9 @@ def test_a_credential_passed_to_a_compiled_function_or_in_a_prompt_is_hidden(tmp
     [
         {"max_num_batched_tokens": 8192, "tokenizer": "a/b", "eos_token": "</s>", "token": 5},
         {"use_auth_token": True, "hf_token": None, "pad_token_id": 1234567, "key": "0123456789"},
+        {"think_token": "<think>", "PWD": "/srv/app", "token": "cat", "custom_post_pass": "fuse"},
+        'def forward(self, L_token_: "f32[4]", token: torch.Tensor): g(cur_token=self.embed)',
+        "git+ssh://git@a.example/b and https://a.example:8000/x?sort_key=name, in Basic HTML",
         "It diverged at token 8, and the next token: the one after.",
         "Basic usage: model(token=token), or a bearer of news at https://a.example/a@b?q=1",
     ],

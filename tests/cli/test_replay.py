@@ -1,9 +1,13 @@
 import json
+import shutil
 import subprocess
 import sys
 
+from typer.testing import CliRunner
+
 import whymiss as wm
 from tests.paths import FIXTURES, SAMPLES
+from whymiss.cli import app
 
 SAMPLE = SAMPLES / "multi-lora.jsonl"
 
@@ -43,3 +47,9 @@ def test_a_piped_log_is_saved_with_a_word_about_its_prompts(tmp_path):
     ended = subprocess.run(command, input=log.read_text(), capture_output=True, text=True)
     assert "saved.json holds prompts" in ended.stderr
     assert ended.stdout == f"{wm.load(tmp_path / 'saved.json')}\n" == f"{wm.replay(log)}\n"
+
+
+def test_an_output_never_overwrites_the_input(tmp_path):
+    log = shutil.copy(SAMPLES / "support-desk.jsonl", tmp_path / "log.jsonl")
+    ended = CliRunner().invoke(app, ["replay", str(log), "--save", str(log)])
+    assert "would overwrite" in str(ended.exception)

@@ -10,12 +10,17 @@ from typing import Any
 HIDDEN = "(hidden)"
 
 _MAX_DEPTH = 100
+_MOST_VALUES = 8
+"""That one flag of a command line may take."""
 _SECRET_NAME = re.compile(
     r"(?:^|_)(?:secrets?|credentials?|passwords?)(?:_|$)"
-    r"|(?:api|access|account|private|secret|license|master|subscription|functions)_?keys?(?:_id)?$"
-    r"|(?:password|passwd|passphrase|secret|token)$"
-    r"|(?:^|_)(?:pwd|auth|authorization|cookies?|(?:auth|api|access)_tokens)$"
+    r"|(?:api|access|account|private|secret|license|master|subscription|functions|ssh|signing"
+    r"|encryption|openai|anthropic)_?keys?(?:_id)?$"
+    r"|(?:password|passwd|passphrase|secret|token)(?:_\d+|_value)?$"
+    r"|(?:^|_)(?:auth|authorization|cookies?|(?:auth|api|access)_tokens)$|_pwd$"
 )
+# In code these endings are harmless, but not in an environment variable.
+_SECRET_VARIABLE = re.compile(r"(?<![a-z])[A-Z][A-Z\d_]*(?<!CACHE)(?<!PUBLIC)_(?:KEY|PASS)$")
 # A model's own tokens are words of its vocabulary.
 _VOCABULARY = re.compile(
     r"(?:^|_)(?:[be]os|eo[td]|pad|unk|sep|cls|mask|start|end|stop|special|image|video|audio|vision"
@@ -28,23 +33,30 @@ _UNSEALED = r"(?!\(hidden)"
 _SHAPES = [
     re.compile(pattern)
     for pattern in (
-        rf"://(?P<secret>{_UNSEALED}[^/\s\"'?#]{{1,500}})@",
-        r"\b(?:Bearer|bearer|Basic)\s+(?P<secret>(?![a-zA-Z][a-z]{0,14}\b(?![.-]\w))[\w.~+/=-]{4,})",
-        r"(?i:[?&;](?:[\w-]{0,20}(?:signature|credential|token|key|key-pair-id|secret)|sig|policy))="
-        rf"(?P<secret>{_UNSEALED}[^&\s\"'\\]+)",
+        # A login in a URL: a user and a password, or a token alone.
+        rf"""://(?P<secret>{_UNSEALED}(?:[^/\s"':@]*:(?!\d+/)[^\s"']{{1,500}}"""
+        r"|[\w-]{16,500}))@(?=[\w\[])",
+        r"(?i:[?&;](?:[\w-]{0,20}(?:signature|credential|token|key-pair-id|secret)|sig|key))="
+        rf"""(?P<secret>{_UNSEALED}[^&\s"'\\]+)""",
+        r"""(?i:\b(?:authorization: +(?:[a-z]+ +)?|cookie: +))"""
+        rf"""(?P<secret>{_UNSEALED}(?!Bearer )[^\n"'\\]{{4,}})""",
+        r"\b[Bb]earer\s+(?P<secret>(?![a-zA-Z][a-z]{0,14}\b(?![.-]\w))[\w.~+/=-]{4,})",
+        r"\bBasic\s+(?P<secret>(?=\w*[a-z]\w*[A-Z\d])[A-Za-z\d+/]{8,}=*)",
+        rf"-----BEGIN [A-Z ]*PRIVATE KEY-----(?P<secret>{_UNSEALED}[^-]+)",
         r"(?<![\w-])(?P<secret>hf_[A-Za-z\d]{20,}|sk-[\w-]{16,}|gh[pousr]_\w{20,}|AKIA[A-Z\d]{16}"
         r"|github_pat_\w{20,}|xox[abp]-[\w-]{10,}|AIza[\w-]{30,}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]+)",
     )
 ]
-_CLUE = r"(?i:key|token|secret|passw|passphrase|pwd|auth|cookie|credential)"
+_CLUE = r"(?i:key|token|secret|pass|pwd|auth|cookie|credential)"
 # `name='value'`, `"name": "value"`, `L['name'] == 'value'`, `NAME=value` and `--name value`.
 _ASSIGNMENT = re.compile(
     rf"(?<![\w-])(?P<name>(?=[\w-]{{0,60}}?{_CLUE})[\w-]{{1,80}})"
-    r"(?:\\?['\"]?\]?\s?(?:==?|:)\s?\[?\\?(?P<quote>['\"])"
+    r"""(?:\\?['"]?\]?\s?(?:==?|:)\s?\[?\\?(?P<quote>['"])"""
     rf"(?P<quoted>{_UNSEALED}(?:(?!\\?(?P=quote)).){{1,4000}})"
-    r"|(?P<link>=|: | )(?:(?:Bearer|Basic|Token) )?"
-    rf"(?P<bare>{_UNSEALED}[^\s,;&'\"()\[\]{{}}\\]+))"
+    rf"""|(?P<link>=|: | )(?P<bare>{_UNSEALED}[^\s,;&'"()\[\]{{}}\\][^\s,;&'")\]}}\\]*))"""
 )
+# An attribute, a call, a tensor's type in a graph, or a special token.
+_CODE = re.compile(r"(?:self|torch)\.[\w.(]+|\w+\d\[.*|<.*>|\[.*\]|[lL]_\w+_|Bearer|Basic")
 _HAS_A_CLUE = re.compile(_CLUE)
 # Most text has none of these, and one search is quicker than all of the above.
 _MAY_HOLD_ONE = re.compile(
@@ -66,7 +78,9 @@ def sealed(value: Any) -> Any:
 def is_secret(name: str) -> bool:
     """Whether a setting, header or variable of this name holds a credential."""
     words = _WORD_BREAK.sub("_", name).strip("_").lower()
-    return bool(_SECRET_NAME.search(words)) and not _VOCABULARY.search(words)
+    return bool(
+        _SECRET_NAME.search(words) or _SECRET_VARIABLE.search(name)
+    ) and not _VOCABULARY.search(words)
 
 
 @lru_cache(maxsize=4096)
@@ -81,8 +95,12 @@ def _replaced(value: Any, name: str, cover: Callable[[str], str], depth: int) ->
     if depth > _MAX_DEPTH:
         return cover(str(value))
     if isinstance(value, dict):
+        # Kubernetes lists a variable as its name and its value.
+        names = {"value": str(value["name"])} if "name" in value else {}
         return {
-            key: _replaced(item, name if is_secret(name) else str(key), cover, depth + 1)
+            _replaced(key, "", cover, depth + 1): _replaced(
+                item, name if is_secret(name) else names.get(key, str(key)), cover, depth + 1
+            )
             for key, item in value.items()
         }
     if isinstance(value, list | tuple):
@@ -99,17 +117,21 @@ def _replaced(value: Any, name: str, cover: Callable[[str], str], depth: int) ->
 
 
 def _could_be_secret(name: str, text: str) -> bool:
-    """False for a switch, and for a short number such as a token's id."""
-    is_short_number = text.isdecimal() and len(text) <= 6 and "pass" not in name.lower()
-    return not is_short_number and text.lower() not in ("", "none", "null", "true", "false")
+    """False for a switch, for code, and for what may be one of a model's tokens or its id."""
+    word = text.strip("'\"")
+    if word.lower() in ("", "0", "1", "none", "null", "true", "false") or _CODE.fullmatch(word):
+        return False
+    return "token" not in name.lower() or len(word) > (6 if word.isdecimal() else 4)
 
 
 def _name_of_item(items: list[Any] | tuple[Any, ...], at: int) -> str:
     """The item before this one, if that names it: `["api_key", X]` or `[..., "--api-key", X]`."""
-    before = items[at - 1] if at else None
-    if isinstance(before, str) and (len(items) == 2 or before.startswith("--")):
-        return before if is_secret(before) else ""
-    return ""
+    earlier = [item for item in items[max(at - _MOST_VALUES, 0) : at] if isinstance(item, str)]
+    flags = [item for item in earlier if item.startswith("--")]
+    if not earlier or (isinstance(items[at], str) and items[at].startswith("--")):
+        return ""
+    names = earlier if len(items) == 2 else flags
+    return names[-1] if names and is_secret(names[-1]) else ""
 
 
 def _in_text(text: str, cover: Callable[[str], str], depth: int) -> str:
@@ -131,26 +153,21 @@ def _in_text(text: str, cover: Callable[[str], str], depth: int) -> str:
         )
 
     def cover_assigned(match: re.Match[str]) -> str:
-        if not is_secret(match["name"]) or not (match["quoted"] or _is_bare_secret(match)):
-            return match[0]
-        return cover_group(match, "quoted" if match["quoted"] else "bare")
+        group, name = "quoted" if match["quoted"] else "bare", match["name"]
+        is_one = is_secret(name) and _could_be_secret(name, match[group])
+        return cover_group(match, group) if is_one and not _is_prose(match) else match[0]
 
     text = _SEAL.sub(lambda seal: cover(seal[0]), text)
-    if _HAS_A_CLUE.search(text):
-        text = _ASSIGNMENT.sub(cover_assigned, text)
     for shape in _SHAPES:
         text = shape.sub(cover_group, text)
-    return text
+    return _ASSIGNMENT.sub(cover_assigned, text) if _HAS_A_CLUE.search(text) else text
 
 
-def _is_bare_secret(match: re.Match[str]) -> bool:
-    """Whether an unquoted value is a credential, rather than code or a sentence's next word."""
+def _is_prose(match: re.Match[str]) -> bool:
+    """Whether what follows a credential's name is a variable or a sentence's next word."""
     name, link, value = match["name"], match["link"], match["bare"]
     if link == " ":
-        return name.startswith("--") and not value.startswith("-")
-    is_code = value.startswith("=") or name in value
-    if is_code or not _could_be_secret(name, value):
-        return False
-    if link == "=" or name.lower() == "authorization":
-        return True
-    return len(value) >= 6 and not value.rstrip(".").isalpha()
+        return not name.startswith("--") or value.startswith("-")
+    if link == "=":
+        return value == name or value.startswith("=")
+    return link == ": " and (len(value) < 6 or value.rstrip(".").isalpha())

@@ -65,6 +65,8 @@ def load(path: files.Readable) -> Any:
 
 def diff(before: files.PathLike | Result, after: files.PathLike | Result) -> Comparison:
     """Say why `after` missed what `before` had cached. Each is a path or a result."""
+    if all(not isinstance(side, Result) and str(side) == "-" for side in (before, after)):
+        raise WhymissError("Only one side of a diff can be standard input.")
     old, new = (side if isinstance(side, Result) else load(side) for side in (before, after))
     if old._noun != new._noun:
         raise WhymissError(f"diff needs two of a kind, not a {old._noun} and a {new._noun}.")
@@ -85,7 +87,7 @@ def _reopen(evidence: saved.Evidence, source: files.Source) -> Result:
     try:
         result: Result = _module(_SAVED_KINDS[evidence.kind]).reopen(evidence.data, source)
         result._report()  # Fields of the right types can still contradict each other.
-    except (LookupError, ValueError, ArithmeticError, TypeError, AttributeError) as error:
+    except (LookupError, ValueError, ArithmeticError) as error:
         raise saved.damaged(source, f"its parts do not fit together ({error!r})") from error
     return result
 

@@ -15,13 +15,19 @@ _NUMBER = re.compile(r"-?\d+(?:\.\d*)?(?:e[+-]?\d+)?")
 _KEY = re.compile(
     r"""(?<!environ)\[(?!-?\d{1,3}\])(?:b?'(?:[^'\\]|\\.)*'\]|b?"(?:[^"\\]|\\.)*"\]|.*)""", re.S
 )
+# What getattr was given, which need not be an identifier.
+_ODD_ATTRIBUTE = re.compile(r"""(?<=, )['"].*|(?<=\.)\w*[^\w\s.,()\[\]<>=].*""", re.S)
+# File names are public. The keys of a map of labels are data, even where they look like names.
+_SETTING = re.compile(
+    r"code\.files\..*|[\w ]+$|\w+(?:(?<!label2id)\.[\w-]+(?![^.])(?![\w.-]*@))*", re.S
+)
 
 
 class Quote(str):
     """A string, with what stands in its place in a redacted report.
 
     `+`, `say`, `joined`, `prose.shorten` and `prose.listing` keep both. An f-string would keep
-    only the private one, so it raises. `str(quote)` gives the text on purpose.
+    only the private one, so it raises. `str`, `str.join`, slicing and the like give plain text.
     """
 
     redacted: str
@@ -73,4 +79,11 @@ def value(text: str, *, numbers_are_public: bool = False) -> Quote:
 
 def expression(name: str) -> Quote:
     """A name such as `batch['user']`, whose variables are public and whose keys are not."""
-    return Quote(name, _KEY.sub(OMITTED, name))
+    without_keys = _KEY.sub(OMITTED, name)
+    return Quote(name, _ODD_ATTRIBUTE.sub(OMITTED, without_keys))
+
+
+def setting(name: str) -> Quote:
+    """A setting's dotted name, which is public as far as it is made of identifiers."""
+    public = match[0] if (match := _SETTING.match(name)) else ""
+    return Quote(name, name if public == name else f"{public}.{OMITTED}".lstrip("."))

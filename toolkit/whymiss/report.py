@@ -160,9 +160,9 @@ class Report:
     headline: str
     findings: Sequence[Finding] = ()
     notes: Sequence[Note] = ()
-    sections: Callable[[], Sections] = tuple
+    sections: Callable[[], Sections] = lambda: ()
     """The body, for a page or a notebook."""
-    printed: Callable[[], str] = str
+    printed: Callable[[], str] = lambda: ""
     """The body, for a terminal."""
     tables: "Callable[[], Mapping[str, DataFrame]]" = dict
     """The body, for JSON."""
@@ -191,13 +191,14 @@ def _shown(part: Any, redact: bool) -> Any:
             return _finding(part, redact)
         case Report() if redact:
             return _fields(
-                dataclasses.replace(part, printed=str, tables=dict, is_redacted=True), True
+                dataclasses.replace(part, printed=lambda: "", tables=dict, is_redacted=True),
+                True,
             )
         case Report() | Section():
             return _fields(part, redact)
         case Note():
             return Note(_shown(part.text, redact), part.kind)
-        case dict():
+        case Mapping():
             return {_shown(key, redact): _shown(item, redact) for key, item in part.items()}
         case list() | tuple():
             return [_shown(item, redact) for item in part]

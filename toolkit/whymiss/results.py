@@ -112,7 +112,7 @@ class Comparison(Result):
         table: "DataFrame",
         notes: Iterable[Note] = (),
     ) -> None:
-        """The damage in either side is added to `notes`."""
+        """Damage is taken from the two sides, so any among `notes` is left out as a repeat."""
         self.table = table
         self._sides = sides
         self._sentence = headline

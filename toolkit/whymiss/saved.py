@@ -16,6 +16,7 @@ VERSION = 1
 Data = TypeVar("Data")
 
 _FIRST_KEY = re.compile(r'\s*\{\s*"(?:format|version|kind|data|holds_prompts)"\s*:')
+_OUR_DATA = re.compile(r'(?<!\\)"(?:has_own_clock|aot_artifacts|prompt_length|failed_guards)"\s*:')
 _MARK = re.compile(r'(?<!\\)"format"\s*:\s*"whymiss"')
 
 
@@ -39,11 +40,13 @@ class _Envelope(msgspec.Struct):
 
 
 def recognises(source: files.Source) -> bool:
-    if not _FIRST_KEY.match(source.head):
-        return False
+    """Whether this is a saved result, even a damaged one, which no other reader should be given."""
+    if _MARK.search(source.head):
+        return True
     # A tool that reorders keys may put the data first, and the format at the far end.
-    is_one_document = not re.search(r"\}[ \t]*\n\{", source.head)
-    return bool(_MARK.search(source.text() if is_one_document else source.head))
+    if not _FIRST_KEY.match(source.head) or re.search(r"\}[ \t]*\n\{", source.head):
+        return False
+    return bool(_MARK.search(source.text()) or _OUR_DATA.search(source.head))
 
 
 def write(path: files.PathLike, evidence: Evidence) -> Path:

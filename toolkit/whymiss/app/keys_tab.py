@@ -167,7 +167,7 @@ def _history_row(number: int, start: Restart) -> list[Section | str]:
         Chip(outcome, palette.OUTCOMES[outcome]),
         prose.seconds(start.seconds),
         Chip("equals eager", palette.HIT) if right else Chip("wrong", palette.WRONG),
-        prose.listing(f"{found.cause}: {found.subject}" for found in start.findings),
+        prose.listing(f"{found.cause}: " + found.subject for found in start.findings),
     ]
 
 

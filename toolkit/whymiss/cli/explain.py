@@ -18,7 +18,7 @@ def explain(
     fail_on: output.FailOn = None,
 ) -> None:
     """Say what happened in a trace, a log, a cache folder or a saved result."""
-    destination = output.Destination(as_json, html, redact, save, fail_on)
+    destination = output.Destination(as_json, html, redact, save, fail_on, [path])
     destination.deliver(whymiss.load(path))
 
 
@@ -32,5 +32,5 @@ def diff(
     fail_on: output.FailOn = None,
 ) -> None:
     """Say why the second of two runs missed what the first had cached."""
-    destination = output.Destination(as_json, html, redact, save, fail_on)
+    destination = output.Destination(as_json, html, redact, save, fail_on, [before, after])
     destination.deliver(whymiss.diff(before, after))

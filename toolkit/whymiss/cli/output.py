@@ -1,6 +1,8 @@
 """The options that every command shares, and how a result leaves the program."""
 
+import os
 import warnings
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -26,6 +28,18 @@ FailOn = Annotated[
 ]
 
 
+def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path]) -> None:
+    """Refuse a path that cannot be written, or that would overwrite an input or another output."""
+    taken = {path.expanduser().resolve() for path in inputs if os.path.isfile(path)}  # noqa: PTH113
+    for path in filter(None, outputs):
+        if str(path) == "-":
+            raise WhymissError("Name a file to write to. Standard output is /dev/stdout.")
+        files.check_writable(path)
+        if path.expanduser().resolve() in taken:
+            raise WhymissError.at(path, None, "would overwrite another file of this command.")
+        taken.add(path.expanduser().resolve())
+
+
 class Destination:
     """Where a result goes. Make it before the work, so that a bad option costs none."""
 
@@ -36,13 +50,13 @@ class Destination:
         redact: bool,
         save: Path | None,
         fail_on: list[Cause] | None,
+        inputs: Sequence[Path] = (),
     ) -> None:
         if redact and not html:
             raise WhymissError("--redact applies to the report, so give --html too.")
         # A script may change folder.
         self._html, self._save = (path and path.expanduser().absolute() for path in (html, save))
-        for path in filter(None, (html, save)):
-            files.check_writable(path)
+        check_outputs([html, save], inputs)
         self._as_json, self._redact, self._fail_on = as_json, redact, set(fail_on or ())
 
     def deliver(self, result: Result) -> None:

@@ -42,7 +42,7 @@ def replay(
     """Replay requests through vLLM's prefix cache, and say why each token missed."""
     from whymiss.prefix.results import replay as replaying
 
-    destination = output.Destination(as_json, html, redact, save, fail_on)
+    destination = output.Destination(as_json, html, redact, save, fail_on, logs)
     result = replaying.replay(
         logs[0] if len(logs) == 1 else logs,
         block_size,

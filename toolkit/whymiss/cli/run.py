@@ -35,7 +35,7 @@ def run(
     if not script.is_file():
         raise WhymissError.at(script, None, "there is no such script.")
     _warn_of_misspelt_options(context)
-    destination = output.Destination(as_json, html, redact, save, fail_on)
+    destination = output.Destination(as_json, html, redact, save, fail_on, [script])
     with _stdout_to_stderr() if as_json else nullcontext(), whymiss.record() as recording:
         status = _run_as_main(script, context.args)
     try:

@@ -83,10 +83,14 @@ def assumption(guard: str) -> Assumption | None:
         if found := pattern.match(guard):
             return Assumption(found["source"], aspect, found.groupdict().get("value") or implied)
     if found := _ATTRIBUTE.search(guard):
-        holder = (found["source"] or found["holder"]).removesuffix(".__dict__")
+        holder = found["source"] or found["holder"]
         absent = guard.startswith("not ") or guard.endswith("False")
         name = found["name"] or found["key"]
-        return Assumption(f"{holder}.{name}", "value", "unset" if absent else None)
+        is_attribute = found["name"] or holder.endswith(".__dict__")
+        source = (
+            f"{holder.removesuffix('.__dict__')}.{name}" if is_attribute else f"{holder}['{name}']"
+        )
+        return Assumption(source, "value", "unset" if absent else None)
     return None
 
 

@@ -39,7 +39,7 @@ class Recording(Result):
                 compiled.fx_cache,
                 compiled.seconds if compiled.phases else None,
                 dict(compiled.phases),
-                compiled.guards,
+                credentials.hidden(compiled.guards),
                 compiled.graph,
                 "\n\n".join(compiled.code),
                 compiled.process,

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Self
 
 import pandas as pd
@@ -18,11 +18,11 @@ from whymiss.results import Comparison, Result
 MAX_SAMPLES = 100_000
 
 # Hits and queries. Some releases export two pairs, so only the first that is there counts.
-_COUNTERS = (
+_VLLM_COUNTERS = (
     ("prefix_cache_hits", "prefix_cache_queries"),
     ("gpu_prefix_cache_hits", "gpu_prefix_cache_queries"),
-    ("cached_tokens", "prompt_tokens"),
 )
+_COUNTERS = (*_VLLM_COUNTERS, ("cached_tokens", "prompt_tokens"))
 _V0_RATE = "gpu_prefix_cache_hit_rate"
 _CONFIG = "cache_config_info"
 _OTHERS = ("num_preemptions", "external_prefix_cache_hits", _V0_RATE, _CONFIG)
@@ -32,9 +32,7 @@ _ANY_METRIC = re.compile(
     r"^\s*(?:# (?:HELP|TYPE) )?(?:vllm|sglang)[:_]\w+(?:\{\w+=| [\w.+-]+)", re.M
 )
 _SPLITS_A_COUNT = {"cache_source", "is_streaming"}
-# A number that no longer one starts with: 848.0, 0.0 or 1.2e+06. An info metric's is always 1.
-_WHOLE_NUMBER = re.compile(r"(?: (?:\d\d+|0)\.0|e[+-]\d\d|_info\{.*\} 1\.?0?| \S+ \d{13})\s*$")
-_BARE_INTEGER = re.compile(r" \d+\s*$")
+_VALUE = re.compile(r"[}\w] +(?P<digits>\d+)(?P<fraction>\.\d*)?(?P<exponent>e.*)?\s*$")
 _SEVERAL_PAGES = "This file holds more than one page. These figures are the last's."
 _COLUMNS = ["engine", "hits", "queries", "hit_rate"]
 
@@ -66,12 +64,7 @@ def recognises(source: files.Source) -> bool:
 
 def read(source: files.Source) -> "Metrics":
     page, samples = _Page(), dict[tuple[str, str, tuple[tuple[str, str], ...]], float]()
-    earlier = ""
-    for number, line in source.lines():
-        wanted = _WANTED.match(line)
-        if not wanted or (number == source.open_line and _is_cut(source, number, line, earlier)):
-            continue
-        earlier = line
+    for number, line, wanted in _whole_samples(source):
         labels, value = _sample(line, source, number)
         key = (wanted[1], wanted[2] or "", tuple(sorted(labels.items())))
         if key in samples and not page.notes:
@@ -104,24 +97,42 @@ def reopen(data: object, source: files.Source) -> "Metrics":
     return Metrics(saved.convert(data, _Page, source))
 
 
-def _is_cut(source: files.Source, number: int, line: str, earlier: str) -> bool:
-    """Whether a last line with no newline has lost part of its number. Any doubt is noted."""
-    if _WHOLE_NUMBER.search(line):
+def _whole_samples(source: files.Source) -> Iterator[tuple[int, str, re.Match[str]]]:
+    """The lines that matter, less a last one that was cut short."""
+    held, earlier, last = None, "", 0
+    for last, line in source.lines():
+        if wanted := _WANTED.match(line):
+            if held:
+                yield held
+                earlier = held[1]
+            held = last, line, wanted
+    if held and held[0] == last and _is_cut(held[1], earlier, is_open=source.open_line == last):
+        source.note_cut(last, "this line")
+    elif held:
+        yield held
+
+
+def _is_cut(line: str, earlier: str, is_open: bool) -> bool:
+    """Whether a page's last sample has lost part of its number, judged by the sample before it."""
+    value, before = _VALUE.search(line), _VALUE.search(earlier)
+    if value is None:
+        return is_open
+    if value["exponent"]:
+        return is_open and not re.fullmatch(r"e[+-]\d\d\s*", value["exponent"])
+    if "_total" not in line or before is None:
         return False
+    if before["exponent"] and len(value["digits"]) == 1 and is_open and value["digits"] != "0":
+        return True  # The start of 3.05e+06.
     # A server writes 848.0. Only a page that was typed has bare integers throughout.
-    if _BARE_INTEGER.search(line) and (not earlier or _BARE_INTEGER.search(earlier)):
-        source.damage.append(
-            f"{source}, line {number}: no newline ends it, so it may be cut short."
-        )
-        return False
-    source.note_cut(number, "this line")
-    return True
+    is_typed = not (before["fraction"] or before["exponent"])
+    has_a_timestamp = len(value["digits"]) == 13
+    return value["fraction"] != ".0" and not (is_typed or has_a_timestamp)
 
 
 def _leave_out_half_pairs(page: _Page, source: files.Source) -> None:
     """Drop an engine that has only its hits or only its queries, which would read as a rate."""
-    # SGLang exports no cached tokens until there are some.
-    for pair in _COUNTERS if source.is_cut and _COUNTERS[2][0] in page.values else _COUNTERS[:2]:
+    # SGLang's pair is exempt: it exports no cached tokens until there are some.
+    for pair in _VLLM_COUNTERS:
         hits, queries = (page.values.get(metric, {}) for metric in pair)
         if halves := hits.keys() ^ queries.keys():
             engines = prose.count(len(halves), "engine")

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from whymiss.files import wrappers
 from whymiss.files.source import Source
 
 LEVEL = "(?:DEBUG|INFO|WARNING|ERROR|CRITICAL)"
@@ -17,8 +18,8 @@ _MANGLED_COLOUR = re.compile(r"(?:\\x1b|\\u001b|\\033|#033|\^\[|\ufffd|␛)?\[[\
 _QUOTED_PART = re.compile(r"""['"].*['"]""", re.S)
 _OWN_HEADER = re.compile(rf"""{LEVEL} \d\d-\d\d|[VIWE]\d{{4}} \d|['"]""")
 _PROCESS = re.compile(r"\((\w[^()]{0,60}?) pid=\d+(?:, ip=[\w.:]+)?\)|\[rank\d+\](?=:)")
-_CONTAINER = re.compile(rf"\s*(?:(?!{LEVEL}\b)([A-Za-z][\w.-]*)\s+\| |\[pod/([^\]]+)\] )")
-_RUNTIME_PREFIX = re.compile(r"^\d{4}-[\d-]+T[\d:.]+(?:Z|[+-][\d:]+) (?:std(?:out|err) [FP] )?")
+_CONTAINER = re.compile(rf"\s*{wrappers.CONTAINER}")
+_RUNTIME_PREFIX = re.compile(wrappers.TIMESTAMP)
 _MESSAGE_KEYS = ("log", "message", "msg", "textPayload", "MESSAGE")
 _TIME_KEYS = ("time", "timestamp", "asctime", "@timestamp")
 
@@ -55,7 +56,7 @@ def cleaned(number: int, line: str) -> LogLine:
     return LogLine(
         number,
         text,
-        (container[1] or container[2]) if container else "",
+        (container["service"] or container["pod"]) if container else "",
         [process[0].strip("()[]") for process in processes],
         max((mark.end() for mark in marks if mark), default=0),
     )

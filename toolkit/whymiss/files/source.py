@@ -117,13 +117,12 @@ class Source:
         start = _start_of(self._raw(keep=True))
         lone_cr = b"\r" if keep_lone_cr and b"\n" in start.rstrip() else b"\n"
         pieces = decoding.with_plain_newlines(self._raw(keep), lone_cr)
-        wrapper = wrappers.wrapper_of(start.replace(b"\r\n", b"\n"))
-        if wrapper is None:
-            yield from pieces
-            return
-        blocks = (block for _, block in decoding.line_blocks(pieces, self.name))
-        yield from decoding.with_plain_newlines(wrapper.unwrap(blocks, keep_prefixes), lone_cr)
-        if wrapper.was_cut:
+        around = wrappers.wrappers_of(start.replace(b"\r\n", b"\n"))
+        for wrapper in around:
+            blocks = (block for _, block in decoding.line_blocks(pieces, self.name))
+            pieces = decoding.with_plain_newlines(wrapper.unwrap(blocks, keep_prefixes), lone_cr)
+        yield from pieces
+        if any(wrapper.was_cut for wrapper in around):
             self.note_cut(None, "its last line")
 
     def _raw(self, keep: bool) -> Iterator[bytes]:
@@ -144,6 +143,9 @@ class Source:
                 raise WhymissError.at(self, None, "the gzip data is cut short.") from None
             self.note_cut(None, "its gzip data")
         except (gzip.BadGzipFile, zlib.error) as error:
+            if has_content and str(error).startswith("Not a gzipped file"):
+                self.damage.append(f"{self}: what follows its gzip data was left out.")
+                return
             raise WhymissError.at(self, None, f"the gzip data is damaged ({error}).") from None
         except OSError as error:
             raise _unreadable(self, error) from None
@@ -186,7 +188,7 @@ def _open(given: PathLike, stack: ExitStack) -> Source:
         if not hasattr(sys.stdin, "buffer"):
             raise WhymissError("There is no standard input here.")
         return Source("standard input", sys.stdin.buffer)
-    is_text = "\n" in name.strip() or name.lstrip().startswith(('{"', "[{"))
+    is_text = "\n" in name.strip() or name.lstrip().startswith(('{"', "[{", "vllm:"))
     if is_text and not os.path.exists(name):  # noqa: PTH110 (it may be too long for a Path)
         return Source.of_bytes("pasted text", name.encode(errors="replace"))
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises for an unknown user)

@@ -9,14 +9,25 @@ import msgspec
 
 from whymiss.files.decoding import MAX_LINE_BYTES
 
+CONTAINER = (
+    r"(?:(?!(?:DEBUG|INFO|WARNING|ERROR|CRITICAL)\b)(?P<service>[A-Za-z][\w.-]*)\s+\|(?: |$)"
+    r"|\[pod/(?P<pod>[^\]]+)\] )"
+)
+TIMESTAMP = (
+    r"\d{4}-[\d-]{5}T[\d:.]+(?:Z|[+-][\d:]+) (?:(?P<stream>std(?:out|err)) (?P<tag>[FP]) ?)?"
+)
+
 _DOCKER_SPLITS_AT = 16_000
 _LINES_SAMPLED = 50
-_CONTAINER = rb"(?:[A-Za-z][\w.-]*\s+\| |\[pod/[^\]]+\] )"
-_TIME = rb"\d{4}-[\d-]{5}T[\d:.]+(?:Z|[+-][\d:]+) "
+_COLOUR = rb"(?:\x1b\[[\d;]*m)?"
 # From `docker compose logs`, `kubectl logs --prefix --timestamps`, and a node's own files (CRI).
-_PREFIX = re.compile(rb"(%s?(?:%s(?:(std(?:out|err)) ([FP]) ?)?)?)" % (_CONTAINER, _TIME))
-# A few words may introduce what was pasted. Data would have a digit, a quote or a brace.
-_OPENING_FENCE = re.compile(rb"""[^\d"{`~]{0,400}?^ {0,3}(`{3,}|~{3,})[\w -]{0,20}\n""", re.M)
+_PREFIX = re.compile(
+    rb"((?:%s%s%s)?(?:%s)?)" % (_COLOUR, CONTAINER.encode(), _COLOUR, TIMESTAMP.encode())
+)
+_COMPOSE_REMARK = re.compile(rb"Attaching to [\w, .-]+\s*|%s[\w.-]+ exited with code \d+" % _COLOUR)
+# A few words may stand around what was pasted. Data would have a quote, a brace or a time.
+_PROSE = rb"""(?![^\n]*\d[:.]\d)[^"{`~\n]{0,300}"""
+_OPENING_FENCE = re.compile(rb"(?:%s\n){0,6}? {0,3}(`{3,}|~{3,})[\w -]{0,20}\n" % _PROSE)
 
 
 class _DockerLine(msgspec.Struct):
@@ -71,6 +82,9 @@ class _Prefixed(Wrapper):
         for block in blocks:
             whole = []
             for raw in block.splitlines(keepends=True):
+                if _COMPOSE_REMARK.match(raw):
+                    whole.append(b"\n")
+                    continue
                 prefix, stream, tag = _prefix_of(raw)
                 text = raw[len(prefix) :].removesuffix(b"\n" if tag == b"P" else b"")
                 whole.append(open_lines.add(stream, prefix if keep_prefixes else b"", text))
@@ -79,17 +93,21 @@ class _Prefixed(Wrapper):
 
 
 class _Fenced(Wrapper):
-    """A Markdown code block. Its fences and introduction become blank lines."""
+    """Markdown code blocks. Their fences, and the prose around them, become blank lines."""
 
-    def __init__(self, opening: re.Match[bytes]) -> None:
-        self._opening = opening[0]
-        self._fence = re.compile(rb"^ {0,3}%s[\w -]{0,20}$" % opening[1], re.M)
+    def __init__(self, fence: bytes) -> None:
+        self._fence = re.compile(rb" {0,3}%s[\w -]{0,20}" % fence)
 
     def unwrap(self, blocks: Iterable[bytes], keep_prefixes: bool) -> Iterator[bytes]:
-        for number, block in enumerate(blocks):
-            if number == 0 and block.startswith(self._opening):
-                block = b"\n" * self._opening.count(b"\n") + block.removeprefix(self._opening)
-            yield self._fence.sub(b"", block)
+        is_inside = False
+        for block in blocks:
+            lines = block.split(b"\n")
+            for at, line in enumerate(lines):
+                is_fence = self._fence.fullmatch(line) is not None
+                is_inside ^= is_fence
+                if is_fence or (not is_inside and re.fullmatch(_PROSE, line)):
+                    lines[at] = b""
+            yield b"\n".join(lines)
 
 
 class _OpenLines:
@@ -110,19 +128,26 @@ class _OpenLines:
         return b"\n".join(map(b"".join, self._pieces.values()))
 
 
-def wrapper_of(start: bytes) -> Wrapper | None:
-    """What a text is wrapped in, judged by its start."""
+def wrappers_of(start: bytes) -> list[Wrapper]:
+    """What a text is wrapped in, outermost first, judged by its start."""
+    found: list[Wrapper] = []
     if opening := _OPENING_FENCE.match(start):
-        return _Fenced(opening)
-    lines = [line for line in start.split(b"\n", _LINES_SAMPLED)[:_LINES_SAMPLED] if line.strip()]
+        found.append(_Fenced(opening[1]))
+        start = b"".join(found[0].unwrap([start], keep_prefixes=False))
+    sample = start.lstrip(b"\n").split(b"\n", _LINES_SAMPLED)[:_LINES_SAMPLED]
+    lines = [line for line in sample if line.strip() and not _COMPOSE_REMARK.match(line)]
+    docker = [line for line in map(_docker_line, lines) if line and _is_dockers(line)]
     # `tail -c` may have cut the first line, and the sample may end inside the last.
-    inner = lines[1:-1] or lines[:1]
-    docker = [line for line in map(_docker_line, lines) if line and (line.stream or line.time)]
-    if docker and len(docker) >= len(inner):
-        return _Docker(start)
-    if inner and all(_prefix_of(line + b" ")[0] for line in inner):
-        return _Prefixed()
-    return None
+    if docker and len(docker) >= len(lines) - 2:
+        found.append(_Docker(start))
+    elif lines and all(_prefix_of(line + b" ")[0] for line in lines[:-1] or lines):
+        found.append(_Prefixed())
+    return found
+
+
+def _is_dockers(line: _DockerLine) -> bool:
+    """False for a row that merely has a field called `log`."""
+    return line.stream in ("stdout", "stderr") or bool(line.time and line.log.endswith("\n"))
 
 
 def _docker_line(raw: bytes) -> _DockerLine | None:
@@ -135,4 +160,4 @@ def _docker_line(raw: bytes) -> _DockerLine | None:
 def _prefix_of(line: bytes) -> tuple[bytes, ...]:
     found = _PREFIX.match(line)
     assert found  # Every part of it is optional.
-    return found.groups(b"")
+    return found[0], found["stream"], found["tag"]

@@ -9,11 +9,12 @@ import numpy as np
 import pandas as pd
 from msgspec import Struct
 
-from whymiss import files, prose, saved
+from whymiss import files, prose, quotes, saved
 from whymiss.changes import fingerprint
 from whymiss.findings import Cause, Finding, Note, merged
 from whymiss.keys import factors, hosts, key_findings, values
 from whymiss.keys.factors import Factors
+from whymiss.quotes import say
 from whymiss.results import Comparison, Result
 
 _ENOUGH_TO_CALL_IT_EVERY = 3
@@ -99,9 +100,8 @@ class CacheFolder(Result):
                 "start that wrote one names its entry here."
             )
         if pinned := self._pinned_to_a_host:
-            notes.append(
-                f"These look specific to a host, so another may miss: {prose.listing(pinned, 4)}."
-            )
+            names = prose.listing(map(quotes.setting, pinned), 4)
+            notes.append(say("These look specific to a host, so another may miss: {}.", names))
         if len(self._entries) == 1 and self._known:
             notes.append("Compare it with another entry, using diff, to see why one missed.")
         return [*self._data.notes, *map(Note, notes)]
@@ -120,10 +120,11 @@ class CacheFolder(Result):
             configurations = len(others.drop_duplicates()) or 1
             return (
                 f"This cache has {count} for {prose.count(configurations, 'configuration')}: "
-                f"{prose.listing(always_new, 3)} is new in every one."
+                + prose.listing(map(quotes.setting, always_new), 3)
+                + " is new in every one."
             )
         reasons = prose.listing((finding.subject for finding in self._findings), 3)
-        return f"This cache has {count}, which differ in {reasons or 'no recorded factor'}."
+        return say("This cache has {}, which differ in {}.", count, reasons or "no recorded factor")
 
     def _tables(self) -> Mapping[str, pd.DataFrame]:
         return {"entries": self.entries, "varying": self.varying}
@@ -212,7 +213,7 @@ class CacheFolder(Result):
             yield names[closest[latest]], names[latest]
 
     def _across_entries(self, finding: Finding) -> Finding:
-        name = finding.subject
+        name = str(finding.subject)
         if name in self._new_in_every_entry and finding.cause == Cause.SETTING:
             extra = (
                 f"It is new in every one of the {len(self._known):,} entries. While it changes "
@@ -248,4 +249,4 @@ def _verdict(found: Sequence[Finding], comparable: bool) -> str:
     if not found:
         return "No factor differs: the key is the same, so the key is not why a start missed."
     subjects = prose.listing((finding.subject for finding in found), 3)
-    return f"The key differs for {prose.count(len(found), 'reason')}: {subjects}."
+    return say("The key differs for {}: {}.", prose.count(len(found), "reason"), subjects)

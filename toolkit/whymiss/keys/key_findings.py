@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from whymiss import prose
+from whymiss import prose, quotes
 from whymiss.changes import UNSET, Change
 from whymiss.findings import Cause, Finding
 from whymiss.keys import factors, hosts, values
@@ -40,10 +40,10 @@ def finding(change: Change, consequences: Sequence[Change] = ()) -> Finding:
     found = replace(_worded(change), before=before, after=after)
     if not consequences:
         return found
-    names = prose.listing((other.subject for other in consequences), most=2)
+    names = prose.listing((quotes.setting(other.subject) for other in consequences), most=2)
     return replace(
         found,
-        summary=found.summary + f" {names} changed with it.",
+        summary=say("{} {} changed with it.", found.summary, names),
         evidence={"changed with it": "\n".join(map(values.describe, consequences))},
     )
 
@@ -82,10 +82,11 @@ def _source(change: Change) -> Finding:
 
 
 def _setting(change: Change) -> Finding:
+    subject = quotes.setting(change.subject)
     summary, advice = values.describe(change) + ".", _SAME_VALUE
     if prefixes := hosts.moved_prefix(change.before, change.after):
         which = Quote(f" ({' to '.join(prefixes)})", "")
-        summary = say("{} differs only by its path prefix{}.", change.subject, which)
+        summary = say("{} differs only by its path prefix{}.", subject, which)
     if hosts.looks_specific_to_a_host(change):
         summary, advice = summary + " The value looks specific to a host.", _SAME_ON_EVERY_HOST
-    return Finding(cause=Cause.SETTING, subject=change.subject, summary=summary, advice=advice)
+    return Finding(cause=Cause.SETTING, subject=subject, summary=summary, advice=advice)

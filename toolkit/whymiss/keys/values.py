@@ -30,17 +30,17 @@ def shown(name: str, value: Any) -> str:
 
 def describe(change: Change) -> str:
     """A change as a clause, such as "dtype changed from float16 to bfloat16"."""
-    name, before, after = change.subject, change.before, change.after
-    if credentials.is_secret(name):
-        return f"{name} changed"
+    name, before, after = quotes.setting(change.subject), change.before, change.after
+    if credentials.is_secret(change.subject):
+        return name + " changed"
     if isinstance(before, list) and isinstance(after, list) and len(before + after) > 8:
-        return f"{name} " + _list_difference(before, after)
+        return name + " " + _list_difference(before, after)
     if isinstance(after, dict) and not is_on(before):
-        return f"{name} was turned on"
+        return name + " was turned on"
     if isinstance(before, dict) and not is_on(after):
-        return f"{name} was turned off"
-    old, new = shown(name, before), shown(name, after)
-    return f"{name} changed" if old == new else say("{} changed from {} to {}", name, old, new)
+        return name + " was turned off"
+    old, new = shown(change.subject, before), shown(change.subject, after)
+    return name + " changed" if old == new else say("{} changed from {} to {}", name, old, new)
 
 
 def _list_difference(before: list[Any], after: list[Any]) -> str:

@@ -206,7 +206,7 @@ def _add_to(current: LoggedCompile, kind: str, match: re.Match[str]) -> None:
     elif kind == "not_saved":
         current.save_error = rest
     current.is_empty |= bool(fields.get("empty"))
-    if path := fields.get("path"):
+    if path := credentials.sealed(fields.get("path")):
         folder = _FOLDER.match(path)
         root, key = folder.group(1, 2) if folder else ("", path)
         current.keys["folder" if kind == "folder" else "aot"] = key

@@ -8,12 +8,13 @@ from typing import Any, Self
 import pandas as pd
 from msgspec import Struct
 
-from whymiss import files, prose, saved
+from whymiss import files, prose, quotes, saved
 from whymiss.changes import leaves
 from whymiss.deployments.startup import causes, settings
 from whymiss.deployments.startup.model import ServerStart, Verdict
 from whymiss.findings import Finding, Note, damage_notes, merged, ranked
 from whymiss.keys import values
+from whymiss.quotes import say
 from whymiss.results import Comparison, Result
 
 PHASE_WORDS = {
@@ -180,11 +181,15 @@ class StartupLog(Result):
             rows, columns=["setting", "before", "after", "may_be_in_key"], dtype=object
         )
         key = {True: " The key is the same.", False: " The key changed.", None: ""}
-        names = prose.listing((change.subject for change in differences), 5)
+        names = prose.listing((quotes.setting(change.subject) for change in differences), 5)
         headline = (
             f"{self._brief()} became {after._brief().lower()}."
             f"{key[causes.same_key(self._start, after._start)]} "
-            + (f"Logged settings that differ: {names}." if names else "No logged setting differs.")
+            + (
+                say("Logged settings that differ: {}.", names)
+                if names
+                else "No logged setting differs."
+            )
         )
         found = causes.findings_of_start(after._start, self._start)
         notes = []

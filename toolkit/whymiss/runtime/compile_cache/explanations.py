@@ -137,7 +137,7 @@ def _needless(found: Finding) -> Finding:
     return replace(
         found,
         cause=Cause.NEEDLESS_KEY,
-        summary=f"{found.subject} changed, and no file that Dynamo traced did.",
+        summary=found.subject + " changed, and no file that Dynamo traced did.",
         advice="Hash the traced files instead: source='files'.",
     )
 

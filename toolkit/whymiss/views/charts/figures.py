@@ -7,7 +7,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from whymiss import prose
+from whymiss import credentials, prose
 
 INK = "#202124"
 FAINT = "#5f6368"
@@ -39,7 +39,7 @@ def tidy(axes: Axes) -> Axes:
 
 def literal(text: str) -> str:
     """A name as a label. matplotlib would read it as a formula between dollar signs."""
-    return prose.printable(f"{text}").replace("$", r"\$")
+    return prose.printable(credentials.hidden(f"{text}")).replace("$", r"\$")
 
 
 def png(figure: Figure) -> tuple[bytes, int]:

@@ -1,9 +1,13 @@
 """A tree of blocks, from a replay or from KV events."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 
+from msgspec.structs import replace
+
+from whymiss import credentials
 from whymiss.deployments.events.capture import Capture
-from whymiss.prefix.results.tree import BlockTree
+from whymiss.prefix.results.tree import BlockTree, Branch, Outline
 from whymiss.quotes import Quote
 from whymiss.report import Remark, Section, Sections, Tree
 
@@ -35,4 +39,23 @@ def section(
         known = tree._facts(branch, position).items()
         return {name: fact if name in _PUBLIC_FACTS else Quote(fact) for name, fact in known}
 
-    return Tree(tree._outline, f"A tree of {tree._headline()}", text, facts, explain, examples)
+    return Tree(
+        _without_credentials(tree._outline),
+        f"A tree of {tree._headline()}",
+        text,
+        facts,
+        explain,
+        examples,
+    )
+
+
+def _without_credentials(outline: Outline) -> Outline:
+    """An outline is too large to pass through `for_showing`, and a model may be named by a URL."""
+    hidden = cache(credentials.hidden)
+
+    def shown(branch: Branch) -> Branch:
+        lora = branch.lora and branch.lora._replace(name=hidden(branch.lora.name))
+        is_same = lora == branch.lora and hidden(branch.remark) == branch.remark
+        return branch if is_same else replace(branch, lora=lora, remark=hidden(branch.remark))
+
+    return replace(outline, branches=list(map(shown, outline.branches)))

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from whymiss import prose
+from whymiss import prose, quotes
 from whymiss.keys import values
 from whymiss.keys.cache_folder import CacheFolder
 from whymiss.report import Heading, Name, Remark, Section, Sections, Table, Value
@@ -34,4 +34,8 @@ def _varying(varying: pd.DataFrame) -> Sections:
 
 def _row(name: str, count: int, *in_each_entry: object) -> list[Section | str]:
     texts = [values.shown(name, value) for value in in_each_entry]
-    return [Name(name), str(count), *(Value(text, text != texts[0]) for text in texts)]
+    return [
+        Name(quotes.setting(name)),
+        str(count),
+        *(Value(text, text != texts[0]) for text in texts),
+    ]

@@ -1,13 +1,16 @@
 """A DataFrame as a table. Its text is private, unless its column is known to hold names."""
 
+from collections.abc import Callable
+
 import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
+from whymiss import quotes
 from whymiss.quotes import Quote
 from whymiss.report import Table
 
 _PUBLIC_COLUMNS = {
-    *("id", "function", "adapter", "factor", "setting", "follows_from", "parts"),
+    *("id", "function", "adapter", "parts"),
     *("entry", "before_entry", "after_entry", "shape", "size"),
     # whymiss's own words
     *("run", "cause", "status", "outcome", "aot_cache", "fx_cache", "may_be_in_key"),
@@ -15,19 +18,29 @@ _PUBLIC_COLUMNS = {
 }
 
 
+_SETTING_COLUMNS = {"factor", "setting", "follows_from"}
+
+
 def of_frame(frame: pd.DataFrame, most: int = 50) -> Table:
-    public = [name in _PUBLIC_COLUMNS or is_numeric_dtype(frame[name]) for name in frame.columns]
+    quoters = [_quoter(frame, name) for name in frame.columns]
     rows = [
-        [_cell(value, is_public) for value, is_public in zip(row, public, strict=True)]
+        [_cell(value, quote) for value, quote in zip(row, quoters, strict=True)]
         for row in frame.head(most).itertuples(index=False)
     ]
     header = [str(name).replace("_", " ") for name in frame.columns]
     return Table(header, rows, len(frame) - len(rows))
 
 
-def _cell(value: object, is_public: bool) -> str:
+def _quoter(frame: pd.DataFrame, column: str) -> Callable[[str], str]:
+    if column in _SETTING_COLUMNS:
+        return quotes.setting
+    is_a_count = is_numeric_dtype(frame[column]) and column not in ("before", "after", "value")
+    return str if column in _PUBLIC_COLUMNS or is_a_count else Quote
+
+
+def _cell(value: object, quote: Callable[[str], str]) -> str:
     text = _as_text(value)
-    return text if is_public or text in ("", "–") else Quote(text)
+    return text if text in ("", "–") else quote(text)
 
 
 def _as_text(value: object) -> str:

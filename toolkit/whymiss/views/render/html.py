@@ -77,6 +77,10 @@ def sections(parts: Sections) -> Markup:
 @singledispatch
 def section(part: Section | str) -> Markup:
     """A section's markup. Plain text, as in a table's cell, is just escaped."""
+    if not isinstance(part, str):
+        raise TypeError(
+            f"A {type(part).__name__} has not been through redaction. Make it a section."
+        )
     return join([part])
 
 
