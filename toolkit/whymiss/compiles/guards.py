@@ -11,11 +11,14 @@ from whymiss.compiles.names import SOURCE
 A_TENSOR = "a tensor"
 
 _LONGEST_GUARD = 1000
+MOST_PARSED = 512
+"""Each recompile may be compared with all before it, of which torch allows 256 by default."""
 _GUARD_LINE = re.compile(r"^[| ]*\+- [A-Z_]+: (.*)", re.M)
 # A comment starts at a hash sign, unless that is inside the string that a value is compared with.
 _COMMENTED = re.compile(
     r"""((?:[^#]*? == (?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"))?.*?)(?: # (.*))?"""
 )
+_AGAINST = re.compile(r"(!?[\d/]+): ")
 _HINT = re.compile(r" \(HINT|\. Guard failed on a parameter")
 _GLOBAL_STATE = re.compile(r"___check_global_state\(\) against (\{.*\})")
 _DISPATCH_KEYS = re.compile(r"check_tensor\(.*?DispatchKeySet\((.*?)\)")
@@ -67,8 +70,14 @@ class GuardFailure(NamedTuple):
         return re.split(r" \((?:HINT|user code shown)", self.comment)[0].strip()
 
 
+def compile_named(reason: str) -> str:
+    """The id of the compile whose guard failed, if the reason starts with one."""
+    return found[1] if (found := _AGAINST.match(reason)) else ""
+
+
 def failure(reason: str) -> GuardFailure:
-    against, text = re.fullmatch(r"(?:(!?[\d/]+): )?(.*)", reason, re.S).groups("")  # type: ignore[union-attr]
+    against = compile_named(reason)
+    text = reason.removeprefix(f"{against}: ") if against else reason
     guard, comment = _without_comment(text.partition("\n")[0])
     return GuardFailure(against, _HINT.split(guard)[0].strip(), comment)
 
@@ -94,7 +103,6 @@ def assumption(guard: str) -> Assumption | None:
     return None
 
 
-@lru_cache(maxsize=64)
 def assumptions(tree: str, others: tuple[str, ...] = ()) -> list[Assumption]:
     """All that a compile's tree of guards pins, and any other guards known to be its."""
     lines = (_without_comment(line)[0] for line in [*_GUARD_LINE.findall(tree), *others])
@@ -102,7 +110,7 @@ def assumptions(tree: str, others: tuple[str, ...] = ()) -> list[Assumption]:
     return [found for line in lines if "'_dynamo_" not in line and (found := assumption(line))]
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=MOST_PARSED)
 def modes(guards: str) -> dict[str, str]:
     """torch's modes during a compile, as far as its guards record them."""
     found: dict[str, str] = {}
@@ -116,7 +124,7 @@ def modes(guards: str) -> dict[str, str]:
     return found
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=MOST_PARSED)
 def open_dimensions(guards: str) -> dict[str, set[int]]:
     """By tensor, the dimensions whose size the guards leave open."""
     return {

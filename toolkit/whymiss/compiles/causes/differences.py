@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
 
 from whymiss.changes import Change, differing, roots
 from whymiss.compiles import guards, names
@@ -52,9 +53,22 @@ def of_values(before: Compile, after: Compile) -> list[Change]:
 
 def pinned_values(compiled: Compile) -> dict[tuple[str, str], str]:
     """The Python values that a compile's guards pin, by name and aspect."""
+    frame = compiled.function, compiled.file, tuple(compiled.aliases.items())
+    return _pinned_values(compiled.guards, compiled.broken_guards, *frame)
+
+
+@lru_cache(maxsize=guards.MOST_PARSED)
+def _pinned_values(
+    tree: str,
+    broken: tuple[str, ...],
+    function: str,
+    file: str,
+    aliases: tuple[tuple[str, str], ...],
+) -> dict[tuple[str, str], str]:
+    frame = Compile("", function=function, file=file, aliases=dict(aliases))
     return {
-        (names.of_source(source, compiled), aspect): value
-        for source, aspect, value in guards.assumptions(compiled.guards, compiled.broken_guards)
+        (names.of_source(source, frame), aspect): value
+        for source, aspect, value in guards.assumptions(tree, broken)
         if value is not None
     }
 

@@ -20,6 +20,8 @@ _TENSOR_MISMATCH = re.compile(
 _TYPE_MISMATCH = re.compile(
     r"expected type of '(?P<source>.+?)' to be (?P<before>.*)but found(?P<after>.*)"
 )
+# Guards that open with the same such words have the same cause and subject, whatever their values.
+_OPENING = re.compile(r"[!\d/]+: (tensor '.+?' (?:size|stride) mismatch|[\w.\[\]']+ == (?=[-'\d]))")
 _DIMENSION = re.compile(rf"(?P<source>{names.SOURCE})\.(?P<what>size|stride|storage_offset)\(\)")
 _ANY_SOURCE = re.compile(rf"(?<![\w.'])(?!not\b|on\b)(?:{names.SOURCE})(?![\w(])")
 _BACKEND = re.compile(r"(?:Cached|New) backend: (.+?) \(id=")
@@ -73,18 +75,31 @@ def nearest_recompile(
 
     `earlier` has, by id, each compile in memory and the change that caused it.
     """
-    readings = []
-    for reason in compiled.failed_guards:
+    candidates = [
+        (reason, baseline, its_cause)
+        for reason in compiled.failed_guards
+        for baseline, its_cause in [earlier.get(guards.compile_named(reason), (None, None))]
+    ]
+    candidates.sort(key=lambda each: -each[1].start if each[1] else 0)  # The latest wins a tie.
+    readings: dict[tuple[int, bool], Recompile] = {}
+    by_opening: dict[str | None, Change] = {}
+    for reason, baseline, its_cause in candidates:
+        opening = found[1] if (found := _OPENING.match(reason)) else None
+        alike = by_opening.get(opening) if opening else None
+        if (0, True) in readings and alike and its_cause and _is_part_of(its_cause, alike):
+            continue  # At best it ties, and comparing every pair of compiles is slow.
         failure = guards.failure(reason)
-        baseline, its_cause = earlier.get(failure.against, (None, None))
         differences = _differences(baseline, compiled) if baseline else []
         change = _read(failure, baseline or Compile(""), compiled, differences)
+        by_opening[opening] = change
         besides = [other for other in differences if not _is_part_of(other, change)]
         # Failing on the very thing that set a compile apart only says that we went back.
         undoes_it = its_cause is not None and _is_part_of(its_cause, change)
-        nearness = (len(besides), undoes_it, -baseline.start if baseline else 0)
-        readings.append((nearness, Recompile(change, failure, baseline, besides)))
-    return min(readings, key=lambda reading: reading[0])[1]
+        nearness = len(besides), undoes_it
+        readings.setdefault(nearness, Recompile(change, failure, baseline, besides))
+        if nearness == (0, False):
+            break
+    return readings[min(readings)]
 
 
 def _differences(before: Compile, after: Compile) -> list[Change]:
