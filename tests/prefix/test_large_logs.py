@@ -34,7 +34,7 @@ def test_turns_share_their_tokens_and_nothing_else_changes(monkeypatch, tmp_path
     requests = shared._simulation.log.requests
     assert len({id(sharing.lent(request.tokens)) for request in requests}) == 6 + 4
     for request, own in zip(requests, plain._simulation.log.requests, strict=True):
-        assert request.ids()[:-1].tolist() == own.ids()[:-1].tolist()
+        assert request.ids().tolist() == own.ids().tolist()
     for replay in (shared, wm.load(shared.save(tmp_path / "shared.json"))):
         assert replay.findings == plain.findings
         pd.testing.assert_frame_equal(replay.misses, plain.misses)

@@ -2,7 +2,7 @@
 
 import posixpath
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -88,6 +88,8 @@ class Request(msgspec.Struct, gc=False):
     """Whether it has `cache_control`. None where the API caches without being asked."""
     cache_seconds: float | None = None
     """The `ttl` that it asked for."""
+    last_id: Annotated[int, msgspec.Meta(ge=0, lt=2**32)] | None = None
+    """Its last output token, if borrowed `tokens` have another there. `ids` puts it back."""
 
     @property
     def fed_length(self) -> int:
@@ -101,7 +103,12 @@ class Request(msgspec.Struct, gc=False):
         return lora, self.prompt_adapter_id, self.weights_version
 
     def ids(self, start: int = 0, end: int | None = None) -> NDArray[np.uint32]:
-        return np.frombuffer(self.tokens, "<u4")[start:end]
+        ids = np.frombuffer(self.tokens, "<u4")
+        if self.last_id is None or (end is not None and end < len(ids)):
+            return ids[start:end]
+        ids = ids[start:].copy()
+        ids[-1:] = self.last_id
+        return ids
 
 
 @dataclass

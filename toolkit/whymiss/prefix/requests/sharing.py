@@ -13,8 +13,8 @@ _STRIDE = 32 * ID_BYTES
 class TokenSharing:
     """Lets requests borrow the tokens of a later one that goes on from them.
 
-    Their `tokens` become a read-only memoryview of the same length. Only the last token of the
-    output can change, from a stand-in to what the next turn has there, and it is never cached.
+    Their `tokens` become a read-only memoryview of the same length. The next turn may differ in
+    the last token of the output, which is never cached. `Request.ids` still gives their own.
     """
 
     def __init__(self) -> None:
@@ -30,8 +30,11 @@ class TokenSharing:
         # In a hash-only trace an id stands for many tokens, and there is little to save.
         if self._seen_bytes <= UNSHARED_BYTES or len(tokens) != length * ID_BYTES:
             return
-        tokens = request.tokens = bytes(tokens)
+        if type(tokens) is not bytes:  # It already borrows, in the log that this one was made from.
+            return
         turns = self._earlier_turns(tokens, request.prompt_length * ID_BYTES)
+        if turns and turns[-1].output_length:
+            turns[-1].last_id = int(turns[-1].ids(-1)[0])
         for turn in turns:
             turn.tokens = cast("bytes", memoryview(tokens)[: len(turn.tokens)])
         if end := request.fed_length * ID_BYTES // _STRIDE * _STRIDE:
