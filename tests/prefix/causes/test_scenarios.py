@@ -168,7 +168,8 @@ def test_a_client_that_keeps_only_the_last_turns(run, system, replies):
     rows = conversations(2, 7, system, history=lambda past: past[-6:])
     replay = run(row if replies else row["request"] for row in rows)
     assert alarms(replay) == [("history_rewritten", f"messages[{int(bool(system))}].content")]
-    assert best_fix(replay).saved_tokens > 1000
+    assert best_fix(replay).fix == "drop old turns many at once"
+    assert best_fix(replay).gain > 0.15
 
 
 def test_a_client_that_blanks_old_turns(run):

@@ -59,12 +59,13 @@ class Destination:
         check_outputs([html, save], inputs)
         self._as_json, self._redact, self._fail_on = as_json, redact, set(fail_on or ())
 
-    def deliver(self, result: Result) -> None:
-        """Print first, and write each file even if an earlier step failed."""
+    def deliver(self, result: Result, shown: Result | None = None) -> None:
+        """Print a result, or the part of it to be `shown`, and save it even if printing fails."""
+        shown = shown or result
         try:
-            typer.echo(views.json(result) if self._as_json else views.text(result))
+            typer.echo(views.json(shown) if self._as_json else views.text(shown))
             if self._html:
-                result.to_html(self._html, redact=self._redact)
+                shown.to_html(self._html, redact=self._redact)
         finally:
             if self._save:
                 with warnings.catch_warnings(record=True, action="always") as remarks:

@@ -15,7 +15,10 @@ def _option(description: str, **settings: Any) -> Any:
 
 
 def replay(
-    logs: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Request logs, in order.")],
+    context: typer.Context,
+    logs: Annotated[
+        list[Path], typer.Argument(metavar="FILE...", help="Request logs or folders, or -.")
+    ],
     block_size: Annotated[int | None, _option("By default the file's, or the release's.")] = None,
     num_blocks: Annotated[int | None, _option("Counts the null block. Unbounded if unset.")] = None,
     rules: Annotated[str, _option("vllm-0.35, vllm-0.20 or vllm-0.11.")] = "vllm-0.35",
@@ -33,6 +36,23 @@ def replay(
     what_if: Annotated[
         bool, typer.Option("--what-if", help="Also replay with each suggested fix.")
     ] = False,
+    plan: Annotated[bool, typer.Option("--plan", help="Also stack the fixes, best first.")] = False,
+    fixed_log: Annotated[Path | None, _option("Write the requests as the plan edits them.")] = None,
+    explain: Annotated[
+        str | None, _option("Show this request beside the closest earlier one.", metavar="ID")
+    ] = None,
+    min_hit_rate: Annotated[
+        float | None,
+        _option(
+            "Exit with 1 under this rate, such as 0.8: the server's, if the log has it.",
+            min=0,
+            max=1,
+        ),
+    ] = None,
+    field: Annotated[
+        list[str] | None, _option("Where rows hold a thing. Repeatable.", metavar="NAME=PATH")
+    ] = None,
+    order: Annotated[str, _option("Serve by time, or in the order of the file.")] = "time",
     as_json: output.AsJson = False,
     html: output.Html = None,
     redact: output.Redact = False,
@@ -43,27 +63,45 @@ def replay(
     from whymiss.prefix.results import replay as replaying
 
     destination = output.Destination(as_json, html, redact, save, fail_on, logs)
+    if fixed_log:
+        output.check_outputs([fixed_log, html, save], logs)
+    is_default = getattr(context.get_parameter_source("rules"), "name", "") == "DEFAULT"
     result = replaying.replay(
         logs[0] if len(logs) == 1 else logs,
         block_size,
         num_blocks,
-        rules,
+        replaying.DEFAULT_RULES if is_default else rules,
         tokenizer,
         chat_template,
         replicas,
         routing,
-        adapters=dict(map(_name_and_path, adapter)) if adapter else None,
+        adapters=_by_name("--adapter", adapter),
         base_model=base_model,
         skip_bad_lines=skip_bad_lines,
+        fields=_by_name("--field", field),
+        order=order,
         progress=sys.stderr.isatty(),
     )
     if what_if:
-        result._include_what_if()
-    destination.deliver(result)
+        result._include("what_if", result.what_if())
+    if plan or fixed_log:
+        result._include("plan", result.plan())
+    if fixed_log:
+        result.edited(result.plan()).save(fixed_log, as_log=True)
+    destination.deliver(result, shown=None if explain is None else result.explain(explain))
+    rate = result.hit_rate if result.observed_hit_rate is None else result.observed_hit_rate
+    if min_hit_rate is not None and rate < min_hit_rate:
+        typer.echo(
+            f"whymiss: failing on a hit rate of {rate:.1%}, under {min_hit_rate:.1%}", err=True
+        )
+        raise typer.Exit(output.FOUND)
 
 
-def _name_and_path(option: str) -> tuple[str, str]:
-    name, _, path = option.partition("=")
-    if not (name and path):
-        raise WhymissError(f"--adapter takes NAME=PATH, not {option!r}.")
-    return name, path
+def _by_name(flag: str, options: list[str] | None) -> dict[str, str] | None:
+    pairs = {}
+    for option in options or ():
+        name, _, path = option.partition("=")
+        if not (name and path):
+            raise WhymissError(f"{flag} takes NAME=PATH, not {option!r}.")
+        pairs[name] = path
+    return pairs or None

@@ -8,8 +8,11 @@ import pandas as pd
 from whymiss.findings import Cause
 from whymiss.prefix.cache.pool import PooledRun
 from whymiss.prefix.cache.simulation import Simulation, without_garbage_collection
-from whymiss.prefix.causes.breaks import Breaks
+from whymiss.prefix.causes import kinds
+from whymiss.prefix.causes.breaks import BreakFinder
+from whymiss.prefix.causes.conversations import Conversations
 from whymiss.prefix.causes.ladder import Ladder
+from whymiss.prefix.causes.model import Kind
 from whymiss.prefix.requests.model import Request
 
 
@@ -27,7 +30,11 @@ class Diagnosis:
         self.log = log = simulation.log
         with without_garbage_collection():
             self.ladder = Ladder(simulation)
-            self.breaks = Breaks(log, simulation.setup.block_size, self.ladder.shared)
+            self.conversations = Conversations(log.requests)
+            size = simulation.setup.block_size
+            breaks = list(BreakFinder(log, size, self.ladder.shared, self.conversations).breaks())
+            self.volatile_sites = kinds.judge(log, self.conversations, breaks)
+            self.breaks = {one.request: one for one in breaks if one.kind != Kind.OTHER_PASSAGES}
             self.misses = [self._misses(index) for index in range(len(log.requests))]
             """For each request, spans that cover all that follows its hit."""
             self.wrong_hits = dict(self._wrong_hits())
@@ -50,7 +57,7 @@ class Diagnosis:
         """The earlier request to show beside this one."""
         if wrong := self.wrong_hits.get(index):
             return wrong[0].earlier
-        if found := self.breaks.by_request.get(index):
+        if found := self.breaks.get(index):
             return found.earlier
         earlier = self.ladder.shared[index].earlier
         return earlier if earlier >= 0 else None
@@ -81,7 +88,7 @@ class Diagnosis:
         for cause, reaches in self.ladder.rungs.items():
             yield cause, *reaches[index]
         yield Cause.BLOCK_BOUNDARY, *self.ladder.shared[index]
-        if found := self.breaks.by_request.get(index):
+        if found := self.breaks.get(index):
             for match in found.repeats:
                 yield Cause.NEW, match.start, -1
                 yield found.cause, match.end, found.earlier

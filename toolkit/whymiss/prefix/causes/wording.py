@@ -2,24 +2,21 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import takewhile
 from statistics import median_high
 from typing import Any
 
 from whymiss import prose, quotes
-from whymiss.findings import Cause, Finding, grouped, ranked
-from whymiss.prefix.causes.breaks import Break
+from whymiss.findings import Cause, Finding, grouped
+from whymiss.prefix.causes import break_wording
 from whymiss.prefix.causes.diagnosis import Diagnosis, Span
-from whymiss.prefix.causes.fields import quoted_path
+from whymiss.prefix.causes.model import Break, Kind
 from whymiss.prefix.requests.model import Request
 from whymiss.quotes import Quote, say
 
 Words = dict[str, Any]
 """The fields of a Finding that depend on its cause."""
-
-_EXCERPT_TOKENS = 24
 
 
 @dataclass
@@ -41,13 +38,13 @@ class _Losses:
 
     @property
     def breaks(self) -> list[Break]:
-        return [self.diagnosis.breaks.by_request[index] for index in self.spans]
+        return [self.diagnosis.breaks[index] for index in self.spans]
 
     def tokens(self) -> list[int]:
         return [sum(span.end - span.start for span in own) for own in self.spans.values()]
 
 
-def findings(diagnosis: Diagnosis, forecast: Callable[[Cause], str]) -> list[Finding]:
+def findings(diagnosis: Diagnosis, forecast: Callable[[Cause, Kind | None], str]) -> list[Finding]:
     """The findings of a replay. `forecast` says what the fix for a cause was measured to gain."""
     spans = [
         (index, span)
@@ -60,11 +57,12 @@ def findings(diagnosis: Diagnosis, forecast: Callable[[Cause], str]) -> list[Fin
         by_request = grouped(pairs, lambda pair: pair[0]).items()
         group = _Losses(diagnosis, {index: [span for _, span in own] for index, own in by_request})
         words = _WRITERS.get(cause, _broken_prefix)(group)
-        words["advice"] = f"{words.get('advice', '')} {forecast(cause)}".strip()
+        kind = None if cause in _WRITERS else group.breaks[0].kind
+        words["advice"] = f"{words.get('advice', '')} {forecast(cause, kind)}".strip()
         where = tuple(diagnosis.log.requests[index].id for index in group.spans)
         cost = sum(group.tokens())
         findings.append(Finding(cause=cause, cost=cost, unit="tokens", where=where, **words))
-    return ranked(findings)
+    return findings
 
 
 def _topic(diagnosis: Diagnosis, index: int, span: Span) -> object:
@@ -77,11 +75,13 @@ def _topic(diagnosis: Diagnosis, index: int, span: Span) -> object:
     if span.cause in _WRITERS:
         return None
     # One habit of a client breaks messages[2], then messages[4], and so on.
-    where = diagnosis.breaks.by_request[index].field
+    kind, where = diagnosis.breaks[index].kind, diagnosis.breaks[index].field
     stem = re.split(r"[\[.]", where.name)[0]
     if span.cause in (Cause.HISTORY_REWRITTEN, Cause.RETOKENIZED):
-        return stem
-    return where.name if where.role == "system" else (stem, where.role)
+        return kind, stem
+    if kind in (Kind.TOOLS, Kind.SYSTEM_SWAPPED, Kind.SYSTEM_MERGED):
+        return kind
+    return kind, where.name if where.role == "system" else (stem, where.role)
 
 
 def _wrong_hit(group: _Losses) -> Words:
@@ -257,74 +257,10 @@ _WRITERS: dict[Cause, Callable[[_Losses], Words]] = {
     Cause.UNCACHED: _uncached,
 }
 
-# What happens at the break, and what to do about it.
-_BREAKS = {
-    Cause.VOLATILE_TEXT: (
-        "{stamp} changes",
-        "Move it to the end of the last message, or leave it out.",
-    ),
-    Cause.REORDERED: (
-        "the same items come in another order",
-        "Send them in one order every time: sort the keys, the tools or the passages.",
-    ),
-    Cause.HISTORY_REWRITTEN: (
-        "an earlier turn is dropped or rendered differently",
-        "Keep history as it was sent and generated. If the client already does, it is the chat "
-        "template that rewrites it, as many do with reasoning. If turns must go, drop many at "
-        "once, and seldom.",
-    ),
-    Cause.RETOKENIZED: (
-        "the same text has other token ids",
-        "Send back the ids that the model generated, rather than their text.",
-    ),
-    Cause.EDITED: (
-        "the text differs",
-        "Put what differs between requests after what they share.",
-    ),
-    Cause.UNKNOWN: (
-        "a few ids of an earlier reply differ",
-        "Pass tokenizer= to tell an edit from the same text in other ids.",
-    ),
-}
-
 
 def _broken_prefix(group: _Losses) -> Words:
-    breaks, log = group.breaks, group.diagnosis.log
-    names = Counter(found.field.name for found in breaks)
-    example = next(found for found in breaks if found.field.name == names.most_common(1)[0][0])
-    subject = place = quoted_path(example.field.name)
-    if len(names) > 1 and example.field.role is None:
-        subject = place = quoted_path(_common_path(names))
-    elif len(names) > 1:
-        place += f" and {prose.count(len(names) - 1, 'other field')}"
-
-    stamps = Counter(found.stamp for found in breaks if found.stamp).most_common(1)
-    event, advice = _BREAKS[example.cause]
-    event = event.format(stamp=stamps[0][0] if stamps else "a short span")
-    first, last = min(found.at for found in breaks), max(found.at for found in breaks)
-    position = f"at token {first:,}" if last - first < 16 else f"from token {first:,} to {last:,}"
-    start, rejoin = max(example.at - _EXCERPT_TOKENS // 2, 0), example.rejoin
-    ends = [
-        min(end + _EXCERPT_TOKENS // 2, example.at + 3 * _EXCERPT_TOKENS)
-        for end in (rejoin.their_start, rejoin.start)
-    ]
-    theirs, mine = log.requests[example.earlier], log.requests[example.request]
-    return {
-        "subject": subject,
-        "summary": say(
-            "{} diverged {}, in {}, where {}. After that, ", group.share, position, place, event
-        )
-        + f"typically {median_high(group.tokens()):,} tokens repeat an earlier request.",
-        "advice": advice,
-        "before": log.text(theirs, start, ends[0]),
-        "after": log.text(mine, start, ends[1]),
-        "evidence": {"example": f"request {mine.id}, after request {theirs.id}"},
-    }
-
-
-def _common_path(paths: Iterable[str]) -> str:
-    levels = zip(*(re.split(r"(?=[\[.])", path) for path in paths), strict=False)
-    return "".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
+    typical = median_high(group.tokens())
+    return break_wording.words(group.diagnosis, group.breaks, group.share, typical)
 
 
 def _adapter_field(mine: Request, theirs: Request) -> str:

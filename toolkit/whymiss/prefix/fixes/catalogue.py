@@ -1,129 +1,120 @@
-"""What each fix would gain, measured by replaying the log with it."""
+"""The fixes that a diagnosis suggests: edits to the requests, and changes to the server."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-import pandas as pd
+from msgspec.structs import replace as changed
 
 from whymiss.findings import Cause
 from whymiss.prefix.cache.simulation import Simulation
 from whymiss.prefix.causes.diagnosis import Diagnosis
-from whymiss.prefix.fixes import rewrites
+from whymiss.prefix.causes.model import Kind, cause_of
+from whymiss.prefix.fixes import chat_edits, moving, sorting, steadying, token_edits
+from whymiss.prefix.requests.model import Log
 
 _SMALLEST_BLOCK = 16
-_MOST_ROUNDS = 4
-_QUICK_TOKENS = 1_000_000
-"""Up to this size, findings quote what their fix would gain without being asked."""
+
+_Edit = Callable[[Diagnosis], Log]
 
 
-class _Fix(NamedTuple):
+class Fix(NamedTuple):
     name: str
     cause: Cause
     replay: Callable[[], Simulation]
 
 
-class Forecast(NamedTuple):
-    fix: str
-    cause: str
-    hit_rate: float
-    gain: float
-    saved_tokens: int
+class _Remedy(NamedTuple):
+    name: str
+    of_text: _Edit | None
+    of_ids: _Edit | None = None
+    """For a log whose text cannot be edited, and for what no change to the text would mend."""
 
 
-class Fixes:
-    def __init__(self, diagnosis: Diagnosis, known: list[Forecast] | None = None) -> None:
-        self._diagnosis = diagnosis
-        self._now = diagnosis.simulation
-        self._causes = {span.cause for spans in diagnosis.misses for span in spans}
-        self._outcomes = known
+def _moved(kind: Kind) -> _Edit:
+    return partial(moving.with_varying_text_last, faults={kind})
 
-    def table(self) -> pd.DataFrame:
-        return pd.DataFrame(self.measured(), columns=Forecast._fields)
 
-    def forecast(self, cause: Cause) -> str:
-        """A sentence for a finding's advice, or nothing."""
-        if self._now.prompt_tokens > _QUICK_TOKENS * self._now.log.tokens_per_id:
-            return ""
-        best = next((outcome for outcome in self.measured() if outcome.cause == cause), None)
-        if best and best.saved_tokens <= 0:
-            return f'Replayed with the fix "{best.fix}" alone, the log gains nothing.'
-        if best is None or best.gain < 0.01:
-            return ""
-        return (
-            f'Replayed with the fix "{best.fix}", the hit rate goes from '
-            f"{self._now.hit_rate:.0%} to {best.hit_rate:.0%}."
+def _as_before(kind: Kind) -> _Edit:
+    return partial(token_edits.with_earlier_version, kinds={kind})
+
+
+_REMEDIES = {
+    Kind.VOLATILE: _Remedy(
+        "move the volatile text to the end",
+        _moved(Kind.VOLATILE),
+        token_edits.with_volatile_text_last,
+    ),
+    Kind.SHUFFLED: _Remedy(
+        "sort keys and tools", sorting.with_sorted_json, _as_before(Kind.SHUFFLED)
+    ),
+    Kind.PASSAGES: _Remedy("sort the passages", sorting.with_sorted_passages),
+    Kind.WINDOW: _Remedy("drop old turns many at once", steadying.with_window_in_steps),
+    Kind.REWRITTEN: _Remedy("keep history as it was sent", steadying.with_history_as_sent),
+    Kind.RENDERED: _Remedy("keep history as its token ids", None, _as_before(Kind.RENDERED)),
+    Kind.RETOKENIZED: _Remedy("send generated ids back", None, _as_before(Kind.RETOKENIZED)),
+    Kind.TOOLS: _Remedy("declare every tool from the start", steadying.with_all_tools),
+    Kind.QUESTION_FIRST: _Remedy(
+        "put the question after the document", _moved(Kind.QUESTION_FIRST)
+    ),
+    Kind.SYSTEM_BLOCK: _Remedy(
+        "move the changing block out of the system prompt", _moved(Kind.SYSTEM_BLOCK)
+    ),
+    Kind.SYSTEM_SWAPPED: _Remedy(
+        "keep the system prompt and tools", steadying.with_one_system_prompt
+    ),
+    Kind.SYSTEM_MERGED: _Remedy(
+        "send later system messages as the user's", steadying.with_later_system_as_user
+    ),
+}
+
+
+def name_of_remedy(kind: Kind) -> str | None:
+    return _REMEDIES[kind].name if kind in _REMEDIES else None
+
+
+def suggested(diagnosis: Diagnosis) -> Iterator[Fix]:
+    yield from _edits(diagnosis)
+    causes = {span.cause for spans in diagnosis.misses for span in spans}
+    yield from (fix for fix in _server_changes(diagnosis, causes) if fix.cause in causes)
+
+
+def _edits(diagnosis: Diagnosis) -> Iterator[Fix]:
+    def replayed(edit: _Edit) -> Simulation:
+        return diagnosis.simulation.varied(edit(diagnosis))
+
+    kinds = {found.kind for found in diagnosis.breaks.values()}
+    has_text = bool(kinds) and chat_edits.is_editable(diagnosis.log)
+    for kind, remedy in _REMEDIES.items():
+        edit = remedy.of_text if has_text and remedy.of_text else remedy.of_ids
+        if edit and kind in kinds:
+            yield Fix(remedy.name, cause_of(kind), partial(replayed, edit))
+
+
+def _server_changes(diagnosis: Diagnosis, causes: set[Cause]) -> Iterator[Fix]:
+    now, setup = diagnosis.simulation, diagnosis.simulation.setup
+    yield Fix("share one salt", Cause.SALT, lambda: now.varied(_unsalted(now.log)))
+    if setup.block_size > _SMALLEST_BLOCK and not now.log.hash_only:
+        same_memory = setup.num_blocks and setup.num_blocks * setup.block_size // _SMALLEST_BLOCK
+        smaller = partial(now.varied, block_size=_SMALLEST_BLOCK, num_blocks=same_memory)
+        yield Fix(f"use {_SMALLEST_BLOCK}-token blocks", Cause.BLOCK_BOUNDARY, smaller)
+    longest = max(request.fed_length for request in now.log.requests)
+    enough = max([-(-longest // setup.block_size) + 1, *diagnosis.ladder.pool_needed.values()])
+    cause = Cause.EVICTED if Cause.EVICTED in causes else Cause.REJECTED
+    for blocks in {enough, min(enough, 2 * (setup.num_blocks or enough))}:
+        yield Fix(
+            f"grow the pool to {blocks:,} blocks", cause, partial(now.varied, num_blocks=blocks)
         )
-
-    def measured(self) -> list[Forecast]:
-        if self._outcomes is None:
-            outcomes = [self._measure(fix) for fix in self._fixes() if fix.cause in self._causes]
-            self._outcomes = sorted(outcomes, key=lambda outcome: -outcome.saved_tokens)
-        return self._outcomes
-
-    def _measure(self, fix: _Fix) -> Forecast:
-        """Replay with a fix. Tokens saved count too, since longer prompts alone raise the rate."""
-        now, then = self._now, fix.replay()
-        computed = [each.prompt_tokens - each.cached_tokens for each in (now, then)]
-        gain = then.hit_rate - now.hit_rate
-        return Forecast(fix.name, fix.cause.value, then.hit_rate, gain, computed[0] - computed[1])
-
-    def _fixes(self) -> Iterator[_Fix]:
-        now, setup = self._now, self._now.setup
-        yield _Fix("move the volatile text to the end", Cause.VOLATILE_TEXT, self._volatile_last)
-        yield _Fix("sort keys and tools", Cause.REORDERED, self._sorted)
-        for name, cause in (
-            ("keep history as it was sent", Cause.HISTORY_REWRITTEN),
-            ("send generated ids back", Cause.RETOKENIZED),
-        ):
-            yield _Fix(name, cause, partial(self._as_before, self._diagnosis, cause))
-        unsalted = replace(setup.rules, salt=False)
-        yield _Fix("share one salt", Cause.SALT, partial(now.varied, rules=unsalted))
-
-        if setup.block_size > _SMALLEST_BLOCK and not now.log.hash_only:
-            same_memory = (
-                setup.num_blocks and setup.num_blocks * setup.block_size // _SMALLEST_BLOCK
+    has_adapters = any(request.adapter for request in now.log.requests)
+    for routing in ["conversation", "adapter"] if has_adapters else ["conversation"]:
+        if routing != setup.routing:
+            yield Fix(
+                f"route by {routing}", Cause.OTHER_REPLICA, partial(now.varied, routing=routing)
             )
-            smaller = partial(now.varied, block_size=_SMALLEST_BLOCK, num_blocks=same_memory)
-            yield _Fix(f"use {_SMALLEST_BLOCK}-token blocks", Cause.BLOCK_BOUNDARY, smaller)
 
-        longest = max(request.fed_length for request in now.log.requests)
-        enough = max(
-            [-(-longest // setup.block_size) + 1, *self._diagnosis.ladder.pool_needed.values()]
-        )
-        cause = Cause.EVICTED if Cause.EVICTED in self._causes else Cause.REJECTED
-        for blocks in {enough, min(enough, 2 * (setup.num_blocks or enough))}:
-            grown = partial(now.varied, num_blocks=blocks)
-            yield _Fix(f"grow the pool to {blocks:,} blocks", cause, grown)
 
-        has_adapters = any(request.adapter for request in now.log.requests)
-        for routing in ["conversation", "adapter"] if has_adapters else ["conversation"]:
-            if routing != setup.routing:
-                routed = partial(now.varied, routing=routing)
-                yield _Fix(f"route by {routing}", Cause.OTHER_REPLICA, routed)
-
-    def _volatile_last(self) -> Simulation:
-        """The log with volatile text moved, in rounds, because one span hides any after it."""
-        diagnosis, best = self._diagnosis, None
-        for _ in range(_MOST_ROUNDS):
-            moved = self._now.varied(rewrites.with_volatile_text_last(diagnosis))
-            if best and moved.cached_tokens <= best.cached_tokens:
-                break
-            best, diagnosis = moved, Diagnosis(moved)
-            if all(
-                each.cause != Cause.VOLATILE_TEXT for each in diagnosis.breaks.by_request.values()
-            ):
-                break
-        assert best
-        return best
-
-    def _sorted(self) -> Simulation:
-        diagnosis = self._diagnosis
-        if any(found.field.reordered for found in diagnosis.breaks.by_request.values()):
-            diagnosis = Diagnosis(self._now.varied(rewrites.with_sorted_json(diagnosis.log)))
-        # What is not JSON, such as retrieved passages, takes the order that it first came in.
-        return self._as_before(diagnosis, Cause.REORDERED)
-
-    def _as_before(self, diagnosis: Diagnosis, cause: Cause) -> Simulation:
-        return self._now.varied(rewrites.with_earlier_version(diagnosis, cause))
+def _unsalted(log: Log) -> Log:
+    return replace(
+        log, requests=[changed(request, salt=None, body=None) for request in log.requests]
+    )

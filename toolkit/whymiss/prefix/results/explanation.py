@@ -5,7 +5,7 @@ from functools import cached_property
 
 import pandas as pd
 
-from whymiss import prose
+from whymiss import credentials, prose
 from whymiss.prefix.causes.diagnosis import Diagnosis
 from whymiss.prefix.causes.fields import quoted_path
 from whymiss.prefix.requests.model import Request, common_length
@@ -13,6 +13,9 @@ from whymiss.quotes import say
 from whymiss.results import Result
 
 HIT, SAME, DIFFERS, REPEATED, REST = "hit", "same", "differs", "repeated", "rest"
+
+_MOST_PRINTED = 30
+_EDGE = 26
 
 _Part = tuple[int, int, str]
 
@@ -59,7 +62,7 @@ class Explanation(Result):
             return self._table(self._request, iter(()))
         length, at = self._earlier.fed_length, self.first_difference
         parts = [(0, min(length, self._request.prompt_length) if at is None else at, SAME)]
-        found = self._diagnosis.breaks.by_request.get(self._index)
+        found = self._diagnosis.breaks.get(self._index)
         if found and self._log.requests[found.earlier] is self._earlier:
             parts.append((found.at, found.rejoin.their_start, DIFFERS))
             parts += sorted((start, end, REPEATED) for _, _, start, end in found.repeats)
@@ -79,14 +82,31 @@ class Explanation(Result):
         if request.observed is not None:
             sentence += f" (the server reported {request.observed:,})"
         sentence += f". It missed {missed}."
-        if found := diagnosis.breaks.by_request.get(self._index):
+        if found := diagnosis.breaks.get(self._index):
             earlier = self._log.requests[found.earlier].id
             place = quoted_path(found.field.name)
             sentence += say(" It parts from {} at token {:,}, in {}.", earlier, found.at, place)
         return sentence
 
+    def _printed(self) -> str:
+        sides = {
+            f"Request {self._request.id}": self.spans,
+            f"Request {self.closest}": self.closest_spans,
+        }
+        lines = []
+        for title, spans in sides.items() if self.closest else list(sides.items())[:1]:
+            lines.append(f"{title}:")
+            for start, end, outcome, text in spans.head(_MOST_PRINTED).itertuples(index=False):
+                lines.append(f"{start:>8,} to {end:<8,} {outcome:<18} {_both_ends(text)!r}")
+        return "\n".join(lines)
+
     def _tables(self) -> Mapping[str, pd.DataFrame]:
         return {"spans": self.spans, "closest_spans": self.closest_spans}
+
+
+def _both_ends(text: str) -> str:
+    text = credentials.hidden(text)
+    return text if len(text) <= 2 * _EDGE else f"{text[:_EDGE]}…{text[-_EDGE:]}"
 
 
 def _filled(parts: list[_Part], length: int, filler: str) -> Iterator[_Part]:

@@ -10,7 +10,6 @@ from msgspec import Struct
 from whymiss import files, prose, saved
 from whymiss.findings import Cause, Finding, Note, NoteKind
 from whymiss.prefix.cache.simulation import Simulation
-from whymiss.prefix.fixes.catalogue import Forecast
 from whymiss.prefix.results import storage
 from whymiss.prefix.results.replay import Replay
 
@@ -41,9 +40,9 @@ class Generation(Replay):
         simulation: Simulation,
         outputs: list[Output | None],
         notes: list[str],
-        forecasts: list[Forecast] | None = None,
+        stored: storage.StoredReplay | None = None,
     ) -> None:
-        super().__init__(simulation, forecasts)
+        super().__init__(simulation, stored)
         self._outputs = outputs
         self._model_notes = notes
 
@@ -112,4 +111,4 @@ def reopen(data: object, source: files.Source) -> Generation:
     simulation = storage.restored(stored.replay, source)
     if len(stored.outputs) != len(simulation.services):
         raise saved.damaged(source, "its outputs do not match its requests")
-    return Generation(simulation, stored.outputs, stored.notes, stored.replay.forecasts)
+    return Generation(simulation, stored.outputs, stored.notes, stored.replay)

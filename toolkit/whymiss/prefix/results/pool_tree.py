@@ -62,7 +62,7 @@ class _PoolTree:
     def step(self, index: int) -> RequestStep:
         diagnosis, size = self._diagnosis, self._size
         request, services = self._requests[index], self._simulation.services
-        found, shared = diagnosis.breaks.by_request.get(index), diagnosis.ladder.shared[index]
+        found, shared = diagnosis.breaks.get(index), diagnosis.ladder.shared[index]
         divergence = found.at if found else shared.tokens
         twins = [span for span in diagnosis.misses[index] if span.cause in _OTHER_KEY]
         causes = diagnosis.tokens_by_cause(index)

@@ -1,22 +1,30 @@
 """wm.replay: a request log through vLLM's prefix cache, with a cause for every miss."""
 
-from collections.abc import Mapping
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
+import msgspec
 import pandas as pd
 
 from whymiss import files, prose, saved
-from whymiss.errors import WhymissError
-from whymiss.findings import Cause, Finding, Note
+from whymiss.errors import WhymissError, check_choice
+from whymiss.findings import Cause, Finding, Note, ranked
+from whymiss.prefix.cache.routing import LOGGED, ROUTINGS
 from whymiss.prefix.cache.rules import RELEASES, Rules, as_rules, describe
-from whymiss.prefix.cache.simulation import LIMITS, Setup, Simulation
-from whymiss.prefix.causes import wording
+from whymiss.prefix.cache.simulation import LIMITS, MAX_REPLICAS, Setup, Simulation
+from whymiss.prefix.causes import shortfalls, wording
 from whymiss.prefix.causes.diagnosis import Diagnosis
-from whymiss.prefix.fixes.catalogue import Fixes, Forecast
-from whymiss.prefix.read import formats
+from whymiss.prefix.fixes.forecasts import Forecast, Forecasts
+from whymiss.prefix.read import editing, formats
 from whymiss.prefix.read.adapters import Adapters
 from whymiss.prefix.read.log import read_log
+from whymiss.prefix.requests.model import Log
+from whymiss.prefix.requests.tokenizers import SavedTokenizer
 from whymiss.prefix.results import storage, trends
 from whymiss.prefix.results.explanation import Explanation
 from whymiss.prefix.results.pool_tree import tree_of
@@ -30,11 +38,18 @@ _RANDOM_ROOT = (
 )
 
 
+class _Unspecified(str):
+    """A default that a log may override, which the same text from a caller is not."""
+
+
+DEFAULT_RULES: str = _Unspecified("vllm-0.35")
+
+
 def replay(
     path_or_rows: Any,
     block_size: int | None = None,
     num_blocks: int | None = None,
-    rules: str | Rules = "vllm-0.35",
+    rules: str | Rules = DEFAULT_RULES,
     tokenizer: Any = None,
     chat_template: files.PathLike | None = None,
     replicas: int = 1,
@@ -53,7 +68,8 @@ def replay(
         path_or_rows: A file, "-", pasted text, a list of files, a DataFrame or a list of dicts.
         block_size: Tokens in a block. By default the file's own, or else the release's.
         num_blocks: Blocks in each replica's pool, counting vLLM's null block. None is unbounded.
-        rules: "vllm-0.35", "vllm-0.20", "vllm-0.11" or a `Rules`.
+        rules: "vllm-0.35", "vllm-0.20", "vllm-0.11" or a `Rules`. By default the release that
+            a server's own log names.
         tokenizer: A Hugging Face name, folder or object, or the built-in "words" or "bytes".
         chat_template: A path or the template's text. By default the tokenizer's.
         replicas: How many servers share the traffic.
@@ -62,9 +78,12 @@ def replay(
         base_model: The `model` that is not an adapter.
         skip_bad_lines: Count lines that cannot be read, rather than stop at the first.
         progress: Show a bar while a long file is read.
+        fields: Where each row holds a thing, as in {"replica": "upstream.pod"}.
+        order: "time" serves requests by their times, and "file" as they are listed.
     """
-    rules = as_rules(rules)
-    release = RELEASES[rules.release]
+    is_default = rules is DEFAULT_RULES
+    rules = as_rules(str(rules) if is_default else rules)
+    check_choice("routing", routing, ROUTINGS)
     # Checked now, so that a slip does not cost the time it takes to read the file.
     Setup(rules, 1 if block_size is None else block_size, num_blocks, replicas, routing)
     log = read_log(
@@ -74,13 +93,33 @@ def replay(
         chat_template,
         block_size=block_size,
         adapters=Adapters(adapters, base_model),
+        rules_are_default=is_default,
         fields=fields,
         order=order,
         skip_bad_lines=skip_bad_lines,
         progress=progress,
     )
-    size = block_size or log.block_size or release.block_size
-    return Replay(Simulation(log, Setup(rules, size, num_blocks, replicas, routing)))
+    if log.release and is_default:
+        rules = Rules(log.release)
+    size = block_size or log.block_size or RELEASES[rules.release].block_size
+    setup = _with_logged_replicas(log, Setup(rules, size, num_blocks, replicas, routing))
+    return Replay(Simulation(log, setup))
+
+
+def _with_logged_replicas(log: Log, setup: Setup) -> Setup:
+    """The setup with the replicas that the log names, unless the caller gave a number of them."""
+    logged = Counter(request.replica for request in log.requests)
+    if len(logged.keys() - {None}) < 2:
+        return setup
+    if setup.replicas > 1 or len(logged) > MAX_REPLICAS:
+        why = "replicas= was given" if setup.replicas > 1 else f"it has over {MAX_REPLICAS:,}"
+        log.notes.append(Note(f"The replicas that the log names were not used, because {why}."))
+        return setup
+    if unnamed := logged[None]:
+        requests = prose.count(unnamed, "request")
+        log.notes.append(Note(f"The log names no replica for {requests}, served here by one more."))
+    routing = LOGGED if setup.routing == "round_robin" else setup.routing
+    return replace(setup, replicas=len(logged), routing=routing)
 
 
 def recognises(source: files.Source) -> bool:
@@ -96,16 +135,22 @@ class Replay(Result):
 
     _noun = "replay"
 
-    def __init__(self, simulation: Simulation, forecasts: list[Forecast] | None = None) -> None:
-        """`forecasts` are those of a saved replay, which has no tokenizer to measure them with."""
+    def __init__(self, simulation: Simulation, stored: storage.StoredReplay | None = None) -> None:
+        """`stored` is what a replay was opened from, which holds its measured fixes."""
         self._simulation = simulation
-        self._forecasts = forecasts
+        self._known_forecasts = (stored.forecasts, stored.plan) if stored else ()
         self._asked_tables: dict[str, pd.DataFrame] = {}
 
     @property
     def hit_rate(self) -> float:
         """Cached prompt tokens over all prompt tokens, for the whole log."""
         return self._simulation.hit_rate
+
+    @property
+    def observed_hit_rate(self) -> float | None:
+        """The same by the server's own figures, over the requests that have them, or None."""
+        cached, total = self._observed_tokens
+        return cached / total if total else None
 
     @cached_property
     def requests(self) -> pd.DataFrame:
@@ -123,7 +168,7 @@ class Replay(Result):
                 "output_tokens": [request.output_length for request in requests],
                 "evicted_blocks": [service.evicted_blocks for service in services],
                 "status": [service.status for service in services],
-                "replica": simulation.replica_of,
+                "replica": list(map(simulation.replica_name, range(len(requests)))),
             }
         )
         observed = [request.observed for request in requests]
@@ -147,7 +192,8 @@ class Replay(Result):
 
     @cached_property
     def _findings(self) -> list[Finding]:
-        return wording.findings(self._diagnosis, self._fixes.forecast)
+        predicted = wording.findings(self._diagnosis, self._forecasts.sentence)
+        return ranked([*shortfalls.findings(self._simulation), *predicted])
 
     def _notes(self) -> list[Note]:
         notes = [*self._simulation.log.notes, Note(LIMITS)]
@@ -171,7 +217,39 @@ class Replay(Result):
 
     def what_if(self) -> pd.DataFrame:
         """The log replayed with each fix that its findings suggest, best first."""
-        return self._fixes.table()
+        return pd.DataFrame(self._forecasts.alone, columns=Forecast._fields)
+
+    def plan(self) -> pd.DataFrame:
+        """The fixes to make, in order, with the hit rate after each.
+
+        The log is diagnosed again after each, so that one fault cannot hide another.
+        """
+        return pd.DataFrame(self._forecasts.stacked, columns=Forecast._fields)
+
+    def edited(self, function: Callable[[dict[str, Any]], Any] | str | Iterable[str]) -> "Replay":
+        """Another replay, with `function(body) -> body` applied to each request.
+
+        It also takes a fix from `what_if` by its name, or several in order, such as `plan().fix`.
+        """
+        if isinstance(self._simulation.log.tokenizer, SavedTokenizer):
+            raise WhymissError("A saved replay has no tokenizer. Replay the original log instead.")
+        if callable(function):
+            return Replay(self._simulation.varied(editing.edited(self._simulation.log, function)))
+        if not isinstance(function, Iterable):
+            raise WhymissError(
+                f"edited takes a function or the name of a fix, not {function!r:.60}."
+            )
+        names = getattr(function, "fix", [function] if isinstance(function, str) else function)
+        fixed = self._forecasts.replayed(names)
+        return Replay(fixed.varied(_unobserved(fixed.log)))
+
+    def save(self, path: files.PathLike, *, as_log: bool = False) -> Path:
+        """Write a file that `load` opens. `as_log` writes just the requests, as JSON Lines."""
+        if not as_log:
+            return saved.write(path, self._evidence())
+        rows = editing.rows_of(self._simulation.log)
+        lines = "".join(f"{json.dumps(row, ensure_ascii=False, default=str)}\n" for row in rows)
+        return files.write_atomically(path, lines.encode(errors="replace"))
 
     def capacity(self, model: Any = None) -> pd.DataFrame:
         """The hit rate at a range of pool sizes. With a model's config, also their size in GiB."""
@@ -186,8 +264,8 @@ class Replay(Result):
         return Diagnosis(self._simulation)
 
     @cached_property
-    def _fixes(self) -> Fixes:
-        return Fixes(self._diagnosis, self._forecasts)
+    def _forecasts(self) -> Forecasts:
+        return Forecasts(self._diagnosis, *self._known_forecasts)
 
     @cached_property
     def _tree(self) -> BlockTree:
@@ -207,27 +285,67 @@ class Replay(Result):
             raise WhymissError(f"No request has the id {id!r}. The ids are {ids}.")
         return self._indexes[str(id)]
 
+    @cached_property
+    def _reported(self) -> list[int]:
+        """The requests for which the server gave cached tokens."""
+        requests = self._simulation.log.requests
+        return [index for index, request in enumerate(requests) if request.observed is not None]
+
+    @cached_property
+    def _observed_tokens(self) -> tuple[int, int]:
+        requests = [self._simulation.log.requests[index] for index in self._reported]
+        cached = sum(request.observed or 0 for request in requests)
+        return cached, sum(map(shortfalls.reported_tokens, requests))
+
+    @cached_property
+    def _counts_as_we_do(self) -> bool:
+        """Whether the server's prompts are ours to the token, so that exact counts compare."""
+        log = self._simulation.log
+        lengths = (one.observed_prompt in (None, one.prompt_length) for one in log.requests)
+        return not log.is_estimate and all(lengths)
+
+    @property
+    def _exact_disagreements(self) -> pd.DataFrame:
+        return self.disagreements if self._counts_as_we_do else self.disagreements[:0]
+
     def _headline(self) -> str:
-        simulation = self._simulation
-        setup = simulation.setup
+        simulation, log = self._simulation, self._simulation.log
+        count = prose.count(len(log.requests), "request")
+        if self.observed_hit_rate is None:
+            return (
+                f"{'An estimated ' if log.is_estimate else ''}{self.hit_rate:.1%} of prompt tokens "
+                f"hit the cache: {simulation.cached_tokens:,} of {simulation.prompt_tokens:,}, "
+                f"over {count} ({self._server})."
+            )
+        cached, total = self._observed_tokens
+        ours = self.requests.iloc[self._reported]
+        if len(ours) < len(log.requests):
+            count = f"the {len(ours):,} of {count} that have its figures"
+        return (
+            f"The server reported {self.observed_hit_rate:.1%} of prompt tokens as cached: "
+            f"{cached:,} of {total:,}, over {count}. {'An estimated ' if log.is_estimate else ''}"
+            f"{ours.cached_tokens.sum() / ours.prompt_tokens.sum():.1%} were reusable "
+            f"({self._server}).{self._agreement}"
+        )
+
+    @property
+    def _server(self) -> str:
+        setup = self._simulation.setup
         pool = f"a pool of {setup.num_blocks:,}" if setup.num_blocks else "an unbounded pool"
         if setup.replicas > 1:
-            pool += f" on each of {setup.replicas} replicas"
-        return (
-            f"{self.hit_rate:.1%} of prompt tokens hit the cache: {simulation.cached_tokens:,} of "
-            f"{simulation.prompt_tokens:,}, over {prose.count(len(self.requests), 'request')} "
-            f"({describe(setup.rules)}, {setup.block_size}-token blocks, {pool})."
-        ) + self._agreement()
+            logged = "logged " if setup.routing == LOGGED else ""
+            pool += f" on each of {setup.replicas} {logged}replicas"
+        if (models := len(self._simulation.pools) // setup.replicas) > 1:
+            pool += f" for each of {models} base models"
+        return f"{describe(setup.rules)}, {setup.block_size}-token blocks, {pool}"
 
+    @property
     def _agreement(self) -> str:
-        if "observed_tokens" not in self.requests:
+        if not self._counts_as_we_do:
             return ""
-        reported, differing = self.requests.observed_tokens.count(), len(self.disagreements)
+        differing = len(self.disagreements)
         verdict = f"{differing:,} of them differ" if differing else "all match"
-        return (
-            f" The server reported cached tokens for {prose.count(reported, 'request')}, "
-            f"and {verdict}."
-        )
+        return f" Compared with the replay request by request, {verdict}."
 
     def _diff(self, after: Self) -> Comparison:
         """Compare shares of each log's prompt tokens, because logs seldom have one length."""
@@ -247,8 +365,9 @@ class Replay(Result):
     def _shares(self) -> "pd.Series[float]":
         return self.misses.groupby("cause").tokens.sum() / self.requests.prompt_tokens.sum()
 
-    def _include_what_if(self) -> None:
-        self._asked_tables["what_if"] = self.what_if()
+    def _include(self, name: str, table: pd.DataFrame) -> None:
+        """Add a table to what is printed."""
+        self._asked_tables[name] = table
 
     def _tables(self) -> Mapping[str, pd.DataFrame]:
         tables = {"requests": self.requests, "misses": self.misses} | self._asked_tables
@@ -257,7 +376,7 @@ class Replay(Result):
         return tables
 
     def _printed(self) -> str:
-        tables = {"disagreements": self.disagreements} | self._asked_tables
+        tables = {"disagreements": self._exact_disagreements} | self._asked_tables
         percentages = dict.fromkeys(("hit_rate", "gain"), "{:.1%}".format)
         return "\n\n".join(
             f"{name.replace('_', ' ').capitalize()}:\n"
@@ -267,10 +386,16 @@ class Replay(Result):
         )
 
     def _evidence(self) -> saved.Evidence:
-        data = storage.stored(self._simulation, self._fixes.measured())
+        data = storage.stored(self._simulation, self._forecasts)
         return saved.Evidence("replay", data, holds_prompts=not self._simulation.log.hash_only)
+
+
+def _unobserved(log: Log) -> Log:
+    """A log without the server's figures, which describe it as it was before an edit."""
+    blank = dict.fromkeys(("observed", "observed_prompt", "observed_written"))
+    return replace(log, requests=[msgspec.structs.replace(one, **blank) for one in log.requests])
 
 
 def reopen(data: object, source: files.Source) -> Replay:
     stored = saved.convert(data, storage.StoredReplay, source)
-    return Replay(storage.restored(stored, source), stored.forecasts)
+    return Replay(storage.restored(stored, source), stored)

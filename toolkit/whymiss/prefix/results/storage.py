@@ -9,7 +9,7 @@ from msgspec import Struct
 from whymiss import files, saved
 from whymiss.findings import Note
 from whymiss.prefix.cache.simulation import Setup, Simulation
-from whymiss.prefix.fixes.catalogue import Forecast
+from whymiss.prefix.fixes.forecasts import Forecast, Forecasts
 from whymiss.prefix.requests.model import ID_BYTES, Chat, Log, Request
 from whymiss.prefix.requests.tokenizers import SavedTokenizer, Vocabulary
 
@@ -26,9 +26,12 @@ class StoredReplay(Struct):
     vocabulary: Vocabulary | None
     """The text of the tokens that occur. A tokenizer or a template would be code to run."""
     forecasts: list[Forecast]
+    plan: list[Forecast] = []
+    block_size: int | None = None
+    is_estimate: bool = False
 
 
-def stored(simulation: Simulation, forecasts: list[Forecast]) -> StoredReplay:
+def stored(simulation: Simulation, forecasts: Forecasts) -> StoredReplay:
     log = simulation.log
     chats = [
         json.dumps(msgspec.to_builtins(request.chat, enc_hook=str)) if request.chat else ""
@@ -44,7 +47,10 @@ def stored(simulation: Simulation, forecasts: list[Forecast]) -> StoredReplay:
         log.hash_only,
         log.notes,
         log.tokenizer.vocabulary(ids.tolist()) if log.tokenizer else None,
-        forecasts,
+        forecasts.alone,
+        forecasts.stacked,
+        log.block_size,
+        log.is_estimate,
     )
 
 
@@ -61,6 +67,8 @@ def restored(data: StoredReplay, source: files.Source) -> Simulation:
         data.resets,
         tokens_per_id=data.tokens_per_id,
         hash_only=data.hash_only,
+        block_size=data.block_size,
+        is_estimate=data.is_estimate,
         tokenizer=SavedTokenizer(data.vocabulary) if data.vocabulary else None,
         notes=data.notes,
     )

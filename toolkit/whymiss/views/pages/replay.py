@@ -47,12 +47,12 @@ def sections(replay: Replay) -> Sections:
     broken = [found for found in replay._findings if "example" in found.evidence]
     examples = [replay._index_of(found.where[0]) for found in broken[:_EXAMPLES]]
     panels = {
-        "What if": lambda: _what_if(replay.what_if()),
+        "What if": lambda: _what_if(replay),
         "Charts": lambda: _charts(replay),
         "Requests": lambda: [tables.of_frame(replay.requests)],
     }
     return [
-        *_disagreements(replay.disagreements),
+        *_disagreements(replay._exact_disagreements),
         blocks.section(replay.tree(), explain, examples),
         Choice("panels", list(panels.items())),
     ]
@@ -104,14 +104,25 @@ def _disagreements(table: pd.DataFrame) -> Sections:
     return [Heading("Predicted against observed"), tables.of_frame(table, most=10)]
 
 
-def _what_if(table: pd.DataFrame) -> Sections:
-    if table.empty:
+def _what_if(replay: Replay) -> Sections:
+    alone, plan = replay.what_if(), replay.plan()
+    if alone.empty:
         return [Remark("The findings suggest no fix.", "empty")]
+    parts: list[Section] = [_forecasts("replayed with", alone)]
+    if len(plan) > 1:
+        parts += [
+            Remark("Stacked, with the log diagnosed again after each:"),
+            _forecasts("then", plan),
+        ]
+    return parts
+
+
+def _forecasts(title: str, table: pd.DataFrame) -> Table:
     rows = [
         (row.fix, f"{row.hit_rate:.1%}", f"{row.gain * 100:+.1f} points", f"{row.saved_tokens:,}")
         for row in table.itertuples()
     ]
-    return [Table(["replayed with", "hit rate", "gain", "tokens no longer computed"], rows)]
+    return Table([title, "hit rate", "gain", "tokens no longer computed"], rows)
 
 
 def _charts(replay: Replay) -> Sections:

@@ -1,16 +1,14 @@
-"""A log as it would have been, had its client followed the advice."""
+"""Edits to prompts as token ids, for logs that have no text and for what a template rewrites."""
 
-import json
+from collections.abc import Container
 from dataclasses import replace
 
 from msgspec.structs import replace as changed
 
-from whymiss.findings import Cause
-from whymiss.prefix.causes.breaks import Break, Site
 from whymiss.prefix.causes.diagnosis import Diagnosis
-from whymiss.prefix.causes.fields import as_json, sorted_json
-from whymiss.prefix.requests import chat as chats
-from whymiss.prefix.requests.model import ID_BYTES, Chat, Log, Request, pack
+from whymiss.prefix.causes.kinds import Site
+from whymiss.prefix.causes.model import Break, Kind
+from whymiss.prefix.requests.model import ID_BYTES, Log, Request
 
 _LANDMARK = 8
 """The tokens on either side by which a volatile span is found in every request."""
@@ -21,36 +19,23 @@ _SAMPLE = 32
 
 
 def with_volatile_text_last(diagnosis: Diagnosis) -> Log:
-    """Every request that has a volatile span gets it moved, including those that did not miss."""
+    """The log with each volatile span at the end of its prompt, even where it did not miss."""
     requests = diagnosis.log.requests
-    sites = [site for site in diagnosis.breaks.sites if site.breaks[0].cause == Cause.VOLATILE_TEXT]
-    sites.sort(key=lambda site: -len(site.breaks))
+    sites = sorted(diagnosis.volatile_sites, key=lambda site: -len(site.breaks))
     for landmarks in {_landmarks(site, requests): None for site in sites[:_SAMPLE]}:
         requests = [_span_moved(request, *landmarks) for request in requests]
     return replace(diagnosis.log, requests=requests)
 
 
-def with_sorted_json(log: Log) -> Log:
-    """Each chat rendered again, with its tools and the keys of all its JSON in order."""
-    requests = []
-    for request in log.requests:
-        if request.chat and log.tokenizer:
-            chat = _sorted(request.chat)
-            ids, media = chats.encode(chat, log.tokenizer, request.prompt_length)
-            request = changed(_with_prompt(request, pack(ids)), chat=chat, media=media)
-        requests.append(request)
-    return replace(log, requests=requests)
-
-
-def with_earlier_version(diagnosis: Diagnosis, cause: Cause) -> Log:
-    """Where this cause broke a prefix, the request says it as the earlier one did."""
+def with_earlier_version(diagnosis: Diagnosis, kinds: Container[Kind]) -> Log:
+    """The log with each of these breaks mended: the request says it as the earlier one did."""
     old = diagnosis.log.requests
     new: list[Request] = []
     rewritten_until: dict[int, int] = {}
     for index, request in enumerate(old):
-        found = diagnosis.breaks.by_request.get(index)
+        found = diagnosis.breaks.get(index)
         shared, earlier = diagnosis.ladder.shared[index]
-        if found and found.cause == cause:
+        if found and found.kind in kinds and _loses_nothing(found, old):
             earlier, (end, their_end) = found.earlier, _extent(found)
         elif earlier in rewritten_until and shared >= rewritten_until[earlier] - _SMALL_GAP:
             # It carries on from a request that was rewritten, and must follow suit.
@@ -66,6 +51,15 @@ def with_earlier_version(diagnosis: Diagnosis, cause: Cause) -> Log:
             rewritten_until[index] = end
         new.append(request)
     return replace(diagnosis.log, requests=new)
+
+
+def _loses_nothing(found: Break, requests: list[Request]) -> bool:
+    """Whether the earlier form is this request's own history, or its own tokens reordered."""
+    if found.kind != Kind.SHUFFLED:
+        return True
+    end, their_end = _extent(found)
+    mine, theirs = requests[found.request].ids(0, end), requests[found.earlier].ids(0, their_end)
+    return sorted(mine[found.at :].tolist()) == sorted(theirs[found.at :].tolist())
 
 
 def _extent(found: Break) -> tuple[int, int]:
@@ -104,30 +98,12 @@ def _span_moved(request: Request, near: int, before: bytes, after: bytes) -> Req
 
 
 def _with_prompt(request: Request, prompt: bytes) -> Request:
-    output = request.ids(request.prompt_length).tobytes()
-    return changed(request, tokens=prompt + output, prompt_length=len(prompt) // ID_BYTES)
-
-
-def _sorted(chat: Chat) -> Chat:
-    tools = chat.tools and [
-        tool | {"function": function | {"parameters": sorted_json(function["parameters"])}}
-        for tool in sorted(chat.tools, key=lambda tool: tool["function"]["name"])
-        for function in [tool["function"]]
-    ]
-    messages = [
-        changed(
-            message,
-            parts=list(map(_sorted_text, message.parts)),
-            extras=sorted_json(message.extras),
-        )
-        # What the model wrote is cached as it wrote it.
-        if message.role != "assistant" or message.extras
-        else message
-        for message in chat.messages
-    ]
-    return changed(chat, messages=messages, tools=tools)
-
-
-def _sorted_text(text: str) -> str:
-    value = as_json(text)
-    return text if value is None else json.dumps(sorted_json(value), ensure_ascii=False)
+    """The request as one that sends these ids."""
+    tokens = (
+        prompt
+        + request.ids(
+            request.prompt_length, request.prompt_length + request.output_length
+        ).tobytes()
+    )
+    length = len(prompt) // ID_BYTES
+    return changed(request, tokens=tokens, prompt_length=length, chat=None, text=None, body=None)

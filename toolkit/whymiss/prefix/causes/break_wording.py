@@ -1,0 +1,197 @@
+"""What each kind of break is, in the request's own terms, and what to do about it."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from itertools import takewhile
+from statistics import median_high
+from typing import Any
+
+from whymiss import prose
+from whymiss.prefix.causes import kinds
+from whymiss.prefix.causes.conversations import turns_of
+from whymiss.prefix.causes.diagnosis import Diagnosis
+from whymiss.prefix.causes.fields import quoted_path
+from whymiss.prefix.causes.model import Break, Kind
+from whymiss.prefix.requests.model import Chat
+from whymiss.quotes import Quote, say
+
+_EXCERPT_TOKENS = 24
+_MOST_EVENTS = 4
+
+_Event = str | Callable[[Diagnosis, Sequence[Break]], str]
+"""What happens at the break, as a clause that follows "where"."""
+
+
+def words(
+    diagnosis: Diagnosis, breaks: Sequence[Break], share: str, typical: int
+) -> dict[str, Any]:
+    """A finding's fields for breaks of one kind. `typical` is the tokens that each one lost."""
+    log = diagnosis.log
+    names = Counter(found.field.name for found in breaks)
+    example = next(found for found in breaks if found.field.name == names.most_common(1)[0][0])
+    subject = place = quoted_path(example.field.name)
+    if example.kind == Kind.TOOLS:
+        subject = place = "tools"
+    elif len(names) > 1 and example.field.role is None:
+        subject = place = quoted_path(_common_path(names))
+    elif len(names) > 1:
+        place += f" and {prose.count(len(names) - 1, 'other field')}"
+    event, advice = _KINDS[example.kind]
+    event = event if isinstance(event, str) else event(diagnosis, breaks)
+    first, last = min(found.at for found in breaks), max(found.at for found in breaks)
+    position = f"at token {first:,}" if last - first < 16 else f"from token {first:,} to {last:,}"
+    summary = say("{} diverged {}, in {}, where {}. ", share, position, place, event)
+    if example.kind == Kind.LEFT_HISTORY:
+        summary += f"Hashes cannot show how much of the {typical:,} tokens after it was unchanged."
+    else:
+        summary += f"After that, typically {typical:,} tokens repeat an earlier request."
+    start, rejoin = max(example.at - _EXCERPT_TOKENS // 2, 0), example.rejoin
+    margin = max(_EXCERPT_TOKENS // 2, log.tokens_per_id)
+    their_end, my_end = (
+        min(end, example.at + 3 * _EXCERPT_TOKENS - _EXCERPT_TOKENS // 2) + margin
+        for end in (rejoin.their_start, rejoin.start)
+    )
+    theirs, mine = log.requests[example.earlier], log.requests[example.request]
+    return {
+        "subject": subject,
+        "summary": summary,
+        "advice": advice,
+        "before": log.text(theirs, start, their_end),
+        "after": log.text(mine, start, my_end),
+        "evidence": {"example": f"request {mine.id}, after request {theirs.id}"},
+    }
+
+
+def _chats(diagnosis: Diagnosis, found: Break) -> tuple[Chat, Chat]:
+    mine, theirs = (diagnosis.log.requests[at].chat for at in (found.request, found.earlier))
+    assert mine and theirs  # Only chats have the kinds that ask.
+    return mine, theirs
+
+
+def _volatile(diagnosis: Diagnosis, breaks: Sequence[Break]) -> str:
+    stamps = Counter(found.stamp for found in breaks if found.stamp).most_common(1)
+    return f"{stamps[0][0] if stamps else 'a short span'} changes"
+
+
+def _tools(diagnosis: Diagnosis, breaks: Sequence[Break]) -> str:
+    events: dict[tuple[str, str], str] = {}
+    for found in breaks[:100]:
+        mine, theirs = _chats(diagnosis, found)
+        now, then = kinds.tool_names(mine), kinds.tool_names(theirs)
+        when = f"in request {diagnosis.log.requests[found.request].id}"
+        if found.request in diagnosis.conversations.links:
+            turn = 1 + sum(message.role == "assistant" for message in mine.messages)
+            when = f"at turn {turn} (request {diagnosis.log.requests[found.request].id})"
+        for verb, one, other in (("added", now, then), ("removed", then, now)):
+            if names := prose.listing((name for name in one if name not in other), _MOST_EVENTS):
+                were = "were" if len(set(one) - set(other)) > 1 else "was"
+                events.setdefault((verb, names), Quote(names) + f" {were} {verb} {when}")
+    return prose.listing(events.values(), _MOST_EVENTS)
+
+
+def _system_block(diagnosis: Diagnosis, breaks: Sequence[Break]) -> str:
+    mine, theirs = kinds.texts_at(diagnosis.log, breaks[0]) or ("", "")
+    known = set(theirs.splitlines())
+    changed = next((line for line in mine.splitlines() if line not in known), "")
+    is_its_own_line = changed and changed != mine
+    which = Quote(f" (“{prose.shorten(changed, 40)}”)", "") if is_its_own_line else ""
+    return say("a block of the system prompt keeps changing{}", which)
+
+
+def _system_swapped(diagnosis: Diagnosis, breaks: Sequence[Break]) -> str:
+    mine, theirs = _chats(diagnosis, breaks[0])
+    tools = ""
+    if mine.tools != theirs.tools:
+        tools = " and the tools" if mine.tools else " and drops the tools"
+    call = diagnosis.log.requests[breaks[0].request].id
+    return f"a call such as {call} swaps its conversation's system prompt{tools}"
+
+
+def _window(diagnosis: Diagnosis, breaks: Sequence[Break]) -> str:
+    kept = median_high(
+        sum(turn.role == "assistant" for turn in turns_of(_chats(diagnosis, found)[0]))
+        for found in breaks
+    )
+    return f"a window of {prose.count(kept, 'turn')} slides: each new turn drops the oldest"
+
+
+def _left_history(diagnosis: Diagnosis, breaks: Sequence[Break]) -> str:
+    log = diagnosis.log
+    block = breaks[0].at // (log.block_size or log.tokens_per_id)
+    request = log.requests[breaks[0].request].id
+    return f"request {request} leaves its conversation's history at block {block:,}"
+
+
+_KINDS: dict[Kind, tuple[_Event, str]] = {
+    Kind.VOLATILE: (_volatile, "Move it to the end of the last message, or leave it out."),
+    Kind.SHUFFLED: (
+        "the same items come in another order",
+        "Send them in one order every time: sort the keys, the tools or the passages.",
+    ),
+    Kind.PASSAGES: (
+        "passages recur in varying order",
+        "Send retrieved passages in one order, such as the most used first, rather than by score.",
+    ),
+    Kind.WINDOW: (
+        _window,
+        "Drop turns many at once, and seldom: let the history grow to twice the window, and then "
+        "cut it back.",
+    ),
+    Kind.TRIMMED: (
+        "earlier turns are dropped or summarised",
+        "Each cut costs one miss, so cut many turns at once, and seldom.",
+    ),
+    Kind.REWRITTEN: (
+        "the client sends an earlier turn in another form",
+        "Keep history as it was sent and generated, and only add to it.",
+    ),
+    Kind.RENDERED: (
+        "an earlier turn is dropped or rendered differently",
+        "Keep history as it was sent and generated. If the client already does, it is the chat "
+        "template that rewrites it, as many do with reasoning. Change the template, or send the "
+        "conversation's token ids.",
+    ),
+    Kind.LEFT_HISTORY: (
+        _left_history,
+        "Look for what the client changed there. A log with the text would name it.",
+    ),
+    Kind.RETOKENIZED: (
+        "the same text has other token ids",
+        "Send back the ids that the model generated, rather than their text.",
+    ),
+    Kind.TOOLS: (
+        _tools,
+        "Declare every tool that a conversation may need from its first turn, and keep the list. "
+        "To withhold one, restrict tool_choice instead.",
+    ),
+    Kind.QUESTION_FIRST: (
+        "a question stands before a document that requests share",
+        "Put the document first and the question last.",
+    ),
+    Kind.SYSTEM_BLOCK: (
+        _system_block,
+        "Move it out of the system prompt: to the first message if it is fixed for a conversation, "
+        "and otherwise to the end of the last.",
+    ),
+    Kind.SYSTEM_SWAPPED: (
+        _system_swapped,
+        "Keep the conversation's system prompt and tools, and put the call's own instruction in "
+        "its last message.",
+    ),
+    Kind.SYSTEM_MERGED: (
+        "the server merges a later system message into the first, because the template refuses one",
+        "Send later instructions as user text, or use a template that takes a system message "
+        "anywhere.",
+    ),
+    Kind.EDITED: ("the text differs", "Put what differs between requests after what they share."),
+    Kind.UNCLEAR_IDS: (
+        "a few ids of an earlier reply differ",
+        "Pass tokenizer= to tell an edit from the same text in other ids.",
+    ),
+}
+
+
+def _common_path(paths: Iterable[str]) -> str:
+    levels = zip(*(re.split(r"(?=[\[.])", path) for path in paths), strict=False)
+    return "".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))

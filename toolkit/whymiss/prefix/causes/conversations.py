@@ -1,0 +1,154 @@
+"""Which earlier request each chat continues, whether or not the log names its conversations."""
+
+from collections import defaultdict, deque
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from whymiss.prefix.requests.chat import text_of
+from whymiss.prefix.requests.model import Chat, Message, Request
+
+SYSTEM_ROLES = ("system", "developer")
+
+_REMEMBERED = 8
+"""The latest requests that are kept for each message, since many may share a greeting."""
+_REPLIES_TRIED = 3
+_DISTINCTIVE = 40
+"""In characters. Unrelated conversations share shorter messages, such as "yes"."""
+
+
+class Link(NamedTuple):
+    """A request's place in its conversation."""
+
+    previous: int
+    history: int
+    """How many of its turns stand for the previous request's."""
+
+
+def turns_of(chat: Chat) -> list[Message]:
+    """The messages that follow the system prompt."""
+    start = next((n for n, one in enumerate(chat.messages) if one.role not in SYSTEM_ROLES), None)
+    return [] if start is None else chat.messages[start:]
+
+
+def system_of(chat: Chat) -> list[Message]:
+    return chat.messages[: len(chat.messages) - len(turns_of(chat))]
+
+
+def system_text(chat: Chat) -> str:
+    return "\n".join(map(text_of, system_of(chat)))
+
+
+def key_of(message: Message) -> Hashable:
+    """Equal for two messages that say the same, wherever they stand."""
+    calls = message.extras.get("tool_calls") or ()
+    return message.role, *message.parts, *(call["function"].get("name") for call in calls)
+
+
+class Conversations:
+    def __init__(self, requests: Sequence[Request]) -> None:
+        self._requests = requests
+        self._seen: defaultdict[int, deque[int]] = defaultdict(lambda: deque(maxlen=_REMEMBERED))
+        self.links: dict[int, Link] = {}
+        self.first: list[int] = []
+        """For each request, the one that opened its conversation."""
+        for index, request in enumerate(requests):
+            link = self._follow(index, request) if request.chat else None
+            if link:
+                self.links[index] = link
+            self.first.append(self.first[link.previous] if link else index)
+        del self._seen
+
+    def _follow(self, index: int, request: Request) -> Link | None:
+        assert request.chat
+        turns = turns_of(request.chat)
+        keys = list(map(key_of, turns))
+        replies = [n for n, turn in enumerate(turns) if turn.role == "assistant" and n]
+        link = None
+        for end in [*replies[: -_REPLIES_TRIED - 1 : -1], len(turns) - 1] if turns[1:] else ():
+            link = self._extended(request, turns, keys, end) or self._altered(request, turns, end)
+            if link:
+                break
+        for clue in self._clues(request, keys) if turns else ():
+            self._seen[hash(clue)].append(index)
+        return link
+
+    def _clues(self, request: Request, keys: list[Hashable]) -> Iterator[Hashable]:
+        """What a later turn would hold of this request, each under the name of its kind."""
+        yield "whole", request.session, *keys
+        yield "last", keys[-1]
+        if keys[1:]:
+            yield "before", keys[-2]
+        if request.reply:
+            yield "reply", key_of(request.reply)
+        if request.session:
+            yield "session", request.session
+
+    def _having(self, *clues: Hashable) -> list[int]:
+        """The latest requests that left any of these clues, newest first."""
+        found = {index for clue in clues for index in self._seen.get(hash(clue), ())}
+        return sorted(found, reverse=True)
+
+    def _extended(
+        self, request: Request, turns: list[Message], keys: list[Hashable], end: int
+    ) -> Link | None:
+        """The request whose turns are exactly this one's first `end`."""
+
+        def evidence(index: int) -> tuple[bool, bool]:
+            other = self._requests[index]
+            assert request.chat and other.chat
+            same_reply = other.reply is not None and _is_alike(other.reply, turns[end])
+            systems = (list(map(key_of, system_of(chat))) for chat in (request.chat, other.chat))
+            return same_reply, next(systems) == next(systems)
+
+        candidates = [
+            index
+            for index in self._having(("whole", request.session, *keys[:end]))
+            if self._requests[index].base_model == request.base_model
+        ]
+        if not candidates:
+            return None
+        best = max(candidates, key=evidence) if candidates[1:] else candidates[0]
+        is_plain = request.session or end > 1 or len(text_of(turns[0])) >= _DISTINCTIVE
+        return Link(best, end) if is_plain or any(evidence(best)) else None
+
+    def _altered(self, request: Request, turns: list[Message], end: int) -> Link | None:
+        """The request that turn `end` answers, although what came before it has changed."""
+        if turns[end].role != "assistant":
+            return None
+        clues = [("last", key_of(turns[end - 1])), ("reply", key_of(turns[end]))]
+        clues += [("before", key_of(turns[end - 2]))] if end > 1 else []
+        for index in self._having(*clues, ("session", request.session)):
+            other = self._requests[index]
+            if (other.session, other.base_model) != (request.session, request.base_model):
+                continue
+            assert other.chat
+            theirs = turns_of(other.chat)
+            if _is_alike(theirs[-1], turns[end - 1]) and (
+                request.session or _is_one_conversation(turns[:end], theirs)
+            ):
+                return Link(index, end)
+        return None
+
+
+def _is_alike(one: Message, other: Message) -> bool:
+    """Whether two messages are the same, or one is the other with something added."""
+    if one.role != other.role:
+        return False
+    shorter, longer = sorted((text_of(one).strip(), text_of(other).strip()), key=len)
+    return shorter == longer or (len(shorter) >= _DISTINCTIVE // 2 and shorter in longer)
+
+
+def _is_one_conversation(mine: list[Message], theirs: list[Message]) -> bool:
+    """Whether two histories that end alike are one, rather than two that share stock phrases."""
+    known = set(map(key_of, theirs))
+    shared = sum(len(text_of(turn)) for turn in mine if key_of(turn) in known)
+    if _is_alike(mine[0], theirs[0]) or key_of(mine[0]) in known:
+        return max(shared, len(text_of(mine[-1]))) >= _DISTINCTIVE or len(mine) > 1
+    # Another opening is another conversation, unless it is a summary or has a value refreshed.
+    if len(mine) < len(theirs):
+        return shared >= 5 * _DISTINCTIVE
+    words = [set(text_of(turns[0]).split()) for turns in (mine, theirs)]
+    is_refreshed = len(words[0] ^ words[1]) <= min(4, len(words[0]) // 4)
+    return (
+        is_refreshed and all(key_of(turn) in known for turn in mine[1:]) and shared > _DISTINCTIVE
+    )

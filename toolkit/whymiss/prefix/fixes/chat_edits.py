@@ -1,0 +1,77 @@
+"""What the edits to chats and text prompts share."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from msgspec.structs import replace as changed
+
+from whymiss.prefix.causes.conversations import SYSTEM_ROLES
+from whymiss.prefix.read import editing
+from whymiss.prefix.requests import chat as chats
+from whymiss.prefix.requests.model import Chat, Log, Message, Request
+from whymiss.prefix.requests.tokenizers import SavedTokenizer
+
+Prompt = Chat | str | None
+"""A request's chat or its text. None stands for a request that stays as it is."""
+
+_SAMPLE = 5
+
+
+def is_editable(log: Log) -> bool:
+    """Whether the log's text gives its tokens. The server's ids may be from another template."""
+    if log.tokenizer is None or isinstance(log.tokenizer, SavedTokenizer):
+        return False
+    sample = [request for request in log.requests if request.chat or request.text][:_SAMPLE]
+    for request in sample:
+        again = _with_prompt(log, request, request.chat or request.text)
+        if again.prompt_length != request.prompt_length:
+            return False
+    return bool(sample)
+
+
+def with_prompts(log: Log, prompts: Iterable[Prompt]) -> Log:
+    """The log with each request's prompt replaced. Only those that differ are tokenized again."""
+    requests = [
+        request if _is_unchanged(request, prompt) else _with_prompt(log, request, prompt)
+        for request, prompt in zip(log.requests, prompts, strict=True)
+    ]
+    return replace(log, requests=requests)
+
+
+def with_text(message: Message, text: str) -> Message:
+    """A message with other text, and the same media."""
+    if text == chats.text_of(message):
+        return message
+    media = [
+        part for part in message.parts if chats.text_of(changed(message, parts=[part])) != part
+    ]
+    return changed(message, parts=[*media, text] if text else media)
+
+
+def with_ending(messages: list[Message], at: int, ending: str) -> list[Message]:
+    """Messages with some text added to the end of one. A reply is left as the model wrote it."""
+    if not ending:
+        return messages
+    if not messages or messages[at].role in ("assistant", *SYSTEM_ROLES):
+        return [*messages, Message("user", [ending], f"messages[{len(messages)}].content")]
+    text = "\n\n".join(filter(None, [chats.text_of(messages[at]), ending]))
+    return [*messages[:at], with_text(messages[at], text), *messages[at:][1:]]
+
+
+def _is_unchanged(request: Request, prompt: Prompt) -> bool:
+    if not (isinstance(prompt, Chat) and request.chat) or prompt is request.chat:
+        return prompt in (None, request.text) or prompt is request.chat
+    if prompt != request.chat:
+        return False
+    # Equal dicts may differ in the order of their keys, which a template shows.
+    old, new = (
+        repr([chat.tools, chat.options, [message.extras for message in chat.messages]])
+        for chat in (request.chat, prompt)
+    )
+    return old == new
+
+
+def _with_prompt(log: Log, request: Request, prompt: Prompt) -> Request:
+    if isinstance(prompt, Chat):
+        return editing.with_chat(request, prompt, log)
+    return editing.with_text(request, prompt or "", log)

@@ -1,0 +1,141 @@
+"""What each fix would gain, alone and stacked, measured by replaying the log with it."""
+
+from collections.abc import Container, Iterable, Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+from whymiss import prose
+from whymiss.errors import WhymissError
+from whymiss.findings import Cause
+from whymiss.prefix.cache.simulation import Simulation
+from whymiss.prefix.causes.diagnosis import Diagnosis
+from whymiss.prefix.causes.model import Kind
+from whymiss.prefix.fixes import catalogue
+from whymiss.prefix.fixes.catalogue import Fix
+
+_MOST_STEPS = 8
+_BREAK_CAUSES = (Cause.VOLATILE_TEXT, Cause.REORDERED, Cause.EDITED)
+_NOTICEABLE = 0.01
+_QUICK_TOKENS = 1_000_000
+"""Up to this size, findings quote what their fix would gain without being asked."""
+
+
+class Forecast(NamedTuple):
+    """A row of `what_if` or `plan`. It is saved: add fields, never rename one."""
+
+    fix: str
+    cause: str
+    hit_rate: float
+    gain: float
+    saved_tokens: int
+    """Fewer tokens computed. A fix that only lengthens prompts raises the rate and saves none."""
+
+
+class Forecasts:
+    def __init__(
+        self,
+        diagnosis: Diagnosis,
+        alone: list[Forecast] | None = None,
+        stacked: list[Forecast] | None = None,
+    ) -> None:
+        """A saved replay gives the two lists, since it has no tokenizer to measure them with."""
+        self._diagnosis = diagnosis
+        self._alone, self._stacked = alone, stacked
+
+    @property
+    def alone(self) -> list[Forecast]:
+        """Each suggested fix on its own, best first."""
+        if self._alone is None:
+            self._alone = [forecast for forecast, _ in _measured(self._diagnosis)]
+        return self._alone
+
+    @property
+    def stacked(self) -> list[Forecast]:
+        """The best fix, then the best for the log as that leaves it, and so on."""
+        if self._stacked is None:
+            steps = list(self._steps())
+            while steps and (steps[-1].saved_tokens <= 0 or steps[-1].gain <= 0):
+                steps.pop()
+            self._stacked = steps
+        return self._stacked
+
+    def replayed(self, names: Iterable[str]) -> Simulation:
+        """The log with these fixes, each applied to what the one before it left."""
+        simulation = self._diagnosis.simulation
+        for name in names:
+            is_first = simulation is self._diagnosis.simulation
+            diagnosis = self._diagnosis if is_first else Diagnosis(simulation)
+            fixes = {fix.name: fix for fix in catalogue.suggested(diagnosis)}
+            if name not in fixes:
+                known = prose.listing(map(repr, fixes)) or "none"
+                raise WhymissError(f"{name!r} is not among the fixes that apply here: {known}.")
+            simulation = fixes[name].replay()
+        return simulation
+
+    def sentence(self, cause: Cause, kind: Kind | None) -> str:
+        """What a finding's advice can add about its fix, or nothing."""
+        now = self._diagnosis.simulation
+        if self._is_large:
+            return ""
+        name = kind and catalogue.name_of_remedy(kind)
+        own = (one for one in self.alone if (one.fix == name if kind else one.cause == cause))
+        if (best := next(own, None)) is None:
+            return ""
+        if best.saved_tokens <= 0:
+            gain = f'Replayed with the fix "{best.fix}" alone, the log gains nothing.'
+        elif best.gain >= _NOTICEABLE:
+            gain = (
+                f'Replayed with the fix "{best.fix}", the hit rate goes from '
+                f"{now.hit_rate:.0%} to {best.hit_rate:.0%}."
+            )
+        else:
+            gain = ""
+        return f"{gain} {self._hidden_behind(best) if kind else ''}".strip()
+
+    @cached_property
+    def _is_large(self) -> bool:
+        simulation = self._diagnosis.simulation
+        return simulation.prompt_tokens > _QUICK_TOKENS * simulation.log.tokens_per_id
+
+    def _hidden_behind(self, forecast: Forecast) -> str:
+        """The fixes that apply only once this one has been made."""
+        names, seen = [step.fix for step in self.stacked], {one.fix for one in self.alone}
+        later = self.stacked[names.index(forecast.fix) + 1 :] if forecast.fix in names else []
+        hidden = [step for step in later if step.fix not in seen and step.gain >= 5 * _NOTICEABLE]
+        if not hidden:
+            return ""
+        fixes = prose.listing(f'"{step.fix}"' for step in hidden)
+        reached = self.stacked[-1].hit_rate
+        return f"It hides more: plan() goes on with {fixes}, and reaches {reached:.0%}."
+
+    def _steps(self) -> Iterator[Forecast]:
+        diagnosis, fruitless = self._diagnosis, set[str]()
+        for _ in range(_MOST_STEPS):
+            measured = _measured(diagnosis, fruitless)
+            # A fix that gains nothing is taken last, in case it uncovers one that does.
+            helpful = [pair for pair in measured if pair[0].saved_tokens > 0 and pair[0].gain > 0]
+            uncovering = [pair for pair in measured if Cause(pair[0].cause) in _BREAK_CAUSES]
+            if not (helpful or uncovering):
+                return
+            forecast, fix = (helpful or uncovering)[0]
+            if not helpful:
+                fruitless.add(fix.name)
+            yield forecast
+            diagnosis = Diagnosis(fix.replay())
+
+
+def _measured(diagnosis: Diagnosis, apart_from: Container[str] = ()) -> list[tuple[Forecast, Fix]]:
+    """Each fix with its forecast, best first. No replay is kept, since each may be large."""
+    now, found = diagnosis.simulation, []
+    for fix in catalogue.suggested(diagnosis):
+        if fix.name not in apart_from:
+            then = fix.replay()
+            saved = (now.prompt_tokens - now.cached_tokens) - (
+                then.prompt_tokens - then.cached_tokens
+            )
+            forecast = Forecast(
+                fix.name, fix.cause.value, then.hit_rate, then.hit_rate - now.hit_rate, saved
+            )
+            found.append((forecast, fix))
+            del then
+    return sorted(found, key=lambda pair: -pair[0].saved_tokens)

@@ -1,0 +1,213 @@
+"""Moving the text that varies between requests to after the text that they share.
+
+The versions of a message are compared to learn its steady parts. What lies between those is
+widened to a whole paragraph, line or sentence, and moved. No word is added or lost.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Container, Iterator, Sequence
+from itertools import groupby, islice
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace as changed
+
+from whymiss.prefix.causes import kinds, passages
+from whymiss.prefix.causes.conversations import SYSTEM_ROLES
+from whymiss.prefix.causes.diagnosis import Diagnosis
+from whymiss.prefix.causes.model import Kind
+from whymiss.prefix.fixes import chat_edits
+from whymiss.prefix.requests.chat import text_of
+from whymiss.prefix.requests.model import Chat, Log
+
+_RUN = 5
+"""Words in a row that all versions have, for those words to count as steady."""
+_SAMPLE = 8
+_FAMILIES_TRIED = 50
+_MOST_WORDS_ALONG = 20
+"""Steady words that may move with a varying one, to keep its sentence or its line whole."""
+_MOST_LABEL_WORDS = 6
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])|\n")
+_LARGER_UNITS = [re.compile(r"\n"), re.compile(r"\n\s*\n")]
+_HEADING = re.compile(r"(?:^|(?<=\n))(?:#+ [^\n]{1,60}|[^\n]{1,60}:)\n\Z")
+# What invites the answer has to stay at the end of a text prompt.
+_CUE = re.compile(r"(?:\s*<\|[\w-]+\|>[\w\s]{0,12})+\Z|\n+[\w ]{1,20}: ?\Z")
+
+
+class _Split(NamedTuple):
+    steady: str
+    varying: list[str]
+    is_refreshed: bool
+    """Whether the text changes between the turns of a conversation."""
+
+
+def with_varying_text_last(diagnosis: Diagnosis, faults: Container[Kind]) -> Log:
+    """The log with what varies moved, in every message like those that had one of these faults."""
+    log, first = diagnosis.log, diagnosis.conversations.first
+    splitter = _Splitter(diagnosis, faults)
+    # What a conversation sends with every turn can stay in its history.
+    fixed: dict[int, set[str]] = {}
+    for index, request in enumerate(log.requests):
+        if request.chat:
+            pieces = {
+                piece for _, split in splitter.splits(request.chat) for piece in split.varying
+            }
+            fixed[first[index]] = fixed.get(first[index], pieces) & pieces
+    prompts = (
+        _moved_in_chat(request.chat, splitter, fixed[first[index]])
+        if request.chat
+        else _moved_in_text(request.text, splitter)
+        for index, request in enumerate(log.requests)
+    )
+    return chat_edits.with_prompts(log, prompts)
+
+
+class _Splitter:
+    def __init__(self, diagnosis: Diagnosis, faults: Container[Kind]) -> None:
+        pairs, self._refreshed = [], set[str]()
+        for found in diagnosis.breaks.values():
+            if found.kind in faults and (texts := kinds.texts_at(diagnosis.log, found)):
+                pairs.append(texts)
+                if found.request in diagnosis.conversations.links:
+                    self._refreshed.update(texts)
+        self._family_of = kinds.families(pairs)
+        self._partner = {theirs: mine for mine, theirs in pairs} | dict(pairs)
+        families = {id(family): family for family in self._family_of.values()}
+        by_size = sorted(families.values(), key=len, reverse=True)
+        self._patterns = {
+            id(family): _steady_parts(family[:: -(-len(family) // _SAMPLE)]) for family in by_size
+        }
+        self._known: dict[str, _Split | None] = {}
+
+    def split(self, text: str) -> _Split | None:
+        """A text's steady and varying parts, or None if it is like none that had a fault."""
+        if text not in self._known:
+            gaps = next(
+                filter(None, (_gaps(text, pattern) for pattern in self._candidates(text))), None
+            )
+            self._known[text] = _split_at(text, gaps, text in self._refreshed) if gaps else None
+        return self._known[text]
+
+    def splits(self, chat: Chat) -> Iterator[tuple[int | None, _Split]]:
+        """Each split in a chat, with its message's number, or None for a tool's description."""
+        for tool in chat.tools or ():
+            if split := self.split(tool["function"].get("description") or ""):
+                yield None, split
+        for at, message in enumerate(chat.messages):
+            if message.role in ("user", *SYSTEM_ROLES) and (split := self.split(text_of(message))):
+                yield at, split
+
+    def _candidates(self, text: str) -> Iterator[list[str]]:
+        if text in self._family_of:
+            yield self._patterns[id(self._family_of[text])]
+            yield _steady_parts([text, self._partner[text]])
+        else:
+            yield from islice(self._patterns.values(), _FAMILIES_TRIED)
+
+
+def _steady_parts(versions: Sequence[str]) -> list[str]:
+    """The stretches of the first version that every other one has too, in order."""
+
+    def runs(words: list[str]) -> Iterator[tuple[str, ...]]:
+        return zip(*(words[at:] for at in range(_RUN)), strict=False)
+
+    text = versions[0]
+    words = list(passages.WORD.finditer(text))
+    mine = list(runs([word[0] for word in words]))
+    common = set(mine).intersection(*(runs(passages.WORD.findall(other)) for other in versions[1:]))
+    parts, done = [], 0
+    for is_steady, group in groupby(range(len(mine)), lambda at: mine[at] in common):
+        if is_steady:
+            starts = list(group)
+            start, done = max(words[starts[0]].start(), done), words[starts[-1] + _RUN - 1].end()
+            parts.append(text[start:done].strip())
+    return parts
+
+
+def _gaps(text: str, pattern: list[str]) -> list[tuple[int, int]] | None:
+    """Where a text has something between a pattern's parts. None if it lacks much of them."""
+    gaps, done, missing = [], 0, 0
+    for part in pattern:
+        start = text.find(part, done)
+        if start < 0:
+            missing += len(part)
+            continue
+        gaps.append((done, start))
+        done = start + len(part)
+    if not gaps or missing > sum(map(len, pattern)) / 10:
+        return None
+    return [(start, end) for start, end in [*gaps, (done, len(text))] if text[start:end].strip()]
+
+
+def _split_at(text: str, gaps: list[tuple[int, int]], is_refreshed: bool) -> _Split:
+    steady, varying, done = [], list[str](), 0
+    for gap in gaps:
+        start, end = _widened(text, *gap)
+        if start <= done and varying:
+            varying[-1] += text[done:end]
+        else:
+            steady.append(text[done:start])
+            varying.append(text[start:end])
+        done = max(done, end)
+    kept = [*steady, text[done:]]
+    # Each piece that moves takes the space after it, and leaves the space before it.
+    joined = kept[0] + "".join(part.lstrip() for part in kept[1:])
+    return _Split(joined.strip(), [piece.strip() for piece in varying], is_refreshed)
+
+
+def _widened(text: str, start: int, end: int) -> tuple[int, int]:
+    """A span, grown to its sentence, and on to its line or paragraph if the rest only labels it."""
+    end = start + len(text[start:end].rstrip())
+    start = end - len(text[start:end].lstrip())
+    opening, closing = _unit_around(text, start, end, _SENTENCE_END)
+    along = len(passages.WORD.findall(f"{text[opening:start]} {text[end:closing]}"[:1000]))
+    is_most_of_the_rest = (start - opening) + (closing - end) > (len(text) - (end - start)) / 2
+    if along > _MOST_WORDS_ALONG or is_most_of_the_rest:
+        return start, end
+    for boundary in _LARGER_UNITS:
+        before, after = _unit_around(text, opening, closing, boundary)
+        rest = f"{text[before:opening]} {text[closing:after]}"[:1000]
+        if len(passages.WORD.findall(rest)) > _MOST_LABEL_WORDS or re.search(r"[.!?\u3002]", rest):
+            break
+        opening, closing = before, after
+    heading = _HEADING.search(text, max(opening - 70, 0), opening)
+    return heading.start() if heading else opening, closing
+
+
+def _unit_around(text: str, start: int, end: int, boundary: re.Pattern[str]) -> tuple[int, int]:
+    marks = boundary.finditer(text, max(start - 500, 0), start)
+    opening = max((mark.end() for mark in marks), default=0)
+    return opening, mark.start() if (mark := boundary.search(text, end)) else len(text)
+
+
+def _moved_in_text(text: str | None, splitter: _Splitter) -> str | None:
+    if not text or not (split := splitter.split(text)):
+        return None
+    cue = found[0] if (found := _CUE.search(text[-200:])) else ""
+    if split.varying[-1].endswith(cue.strip()) and text.rstrip().endswith(split.varying[-1]):
+        return "\n\n".join([split.steady, *split.varying]) + text[len(text.rstrip()) :]
+    return "\n\n".join([split.steady.removesuffix(cue.rstrip()), *split.varying]) + cue
+
+
+def _moved_in_chat(chat: Chat, splitter: _Splitter, fixed: set[str]) -> Chat:
+    messages = list(chat.messages)
+    first_user = next((at for at, one in enumerate(messages) if one.role == "user"), -1)
+    endings: defaultdict[int, list[str]] = defaultdict(list)
+    for at, split in splitter.splits(chat):
+        is_the_users = at is not None and messages[at].role == "user"
+        if at is not None:
+            messages[at] = chat_edits.with_text(messages[at], split.steady)
+        for piece in split.varying:
+            if at is not None and is_the_users and (piece in fixed or not split.is_refreshed):
+                endings[at].append(piece)
+            else:
+                endings[first_user if piece in fixed else -1].append(piece)
+    for at in sorted(endings, key=lambda at: at == -1):
+        messages = chat_edits.with_ending(messages, at, "\n\n".join(endings[at]))
+    tools = chat.tools and [_steady_tool(tool, splitter) for tool in chat.tools]
+    return changed(chat, messages=messages, tools=tools)
+
+
+def _steady_tool(tool: dict[str, Any], splitter: _Splitter) -> dict[str, Any]:
+    split = splitter.split(tool["function"].get("description") or "")
+    return tool | {"function": tool["function"] | {"description": split.steady}} if split else tool
