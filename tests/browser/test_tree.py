@@ -6,6 +6,7 @@ from playwright.sync_api import expect
 import whymiss as wm
 from tests.paths import SAMPLES
 from tests.prefix.traffic import ids
+from whymiss.views.tree import excerpt
 from whymiss.views.tree.layout import rows_of
 
 pytestmark = pytest.mark.browser
@@ -113,3 +114,13 @@ def test_the_prefix_tab_replays_an_upload_with_other_settings(lab, page, tmp_pat
         output.get_by_label(label).fill(value)
         page.keyboard.press("Enter")
         expect(output).to_contain_text(shown)
+
+
+def test_a_bounded_tree_says_so_and_steps_through_what_it_kept(page, tmp_path, monkeypatch):
+    monkeypatch.setattr(excerpt, "MOST_BRANCHES", 40)
+    rows = [{"prompt_token_ids": ids("root", 8) + ids(n, 9)} for n in range(200)]
+    rows[150]["lora_name"] = "rare"
+    tree = reported(page, wm.replay(rows, 4).tree(), tmp_path)
+    expect(page.get_by_text("only 40 of its 201 runs")).to_be_visible()
+    page.get_by_label("Find a request by id").fill("150")
+    expect(tree.caption).to_contain_text("150: hit 0 of 17 tokens; missed 8 adapter")

@@ -1,6 +1,6 @@
 """Finding text that a prompt repeats after it has diverged, by hashing short stretches of ids."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,8 @@ _FULLY_INDEXED = 2_000_000
 """Past this many new tokens the index keeps only a sample of stretches."""
 _SPARSEST_BITS = 4
 """The sample is never thinner than one stretch in 2**4."""
+_BATCH = 15_000
+"""In ids. Enough to spread the cost of each numpy call, and few enough for the CPU's cache."""
 _MOST_VOTED = 2
 _OCCURRENCES_TRIED = 6
 _LONG_TEXT = 2_000
@@ -47,10 +49,15 @@ def candidates(
     low = np.uint64((1 << request_bits) - 1)
 
     pieces = []
-    for index, (request, start) in enumerate(zip(requests, known, strict=True)):
-        hashes = _stretches(request.ids(start, request.fed_length), width)
-        sample = hashes[hashes <= sampled_below]
-        pieces.append((sample << np.uint64(skip_bits) & ~low) | np.uint64(index))
+    for first, texts in _batches(requests, known):
+        hashes = _stretches(np.concatenate(texts), width)
+        places = np.flatnonzero(hashes <= sampled_below)
+        ends = np.cumsum([len(text) for text in texts])
+        owners = np.repeat(np.arange(len(texts)), np.diff(places.searchsorted(ends), prepend=0))
+        # A stretch must not run on into the next request.
+        whole = places + (ends[-1] - len(hashes)) < ends[owners]
+        sample = hashes[places[whole]] << np.uint64(skip_bits) & ~low
+        pieces.append(sample | (owners[whole] + first).astype(np.uint64))
     entries = np.concatenate(pieces)
     del pieces
     entries.sort()
@@ -101,6 +108,19 @@ def align(mine: Ids, theirs: Ids, start: int, width: int) -> list[Match]:
     return matches
 
 
+def _batches(requests: Sequence[Request], known: Sequence[int]) -> Iterator[tuple[int, list[Ids]]]:
+    """The new ids of some requests at a time, with the index of the first."""
+    texts: list[Ids] = []
+    first = total = 0
+    for request, start in zip(requests, known, strict=True):
+        texts.append(request.ids(start, request.fed_length))
+        if (total := total + len(texts[-1])) >= _BATCH:
+            yield first, texts
+            first, texts, total = first + len(texts), [], 0
+    if texts:
+        yield first, texts
+
+
 def _beyond_chance(texts: Iterable[Ids], length: int, width: int) -> int:
     """The width, or more if `length` ids of a tiny vocabulary would repeat it by chance."""
     if length < _LONG_TEXT:
@@ -122,9 +142,11 @@ def _stretches(ids: Ids, width: int) -> NDArray[np.uint64]:
     hashes += np.uint64(1)
     covered, weight = 1, _MULTIPLIER
     while covered * 2 <= width:
-        hashes = hashes[:-covered] * np.uint64(weight) + hashes[covered:]
+        wider = hashes[:-covered] * np.uint64(weight)
+        hashes = np.add(wider, hashes[covered:], out=wider)
         covered, weight = covered * 2, weight * weight % (1 << 64)
-    return hashes * np.uint64(_MULTIPLIER)
+    hashes *= np.uint64(_MULTIPLIER)
+    return hashes
 
 
 def _agreement(one: Ids, other: Ids) -> int:
