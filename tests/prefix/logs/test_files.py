@@ -1,9 +1,11 @@
 """However a log was saved it reads the same, and whatever is wrong with it is named."""
 
+import contextlib
 import copy
 import csv
 import gzip
 import io
+import itertools
 import json
 
 import pytest
@@ -12,6 +14,8 @@ from hypothesis import strategies as st
 
 import whymiss as wm
 from tests.mutation import mutations
+from tests.prefix.logs.exports import EXPORTS, OTHERS
+from tests.prefix.logs.exports import read as read_only
 from tests.prefix.traffic import chat, ids, text
 
 ROWS = [chat(text(0, 40) + " café \u2028", f"question {n}", reply="yes") for n in range(3)]
@@ -205,17 +209,17 @@ def test_a_damaged_csv_gives_a_result_or_our_error(tmp_path_factory, data):
     assert survives(path)
 
 
-def _places(value, path=()):
+def _places(value, path=(), most=2):
     keys = (
         value
         if isinstance(value, dict)
-        else range(len(value[:2]))
+        else range(len(value[:most]))
         if isinstance(value, list)
         else ()
     )
     for key in keys:
         yield (*path, key)
-        yield from _places(value[key], (*path, key))
+        yield from _places(value[key], (*path, key), most)
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
@@ -227,3 +231,31 @@ def test_any_value_in_any_field_gives_a_result_or_our_error(name):
                 holder = holder[key]
             holder[last] = value
             assert survives([EXAMPLES[name], row])
+
+
+@pytest.mark.parametrize("name", EXPORTS | OTHERS)
+def test_any_value_anywhere_in_an_export_gives_a_log_or_our_error(name):
+    rows, values = (EXPORTS | OTHERS)[name], itertools.cycle(_VALUES)
+    saved, counts = json.dumps(rows), set()
+    for *parents, last in _places(rows, most=9):
+        for value in itertools.islice(values, 3):
+            holder = damaged = json.loads(saved)
+            for key in parents:
+                holder = holder[key]
+            holder[last] = value
+            with contextlib.suppress(wm.WhymissError):
+                counts.add(len(read_only(damaged).requests))
+    assert len(read_only(rows).requests) in counts
+
+
+def test_a_chain_of_responses_that_loops_is_refused():
+    row = {"request": {"input": "a", "previous_response_id": "r"}, "response": {"id": "r"}}
+    with pytest.raises(wm.WhymissError, match="more than the limit"):
+        read_only([row])
+
+
+def test_a_row_that_holds_itself_is_refused():
+    row = chat(None, "a")
+    row["messages"][0]["content"] = [row]
+    with pytest.raises(wm.WhymissError, match="nests deeper"):
+        read_only([row])

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 import whymiss as wm
+from tests.paths import FIXTURES
 from tests.prefix.traffic import alarms, chat, ids, prompts, replayed, text
 
 DUMP = "{{ messages | tojson }}"
@@ -282,3 +283,38 @@ def test_a_dataframe_with_gaps_reads_as_its_rows():
         {"prompt_token_ids": ids(0, 40), "output_token_ids": [1, 2]},
     ]
     assert wm.replay(pd.DataFrame(rows), 16).requests.equals(wm.replay(rows, 16).requests)
+
+
+RENDERED = (FIXTURES / "prefix" / "rendering.jsonl").read_text().splitlines()
+
+
+@pytest.mark.parametrize("case", [*map(json.loads, RENDERED)], ids=lambda case: case["name"])
+def test_a_body_gives_the_prompt_that_vllm_made_of_it(case):
+    row = {"path": case["path"], "request": case["body"]}
+    assert rendered(row, case["template"]) == case["prompt"]
+
+
+@pytest.mark.parametrize(
+    ("guard", "fields"),
+    [
+        ("", ["system", "messages[0].content", "messages[1].content"]),
+        ("{{ raise_exception('late') if messages[2] }}", ["system", "messages[0].content"]),
+    ],
+)
+def test_later_system_messages_are_merged_only_for_a_template_that_refuses_them(guard, fields):
+    body = chat(None, "hi", {"role": "system", "content": "more"}) | {"system": "rules"}
+    [request] = replayed([body], chat_template=guard + DUMP)._simulation.log.requests
+    assert [message.field for message in request.chat.messages] == fields
+    assert len(request.chat.as_sent or ()) == (3 if guard else 0)
+
+
+@pytest.mark.parametrize(
+    ("body", "reads"),
+    [
+        ({"prompt": text(0, 40), "echo": True}, True),
+        ({"prompt": text(0, 40), "echo": True, "logprobs": 0}, False),
+        (chat(None, text(0, 40), echo=True), False),
+    ],
+)
+def test_echoing_a_prompt_with_its_probabilities_skips_the_cache(body, reads):
+    assert (replayed([body, body]).hit_rate > 0) == reads

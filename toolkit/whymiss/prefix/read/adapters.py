@@ -127,7 +127,7 @@ class Adapters:
         others = [model for model in models if model not in known]
         if self._listed or not others:
             return others, False
-        if len(whole := _whole_models(others)) > 1:
+        if len(whole := whole_models(others)) > 1:
             return whole, True
         short_name = tokenizer_name.rstrip("/").rpartition("/")[2]
         likely = [model for model in others if model in ("base", short_name) or "/" in model]
@@ -145,7 +145,7 @@ def is_hosted(model: str) -> bool:
     return _HOSTED.search(model.lower()) is not None
 
 
-def _whole_models(names: list[str]) -> list[str]:
+def whole_models(names: list[str]) -> list[str]:
     """The names that are plainly a model's: a hosted one's, or with a size or a family in them.
 
     An adapter is often named for its model, with a word added.

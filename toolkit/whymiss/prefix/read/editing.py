@@ -11,13 +11,14 @@ from msgspec.structs import replace
 
 from whymiss import prose
 from whymiss.errors import WhymissError
+from whymiss.prefix.read.adapters import whole_models
 from whymiss.prefix.read.exchange import Answer, Api, Exchange, Labels, Reply
 from whymiss.prefix.read.log import BAD_INPUT, explained
 from whymiss.prefix.read.serving import openai
 from whymiss.prefix.read.serving.builder import Builder
 from whymiss.prefix.read.shapes.bodies import Bodies
 from whymiss.prefix.read.shapes.survey import Survey
-from whymiss.prefix.read.values import Remarks, Row, Store, shaped
+from whymiss.prefix.read.values import Remarks, Row, Store, shaped, word
 from whymiss.prefix.requests import chat as chats
 from whymiss.prefix.requests import tokenizers
 from whymiss.prefix.requests.model import Adapter, Chat, Log, Media, Message, Request
@@ -46,12 +47,11 @@ def edited(log: Log, function: Callable[[Row], Row | None]) -> Log:
     if log.hash_only:
         raise WhymissError("A hash-only trace has no bodies to edit.")
     editor = _Editor(log)
-    return dataclasses.replace(
-        log,
-        requests=[editor.apply(function, request) for request in log.requests],
-        resets=set(log.resets),
-        notes=list(log.notes),
-    )
+    requests = [editor.apply(function, request) for request in log.requests]
+    bases = {request.base_model or editor.usual_base for request in requests}
+    for request in requests:
+        request.base_model = (request.base_model or editor.usual_base) if len(bases) > 1 else None
+    return dataclasses.replace(log, requests=requests, resets={*log.resets}, notes=[*log.notes])
 
 
 def rows_of(log: Log) -> Iterator[Row]:
@@ -79,9 +79,9 @@ class _Editor:
         # Which API and release a body was read for shows in the chat that it gave.
         self._builders = [Builder(log, strips, Remarks()) for strips in (True, False)]
         self._adapters = {each.adapter.name: each.adapter for each in log.requests if each.adapter}
-        self._bases: set[object] = {
-            each.base_model for each in log.requests if each.base_model
-        } or {each.body.get("model") for each in log.requests if each.body and not each.adapter}
+        bases = [_base_of(request) for request in log.requests if not request.adapter]
+        self._bases = dict.fromkeys(filter(None, bases))
+        self.usual_base = next(iter(self._bases), "base")
 
     def apply(self, function: Callable[[Row], Row | None], request: Request) -> Request:
         before = _body_of(request, self._log)
@@ -163,13 +163,13 @@ class _Editor:
             return request
         names_adapter = any(getattr(old, name) != getattr(new, name) for name in _IDENTITY[1:])
         lora = new.lora_request or new
-        name = (lora.lora_name or new.adapter or None) if names_adapter else new.model
-        if not names_adapter and (name is None or name in self._bases):
-            request.adapter = None
-            request.base_model = request.base_model and (name or request.base_model)
+        name = (lora.lora_name or word(new.adapter) or None) if names_adapter else new.model
+        is_base = name is None or name in self._bases or whole_models([name])
+        if not names_adapter and is_base and name not in self._adapters:
+            request.adapter, request.base_model = None, name or request.base_model
         else:
             number, path = lora.lora_int_id, lora.lora_path
-            request.adapter = self._adapter(str(name), number, path) if name else None
+            request.adapter = self._adapter(name, number, path) if name else None
         return request
 
     def _adapter(self, name: str, number: int | None, path: str | None) -> Adapter:
@@ -178,6 +178,10 @@ class _Editor:
             self._adapters[name] = Adapter(name, fresh, f"adapters/{name}")
         known = self._adapters[name]
         return known._replace(id=known.id if number is None else number, path=path or known.path)
+
+
+def _base_of(request: Request) -> str:
+    return request.base_model or (word(request.body.get("model")) if request.body else "")
 
 
 def _tokenizer_of(log: Log) -> tokenizers.Tokenizer:

@@ -140,12 +140,13 @@ class _Reading:
         _believe_unasked_hits(log.requests)
 
     def _expanded(self, finder: Finder) -> list[Occurrence]:
-        transcripts = [entry for entry in finder.entries if isinstance(entry, Transcript)]
+        found = finder.occurrences()
+        transcripts = [entry for entry in found if isinstance(entry, Transcript)]
         if not transcripts:
-            return finder.entries
+            return found
         expansion = Expansion(transcripts, finder.store, self.remarks)
         entries: list[Occurrence] = []
-        for number, entry in enumerate(finder.entries):
+        for number, entry in enumerate(found):
             try:
                 if isinstance(entry, Transcript):
                     entries += list(expansion.of(entry, number))

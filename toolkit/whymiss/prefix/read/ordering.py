@@ -51,12 +51,18 @@ def in_order(entries: list[Occurrence], order: str) -> tuple[list[int], list[str
     notes = []
     if untimed := sum(isinstance(each, Exchange) and each.start is None for each in entries):
         count = prose.count(untimed, "request")
-        notes.append(f"There is no time for {count}, so each stays after the row above it.")
+        notes.append(
+            f"There is no time for {count}, so each stays beside its neighbour in the log."
+        )
     if is_sorted:
         return indexes, notes
-    keys, latest = [], -math.inf
-    for entry in entries:
-        keys.append(latest := latest if entry.start is None else entry.start)
+    # What has no time comes just after its earlier neighbour, which is below it if newest is first.
+    is_reversed = all(one >= other for one, other in pairwise(times))
+    keys, latest = {}, -math.inf
+    for step, index in enumerate(reversed(indexes) if is_reversed else indexes):
+        start = entries[index].start
+        latest = latest if start is None else start
+        keys[index] = latest, step + 1 if is_reversed and start is None else 0
     notes.append(
         'The log is not in time order, so it was sorted. Pass order="file" to serve it as it is.'
     )

@@ -9,7 +9,6 @@ from whymiss.prefix.read.shapes.survey import Spot
 from whymiss.prefix.read.values import Row, Store, objects
 from whymiss.prefix.requests.model import pack
 
-_RESPONSES_KEYS = {"instructions", "previous_response_id", "max_output_tokens"}
 _OUTCOMES = ("response", "response_json", "usage", "output_token_ids", "prompt_token_ids")
 
 
@@ -50,7 +49,7 @@ class Bodies:
         self, prompt: Spot, holder: Row, facts: dict[str, Spot], path: str
     ) -> FoundBody:
         body = self._chat(holder, prompt.value, prompt.key)
-        is_logged = prompt.name == "messages" and not _is_traced(prompt)
+        is_logged = prompt.name == "messages" and not survey.is_traced(prompt)
         if body.get("tools") is None and "tools" in facts:
             body["tools"] = self._store.kept(dialects.tools_of(facts["tools"].value)) or None
         elif not is_logged or isinstance(body.get("tools"), str):
@@ -108,15 +107,10 @@ class Bodies:
 def _is_for_responses(prompt: Spot, path: str) -> bool:
     """Whether an `input` is the Responses API's, rather than a tracer's name for any prompt."""
     holder, value = prompt.holder, prompt.value
-    if path.endswith("/responses") or not _RESPONSES_KEYS.isdisjoint(holder):
+    if path.endswith("/responses") or not survey.RESPONSES_KEYS.isdisjoint(holder):
         return True
     if isinstance(value, list) and any(map(dialects.is_item, value)):
         return True
     is_plain = isinstance(value, str) or all(map(dialects.is_native, value))
     is_body = survey.is_http(prompt) and "model" in holder and "output" not in holder
     return is_plain and is_body
-
-
-def _is_traced(prompt: Spot) -> bool:
-    """Whether messages are a tracer's copy, which leaves out such things as `cache_control`."""
-    return "gen_ai" in prompt.path or "llm" in prompt.path

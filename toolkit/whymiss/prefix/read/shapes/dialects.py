@@ -5,6 +5,7 @@ things their own way: a role, text, reasoning, a call and a call's result.
 """
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,7 +22,8 @@ _ROLES = {
 _CALLS = {"tool_call", "tool_use", "function_call"}
 _RESULTS = {"tool_call_response", "tool_result", "function_response"}
 _OWN_SPELLINGS = {"tool_call", "toolCall", "tool-call", "tool-result", "tool_call_response"}
-_OWN_KEYS = {"message_content", "toolUse", "toolResult"}
+_OWN_KEYS = {"message_content", "toolUse", "toolResult", "cachePoint"}
+_MEDIA = re.compile(r"image|audio|video|blob|uri|file|document|inline_?data", re.I)
 _RESPONSES_ITEMS = ("_call", "_call_output", "reasoning", "item_reference")
 
 
@@ -46,9 +48,11 @@ def is_native(message: Any) -> bool:
     role, content = message.get("role"), message.get("content")
     if role is None:
         return not is_message(message)
+    if isinstance(content, dict):
+        return False
     if role == "toolResult" or (content is None and ("parts" in message or "contents" in message)):
         return False
-    if isinstance(content, list) and any(
+    if any(
         word(part.get("type")) in _OWN_SPELLINGS or not _OWN_KEYS.isdisjoint(part)
         for part in objects(content)
     ):
@@ -78,8 +82,10 @@ def messages_of(given: Row) -> Iterator[Row]:
             reasoning += text_in(_first(part, "thinking", "text", "content"))
         elif kind == "text":
             parts.append({"type": "text", "text": text_in(_first(part, "text", "content"))})
-        elif kind != "redacted_thinking":
+        elif _MEDIA.search(kind or " ".join(map(str, part))):
             parts.append({"type": "image_url", "image_url": part})
+        elif kind not in ("redacted_thinking", "step_start") and "cachePoint" not in part:
+            parts.append({"type": "text", "text": text_in(whole)})
     if parts or calls or not results:
         extras = {
             "tool_calls": calls,

@@ -1,13 +1,12 @@
 """Coding agents' transcripts, which have a line for each message or other event."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 
 from whymiss.prefix.read.exchange import Answer, Exchange, Labels
 from whymiss.prefix.read.shapes import dialects, transcripts, usage
-from whymiss.prefix.read.values import Remarks, Row, Store, objects, word
+from whymiss.prefix.read.values import Remarks, Row, Store, word
 
 _PARENT_KEYS = ("parentUuid", "parentId", "parent_id")
 _NOT_A_MODEL = "<synthetic>"
@@ -62,7 +61,7 @@ class EventLog:
         if roles == {"assistant"} and message.get("model") != _NOT_A_MODEL:
             reply_id = word(message.get("id")) if "role" in message else ""
             begun = self._by_reply.get(reply_id) if reply_id else None
-            if not begun and before and before.exchange and not _has_usage(message):
+            if not begun and before and before.exchange and not message.get("usage"):
                 begun = before
             if begun:
                 self._continue(begun, messages[0], message, time)
@@ -120,8 +119,10 @@ class EventLog:
 
     def _before(self, record: Row, thread: str) -> _Said | None:
         for key in _PARENT_KEYS:
-            if key in record and (record[key] is None or word(record[key]) in self._by_line):
-                return self._by_line[record[key]] if record[key] else None
+            if key in record and record[key] is None:
+                return None
+            if (parent := word(record.get(key))) and parent in self._by_line:
+                return self._by_line[parent]
         return self._latest.get(thread)
 
     def _compacted(self, record: Row, last: _Said | None) -> _Said:
@@ -156,9 +157,5 @@ def _is_empty(message: Row) -> bool:
     return message["role"] != "tool" and not (message["content"] or "tool_calls" in message)
 
 
-def _has_usage(message: Row) -> bool:
-    return bool(objects([message.get("usage")]))
-
-
-def _line_id(record: dict[str, Any]) -> str:
+def _line_id(record: Row) -> str:
     return word(record.get("uuid")) or word(record.get("id"))

@@ -13,6 +13,8 @@ Path = tuple[str, ...]
 
 HTTP_WRAPPERS = {"request", "request_json", "request_body", "body"}
 HTTP_REPLIES = {"response", "response_json"}
+API_PROMPTS = {"prompt_token_ids", "messages", "prompt", "hash_ids", "conversations"}
+RESPONSES_KEYS = {"instructions", "previous_response_id", "max_output_tokens"}
 # Where several are there, the first of these is the prompt.
 _PROMPTS = (
     *("prompt_token_ids", "messages", "input_messages", "prompt", "hash_ids", "conversations"),
@@ -25,28 +27,29 @@ _REPLIES = {
 }
 _OPAQUE = {
     *("chat_template_kwargs", "documents", "response_format", "logit_bias", "tool_choice"),
-    *("output_token_ids", "functions", "structured_outputs", "guided_json", "tool_use_result"),
+    *("output_token_ids", "structured_outputs", "guided_json", "tool_use_result"),
     *("cost_details", "cost"),
 }
 _UNIT = times.UNIT_SUFFIX
 # These names mean the same anywhere in a record. They are tried with the parent's name in front
 # too, so `session.id` is a `session_id`.
 _ANYWHERE = {
-    "session_id": r"(\w+_)?(session|conversation|thread)_id",
+    "session_id": r"(\w+_)?(session|conversation)_id",
+    "thread": r"thread_id",
     "replica": r"replica(_id|_name)?|upstream_(pod|addr|address|host)|served_by|data_parallel_rank",
+    "id": r"span_id",
     "model": r"(request|llm|params|parameters)_model(_name)?",
     "start": rf"(start_time|started_at|request_(created_at|time_?stamp)|arrival_time){_UNIT}",
     "end": rf"(end_time|(ended|finished|completed)_at|response_created_at){_UNIT}",
     "kind": r"span_kind|operation_name|run_type|call_type|observation_type",
-    "tools": r"tools|tool_definitions",
+    "tools": r"tools|tool_definitions|request_functions",
     "system": r"system_instructions?",
     "hint": r"pod(_name)?|host(_?name)?|worker(_id)?|node|backend|instance|server|api_base",
 }
 # These are too common to mean anything, except on the way from the record down to the prompt.
 _NEARBY = {
     **{name: name for name in Labels.__struct_fields__},
-    "id": r"id|span_id",
-    "session_id": r"session|conversation|thread",
+    "session_id": r"session|conversation",
     "model": r"model(_name)?",
     "start": rf"(start|sent_at|received_at){_UNIT}",
     "end": rf"end{_UNIT}",
@@ -55,9 +58,11 @@ _NEARBY = {
     "path": r"path|url|endpoint|request_path|target_url",
     "status": r"status(_code)?|response_status",
     "kind": r"type",
+    "parent": r"parent(_span|_observation|_run)?_id",
     "block_size": r"block_size",
     "hash_id_scope": r"hash_id_scope",
 }
+_NAMES = {"id", "session_id", "model"}
 _OBJECT_FACTS = {"lora_request", "mm", "tools", "system", "start", "end", "time"}
 
 
@@ -109,7 +114,9 @@ class Survey:
 
     def _sort(self, holder: Row, path: Path, queue: list[tuple[Row, Path]]) -> None:
         for key, name, role, anywhere in _layout(tuple(holder), path[-1] if path else ""):
-            if (value := holder[key]) is None:
+            # A flag or a fraction is never a name, under a key that only may hold one.
+            value = holder[key]
+            if value is None or (role in _NAMES and role != name and _is_no_name(value)):
                 continue
             spot = Spot(value, name, key, holder, path)
             if role == "reply":
@@ -151,6 +158,11 @@ def is_http(spot: Spot) -> bool:
 def is_sent(spot: Spot) -> bool:
     """Whether a value's name says that it was sent, as `history` and `traj` do not."""
     return spot.name in _PROMPTS or bool(spot.path and plain_name(spot.path[-1]) in _PROMPTS)
+
+
+def is_traced(spot: Spot) -> bool:
+    """Whether messages are a tracer's copy, which leaves out such things as `cache_control`."""
+    return "gen_ai" in spot.path or "llm" in spot.path
 
 
 def fact_named(name: str) -> str:
@@ -207,6 +219,10 @@ def _as_prompt(spot: Spot) -> Spot | None:
     is_wrapper = isinstance(inner, dict) and not inner.keys().isdisjoint(_PROMPTS)
     is_text = isinstance(value, str) and name in ("prompt", "input", "inputs") and not is_wrapper
     return spot if is_text else None
+
+
+def _is_no_name(value: Any) -> bool:
+    return isinstance(value, bool) or (isinstance(value, float) and not value.is_integer())
 
 
 def _holds_lists(items: list[Any]) -> bool:

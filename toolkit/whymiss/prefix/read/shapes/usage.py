@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
+
 from whymiss.prefix.read.exchange import Usage
 from whymiss.prefix.read.values import MISSING, Count, Row, plain_name, shaped
 
@@ -25,7 +27,7 @@ _WRITTEN = (
     "prompt_tokens_details_cache_write_tokens",
 )
 _COUNTS = {*_WHOLE, *_INPUT, *_CACHED_WITHIN, *_CACHED_BESIDE, *_WRITTEN}
-_OTHERS = {"total", "total_tokens", "output", "output_tokens"}
+_READ = {*_COUNTS, "total", "total_tokens", "output", "output_tokens"}
 
 HOLDERS = {
     *("usage", "usage_details", "usage_metadata", "usage_object", "token_usage", "token_count"),
@@ -38,13 +40,17 @@ LOOSE = {name for name in _COUNTS if "token" in name and "details" not in name}
 
 def counts_in(holder: Row) -> dict[str, int]:
     """The counts in an object of usage, by their plain names."""
-    return {
-        name: shaped(value, Count, name)
-        for name, value in _flat(holder)
-        if (name in _COUNTS or (name in _OTHERS and isinstance(value, int) and 0 <= value < 2**31))
-        and not isinstance(value, dict | list)
-        and str(value).strip().lower() not in MISSING
-    }
+    counts: dict[str, int] = {}
+    for name, value in _flat(holder):
+        if name not in _READ or str(value)[:20].strip().lower() in MISSING:
+            continue
+        try:
+            counts[name] = shaped(value, Count, name)
+        except msgspec.ValidationError:
+            # Names as short as `input` may hold anything.
+            if name.endswith("cached_tokens"):
+                raise
+    return counts
 
 
 def of(counts: dict[str, int], input_is_whole: bool = False) -> Usage | None:

@@ -1,0 +1,178 @@
+"""`Record`: a row, or one step or span of it, with what was found in it and what `fields` names."""
+
+import re
+from typing import Any
+
+from whymiss.prefix.read.exchange import Answer, Labels
+from whymiss.prefix.read.shapes import dialects, fields, survey, times, usage, wrapping
+from whymiss.prefix.read.shapes.replies import ResponseReader
+from whymiss.prefix.read.shapes.survey import Spot, Survey
+from whymiss.prefix.read.values import Remarks, Row, Store, plain_name, shaped, word
+
+Facts = dict[str, Spot]
+
+LABELS = frozenset(Labels.__struct_fields__)
+GENERATES = re.compile(
+    r"(/(completions|messages|responses|invoke[\w-]*|converse[\w-]*|chat|generate)"
+    r"|:\w*(generatecontent|rawpredict))$",
+    re.I,
+)
+_ONLY_READS = re.compile(r"/(embeddings|count_tokens|tokenize|pooling|classify|moderations)$")
+_EMBEDDINGS = {"embedding", "embeddings", "aembedding"}
+_NOT_CALLS = {
+    *("span", "event", "chain", "tool", "agent", "retriever", "reranker", "guardrail", "parser"),
+    *("evaluator", "execute_tool", "invoke_agent", "create_agent", "invoke_workflow", "workflow"),
+    *("task", "prompt"),
+}
+"""The kinds of span that wrap a call to a model or stand beside it, and may repeat its text."""
+_INHERITED = ("session_id", "replica", "model", "block_size", "hash_id_scope", "tools")
+_NO_ANSWER = Answer()
+
+
+class Record:
+    def __init__(self, row: Row, named: fields.NamedFields, inherited: Facts, depth: int) -> None:
+        self.row: Row = wrapping.opened(row)
+        self.depth = depth
+        """How many lists of steps it is inside."""
+        self.found = Survey(self.row)
+        self._named = named
+        given = named.found_in(self.row) if named else {}
+        prompt = _named_prompt(given, self.row) if named.names_the_prompt else self.found.prompt()
+        self.facts = self.found.facts(prompt.path if prompt else ("request", "body"))
+        if inherited or named:
+            own = {fact: spot for fact, spot in self.facts.items() if fact not in named}
+            self.facts = inherited | own | given
+        self.is_body = bool(prompt and survey.is_http(prompt) and prompt.name in survey.API_PROMPTS)
+        """Whether the prompt stands where an API has it, which leaves no doubt what it is."""
+        self.prompt = prompt if prompt and self._was_sent(prompt) else None
+
+    def value(self, fact: str) -> Any:
+        return self.facts[fact].value if fact in self.facts else None
+
+    def turn(self) -> Row | None:
+        """The message, if this is a line of a transcript."""
+        if self.prompt or self.depth or self._named.names_the_prompt:
+            return None
+        if self.found.message:
+            message: Row = self.found.message.value
+            return message
+        return self.row if "role" in self.row and dialects.is_message(self.row) else None
+
+    def inheritance(self, number: int) -> Facts:
+        """What is also true of the steps that it lists. `number` tells it from other records."""
+        facts = {fact: self.facts[fact] for fact in _INHERITED if fact in self.facts}
+        if "block_size" in facts and "session_id" not in facts:
+            # These are the hashes of one conversation.
+            facts["session_id"] = Spot(self.value("id") or number, "id", "id", self.row, ())
+        return facts
+
+    def labels(self) -> Labels:
+        labels = shaped({n: spot.value for n, spot in self.facts.items() if n in LABELS}, Labels)
+        # A logger's thread has a number, and a conversation's has a name.
+        if labels.session_id is None and not (thread := word(self.value("thread"))).isdigit():
+            labels.session_id = thread or None
+        return labels
+
+    def endpoint(self) -> str:
+        if "path" not in self.facts:
+            return ""
+        path = word(self.value("path")).partition("?")[0].rstrip("/")
+        if self.prompt is None or not survey.HTTP_WRAPPERS.isdisjoint(self.prompt.path):
+            return path
+        # Beside a bare prompt, a path may be where the text came from.
+        return path if GENERATES.search(path) or _ONLY_READS.search(path) else ""
+
+    def answer(self, store: Store) -> Answer:
+        found, prompt = self.found, self.prompt
+        if not (found.replies or found.counts or self._named or "status" in self.facts):
+            return _NO_ANSWER
+        reader = ResponseReader()
+        if "response" in self._named:
+            reader.add(self.value("response"), is_http=False)
+        else:
+            is_http = not self.depth and (prompt is None or survey.is_http(prompt))
+            for spot in found.replies:
+                reader.add(spot.value, is_http and spot.key in survey.HTTP_REPLIES)
+        # An API's own usage is whole, and a wrapper's may be a part of it under other names.
+        own = usage.of(reader.counts) if reader.counts else None
+        if own is None or own.cached is None or "cached_tokens" in found.counts:
+            reader.counts |= found.counts
+        if self._named:
+            if "usage" in self.facts:
+                reader.counts = usage.counts_in(shaped(wrapping.opened(self.value("usage")), Row))
+            reader.counts |= usage.counts_in({name: self.value(name) for name in fields.COUNTS})
+        answer = reader.answer(store, own is None and bool(prompt and "gen_ai" in prompt.path))
+        if status := str(self.value("status") or reader.status or "").lower():
+            # A data set may have such a word for a task that went wrong.
+            is_error = status in ("error", "failure", "failed") and not reader.has_reply
+            answer.failed |= re.match(r"[45]\d\d\b", status) is not None
+            answer.failed |= is_error and ("kind" in self.facts or bool(found.replies))
+        return answer
+
+    def times(
+        self, remarks: Remarks, per_second: int = 1
+    ) -> tuple[float | None, float | None, bool]:
+        """The start, the end, and whether the record leaves open which of them its time is."""
+
+        def moment(spot: Spot | None) -> float | None:
+            seconds = times.moment(spot.value, spot.name, per_second) if spot else None
+            if spot and seconds is None:
+                remarks.add("Could not read {}, as a date or as a number.", noun="time")
+            return seconds
+
+        facts = self.facts
+        start, end = moment(facts.get("start") or facts.get("time")), moment(facts.get("end"))
+        if "duration" in facts and (start is None) != (end is None):
+            seconds = self._duration(facts["duration"], remarks)
+            if seconds is not None and start is not None:
+                return start, start + seconds, "start" not in facts
+            if seconds is not None and end is not None:
+                return end - seconds, end, False
+        return end if start is None else start, end, False
+
+    def _duration(self, spot: Spot, remarks: Remarks) -> float | None:
+        seconds = times.duration(spot.value, spot.name)
+        if seconds is None and ("duration" in self._named or spot.name == "api_time"):
+            seconds = times.duration(spot.value, "s")
+        if seconds is None:
+            remarks.add(
+                "The duration of {} was not used, because it has no unit. Name it in fields= as "
+                "duration, for seconds, or as duration_ms."
+            )
+        return seconds
+
+    def _was_sent(self, prompt: Spot) -> bool:
+        """Whether a model was given this, rather than a tool or a chain around the model."""
+        if self._named.names_the_prompt:
+            return True
+        kind = plain_name(word(self.value("kind"))) if "kind" in self.facts else ""
+        if self.is_body:
+            return kind not in _EMBEDDINGS
+        if kind in _NOT_CALLS or kind in _EMBEDDINGS:
+            return False
+        if not isinstance(prompt.value, str):
+            return True
+        # Beside an instruction, as in Alpaca's rows, an input is only a part of the prompt.
+        model = word(self.value("model"))
+        if "instruction" in prompt.holder or "embed" in model:
+            return False
+        is_traced = bool(self.depth or kind or prompt.path) and prompt.name != "prompt"
+        has_call = model or self.found.counts or "path" in self.facts
+        is_body = not survey.RESPONSES_KEYS.isdisjoint(prompt.holder)
+        return bool(has_call or is_body or (self.found.replies and not is_traced))
+
+
+def _named_prompt(named: Facts, row: Row) -> Spot | None:
+    """The prompt that `fields` names. The facts in a request that it names are added to `named`."""
+    request = wrapping.opened(named["request"].value) if "request" in named else None
+    inner = Survey(request) if isinstance(request, dict) else None
+    prompt = inner.prompt() if inner else None
+    if inner:
+        named |= inner.facts(prompt.path if prompt else ()) | named
+    for name in fields.PROMPTS:
+        if name in named:
+            value = named[name].value if name == "prompt" else wrapping.opened(named[name].value)
+            return Spot(value, name, name, inner.record if inner else row, ())
+    if inner or request is None:
+        return prompt
+    return Spot(request, "prompt", "prompt", {}, ())
