@@ -13,6 +13,7 @@ from whymiss.results import Comparison, Result
 
 # Modules go by name, so that reading one format imports no other's libraries.
 
+_REQUEST_LOG = "prefix.results.replay"
 # Each has `recognises(source)` and `read(source)`. The strictest come first: a server's log can
 # also hold recompile messages and requests.
 _READERS = {
@@ -21,7 +22,7 @@ _READERS = {
     "keys.folder_reader": "compile-cache factors",
     "deployments.metrics": "metrics",
     "deployments.startup.reader": "start-up log",
-    "prefix.results.replay": "request log",
+    _REQUEST_LOG: "request log",
     "compiles.read.recompile_log": "recompile messages",
 }
 # Each has `files_in(folder)`, the files and folders that it reads, and `read_folder`.
@@ -96,7 +97,10 @@ def _load_folder(folder: Path) -> Any:
     for reader in map(_module, _FOLDER_READERS):
         if read := reader.files_in(folder):
             return reader.read_folder(folder, list(_folder_notes(folder, read)))
-    if found := list(_readable_files(folder)):
+    readers = dict(_readable_files(folder))
+    if set(readers.values()) == {_REQUEST_LOG}:
+        return _module(_REQUEST_LOG).replay(folder)
+    if found := [f"{name} ({_READERS[reader]})" for name, reader in readers.items()]:
         cause = f"this folder is no trace and no compile cache. Name one of {prose.listing(found)}."
     else:
         cause = (
@@ -118,7 +122,8 @@ def _folder_notes(folder: Path, read: Sequence[Path]) -> Iterator[str]:
         yield f"Skipped {at_least}{others} in this folder: {prose.listing(skipped)}."
 
 
-def _readable_files(folder: Path) -> Iterator[str]:
+def _readable_files(folder: Path) -> Iterator[tuple[Path, str]]:
+    """Each of a folder's first files that can be read, with its reader."""
     for path in _files_under(folder, set())[:_MOST_FILES_TRIED]:
         try:
             with files.opened(path, warn=False) as source:
@@ -126,7 +131,7 @@ def _readable_files(folder: Path) -> Iterator[str]:
         except WhymissError:
             continue
         if reader:
-            yield f"{path.relative_to(folder)} ({_READERS[reader]})"
+            yield path.relative_to(folder), reader
 
 
 def _files_under(folder: Path, apart_from: set[Path]) -> list[Path]:

@@ -72,7 +72,7 @@ def test_a_folder_is_one_log(tmp_path):
     (tmp_path / "call-10.json.gz").write_bytes(gzip.compress(json.dumps(PLAIN[1]).encode()))
     (tmp_path / "README").write_text("Two calls.")
     assert texts(read(tmp_path)) == texts(read(PLAIN))
-    assert "Skipped 1 other file in this folder: README." in wm.replay(tmp_path).notes
+    assert "Skipped 1 other file in this folder: README." in wm.load(tmp_path).notes
 
 
 def test_a_transcript_of_events_gives_a_request_for_each_reply():

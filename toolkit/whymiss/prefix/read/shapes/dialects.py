@@ -99,7 +99,7 @@ def call_of(given: Row) -> Row:
     call = _inner(given, "tool_call")
     function = _inner(call, "function")
     arguments = _first(function, "arguments", "args", "input")
-    return tool_call(_first(function, "name", "toolName"), arguments or "", _call_id(call))
+    return tool_call(word(_first(function, "name", "toolName")), arguments or "", _call_id(call))
 
 
 def tool_call(name: object, arguments: object, call_id: object = None) -> Row:
