@@ -3,6 +3,7 @@
 import gzip
 import json
 
+import msgspec
 import pandas as pd
 import pytest
 
@@ -81,6 +82,21 @@ def test_a_transcript_of_events_gives_a_request_for_each_reply():
     assert (column(log, "start"), column(log, "end")) == (exports.STARTS, [EPOCH + 2, EPOCH + 12])
     assert column(log, "observed_prompt") == exports.PROMPT_TOKENS
     assert column(log, "asks_for_caching") == [None, None]
+
+
+def test_lines_that_quote_other_calls_add_none():
+    lines = exports.claude_code()
+    quoted = {"prompt": "p", "model": "m", "message": lines[2], "normalizedMessages": lines[1:]}
+    lines[4]["toolUseResult"] = {"prompt": "p", "usage": {"input_tokens": 5}, "messages": CHAT}
+    lines.insert(4, {"type": "progress", "uuid": "p", "parentUuid": "u2", "data": quoted})
+    lines[5]["parentUuid"] = "p"
+    assert texts(read(lines)) == texts(read(exports.claude_code()))
+
+
+def test_a_resumed_session_does_not_repeat_its_past(tmp_path):
+    for name, count in (("first", 4), ("resumed", 6)):
+        (tmp_path / name).write_text("\n".join(map(json.dumps, exports.claude_code()[:count])))
+    assert texts(read(tmp_path)) == texts(read(exports.claude_code()))
 
 
 def event(role, content, **fields):
@@ -167,8 +183,8 @@ def test_only_whole_conversations_are_expanded(rows, lengths):
 
 def test_expanded_turns_keep_their_conversation_and_their_place_in_the_row():
     log = read([{"id": "k", "traj": CHAT}, {"traj": CHAT[:3]}])
-    assert column(log, "id") == ["k/1", "k/2", "1/1"]
-    assert column(log, "session") == ["k", "k", "1"]
+    assert column(log, "id") == ["k/1", "k/2", "2/1"]
+    assert column(log, "session") == ["k", "k", "2"]
     assert log.requests[1].chat.messages[3].field == "traj[3].content"
 
 
@@ -231,6 +247,32 @@ def test_a_refusal_says_what_to_pass(fields, message):
 def test_what_only_looks_like_a_request_is_refused(row):
     with pytest.raises(wm.WhymissError, match=r"is not a request.*fields="):
         read([row])
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"url": "https://example.com/v2/page", "endpoint": "staging", "status": "error"},
+        {"output": {"choices": 5}, "usage": {"cached_tokens": "many"}},
+        {"replica": True, "base_model": 3, "mm": "no", "model_name": 3, "thread_id": 7},
+        {"metadata": {"request": "{x", "status": 404, "cached_tokens": -1, "tools": ["a"]}},
+    ],
+)
+def test_a_familiar_name_for_something_else_is_harmless(extra):
+    [request] = read([chat(None, "a") | extra]).requests
+    [plain] = read([chat(None, "a")]).requests
+    assert msgspec.structs.replace(request, body=plain.body) == plain
+
+
+def test_a_clients_extra_body_is_part_of_the_body():
+    extra = {"cache_salt": "s", "lora_name": "sql"}
+    log = read([{"request": chat(None, "a", cache_salt="t", extra_body=extra)}])
+    assert (log.requests[0].salt, log.requests[0].adapter.name) == ("s", "sql")
+
+
+def test_a_log_with_nothing_left_says_why():
+    with pytest.raises(wm.WhymissError, match=r"no requests\. Left out 1 request that the server"):
+        read([{"request": chat(None, "a"), "status": "4xx"}])
 
 
 def test_a_key_that_may_be_the_replica_is_pointed_out():

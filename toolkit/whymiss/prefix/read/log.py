@@ -129,7 +129,9 @@ class _Reading:
         if not log.requests:
             if self._first_problem:
                 raise self._first_problem[0]
-            raise self._refusal or WhymissError.at(name, None, "holds no requests.")
+            reasons = (str(note.text) for note in self.remarks.notes())
+            cause = " ".join(["holds no requests.", *reasons])
+            raise self._refusal or WhymissError.at(name, None, cause)
         assumed = self._adapters.settle(log.requests, log.tokenizer.name if log.tokenizer else "")
         log.notes += [*map(Note, assumed), *self.remarks.notes()]
         if self._first_problem:
@@ -146,10 +148,10 @@ class _Reading:
             return found
         expansion = Expansion(transcripts, finder.store, self.remarks)
         entries: list[Occurrence] = []
-        for number, entry in enumerate(found):
+        for entry in found:
             try:
                 if isinstance(entry, Transcript):
-                    entries += list(expansion.of(entry, number))
+                    entries += list(expansion.of(entry, len(entries)))
                 else:
                     entries.append(entry)
             except BAD_INPUT as error:

@@ -58,7 +58,7 @@ def _without_gaps(value: Any, name: str = "", depth: int = 0) -> Any:
 @lru_cache(maxsize=4096)
 def plain_name(key: object) -> str:
     """`Lora Name`, `lora-name` and `loraName` as `lora_name`."""
-    words = re.sub(r"(?<=[a-z]{3})(?=[A-Z])", " ", str(key)).lower()
+    words = re.sub(r"(?<=[A-Za-z][a-z]{2})(?=[A-Z])", " ", str(key)).lower()
     return "_".join(re.findall(r"[^\W_]+", words))
 
 

@@ -65,6 +65,11 @@ class Builder:
                 self._observe(request, usage, exchange)
             if not is_usual:
                 _apply(sampling, request)
+            if sampling.truncate_prompt_tokens == -1:
+                self._remarks.add(
+                    "Nothing was cut from {} with truncate_prompt_tokens=-1, because the log does "
+                    "not give the model's length."
+                )
             if not request.prompt_length:
                 raise WhymissError("the prompt is empty.")
             _label(request, exchange.labels)

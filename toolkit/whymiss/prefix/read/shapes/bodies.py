@@ -22,7 +22,7 @@ class FoundBody(NamedTuple):
 class Bodies:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._natives: dict[int, Any] = {}
+        self._translations: dict[int, tuple[Any, list[Any] | None]] = {}
 
     def of(self, prompt: Spot, facts: dict[str, Spot], path: str = "") -> FoundBody:
         """The body around a prompt. `facts` may hold the tools or the system prompt."""
@@ -55,13 +55,12 @@ class Bodies:
         elif not is_logged or isinstance(body.get("tools"), str):
             body["tools"] = self._store.kept(dialects.tools_of(body.get("tools"))) or None
         field: str | list[str] = "messages" if survey.is_sent(prompt) else str(prompt.key)
-        if not all(map(self._is_native, body["messages"])):
+        translations = list(map(self._translation, body["messages"]))
+        if translations.count(None) < len(translations):
             named = [
-                (f"{field}[{index}].content", self._store.kept(each))
-                for index, message in enumerate(body["messages"])
-                for each in (
-                    [message] if self._is_native(message) else dialects.messages_of(message)
-                )
+                (f"{field}[{index}].content", each)
+                for index, translation in enumerate(translations)
+                for each in translation or [body["messages"][index]]
             ]
             field, body["messages"] = [at for at, _ in named], [each for _, each in named]
             is_logged = False
@@ -87,12 +86,14 @@ class Bodies:
     def _each_kept(self, items: Any) -> list[Any]:
         return list(map(self._store.kept, items))
 
-    def _is_native(self, message: Any) -> bool:
-        if id(message) not in self._natives:
-            if not dialects.is_native(message):
-                return False
-            self._natives[id(message)] = message
-        return True
+    def _translation(self, message: Any) -> list[Any] | None:
+        """A message in OpenAI's form, or None if it needs no translating."""
+        if (known := self._translations.get(id(message))) is None:
+            is_native = dialects.is_native(message)
+            translation = None if is_native else self._each_kept(dialects.messages_of(message))
+            # The message is held, so that its `id` is not given to another object.
+            known = self._translations[id(message)] = message, translation
+        return known[1]
 
     def _prompts(self, prompt: Any) -> Any:
         """Text, packed ids, or a list of either."""

@@ -118,8 +118,12 @@ def tools_of(given: Any) -> list[Row]:
         for function in objects(declared) or [tool]:
             schema = _first(function, "parameters", "input_schema", "inputSchema")
             if isinstance(name := function.get("name"), str):
-                fields = {"name": name, "description": function.get("description")}
-                fields["parameters"] = wrapping.opened(schema) if word(schema) else schema
+                fields: Row = {
+                    "name": name,
+                    "description": word(function.get("description")) or None,
+                }
+                schema = wrapping.opened(schema) if word(schema) else schema
+                fields["parameters"] = schema if isinstance(schema, dict) else None
                 tools.append({"type": "function", "function": fields})
     return tools
 

@@ -26,7 +26,9 @@ class _Said:
 class EventLog:
     """The conversations of one file. A line may name its parent, so they can branch."""
 
-    def __init__(self, store: Store, remarks: Remarks, name: str) -> None:
+    def __init__(self, store: Store, remarks: Remarks, name: str, replies_seen: set[str]) -> None:
+        """`replies_seen` is shared between files, because a resumed session copies its past."""
+        self._replies_seen = replies_seen
         self._store = store
         self._remarks = remarks
         self._session = name
@@ -68,7 +70,9 @@ class EventLog:
                 self._by_line[_line_id(record)] = before
                 return None
             self._by_reply[reply_id] = said
-            exchange = said.exchange = self._call(said, message, labels, thread, counts)
+            if not reply_id or reply_id not in self._replies_seen:
+                exchange = said.exchange = self._call(said, message, labels, thread, counts)
+            self._replies_seen.add(reply_id)
         self._latest[thread] = self._by_line[_line_id(record)] = said
         return exchange
 

@@ -22,7 +22,7 @@ from whymiss.prefix.read.shapes import dialects, fields, records, survey, transc
 from whymiss.prefix.read.shapes.bodies import Bodies, FoundBody
 from whymiss.prefix.read.shapes.events import EventLog
 from whymiss.prefix.read.shapes.hashes import HashTrace
-from whymiss.prefix.read.shapes.records import Facts, Record
+from whymiss.prefix.read.shapes.records import Facts, SurveyedRow
 from whymiss.prefix.read.shapes.survey import Spot
 from whymiss.prefix.read.values import Remarks, Row, Store, objects, plain_name, shaped
 from whymiss.prefix.requests.packing import pack
@@ -60,6 +60,7 @@ class Finder:
         self._batch: dict[str, Exchange | None] = {}
         """Each request of a batch, until its output comes. None if it was left out."""
         self._events: dict[str, EventLog] = {}
+        self._replies_seen: set[str] = set()
         self._children: dict[str, Exchange] = {}
         self._prompt_paths: dict[str, None] = {}
         self._hints: dict[str, set[str]] = {}
@@ -79,7 +80,7 @@ class Finder:
             answer = _with_ids(row["prompt_token_ids"], row.get("output_token_ids"))
             self._append(Exchange("tokens", {}, shaped(row, Labels), answer))
             return
-        record = Record(row, self._named, {}, 0)
+        record = SurveyedRow(row, self._named, {}, 0)
         try:
             if row.get("op") in ("reset", "settings") or (row.get("op") and not record.prompt):
                 self._operate(record)
@@ -105,7 +106,7 @@ class Finder:
             notes.append(say(sentence, Quote(varying[0])))
         return list(map(Note, notes))
 
-    def _operate(self, record: Record) -> None:
+    def _operate(self, record: SurveyedRow) -> None:
         operation = shaped(record.row, _Operation)
         if operation.op == "reset":
             self._append(Reset(start=record.times(self._remarks)[0]))
@@ -131,7 +132,7 @@ class Finder:
         if self.first_refusal is None:
             self.first_refusal = WhymissError.at(self._place, self._line, fields.refusal(row))
 
-    def _read(self, record: Record) -> bool:
+    def _read(self, record: SurveyedRow) -> bool:
         """Read a record, and return whether it held anything."""
         if turn := record.turn():
             time = record.times(self._remarks)[0]
@@ -139,20 +140,22 @@ class Finder:
             if call := events.add(record.row, turn, record.labels(), time, counts):
                 self._append(call)
             return True
-        if record.found.lists and not record.is_body and self._read_steps(record):
+        has_steps = record.found.lists and not (record.is_body or record.is_event)
+        if has_steps and self._read_steps(record):
             return True
-        if record.prompt or (not record.depth and {"path", "custom_id"} & record.facts.keys()):
+        is_top = not (record.depth or record.is_event)
+        if record.prompt or (is_top and {"path", "custom_id"} & record.facts.keys()):
             return self._read_call(record)
         if "type" in record.row and not record.depth:
             self._event_log().note(record.row, record.labels(), record.found.counts)
         return False
 
-    def _read_steps(self, record: Record) -> bool:
+    def _read_steps(self, record: SurveyedRow) -> bool:
         """Read the first list that has calls in it. A later one may repeat them."""
         inherited: Facts = record.inheritance(len(self._found))
         for steps in record.found.lists if record.depth < wrapping.MAX_DEPTH else ():
             inner = (
-                Record(step, self._named, inherited, record.depth + 1)
+                SurveyedRow(step, self._named, inherited, record.depth + 1)
                 for step in objects(steps.value)
             )
             if sum(map(self._read, inner)):
@@ -162,10 +165,11 @@ class Finder:
     def _event_log(self) -> EventLog:
         file = str(self._place).partition(", item ")[0] if self._line else ""
         if file not in self._events:
-            self._events[file] = EventLog(self.store, self._remarks, str(len(self._events)))
+            name = str(len(self._events))
+            self._events[file] = EventLog(self.store, self._remarks, name, self._replies_seen)
         return self._events[file]
 
-    def _read_call(self, record: Record) -> bool:
+    def _read_call(self, record: SurveyedRow) -> bool:
         prompt, path, answer = record.prompt, record.endpoint(), record.answer(self.store)
         batch_id = str(record.value("custom_id")) if "custom_id" in record.facts else None
         if batch_id is not None and not prompt and not path and "body" not in record.row:
@@ -187,7 +191,7 @@ class Finder:
             self._batch[batch_id] = exchange
         return True
 
-    def _read_other_endpoint(self, path: str, record: Record) -> None:
+    def _read_other_endpoint(self, path: str, record: SurveyedRow) -> None:
         start = record.times(self._remarks)[0]
         if path.endswith("/reset_prefix_cache"):
             if not any(_body_in(spot.value) == {"success": False} for spot in record.found.replies):
@@ -208,7 +212,7 @@ class Finder:
         if (exchange := self._batch[batch_id]) and exchange.api != "tokens" and not answer.failed:
             exchange.answer = answer
 
-    def _exchange(self, record: Record, prompt: Spot, answer: Answer, path: str) -> Exchange:
+    def _exchange(self, record: SurveyedRow, prompt: Spot, answer: Answer, path: str) -> Exchange:
         labels, holder, per_second = record.labels(), prompt.holder, 1
         if prompt.name == "prompt_token_ids" and not prompt.path:
             body = FoundBody("tokens", {"prompt_logprobs": holder.get("prompt_logprobs")})
@@ -239,7 +243,7 @@ class Finder:
                 values.add(str(record.value("hint")))
         return exchange
 
-    def _hashed(self, record: Record, prompt: Spot) -> Row:
+    def _hashed(self, record: SurveyedRow, prompt: Spot) -> Row:
         facts, scope = record.facts, record.value("hash_id_scope")
         sizes = {
             name: facts[name].value for name in ("block_size", "input_length") if name in facts
@@ -268,7 +272,7 @@ class Finder:
 
 
 def _as_transcript(
-    exchange: Exchange, record: Record, prompt: Spot
+    exchange: Exchange, record: SurveyedRow, prompt: Spot
 ) -> transcripts.Transcript | None:
     """The exchange as a transcript, if its messages may be a whole conversation."""
     if exchange.api != "chat":

@@ -1,4 +1,4 @@
-"""`Record`: a row, or one step or span of it, with what was found in it and what `fields` names."""
+"""A record, which is a row or one step or span of it, and what it says about its call."""
 
 import re
 from typing import Any
@@ -18,6 +18,7 @@ GENERATES = re.compile(
     re.I,
 )
 _ONLY_READS = re.compile(r"/(embeddings|count_tokens|tokenize|pooling|classify|moderations)$")
+_REFUSED = re.compile(r"[45](\d\d|xx)\b")
 _EMBEDDINGS = {"embedding", "embeddings", "aembedding"}
 _NOT_CALLS = {
     *("span", "event", "chain", "tool", "agent", "retriever", "reranker", "guardrail", "parser"),
@@ -29,7 +30,7 @@ _INHERITED = ("session_id", "replica", "model", "block_size", "hash_id_scope", "
 _NO_ANSWER = Answer()
 
 
-class Record:
+class SurveyedRow:
     def __init__(self, row: Row, named: fields.NamedFields, inherited: Facts, depth: int) -> None:
         self.row: Row = wrapping.opened(row)
         self.depth = depth
@@ -44,6 +45,8 @@ class Record:
             self.facts = inherited | own | given
         self.is_body = bool(prompt and survey.is_http(prompt) and prompt.name in survey.API_PROMPTS)
         """Whether the prompt stands where an API has it, which leaves no doubt what it is."""
+        self.is_event = "type" in self.row and _is_event(self.row)
+        """Whether it is a line of a transcript, whose other lines it may quote."""
         self.prompt = prompt if prompt and self._was_sent(prompt) else None
 
     def value(self, fact: str) -> Any:
@@ -53,7 +56,7 @@ class Record:
         """The message, if this is a line of a transcript."""
         if self.prompt or self.depth or self._named.names_the_prompt:
             return None
-        if self.found.message:
+        if self.found.message and not (self.is_event and self.found.message.path):
             message: Row = self.found.message.value
             return message
         return self.row if "role" in self.row and dialects.is_message(self.row) else None
@@ -77,6 +80,8 @@ class Record:
         if "path" not in self.facts:
             return ""
         path = word(self.value("path")).partition("?")[0].rstrip("/")
+        if "/" not in path:
+            return ""  # It names a deployment, or nothing.
         if self.prompt is None or not survey.HTTP_WRAPPERS.isdisjoint(self.prompt.path):
             return path
         # Beside a bare prompt, a path may be where the text came from.
@@ -105,7 +110,7 @@ class Record:
         if status := str(self.value("status") or reader.status or "").lower():
             # A data set may have such a word for a task that went wrong.
             is_error = status in ("error", "failure", "failed") and not reader.has_reply
-            answer.failed |= re.match(r"[45]\d\d\b", status) is not None
+            answer.failed |= _REFUSED.match(status) is not None
             answer.failed |= is_error and ("kind" in self.facts or bool(found.replies))
         return answer
 
@@ -147,8 +152,8 @@ class Record:
             return True
         kind = plain_name(word(self.value("kind"))) if "kind" in self.facts else ""
         if self.is_body:
-            return kind not in _EMBEDDINGS
-        if kind in _NOT_CALLS or kind in _EMBEDDINGS:
+            return kind not in _EMBEDDINGS or "call_type" not in self.row
+        if kind in _NOT_CALLS or kind in _EMBEDDINGS or self.is_event:
             return False
         if not isinstance(prompt.value, str):
             return True
@@ -160,6 +165,11 @@ class Record:
         has_call = model or self.found.counts or "path" in self.facts
         is_body = not survey.RESPONSES_KEYS.isdisjoint(prompt.holder)
         return bool(has_call or is_body or (self.found.replies and not is_traced))
+
+
+def _is_event(row: Row) -> bool:
+    kinds = ("event_msg", "turn_context", "compacted", "session_meta")
+    return "parentUuid" in row or row["type"] in kinds or dialects.is_message(row.get("message"))
 
 
 def _named_prompt(named: Facts, row: Row) -> Spot | None:

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from whymiss import files
+from whymiss.errors import WhymissError
 from whymiss.prefix.read.exchange import Answer, Reply
 from whymiss.prefix.read.shapes import dialects, usage, wrapping
 from whymiss.prefix.read.values import Row, Store, objects, plain_name, shaped, word
@@ -71,9 +72,12 @@ class ResponseReader:
             self._replies = defaultdict(Reply)
         if is_http and isinstance(response, str) and response.lstrip().startswith("{"):
             response = files.parse_json(response, "response")
-        if isinstance(response, dict) and is_http:
-            self._answer.failed |= bool(response.get("error") or response.get("object") == "error")
-        self._take(response, 0)
+        self._answer.failed |= is_http and _is_error(response)
+        try:
+            self._take(response, 0)
+        except (WhymissError, msgspec.ValidationError):
+            if is_http:
+                raise
         if isinstance(response, str) and not (is_http or self.has_reply or self.counts):
             self._replies[0].text = response
         self._replies = earlier or self._replies
@@ -132,8 +136,8 @@ class ResponseReader:
         keys.sort(key=lambda key: isinstance(wrapper[key], str))
         before = self._size()
         for key in keys:
-            if key == "body" and isinstance(wrapper[key], dict):
-                self._answer.failed |= bool(wrapper[key].get("error"))
+            if key == "body":
+                self._answer.failed |= _is_error(wrapper[key])
             if self._size() == before or plain_name(key) in ("llm_output", "meta_info"):
                 self._take(wrapper[key], depth + 1)
 
@@ -207,6 +211,12 @@ class ResponseReader:
             whole = reply.calls.setdefault(position if call.index is None else call.index, piece)
             if whole is not piece:
                 whole["function"]["arguments"] += piece["function"]["arguments"]
+
+
+def _is_error(response: Any) -> bool:
+    return isinstance(response, dict) and bool(
+        response.get("error") or response.get("object") == "error"
+    )
 
 
 def _events(text: str) -> list[Any]:

@@ -17,13 +17,13 @@ _ROLES = {
 } | dict.fromkeys(("gpt", "assistant", "chatgpt", "bing", "bard", "function_call"), "assistant")
 
 
-class _Turn(msgspec.Struct):
+class _Utterance(msgspec.Struct):
     speaker: str = msgspec.field(name="from")
     value: str | None = None
 
 
 class _Conversation(msgspec.Struct):
-    conversations: list[_Turn]
+    conversations: list[_Utterance]
     system: str | None = None
     tools: str | list[dict[str, Any]] | None = None
 

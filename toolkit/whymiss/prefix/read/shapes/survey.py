@@ -1,13 +1,14 @@
 """One pass over a record, which sorts what it holds by name and shape, however deep it is."""
 
 import re
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from whymiss import files
 from whymiss.prefix.read.exchange import Labels
 from whymiss.prefix.read.shapes import dialects, times, usage, wrapping
-from whymiss.prefix.read.values import Row, plain_name, shaped
+from whymiss.prefix.read.values import Row, objects, plain_name, shaped
 
 Path = tuple[str, ...]
 
@@ -62,7 +63,14 @@ _NEARBY = {
     "block_size": r"block_size",
     "hash_id_scope": r"hash_id_scope",
 }
-_NAMES = {"id", "session_id", "model"}
+_LABELS = frozenset(Labels.__struct_fields__)
+# A label of the wrong type is an error under these names. Under others, it is about something else.
+_STRICT = {"id", "session_id", "model"}
+_FITS: dict[str, Callable[[Any], bool]] = {
+    **dict.fromkeys(("id", "session_id", "replica"), lambda value: _is_name(value)),
+    **dict.fromkeys(("model", "base_model"), lambda value: isinstance(value, str)),
+    "mm": lambda value: bool(objects(value)),
+}
 _OBJECT_FACTS = {"lora_request", "mm", "tools", "system", "start", "end", "time"}
 
 
@@ -108,15 +116,18 @@ class Survey:
         """Each fact about a prompt that is held at `spine`."""
         found: dict[str, Spot] = {}
         for fact, anywhere, spot in self._facts:
-            if fact not in found and (anywhere or spot.path == spine[: len(spot.path)]):
+            if fact in _LABELS and spot.path[-1:] == ("extra_body",):
+                # OpenAI's client sends these as part of the body, over its own.
+                if fact not in found or found[fact].path == spine:
+                    found[fact] = spot
+            elif fact not in found and (anywhere or spot.path == spine[: len(spot.path)]):
                 found[fact] = spot
         return found
 
     def _sort(self, holder: Row, path: Path, queue: list[tuple[Row, Path]]) -> None:
         for key, name, role, anywhere in _layout(tuple(holder), path[-1] if path else ""):
-            # A flag or a fraction is never a name, under a key that only may hold one.
             value = holder[key]
-            if value is None or (role in _NAMES and role != name and _is_no_name(value)):
+            if value is None or (role in _FITS and name not in _STRICT and not _FITS[role](value)):
                 continue
             spot = Spot(value, name, key, holder, path)
             if role == "reply":
@@ -126,7 +137,8 @@ class Survey:
             elif role == "usage":
                 counted = wrapping.opened(value) if name in usage.HOLDERS else {name: value}
                 if isinstance(counted, dict):
-                    self.counts = usage.counts_in(counted) | self.counts
+                    is_strict = name == "cached_tokens" and is_http(spot)
+                    self.counts = usage.counts_in(counted, is_strict) | self.counts
             elif role not in ("", "prompt") and (
                 role in _OBJECT_FACTS or not isinstance(value, dict | list)
             ):
@@ -136,7 +148,8 @@ class Survey:
 
     def _look_inside(self, spot: Spot, queue: list[tuple[Row, Path]]) -> None:
         value = spot.value
-        if isinstance(value, str) and spot.key in HTTP_WRAPPERS and value.lstrip()[:1] == "{":
+        is_body = spot.key in HTTP_WRAPPERS and is_http(spot)
+        if is_body and isinstance(value, str) and value.lstrip()[:1] == "{":
             value = shaped(files.parse_json(value, "request"), Row)
         value = wrapping.opened(value)
         if isinstance(value, dict):
@@ -221,8 +234,10 @@ def _as_prompt(spot: Spot) -> Spot | None:
     return spot if is_text else None
 
 
-def _is_no_name(value: Any) -> bool:
-    return isinstance(value, bool) or (isinstance(value, float) and not value.is_integer())
+def _is_name(value: Any) -> bool:
+    """Whether a value can name something. pandas writes 1 as 1.0 in a column with gaps."""
+    is_whole = isinstance(value, float) and value.is_integer()
+    return is_whole or (isinstance(value, str | int | dict) and not isinstance(value, bool))
 
 
 def _holds_lists(items: list[Any]) -> bool:

@@ -16,7 +16,7 @@ MAX_TURNS = 2_000
 
 SETTINGS = {
     *("max_tokens", "max_completion_tokens", "stream", "continue_final_message"),
-    *("add_generation_prompt", "prompt_logprobs", "echo"),
+    *("add_generation_prompt", "prompt_logprobs", "echo", "temperature", "top_p", "stop"),
 }
 """Only the body of one call has any of these."""
 
@@ -89,8 +89,9 @@ class Expansion:
         self, whole: Exchange, turns: list[int], number: int, is_sharegpt: bool
     ) -> Iterator[Exchange]:
         messages, labels = whole.body["messages"], whole.labels
-        name = labels.name or str(number if labels.session_id is None else labels.session_id)
-        session = name if labels.session_id is None or is_sharegpt else labels.session_id
+        is_unnamed = labels.session_id is None or is_sharegpt
+        name = labels.name or str(number if is_unnamed else labels.session_id)
+        session = name if is_unnamed else labels.session_id
         if whole.answer.usage and len(turns) > 1:
             self._remarks.add(
                 "The usage of {} was not used, because it is not given turn by turn.",

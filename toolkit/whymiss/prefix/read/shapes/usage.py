@@ -38,8 +38,11 @@ LOOSE = {name for name in _COUNTS if "token" in name and "details" not in name}
 """The counts whose names mean the same outside such an object."""
 
 
-def counts_in(holder: Row) -> dict[str, int]:
-    """The counts in an object of usage, by their plain names."""
+def counts_in(holder: Row, is_strict: bool = True) -> dict[str, int]:
+    """The counts in an object of usage, by their plain names.
+
+    `is_strict` refuses a count of cached tokens that is no number, rather than leaving it out.
+    """
     counts: dict[str, int] = {}
     for name, value in _flat(holder):
         if name not in _READ or str(value)[:20].strip().lower() in MISSING:
@@ -48,7 +51,7 @@ def counts_in(holder: Row) -> dict[str, int]:
             counts[name] = shaped(value, Count, name)
         except msgspec.ValidationError:
             # Names as short as `input` may hold anything.
-            if name.endswith("cached_tokens"):
+            if is_strict and name.endswith("cached_tokens"):
                 raise
     return counts
 
