@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 
+import pytest
 from typer.testing import CliRunner
 
 import whymiss as wm
@@ -53,3 +54,43 @@ def test_an_output_never_overwrites_the_input(tmp_path):
     log = shutil.copy(SAMPLES / "support-desk.jsonl", tmp_path / "log.jsonl")
     ended = CliRunner().invoke(app, ["replay", str(log), "--save", str(log)])
     assert "would overwrite" in str(ended.exception)
+
+
+def invoked(*arguments):
+    return CliRunner().invoke(app, ["replay", *map(str, arguments)])
+
+
+def test_the_plan_is_printed_and_its_log_written(tmp_path):
+    fixed = tmp_path / "fixed.jsonl"
+    plan = json.loads(invoked(SAMPLE, "--fixed-log", fixed, "--json").stdout)["plan"]
+    assert [step["cause"] for step in plan] == ["volatile_text"]
+    assert wm.replay(fixed).hit_rate == pytest.approx(plan[-1]["hit_rate"])
+    assert "move the volatile text" in invoked(SAMPLE, "--plan").stdout.partition("Plan:")[2]
+
+
+def test_one_request_is_explained():
+    printed = invoked(SAMPLE, "--explain", "clock-2").stdout
+    assert "Request clock-1:" in printed
+    assert "volatile_text" in printed.partition("Request clock-2:")[2]
+    assert "No request has the id" in str(invoked(SAMPLE, "--explain", "nobody").exception)
+
+
+@pytest.mark.parametrize(("least", "status"), [(0.1, 0), (0.9, 1)])
+def test_a_low_hit_rate_fails(least, status):
+    assert invoked(SAMPLE, "--min-hit-rate", least).exit_code == status
+
+
+def test_the_servers_own_rate_is_what_fails(tmp_path):
+    row = {"prompt_token_ids": list(range(640)), "cached_tokens": 0}
+    (log := tmp_path / "log.jsonl").write_text(f"{json.dumps(row)}\n" * 9)
+    assert invoked(log, "--min-hit-rate", 0.5).exit_code == 1
+
+
+def test_a_field_is_named_by_its_path(tmp_path):
+    rows = [{"prompt_token_ids": list(range(200)), "hop": {"box": box}} for box in "ab"]
+    (log := tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    report = json.loads(invoked(log, "--field", "replica=hop.box", "--json").stdout)
+    assert [(row["replica"], row["cached_tokens"]) for row in report["requests"]] == [
+        ("a", 0),
+        ("b", 0),
+    ]

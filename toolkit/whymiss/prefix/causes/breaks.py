@@ -18,10 +18,6 @@ _PHRASE = 16
 """In tokens. Repeats this long add up towards a block, however large blocks are."""
 _LONGEST_CLOSING = 64
 _TURNS_COMPARED = 8
-# Between conversations, text that recurs is a fault if it is this many tokens, or this share of
-# what the request missed. Less is a closing instruction or a signature.
-_WORTH_A_FINDING = 256
-_SHARE_WORTH_A_FINDING = 0.25
 
 
 class BreakFinder:
@@ -108,12 +104,9 @@ class BreakFinder:
                 best = found
         if best is None:
             return None
-        lost, missed = self._lost(best, reach), request.prompt_length - reach.tokens
         # The next turn of a conversation has broken nothing, whatever it shares with another.
         extends = reach.tokens >= max(requests[reach.earlier].fed_length - FOOTHOLD, 1)
-        is_text = self._log.tokenizer is not None and request.prompt_field == "prompt"
-        is_slight = is_text and lost < min(_WORTH_A_FINDING, _SHARE_WORTH_A_FINDING * missed)
-        if lost < self._least(index) or is_slight or (extends and best.at < reach.tokens):
+        if self._lost(best, reach) < self._least(index) or (extends and best.at < reach.tokens):
             return None
         return best
 

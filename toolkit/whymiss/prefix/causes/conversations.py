@@ -4,6 +4,8 @@ from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from whymiss.prefix.requests.chat import text_of
 from whymiss.prefix.requests.model import Chat, Message, Request
 
@@ -28,6 +30,11 @@ def turns_of(chat: Chat) -> list[Message]:
     """The messages that follow the system prompt."""
     start = next((n for n, one in enumerate(chat.messages) if one.role not in SYSTEM_ROLES), None)
     return [] if start is None else chat.messages[start:]
+
+
+def as_sent(chat: Chat) -> Chat:
+    """A chat as the client sent it, before the server merged any system messages."""
+    return replace(chat, messages=chat.as_sent, as_sent=None) if chat.as_sent else chat
 
 
 def system_of(chat: Chat) -> list[Message]:

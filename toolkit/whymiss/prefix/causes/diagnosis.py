@@ -34,7 +34,7 @@ class Diagnosis:
             size = simulation.setup.block_size
             breaks = list(BreakFinder(log, size, self.ladder.shared, self.conversations).breaks())
             self.volatile_sites = kinds.judge(log, self.conversations, breaks)
-            self.breaks = {one.request: one for one in breaks if one.kind != Kind.OTHER_PASSAGES}
+            self.breaks = {one.request: one for one in breaks if one.kind != Kind.INCIDENTAL}
             self.misses = [self._misses(index) for index in range(len(log.requests))]
             """For each request, spans that cover all that follows its hit."""
             self.wrong_hits = dict(self._wrong_hits())

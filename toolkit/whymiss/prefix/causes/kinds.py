@@ -1,9 +1,10 @@
 """Judging what kind of change made each break: by the pair of requests, and then by the log."""
 
+import dataclasses
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 from whymiss.findings import grouped
@@ -11,6 +12,7 @@ from whymiss.prefix.causes import passages
 from whymiss.prefix.causes.conversations import (
     SYSTEM_ROLES,
     Conversations,
+    as_sent,
     key_of,
     system_text,
     turns_of,
@@ -34,7 +36,10 @@ _STAMPS = {
     "a long number": r"\d{6,}",
 }
 _QUESTION_WORDS = 4
+_PHRASE_WORDS = 5
 _LIST_LENGTH = 3
+_WORTH_A_FINDING = 256
+"""In tokens. A shorter repeat among new text is a closing instruction or an idiom."""
 
 
 @dataclass
@@ -42,7 +47,8 @@ class Site:
     """One place in a family of prompts, and the breaks that changed its text."""
 
     at: int
-    breaks: list[Break] = field(default_factory=list)
+    field: str
+    breaks: list[Break] = dataclasses.field(default_factory=list)
 
 
 class Parting:
@@ -104,7 +110,8 @@ def texts_at(log: Log, found: Break) -> tuple[str, str] | None:
     at = found.field.message
     if not 0 <= at < len(theirs.chat.messages):
         return None
-    return text_of(mine.chat.messages[at]), text_of(theirs.chat.messages[at])
+    one, two = ((chat if at else as_sent(chat)).messages[at] for chat in (mine.chat, theirs.chat))
+    return text_of(one), text_of(two)
 
 
 def tool_names(chat: Chat) -> list[str]:
@@ -124,10 +131,13 @@ def judge(log: Log, conversations: Conversations, breaks: Sequence[Break]) -> li
         found.kind = next(filter(None, (rule(parting) for rule in _RULES)), Kind.EDITED)
         sites.add(parting)
     volatile = sites.settle()
-    _settle_windows(conversations, breaks)
+    _settle_windows(log, conversations, breaks)
     for in_one_field in grouped(breaks, lambda found: found.field.role).values():
         _settle_lists(log, in_one_field)
         _settle_blocks(log, in_one_field)
+    for found in breaks:
+        if found.request not in conversations.links and _is_incidental(log, found):
+            found.kind = Kind.INCIDENTAL
     return volatile
 
 
@@ -138,7 +148,7 @@ def _same_text(parting: Parting) -> Kind | None:
 def _merged_system(parting: Parting) -> Kind | None:
     if not (parting.chats and parting.chats[0].as_sent and parting.in_preamble):
         return None
-    mine, theirs = (key_of((chat.as_sent or chat.messages)[0]) for chat in parting.chats)
+    mine, theirs = (key_of(as_sent(chat).messages[0]) for chat in parting.chats)
     is_longer = system_text(parting.chats[0]) != system_text(parting.chats[1])
     return Kind.SYSTEM_MERGED if mine == theirs and is_longer else None
 
@@ -146,7 +156,7 @@ def _merged_system(parting: Parting) -> Kind | None:
 def _swapped_system(parting: Parting) -> Kind | None:
     if not (parting.chats and parting.link):
         return None
-    mine, theirs = (_phrases(system_text(chat)) for chat in parting.chats)
+    mine, theirs = (_phrases(system_text(as_sent(chat))) for chat in parting.chats)
     shares_little = len(mine & theirs) <= min(len(mine), len(theirs)) / 5
     return (
         Kind.SYSTEM_SWAPPED
@@ -272,9 +282,12 @@ class _Sites:
         if not in_doubt or parting.in_reply or found.field.role == "assistant":
             return
         theirs = self._of_request[found.earlier]
-        site = next((site for site in theirs if abs(site.at - found.at) <= _SAME_PLACE), None)
+        near = (site for site in theirs if abs(site.at - found.at) <= _SAME_PLACE)
+        site = next(
+            (one for one in near if not is_refreshed or one.field == found.field.name), None
+        )
         if site is None:
-            site = Site(found.at)
+            site = Site(found.at, found.field.name)
             theirs.append(site)
             self._all.append(site)
         self._of_request[found.request].append(site)
@@ -296,16 +309,20 @@ class _Sites:
         return volatile
 
 
-def _settle_windows(conversations: Conversations, breaks: Sequence[Break]) -> None:
+def _settle_windows(log: Log, conversations: Conversations, breaks: Sequence[Break]) -> None:
     """A window slides if two turns in a row drop history. A drop now and then is the remedy."""
-    drops = {found.request: found for found in breaks if found.kind == Kind.WINDOW}
-    sliding = {
-        conversations.first[index] for index, found in drops.items() if found.earlier in drops
+    links, first = conversations.links, conversations.first
+    drops = {
+        index
+        for index, link in links.items()
+        if (chat := log.requests[link.previous].chat) and link.history < len(turns_of(chat))
     }
-    followed = {link.previous for link in conversations.links.values()}
-    for index, found in drops.items():
+    sliding = {first[index] for index in drops if links[index].previous in drops}
+    followed = {link.previous for link in links.values()}
+    for found in breaks:
         # A conversation may end on its first drop, and is then taken to be like the others.
-        if conversations.first[index] not in sliding and not (sliding and index not in followed):
+        slides = first[found.request] in sliding or (sliding and found.request not in followed)
+        if found.kind == Kind.WINDOW and not slides:
             found.kind = Kind.TRIMMED
 
 
@@ -313,9 +330,9 @@ def _settle_lists(log: Log, breaks: Sequence[Break]) -> None:
     """Judge the lists that start with another passage, by what the rest of the log's lists do."""
     unsure = (Kind.EDITED, Kind.QUESTION_FIRST, Kind.SHUFFLED)
     pairs = [
-        (found, *map(passages.passages_of, texts))
+        (found, passages.passages_of(both[0]), passages.passages_of(both[1]))
         for found in breaks
-        if found.kind in unsure and not found.field.reordered and (texts := texts_at(log, found))
+        if found.kind in unsure and not found.field.reordered and (both := texts_at(log, found))
     ]
     lists = [pair for pair in pairs if _starts_with_a_passage(*pair[1:])]
     out_of_order = sum(found.kind == Kind.PASSAGES for found in breaks)
@@ -323,11 +340,11 @@ def _settle_lists(log: Log, breaks: Sequence[Break]) -> None:
         for found, _, _ in lists:
             found.kind = Kind.PASSAGES
         return
-    distinct = {tuple(one.text for one in side) for _, *sides in lists for side in sides}
-    uses = Counter(text for listed in distinct for text in listed)
+    texts = passages.texts_in(log, {breaks[0].field.role}) if lists else ()
+    uses = Counter(one.text for text in texts for one in passages.passages_of(text))
     if 2 * sum(_is_another_pick(mine, theirs, uses) for _, mine, theirs in lists) >= len(lists):
         for found, _, _ in lists:
-            found.kind = Kind.OTHER_PASSAGES
+            found.kind = Kind.INCIDENTAL
 
 
 def _first_difference(mine: list[Passage], theirs: list[Passage]) -> int | None:
@@ -367,6 +384,17 @@ def _settle_blocks(log: Log, breaks: Sequence[Break]) -> None:
             found.kind = Kind.SYSTEM_BLOCK
 
 
+def _is_incidental(log: Log, found: Break) -> bool:
+    """Whether a user's text repeats another's only here and there, as code and forms do."""
+    request, role = log.requests[found.request], found.field.role
+    is_the_users = role in ("user", "tool") or (request.text and not request.chat)
+    if not (is_the_users and found.kind in (Kind.EDITED, Kind.QUESTION_FIRST)):
+        return False
+    lengths = [match.end - match.start for match in found.repeats]
+    missed = request.prompt_length - found.at
+    return max(lengths) < min(_WORTH_A_FINDING, missed / 2) and sum(lengths) < missed * 3 / 4
+
+
 def families(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
     """For each text, all those that a chain of pairs joins it to."""
     family_of: dict[str, list[str]] = {}
@@ -380,7 +408,7 @@ def families(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
 
 def _phrases(text: str) -> set[tuple[str, ...]]:
     words = passages.WORD.findall(text)
-    return set(zip(words, words[1:], words[2:], strict=False))
+    return set(zip(*(words[at:] for at in range(_PHRASE_WORDS)), strict=False))
 
 
 def _is_short(parting: Parting) -> bool:
@@ -424,6 +452,10 @@ def _looks_like_a_later_turn(parting: Parting) -> bool:
     goes_on = last.their_end >= length - FOOTHOLD and last.end < parting.mine.prompt_length
     dropped = parting.added <= 1 and parting.removed > 3
     return parting.in_reply or (goes_on and (dropped or found.at >= length - FOOTHOLD))
+
+
+def has_stamp(text: str) -> bool:
+    return any(re.search(pattern, text, re.I) for pattern in _STAMPS.values())
 
 
 def _stamp(mine: str, theirs: str) -> str | None:

@@ -20,8 +20,6 @@ class Kind(Enum):
     """The same tools, keys or words come in another order."""
     PASSAGES = auto()
     """Retrieved passages recur in other places."""
-    OTHER_PASSAGES = auto()
-    """Another pick of passages, in the same order. That is new text, and no fault."""
     WINDOW = auto()
     """The oldest turn is dropped at every turn."""
     TRIMMED = auto()
@@ -43,6 +41,8 @@ class Kind(Enum):
     """The server moved a later system message into the first."""
     EDITED = auto()
     UNCLEAR_IDS = auto()
+    INCIDENTAL = auto()
+    """No fault: boilerplate in new text, or another pick of passages in the same order."""
 
 
 _CAUSES = {

@@ -3,6 +3,9 @@
 import re
 from typing import NamedTuple
 
+from whymiss.prefix.requests.chat import text_of
+from whymiss.prefix.requests.model import Log
+
 _IDEOGRAPH = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 WORD = re.compile(rf"[{_IDEOGRAPH}]|[^\s{_IDEOGRAPH}]+")
 """What spaces part, or one character of a script that has none."""
@@ -48,6 +51,16 @@ def passages_of(text: str) -> list[Passage]:
         label = place[0] if (place := _PLACE.match(piece)) else ""
         found.append(Passage(label, piece.removeprefix(label), gap))
     return found
+
+
+def texts_in(log: Log, roles: set[str | None]) -> list[str]:
+    """Each distinct text in these roles, in the order that they first appear."""
+    texts: dict[str, None] = {}
+    for request in log.requests:
+        messages = (request.chat.as_sent or request.chat.messages) if request.chat else ()
+        texts |= dict.fromkeys(text_of(one) for one in messages if one.role in roles)
+        texts[request.text or ""] = None
+    return list(texts)
 
 
 def is_substantial(repeat: str, prompt: str) -> bool:

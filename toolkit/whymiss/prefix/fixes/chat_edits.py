@@ -1,12 +1,14 @@
 """What the edits to chats and text prompts share."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from itertools import starmap
 
 from msgspec.structs import replace as changed
 
-from whymiss.prefix.causes.conversations import SYSTEM_ROLES
+from whymiss.prefix.causes.conversations import SYSTEM_ROLES, as_sent
 from whymiss.prefix.read import editing
+from whymiss.prefix.read.serving.anthropic import with_one_system_message
 from whymiss.prefix.requests import chat as chats
 from whymiss.prefix.requests.model import Chat, Log, Message, Request
 from whymiss.prefix.requests.tokenizers import SavedTokenizer
@@ -36,6 +38,20 @@ def with_prompts(log: Log, prompts: Iterable[Prompt]) -> Log:
         for request, prompt in zip(log.requests, prompts, strict=True)
     ]
     return replace(log, requests=requests)
+
+
+def with_each(log: Log, of_chat: Callable[[int, Chat], Chat], of_text: Callable[[str], str]) -> Log:
+    """The log with each prompt edited as the client has it. `of_chat` gets the request's index."""
+
+    def edited(index: int, request: Request) -> Prompt:
+        if request.chat is None:
+            return request.text and of_text(request.text)
+        chat = of_chat(index, as_sent(request.chat))
+        if request.chat.as_sent is None:
+            return chat
+        return changed(chat, messages=with_one_system_message(chat.messages), as_sent=chat.messages)
+
+    return with_prompts(log, starmap(edited, enumerate(log.requests)))
 
 
 def with_text(message: Message, text: str) -> Message:

@@ -16,6 +16,7 @@ from whymiss.prefix.fixes.catalogue import Fix
 _MOST_STEPS = 8
 _BREAK_CAUSES = (Cause.VOLATILE_TEXT, Cause.REORDERED, Cause.EDITED)
 _NOTICEABLE = 0.01
+_WORTH_A_STEP = 0.002
 _QUICK_TOKENS = 1_000_000
 """Up to this size, findings quote what their fix would gain without being asked."""
 
@@ -54,7 +55,7 @@ class Forecasts:
         """The best fix, then the best for the log as that leaves it, and so on."""
         if self._stacked is None:
             steps = list(self._steps())
-            while steps and (steps[-1].saved_tokens <= 0 or steps[-1].gain <= 0):
+            while steps and not _helps(steps[-1]):
                 steps.pop()
             self._stacked = steps
         return self._stacked
@@ -113,7 +114,7 @@ class Forecasts:
         for _ in range(_MOST_STEPS):
             measured = _measured(diagnosis, fruitless)
             # A fix that gains nothing is taken last, in case it uncovers one that does.
-            helpful = [pair for pair in measured if pair[0].saved_tokens > 0 and pair[0].gain > 0]
+            helpful = [pair for pair in measured if _helps(pair[0])]
             uncovering = [pair for pair in measured if Cause(pair[0].cause) in _BREAK_CAUSES]
             if not (helpful or uncovering):
                 return
@@ -122,6 +123,10 @@ class Forecasts:
                 fruitless.add(fix.name)
             yield forecast
             diagnosis = Diagnosis(fix.replay())
+
+
+def _helps(forecast: Forecast) -> bool:
+    return forecast.saved_tokens > 0 and forecast.gain >= _WORTH_A_STEP
 
 
 def _measured(diagnosis: Diagnosis, apart_from: Container[str] = ()) -> list[tuple[Forecast, Fix]]:

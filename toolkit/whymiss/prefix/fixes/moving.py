@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace as changed
 
 from whymiss.prefix.causes import kinds, passages
-from whymiss.prefix.causes.conversations import SYSTEM_ROLES
+from whymiss.prefix.causes.conversations import SYSTEM_ROLES, as_sent
 from whymiss.prefix.causes.diagnosis import Diagnosis
 from whymiss.prefix.causes.model import Kind
 from whymiss.prefix.fixes import chat_edits
@@ -44,25 +44,25 @@ class _Split(NamedTuple):
 def with_varying_text_last(diagnosis: Diagnosis, faults: Container[Kind]) -> Log:
     """The log with what varies moved, in every message like those that had one of these faults."""
     log, first = diagnosis.log, diagnosis.conversations.first
-    splitter = _Splitter(diagnosis, faults)
+    dissector = _Dissector(diagnosis, faults)
     # What a conversation sends with every turn can stay in its history.
     fixed: dict[int, set[str]] = {}
     for index, request in enumerate(log.requests):
         if request.chat:
             pieces = {
-                piece for _, split in splitter.splits(request.chat) for piece in split.varying
+                piece
+                for _, split in dissector.splits(as_sent(request.chat))
+                for piece in split.varying
             }
             fixed[first[index]] = fixed.get(first[index], pieces) & pieces
-    prompts = (
-        _moved_in_chat(request.chat, splitter, fixed[first[index]])
-        if request.chat
-        else _moved_in_text(request.text, splitter)
-        for index, request in enumerate(log.requests)
+    return chat_edits.with_each(
+        log,
+        lambda index, chat: _moved_in_chat(chat, dissector, fixed[first[index]]),
+        lambda text: _moved_in_text(text, dissector),
     )
-    return chat_edits.with_prompts(log, prompts)
 
 
-class _Splitter:
+class _Dissector:
     def __init__(self, diagnosis: Diagnosis, faults: Container[Kind]) -> None:
         pairs, self._refreshed = [], set[str]()
         for found in diagnosis.breaks.values():
@@ -77,6 +77,7 @@ class _Splitter:
         self._patterns = {
             id(family): _steady_parts(family[:: -(-len(family) // _SAMPLE)]) for family in by_size
         }
+        self._only_short = Kind.VOLATILE in faults
         self._known: dict[str, _Split | None] = {}
 
     def split(self, text: str) -> _Split | None:
@@ -85,6 +86,8 @@ class _Splitter:
             gaps = next(
                 filter(None, (_gaps(text, pattern) for pattern in self._candidates(text))), None
             )
+            if gaps and self._only_short:
+                gaps = [gap for gap in gaps if _is_short(text[slice(*gap)])] or gaps[:1]
             self._known[text] = _split_at(text, gaps, text in self._refreshed) if gaps else None
         return self._known[text]
 
@@ -139,6 +142,12 @@ def _gaps(text: str, pattern: list[str]) -> list[tuple[int, int]] | None:
     return [(start, end) for start, end in [*gaps, (done, len(text))] if text[start:end].strip()]
 
 
+def _is_short(text: str) -> bool:
+    """Whether text that varies is a value or a few, and so no block with a fix of its own."""
+    words = len(passages.WORD.findall(text[:1000]))
+    return words <= _MOST_LABEL_WORDS or (words <= _MOST_WORDS_ALONG and kinds.has_stamp(text))
+
+
 def _split_at(text: str, gaps: list[tuple[int, int]], is_refreshed: bool) -> _Split:
     steady, varying, done = [], list[str](), 0
     for gap in gaps:
@@ -180,20 +189,20 @@ def _unit_around(text: str, start: int, end: int, boundary: re.Pattern[str]) -> 
     return opening, mark.start() if (mark := boundary.search(text, end)) else len(text)
 
 
-def _moved_in_text(text: str | None, splitter: _Splitter) -> str | None:
-    if not text or not (split := splitter.split(text)):
-        return None
+def _moved_in_text(text: str, dissector: _Dissector) -> str:
+    if not (split := dissector.split(text)):
+        return text
     cue = found[0] if (found := _CUE.search(text[-200:])) else ""
     if split.varying[-1].endswith(cue.strip()) and text.rstrip().endswith(split.varying[-1]):
         return "\n\n".join([split.steady, *split.varying]) + text[len(text.rstrip()) :]
     return "\n\n".join([split.steady.removesuffix(cue.rstrip()), *split.varying]) + cue
 
 
-def _moved_in_chat(chat: Chat, splitter: _Splitter, fixed: set[str]) -> Chat:
+def _moved_in_chat(chat: Chat, dissector: _Dissector, fixed: set[str]) -> Chat:
     messages = list(chat.messages)
     first_user = next((at for at, one in enumerate(messages) if one.role == "user"), -1)
     endings: defaultdict[int, list[str]] = defaultdict(list)
-    for at, split in splitter.splits(chat):
+    for at, split in dissector.splits(chat):
         is_the_users = at is not None and messages[at].role == "user"
         if at is not None:
             messages[at] = chat_edits.with_text(messages[at], split.steady)
@@ -204,10 +213,10 @@ def _moved_in_chat(chat: Chat, splitter: _Splitter, fixed: set[str]) -> Chat:
                 endings[first_user if piece in fixed else -1].append(piece)
     for at in sorted(endings, key=lambda at: at == -1):
         messages = chat_edits.with_ending(messages, at, "\n\n".join(endings[at]))
-    tools = chat.tools and [_steady_tool(tool, splitter) for tool in chat.tools]
+    tools = chat.tools and [_steady_tool(tool, dissector) for tool in chat.tools]
     return changed(chat, messages=messages, tools=tools)
 
 
-def _steady_tool(tool: dict[str, Any], splitter: _Splitter) -> dict[str, Any]:
-    split = splitter.split(tool["function"].get("description") or "")
+def _steady_tool(tool: dict[str, Any], dissector: _Dissector) -> dict[str, Any]:
+    split = dissector.split(tool["function"].get("description") or "")
     return tool | {"function": tool["function"] | {"description": split.steady}} if split else tool

@@ -13,7 +13,7 @@ from whymiss.prefix.causes import kinds
 from whymiss.prefix.causes.diagnosis import Diagnosis
 from whymiss.prefix.causes.fields import sorted_json
 from whymiss.prefix.causes.model import Kind
-from whymiss.prefix.causes.passages import Passage, passages_of
+from whymiss.prefix.causes.passages import Passage, passages_of, texts_in
 from whymiss.prefix.fixes import chat_edits
 from whymiss.prefix.requests.chat import text_of
 from whymiss.prefix.requests.model import Chat, Log, Message
@@ -31,7 +31,7 @@ def with_sorted_json(diagnosis: Diagnosis) -> Log:
         parts = message.parts if message.role == "assistant" else list(map(in_text, message.parts))
         return changed(message, parts=parts, extras=sorted_json(message.extras))
 
-    def in_chat(chat: Chat) -> Chat:
+    def in_chat(_: int, chat: Chat) -> Chat:
         tools = chat.tools and [
             tool | {"function": function | {"parameters": sorted_json(function["parameters"])}}
             for tool in sorted(chat.tools, key=lambda tool: tool["function"]["name"])
@@ -44,11 +44,7 @@ def with_sorted_json(diagnosis: Diagnosis) -> Log:
             chat, messages=list(map(in_message, chat.messages)), tools=tools, options=options
         )
 
-    log = diagnosis.log
-    prompts = (
-        in_chat(one.chat) if one.chat else one.text and in_text(one.text) for one in log.requests
-    )
-    return chat_edits.with_prompts(log, prompts)
+    return chat_edits.with_each(diagnosis.log, in_chat, in_text)
 
 
 def with_sorted_passages(diagnosis: Diagnosis) -> Log:
@@ -57,31 +53,19 @@ def with_sorted_passages(diagnosis: Diagnosis) -> Log:
     faulty = [found for found in diagnosis.breaks.values() if found.kind == Kind.PASSAGES]
     roles = {found.field.role for found in faulty}
     order = _Order(
-        {text for found in faulty for text in kinds.texts_at(log, found) or ()}, _texts(log, roles)
+        {text for found in faulty for text in kinds.texts_at(log, found) or ()},
+        texts_in(log, roles),
     )
     sort: Callable[[str], str] = cache(order.applied)
 
-    def in_chat(chat: Chat) -> Chat:
+    def in_chat(_: int, chat: Chat) -> Chat:
         messages = [
             chat_edits.with_text(one, sort(text_of(one))) if one.role in roles else one
             for one in chat.messages
         ]
         return changed(chat, messages=messages)
 
-    prompts = (
-        in_chat(one.chat) if one.chat else one.text and sort(one.text) for one in log.requests
-    )
-    return chat_edits.with_prompts(log, prompts)
-
-
-def _texts(log: Log, roles: set[str | None]) -> list[str]:
-    """Each distinct text in these roles, in the order that they first appear."""
-    texts: dict[str, None] = {}
-    for request in log.requests:
-        messages = request.chat.messages if request.chat else ()
-        texts |= dict.fromkeys(text_of(one) for one in messages if one.role in roles)
-        texts[request.text or ""] = None
-    return list(texts)
+    return chat_edits.with_each(log, in_chat, sort)
 
 
 class _Order:

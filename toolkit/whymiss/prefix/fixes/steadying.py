@@ -8,6 +8,7 @@ from msgspec.structs import replace as changed
 
 from whymiss.prefix.causes.conversations import (
     SYSTEM_ROLES,
+    as_sent,
     key_of,
     system_of,
     system_text,
@@ -19,7 +20,7 @@ from whymiss.prefix.fixes import chat_edits
 from whymiss.prefix.requests.model import Chat, Log, Message, Request
 
 
-class _Turn(NamedTuple):
+class _LaterTurn(NamedTuple):
     """A request's chat, and the previous turn's, both as logged and as edited."""
 
     chat: Chat
@@ -63,7 +64,7 @@ def with_all_tools(diagnosis: Diagnosis) -> Log:
 def with_one_system_prompt(diagnosis: Diagnosis) -> Log:
     """The log with a swapped system prompt sent as the last words, under the conversation's own."""
 
-    def edit(turn: _Turn) -> Chat:
+    def edit(turn: _LaterTurn) -> Chat:
         is_swapped = turn.fault == Kind.SYSTEM_SWAPPED
         goes_on_swapped = turn.edited is not turn.logged and system_text(turn.chat) == system_text(
             turn.logged
@@ -83,7 +84,7 @@ def with_one_system_prompt(diagnosis: Diagnosis) -> Log:
 def with_history_as_sent(diagnosis: Diagnosis) -> Log:
     """The log with each past turn as the client first sent it, or as the model wrote it."""
 
-    def edit(turn: _Turn) -> Chat:
+    def edit(turn: _LaterTurn) -> Chat:
         goes_on = turn.edited is not turn.logged and turn.history == len(turns_of(turn.logged))
         if turn.fault != Kind.REWRITTEN and not goes_on:
             return turn.chat
@@ -102,7 +103,7 @@ def with_history_as_sent(diagnosis: Diagnosis) -> Log:
 def with_window_in_steps(diagnosis: Diagnosis) -> Log:
     """The log with each window left to grow to twice its length, and only then cut back."""
 
-    def edit(turn: _Turn) -> Chat:
+    def edit(turn: _LaterTurn) -> Chat:
         goes_on = turn.edited is not turn.logged and turn.history <= len(turns_of(turn.logged))
         grown = [*turns_of(turn.edited), *turn.new_turns]
         past = len(turns_of(turn.chat)) - 1
@@ -117,7 +118,7 @@ def with_later_system_as_user(diagnosis: Diagnosis) -> Log:
     """The log with each later system message left in its place, as the user's."""
 
     def edit(chat: Chat) -> Chat:
-        sent = changed(chat, messages=chat.as_sent, as_sent=None)
+        sent = as_sent(chat)
         turns = [
             changed(one, role="user") if one.role in SYSTEM_ROLES else one for one in turns_of(sent)
         ]
@@ -129,7 +130,7 @@ def with_later_system_as_user(diagnosis: Diagnosis) -> Log:
     )
 
 
-def _turn_by_turn(diagnosis: Diagnosis, edit: Callable[[_Turn], Chat]) -> Log:
+def _turn_by_turn(diagnosis: Diagnosis, edit: Callable[[_LaterTurn], Chat]) -> Log:
     """Edit each later turn of every conversation, in order, so that an edit carries forward."""
     requests = diagnosis.log.requests
     chats = [request.chat for request in requests]
@@ -137,7 +138,8 @@ def _turn_by_turn(diagnosis: Diagnosis, edit: Callable[[_Turn], Chat]) -> Log:
         chat, logged, edited = chats[index], requests[previous].chat, chats[previous]
         assert chat and logged and edited
         fault = found.kind if (found := diagnosis.breaks.get(index)) else None
-        chats[index] = edit(_Turn(chat, history, fault, requests[previous], logged, edited))
+        result = edit(_LaterTurn(chat, history, fault, requests[previous], logged, edited))
+        chats[index] = chat if result is chat else changed(result, as_sent=None)
     return chat_edits.with_prompts(diagnosis.log, chats)
 
 
