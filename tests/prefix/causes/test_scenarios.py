@@ -67,9 +67,9 @@ def test_a_changing_value_in_the_system_prompt(run, stamp, block_size):
     replay = run(rows, block_size=block_size)
     assert alarms(replay) == [("volatile_text", IN_SYSTEM)]
     assert replay.hit_rate < 0.05
-    moved = [chat(f"Now:\n{SYSTEM}", f"{question(n)} {STAMPS[stamp](n)}") for n in range(12)]
+    moved = [chat(SYSTEM, f"{question(n)}\n\nNow: {STAMPS[stamp](n)}") for n in range(12)]
     really = run(moved, block_size=block_size).hit_rate
-    assert best_fix(replay).hit_rate == pytest.approx(really, abs=0.05)
+    assert best_fix(replay).hit_rate == really
 
 
 def test_a_clock_that_ticks_between_the_turns_of_conversations(run):
