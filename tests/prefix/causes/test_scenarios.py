@@ -368,3 +368,20 @@ def test_a_diff_of_two_logs_names_only_what_got_worse():
     assert alarms(worse) == [("volatile_text", IN_SYSTEM)]
     assert worse.table.change.sum() == pytest.approx(healthy.hit_rate - clocked.hit_rate)
     assert alarms(wm.diff(clocked, healthy)) == []
+
+
+def test_a_call_that_gathers_other_agents_work_continues_none_of_them(run):
+    tasks = [(text(("task", n), 60), text(("report", n), 200)) for n in range(3)]
+    rows = [chat(text(("agent", n), 9), task, reply=done) for n, (task, done) in enumerate(tasks)]
+    gathered = chat(text("lead", 9), *(turn for pair in tasks for turn in pair), question(0))
+    replay = run(row | {"session_id": "one"} for row in [*rows, {"request": gathered}])
+    assert replay.plan().empty
+
+
+def test_turns_put_into_a_history_are_never_fixed_away(run):
+    first = [question(0), text(1, 90), question(1)]
+    longer = [*first[:2], text(2, 300), text(3, 50), first[2], text(4, 90), question(2)]
+    rows = [chat(SYSTEM, *first, reply=text(4, 90)), {"request": chat(SYSTEM, *longer)}]
+    replay = run(row | {"session_id": "one"} for row in rows)
+    assert alarms(replay) == [("history_rewritten", "messages[3].content")]
+    assert replay.plan().empty

@@ -130,8 +130,12 @@ class Conversations:
                 continue
             assert other.chat
             theirs = turns_of(other.chat)
-            if _is_alike(theirs[-1], turns[end - 1]) and (
-                request.session or _is_one_conversation(turns[:end], theirs)
+            # A call that gathers the turns of several others continues none of them.
+            is_gathered = end > len(theirs) and not _is_alike(theirs[0], turns[0])
+            if (
+                not is_gathered
+                and _is_alike(theirs[-1], turns[end - 1])
+                and (request.session or _is_one_conversation(turns[:end], theirs))
             ):
                 return Link(index, end)
         return None

@@ -378,9 +378,12 @@ def _settle_blocks(log: Log, breaks: Sequence[Break]) -> None:
         found for found in breaks if found.kind == Kind.EDITED and found.field.role in SYSTEM_ROLES
     ]
     pairs = [texts_at(log, found) or ("", "") for found in edits]
-    family_of = families(pairs)
+    # Prompts with nothing in common belong to other agents, and are not versions of one.
+    family_of = families(
+        pair for pair in dict.fromkeys(pairs) if _phrases(pair[0]) & _phrases(pair[1])
+    )
     for found, (text, _) in zip(edits, pairs, strict=True):
-        if len(family_of[text]) >= 3:
+        if len(family_of.get(text, ())) >= 3:
             found.kind = Kind.SYSTEM_BLOCK
 
 

@@ -85,8 +85,9 @@ def with_history_as_sent(diagnosis: Diagnosis) -> Log:
     """The log with each past turn as the client first sent it, or as the model wrote it."""
 
     def edit(turn: _LaterTurn) -> Chat:
-        goes_on = turn.edited is not turn.logged and turn.history == len(turns_of(turn.logged))
-        if turn.fault != Kind.REWRITTEN and not goes_on:
+        is_due = turn.fault == Kind.REWRITTEN or turn.edited is not turn.logged
+        # Turns that were put into the history would be lost.
+        if not is_due or turn.history != len(turns_of(turn.logged)):
             return turn.chat
         answer, *rest = turn.new_turns
         reply = turn.previous.reply
