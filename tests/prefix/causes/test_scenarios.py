@@ -7,7 +7,7 @@ import uuid
 import pytest
 
 import whymiss as wm
-from tests.prefix.traffic import alarms, chat, conversations, ids, replayed, text
+from tests.prefix.traffic import alarms, chat, conversations, ids, prompts, replayed, text
 
 SYSTEM = text("system", 200)
 IN_SYSTEM = "messages[0].content"
@@ -370,12 +370,13 @@ def test_a_diff_of_two_logs_names_only_what_got_worse():
     assert alarms(wm.diff(clocked, healthy)) == []
 
 
-def test_a_call_that_gathers_other_agents_work_continues_none_of_them(run):
+def test_a_fix_keeps_all_that_a_call_gathered_from_other_agents(run):
     tasks = [(text(("task", n), 60), text(("report", n), 200)) for n in range(3)]
     rows = [chat(text(("agent", n), 9), task, reply=done) for n, (task, done) in enumerate(tasks)]
     gathered = chat(text("lead", 9), *(turn for pair in tasks for turn in pair), question(0))
     replay = run(row | {"session_id": "one"} for row in [*rows, {"request": gathered}])
-    assert replay.plan().empty
+    prompt = prompts(replay.edited(replay.plan()))[-1]
+    assert all(message["content"] in prompt for message in gathered["messages"])
 
 
 def test_turns_put_into_a_history_are_never_fixed_away(run):
