@@ -316,6 +316,22 @@ def test_times_that_cannot_be_used_are_noted():
     assert "duration of 1 request was not used" in notes(log)
 
 
+@pytest.mark.parametrize(
+    ("time", "start", "note"),
+    [
+        ("02.03.2026 09:00:00", EPOCH, ""),
+        ("2026/03/02 10:00:00+01:00", EPOCH, ""),
+        (pd.Timestamp("2026-03-02 09:00"), EPOCH, ""),
+        ("02/03/2026 09:00:00", None, "Could not read 1 time"),
+        (46083.375, 46083.375, "If a spreadsheet made days of them"),
+    ],
+)
+def test_a_date_is_read_only_if_it_has_one_meaning(time, start, note):
+    log = read([{"prompt": "a", "time": time}])
+    assert column(log, "start") == [start]
+    assert note in notes(log)
+
+
 def test_mooncake_counts_in_milliseconds():
     assert column(read([{"timestamp": 1500, "input_length": 9, "hash_ids": [1]}]), "start") == [1.5]
 

@@ -7,6 +7,8 @@ from whymiss import prose
 from whymiss.prefix.read.exchange import Exchange, Occurrence
 
 ORDERS = ("time", "file")
+_SPREADSHEET_DAYS = (43_831, 51_136)
+"""2020 and 2040, as a spreadsheet numbers them."""
 
 
 def settle_vague_times(exchanges: list[Exchange]) -> list[str]:
@@ -45,10 +47,12 @@ def in_order(entries: list[Occurrence], order: str) -> tuple[list[int], list[str
     if not times:
         return indexes, []
     is_sorted = all(one <= other for one, other in pairwise(times))
+    notes = []
+    if _SPREADSHEET_DAYS[0] < min(times) and max(times) < _SPREADSHEET_DAYS[1]:
+        notes.append("Took the times for seconds. If a spreadsheet made days of them, write dates.")
     if order == "file":
         note = "The log is not in time order, and was served in the order of the file."
-        return indexes, [] if is_sorted else [note]
-    notes = []
+        return indexes, notes if is_sorted else [*notes, note]
     if untimed := sum(isinstance(each, Exchange) and each.start is None for each in entries):
         count = prose.count(untimed, "request")
         notes.append(

@@ -141,8 +141,8 @@ class SurveyedRow:
             seconds = times.duration(spot.value, "s")
         if seconds is None:
             remarks.add(
-                "The duration of {} was not used, because it has no unit. Name it in fields= as "
-                "duration, for seconds, or as duration_ms."
+                "The duration of {} was not used: it needs a number and a unit. Name it in fields= "
+                "as duration, for seconds, or as duration_ms."
             )
         return seconds
 

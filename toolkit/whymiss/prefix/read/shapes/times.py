@@ -65,6 +65,8 @@ def _of_parts(parts: Row) -> float | None:
 
 
 def _parsed(text: str) -> datetime:
+    # With dots the day comes first. With slashes it may be the month, so those are not read.
+    text = re.sub(r"^(\d\d)\.(\d\d)\.(\d{4})\b", r"\3-\2-\1", text)
     try:
         return datetime.fromisoformat(text.removesuffix(" UTC").replace("/", "-", 2))
     except ValueError:

@@ -115,7 +115,8 @@ def rows(source: files.Source) -> Iterator[PlacedRow]:
             source,
             None,
             "is not a request log: it is neither JSON, nor a CSV with a request, prompt or "
-            "messages column, nor vLLM's log of requests.",
+            "messages column, nor vLLM's log of requests. If a column holds the prompt, pass "
+            'fields={"prompt": "COLUMN"} (--field prompt=COLUMN).',
         )
     if settings:
         yield source, None, {"op": "settings", **settings}
