@@ -47,7 +47,7 @@ class Labels(LoraLabels, kw_only=True, gc=False):
     @property
     def name(self) -> str | None:
         for label in (self.id, self.custom_id, self.request_id, self.label):
-            if isinstance(label, str | int):
+            if label is not None and isinstance(label, str | int):
                 return str(label)
         return None
 

@@ -173,9 +173,11 @@ class _Reading:
             self._fail(explained(error, place, line), place, line)
             return []
         labels, name = exchange.labels, exchange.labels.name
+        asked = []
         for index, request in enumerate(requests, number):
             request.id = str(index) if name is None else files.well_formed(name)
-        return [(request, self._model_asked(request, labels)) for request in requests]
+            asked.append((request, self._model_asked(request, labels)))
+        return asked
 
     def _model_asked(self, request: Request, labels: Labels) -> str | None:
         request.base_model = labels.base_model and files.well_formed(labels.base_model)

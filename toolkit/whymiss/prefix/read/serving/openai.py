@@ -8,7 +8,7 @@ import msgspec
 
 from whymiss import files
 from whymiss.errors import WhymissError
-from whymiss.prefix.read.values import Row, shaped
+from whymiss.prefix.read.values import Row, shaped, word
 from whymiss.prefix.requests.chat import media_part
 from whymiss.prefix.requests.model import Message
 
@@ -71,7 +71,10 @@ OPTIONS = frozenset(_ChatOptions.__struct_fields__)
 
 
 def message_of(message: Row, field: str = "", strip_billing_header: bool = False) -> Message:
-    converted = _message(shaped(message, _ChatMessage, field.removesuffix(".content")), field)
+    if _is_only_text(message):
+        converted = Message(message["role"], [message["content"]], field, _NO_EXTRAS)
+    else:
+        converted = _message(shaped(message, _ChatMessage, field.removesuffix(".content")), field)
     if strip_billing_header and converted.role == "system":
         converted.parts = _without_billing_header(converted.parts)
     return converted
@@ -85,6 +88,13 @@ def options_of(body: Row) -> tuple[Row, bool]:
     """The arguments of the template, and whether the tokenizer adds its special tokens."""
     fields = shaped(body, _ChatOptions)
     return _template_options(fields), fields.add_special_tokens
+
+
+def _is_only_text(message: Any) -> bool:
+    """Whether a message needs no converting, as most do not."""
+    if not isinstance(message, dict) or len(message) != 2 or not word(message.get("role")):
+        return False
+    return bool(word(message.get("content")))
 
 
 def _message(message: _ChatMessage, field: str) -> Message:
