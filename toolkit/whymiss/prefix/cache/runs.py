@@ -54,6 +54,14 @@ class RunTree:
             self.grow(run, blocks, tokens, keys, index)
         return known, user
 
+    def clear(self) -> None:
+        """Free the runs at once. Each refers to its parent, so they would wait for a collection."""
+        waiting = [self.root]
+        while waiting:
+            run = waiting.pop()
+            waiting += run.children.values()
+            run.children.clear()
+
     def follow(self, run: Run, tokens: bytes, keys: Keys, limit: int) -> Run | None:
         """The child that a request goes on into, split so that the request covers all of it."""
         stride = self._stride

@@ -24,6 +24,7 @@ LIMITS = (
 MAX_REPLICAS = 4096
 MAX_BLOCK_SIZE = 1 << 20
 MAX_EXPANDED_BYTES = 4 << 30
+_MANY_REQUESTS = 50_000
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,8 @@ class Simulation:
     def __init__(self, log: Log, setup: Setup) -> None:
         self.log = log = _at_block_size(log, setup.block_size)
         self.setup = setup
+        if len(log.requests) >= _MANY_REQUESTS:
+            gc.collect()  # The pools of an earlier what-if are large, and full of cycles.
         self.keyer = Keyer(setup.rules, setup.block_size)
         models = dict.fromkeys(request.base_model for request in log.requests) or [None]
         self._models = {model: number for number, model in enumerate(models)}

@@ -68,6 +68,8 @@ class Ladder:
             # The last id of a hash-only request may stand for fewer tokens than the others.
             most = min(request.prompt_length, services[earlier].computed_length)
             yield Reach(min(known * per_id, most), earlier)
+        for tree in trees.values():
+            tree.clear()
 
     def _one_tree(self, keyer: Keyer, resets: set[int]) -> Iterator[Reach]:
         simulation = self._simulation
