@@ -10,6 +10,7 @@ import pytest
 import whymiss as wm
 from tests.deployments.kv_events import as_lines, message, stored
 from tests.paths import FIXTURES, ROOT
+from tests.prefix.injected import logs
 from tests.prefix.traffic import chat, replayed, text
 from tests.samples import FILES, VLLM
 from tests.views.widgets import markup
@@ -234,6 +235,13 @@ def test_a_redacted_report_holds_none_of_the_inputs_text(kind, tmp_path):
         redacted = result.to_html(tmp_path / "redacted.html", redact=True).read_text()
         assert marks_in(redacted) == set()
         assert "This report is redacted" in redacted
+
+
+@pytest.mark.parametrize("fault", ["added tool", "recalled notes", "shuffled keys"])
+def test_a_finding_that_names_what_changed_is_redacted_too(fault, tmp_path):
+    replay, names = logs.replayed(0, [fault]), re.compile(r"tool_4|Recalled|field_\d")
+    assert names.search(replay.to_html(tmp_path / "whole.html").read_text())
+    assert not names.search(replay.to_html(tmp_path / "redacted.html", redact=True).read_text())
 
 
 def test_a_redacted_report_keeps_names_shapes_and_each_blocks_counts(tmp_path):

@@ -7,7 +7,7 @@ from itertools import takewhile
 from statistics import median_high
 from typing import Any
 
-from whymiss import prose
+from whymiss import credentials, prose
 from whymiss.prefix.causes import kinds
 from whymiss.prefix.causes.conversations import turns_of
 from whymiss.prefix.causes.diagnosis import Diagnosis
@@ -95,7 +95,9 @@ def _system_block(diagnosis: Diagnosis, breaks: Sequence[Break]) -> str:
     known = set(theirs.splitlines())
     changed = next((line for line in mine.splitlines() if line not in known), "")
     is_its_own_line = changed and changed != mine
-    which = Quote(f" (“{prose.shorten(changed, 40)}”)", "") if is_its_own_line else ""
+    # Hidden first, since a credential that is cut short no longer looks like one.
+    opening = prose.shorten(credentials.hidden(changed), 40)
+    which = Quote(f" (“{opening}”)", "") if is_its_own_line else ""
     return say("a block of the system prompt keeps changing{}", which)
 
 
