@@ -9,18 +9,10 @@ import pytest
 import whymiss as wm
 from tests.prefix.traffic import alarms, conversations, ids, replayed, text
 from whymiss.prefix.requests import sharing
-from whymiss.prefix.results.replay import Replay
 from whymiss.report import for_showing
 from whymiss.views.pages import blocks
 from whymiss.views.tree import canvas, excerpt
 from whymiss.views.tree.scene import Scene
-
-
-def with_shared_tokens(replay):
-    lender = sharing.TokenSharing()
-    for request in replay._simulation.log.requests:
-        lender.add(request)
-    return Replay(replay._simulation.varied())
 
 
 def test_turns_share_their_tokens_and_nothing_else_changes(monkeypatch, tmp_path):
@@ -30,7 +22,7 @@ def test_turns_share_their_tokens_and_nothing_else_changes(monkeypatch, tmp_path
     rows = list(conversations(5, 6, system))
     plain = replayed(rows, num_blocks=150)
     monkeypatch.setattr(sharing, "UNSHARED_BYTES", 0)
-    shared = with_shared_tokens(replayed(rows, num_blocks=150))
+    shared = replayed(rows, num_blocks=150)
     requests = shared._simulation.log.requests
     assert len({id(sharing.lent(request.tokens)) for request in requests}) == 6 + 4
     for request, own in zip(requests, plain._simulation.log.requests, strict=True):
@@ -39,11 +31,14 @@ def test_turns_share_their_tokens_and_nothing_else_changes(monkeypatch, tmp_path
         assert replay.findings == plain.findings
         pd.testing.assert_frame_equal(replay.misses, plain.misses)
         pd.testing.assert_frame_equal(replay.what_if(), plain.what_if())
+        pd.testing.assert_frame_equal(replay.plan(), plain.plan())
+    logs = (one.save(tmp_path / "log.jsonl", as_log=True).read_text() for one in (shared, plain))
+    assert next(logs) == next(logs)
     assert shared.to_html(tmp_path / "shared.html").exists()
 
 
 def test_a_small_log_keeps_its_own_tokens():
-    replay = with_shared_tokens(replayed(conversations(2, 3, text("system", 100))))
+    replay = replayed(conversations(2, 3, text("system", 100)))
     assert {type(request.tokens) for request in replay._simulation.log.requests} == {bytes}
 
 

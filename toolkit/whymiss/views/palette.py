@@ -66,7 +66,7 @@ CAUSES = dict.fromkeys(Cause, MISS) | {
     Cause.RETOKENIZED: "#999933",
     Cause.EDITED: "#8c613c",
     Cause.REJECTED: "#555555",
-    Cause.EXPIRED: "#44aa99",
+    Cause.EXPIRED: "#ee6677",
     Cause.CONCURRENT: "#6699cc",
 }
 

@@ -1,6 +1,5 @@
 """Which earlier request each chat continues, whether or not the log names its conversations."""
 
-from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -54,7 +53,7 @@ def key_of(message: Message) -> Hashable:
 class Conversations:
     def __init__(self, requests: Sequence[Request]) -> None:
         self._requests = requests
-        self._seen: defaultdict[int, deque[int]] = defaultdict(lambda: deque(maxlen=_REMEMBERED))
+        self._seen: dict[int, tuple[int, ...]] = {}
         self.links: dict[int, Link] = {}
         self.first: list[int] = []
         """For each request, the one that opened its conversation."""
@@ -76,7 +75,8 @@ class Conversations:
             if link:
                 break
         for clue in self._clues(request, keys) if turns else ():
-            self._seen[hash(clue)].append(index)
+            key = hash(clue)
+            self._seen[key] = (*self._seen.get(key, ())[1 - _REMEMBERED :], index)
         return link
 
     def _clues(self, request: Request, keys: list[Hashable]) -> Iterator[Hashable]:

@@ -209,7 +209,6 @@ def _expired(group: Sequence[_Chance]) -> dict[str, Any]:
         "advice": "Ask for a longer life where the API has one, such as a cache_control with a ttl "
         "of 1h, or send a small request before the entry expires. On your own server, other "
         "traffic may have evicted it meanwhile.",
-        "after": gaps[0],
     }
 
 

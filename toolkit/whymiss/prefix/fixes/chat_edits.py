@@ -11,6 +11,7 @@ from whymiss.prefix.read import editing
 from whymiss.prefix.read.serving.anthropic import with_one_system_message
 from whymiss.prefix.requests import chat as chats
 from whymiss.prefix.requests.model import Chat, Log, Message, Request
+from whymiss.prefix.requests.sharing import shared
 from whymiss.prefix.requests.tokenizers import SavedTokenizer
 
 Prompt = Chat | str | None
@@ -33,10 +34,10 @@ def is_editable(log: Log) -> bool:
 
 def with_prompts(log: Log, prompts: Iterable[Prompt]) -> Log:
     """The log with each request's prompt replaced. Only those that differ are tokenized again."""
-    requests = [
+    requests = shared(
         request if _is_unchanged(request, prompt) else _with_prompt(log, request, prompt)
         for request, prompt in zip(log.requests, prompts, strict=True)
-    ]
+    )
     return replace(log, requests=requests)
 
 

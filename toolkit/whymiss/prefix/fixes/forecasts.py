@@ -47,7 +47,7 @@ class Forecasts:
     def alone(self) -> list[Forecast]:
         """Each suggested fix on its own, best first."""
         if self._alone is None:
-            self._alone = [forecast for forecast, _ in _measured(self._diagnosis)]
+            self._alone = [forecast for forecast, _ in self._first_choices]
         return self._alone
 
     @property
@@ -93,6 +93,15 @@ class Forecasts:
             gain = ""
         return f"{gain} {self._hidden_behind(best) if kind else ''}".strip()
 
+    @property
+    def is_plan_at_hand(self) -> bool:
+        """Whether `stacked` is known, or quick to work out."""
+        return self._stacked is not None or not self._is_large
+
+    @cached_property
+    def _first_choices(self) -> list[tuple[Forecast, Fix]]:
+        return _measured(self._diagnosis)
+
     @cached_property
     def _is_large(self) -> bool:
         simulation = self._diagnosis.simulation
@@ -110,9 +119,8 @@ class Forecasts:
         return f"It hides more: plan() goes on with {fixes}, and reaches {reached:.0%}."
 
     def _steps(self) -> Iterator[Forecast]:
-        diagnosis, fruitless = self._diagnosis, set[str]()
+        measured, fruitless = self._first_choices, set[str]()
         for _ in range(_MOST_STEPS):
-            measured = _measured(diagnosis, fruitless)
             # A fix that gains nothing is taken last, in case it uncovers one that does.
             helpful = [pair for pair in measured if _helps(pair[0])]
             uncovering = [pair for pair in measured if Cause(pair[0].cause) in _BREAK_CAUSES]
@@ -122,7 +130,7 @@ class Forecasts:
             if not helpful:
                 fruitless.add(fix.name)
             yield forecast
-            diagnosis = Diagnosis(fix.replay())
+            measured = _measured(Diagnosis(fix.replay()), fruitless)
 
 
 def _helps(forecast: Forecast) -> bool:

@@ -9,6 +9,7 @@ from whymiss.prefix.causes.diagnosis import Diagnosis
 from whymiss.prefix.causes.kinds import Site
 from whymiss.prefix.causes.model import Break, Kind
 from whymiss.prefix.requests.model import ID_BYTES, Log, Request
+from whymiss.prefix.requests.sharing import shared
 
 _LANDMARK = 8
 """The tokens on either side by which a volatile span is found in every request."""
@@ -23,7 +24,7 @@ def with_volatile_text_last(diagnosis: Diagnosis) -> Log:
     requests = diagnosis.log.requests
     sites = sorted(diagnosis.volatile_sites, key=lambda site: -len(site.breaks))
     for landmarks in {_landmarks(site, requests): None for site in sites[:_SAMPLE]}:
-        requests = [_span_moved(request, *landmarks) for request in requests]
+        requests = shared(_span_moved(request, *landmarks) for request in requests)
     return replace(diagnosis.log, requests=requests)
 
 
@@ -81,7 +82,8 @@ def _landmarks(site: Site, requests: list[Request]) -> tuple[int, bytes, bytes]:
     afters = [
         requests[found.request].ids(found.rejoin.start)[:_LANDMARK].tobytes() for found in sample
     ]
-    after = max(afters, key=lambda mark: sum(mark in requests[f.earlier].tokens for f in sample))
+    others = [requests[found.earlier].ids().tobytes() for found in sample]
+    after = max(afters, key=lambda mark: sum(mark in tokens for tokens in others))
     return first.at, before, after
 
 
@@ -99,11 +101,6 @@ def _span_moved(request: Request, near: int, before: bytes, after: bytes) -> Req
 
 def _with_prompt(request: Request, prompt: bytes) -> Request:
     """The request as one that sends these ids."""
-    tokens = (
-        prompt
-        + request.ids(
-            request.prompt_length, request.prompt_length + request.output_length
-        ).tobytes()
-    )
+    tokens = prompt + request.ids(request.prompt_length).tobytes()
     length = len(prompt) // ID_BYTES
     return changed(request, tokens=tokens, prompt_length=length, chat=None, text=None, body=None)

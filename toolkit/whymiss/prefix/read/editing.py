@@ -23,6 +23,7 @@ from whymiss.prefix.requests import chat as chats
 from whymiss.prefix.requests import tokenizers
 from whymiss.prefix.requests.model import Adapter, Chat, Log, Media, Message, Request
 from whymiss.prefix.requests.packing import ID_BYTES, pack, unpack
+from whymiss.prefix.requests.sharing import shared
 
 _UNOBSERVED: Row = {"observed": None, "observed_prompt": None, "observed_written": None}
 _IDENTITY = ("model", "lora_name", "lora_path", "lora_int_id", "lora_request", "adapter")
@@ -47,7 +48,7 @@ def edited(log: Log, function: Callable[[Row], Row | None]) -> Log:
     if log.hash_only:
         raise WhymissError("A hash-only trace has no bodies to edit.")
     editor = _Editor(log)
-    requests = [editor.apply(function, request) for request in log.requests]
+    requests = shared(editor.apply(function, request) for request in log.requests)
     bases = {request.base_model or editor.usual_base for request in requests}
     for request in requests:
         request.base_model = (request.base_model or editor.usual_base) if len(bases) > 1 else None
@@ -124,7 +125,7 @@ class _Editor:
         elif built.chat and built.media and request.media:
             built.tokens, built.media = _packed(built.chat, _tokenizer_of(self._log), request.media)
             built.prompt_length = len(built.tokens) // ID_BYTES
-        prompt = built.tokens[: built.prompt_length * ID_BYTES]
+        prompt = built.ids(0, built.prompt_length).tobytes()
         kept = {
             name: getattr(built, name) for name in ("chat", "text", "body", "media", "reads_cache")
         }
@@ -194,7 +195,7 @@ def _tokenizer_of(log: Log) -> tokenizers.Tokenizer:
 
 
 def _with_prompt(request: Request, prompt: bytes) -> Request:
-    tokens = prompt + request.tokens[request.prompt_length * ID_BYTES :]
+    tokens = prompt + request.ids(request.prompt_length).tobytes()
     length = len(prompt) // ID_BYTES
     return replace(request, tokens=tokens, prompt_length=length, body=None, **_UNOBSERVED)
 
@@ -339,6 +340,7 @@ def _content_of(request: Request, log: Log) -> Row:
     if log.hash_only:
         lengths = {"block_size": log.tokens_per_id, "input_length": request.prompt_length}
         return {**lengths, "hash_ids": unpack(request.tokens)}
+    request = replace(request, tokens=request.ids().tobytes())
     body, cut = _plain_body(request, log), request.prompt_length * ID_BYTES
     prompt, output = request.tokens[:cut], request.tokens[cut:]
     media = {"mm": [item._asdict() for item in request.media]} if request.media else {}

@@ -26,6 +26,7 @@ from whymiss.prefix.read.sources import rows
 from whymiss.prefix.read.values import Remarks
 from whymiss.prefix.requests import tokenizers
 from whymiss.prefix.requests.model import Log, Request
+from whymiss.prefix.requests.sharing import TokenSharing
 
 BAD_INPUT = (WhymissError, msgspec.ValidationError, RecursionError)
 
@@ -111,7 +112,7 @@ class _Reading:
         del exchanges
         entries.reverse()
         built: list[Occurrence | list[tuple[Request, str | None]]] = []
-        count = 0
+        count, sharing = 0, TokenSharing()
         while entries:
             entry = entries.pop()
             if isinstance(entry, Exchange):
@@ -119,6 +120,8 @@ class _Reading:
                     entry.labels.model = entry.answer.model
                 built.append(requests := self._requests(entry, count, builder, chains))
                 count += len(requests)
+                for request, _ in requests:
+                    sharing.add(request)
             else:
                 built.append(entry)
         for index in indexes:

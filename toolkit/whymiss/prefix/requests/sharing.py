@@ -1,5 +1,6 @@
 """Keeping one copy of a conversation's tokens, however many of its turns a log holds."""
 
+from collections.abc import Iterable
 from typing import cast
 
 from whymiss.prefix.requests.model import Request
@@ -48,6 +49,15 @@ class TokenSharing:
                 if len(latest.tokens) < len(tokens) and tokens.startswith(fed):
                     return self._conversations.pop(place)
         return []
+
+
+def shared(requests: Iterable[Request]) -> list[Request]:
+    """These requests, sharing their tokens as they are made."""
+    sharing, made = TokenSharing(), []
+    for request in requests:
+        sharing.add(request)
+        made.append(request)
+    return made
 
 
 def lent(tokens: bytes) -> bytes:

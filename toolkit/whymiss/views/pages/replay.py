@@ -105,11 +105,13 @@ def _disagreements(table: pd.DataFrame) -> Sections:
 
 
 def _what_if(replay: Replay) -> Sections:
-    alone, plan = replay.what_if(), replay.plan()
+    alone = replay.what_if()
     if alone.empty:
         return [Remark("The findings suggest no fix.", "empty")]
     parts: list[Section] = [_forecasts("replayed with", alone)]
-    if len(plan) > 1:
+    if not replay._forecasts.is_plan_at_hand:
+        parts.append(Remark("plan() or --plan stacks these, and uncovers faults that they hide."))
+    elif len(plan := replay.plan()) > 1:
         parts += [
             Remark("Stacked, with the log diagnosed again after each:"),
             _forecasts("then", plan),
