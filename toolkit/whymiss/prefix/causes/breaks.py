@@ -42,7 +42,7 @@ class BreakFinder:
         ]
         voted = repeats.candidates(log.requests, known, self._shortest(log.requests[0]))
         for index, reach in enumerate(self._shared):
-            found = self._retokenized(index, reach)
+            found = None if log.is_estimate else self._retokenized(index, reach)
             if not found and (link := self._links.get(index)):
                 found = self._from_previous(index, reach, link.previous)
             elif not found and index in voted:

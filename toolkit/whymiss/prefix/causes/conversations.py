@@ -1,5 +1,6 @@
 """Which earlier request each chat continues, whether or not the log names its conversations."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -63,6 +64,11 @@ class Conversations:
                 self.links[index] = link
             self.first.append(self.first[link.previous] if link else index)
         del self._seen
+        self.followers = Counter(link.previous for link in self.links.values())
+
+    def forks_at(self, index: int) -> bool:
+        """Whether a later turn goes on, and so does the one before it by another way."""
+        return self.followers[index] > 0 and self.followers[self.links[index].previous] > 1
 
     def _follow(self, index: int, request: Request) -> Link | None:
         assert request.chat
@@ -73,10 +79,25 @@ class Conversations:
         for end in [*replies[: -_REPLIES_TRIED - 1 : -1], len(turns) - 1] if turns[1:] else ():
             link = self._extended(request, turns, keys, end) or self._altered(request, turns, end)
             if link:
+                link = self._under_own_system(request.chat, keys, link)
                 break
         for clue in self._clues(request, keys) if turns else ():
             key = hash(clue)
             self._seen[key] = (*self._seen.get(key, ())[1 - _REMEMBERED :], index)
+        return link
+
+    def _under_own_system(self, chat: Chat, keys: list[Hashable], link: Link) -> Link:
+        """Where agents take turns over one history, the link to this agent's own last turn."""
+        system, step = list(map(key_of, system_of(chat))), link
+        for _ in range(_REMEMBERED):
+            other = self._requests[step.previous].chat
+            if other and list(map(key_of, system_of(other))) == system:
+                if step is link:
+                    return link
+                turns = list(map(key_of, turns_of(other)))
+                is_continued = turns == keys[: len(turns)] and len(turns) < len(keys)
+                return Link(step.previous, len(turns)) if is_continued else link
+            step = self.links.get(step.previous, step)
         return link
 
     def _clues(self, request: Request, keys: list[Hashable]) -> Iterator[Hashable]:

@@ -2,10 +2,12 @@
 
 import dataclasses
 import re
+from bisect import bisect
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 
 from whymiss.findings import grouped
 from whymiss.prefix.causes import passages
@@ -110,8 +112,13 @@ def texts_at(log: Log, found: Break) -> tuple[str, str] | None:
     at = found.field.message
     if not 0 <= at < len(theirs.chat.messages):
         return None
-    one, two = ((chat if at else as_sent(chat)).messages[at] for chat in (mine.chat, theirs.chat))
-    return text_of(one), text_of(two)
+    return _text_around(mine.chat, at), _text_around(theirs.chat, at)
+
+
+def _text_around(chat: Chat, at: int) -> str:
+    """The text of the run of messages that holds number `at`."""
+    runs = passages.runs_of((chat if at else as_sent(chat)).messages)
+    return text_of(passages.joined(runs[bisect(list(accumulate(map(len, runs))), at)]))
 
 
 def tool_names(chat: Chat) -> list[str]:
@@ -136,13 +143,17 @@ def judge(log: Log, conversations: Conversations, breaks: Sequence[Break]) -> li
         _settle_lists(log, in_one_field)
         _settle_blocks(log, in_one_field)
     for found in breaks:
-        if found.request not in conversations.links and _is_incidental(log, found):
+        is_first_turn = found.request not in conversations.links
+        # Two agents that both go on from one history each keep a prefix of their own.
+        is_agent = found.kind == Kind.SYSTEM_SWAPPED and conversations.forks_at(found.request)
+        if is_agent or (is_first_turn and _is_incidental(log, found)):
             found.kind = Kind.INCIDENTAL
     return volatile
 
 
 def _same_text(parting: Parting) -> Kind | None:
-    return Kind.RETOKENIZED if parting.gap and parting.gap[0] == parting.gap[1] else None
+    is_same = parting.gap and parting.gap[0] == parting.gap[1]
+    return Kind.RETOKENIZED if is_same and not parting.log.is_estimate else None
 
 
 def _merged_system(parting: Parting) -> Kind | None:
@@ -318,10 +329,11 @@ def _settle_windows(log: Log, conversations: Conversations, breaks: Sequence[Bre
         if (chat := log.requests[link.previous].chat) and link.history < len(turns_of(chat))
     }
     sliding = {first[index] for index in drops if links[index].previous in drops}
-    followed = {link.previous for link in links.values()}
     for found in breaks:
         # A conversation may end on its first drop, and is then taken to be like the others.
-        slides = first[found.request] in sliding or (sliding and found.request not in followed)
+        slides = first[found.request] in sliding or (
+            sliding and not conversations.followers[found.request]
+        )
         if found.kind == Kind.WINDOW and not slides:
             found.kind = Kind.TRIMMED
 

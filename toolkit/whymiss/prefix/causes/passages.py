@@ -1,10 +1,15 @@
 """The structure of a prompt's text: its words, its passages, and what in it is only boilerplate."""
 
+import json
 import re
+from collections import Counter
+from itertools import groupby, islice
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from whymiss.prefix.requests.chat import text_of
-from whymiss.prefix.requests.model import Log
+from whymiss.prefix.requests.model import Log, Message
 
 _IDEOGRAPH = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 WORD = re.compile(rf"[{_IDEOGRAPH}]|[^\s{_IDEOGRAPH}]+")
@@ -16,16 +21,19 @@ _DATA_PUNCTUATION = re.compile(r"""["{}\[\]|\t]|,(?=\S)""")
 _PHRASE_WORDS = 6
 _LONG_WORDS = 24
 _OFTEN = 3
+_FEWEST_ITEMS = 3
 
-# The first of these that gives a list of passages wins.
-_SEPARATORS = [
-    re.compile(pattern)
-    for pattern in (
-        r"(?<=[^\n]>)(\s*\n)(?=\s*<(?:doc|document|passage|chunk|source|context|example|file)\b)",
-        r"(\n\s*(?:[-=*]{3,}\s*)?\n|\n[-=*]{3,}\n)",
-        r"(\n)",
-    )
-]
+BORDER = "\x1e"
+"""Parts the messages of one role that are read as one text. It counts as white space."""
+
+_ITEM_TAG = re.compile(r"<(\w+)(?: [^<>\n]{0,200})?>")
+_TAG = re.compile(r"<(/?)([A-Za-z][\w-]*)(?: [^<>\n]{0,200})?(?<!/)>")
+_JSON_LIST = re.compile(r'\[\s*(?=[{"])')
+_COMMA = re.compile(r"\s*,\s*")
+_SEPARATORS = [rf"(\n{BORDER}\n)", r"(\n\s*(?:[-=*]{3,}\s*)?\n|\n[-=*]{3,}\n)", r"(\n)"]
+_LIST_HEADING = re.compile(
+    r"(?s:.*\n)?[#\w ]{0,30}(?:context|documents|passages|sources|excerpts|results):?\n", re.I
+)
 # A number that gives a passage's place, and not its identity.
 _PLACE = re.compile(
     r"\s*(?:\[\d{1,3}\]|\d{1,3}[.)]|(?:#+ )?\[?[^\W\d]{3,12} ?#?\[?\d{1,3}\]?[:.\]\n])\s*"
@@ -41,24 +49,80 @@ class Passage(NamedTuple):
 
 
 def passages_of(text: str) -> list[Passage]:
-    """A text cut at its coarsest separator that gives three passages or more."""
-    for separator in _SEPARATORS:
-        pieces = [*separator.split(text), ""]
-        if len(pieces) >= 6:
+    """A text cut into the items of its JSON list, or else at its coarsest separator."""
+    if items := _json_items(text):
+        return items
+    for separator in [*_around_tags(text), *_SEPARATORS]:
+        pieces = [*re.split(separator, text), ""]
+        if len(pieces) >= 2 * _FEWEST_ITEMS:
             break
     found = []
     for piece, gap in zip(pieces[::2], pieces[1::2], strict=True):
-        label = place[0] if (place := _PLACE.match(piece)) else ""
-        found.append(Passage(label, piece.removeprefix(label), gap))
+        start = heading.end() if (heading := _LIST_HEADING.match(piece)) else 0
+        start = place.end() if (place := _PLACE.match(piece, start)) else start
+        found.append(Passage(piece[:start], piece[start:], gap))
     return found
+
+
+def _around_tags(text: str) -> list[str]:
+    """A separator for the outermost element that a text repeats, if it has one."""
+    counts = Counter(_ITEM_TAG.findall(text))
+    repeated = (tag for tag, count in counts.items() if 1 < count == text.count(f"</{tag}>"))
+    return [rf"((?<=</{tag}>)\s+|(?<=\S)\s+(?=<{tag}[ >]))" for tag in islice(repeated, 1)]
+
+
+def _json_items(text: str) -> list[Passage]:
+    """The items of a JSON list that makes up most of a text, with what stands around it."""
+    if not (opening := _JSON_LIST.search(text)):
+        return []
+    items, start = [], opening.end()
+    try:
+        while True:
+            _, end = json.JSONDecoder().raw_decode(text, start)
+            comma = _COMMA.match(text, end)
+            items.append(Passage("", text[start:end], comma[0] if comma else ""))
+            if not comma:
+                break
+            start = comma.end()
+    except (ValueError, RecursionError):
+        return []
+    if len(items) < _FEWEST_ITEMS or end - opening.end() < len(text) / 2:
+        return []
+    return [Passage("", text[: opening.end()], ""), *items, Passage("", text[end:], "")]
+
+
+def is_balanced(text: str) -> bool:
+    """Whether a text closes every brace, tag and code fence that it opens, and no other."""
+    tags = Counter(_TAG.findall(text))
+    return (
+        all(count == tags["" if closes else "/", name] for (closes, name), count in tags.items())
+        and all(text.count(opens) == text.count(closes) for opens, closes in ("{}", "[]"))
+        and text.count("```") % 2 == 0
+        and "<|" not in text
+    )
+
+
+def runs_of(messages: list[Message]) -> list[list[Message]]:
+    """Messages in groups. Plain ones that follow each other in one role make one group."""
+
+    def key(message: Message) -> object:
+        is_plain = not message.extras and message.parts == [text_of(message)]
+        return message.role if is_plain and message.role != "assistant" else id(message)
+
+    return [list(run) for _, run in groupby(messages, key)]
+
+
+def joined(run: list[Message]) -> Message:
+    """A run of messages as one, since a client can move text between them freely."""
+    return replace(run[0], parts=[f"\n{BORDER}\n".join(map(text_of, run))]) if run[1:] else run[0]
 
 
 def texts_in(log: Log, roles: set[str | None]) -> list[str]:
     """Each distinct text in these roles, in the order that they first appear."""
     texts: dict[str, None] = {}
     for request in log.requests:
-        messages = (request.chat.as_sent or request.chat.messages) if request.chat else ()
-        texts |= dict.fromkeys(text_of(one) for one in messages if one.role in roles)
+        runs = runs_of(request.chat.as_sent or request.chat.messages) if request.chat else ()
+        texts |= dict.fromkeys(text_of(joined(run)) for run in runs if run[0].role in roles)
         texts[request.text or ""] = None
     return list(texts)
 

@@ -24,6 +24,10 @@ _LARGEST_HOSTED_MINIMUM = 4096
 _TOGETHER_SECONDS = 2
 """Where a log has no end times, calls that start within this are taken to overlap."""
 _ENOUGH_TO_CALL_IT_OFF = 3
+_MISSES_FOR_A_FLUKE = 8
+"""A hit in the same conditions refutes a cause, unless this many misses stand against it."""
+_EVEN_SCALE = 1.3
+"""If two tokenizers' counts differ by more, the difference may lie in one part of a prompt."""
 
 
 class _Chance(NamedTuple):
@@ -45,6 +49,19 @@ class _Chance(NamedTuple):
     def head_start(self) -> float | None:
         return _seconds_between(self.maker, self.request)
 
+    @property
+    def overlaps(self) -> bool:
+        maker = self.maker
+        if self.head_start is None or maker.start is None:
+            return False
+        return self.head_start < (
+            _TOGETHER_SECONDS if maker.end is None else maker.end - maker.start
+        )
+
+    @property
+    def is_stale(self) -> bool:
+        return (self.idle or 0) > (self.last_user.cache_seconds or USUAL_LIFE_SECONDS)
+
 
 def reported_tokens(request: Request) -> int:
     """The length of a prompt by the server's count, or by ours if it gave none."""
@@ -53,12 +70,19 @@ def reported_tokens(request: Request) -> int:
 
 def findings(simulation: Simulation) -> list[Finding]:
     requests = simulation.log.requests
-    chances = list(_chances(simulation))
-    judge = _Judge(requests, chances)
-    missed = [chance for chance in chances if chance.lost and not judge.is_too_short(chance)]
+    by_model = grouped(requests, lambda request: request.base_model)
+    chances = grouped(_chances(simulation), lambda chance: chance.request.base_model)
+    judges = {model: _Judge(by_model[model], group) for model, group in chances.items()}
+    missed = [
+        chance
+        for model, group in chances.items()
+        for chance in group
+        if chance.lost and not judges[model].is_too_short(chance)
+    ]
+    verdicts = grouped(missed, lambda chance: judges[chance.request.base_model].verdict(chance))
     reported = sum(request.observed is not None for request in requests)
     found = []
-    for (cause, write), group in grouped(missed, judge.verdict).items():
+    for (cause, write), group in verdicts.items():
         share = f"{len(group):,} of {prose.count(reported, 'request')}"
         opening = f"The server missed a prefix that was there to reuse in {share}."
         words = write(group)
@@ -70,39 +94,57 @@ def findings(simulation: Simulation) -> list[Finding]:
 
 def _chances(simulation: Simulation) -> Iterator[_Chance]:
     requests, size = simulation.log.requests, simulation.setup.block_size
+    remade: dict[int, Request] = {}
     for request, service in zip(requests, simulation.services, strict=True):
         if request.observed is None or not service.reused:
             continue
         scale = reported_tokens(request) / request.prompt_length
         # Hosted caches keep a reply only once it has been sent back.
         ends = (min(end * size, requests[user].prompt_length) for _, end, _, user in service.reused)
-        reusable = round(max(ends) * scale)
+        ours = max(ends)
+        reusable = round(ours * scale)
         tolerance = max(_ROUNDING_TOKENS, _TOLERANCE * reported_tokens(request))
         if reusable <= tolerance:
             continue
-        lost = reusable - request.observed if reusable - request.observed > tolerance else 0
+        is_short = not request.observed or _at_least(request, ours) - request.observed > tolerance
+        lost = reusable - request.observed if is_short else 0
         position = (request.observed + tolerance if lost else reusable - tolerance) / scale
         _, _, maker, user = next(run for run in service.reused if run[1] * size >= position - 1)
-        yield _Chance(request, reusable, lost, requests[maker], requests[user])
+        chance = _Chance(
+            request, reusable, lost, remade.get(maker, requests[maker]), requests[user]
+        )
+        if lost and chance.is_stale:
+            remade[maker] = request
+        yield chance
+
+
+def _at_least(request: Request, ours: int) -> float:
+    """The fewest of the server's tokens that `ours`, from the start of a prompt, can be."""
+    reported, rest = reported_tokens(request), request.prompt_length - ours
+    scale = reported / request.prompt_length
+    return min(ours * scale, ours * _EVEN_SCALE, reported - rest / _EVEN_SCALE)
 
 
 _Writer = Callable[[Sequence[_Chance]], dict[str, Any]]
 
 
 class _Judge:
-    """Decides each cause from the rest of the log: what hit elsewhere cannot explain a miss."""
+    """Decides each cause from the rest of one model's traffic."""
 
     def __init__(self, requests: Sequence[Request], chances: Sequence[_Chance]) -> None:
-        hits = [chance for chance in chances if not chance.lost]
+        stale = grouped(
+            (one for one in chances if one.is_stale), lambda one: one.last_user.cache_seconds
+        )
         self._longest_survived = {
-            cache: max(chance.idle or 0 for chance in group)
-            for cache, group in grouped(hits, lambda chance: _cache_of(chance.last_user)).items()
+            life: _best_hit(group, lambda one: one.idle or 0) for life, group in stale.items()
         }
-        head_starts = (chance.head_start for chance in hits if chance.head_start is not None)
-        self._quickest_hit = min(head_starts, default=math.inf)
+        overlapping = [one for one in chances if one.overlaps]
+        self._quickest_hit = -_best_hit(overlapping, lambda one: -(one.head_start or 0))
         cached = [one.observed or one.observed_written for one in requests]
         self._shortest_cached = min(filter(None, cached), default=math.inf)
         self._cached_nothing = not any(cached) and len(chances) >= _ENOUGH_TO_CALL_IT_OFF
+        had_easy_chance = not all(one.is_stale or one.overlaps for one in chances)
+        self._is_off = self._cached_nothing and had_easy_chance
 
     def is_too_short(self, chance: _Chance) -> bool:
         """Whether a hosted cache's minimum length may be all that is wrong."""
@@ -117,28 +159,24 @@ class _Judge:
         request, earlier = chance.request, chance.last_user
         if False in (request.asks_for_caching, earlier.asks_for_caching):
             return Cause.UNCACHED, _never_asked
-        if self._overlaps(chance):
+        if chance.overlaps and (chance.head_start or 0) < self._quickest_hit:
             return Cause.CONCURRENT, _concurrent
-        if self._cached_nothing:
+        if self._is_off:
             return Cause.UNCACHED, _off
         if earlier.asks_for_caching and _was_never_written(chance):
             return Cause.UNCACHED, _past_the_marker
         if request.replica != earlier.replica:
             return Cause.OTHER_REPLICA, _other_replica
-        life = earlier.cache_seconds or USUAL_LIFE_SECONDS
-        if (chance.idle or 0) > max(life, self._longest_survived.get(_cache_of(earlier), 0)):
+        if chance.is_stale and (chance.idle or 0) > self._longest_survived[earlier.cache_seconds]:
             return Cause.EXPIRED, _expired
         return Cause.UNKNOWN, _unknown
 
-    def _overlaps(self, chance: _Chance) -> bool:
-        head_start, maker = chance.head_start, chance.maker
-        if head_start is None or maker.start is None or head_start >= self._quickest_hit:
-            return False
-        return head_start < (_TOGETHER_SECONDS if maker.end is None else maker.end - maker.start)
 
-
-def _cache_of(request: Request) -> tuple[object, ...]:
-    return request.base_model, request.cache_seconds
+def _best_hit(chances: Sequence[_Chance], difficulty: Callable[[_Chance], float]) -> float:
+    """The most difficult conditions in which the server hit, flukes apart."""
+    hits = sorted((difficulty(one) for one in chances if not one.lost), reverse=True)
+    flukes = (len(chances) - len(hits)) // _MISSES_FOR_A_FLUKE
+    return hits[flukes] if flukes < len(hits) else -math.inf
 
 
 def _seconds_between(earlier: Request, later: Request) -> float | None:
@@ -182,7 +220,7 @@ def _off(group: Sequence[_Chance]) -> dict[str, Any]:
     is_short = max(chance.reusable for chance in group) < _LARGEST_HOSTED_MINIMUM
     return {
         "subject": "prefix caching",
-        "summary": "It reported no cached token in the whole log."
+        "summary": "It reported no cached token for that model in the whole log."
         + (" A hosted API may not cache prompts this short." if is_short else ""),
         "advice": "Check that prefix caching is on (--enable-prefix-caching), that the API needs "
         "no marker such as cache_control, and that no gateway replaces its usage with zeros.",
@@ -205,7 +243,7 @@ def _expired(group: Sequence[_Chance]) -> dict[str, Any]:
     span = " to ".join(dict.fromkeys(map(_duration, (gaps[0], gaps[-1]))))
     return {
         "subject": f"{_duration(median_high(gaps))} idle",
-        "summary": f"It had been idle for {span}, and no prefix in this log outlasted such a gap.",
+        "summary": f"It had been idle for {span}, longer than prefixes last in this log.",
         "advice": "Ask for a longer life where the API has one, such as a cache_control with a ttl "
         "of 1h, or send a small request before the entry expires. On your own server, other "
         "traffic may have evicted it meanwhile.",

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from itertools import starmap
+from itertools import groupby, starmap, takewhile
 
 from msgspec.structs import replace as changed
 
 from whymiss.prefix.causes.conversations import SYSTEM_ROLES, as_sent
+from whymiss.prefix.causes.passages import BORDER, joined, runs_of
 from whymiss.prefix.read import editing
 from whymiss.prefix.read.serving.anthropic import with_one_system_message
 from whymiss.prefix.requests import chat as chats
@@ -41,13 +42,21 @@ def with_prompts(log: Log, prompts: Iterable[Prompt]) -> Log:
     return replace(log, requests=requests)
 
 
+def as_edited(chat: Chat) -> Chat:
+    """A chat as the client has it, with each run of messages as one."""
+    sent = as_sent(chat)
+    return changed(sent, messages=list(map(joined, runs_of(sent.messages))))
+
+
 def with_each(log: Log, of_chat: Callable[[int, Chat], Chat], of_text: Callable[[str], str]) -> Log:
     """The log with each prompt edited as the client has it. `of_chat` gets the request's index."""
 
     def edited(index: int, request: Request) -> Prompt:
         if request.chat is None:
             return request.text and of_text(request.text)
-        chat = of_chat(index, as_sent(request.chat))
+        chat = of_chat(index, as_edited(request.chat))
+        if runs := [run for run in runs_of(as_sent(request.chat).messages) if run[1:]]:
+            chat = changed(chat, messages=_parted(chat.messages, runs))
         if request.chat.as_sent is None:
             return chat
         return changed(chat, messages=with_one_system_message(chat.messages), as_sent=chat.messages)
@@ -55,14 +64,19 @@ def with_each(log: Log, of_chat: Callable[[int, Chat], Chat], of_text: Callable[
     return with_prompts(log, starmap(edited, enumerate(log.requests)))
 
 
+def can_rewrite(message: Message) -> bool:
+    """Whether its text is all in one place, rather than spread between images."""
+    is_text = [not chats.is_media(part) for part in message.parts]
+    return sum(is_run for is_run, _ in groupby(is_text)) < 2
+
+
 def with_text(message: Message, text: str) -> Message:
-    """A message with other text, and the same media."""
-    if text == chats.text_of(message):
+    """A message with other text in the place of its own, if it can be rewritten."""
+    if text == chats.text_of(message) or not can_rewrite(message):
         return message
-    media = [
-        part for part in message.parts if chats.text_of(changed(message, parts=[part])) != part
-    ]
-    return changed(message, parts=[*media, text] if text else media)
+    before = list(takewhile(chats.is_media, message.parts))
+    after = list(filter(chats.is_media, message.parts[len(before) :]))
+    return changed(message, parts=[*before, *filter(None, [text]), *after])
 
 
 def with_ending(messages: list[Message], at: int, ending: str) -> list[Message]:
@@ -71,8 +85,23 @@ def with_ending(messages: list[Message], at: int, ending: str) -> list[Message]:
         return messages
     if not messages or messages[at].role in ("assistant", *SYSTEM_ROLES):
         return [*messages, Message("user", [ending], f"messages[{len(messages)}].content")]
-    text = "\n\n".join(filter(None, [chats.text_of(messages[at]), ending]))
-    return [*messages[:at], with_text(messages[at], text), *messages[at:][1:]]
+    parts = messages[at].parts
+    if parts and not chats.is_media(parts[-1]):
+        parts, ending = parts[:-1], f"{parts[-1]}\n\n{ending}"
+    return [*messages[:at], changed(messages[at], parts=[*parts, ending]), *messages[at:][1:]]
+
+
+def _parted(messages: list[Message], runs: list[list[Message]]) -> list[Message]:
+    """Joined messages as several again. A run that was not edited is as it was."""
+    originals, parted = {chats.text_of(joined(run)): run for run in runs}, []
+    for message in messages:
+        text = chats.text_of(message)
+        if BORDER not in text:
+            parted.append(message)
+            continue
+        pieces = filter(None, map(str.strip, text.split(BORDER)))
+        parted += originals.get(text) or [changed(message, parts=[piece]) for piece in pieces]
+    return parted
 
 
 def _is_unchanged(request: Request, prompt: Prompt) -> bool:

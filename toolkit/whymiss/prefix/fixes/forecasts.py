@@ -1,6 +1,6 @@
 """What each fix would gain, alone and stacked, measured by replaying the log with it."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -54,10 +54,7 @@ class Forecasts:
     def stacked(self) -> list[Forecast]:
         """The best fix, then the best for the log as that leaves it, and so on."""
         if self._stacked is None:
-            steps = list(self._steps())
-            while steps and not _helps(steps[-1]):
-                steps.pop()
-            self._stacked = steps
+            self._stacked = list(_steps(self._first_choices))
         return self._stacked
 
     def replayed(self, names: Iterable[str]) -> Simulation:
@@ -118,37 +115,39 @@ class Forecasts:
         reached = self.stacked[-1].hit_rate
         return f"It hides more: plan() goes on with {fixes}, and reaches {reached:.0%}."
 
-    def _steps(self) -> Iterator[Forecast]:
-        measured, fruitless = self._first_choices, set[str]()
-        for _ in range(_MOST_STEPS):
-            # A fix that gains nothing is taken last, in case it uncovers one that does.
-            helpful = [pair for pair in measured if _helps(pair[0])]
-            uncovering = [pair for pair in measured if Cause(pair[0].cause) in _BREAK_CAUSES]
-            if not (helpful or uncovering):
-                return
-            forecast, fix = (helpful or uncovering)[0]
-            if not helpful:
-                fruitless.add(fix.name)
-            yield forecast
-            measured = _measured(Diagnosis(fix.replay()), fruitless)
+
+def _steps(choices: list[tuple[Forecast, Fix]]) -> Iterator[Forecast]:
+    for _ in range(_MOST_STEPS):
+        if not (taken := _next_steps(choices)):
+            return
+        yield from (forecast for forecast, _ in taken)
+        choices = _measured(Diagnosis(taken[-1][1].replay()))
 
 
-def _helps(forecast: Forecast) -> bool:
-    return forecast.saved_tokens > 0 and forecast.gain >= _WORTH_A_STEP
+def _next_steps(choices: list[tuple[Forecast, Fix]]) -> list[tuple[Forecast, Fix]]:
+    """The best fix. If none helps, two that help together, since the first may hide the second."""
+    if helpful := [choice for choice in choices if _helps(choice[0])]:
+        return helpful[:1]
+    for first, fix in choices:
+        if fix.cause in _BREAK_CAUSES:
+            for second, later in _measured(Diagnosis(fix.replay())):
+                if _helps(first, second):
+                    return [(first, fix), (second, later)]
+    return []
 
 
-def _measured(diagnosis: Diagnosis, apart_from: Container[str] = ()) -> list[tuple[Forecast, Fix]]:
+def _helps(*steps: Forecast) -> bool:
+    saved, gain = sum(one.saved_tokens for one in steps), sum(one.gain for one in steps)
+    return saved > 0 and gain >= _WORTH_A_STEP
+
+
+def _measured(diagnosis: Diagnosis) -> list[tuple[Forecast, Fix]]:
     """Each fix with its forecast, best first. No replay is kept, since each may be large."""
-    now, found = diagnosis.simulation, []
-    for fix in catalogue.suggested(diagnosis):
-        if fix.name not in apart_from:
-            then = fix.replay()
-            saved = (now.prompt_tokens - now.cached_tokens) - (
-                then.prompt_tokens - then.cached_tokens
-            )
-            forecast = Forecast(
-                fix.name, fix.cause.value, then.hit_rate, then.hit_rate - now.hit_rate, saved
-            )
-            found.append((forecast, fix))
-            del then
+    found = [(_forecast(diagnosis.simulation, fix), fix) for fix in catalogue.suggested(diagnosis)]
     return sorted(found, key=lambda pair: -pair[0].saved_tokens)
+
+
+def _forecast(now: Simulation, fix: Fix) -> Forecast:
+    then = fix.replay()
+    saved = (now.prompt_tokens - now.cached_tokens) - (then.prompt_tokens - then.cached_tokens)
+    return Forecast(fix.name, fix.cause.value, then.hit_rate, then.hit_rate - now.hit_rate, saved)

@@ -7,29 +7,25 @@ widened to a whole paragraph, line or sentence, and moved. No word is added or l
 import re
 from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
-from itertools import groupby, islice
+from itertools import groupby, islice, takewhile
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace as changed
 
 from whymiss.prefix.causes import kinds, passages
-from whymiss.prefix.causes.conversations import SYSTEM_ROLES, as_sent
+from whymiss.prefix.causes.conversations import SYSTEM_ROLES
 from whymiss.prefix.causes.diagnosis import Diagnosis
 from whymiss.prefix.causes.model import Kind
-from whymiss.prefix.fixes import chat_edits
+from whymiss.prefix.fixes import chat_edits, units
 from whymiss.prefix.requests.chat import text_of
 from whymiss.prefix.requests.model import Chat, Log
 
 _RUN = 5
 """Words in a row that all versions have, for those words to count as steady."""
+_FEWEST_STEADY = 20
+"""In characters."""
 _SAMPLE = 8
 _FAMILIES_TRIED = 50
-_MOST_WORDS_ALONG = 20
-"""Steady words that may move with a varying one, to keep its sentence or its line whole."""
-_MOST_LABEL_WORDS = 6
-_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])|\n")
-_LARGER_UNITS = [re.compile(r"\n"), re.compile(r"\n\s*\n")]
-_HEADING = re.compile(r"(?:^|(?<=\n))(?:#+ [^\n]{1,60}|[^\n]{1,60}:)\n\Z")
 # What invites the answer has to stay at the end of a text prompt.
 _CUE = re.compile(r"(?:\s*<\|[\w-]+\|>[\w\s]{0,12})+\Z|\n+[\w ]{1,20}: ?\Z")
 
@@ -51,7 +47,7 @@ def with_varying_text_last(diagnosis: Diagnosis, faults: Container[Kind]) -> Log
         if request.chat:
             pieces = {
                 piece
-                for _, split in dissector.splits(as_sent(request.chat))
+                for _, split in dissector.splits(chat_edits.as_edited(request.chat))
                 for piece in split.varying
             }
             fixed[first[index]] = fixed.get(first[index], pieces) & pieces
@@ -97,7 +93,12 @@ class _Dissector:
             if split := self.split(tool["function"].get("description") or ""):
                 yield None, split
         for at, message in enumerate(chat.messages):
-            if message.role in ("user", *SYSTEM_ROLES) and (split := self.split(text_of(message))):
+            is_the_clients = message.role in ("user", *SYSTEM_ROLES)
+            if (
+                is_the_clients
+                and chat_edits.can_rewrite(message)
+                and (split := self.split(text_of(message)))
+            ):
                 yield at, split
 
     def _candidates(self, text: str) -> Iterator[list[str]]:
@@ -117,8 +118,12 @@ def _steady_parts(versions: Sequence[str]) -> list[str]:
     text = versions[0]
     words = list(passages.WORD.finditer(text))
     mine = list(runs([word[0] for word in words]))
-    common = set(mine).intersection(*(runs(passages.WORD.findall(other)) for other in versions[1:]))
-    parts, done = [], 0
+    every = [passages.WORD.findall(version) for version in versions]
+    common = set(mine).intersection(*map(runs, every[1:]))
+    # The words that all versions start with are steady, however few.
+    opening = len(list(takewhile(lambda column: len(set(column)) == 1, zip(*every, strict=False))))
+    done = words[opening - 1].end() if 0 < opening < _RUN else 0
+    parts = [text[:done].strip()] if done else []
     for is_steady, group in groupby(range(len(mine)), lambda at: mine[at] in common):
         if is_steady:
             starts = list(group)
@@ -137,7 +142,8 @@ def _gaps(text: str, pattern: list[str]) -> list[tuple[int, int]] | None:
             continue
         gaps.append((done, start))
         done = start + len(part)
-    if not gaps or missing > sum(map(len, pattern)) / 10:
+    found = sum(map(len, pattern)) - missing
+    if found < _FEWEST_STEADY or missing > found / 9:
         return None
     return [(start, end) for start, end in [*gaps, (done, len(text))] if text[start:end].strip()]
 
@@ -145,13 +151,14 @@ def _gaps(text: str, pattern: list[str]) -> list[tuple[int, int]] | None:
 def _is_short(text: str) -> bool:
     """Whether text that varies is a value or a few, and so no block with a fix of its own."""
     words = len(passages.WORD.findall(text[:1000]))
-    return words <= _MOST_LABEL_WORDS or (words <= _MOST_WORDS_ALONG and kinds.has_stamp(text))
+    return words <= units.MOST_LABEL_WORDS or (
+        words <= units.MOST_WORDS_ALONG and kinds.has_stamp(text)
+    )
 
 
-def _split_at(text: str, gaps: list[tuple[int, int]], is_refreshed: bool) -> _Split:
+def _split_at(text: str, gaps: list[units.Span], is_refreshed: bool) -> _Split | None:
     steady, varying, done = [], list[str](), 0
-    for gap in gaps:
-        start, end = _widened(text, *gap)
+    for start, end in filter(None, (units.movable(text, *gap) for gap in gaps)):
         if start <= done and varying:
             varying[-1] += text[done:end]
         else:
@@ -161,32 +168,8 @@ def _split_at(text: str, gaps: list[tuple[int, int]], is_refreshed: bool) -> _Sp
     kept = [*steady, text[done:]]
     # Each piece that moves takes the space after it, and leaves the space before it.
     joined = kept[0] + "".join(part.lstrip() for part in kept[1:])
-    return _Split(joined.strip(), [piece.strip() for piece in varying], is_refreshed)
-
-
-def _widened(text: str, start: int, end: int) -> tuple[int, int]:
-    """A span, grown to its sentence, and on to its line or paragraph if the rest only labels it."""
-    end = start + len(text[start:end].rstrip())
-    start = end - len(text[start:end].lstrip())
-    opening, closing = _unit_around(text, start, end, _SENTENCE_END)
-    along = len(passages.WORD.findall(f"{text[opening:start]} {text[end:closing]}"[:1000]))
-    is_most_of_the_rest = (start - opening) + (closing - end) > (len(text) - (end - start)) / 2
-    if along > _MOST_WORDS_ALONG or is_most_of_the_rest:
-        return start, end
-    for boundary in _LARGER_UNITS:
-        before, after = _unit_around(text, opening, closing, boundary)
-        rest = f"{text[before:opening]} {text[closing:after]}"[:1000]
-        if len(passages.WORD.findall(rest)) > _MOST_LABEL_WORDS or re.search(r"[.!?\u3002]", rest):
-            break
-        opening, closing = before, after
-    heading = _HEADING.search(text, max(opening - 70, 0), opening)
-    return heading.start() if heading else opening, closing
-
-
-def _unit_around(text: str, start: int, end: int, boundary: re.Pattern[str]) -> tuple[int, int]:
-    marks = boundary.finditer(text, max(start - 500, 0), start)
-    opening = max((mark.end() for mark in marks), default=0)
-    return opening, mark.start() if (mark := boundary.search(text, end)) else len(text)
+    pieces = [piece.strip().strip(", \n") if '":' in piece else piece.strip() for piece in varying]
+    return _Split(joined.strip(), pieces, is_refreshed) if pieces else None
 
 
 def _moved_in_text(text: str, dissector: _Dissector) -> str:

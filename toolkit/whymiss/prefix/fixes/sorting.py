@@ -13,12 +13,14 @@ from whymiss.prefix.causes import kinds
 from whymiss.prefix.causes.diagnosis import Diagnosis
 from whymiss.prefix.causes.fields import sorted_json
 from whymiss.prefix.causes.model import Kind
-from whymiss.prefix.causes.passages import Passage, passages_of, texts_in
+from whymiss.prefix.causes.passages import Passage, is_balanced, passages_of, texts_in
 from whymiss.prefix.fixes import chat_edits
 from whymiss.prefix.requests.chat import text_of
 from whymiss.prefix.requests.model import Chat, Log, Message
 
 _OBJECT = re.compile(r'\{\s*"')
+_SPANS_ITEMS = re.compile(r"```|^</|>$|[{\[]$")
+"""Signs that a passage may be only a piece of a code block, an element or an object."""
 _MOST_FALSE_STARTS = 20
 
 
@@ -95,6 +97,12 @@ class _Order:
         members = [at for at, one in enumerate(listed) if self._belongs(one, mobile)]
         run = slice(members[0], members[-1] + 1)
         texts = [one.text for one in listed]
+        if not all(
+            is_balanced(one.label + one.text)
+            for one in listed[run]
+            if _SPANS_ITEMS.search(one.text)
+        ):
+            return text
         texts[run] = sorted(texts[run], key=self._rank.__getitem__)
         return "".join(
             one.label + body + one.separator for one, body in zip(listed, texts, strict=True)

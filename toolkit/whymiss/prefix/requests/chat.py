@@ -31,6 +31,10 @@ def media_in(chat: Chat) -> list[str]:
     return [match[1] for part in parts if (match := _MEDIA.fullmatch(part))]
 
 
+def is_media(part: str) -> bool:
+    return bool(_MEDIA.fullmatch(part))
+
+
 def text_of(message: Message) -> str:
     return "\n".join(part for part in message.parts if not _MEDIA.fullmatch(part))
 

@@ -247,7 +247,7 @@ class Replay(Result):
         """Write a file that `load` opens. `as_log` writes just the requests, as JSON Lines."""
         if not as_log:
             return saved.write(path, self._evidence())
-        rows = editing.rows_of(self._simulation.log)
+        rows = editing.rows_of(_as_served(self._simulation))
         lines = "".join(f"{json.dumps(row, ensure_ascii=False, default=str)}\n" for row in rows)
         return files.write_atomically(path, lines.encode(errors="replace"))
 
@@ -388,6 +388,17 @@ class Replay(Result):
     def _evidence(self) -> saved.Evidence:
         data = storage.stored(self._simulation, self._forecasts)
         return saved.Evidence("replay", data, holds_prompts=not self._simulation.log.hash_only)
+
+
+def _as_served(simulation: Simulation) -> Log:
+    """A replay's log, with the block size and the replicas that it was served with."""
+    log = simulation.log
+    if simulation.setup.replicas > 1:
+        names = map(simulation.replica_name, range(len(log.requests)))
+        pairs = zip(log.requests, names, strict=True)
+        requests = [msgspec.structs.replace(one, replica=str(name)) for one, name in pairs]
+        log = replace(log, requests=requests)
+    return log if log.hash_only else replace(log, block_size=simulation.setup.block_size)
 
 
 def _unobserved(log: Log) -> Log:
