@@ -87,3 +87,25 @@ def test_a_saved_replay_keeps_the_servers_figures(tmp_path):
         replay.findings,
         replay.observed_hit_rate,
     )
+
+
+def test_one_lucky_hit_does_not_outweigh_many_misses():
+    assert causes(calls(0, 2944, *[0] * 9, gaps=[0, 1500, *[1200] * 9])) == ["expired"]
+
+
+def test_a_burst_after_an_idle_hour_expires_once_and_then_overlaps():
+    rows = calls(0, 2944, 0, 0, 0, gaps=[0, 60, 3600, 0.1, 0.1])
+    assert causes(rows) == ["concurrent", "expired"]
+
+
+def test_calls_that_are_all_far_apart_do_not_show_that_caching_is_off():
+    assert causes(calls(0, 0, 0, 0, 0, gaps=3600)) == ["expired"]
+
+
+def test_a_model_that_never_caches_beside_one_that_does():
+    rows = calls(0, 2944, 2944, 2944, base_model="one") + calls(0, 0, 0, 0, base_model="two")
+    assert causes(rows) == ["uncached"]
+
+
+def test_a_tokenizer_that_differs_only_on_the_users_text_raises_no_alarm():
+    assert causes(calls(0, 2944, 2944, 2944, scale=2)) == []

@@ -55,6 +55,7 @@ class Conversations:
     def __init__(self, requests: Sequence[Request]) -> None:
         self._requests = requests
         self._seen: dict[int, tuple[int, ...]] = {}
+        self._turn_before: dict[int, int] = {}
         self.links: dict[int, Link] = {}
         self.first: list[int] = []
         """For each request, the one that opened its conversation."""
@@ -63,7 +64,7 @@ class Conversations:
             if link:
                 self.links[index] = link
             self.first.append(self.first[link.previous] if link else index)
-        del self._seen
+        del self._seen, self._turn_before
         self.followers = Counter(link.previous for link in self.links.values())
 
     def forks_at(self, index: int) -> bool:
@@ -79,6 +80,7 @@ class Conversations:
         for end in [*replies[: -_REPLIES_TRIED - 1 : -1], len(turns) - 1] if turns[1:] else ():
             link = self._extended(request, turns, keys, end) or self._altered(request, turns, end)
             if link:
+                self._turn_before[index] = link.previous
                 link = self._under_own_system(request.chat, keys, link)
                 break
         for clue in self._clues(request, keys) if turns else ():
@@ -88,16 +90,16 @@ class Conversations:
 
     def _under_own_system(self, chat: Chat, keys: list[Hashable], link: Link) -> Link:
         """Where agents take turns over one history, the link to this agent's own last turn."""
-        system, step = list(map(key_of, system_of(chat))), link
+        system, earlier = list(map(key_of, system_of(chat))), link.previous
         for _ in range(_REMEMBERED):
-            other = self._requests[step.previous].chat
+            other = self._requests[earlier].chat
             if other and list(map(key_of, system_of(other))) == system:
-                if step is link:
+                if earlier == link.previous:
                     return link
                 turns = list(map(key_of, turns_of(other)))
                 is_continued = turns == keys[: len(turns)] and len(turns) < len(keys)
-                return Link(step.previous, len(turns)) if is_continued else link
-            step = self.links.get(step.previous, step)
+                return Link(earlier, len(turns)) if is_continued else link
+            earlier = self._turn_before.get(earlier, earlier)
         return link
 
     def _clues(self, request: Request, keys: list[Hashable]) -> Iterator[Hashable]:

@@ -190,7 +190,12 @@ def _other_tools(parting: Parting) -> Kind | None:
 
 
 def _same_json(parting: Parting) -> Kind | None:
-    return Kind.SHUFFLED if parting.found.field.reordered else None
+    if not parting.found.field.reordered:
+        return None
+    chat, at = parting.mine.chat, parting.found.field.message
+    has_parts = chat and at >= 0 and len(chat.messages[at].parts) > 1
+    is_list = has_parts or (parting.fields and passages.json_items(parting.fields[0]))
+    return (_moved_passages(parting) if is_list else None) or Kind.SHUFFLED
 
 
 def _changed_reply(parting: Parting) -> Kind | None:
@@ -370,7 +375,7 @@ def _starts_with_a_passage(mine: list[Passage], theirs: list[Passage]) -> bool:
         return False
     known, first = {one.text for one in theirs}, mine[at]
     return any(
-        bool(one.label) == bool(first.label) and 1 / 3 < len(first.text) / len(one.text) < 3
+        one.is_numbered == first.is_numbered and 1 / 3 < len(first.text) / len(one.text) < 3
         for one in mine
         if one.text and one.text in known
     )
@@ -380,7 +385,7 @@ def _is_another_pick(mine: list[Passage], theirs: list[Passage], uses: Counter[s
     """Whether two lists are picks from one pool, and not one document after two questions."""
     at = _first_difference(mine, theirs) or 0
     rests = [[one.text for one in side[at + 1 :]] for side in (mine, theirs)]
-    is_pooled = bool(mine[at].label) or max(uses[mine[at].text], uses[theirs[at].text]) > 1
+    is_pooled = mine[at].is_numbered or max(uses[mine[at].text], uses[theirs[at].text]) > 1
     return is_pooled and rests[0] != rests[1]
 
 

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from itertools import groupby, islice
+from itertools import groupby, islice, pairwise
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -47,21 +47,29 @@ class Passage(NamedTuple):
     text: str
     separator: str
 
+    @property
+    def is_numbered(self) -> bool:
+        return bool(re.search(r"\d\W*\Z", self.label))
+
 
 def passages_of(text: str) -> list[Passage]:
     """A text cut into the items of its JSON list, or else at its coarsest separator."""
-    if items := _json_items(text):
+    if items := json_items(text):
         return items
     for separator in [*_around_tags(text), *_SEPARATORS]:
         pieces = [*re.split(separator, text), ""]
         if len(pieces) >= 2 * _FEWEST_ITEMS:
             break
-    found = []
-    for piece, gap in zip(pieces[::2], pieces[1::2], strict=True):
-        start = heading.end() if (heading := _LIST_HEADING.match(piece)) else 0
-        start = place.end() if (place := _PLACE.match(piece, start)) else start
-        found.append(Passage(piece[:start], piece[start:], gap))
-    return found
+    texts, gaps = pieces[::2], pieces[1::2]
+    starts = [found.end() if (found := _LIST_HEADING.match(one)) else 0 for one in texts]
+    places = [_PLACE.match(one, start) for one, start in zip(texts, starts, strict=True)]
+    numbers = [int(re.findall(r"\d+", place[0])[-1]) for place in places if place]
+    # Numbers that do not count up are the passages' own ids, and move with them.
+    if all(number <= 1 or number == before + 1 for before, number in pairwise([0, *numbers])):
+        starts = [place.end() if place else at for place, at in zip(places, starts, strict=True)]
+    return [
+        Passage(one[:at], one[at:], gap) for one, at, gap in zip(texts, starts, gaps, strict=True)
+    ]
 
 
 def _around_tags(text: str) -> list[str]:
@@ -71,7 +79,7 @@ def _around_tags(text: str) -> list[str]:
     return [rf"((?<=</{tag}>)\s+|(?<=\S)\s+(?=<{tag}[ >]))" for tag in islice(repeated, 1)]
 
 
-def _json_items(text: str) -> list[Passage]:
+def json_items(text: str) -> list[Passage]:
     """The items of a JSON list that makes up most of a text, with what stands around it."""
     if not (opening := _JSON_LIST.search(text)):
         return []

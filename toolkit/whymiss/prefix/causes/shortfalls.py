@@ -122,7 +122,9 @@ def _at_least(request: Request, ours: int) -> float:
     """The fewest of the server's tokens that `ours`, from the start of a prompt, can be."""
     reported, rest = reported_tokens(request), request.prompt_length - ours
     scale = reported / request.prompt_length
-    return min(ours * scale, ours * _EVEN_SCALE, reported - rest / _EVEN_SCALE)
+    if scale > _EVEN_SCALE:
+        return ours
+    return reported - rest if scale < 1 / _EVEN_SCALE else ours * scale
 
 
 _Writer = Callable[[Sequence[_Chance]], dict[str, Any]]

@@ -109,7 +109,7 @@ class _Order:
         )
 
     def _belongs(self, passage: Passage, mobile: list[Passage]) -> bool:
-        return passage.text in self._mobile or bool(passage.label and mobile[0].label)
+        return passage.text in self._mobile or (passage.is_numbered and mobile[0].is_numbered)
 
 
 def _with_sorted_objects(text: str) -> str:
