@@ -8,7 +8,7 @@ from statistics import median_high
 from typing import Any
 
 from whymiss import credentials, prose
-from whymiss.prefix.causes import kinds
+from whymiss.prefix.causes import parting
 from whymiss.prefix.causes.conversations import turns_of
 from whymiss.prefix.causes.diagnosis import Diagnosis
 from whymiss.prefix.causes.fields import quoted_path
@@ -78,7 +78,7 @@ def _tools(diagnosis: Diagnosis, breaks: Sequence[Break]) -> str:
     events: dict[tuple[str, str], str] = {}
     for found in breaks[:100]:
         mine, theirs = _chats(diagnosis, found)
-        now, then = kinds.tool_names(mine), kinds.tool_names(theirs)
+        now, then = parting.tool_names(mine), parting.tool_names(theirs)
         when = f"in request {diagnosis.log.requests[found.request].id}"
         if found.request in diagnosis.conversations.links:
             turn = 1 + sum(message.role == "assistant" for message in mine.messages)
@@ -91,7 +91,7 @@ def _tools(diagnosis: Diagnosis, breaks: Sequence[Break]) -> str:
 
 
 def _system_block(diagnosis: Diagnosis, breaks: Sequence[Break]) -> str:
-    mine, theirs = kinds.texts_at(diagnosis.log, breaks[0]) or ("", "")
+    mine, theirs = parting.texts_at(diagnosis.log, breaks[0]) or ("", "")
     known = set(theirs.splitlines())
     changed = next((line for line in mine.splitlines() if line not in known), "")
     is_its_own_line = changed and changed != mine

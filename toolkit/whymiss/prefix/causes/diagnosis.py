@@ -8,7 +8,7 @@ import pandas as pd
 from whymiss.findings import Cause
 from whymiss.prefix.cache.pool import PooledRun
 from whymiss.prefix.cache.simulation import Simulation, without_garbage_collection
-from whymiss.prefix.causes import kinds
+from whymiss.prefix.causes import patterns
 from whymiss.prefix.causes.breaks import BreakFinder
 from whymiss.prefix.causes.conversations import Conversations
 from whymiss.prefix.causes.ladder import Ladder
@@ -33,7 +33,7 @@ class Diagnosis:
             self.conversations = Conversations(log.requests)
             size = simulation.setup.block_size
             breaks = list(BreakFinder(log, size, self.ladder.shared, self.conversations).breaks())
-            self.volatile_sites = kinds.judge(log, self.conversations, breaks)
+            self.volatile_sites = patterns.judge(log, self.conversations, breaks)
             self.breaks = {one.request: one for one in breaks if one.kind != Kind.INCIDENTAL}
             self.misses = [self._misses(index) for index in range(len(log.requests))]
             """For each request, spans that cover all that follows its hit."""

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace as changed
 
-from whymiss.prefix.causes import kinds, passages
+from whymiss.prefix.causes import parting, passages, patterns
 from whymiss.prefix.causes.conversations import SYSTEM_ROLES
 from whymiss.prefix.causes.diagnosis import Diagnosis
 from whymiss.prefix.causes.model import Kind
@@ -62,11 +62,11 @@ class _Dissector:
     def __init__(self, diagnosis: Diagnosis, faults: Container[Kind]) -> None:
         pairs, self._refreshed = [], set[str]()
         for found in diagnosis.breaks.values():
-            if found.kind in faults and (texts := kinds.texts_at(diagnosis.log, found)):
+            if found.kind in faults and (texts := parting.texts_at(diagnosis.log, found)):
                 pairs.append(texts)
                 if found.request in diagnosis.conversations.links:
                     self._refreshed.update(texts)
-        self._family_of = kinds.families(pairs)
+        self._family_of = patterns.families(pairs)
         self._partner = {theirs: mine for mine, theirs in pairs} | dict(pairs)
         families = {id(family): family for family in self._family_of.values()}
         by_size = sorted(families.values(), key=len, reverse=True)
@@ -152,7 +152,7 @@ def _is_short(text: str) -> bool:
     """Whether text that varies is a value or a few, and so no block with a fix of its own."""
     words = len(passages.WORD.findall(text[:1000]))
     return words <= units.MOST_LABEL_WORDS or (
-        words <= units.MOST_WORDS_ALONG and kinds.has_stamp(text)
+        words <= units.MOST_WORDS_ALONG and parting.has_stamp(text)
     )
 
 

@@ -3,13 +3,13 @@
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
 from msgspec.structs import replace as changed
 
-from whymiss.prefix.causes import kinds
+from whymiss.prefix.causes import parting
 from whymiss.prefix.causes.diagnosis import Diagnosis
 from whymiss.prefix.causes.fields import sorted_json
 from whymiss.prefix.causes.model import Kind
@@ -55,7 +55,7 @@ def with_sorted_passages(diagnosis: Diagnosis) -> Log:
     faulty = [found for found in diagnosis.breaks.values() if found.kind == Kind.PASSAGES]
     roles = {found.field.role for found in faulty}
     order = _Order(
-        {text for found in faulty for text in kinds.texts_at(log, found) or ()},
+        {text for found in faulty for text in parting.texts_at(log, found) or ()},
         texts_in(log, roles),
     )
     sort: Callable[[str], str] = cache(order.applied)
@@ -71,7 +71,7 @@ def with_sorted_passages(diagnosis: Diagnosis) -> Log:
 
 
 class _Order:
-    def __init__(self, faulty: set[str], texts: list[str]) -> None:
+    def __init__(self, faulty: set[str], texts: Iterable[str]) -> None:
         lists = {text: passages_of(text) for text in texts}
         uses = Counter(one.text for listed in lists.values() for one in listed)
         self._rank = {text: rank for rank, (text, _) in enumerate(uses.most_common())}

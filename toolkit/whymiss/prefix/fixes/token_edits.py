@@ -6,8 +6,8 @@ from dataclasses import replace
 from msgspec.structs import replace as changed
 
 from whymiss.prefix.causes.diagnosis import Diagnosis
-from whymiss.prefix.causes.kinds import Site
 from whymiss.prefix.causes.model import Break, Kind
+from whymiss.prefix.causes.patterns import Site
 from whymiss.prefix.requests.model import ID_BYTES, Log, Request
 from whymiss.prefix.requests.sharing import shared
 
