@@ -13,6 +13,7 @@ PAIRS = [
     ("clock", "shuffled keys"),
     ("clock", "recalled notes"),
     ("clock", "later system"),
+    ("clock", "question first"),
     ("shuffled tools", "window"),
     ("session id", "passages"),
     ("added tool", "swapped system"),

@@ -125,15 +125,14 @@ def joined(run: list[Message]) -> Message:
     return replace(run[0], parts=[f"\n{BORDER}\n".join(map(text_of, run))]) if run[1:] else run[0]
 
 
-def texts_in(log: Log, roles: set[str | None]) -> dict[str, int]:
-    """Each distinct text in these roles, with the first request that has it."""
-    first: dict[str, int] = {}
-    for index, request in enumerate(log.requests):
+def texts_in(log: Log, roles: set[str | None]) -> list[str]:
+    """Each distinct text in these roles, in the order that they first appear."""
+    texts: dict[str, None] = {}
+    for request in log.requests:
         runs = runs_of(request.chat.as_sent or request.chat.messages) if request.chat else ()
-        for text in [text_of(joined(run)) for run in runs if run[0].role in roles]:
-            first.setdefault(text, index)
-        first.setdefault(request.text or "", index)
-    return first
+        texts |= dict.fromkeys(text_of(joined(run)) for run in runs if run[0].role in roles)
+        texts[request.text or ""] = None
+    return list(texts)
 
 
 def is_substantial(repeat: str, prompt: str) -> bool:

@@ -51,7 +51,7 @@ def judge(log: Log, conversations: Conversations, breaks: Sequence[Break]) -> li
     volatile = sites.settle()
     _settle_windows(log, conversations, breaks)
     for in_one_field in grouped(breaks, lambda found: found.field.role).values():
-        _settle_lists(log, conversations, in_one_field)
+        _settle_lists(log, in_one_field)
         _settle_blocks(log, in_one_field)
     for found in breaks:
         is_first_turn = found.request not in conversations.links
@@ -121,7 +121,7 @@ def _settle_windows(log: Log, conversations: Conversations, breaks: Sequence[Bre
             found.kind = Kind.TRIMMED
 
 
-def _settle_lists(log: Log, conversations: Conversations, breaks: Sequence[Break]) -> None:
+def _settle_lists(log: Log, breaks: Sequence[Break]) -> None:
     """Judge the lists that start with another passage, by what the rest of the log's lists do."""
     unsure = (Kind.EDITED, Kind.QUESTION_FIRST, Kind.SHUFFLED)
     pairs = [
@@ -135,14 +135,10 @@ def _settle_lists(log: Log, conversations: Conversations, breaks: Sequence[Break
         for found, _, _ in lists:
             found.kind = Kind.PASSAGES
         return
-    texts = passages.texts_in(log, {breaks[0].field.role}) if lists else {}
-    uses = {
-        (one.text, conversations.first[index])
-        for text, index in texts.items()
-        for one in passages.passages_of(text)
-    }
-    users = Counter(text for text, _ in uses)
-    if 2 * sum(_is_another_pick(mine, theirs, users) for _, mine, theirs in lists) >= len(lists):
+    texts = passages.texts_in(log, {breaks[0].field.role}) if lists else []
+    placed = {(one.text, at) for text in texts for at, one in enumerate(passages.passages_of(text))}
+    places = Counter(text for text, _ in placed)
+    if 2 * sum(_is_another_pick(mine, theirs, places) for _, mine, theirs in lists) >= len(lists):
         for found, _, _ in lists:
             found.kind = Kind.INCIDENTAL
 
@@ -164,11 +160,12 @@ def _starts_with_a_passage(mine: list[Passage], theirs: list[Passage]) -> bool:
     )
 
 
-def _is_another_pick(mine: list[Passage], theirs: list[Passage], users: Counter[str]) -> bool:
+def _is_another_pick(mine: list[Passage], theirs: list[Passage], places: Counter[str]) -> bool:
     """Whether two lists are picks from one pool, and not one document after two questions."""
     at = _first_difference(mine, theirs) or 0
     rests = [[one.text for one in side[at + 1 :]] for side in (mine, theirs)]
-    is_pooled = mine[at].is_numbered or max(users[mine[at].text], users[theirs[at].text]) > 1
+    # A question always has one place, where a passage's depends on what else was picked.
+    is_pooled = mine[at].is_numbered or max(places[mine[at].text], places[theirs[at].text]) > 1
     return is_pooled and rests[0] != rests[1]
 
 

@@ -15,7 +15,7 @@ from whymiss import files, prose, saved
 from whymiss.errors import WhymissError, check_choice
 from whymiss.findings import Cause, Finding, Note, ranked
 from whymiss.prefix.cache.routing import LOGGED, ROUTINGS
-from whymiss.prefix.cache.rules import RELEASES, Rules, as_rules, describe
+from whymiss.prefix.cache.rules import RELEASES, Rules, as_rules
 from whymiss.prefix.cache.simulation import LIMITS, MAX_REPLICAS, Setup, Simulation
 from whymiss.prefix.causes import shortfalls, wording
 from whymiss.prefix.causes.diagnosis import Diagnosis
@@ -25,7 +25,7 @@ from whymiss.prefix.read.adapters import Adapters
 from whymiss.prefix.read.log import read_log
 from whymiss.prefix.requests.model import Log
 from whymiss.prefix.requests.tokenizers import SavedTokenizer
-from whymiss.prefix.results import storage, trends
+from whymiss.prefix.results import headline, storage, trends
 from whymiss.prefix.results.explanation import Explanation
 from whymiss.prefix.results.pool_tree import tree_of
 from whymiss.prefix.results.tree import BlockTree
@@ -149,8 +149,7 @@ class Replay(Result):
     @property
     def observed_hit_rate(self) -> float | None:
         """The same by the server's own figures, over the requests that have them, or None."""
-        cached, total = self._observed_tokens
-        return cached / total if total else None
+        return self._observation.hit_rate
 
     @cached_property
     def requests(self) -> pd.DataFrame:
@@ -286,66 +285,15 @@ class Replay(Result):
         return self._indexes[str(id)]
 
     @cached_property
-    def _reported(self) -> list[int]:
-        """The requests for which the server gave cached tokens."""
-        requests = self._simulation.log.requests
-        return [index for index, request in enumerate(requests) if request.observed is not None]
-
-    @cached_property
-    def _observed_tokens(self) -> tuple[int, int]:
-        requests = [self._simulation.log.requests[index] for index in self._reported]
-        cached = sum(request.observed or 0 for request in requests)
-        return cached, sum(map(shortfalls.reported_tokens, requests))
-
-    @cached_property
-    def _counts_as_we_do(self) -> bool:
-        """Whether the server's prompts are ours to the token, so that exact counts compare."""
-        log = self._simulation.log
-        lengths = (one.observed_prompt in (None, one.prompt_length) for one in log.requests)
-        return not log.is_estimate and all(lengths)
+    def _observation(self) -> headline.Observation:
+        return headline.observation_of(self._simulation)
 
     @property
     def _exact_disagreements(self) -> pd.DataFrame:
-        return self.disagreements if self._counts_as_we_do else self.disagreements[:0]
+        return self.disagreements if self._observation.is_exact else self.disagreements[:0]
 
     def _headline(self) -> str:
-        simulation, log = self._simulation, self._simulation.log
-        count = prose.count(len(log.requests), "request")
-        if self.observed_hit_rate is None:
-            return (
-                f"{'An estimated ' if log.is_estimate else ''}{self.hit_rate:.1%} of prompt tokens "
-                f"hit the cache: {simulation.cached_tokens:,} of {simulation.prompt_tokens:,}, "
-                f"over {count} ({self._server})."
-            )
-        cached, total = self._observed_tokens
-        ours = self.requests.iloc[self._reported]
-        if len(ours) < len(log.requests):
-            count = f"the {len(ours):,} of {count} that have its figures"
-        return (
-            f"The server reported {self.observed_hit_rate:.1%} of prompt tokens as cached: "
-            f"{cached:,} of {total:,}, over {count}. {'An estimated ' if log.is_estimate else ''}"
-            f"{ours.cached_tokens.sum() / ours.prompt_tokens.sum():.1%} were reusable "
-            f"({self._server}).{self._agreement}"
-        )
-
-    @property
-    def _server(self) -> str:
-        setup = self._simulation.setup
-        pool = f"a pool of {setup.num_blocks:,}" if setup.num_blocks else "an unbounded pool"
-        if setup.replicas > 1:
-            logged = "logged " if setup.routing == LOGGED else ""
-            pool += f" on each of {setup.replicas} {logged}replicas"
-        if (models := len(self._simulation.pools) // setup.replicas) > 1:
-            pool += f" for each of {models} base models"
-        return f"{describe(setup.rules)}, {setup.block_size}-token blocks, {pool}"
-
-    @property
-    def _agreement(self) -> str:
-        if not self._counts_as_we_do:
-            return ""
-        differing = len(self.disagreements)
-        verdict = f"{differing:,} of them differ" if differing else "all match"
-        return f" Compared with the replay request by request, {verdict}."
+        return headline.of(self._simulation, self._observation)
 
     def _diff(self, after: Self) -> Comparison:
         """Compare shares of each log's prompt tokens, because logs seldom have one length."""
