@@ -129,6 +129,13 @@ def test_a_small_row_that_would_fill_memory_is_refused(row):
         wm.replay([row], 16, tokenizer="words")
 
 
+@pytest.mark.filterwarnings("ignore::whymiss.errors.HoldsPromptsWarning")
+def test_a_saved_replay_is_sent_to_load(tmp_path):
+    path = wm.replay([{"prompt_token_ids": [1, 2, 3]}]).save(tmp_path / "saved.json")
+    with pytest.raises(wm.WhymissError, match=r"saved\.json.* Open it with wm\.load"):
+        wm.replay(path)
+
+
 def test_text_without_a_tokenizer_is_a_labelled_estimate():
     replay = wm.replay(ROWS, 4)
     assert replay.requests.equals(wm.replay(ROWS, 4, tokenizer="words").requests)

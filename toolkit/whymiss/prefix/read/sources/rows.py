@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 from tqdm.auto import tqdm
 
-from whymiss import files, prose
+from whymiss import files, prose, saved
 from whymiss.errors import WhymissError
 from whymiss.findings import Note, damage_notes
 from whymiss.prefix.read.sources import csv_rows, server_log
@@ -139,6 +139,9 @@ def _of_file(
         yield from _of_folder(Path(str(given)).expanduser(), notes, columns)
         return
     with files.opened(given) as source:
+        if saved.recognises(source):
+            problem = "is a saved result, not a request log. Open it with wm.load."
+            raise WhymissError.at(source, None, problem)
         has_json_lines = not source.head.strip() or re.search(r'^\{"', source.head, re.M)
         if server_log.is_one(source):
             yield from server_log.rows(source)
