@@ -4,8 +4,10 @@ import re
 from collections.abc import Sequence
 
 from whymiss import prose, quotes
-from whymiss.compiles import names
+from whymiss.compiles import fixes, names
+from whymiss.compiles.causes import diagnosis
 from whymiss.compiles.causes.diagnosis import Charge
+from whymiss.compiles.fixes import Fix
 from whymiss.compiles.model import Trace
 from whymiss.compiles.read import torch_messages
 from whymiss.findings import Cause
@@ -98,6 +100,22 @@ def advise(charges: Sequence[Charge], trace: Trace) -> str:
             " ", filter(None, [general, _graphs_needed(_shapes_seen(charges, trace))])
         )
     return general
+
+
+def fixes_for(trace: Trace) -> list[Fix]:
+    """The fixes worth trying on a run, likeliest first."""
+    found: list[Fix] = []
+    for charge in diagnosis.within(trace):
+        compiled, change = charge.compiled, charge.change
+        if charge.graph_break and ".item()" in charge.graph_break.message:
+            found.append(fixes.CAPTURE_SCALARS)
+        elif change.aspect == "range":
+            found.append(fixes.NO_DUCK_SIZING)
+        elif change.cause == Cause.SHAPE:
+            tensors = [one.source for one in compiled.inputs]
+            sources = [one for one in tensors if names.of_source(one, compiled) == change.subject]
+            found.append(fixes.dynamic(change.subject, sources))
+    return list(dict.fromkeys(found))
 
 
 def _shapes_seen(charges: Sequence[Charge], trace: Trace) -> set[tuple[int, ...]]:
