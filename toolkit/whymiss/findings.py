@@ -11,6 +11,9 @@ from whymiss import prose
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 
+EXPECTED = "Expected: "
+"""How a finding's summary starts when the program needs that compile, as train and eval do."""
+
 
 class Cause(StrEnum):
     """Why a cache missed, or hit when it should not have. docs/causes.md explains each."""
@@ -34,6 +37,7 @@ class Cause(StrEnum):
     GRAPH_BREAK = auto()
     RECOMPILE_LIMIT = auto()
     NEEDLESS_KEY = auto()
+    EAGER = auto()
 
     # The prefix cache
     EVICTED = auto()
