@@ -37,6 +37,13 @@ def test_turns_share_their_tokens_and_nothing_else_changes(monkeypatch, tmp_path
     assert shared.to_html(tmp_path / "shared.html").exists()
 
 
+@pytest.mark.parametrize("length", [3, 440, 1500])
+def test_turns_are_found_wherever_the_last_one_ended(monkeypatch, length):
+    monkeypatch.setattr(sharing, "UNSHARED_BYTES", 0)
+    requests = replayed(conversations(3, 12, text("system", length)))._simulation.log.requests
+    assert len({id(sharing.lent(request.tokens)) for request in requests}) == 3
+
+
 def test_a_small_log_keeps_its_own_tokens():
     replay = replayed(conversations(2, 3, text("system", 100)))
     assert {type(request.tokens) for request in replay._simulation.log.requests} == {bytes}

@@ -1,6 +1,6 @@
 """Keeping one copy of a conversation's tokens, however many of its turns a log holds."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import cast
 
 from whymiss.prefix.requests.model import Request
@@ -9,6 +9,7 @@ from whymiss.prefix.requests.packing import ID_BYTES
 UNSHARED_BYTES = 32 << 20
 """Until a log's tokens take this much, each request keeps its own."""
 _STRIDE = 32 * ID_BYTES
+_STRETCH = 16 * _STRIDE
 
 
 class TokenSharing:
@@ -22,6 +23,8 @@ class TokenSharing:
         self._seen_bytes = 0
         self._conversations: dict[tuple[int, int], list[Request]] = {}
         """The turns so far, by the last whole stride that the latest one fed to the model."""
+        self._stretches: set[tuple[int, int]] = set()
+        """The start of each stretch in which a conversation ended. A search skips the others."""
 
     def add(self, request: Request) -> None:
         """Take the next request, whose tokens are final. Earlier ones may be changed in place."""
@@ -40,15 +43,21 @@ class TokenSharing:
             turn.tokens = cast("bytes", memoryview(tokens)[: len(turn.tokens)])
         if end := request.fed_length * ID_BYTES // _STRIDE * _STRIDE:
             self._conversations[_place(tokens, end)] = [*turns, request]
+            self._stretches.add(_place(tokens, end // _STRETCH * _STRETCH))
 
     def _earlier_turns(self, tokens: bytes, prompt_bytes: int) -> list[Request]:
-        for end in range(prompt_bytes // _STRIDE * _STRIDE, 0, -_STRIDE):
+        for end in self._possible_ends(tokens, prompt_bytes // _STRIDE * _STRIDE):
             if turns := self._conversations.get(place := _place(tokens, end)):
                 latest = turns[-1]
                 fed = latest.tokens[: latest.fed_length * ID_BYTES]
                 if len(latest.tokens) < len(tokens) and tokens.startswith(fed):
                     return self._conversations.pop(place)
         return []
+
+    def _possible_ends(self, tokens: bytes, last: int) -> Iterator[int]:
+        for start in range(last // _STRETCH * _STRETCH, -1, -_STRETCH):
+            if _place(tokens, start) in self._stretches:
+                yield from range(min(last, start + _STRETCH - _STRIDE), start - 1, -_STRIDE)
 
 
 def shared(requests: Iterable[Request]) -> list[Request]:
