@@ -68,7 +68,7 @@ def test_an_early_release_with_no_ids_and_the_old_names():
     ]
     (found,) = wm.load("".join(f"{prefix}{line}\n" for line in lines)).findings
     assert (found.cause, found.subject, found.before, found.after) == ("shape", "ids", 40, 70)
-    assert "dim 1 dynamic needs 1 graph; padding to multiples of 32 needs 2" in found.advice
+    assert "Make dim 1 of ids dynamic" in found.advice
 
 
 def test_the_limit_warning_alone():

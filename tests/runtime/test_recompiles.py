@@ -110,9 +110,8 @@ def test_each_prompt_length_recompiles():
             compiled(torch.ones(1, length))
     (found,) = (one for one in run.findings if one.cause == "shape")
     assert found.subject == "input_ids"
-    assert (
-        "10 shapes, making dim 1 dynamic needs 1 graph; padding to multiples of 32 needs 2."
-    ) in found.advice
+    assert "Make dim 1 of input_ids dynamic" in found.advice
+    assert "graph" not in found.advice  # Only a trial may promise a count of them.
 
 
 def masked(x, mask):
@@ -155,12 +154,6 @@ def test_one_changed_argument(function, first, second, expected):
     assert gist(the_finding(function, first, second)) == expected
 
 
-def test_a_second_change_in_the_same_call_is_in_the_evidence():
-    found = the_finding(masked, [X, None], [torch.ones(3, 2).double(), None])
-    assert found.cause == "dtype"
-    assert "shape of x changed from (2, 2) to (3, 2)" in found.evidence["also changed"]
-
-
 def test_a_change_that_recompiles_every_piece_of_a_split_function_is_one_finding():
     def inner(x):
         x = x + 1
@@ -190,9 +183,11 @@ def test_a_break_in_a_loop_leaves_the_function_eager():
             torch._dynamo.graph_break()
         return x
 
-    found = the_finding(loop, [X])
-    assert found.cause == "graph_break"
-    assert "all of loop runs eagerly" in found.summary
+    with wm.record() as run:
+        eager(loop)(X)
+    by_cause = {found.cause: found for found in run.findings}
+    assert by_cause.keys() == {"graph_break", "eager"}
+    assert "all of loop runs eagerly" in by_cause["graph_break"].summary
 
 
 def test_a_compile_error():

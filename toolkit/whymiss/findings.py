@@ -14,6 +14,10 @@ Key = TypeVar("Key", bound=Hashable)
 EXPECTED = "Expected: "
 """How a finding's summary starts when the program needs that compile, as train and eval do."""
 
+# The labels of the evidence that text output shows.
+FAILED_GUARD = "failed guard"
+SOURCE_LINE = "source line"
+
 
 class Cause(StrEnum):
     """Why a cache missed, or hit when it should not have. docs/causes.md explains each."""

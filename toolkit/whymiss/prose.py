@@ -54,8 +54,6 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-def unified_diff(before: str, after: str) -> str:
-    lines = difflib.unified_diff(
-        before.splitlines(), after.splitlines(), "before", "after", lineterm="", n=2
-    )
+def unified_diff(before: str, after: str, labels: tuple[str, str] = ("before", "after")) -> str:
+    lines = difflib.unified_diff(before.splitlines(), after.splitlines(), *labels, lineterm="", n=2)
     return "\n".join(lines)

@@ -30,6 +30,15 @@ OPEN_MODULE_INTEGERS = Fix(
 NO_DUCK_SIZING = Fix(
     "keep equal sizes apart", (("torch.fx.experimental._config.use_duck_shape", False),)
 )
+ALL_DYNAMIC = Fix("make every input dynamic", (("torch.compiler.config.dynamic_sources", ".*"),))
+DYNAMIC_BY_DEFAULT = Fix(
+    "make sizes dynamic from the first call",
+    (("torch._dynamo.config.assume_static_by_default", False),),
+)
+SIZE_ONE_IN_DYNAMIC_GRAPHS = Fix(
+    "let dynamic graphs cover size 1",
+    (("torch.fx.experimental._config.backed_size_oblivious", True),),
+)
 GUARD_HOOKS = Fix("guard hooks", (("torch._dynamo.config.skip_nnmodule_hook_guards", False),))
 
 

@@ -42,7 +42,13 @@ def swapped_words(before: Compile, after: Compile) -> set[tuple[str | None, str 
 
 
 def diff(before: Compile, after: Compile) -> str:
-    return prose.unified_diff(operations(before.graph), operations(after.graph))
+    labels = f"before ({before.id})", f"after ({after.id})"
+    return prose.unified_diff(operations(before.graph), operations(after.graph), labels)
+
+
+def source_code(compiled: Compile) -> list[str]:
+    """The lines of code that a graph's operations came from."""
+    return [code for *_, code in _SOURCE_LINE.findall(compiled.graph)]
 
 
 @lru_cache(maxsize=256)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -20,6 +21,10 @@ _COMMENTED = re.compile(
 )
 _AGAINST = re.compile(r"(!?[\d/]+): ")
 _HINT = re.compile(r" \(HINT|\. Guard failed on a parameter")
+_HINT_TEXT = re.compile(
+    r"\(HINT: (?!type )(.*)\)|(?:\(|; )(to avoid .*)\)|\. (Guard failed on a parameter.*)"
+)
+_MANAGER = re.compile(r"GuardManager: source=(.+?), (?:accessed_by=.*?, )?type=<class '([^']*)'>")
 _GLOBAL_STATE = re.compile(r"___check_global_state\(\) against (\{.*\})")
 _DISPATCH_KEYS = re.compile(r"check_tensor\(.*?DispatchKeySet\((.*?)\)")
 _SIZES = re.compile(r"check_tensor\((.+?), \w+, DispatchKeySet.*? size=\[(.*?)\]")
@@ -34,6 +39,8 @@ _FORMS = [
         (rf"check_tensor\({_SUBJECT},", "value", A_TENSOR),
         (rf"{_SUBJECT} (?:==|is) (?!.*\b[LG]\[)(?P<value>.+)", "value", None),
         (rf"len\({_SUBJECT}\) [=!]= (?P<value>\d+)", "length", None),
+        (rf"___tuple_iterator_len\({_SUBJECT}\) == (?P<value>\d+)", "length", None),
+        (rf"___normalize_\w+_iter\({_SUBJECT}\) == (?P<value>.+)", "iterator", None),
         (rf"not {_SUBJECT}$", "length", "0"),
         (rf"___check_type_id\({_SUBJECT}, \d+\)(?:, {_CLASS})?", "type", None),
         (rf"___check_obj_id\({_SUBJECT}, \d+\)", "object", None),
@@ -43,7 +50,7 @@ _FORMS = [
 ]
 _ATTRIBUTE = re.compile(
     rf"hasattr\((?P<source>{SOURCE}), '(?P<name>\w+)'\)"
-    rf"|___dict_contains\('(?P<key>\w+)', (?P<holder>{SOURCE})\)"
+    rf"|___dict_contains\((?P<key>'[^']*'|\d+), (?P<holder>{SOURCE})\)"
 )
 
 # c10's numbers for the dtypes that a mode can hold.
@@ -53,7 +60,7 @@ _DTYPES = {5: "float16", 6: "float32", 7: "float64", 15: "bfloat16"}
 class Assumption(NamedTuple):
     source: str
     aspect: str
-    """`value`, `length`, `type`, `object` or `keys`."""
+    """`value`, `length`, `type`, `object`, `iterator` or `keys`."""
     value: str | None
 
 
@@ -63,11 +70,19 @@ class GuardFailure(NamedTuple):
     against: str
     guard: str
     comment: str
-    """The user's line, its place, and any hint from torch."""
+    """The user's line and its place, or else torch's reason for the guard."""
+    hint: str = ""
 
     @property
     def source_line(self) -> str:
-        return re.split(r" \((?:HINT|user code shown)", self.comment)[0].strip()
+        return source_line(self.comment)
+
+
+def source_line(comment: str) -> str:
+    """The code and its place in a guard's comment, without torch's remarks."""
+    line = re.split(r" \((?:HINT|user code shown|\S+\.py:\d+ in \S+\)$)", comment)[0].strip()
+    is_torchs = line.startswith("duck sizing") or "in init_ambient_guards" in line
+    return "" if is_torchs else line
 
 
 def compile_named(reason: str) -> str:
@@ -78,8 +93,10 @@ def compile_named(reason: str) -> str:
 def failure(reason: str) -> GuardFailure:
     against = compile_named(reason)
     text = reason.removeprefix(f"{against}: ") if against else reason
-    guard, comment = _without_comment(text.partition("\n")[0])
-    return GuardFailure(against, _HINT.split(guard)[0].strip(), comment)
+    line = text.partition("\n")[0][: 4 * _LONGEST_GUARD]
+    guard, comment = _without_comment(line)
+    hint = next(filter(None, found.groups())) if (found := _HINT_TEXT.search(line)) else ""
+    return GuardFailure(against, _HINT.split(guard)[0].strip(), comment, hint)
 
 
 def _without_comment(line: str) -> tuple[str, str]:
@@ -94,11 +111,7 @@ def assumption(guard: str) -> Assumption | None:
     if found := _ATTRIBUTE.search(guard):
         holder = found["source"] or found["holder"]
         absent = guard.startswith("not ") or guard.endswith("False")
-        name = found["name"] or found["key"]
-        is_attribute = found["name"] or holder.endswith(".__dict__")
-        source = (
-            f"{holder.removesuffix('.__dict__')}.{name}" if is_attribute else f"{holder}['{name}']"
-        )
+        source = f"{holder}.{found['name']}" if found["name"] else f"{holder}[{found['key']}]"
         return Assumption(source, "value", "unset" if absent else None)
     return None
 
@@ -108,6 +121,19 @@ def assumptions(tree: str, others: tuple[str, ...] = ()) -> list[Assumption]:
     lines = (_without_comment(line)[0] for line in [*_GUARD_LINE.findall(tree), *others])
     # Marks such as mark_dynamic show in the shapes, and would only be counted twice.
     return [found for line in lines if "'_dynamo_" not in line and (found := assumption(line))]
+
+
+@lru_cache(maxsize=MOST_PARSED)
+def types(tree: str) -> dict[str, str]:
+    """The class of each object that a compile's guards look at, by its source."""
+    return dict(_MANAGER.findall(tree))
+
+
+def by_source(tree: str) -> Iterator[tuple[str, GuardFailure]]:
+    """Each guard as it would read if it failed, with the source that it pins."""
+    for would_fail in map(failure, _GUARD_LINE.findall(tree)):
+        if assumed := assumption(would_fail.guard):
+            yield assumed.source, would_fail
 
 
 @lru_cache(maxsize=MOST_PARSED)
@@ -148,4 +174,7 @@ def _readable_modes(state: dict[str, Any]) -> dict[str, str]:
     active = [dtype for dtype, on in zip(autocast["dtype"], autocast["enabled"], strict=True) if on]
     state["autocast"] = ", ".join(str(_DTYPES.get(dtype, dtype)) for dtype in active) or "off"
     state["default_dtype"] = _DTYPES.get(state["default_dtype"], state["default_dtype"])
+    for mode in ("allow_bf16_reduce", "allow_fp16_reduce"):
+        if type(state.get(mode)) is int:  # An enum: allowed, not allowed, nor may K be split.
+            state[mode] = (True, False, (False, False))[state[mode]]
     return {mode: str(value) for mode, value in state.items()}

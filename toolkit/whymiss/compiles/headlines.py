@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from whymiss import prose
 from whymiss.compiles import names
-from whymiss.compiles.model import CacheResult, Call, Compile, ServedBy, Trace
+from whymiss.compiles.model import AHEAD_OF_TIME, CacheResult, Call, Compile, ServedBy, Trace
 from whymiss.compiles.phases import PHASES
 from whymiss.findings import on_slowest_rank
 
@@ -86,9 +86,8 @@ def _nothing_compiled(trace: Trace) -> str:
         )
     if any(call.served_by == "memory" for call in trace.calls):
         why = "An earlier compile is still in memory, as when a cell is run twice."
-    else:
-        why = "Dynamo is turned off, or has already given up on this code."
-    return f"Nothing compiled here. {_calls(trace.calls)} {why} {_AFRESH}"
+        return f"Nothing compiled here. {_calls(trace.calls)} {why} {_AFRESH}"
+    return f"Nothing compiled here. {_calls(trace.calls)}"
 
 
 def _compiles(compiles: list[Compile]) -> str:
@@ -97,12 +96,20 @@ def _compiles(compiles: list[Compile]) -> str:
     took = f" took {prose.seconds(seconds)}" + (" on the slowest rank" if len(ranks) > 1 else "")
     results = {lookup.result for compiled in compiles for lookup in compiled.lookups}
     if results == {"hit"} and all(one.lookups for one in compiles if one.graph):
-        return f"No miss: every graph came from the disk cache. {_where_time_went(compiles)}"
+        rebuilt = any(compiled.rebuilt_kernels for compiled in compiles)
+        verdict = (
+            "Every graph came from the disk cache, but its C++ was built again."
+            if rebuilt
+            else "No miss: every graph came from the disk cache."
+        )
+        return f"{verdict} {_where_time_went(compiles)}"
     on_disk = _results("AOTAutograd", [one.aot_cache for one in compiles])
     on_disk += _results("FX graph", [one.fx_cache for one in compiles])
     if not seconds:
         return f"This log shows {prose.count(len(compiles), 'compile')}, and no times."
-    return f"{prose.count(len(compiles), 'compile')}{took}.{on_disk}"
+    may_have_one = any(one.graph or one.lookups or one.unfinished or one.limit for one in compiles)
+    no_graph = "" if may_have_one or compiles[0].id == AHEAD_OF_TIME else ", and made no graph"
+    return f"{prose.count(len(compiles), 'compile')}{took}{no_graph}.{on_disk}"
 
 
 def _results(cache: str, results: list[CacheResult | None]) -> str:

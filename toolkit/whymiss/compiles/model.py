@@ -39,6 +39,16 @@ class Symbol(_Plain):
     value: str
 
 
+class Pin(_Plain):
+    """A size or an integer that was left dynamic, until a line needed its exact value."""
+
+    source: str
+    code: str = ""
+    file: str = ""
+    line: int = 0
+    function: str = ""
+
+
 class Lookup(_Plain):
     """One look into one of the two disk caches."""
 
@@ -82,10 +92,17 @@ class Compile(_Plain):
     """Seconds by phase. They do not overlap."""
     inputs: list[Input] = []
     symbols: list[Symbol] = []
+    pins: list[Pin] = []
     aliases: dict[str, str] = {}
     """Parameter names for what a wrapper took as `args[0]` and so on."""
+    context: dict[str, str] = {}
+    """What a live recording saw of the call, and no guard shows. See `Call.context`."""
     lookups: list[Lookup] = []
     used_inductor: bool = False
+    cpp_runs: int = 0
+    """How often the C++ compiler ran."""
+    kernel_builds: int | None = None
+    """How many of those runs built a kernel. Only a live recording can tell."""
     unfinished: bool = False
     """Whether the records stop before the compile does."""
     failed_guards: list[str] = []
@@ -127,6 +144,12 @@ class Compile(_Plain):
         return bool(self.breaks) and self.error.startswith("Unsupported")
 
     @property
+    def rebuilt_kernels(self) -> bool:
+        """Whether it hit, and the C++ compiler still had to build. Any hit may preprocess once."""
+        built = self.cpp_runs > 1 if self.kernel_builds is None else self.kernel_builds > 0
+        return built and {lookup.result for lookup in self.lookups} == {"hit"}
+
+    @property
     def outcome(self) -> str:
         """The compile in one word: `hit`, `miss`, `bypass`, `eager` or `error`."""
         if self.limit or self.abandoned:
@@ -154,6 +177,16 @@ class Call(_Plain):
     """The arguments that are plain numbers, strings or None."""
     compiles: tuple[str, ...] = ()
     """The ids of the compiles that it caused, or of the one in memory that served it."""
+    context: dict[str, str] = {}
+    """For a call that ran no graph, the circumstances. Each key is there only if it applies.
+
+    They are `called`, `frame`, `wraps`, `training`, `stance`, `turned_off`, `skipped`,
+    `dispatch_mode`, `torch_function_mode` and `default_device`.
+    """
+    failed_guards: tuple[str, ...] = ()
+    """Why no compile served it, where a stance forbade another. As in `Compile.failed_guards`."""
+    ignored_hooks: tuple[str, ...] = ()
+    """The sources of the modules whose hooks the graph that served it left out."""
 
 
 class Trace(_Plain):

@@ -4,6 +4,7 @@ import re
 from functools import lru_cache
 from pathlib import PurePath
 
+from whymiss.compiles import callees
 from whymiss.compiles.model import Compile
 
 SOURCE = r"""[A-Za-z_]\w*(?:\.[A-Za-z_]\w*(?![\w(])|\[(?:'[^']*'|[^\[\]]*)\])*"""
@@ -14,16 +15,22 @@ RESULT_OF = "<result of line"
 
 _REWRITES = [
     (re.compile(r"\b[LG]\['([^']+)'\]"), r"\1"),
-    (re.compile(r"^kwargs\['(\w+)'\]"), r"\1"),
-    (re.compile(r"\._modules\['(\d+)'\]"), r"[\1]"),
-    (re.compile(r"\.(?:_modules|_parameters|_buffers|__dict__)\['(\w+)'\]"), r".\1"),
+    (re.compile(r"(?<![\w.])kwargs\['(\w+)'\]"), r"\1"),
+    (re.compile(r"\bdict\((type\([^()]*\))(?:\.__mro__\[\d+\])?\.__dict__\)\['(\w+)'\]"), r"\1.\2"),
+    (re.compile(r"\.__dict__\['(\w+)'\]"), r".\1"),
+    (re.compile(r"\._(?:modules|parameters|buffers)\['(\d+)'\]"), r"[\1]"),
+    (re.compile(r"\._(?:modules|parameters|buffers)\['(\w+)'\]"), r".\1"),
+    (re.compile(r"\._modules\b"), ""),
     (re.compile(r"\b__import_(\w+)"), lambda found: found[1].replace("_dot_", ".")),
     (re.compile(r"\b__builtins_dict___\d+\['(\w+)'\]"), r"\1"),
-    (re.compile(r"\b___from_numpy\((.+)\)"), r"\1"),
+    (re.compile(r"\b___(?:from_numpy|as_tensor)\(([^()]+)\)"), r"\1"),
     (re.compile(r"\benviron\._data\[b?('\w+')\]"), r"environ[\1]"),
 ]
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(.+)_at_(\d{1,9})")
-_MODULE_CLASS = re.compile(r"source=L\['(?:self|fn)'\], .*?type=<class '(?:[^']*\.)?(\w+)'>")
+_LIBRARY = re.compile(
+    r".*[/\\](?:site|dist)-packages[/\\](\w+)|.*[/\\](?:lib/python3[\d.t]*|Lib)[/\\]"
+)
+_LAYER_NUMBER = re.compile(r"(?<!^args)\[\d+\](?=\.)")
 _NOTEBOOK_CELL = re.compile(r"ipykernel_\d+|<ipython-input-|__marimo__")
 
 
@@ -36,16 +43,23 @@ def plain(source: str) -> str:
 
 def of_source(source: str, compiled: Compile) -> str:
     name = plain(source)
-    if _wraps_a_module(compiled):
-        name = re.sub(r"^fn\b", "self", name)
+    if name.startswith(("fn", "args[0]")) and (owner := _wrapped_owner(source, compiled)):
+        name = re.sub(rf"^{re.escape(owner)}(?!\w)", "self", name)
     if split := resumed(compiled):
         name = re.sub(r"^___stack\d+", f"{RESULT_OF} {split[1]}>", name)
     return compiled.aliases.get(name, name)
 
 
+def across_layers(name: str) -> str:
+    """A name without the numbers of its layers, so that `layers[0].p` equals `layers[1].p`."""
+    return _LAYER_NUMBER.sub("[*]", name)
+
+
 def of_function(compiled: Compile) -> str:
-    """The frame's name, or the module's class where the frame is only torch's wrapper."""
-    return (_wraps_a_module(compiled) and module_class(compiled)) or compiled.function
+    """The frame's name or, where the frame is only a wrapper, the name of what it wraps."""
+    if callees.is_torchs_wrapper(compiled) or callees.is_decorators_wrapper(compiled):
+        return module_class(compiled) or compiled.context.get("called") or compiled.function
+    return compiled.function
 
 
 def of_whole_function(compiled: Compile) -> str:
@@ -54,13 +68,7 @@ def of_whole_function(compiled: Compile) -> str:
 
 
 def module_class(compiled: Compile) -> str:
-    return _module_class(compiled.guards)
-
-
-@lru_cache(maxsize=256)
-def _module_class(guards: str) -> str:
-    found = _MODULE_CLASS.search(guards)
-    return found[1] if found else ""
+    return callees.of(compiled).owner_class
 
 
 def resumed(compiled: Compile) -> tuple[str, int] | None:
@@ -78,5 +86,15 @@ def place(file: str, line: int, function: str) -> str:
     return f"{function}, line {line}" if in_notebook(file) else f"{PurePath(file).name}:{line}"
 
 
-def _wraps_a_module(compiled: Compile) -> bool:
-    return compiled.function == "inner" and compiled.file.endswith("external_utils.py")
+def library_of(file: str) -> str:
+    """The installed package that a file is in, `Python` for the standard library, or nothing."""
+    found = _LIBRARY.match(file)
+    return (found[1] or "Python") if found else ""
+
+
+def _wrapped_owner(source: str, compiled: Compile) -> str:
+    """A wrapper's name for the module that its user knows as `self`."""
+    if callees.is_torchs_wrapper(compiled):
+        return "fn"
+    is_module = callees.of(compiled).owner == "args[0]" or "[0]._modules[" in source
+    return "args[0]" if is_module and callees.is_decorators_wrapper(compiled) else ""

@@ -10,11 +10,15 @@ from typing import Any
 import torch
 
 from whymiss import prose
-from whymiss.runtime.internals import tracing
+from whymiss.runtime.hooks import HookWatch
+from whymiss.runtime.internals import entries
 
 MAX_CALLS = 100_000
 """Past this, only calls that compile are kept, so that a long run's memory stays bounded."""
 
+_MOST_REFUSALS = 1000
+"""For how many calls that a stance kept from recompiling the failed guards are looked up."""
+_REFUSING_STANCES = ("eager_on_recompile", "fail_on_recompile")
 _PLAIN_TYPES = (bool, int, float, str, type(None))
 
 
@@ -26,11 +30,15 @@ class SeenCall:
     values: dict[str, str]
     start: float = 0
     seconds: float = 0
-    guard_results: set[bool] = field(default_factory=set)
-    """Whether each frame found a compile in memory. A frame that has none is not counted."""
+    checked_guards: bool = False
+    failed_guard: bool = False
+    ran_graph: bool = False
     served_from: str | None = None
     compile_ids: list[str] = field(default_factory=list)
     raised: bool = False
+    context: dict[str, str] = field(default_factory=dict)
+    failed_guards: tuple[str, ...] = ()
+    ignored_hooks: tuple[str, ...] = ()
 
 
 class _OpenCall(threading.local):
@@ -38,7 +46,8 @@ class _OpenCall(threading.local):
 
     depth = 0
     call: SeenCall
-    function: Any
+    invocation: tuple[Any, tuple[Any, ...], dict[str, Any]]
+    """The function, its arguments and its keyword arguments."""
     began_at: float
 
 
@@ -47,20 +56,36 @@ class CallLog:
         self.calls: list[SeenCall] = []
         self.dropped = 0
         self._open = _OpenCall()
+        self._hooks = HookWatch()
+        self._refusals = 0
 
     def began(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._open.depth += 1
         if self._open.depth == 1:
-            self._open.function = function
-            self._open.call = _describe(tracing.user_callable(function), args, kwargs)
+            self._open.invocation = function, args, kwargs
+            self._open.call = _describe(entries.user_callable(function), args, kwargs)
             _wait_for_gpu()
             self._open.call.start, self._open.began_at = time.time(), time.perf_counter()
 
     def checked_guards(self, passed: bool) -> None:
+        if not self._open.depth:
+            return
+        call = self._open.call
+        if not passed:
+            call.failed_guard = True
+            # Only the first frame's arguments are known. Look now, before the call changes them.
+            is_refused = not call.checked_guards and entries.stance() in _REFUSING_STANCES
+            if is_refused and self._refusals < _MOST_REFUSALS:
+                self._refusals += 1
+                call.failed_guards = tuple(entries.failed_guards(*self._open.invocation))
+        call.checked_guards = True
+
+    def ran_graph(self) -> None:
         if self._open.depth:
-            self._open.call.guard_results.add(passed)
+            self._open.call.ran_graph = True
 
     def compiled(self, compile_id: str) -> None:
+        self._hooks.forget()
         if self._open.depth:
             self._open.call.compile_ids.append(compile_id)
 
@@ -68,16 +93,30 @@ class CallLog:
         self._open.depth -= 1
         if self._open.depth:
             return
-        call, function, self._open.function = self._open.call, self._open.function, None
+        call, (function, args, kwargs) = self._open.call, self._open.invocation
+        del self._open.invocation
         if not raised:
             _wait_for_gpu()
         call.seconds, call.raised = time.perf_counter() - self._open.began_at, raised
-        if call.guard_results == {True}:
-            call.served_from = tracing.last_used_compile(function)
-        if len(self.calls) < MAX_CALLS or call.compile_ids:
-            self.calls.append(call)
-        else:
+        if len(self.calls) >= MAX_CALLS and not call.compile_ids:
             self.dropped += 1
+            return
+        if call.compile_ids or not call.ran_graph:
+            call.context = _context(function, call)
+        elif not call.failed_guard and (entry := entries.last_used(function)):
+            call.served_from = str(entry.compile_id)
+            call.ignored_hooks = self._hooks.ignored(entry, function, args, kwargs)
+        self.calls.append(call)
+
+
+def _context(function: Any, call: SeenCall) -> dict[str, str]:
+    context = {"called": call.function, **entries.circumstances(function)}
+    target = entries.user_callable(function)
+    if isinstance(module := getattr(target, "__self__", target), torch.nn.Module):
+        context["training"] = str(module.training)
+    if isinstance(target, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
+        context["wraps"] = type(target.module).__name__
+    return context
 
 
 def _describe(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> SeenCall:

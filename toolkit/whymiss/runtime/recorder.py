@@ -8,6 +8,7 @@ from types import CodeType
 from typing import Any
 
 from whymiss import prose
+from whymiss.compiles import callees, guards
 from whymiss.compiles.bytecode.frames import FrameCode, snapshot
 from whymiss.compiles.model import Call, Compile, ServedBy, Trace
 from whymiss.compiles.read.assembler import Assembler, is_wanted
@@ -44,6 +45,8 @@ class _Recorder:
         self._bytecode: list[tuple[str, FrameCode]] = []
 
     def take_record(self, metadata: dict[str, Any], payload: str) -> None:
+        if "chromium_event" in metadata and '"compile_file"' in payload[:40]:
+            metadata = {**metadata, "builds_kernel": tracing.is_building_a_kernel()}
         if is_wanted(metadata, payload):
             self._records.append((metadata, payload))
         if isinstance(metrics := metadata.get("compilation_metrics"), dict):
@@ -82,29 +85,44 @@ def _call(seen: SeenCall, compiles: list[Compile]) -> Call:
         for compiled in (compiles if seen.compile_ids else ())
         if compiled.id in seen.compile_ids and 0 <= compiled.start - seen.start <= seen.seconds
     ]
-    if caused:
-        _name_wrapped_arguments(caused[0], seen)
+    for compiled in caused[:1]:
+        _name_wrapped_arguments(compiled, seen)
+    for position, compiled in enumerate(caused):
+        # Only the first frame is the one that was called.
+        compiled.context = {k: v for k, v in seen.context.items() if k != "called" or not position}
     ids = [compiled.id for compiled in caused] or filter(None, [seen.served_from])
-    served_by = _served_by(seen, caused)
     return Call(
-        seen.function, seen.start, seen.seconds, served_by, seen.shapes, seen.values, tuple(ids)
+        seen.function,
+        seen.start,
+        seen.seconds,
+        _served_by(seen, caused),
+        seen.shapes,
+        seen.values,
+        tuple(ids),
+        context={} if seen.ran_graph else seen.context,
+        failed_guards=seen.failed_guards,
+        ignored_hooks=seen.ignored_hooks,
     )
 
 
 def _served_by(seen: SeenCall, caused: list[Compile]) -> ServedBy:
     if seen.raised:
         return "error"
-    built = [compiled for compiled in caused if compiled.outcome not in ("eager", "error")]
-    if graphs := [compiled for compiled in built if compiled.graph]:
-        return "disk" if all(compiled.outcome == "hit" for compiled in graphs) else "compile"
-    if any(compiled.guards for compiled in built):
+    built = [one for one in caused if one.outcome not in ("eager", "error")]
+    if graphs := [one for one in built if one.graph]:
+        return "disk" if all(one.outcome == "hit" for one in graphs) else "compile"
+    if seen.ran_graph and any(one.guards for one in built):
         return "compile"
-    return "memory" if seen.guard_results == {True} else "eager"
+    # Past the limit a frame runs eagerly, even if a piece before it ran its graph.
+    return "memory" if seen.ran_graph and not seen.failed_guard else "eager"
 
 
 def _name_wrapped_arguments(compiled: Compile, seen: SeenCall) -> None:
     """Give inputs that a decorator's frame calls `args[0]` their names from the call."""
-    for position, name in enumerate(seen.positional_names):
-        for tensor in compiled.inputs:
-            if tensor.source == f"L['args'][{position}]" and tensor.shape == seen.shapes.get(name):
-                compiled.aliases[f"args[{position}]"] = name
+    first = 1 if callees.of(compiled).owner == "args[0]" else 0
+    sources = guards.types(compiled.guards)
+    shapes = {tensor.source: tensor.shape for tensor in compiled.inputs}
+    for position, name in enumerate(seen.positional_names, first):
+        source = f"L['args'][{position}]"
+        if source in sources and shapes.get(source) == seen.shapes.get(name):
+            compiled.aliases[f"args[{position}]"] = name

@@ -1,43 +1,28 @@
 """Charging each compile of a run to its cause, and consequences to what started them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import reduce
+from itertools import pairwise, starmap, takewhile
 from operator import or_
 from typing import NamedTuple
 
 from whymiss.changes import Change
-from whymiss.compiles import names
-from whymiss.compiles.causes import disk_misses, recompiles, settings
+from whymiss.compiles import callees, names
+from whymiss.compiles.causes import calls, disk_misses, settings
 from whymiss.compiles.causes.baselines import DiskHistory
+from whymiss.compiles.causes.charges import Charge
 from whymiss.compiles.causes.differences import TENSOR_CAUSES
-from whymiss.compiles.causes.key_components import Component
-from whymiss.compiles.causes.recompiles import Recompile
+from whymiss.compiles.causes.recompiles import nearest
+from whymiss.compiles.causes.recompiles.nearest import Recompile
+from whymiss.compiles.causes.recompiles.root_causes import EXPECTED_ASPECTS
 from whymiss.compiles.model import AHEAD_OF_TIME, Compile, GraphBreak, Trace
-from whymiss.findings import Cause
+from whymiss.findings import Cause, grouped
 
 _Identity = tuple[Cause, str]
-
-
-@dataclass(frozen=True)
-class Charge:
-    """Time that one compile spent because of one change."""
-
-    change: Change
-    compiled: Compile
-    seconds: float
-    baseline: Compile | None = None
-    recompile: Recompile | None = None
-    components: Sequence[Component] = ()
-    graph_break: GraphBreak | None = None
-    is_consequence: bool = False
-    """Whether this compile only follows another's, as the code after a graph break does."""
-
-    @property
-    def is_change(self) -> bool:
-        """Whether something differed from an earlier compile, and this one was made for it."""
-        return not self.compiled.limit and bool(self.recompile or self.baseline)
+# These explain a slow run, even if they were so in the earlier one too.
+_ALWAYS_NEWS = (Cause.UNCACHED, Cause.LOAD_FAILURE, Cause.ABSENT)
 
 
 class _Origin(NamedTuple):
@@ -68,6 +53,14 @@ class _ProcessHistory:
             if identity not in self._known or self._known[identity] < 0:
                 new.append(charge)
         return new
+
+    def commonest_change(self, frame: str) -> Change | None:
+        """What most often made a frame compile again."""
+        found = [
+            one for compiled, one in self.in_memory.values() if one and compiled.frame == frame
+        ]
+        alike = grouped(found, lambda one: (one.cause, names.across_layers(one.subject)))
+        return max(alike.values(), key=len)[0] if found else None
 
     def origin(self, compiled: Compile) -> _Origin | None:
         if split := names.resumed(compiled):
@@ -103,8 +96,7 @@ def between(before: Trace, after: Trace) -> list[Charge]:
     """Why `after` missed what `before` had cached, and what trouble is new in it."""
     by_process: defaultdict[object, Counter[_Identity]] = defaultdict(Counter)
     for charge in within(before):
-        # A cache that is off explains a slow run, even if it was off before too.
-        if charge.change.cause != Cause.UNCACHED:
+        if charge.change.cause not in _ALWAYS_NEWS:
             by_process[charge.compiled.rank, charge.compiled.process][_identity(charge)] += 1
     known: Counter[_Identity] = reduce(or_, by_process.values(), Counter())
     return list(_charges(after, before.compiles, known))
@@ -124,36 +116,66 @@ def _charges(
         if not any(charge.recompile for charge in charges):
             candidates = on_disk.candidates(compiled)
             charges += _disk_charges(compiled, candidates, process.origin(compiled), known)
-        charges = _with_consequences_merged(charges, process.upstream_change(compiled))
+        charges = [_with_calls_past_the_limit(charge, trace) for charge in charges]
+        charges = _with_consequences_merged(charges, compiled, process)
         process.remember(compiled, next((one.change for one in charges if one.is_change), None))
         on_disk.add(compiled)
         yield from charges
+    yield from (one for one in calls.charges(trace) if _identity(one) not in (known or ()))
 
 
 def _own_charges(compiled: Compile, process: _ProcessHistory) -> Iterator[Charge]:
     """What a compile's own records settle, with no other run to compare with."""
     function = names.of_whole_function(compiled)
     recompile = (
-        recompiles.nearest_recompile(compiled, process.in_memory)
-        if compiled.failed_guards
-        else None
+        nearest.nearest_recompile(compiled, process.in_memory) if compiled.failed_guards else None
     )
     if compiled.limit:
-        limit = Change(Cause.RECOMPILE_LIMIT, function, after=compiled.limit)
-        yield Charge(limit, compiled, compiled.seconds, recompile=recompile)
+        yield _limit_charge(compiled, recompile, process)
         return
     if recompile:
-        yield Charge(recompile.change, compiled, compiled.seconds, recompile.baseline, recompile)
+        for change in recompile.changes:
+            yield Charge(change, compiled, compiled.seconds, recompile.baseline, recompile)
+    uncached = settings.uncached(compiled)
+    if uncached and uncached.cause == Cause.LOAD_FAILURE:
+        yield Charge(uncached, compiled, compiled.seconds)
+        return
     if compiled.error and not compiled.abandoned:
         yield Charge(Change(Cause.COMPILE_ERROR, function), compiled, compiled.seconds)
+    if compiled.rebuilt_kernels:
+        key = compiled.lookups[0].key
+        kernels = Change(Cause.ABSENT, key, aspect="kernels")
+        yield Charge(kernels, compiled, compiled.phases.get("cpp", 0))
     for found in compiled.breaks:
         # A break costs the piece that follows it, which is charged when that piece compiles.
         yield _break_charge(found, compiled, compiled.seconds if compiled.abandoned else 0)
-    if change := settings.uncached(compiled):
+    if uncached:
         avoidable = compiled.seconds - compiled.phases.get("dynamo", 0)
-        if change.aspect == "aot_bypass":
+        if uncached.aspect == "aot_bypass":
             avoidable = compiled.phases.get("aot_autograd", 0)
-        yield Charge(change, compiled, avoidable)
+        yield Charge(uncached, compiled, avoidable)
+
+
+def _limit_charge(
+    compiled: Compile, recompile: Recompile | None, process: _ProcessHistory
+) -> Charge:
+    """This attempt has no guards of its own, so the frame's earlier compiles say more."""
+    earlier = [one for one, _ in process.in_memory.values() if one.frame == compiled.frame]
+    function = names.of_whole_function(earlier[-1] if earlier else compiled)
+    limit = Change(Cause.RECOMPILE_LIMIT, function, after=compiled.limit)
+    commonest = process.commonest_change(compiled.frame)
+    if recompile and commonest:
+        recompile = recompile._replace(changes=[commonest])
+    elif len(earlier) > 1 and all(starmap(callees.differ, pairwise(earlier))):
+        limit = replace(limit, aspect="shared_frame")
+    return Charge(limit, compiled, compiled.seconds, recompile=recompile)
+
+
+def _with_calls_past_the_limit(charge: Charge, trace: Trace) -> Charge:
+    if not charge.compiled.limit:
+        return charge
+    eager = calls.past_the_limit(charge.compiled, trace)
+    return replace(charge, calls=eager, seconds=charge.seconds + sum(one.seconds for one in eager))
 
 
 def _disk_charges(
@@ -184,24 +206,51 @@ def _disk_charges(
 
 def _break_charge(found: GraphBreak, compiled: Compile, seconds: float) -> Charge:
     place = names.place(found.file, found.line, found.function)
-    change = Change(Cause.GRAPH_BREAK, place, aspect="abandoned" if compiled.abandoned else "")
+    aspect = _owner_of(found) or ("abandoned" if compiled.abandoned else "")
+    change = Change(Cause.GRAPH_BREAK, place, aspect=aspect)
     return Charge(change, compiled, seconds, graph_break=found)
 
 
-def _with_consequences_merged(charges: list[Charge], upstream: Change | None) -> list[Charge]:
-    """The charges, with a change to a piece's inputs put down to the piece that made them."""
-    first = next((charge for charge in charges if charge.is_change), None)
-    if first is None or upstream is None:
+def _owner_of(found: GraphBreak) -> str:
+    """`optimizer` or `ddp`, for the breaks that those make on purpose around the real work."""
+    functions = [function for function, _ in found.stack]
+    file = found.file.replace("\\", "/")
+    if file.endswith("torch/optim/optimizer.py") or "module: torch.optim." in found.message:
+        return "optimizer"
+    around_the_model = takewhile(lambda name: name != "forward", reversed(functions))
+    in_ddp = file.endswith("nn/parallel/distributed.py") or "_run_ddp_forward" in around_the_model
+    return "ddp" if in_ddp and names.library_of(file) else ""
+
+
+def _with_consequences_merged(
+    charges: list[Charge], compiled: Compile, process: _ProcessHistory
+) -> list[Charge]:
+    """The charges, with a change to a piece's inputs put down to what made those inputs."""
+    first, origin = next((one for one in charges if one.is_change), None), process.origin(compiled)
+    if first is None or origin is None:
         return charges
-    reshapes = upstream.cause in (*TENSOR_CAUSES, Cause.GLOBAL_STATE, Cause.GRAPH)
-    is_handed_on = first.change.subject.startswith(names.RESULT_OF)
-    if not (is_handed_on or (reshapes and first.change.cause in TENSOR_CAUSES)):
-        return charges
-    follower = replace(first, change=upstream, is_consequence=True)
-    return [follower, *(charge for charge in charges if not charge.is_change)]
+    change, upstream = first.change, process.upstream_change(compiled)
+    others = [charge for charge in charges if not charge.is_change]
+    is_handed_on = change.subject.startswith(names.RESULT_OF)
+    if upstream:
+        reshapes = upstream.cause in (*TENSOR_CAUSES, Cause.GLOBAL_STATE, Cause.GRAPH)
+        is_read_out = upstream.cause == Cause.GRAPH_BREAK and change.cause == Cause.VALUE
+        is_alike = change.cause in TENSOR_CAUSES and reshapes
+        if is_handed_on or is_alike or is_read_out or upstream.aspect in EXPECTED_ASPECTS:
+            return [replace(first, change=upstream, is_consequence=True), *others]
+    elif is_handed_on and (change.cause == Cause.VALUE or _depends_on_data(origin.graph_break)):
+        # Only the break turned it into a Python value, or a size, that a guard could pin.
+        split = _break_charge(origin.graph_break, compiled, 0).change
+        follower = replace(first, change=split, graph_break=origin.graph_break, is_consequence=True)
+        return [follower, *others]
+    return charges
+
+
+def _depends_on_data(found: GraphBreak) -> bool:
+    return "dynamic shape" in found.reason.lower()
 
 
 def _identity(charge: Charge) -> _Identity:
     if found := charge.graph_break:  # Its line moves with any edit above it.
         return Cause.GRAPH_BREAK, f"{found.function}: {found.reason}"
-    return charge.change.cause, charge.change.subject
+    return charge.change.cause, names.across_layers(charge.change.subject)

@@ -1,5 +1,6 @@
 """Why a disk cache missed: the root cause among all that differs from an earlier compile."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from whymiss.changes import Change, roots
 from whymiss.compiles import graphs, guards, names
 from whymiss.compiles.causes import differences, guard_misses, key_components, settings
 from whymiss.compiles.causes.key_components import Component
+from whymiss.compiles.causes.recompiles import backends
 from whymiss.compiles.model import Compile
 from whymiss.findings import Cause
 
@@ -31,18 +33,6 @@ _VERSIONS = {
     "system_info[device]": "hardware",
     "system_info[version]": "CUDA or Triton",
     "system_info[hash]": "system",
-}
-# What `torch.compile(mode=...)` sets together.
-_PRESET_SETTINGS = {"max_autotune", "coordinate_descent_tuning", "triton.cudagraphs"}
-
-
-# A mode that changes brings these with it: a cause, and a subject or None for any.
-_CONSEQUENCES: dict[str, list[tuple[Cause, str | None]]] = {
-    "autocast": [(Cause.DTYPE, None)],
-    "default_dtype": [(Cause.DTYPE, None)],
-    "deterministic_algorithms": [(Cause.SETTING, "deterministic")],
-    "grad_mode": [(Cause.VALUE, None)],
-    "inference_mode": [(Cause.VALUE, None), (Cause.GLOBAL_STATE, "grad_mode")],
 }
 
 
@@ -99,8 +89,18 @@ def _version(before: Compile, after: Compile, components: list[Component]) -> li
                 return [Change(Cause.VERSION, subject, aspect="build")]
             # A GPU appears in the key as soon as the inputs move to one.
             if not any(one.cause == Cause.DEVICE for one in differences.of_inputs(before, after)):
-                return [found.as_change(Cause.VERSION, subject)]
+                return [_library_version(found) or found.as_change(Cause.VERSION, subject)]
     return []
+
+
+def _library_version(component: Component) -> Change | None:
+    """The release of CUDA or HIP, which stands in the key behind Triton's long hash."""
+    for library, label in (("cuda", "CUDA"), ("hip", "HIP")):
+        sides = (component.before or "", component.after or "")
+        was, now = (re.search(rf"'{library}': '([^']*)'", text) for text in sides)
+        if was and now and was[1] != now[1]:
+            return Change(Cause.VERSION, label, was[1], now[1])
+    return None
 
 
 def _same_key(before: Compile, after: Compile) -> list[Change]:
@@ -126,7 +126,7 @@ def _root_changes(before: Compile, after: Compile, components: list[Component]) 
     modes = _mode_changes(before, after, components)
     inputs = _input_changes(before, after, components)
     found = [*modes, *inputs, *_setting_changes(before, after, components)]
-    for root, _ in roots(found, lambda change: _mode_behind(change, modes)):
+    for root, _ in roots(found, lambda change: differences.mode_behind(change, modes)):
         yield root
     # Inputs and most modes reshape a graph. The code is blamed beside them only on proof.
     reshaped = inputs or any(mode.subject != "num_threads" for mode in modes)
@@ -138,14 +138,6 @@ def _root_changes(before: Compile, after: Compile, components: list[Component]) 
             or settings.differences(before, after, "dynamo")
             or [Change(Cause.GRAPH, names.of_whole_function(after))]
         )
-
-
-def _mode_behind(change: Change, modes: list[Change]) -> Change | None:
-    for mode in modes:
-        for cause, subject in _CONSEQUENCES.get(mode.subject, ()):
-            if cause == change.cause and subject in (None, change.subject):
-                return mode
-    return None
 
 
 def _value_changes(before: Compile, after: Compile) -> list[Change]:
@@ -184,9 +176,9 @@ def _setting_changes(before: Compile, after: Compile, components: list[Component
     changed: dict[str, Change] = {}
     for found in components:
         if found.group not in {*_DERIVED, *_MODES, "system_info", "autograd_config"}:
-            name = found.member if found.group.endswith("_config") else found.group
+            name = found.member if "_config" in found.group and found.member else found.group
             changed.setdefault(name, found.as_change(Cause.SETTING, name, found.group))
-    if len(preset := sorted(changed.keys() & _PRESET_SETTINGS)) > 1:
+    if len(preset := sorted(changed.keys() & backends.MODE_SETTINGS)) > 1:
         parts = [changed.pop(name) for name in preset]
         was = ", ".join(f"{part.subject}={part.before}" for part in parts)
         now = ", ".join(f"{part.subject}={part.after}" for part in parts)

@@ -61,6 +61,12 @@ def changed_components(before: Compile, after: Compile) -> list[Component]:
     return list(changed.values())
 
 
+def texts(compiled: Compile) -> dict[str, str]:
+    """The text of each component of a compile's keys, by name."""
+    parsed = (_parsed(lookup.components).texts for lookup in compiled.lookups)
+    return {name: text for one in parsed for name, text in one.items()}
+
+
 def describe(components: list[Component], most: int = 30) -> str:
     lines = [f"{found.name}: {_difference(found)}" for found in components[:most]]
     if len(components) > most:

@@ -10,10 +10,12 @@ from whymiss.findings import Cause
 
 
 def uncached(compiled: Compile) -> Change | None:
-    """The reason that a cache was bypassed or off, if one was."""
+    """The reason that a cache was bypassed or off, or that its entry did not load, if one was."""
     for lookup in reversed(compiled.lookups):
         if lookup.result == "bypass":
             reason = lookup.detail.partition("\n")[0][:200].strip(" .") or "no reason given"
+            if lookup.status == "hit":  # torch logs an error in loading an entry as a bypass.
+                return Change(Cause.LOAD_FAILURE, reason)
             only_aot = lookup.cache == "aot" and compiled.fx_cache in ("hit", "miss")
             return Change(Cause.UNCACHED, reason, aspect="aot_bypass" if only_aot else "bypass")
     # With caching off, torch writes no record at all. Making an artifact turns it off on purpose.
@@ -25,7 +27,19 @@ def uncached(compiled: Compile) -> Change | None:
         return Change(Cause.UNCACHED, "force_disable_caches", after="True", aspect="off")
     if settings.get("fx_graph_cache") is False:
         return Change(Cause.UNCACHED, "fx_graph_cache", after="False", aspect="off")
+    if _settings(compiled, "functorch").get("bundled_autograd_cache") and compiled.aot_cache:
+        return None  # AOTAutograd's entry then holds Inductor's output too.
     return Change(Cause.UNCACHED, "caches disabled", aspect="off")
+
+
+def dynamic_option(compiled: Compile) -> str | None:
+    """What `dynamic=` was, from the two settings that it stands for, if they were logged."""
+    dynamo = _settings(compiled, "dynamo")
+    if "assume_static_by_default" not in dynamo:
+        return None
+    if not dynamo["assume_static_by_default"]:
+        return "True"
+    return "None" if dynamo.get("automatic_dynamic_shapes") else "False"
 
 
 def differences(before: Compile, after: Compile, module: str) -> list[Change]:

@@ -11,8 +11,8 @@ import msgspec
 from msgspec import convert
 
 from whymiss import prose
-from whymiss.compiles import phases
-from whymiss.compiles.model import AHEAD_OF_TIME, Compile, Input, Lookup, Symbol, Trace
+from whymiss.compiles import names, phases
+from whymiss.compiles.model import AHEAD_OF_TIME, Compile, Input, Lookup, Pin, Symbol, Trace
 from whymiss.compiles.phases import TimeSpan
 from whymiss.compiles.read import torch_messages, torch_records
 
@@ -171,6 +171,8 @@ class Assembler:
                 draft.finished |= event.name == draft.closing_span
                 draft.spans.append(TimeSpan(phase, start, max(start, moment)))
                 draft.compiled.used_inductor |= phase == "inductor"
+                if phase == "cpp":
+                    _count_cpp_run(draft.compiled, context.builds_kernel)
 
     def _shared(self, text: str) -> str:
         return self._texts.setdefault(text, text)
@@ -187,6 +189,12 @@ def _cut_short(compiles: list[Compile]) -> Iterator[str]:
             f"The trace is truncated, or the process stopped, during compile "
             f"{prose.listing(unfinished)}. Its results and times are incomplete."
         )
+
+
+def _count_cpp_run(compiled: Compile, builds_kernel: bool | None) -> None:
+    compiled.cpp_runs += 1
+    if builds_kernel is not None:
+        compiled.kernel_builds = (compiled.kernel_builds or 0) + builds_kernel
 
 
 def _late_owner(phase: str, process: _TracedProcess) -> _Draft | None:
@@ -241,6 +249,19 @@ def _read_symbol(record: _Record) -> None:
     symbol = Symbol(created.symbol, created.source, created.val)
     if symbol not in record.compiled.symbols:
         record.compiled.symbols.append(symbol)
+
+
+def _read_pin(record: _Record) -> None:
+    pinned = convert(record.body, torch_records.PinnedSymbol)
+    # Of the frames that led there, torch's own would say least about what to change.
+    frames = [(record.process.file_names.get(f.filename, ""), f) for f in pinned.user_stack or ()]
+    own = [(file, frame) for file, frame in frames if names.library_of(file) != "torch"]
+    for source in pinned.sources:
+        pin = Pin(source)
+        for file, frame in (own or frames)[-1:]:
+            pin = Pin(source, frame.loc or "", file, frame.line or 0, frame.name)
+        if pin not in record.compiled.pins:
+            record.compiled.pins.append(pin)
 
 
 def _read_lookup(record: _Record) -> None:
@@ -320,4 +341,5 @@ _READERS: dict[str, Callable[[_Record], None]] = {
         record.shared(record.payload)
     ),
     "recompile_reasons": _read_failed_guards,
+    "symbolic_shape_specialization": _read_pin,
 }

@@ -6,7 +6,10 @@ from functools import lru_cache
 from whymiss.compiles.model import GraphBreak
 
 _BREAK_PLACE = re.compile(r"Graph break.* in user code at (.+):(\d+)")
-_BREAK_REASON = re.compile(r"^(?:Graph Break Reason: |Reason: )?(.+)\n +Explanation:", re.M)
+_BREAK_REASON = re.compile(
+    r"^(?:Graph Break Reason: |Reason: )?(\S.*)\n(?: +Higher Order Operator: .*\n)? +Explanation:",
+    re.M,
+)
 _OLD_BREAK_REASON = re.compile(r"Reason: (.+)")
 _STACK_FRAME = re.compile(r'^ +File ".*", line (\d{1,9}), in (\S+)', re.M)
 _LIMIT_REACHED = re.compile(r"Dynamo recompile limit exceeded|(\w+_limit) reached")
@@ -38,10 +41,15 @@ def recompile_limit(failure: str) -> str:
     return f"{name} ({value[1]})" if value else name
 
 
-def labelled(message: str, label: str) -> str:
-    """The first line of one of Dynamo's `Explanation:` or `Hint:` paragraphs."""
-    found = re.search(rf"^ *{label}: (.+)", message, re.M)
-    return found[1].strip() if found else ""
+def last_line_of_code(message: str) -> str:
+    """The line at which a graph broke, from the traceback in Dynamo's message."""
+    lines = re.findall(r'^ +File ".*", line \d+, in \S+\n {4}(\S.*)', message, re.M)
+    return lines[-1] if lines else ""
+
+
+def hints(message: str) -> list[str]:
+    """The first line of each of Dynamo's `Hint:` paragraphs."""
+    return [hint.strip() for hint in re.findall(r"^ *Hint: (.+)", message, re.M)]
 
 
 @lru_cache(maxsize=64)

@@ -15,7 +15,7 @@ IRRELEVANT_KINDS = frozenset(
     create_unbacked_symbol describe_storage dump_file dynamo_guards expression_created graph_dump
     guard_added guard_added_fast guard_on_data_dependent_error inductor_input_graph
     inductor_post_grad_graph inductor_pre_grad_graph link optimize_ddp_split_child
-    optimize_ddp_split_graph symbolic_shape_specialization
+    optimize_ddp_split_graph
     """.split()  # noqa: SIM905
 )
 
@@ -25,6 +25,8 @@ class Context(Struct):
     frame_id: int | None = None
     frame_compile_id: int | None = None
     compiled_autograd_id: int | None = None
+    builds_kernel: bool | None = None
+    """Added by a live recording, to the events of the C++ compiler."""
 
     @property
     def compile_id(self) -> str | None:
@@ -50,6 +52,7 @@ class StackFrame(Struct):
     name: str
     line: int | None
     filename: int
+    loc: str | None = None
 
 
 class DynamoStart(Struct):
@@ -78,6 +81,11 @@ class CreatedSymbol(Struct):
     symbol: str
     source: str
     val: str
+
+
+class PinnedSymbol(Struct):
+    sources: list[str] = []
+    user_stack: list[StackFrame] | None = None
 
 
 class CacheInfo(Struct):

@@ -1,10 +1,10 @@
 """Taps on Dynamo: its structured records, its bytecode, and the calls of compiled functions."""
 
-import inspect
 import logging
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
+from traceback import walk_stack
 from types import CodeType, FrameType
 from typing import Any, Protocol
 from unittest.mock import patch
@@ -16,15 +16,17 @@ from torch._guards import CompileContext
 from torch._logging import structured
 
 _AOT_CACHE_LOGGER = "torch._functorch._aot_autograd.autograd_cache"
+_GRAPH_WRAPPER = "do not trace Dynamo-compiled graph"
 
 
 class CallWatcher(Protocol):
     def began(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None: ...
     def checked_guards(self, passed: bool) -> None: ...
+    def ran_graph(self) -> None: ...
     def ended(self, raised: bool) -> None: ...
 
 
-# Recordings can nest, and share one set of patches.
+# Recordings can nest or overlap, and share one set of patches.
 _watchers: list[CallWatcher] = []
 _patches = ExitStack()
 
@@ -41,8 +43,7 @@ def tapping_records(receive: Callable[[dict[str, Any], str], None]) -> Iterator[
     # First, because torch's own handler removes itself mid-loop, which skips the one after it.
     logger.handlers.insert(0, tap)
     try:
-        with _listing_aot_key_components():
-            yield
+        yield
     finally:
         logger.removeHandler(tap)
 
@@ -50,6 +51,12 @@ def tapping_records(receive: Callable[[dict[str, Any], str], None]) -> Iterator[
 def interned_file_names() -> dict[int, str]:
     """File names by the numbers that records use, each announced only once in a process."""
     return {number: name for name, number in structured.INTERN_TABLE.items()}
+
+
+def is_building_a_kernel() -> bool:
+    """Whether the C++ compiler was called for a kernel, and not for a header or a CPU probe."""
+    callers = {frame.f_code.co_name for frame, _ in walk_stack(None)}
+    return "_worker_compile_cpp" in callers and "_precompile_header" not in callers
 
 
 @contextmanager
@@ -67,6 +74,7 @@ def tapping_calls(watcher: CallWatcher) -> Iterator[None]:
     """Watch each call of any compiled function, whenever it was compiled."""
     if not _watchers:
         _patches.enter_context(_reporting_calls())
+        _patches.enter_context(_listing_aot_key_components())
     _watchers.append(watcher)
     try:
         yield
@@ -79,7 +87,8 @@ def tapping_calls(watcher: CallWatcher) -> Iterator[None]:
 @contextmanager
 def _reporting_calls() -> Iterator[None]:
     """Dynamo's `compile_wrapper` looks up two globals: one as it starts a call, and the other as it
-    starts and as it ends. Frame evaluation is off at both points, so Dynamo never traces us.
+    starts and as it ends. Frame evaluation is off at both points, so Dynamo never traces us. The
+    wrapper around each graph looks up the first one too.
     """
     choose_callback = eval_frame._callback_from_stance
     set_callback = eval_frame._maybe_set_eval_frame
@@ -94,6 +103,8 @@ def _reporting_calls() -> Iterator[None]:
             with torch._C.DisableTorchFunction():  # Reading a shape must not run user code.
                 for watcher in starting[caller]:
                     watcher.began(found["fn"], found["args"], found["kwargs"])
+        elif callback is None:
+            _report_any_graph(caller)
         return choose_callback(callback)
 
     def on_set(callback: Any) -> Any:
@@ -125,25 +136,11 @@ def _reporting_calls() -> Iterator[None]:
             dynamo_c.set_guard_complete_hook(current)
 
 
-def last_used_compile(function: Any) -> str | None:
-    """The id of the compile that last served a function. Dynamo keeps that one first."""
-    owner = getattr(function, "__self__", None)
-    if isinstance(owner, torch.nn.Module) and function.__name__ == "_wrapped_call_impl":
-        function = owner.forward
-    if not isinstance(code := getattr(function, "__code__", None), CodeType):
-        return None
-    entries = dynamo_c._debug_get_cache_entry_list(code)
-    return str(entries[0].compile_id) if entries else None
-
-
-def user_callable(function: Any) -> Any:
-    """The module or function that the user compiled, from what Dynamo wrapped it in."""
-    owner = getattr(function, "__self__", None)
-    if isinstance(owner, torch.nn.Module) and function.__name__ == "_wrapped_call_impl":
-        return owner
-    with suppress(ValueError):
-        return inspect.unwrap(function, stop=lambda inner: not inspect.isfunction(inner))
-    return function
+def _report_any_graph(frame: FrameType) -> None:
+    """`torch.compiler.disable` wraps each graph, and gives that as its reason."""
+    if getattr(frame.f_locals.get("self"), "msg", None) == _GRAPH_WRAPPER:
+        for watcher in _watchers:
+            watcher.ran_graph()
 
 
 @contextmanager

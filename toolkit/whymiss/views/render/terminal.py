@@ -3,10 +3,11 @@
 import textwrap
 
 from whymiss import prose
-from whymiss.findings import Finding, describe_cost
+from whymiss.findings import FAILED_GUARD, SOURCE_LINE, Finding, describe_cost
 from whymiss.report import Report
 
 _WIDTH = 100
+_LONGEST_EXCERPT = 180
 
 
 def render(report: Report) -> str:
@@ -25,7 +26,12 @@ def _finding(finding: Finding) -> str:
     if finding.where:
         facts.append(f"in {prose.listing(finding.where, most=4)}")
     title = f"[{finding.cause}] {finding.subject}" + (f"  ({', '.join(facts)})" if facts else "")
-    body = [finding.summary, *([f"Advice: {finding.advice}"] if finding.advice else [])]
+    body = [finding.summary]
+    for label, key in (("Guard", FAILED_GUARD), ("Line", SOURCE_LINE)):
+        if key in finding.evidence:
+            body.append(f"{label}: {prose.shorten(finding.evidence[key], _LONGEST_EXCERPT)}")
+    if finding.advice:
+        body.append(f"Advice: {finding.advice}")
     return "\n".join([title.replace("\n", " "), *(_wrap(one, indent="    ") for one in body)])
 
 

@@ -1,14 +1,15 @@
-"""Why a frame compiled again: which earlier compile to compare with, and what its guard means."""
+"""What one failed guard says has changed."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
-from whymiss.changes import Change
+from whymiss.changes import UNSET, Change, differing
 from whymiss.compiles import guards, names
 from whymiss.compiles.causes import differences
 from whymiss.compiles.causes.differences import SET_WITH
+from whymiss.compiles.causes.recompiles import backends
 from whymiss.compiles.guards import GuardFailure
 from whymiss.compiles.model import Compile, Input
 from whymiss.findings import Cause
@@ -17,14 +18,15 @@ _TENSOR_MISMATCH = re.compile(
     r"tensor '(?P<source>.+?)' (?P<what>[\w ]+?) mismatch(?: at index (?P<dim>\d+))?\."
     r"(?: expected (?P<before>.+?)(?:, actual (?P<after>.+))?$)?"
 )
+_DEVICE_INDEX = re.compile(
+    r"tensor '(?P<source>.+?)' Tensor device index mismatch\D*(?P<before>\d+)\D*(?P<after>\d+)"
+)
+_MARKING = re.compile(r"_has_dynamo_dim_marking|_dynamo_\w*(?:indices|shape_ids|bounds)")
 _TYPE_MISMATCH = re.compile(
     r"expected type of '(?P<source>.+?)' to be (?P<before>.*)but found(?P<after>.*)"
 )
-# Guards that open with the same such words have the same cause and subject, whatever their values.
-_OPENING = re.compile(r"[!\d/]+: (tensor '.+?' (?:size|stride) mismatch|[\w.\[\]']+ == (?=[-'\d]))")
 _DIMENSION = re.compile(rf"(?P<source>{names.SOURCE})\.(?P<what>size|stride|storage_offset)\(\)")
 _ANY_SOURCE = re.compile(rf"(?<![\w.'])(?!not\b|on\b)(?:{names.SOURCE})(?![\w(])")
-_BACKEND = re.compile(r"(?:Cached|New) backend: (.+?) \(id=")
 # Guards use c10's names.
 _DTYPES = {
     "Float": "float32",
@@ -42,7 +44,6 @@ _TENSOR_CAUSES = {
     "stride": Cause.STRIDE,
     "storage_offset": Cause.STRIDE,
     "dtype": Cause.DTYPE,
-    "device index": Cause.DEVICE,
 }
 _PROPERTIES: dict[Cause, Callable[[Input], Any]] = {
     Cause.DEVICE: lambda tensor: tensor.device,
@@ -52,85 +53,40 @@ _PROPERTIES: dict[Cause, Callable[[Input], Any]] = {
 }
 # Guards on torch's own state, by a fragment of their text.
 _AMBIENT_MODES = {
-    "___check_torch_function_mode_stack": "torch_function_mode",
-    "CURRENT_DEVICE": "default_device",
+    "___get_current_stream": "stream",
     "saved_tensors_hooks": "saved_tensors_hooks",
     "torch._functorch.pyfunctorch": "functorch",
     "forward_ad._current_level": "forward_ad",
 }
 
 
-class Recompile(NamedTuple):
-    change: Change
-    failure: GuardFailure
-    baseline: Compile | None
-    besides: list[Change]
-    """What else differs from the baseline. Its guards stopped at the first."""
-
-
-def nearest_recompile(
-    compiled: Compile, earlier: Mapping[str, tuple[Compile, Change | None]]
-) -> Recompile:
-    """The change from the nearest compile whose guards failed.
-
-    `earlier` has, by id, each compile in memory and the change that caused it.
-    """
-    candidates = [
-        (reason, baseline, its_cause)
-        for reason in compiled.failed_guards
-        for baseline, its_cause in [earlier.get(guards.compile_named(reason), (None, None))]
-    ]
-    candidates.sort(key=lambda each: -each[1].start if each[1] else 0)  # The latest wins a tie.
-    readings: dict[tuple[int, bool], Recompile] = {}
-    by_opening: dict[str | None, Change] = {}
-    for reason, baseline, its_cause in candidates:
-        opening = found[1] if (found := _OPENING.match(reason)) else None
-        alike = by_opening.get(opening) if opening else None
-        if (0, True) in readings and alike and its_cause and _is_part_of(its_cause, alike):
-            continue  # At best it ties, and comparing every pair of compiles is slow.
-        failure = guards.failure(reason)
-        differences = _differences(baseline, compiled) if baseline else []
-        change = _read(failure, baseline or Compile(""), compiled, differences)
-        by_opening[opening] = change
-        besides = [other for other in differences if not _is_part_of(other, change)]
-        # Failing on the very thing that set a compile apart only says that we went back.
-        undoes_it = its_cause is not None and _is_part_of(its_cause, change)
-        nearness = len(besides), undoes_it
-        readings.setdefault(nearness, Recompile(change, failure, baseline, besides))
-        if nearness == (0, False):
-            break
-    return readings[min(readings)]
-
-
-def _differences(before: Compile, after: Compile) -> list[Change]:
-    # Dynamo leaves a size open once it has seen it change. That is its doing, not the caller's.
-    inputs = [found for found in differences.of_inputs(before, after) if found.aspect != "dynamism"]
-    return [*differences.of_modes(before, after), *inputs, *differences.of_values(before, after)]
-
-
-def _is_part_of(other: Change, change: Change) -> bool:
-    return other.cause == change.cause and change.subject in (other.subject, *other.likewise)
-
-
-def _read(
+def read(
     failure: GuardFailure, before: Compile, after: Compile, differences: list[Change]
 ) -> Change:
     guard = failure.guard
     if guard.startswith(("GLOBAL_STATE", "___check_global_state")):
         return _mode_change(guard, differences)
+    if "___check_torch_function_mode_stack" in guard or "CURRENT_DEVICE" in guard:
+        return _function_mode_change(guard, before, after)
     if mode := next((mode for text, mode in _AMBIENT_MODES.items() if text in guard), None):
         return Change(Cause.GLOBAL_STATE, mode)
     if guard.startswith(("BACKEND_MATCH", "___check_current_backend")):
-        was, now, *_ = (*_BACKEND.findall(guard), None, None)
-        return Change(Cause.SETTING, "backend", was, now, "backend")
+        return backends.change(guard, before, after)
+    if found := _DEVICE_INDEX.match(guard):
+        name = names.of_source(found["source"], after)
+        change = Change(Cause.DEVICE, name, f"index {found['before']}", f"index {found['after']}")
+        return _with_whole_values(change, before, after)
+    if _MARKING.search(guard):
+        return _marking_change(guard, before, after)
     if found := _TENSOR_MISMATCH.match(guard):
         return _tensor_change(found, before, after, differences)
     if found := _TYPE_MISMATCH.match(guard):
+        name = names.of_source(found["source"], after)
         was, now = _kind(found["before"]), _kind(found["after"])
-        return Change(Cause.VALUE, names.of_source(found["source"], after), was, now, "value")
+        return _retyped(name, before, after) or Change(Cause.VALUE, name, was, now, "value")
     if _DIMENSION.search(guard):
         return _dimension_change(failure, before, after)
-    return _value_change(guard, after)
+    return _value_change(guard, before, after)
 
 
 def _kind(description: str) -> str:
@@ -149,6 +105,31 @@ def _mode_change(guard: str, differences: list[Change]) -> Change:
     return Change(Cause.GLOBAL_STATE, "one of torch's modes")
 
 
+def _function_mode_change(guard: str, before: Compile, after: Compile) -> Change:
+    """`with torch.device(...)` and `set_default_device` are torch function modes too."""
+    old, new = (differences.function_modes(side) for side in (before, after))
+    for mode, was, now in differing(old, new):
+        if before.guards or now is not UNSET:
+            return Change(Cause.GLOBAL_STATE, mode, _or_none(was), _or_none(now))
+    mode = "default_device" if "CURRENT_DEVICE" in guard else "torch_function_mode"
+    return Change(Cause.GLOBAL_STATE, mode)
+
+
+def _or_none(value: Any) -> str | None:
+    return "None" if value is UNSET else value or None
+
+
+def _marking_change(guard: str, before: Compile, after: Compile) -> Change:
+    """A tensor has other marks from `mark_dynamic` and its kin. torch may not say which tensor."""
+    changed = [one for one in differences.of_inputs(before, after) if one.cause == Cause.SHAPE]
+    named = re.search(rf"hasattr\(({names.SOURCE})|tensor '(.+?)' ", guard)
+    sizes = [symbol.source for symbol in after.symbols if ".size()" in symbol.source]
+    sources = [named[1] or named[2]] if named else [size.partition(".size()")[0] for size in sizes]
+    subjects = [one.subject for one in changed if not named]
+    subjects += [names.of_source(source, after) for source in sources]
+    return Change(Cause.SHAPE, next(iter(subjects), "an input"), aspect="marking")
+
+
 def _tensor_change(
     found: re.Match[str], before: Compile, after: Compile, differences: list[Change]
 ) -> Change:
@@ -164,11 +145,16 @@ def _tensor_change(
     cause, aspect = _TENSOR_CAUSES[what], ""
     if cause == Cause.DTYPE:
         was, now = (text and _DTYPES.get(text, text.lower()) for text in (was, now))
-    elif cause != Cause.DEVICE:
+    else:
         aspect = f"dim {found['dim']}" if found["dim"] else what
+    if "___from_numpy" in found["source"] and (retyped := _retyped(name, before, after)):
+        return retyped
+    groups = [(other.subject, *other.likewise) for other in differences if other.cause == cause]
+    alike = [other for group in groups for other in group]
+    if (weight := re.sub(r"\.bias$", ".weight", name)) in alike:
+        name = weight  # A layer's weight shows its sizes better than its bias does.
     change = _with_whole_values(Change(cause, name, was, now, aspect), before, after)
-    alike = [(other.subject, *other.likewise) for other in differences if other.cause == cause]
-    return replace(change, likewise=tuple(n for group in alike for n in group if n != name))
+    return replace(change, likewise=tuple(other for other in alike if other != name))
 
 
 def _dispatch_change(name: str, was: str, now: str, before: Compile, after: Compile) -> Change:
@@ -199,6 +185,13 @@ def _dimension_change(failure: GuardFailure, before: Compile, after: Compile) ->
     change = next((found for found in candidates if found.before != found.after), candidates[0])
     if change.cause != Cause.SHAPE:
         return change
+    if change.before == change.after:  # The other side of the condition moved: an integer.
+        mentioned = {
+            names.of_source(source, after) for source in _ANY_SOURCE.findall(failure.guard)
+        }
+        for opened in differences.of_open_values(before, after):
+            if opened.subject in mentioned:
+                return opened
     return replace(change, aspect="size_one" if _is_size_one(failure, change, after) else "range")
 
 
@@ -209,13 +202,18 @@ def _is_size_one(failure: GuardFailure, change: Change, after: Compile) -> bool:
     return tensor.shape[dim : dim + 1] in ((0,), (1,)) if tensor else not bound[2]
 
 
-def _value_change(guard: str, after: Compile) -> Change:
+def _value_change(guard: str, before: Compile, after: Compile) -> Change:
+    if guard.startswith("check_overlapping"):
+        views = _ANY_SOURCE.findall(re.sub(r"\w*overlapping[(=]\[?", " ", guard))
+        subject = " and ".join(names.of_source(source, after) for source in views[:2])
+        return Change(Cause.VALUE, subject or "the inputs", aspect="overlap")
     if guard.startswith("Duplicate tensor") or _compares_two_tensors(guard):
         pair = re.findall(r'"([^"]+)"', guard) or _ANY_SOURCE.findall(guard.replace(" is ", " "))
         subject = " and ".join(names.of_source(source, after) for source in pair[:2])
         return Change(Cause.VALUE, subject or "the inputs", aspect="aliasing")
     if freed := re.search(r"invalidated because (\S+) got deallocated", guard):
-        return Change(Cause.VALUE, names.of_source(freed[1], after), aspect="object")
+        name = names.of_source(freed[1], after).removesuffix(".__code__")
+        return Change(Cause.VALUE, name, aspect="object")
     if not (assumed := guards.assumption(guard)):
         # A condition on a dynamic integer, such as `2 <= n`, names it among the symbols.
         opened = {names.plain(symbol.source) for symbol in after.symbols}
@@ -232,10 +230,23 @@ def _value_change(guard: str, after: Compile) -> Change:
     if assumed.aspect == "keys":  # Each guard pins one position, so no two values make a pair.
         return Change(Cause.VALUE, name, aspect="keys")
     now = differences.pinned_values(after).get((name, assumed.aspect))
+    was = assumed.value
     if assumed.aspect == "value":
-        symbols = {names.of_source(symbol.source, after): symbol.value for symbol in after.symbols}
-        now = now or symbols.get(name)
-    return Change(Cause.VALUE, name, assumed.value, now, assumed.aspect)
+        was = was or differences.open_values(before).get(name)
+        now = now or differences.open_values(after).get(name)
+        if (now in (None, was) or now == guards.A_TENSOR) and (
+            retyped := _retyped(name, before, after)
+        ):
+            return retyped
+    return Change(Cause.VALUE, name, was, now, assumed.aspect)
+
+
+def _retyped(name: str, before: Compile, after: Compile) -> Change | None:
+    """A change of class that a guard on the value hides, as from float to numpy.float64."""
+    was, now = (differences.classes(side).get(name) for side in (before, after))
+    if was and now and was != now and not {was, now} & {"NoneType", "torch.Tensor"}:
+        return Change(Cause.VALUE, name, was, now, "type")
+    return None
 
 
 def _compares_two_tensors(guard: str) -> bool:

@@ -1,0 +1,240 @@
+"""Advice fits what the code does with a value, and following it saves graphs."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from tests.runtime.causes.programs import (
+    calling,
+    causes,
+    compiled,
+    graphs,
+    only,
+    recorded,
+    with_first_fix,
+)
+
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
+
+X = torch.ones(3, 2)
+
+
+def multiplied(x, n):
+    return x * n
+
+
+def sliced(x, n):
+    return x[:n].sum()
+
+
+def looped(x, n):
+    for _ in range(n):
+        x = x.sin()
+    return x
+
+
+def branched(x, n):
+    return x.sin() if n > 2 else x.cos()
+
+
+def reshaped(x, n):
+    return x.reshape(n, -1)
+
+
+def dropped(x, n):
+    return nn.functional.dropout(x, n)
+
+
+@pytest.mark.parametrize(
+    ("function", "values", "words"),
+    [
+        (multiplied, (0.5, 0.7), "Hold n in a tensor"),
+        (multiplied, (2, 3), "Hold n in a tensor"),
+        (sliced, (2, 3), "make it a dynamic integer"),
+        (reshaped, (2, 3), "make it a dynamic integer"),
+        (looped, (2, 3), "keep the loop outside"),
+        (branched, (2, 3), "Make the test in the caller"),
+        (dropped, (0.5, 0.7), "Keep n"),
+    ],
+)
+def test_a_tensor_is_advised_only_for_arithmetic(function, values, words):
+    advice = only(calling(function, *([X, n] for n in values))).advice
+    assert words in advice
+    assert ("Hold" in advice) == (function is multiplied)
+
+
+def test_a_tensor_does_save_the_graph():
+    assert graphs(calling(multiplied, *([X, torch.tensor(n)] for n in (0.5, 0.7)))) == 1
+
+
+class Position(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.seen = 2
+
+    def forward(self, x):
+        self.seen += 1
+        return x[: self.seen].sum()
+
+
+class Widened(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.inner, self.outer = nn.Linear(2, width), nn.Linear(width, 2)
+
+    def forward(self, x):
+        return self.outer(self.inner(x))
+
+
+def blocks_of_several_widths():
+    for width in (5, 7, 9):
+        block = Widened(width)
+        block.compile(backend="eager")
+        block(X)
+
+
+def slice_to_an_item():
+    def total(x, lengths):
+        longest = lengths.amax().item()
+        return x[:longest].sum()
+
+    target = compiled(total)
+    for length in (2, 3, 4):
+        target(torch.ones(9), torch.tensor([length]))
+
+
+def sizes_that_start_equal():
+    target = compiled(lambda a, b: a[:, None] + b, dynamic=True)
+    for size in (3, 5):
+        target(torch.ones(3), torch.ones(size))
+
+
+def varying_lengths():
+    target = compiled(lambda ids, mask: ids * mask, dynamic=False)
+    for length in (3, 5, 7):
+        target(torch.ones(2, length), torch.ones(2, length))
+
+
+def a_counter_that_slices():
+    target = compiled(Position())
+    for _ in range(3):
+        target(torch.ones(9))
+
+
+def a_slice_of_varying_length():
+    target = compiled(sliced)
+    for n in (2, 3, 4):
+        target(torch.ones(9), n)
+
+
+@pytest.mark.parametrize(
+    ("program", "cause", "subject", "words"),
+    [
+        (blocks_of_several_widths, "shape", "self.inner.weight", "Weights cannot be padded"),
+        (slice_to_an_item, "graph_break", "test_advice.py", "capture_scalar_outputs"),
+        (sizes_that_start_equal, "shape", "b", "use_duck_shape = False"),
+        (varying_lengths, "shape", "ids", "wm.buckets"),
+        (a_counter_that_slices, "value", "self.seen", "allow_unspec_int_on_nn_module"),
+        (a_slice_of_varying_length, "value", "n", "dynamic_sources"),
+    ],
+)
+def test_the_first_fix_leaves_one_graph(program, cause, subject, words):
+    run = recorded(program)
+    found = only(run)
+    assert (found.cause, found.subject.partition(":")[0]) == (cause, subject)
+    assert words in found.advice
+    with with_first_fix(run):
+        assert graphs(recorded(program)) == 1 < graphs(run)
+
+
+def test_the_line_that_pins_a_dimension_is_named():
+    def step(state, row):
+        return (state + row).tanh()
+
+    def scan(rows, step=step):
+        state = rows[0]
+        for position in range(len(rows)):
+            state = step(state, rows[position])
+        return state
+
+    lengths = [torch.ones(length, 2) for length in (3, 4, 6)]
+    run = calling(scan, *zip(lengths))
+    found = only(run)
+    assert f"test_advice.py:{scan.__code__.co_firstlineno + 2}" in found.summary
+    assert "range(len(rows))" in found.evidence["source line"]
+    assert "cannot help" in found.advice
+    body_only = recorded(lambda: [scan(rows.unbind(), compiled(step)) for rows in lengths])
+    assert graphs(body_only) < graphs(run)
+
+
+def test_a_list_that_the_function_appends_to():
+    history = []
+
+    def logged(x):
+        history.append(x.mean())
+        return x * 2
+
+    run = calling(logged, [X], [X], [X])
+    assert only(run).subject == "history"
+    assert "Move the line that changes history out" in only(run).advice
+    target = compiled(lambda x: (x * 2, x.mean()))
+    assert graphs(recorded(lambda: [history.append(target(X)[1]) for _ in range(3)])) == 1
+
+
+def test_a_compiled_optimizer_breaks_by_design_and_wants_its_rate_in_a_tensor():
+    def program(rate):
+        weight = nn.Parameter(torch.ones(2))
+        optimizer = torch.optim.Adam([weight], lr=rate)
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        step = compiled(lambda: optimizer.step())
+        for _ in range(2):
+            weight.grad = torch.ones(2)
+            step()
+            schedule.step()
+
+    run = recorded(program, 0.1)
+    by_cause = {found.cause: found for found in causes(run).values()}
+    assert len(causes(run)) == 2
+    assert by_cause["graph_break"].summary.startswith("Expected: The optimizer")
+    assert by_cause["graph_break"].advice == ""
+    assert "lr=torch.tensor" in by_cause["value"].advice
+    assert graphs(recorded(program, torch.tensor(0.1))) < graphs(run)
+
+
+def test_a_break_in_a_library_is_not_the_users_to_move():
+    import textwrap
+
+    def wrapped(x):
+        return x.sin() * len(textwrap.fill("two words", 4))
+
+    breaks = [found for found in calling(wrapped, [X]).findings if found.cause == "graph_break"]
+    assert breaks
+    assert not any(
+        "Move the line" in found.advice for found in breaks if "textwrap" in found.subject
+    )
+
+
+@pytest.fixture
+def one_rank(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield nn.parallel.DistributedDataParallel
+    dist.destroy_process_group()
+
+
+def test_ddp_breaks_by_design(one_rank):
+    found = only(calling(one_rank(Widened(3)), [X]))
+    assert found.summary.startswith("Expected: DistributedDataParallel")
+    assert found.advice == ""
+
+
+def test_ddp_around_torchs_own_module_compiles_nothing(one_rank):
+    run = calling(one_rank(nn.Sequential(nn.Linear(2, 2))), [X], [X])
+    if graphs(run):
+        pytest.skip("this release compiles it")
+    assert list(run.calls.served_by) == ["eager", "eager"]
+    assert "made no graph" in str(run)
+    assert "before wrapping it" in causes(run)["eager", "Sequential"].advice
+    mended = recorded(lambda: one_rank(compiled(nn.Sequential(nn.Linear(2, 2))))(X))
+    assert graphs(mended) == 1

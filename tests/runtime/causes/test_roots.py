@@ -1,0 +1,334 @@
+"""The cause of a recompile is what the user changed, whichever guard failed first."""
+
+import functools
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from tests.runtime.causes.programs import (
+    calling,
+    causes,
+    compiled,
+    graphs,
+    only,
+    recorded,
+)
+
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
+
+X = torch.ones(3, 2)
+
+
+def test_two_changes_in_one_call_are_both_named_with_their_own_guards():
+    def act(x, kind):
+        return x.relu() if kind == "relu" else x.tanh()
+
+    found = causes(calling(act, [X, "relu"], [X[:2], "tanh"], dynamic=False))
+    assert found.keys() == {("shape", "x"), ("value", "kind")}
+    assert found["value", "kind"].evidence["failed guard"] == "kind == 'relu'"
+    assert "size mismatch" in found["shape", "x"].evidence["failed guard"]
+
+
+def test_a_size_that_the_earlier_graph_covers_is_no_second_cause():
+    run = calling(lambda x: x + 1, [X], [torch.ones(5, 2).double()], dynamic=True)
+    assert causes(run).keys() == {("dtype", "x")}
+
+
+class Slot(nn.Module):
+    def __init__(self, position):
+        super().__init__()
+        self.position = position
+
+    def forward(self, x, states):
+        return x + states[self.position]
+
+
+@pytest.mark.parametrize("keys", [(0, 1, 2), ("left", "middle", "right")], ids=["list", "dict"])
+def test_an_index_is_the_cause_and_not_the_item_that_it_picks(keys):
+    items = [X.clone(), X.double(), X[:1].clone()]
+    states = items if keys[0] == 0 else dict(zip(keys, items, strict=True))
+
+    def program():
+        for key in keys:
+            slot = Slot(key)
+            slot.compile(backend="eager")
+            slot(X, states)
+
+    run = recorded(program)
+    found = only(run)
+    assert (found.subject, found.before, found.after) == ("self.position", keys[0], keys[2])
+    assert "picks an item of states" in found.summary
+    assert "tensor" not in found.advice
+    assert set(run.calls.function) == {"Slot"}
+
+
+def test_passing_the_item_in_place_of_its_index_takes_one_graph():
+    states = [X.clone() for _ in range(3)]
+    indexed = calling(lambda x, states, n: x + states[n], *([X, states, n] for n in range(3)))
+    passed = calling(lambda x, state: x + state, *([X, state] for state in states))
+    assert "pass it in" in only(indexed).advice
+    assert (graphs(indexed), graphs(passed)) == (3, 1)
+
+
+def test_one_attribute_of_every_layer_is_one_finding():
+    model = nn.Sequential(*(nn.LeakyReLU(0.1) for _ in range(4)))
+
+    def program():
+        target = compiled(model)
+        target(X)
+        for changed in (model[:3], model[3:]):
+            for layer in changed:
+                layer.negative_slope = 0.2
+            target(X)
+
+    found = only(recorded(program))
+    assert found.subject == "self[0].negative_slope"
+    assert found.where == ("0/1", "0/2")
+    assert "Hold" not in found.advice  # leaky_relu takes no tensor there.
+
+
+def test_different_models_behind_torchs_wrapper_are_first_compiles():
+    def program():
+        encoder, decoder = (compiled(nn.Sequential(nn.Linear(*n))) for n in ((2, 5), (5, 2)))
+        for _ in range(2):
+            decoder(encoder(X))
+
+    (found,) = recorded(program).findings
+    assert (found.cause, found.where) == ("first_compile", ("0/0", "0/1"))
+    assert "share one wrapper" in found.summary
+
+
+def test_one_model_behind_torchs_wrapper_still_recompiles():
+    assert only(calling(nn.Sequential(nn.Linear(2, 5)), [X], [X[:2]])).cause == "shape"
+
+
+def test_models_behind_torchs_wrapper_share_its_limit():
+    def program():
+        for layer in (nn.ReLU(), nn.Tanh(), nn.GELU(), nn.SiLU()):
+            compiled(layer)(X)
+
+    with torch._dynamo.config.patch(recompile_limit=2):
+        run = recorded(program)
+    found = only(run)
+    assert "share one wrapper" in found.summary
+    assert "2 calls then ran eagerly" in found.summary
+
+
+def test_different_functions_behind_one_decorator_are_first_compiles():
+    def logged(function):
+        @functools.wraps(function)
+        def wrapper(*args, **kwargs):
+            return function(*args, **kwargs)
+
+        return wrapper
+
+    def halve(x):
+        return x / 2
+
+    def add(x, y):
+        return x + y
+
+    def program():
+        compiled(logged(halve))(X)
+        compiled(logged(add))(X, X + 1)
+        compiled(logged(halve))(X.double())
+
+    run = recorded(program)
+    assert {(found.cause, found.subject) for found in run.findings} == {
+        ("first_compile", "halve"),
+        ("first_compile", "add"),
+        ("dtype", "x"),
+    }
+
+
+def test_a_function_that_is_made_anew_is_one_finding():
+    found = only(calling(lambda f, x: f(x), *([eval("lambda t: t.exp()"), X] for _ in range(3))))
+    assert (found.subject, found.where) == ("f", ("0/1", "0/2"))
+
+
+def test_a_numpy_scalar_of_the_same_value_is_a_change_of_type():
+    scales = [0.25, np.float64(0.25), np.float32(0.25)]
+    found = only(calling(lambda x, k: x * k, *([X, k] for k in scales)))
+    assert (found.subject, found.before, found.after) == ("k", "float", "numpy.float32")
+    assert graphs(calling(lambda x, k: x * k, *([X, float(k)] for k in scales))) == 1
+
+
+def test_a_key_that_was_added_is_named():
+    found = only(calling(lambda d: sum(d.values()), [{"a": X}], [{"a": X, "extra": X + 1}]))
+    assert "d gained the key 'extra'" in found.summary
+    assert "stack" not in found.advice
+
+
+def test_a_key_that_is_tested_is_named_as_a_key():
+    def biased(x, d):
+        return x + d["a"] if "a" in d else x * 2
+
+    assert only(calling(biased, [X, {"b": 1}], [X, {"a": 1}])).subject == "d['a']"
+
+
+def project(x):
+    return x @ x.T
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [
+        ({"backend": "eager"}, {"backend": "aot_eager"}, ("backend", "eager", "aot_eager")),
+        ({"backend": "eager"}, {"backend": "eager", "dynamic": True}, ("dynamic", "None", True)),
+        ({}, {"mode": "reduce-overhead"}, ("mode", "default", "reduce-overhead")),
+        ({}, {"options": {"epilogue_fusion": False}}, ("epilogue_fusion", True, False)),
+    ],
+    ids=["backend", "dynamic", "mode", "options"],
+)
+def test_the_option_that_differs_is_named(first, second, expected):
+    found = only(recorded(lambda: [torch.compile(project, **one)(X) for one in (first, second)]))
+    assert (found.cause, found.subject, found.before, found.after) == ("setting", *expected)
+
+
+def test_a_backend_that_is_made_anew_is_called_new():
+    def program(make_backend):
+        for _ in range(3):
+            torch.compile(project, backend=make_backend())(X)
+
+    def one_backend(graph, inputs):
+        return graph
+
+    run = recorded(program, lambda: lambda graph, inputs: graph)
+    assert only(run).subject == "backend"
+    assert "new object" in only(run).summary
+    assert (graphs(run), graphs(recorded(program, lambda: one_backend))) == (3, 1)
+
+
+def test_a_device_context_is_named_with_its_device():
+    def program():
+        target = compiled(project)
+        target(X)
+        with torch.device("cpu"):
+            target(X)
+
+    found = only(recorded(program))
+    assert (found.cause, found.subject, found.after) == ("global_state", "default_device", "cpu")
+    assert "with torch.device" in found.advice
+
+
+def test_a_validation_pass_is_expected_and_its_last_batch_of_one_is_not():
+    def program(validation_sizes):
+        model = nn.Sequential(nn.Linear(2, 2), nn.Dropout())
+        target = compiled(model)
+        for size in (6, 4):
+            target(torch.ones(size, 2))
+        model.eval()
+        with torch.no_grad():
+            for size in validation_sizes:
+                target(torch.ones(size, 2))
+
+    run = recorded(program, (9, 1))
+    found = causes(run)
+    assert found.keys() == {("shape", "input"), ("global_state", "grad_mode")}
+    assert found["global_state", "grad_mode"].summary.startswith("Expected: ")
+    assert found["shape", "input"].where == ("0/1", "0/3")
+    assert "size 1" in found["shape", "input"].summary
+    assert not found["shape", "input"].summary.startswith("Expected")
+    assert graphs(recorded(program, (9, 9))) == graphs(run) - 1
+
+
+def test_a_warm_up_with_gradients_is_not_expected():
+    def program():
+        target = compiled(nn.Linear(2, 2).eval())
+        target(X)
+        with torch.no_grad():
+            target(X)
+
+    assert not only(recorded(program)).summary.startswith("Expected")
+
+
+def test_a_handwritten_kv_cache():
+    def attend(tokens, kv_cache):
+        if kv_cache is None:
+            return tokens[..., None] * 2
+        return torch.cat([kv_cache, tokens[..., None]], 1)
+
+    def program():
+        target = compiled(attend, dynamic=False)
+        cache = target(torch.ones(2, 5), None)
+        for _ in range(3):
+            cache = target(torch.ones(2, 1), cache)
+
+    found = causes(recorded(program))
+    assert found.keys() == {("shape", "tokens"), ("shape", "kv_cache")}
+    assert found["shape", "tokens"].summary.startswith("Expected: ")
+    assert (found["shape", "kv_cache"].before, found["shape", "kv_cache"].after) == (5, 7)
+
+
+def marked(*dims):
+    tensor = X.clone()
+    for dim in dims:
+        torch._dynamo.mark_dynamic(tensor, dim)
+    return tensor
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="earlier releases do not guard marks so")
+def test_marks_that_differ_are_about_the_tensor():
+    found = only(calling(lambda x: x + 1, [X], [marked(0)], [marked(0, 1)]))
+    assert (found.cause, found.subject, found.where) == ("shape", "x", ("0/1", "0/2"))
+    assert "mark_dynamic" in found.summary
+
+
+def test_views_that_start_to_overlap():
+    def both(a, b):
+        return a.add_(1) + b.add_(1)
+
+    base = torch.ones(10)
+    calls = [base[:4], base[5:9]], [base[:4], base[2:6]]
+    found = only(calling(both, *calls, backend="aot_eager", dynamic=True))
+    assert found.subject == "a and b"
+    assert "overlap" in found.summary
+
+
+def test_an_integer_that_no_longer_equals_a_size():
+    def scaled(x, n):
+        return x + 1 if n == x.size(0) else x * n
+
+    found = only(calling(scaled, [X, 3], [X, 7], dynamic=True))
+    assert (found.cause, found.subject, found.before, found.after) == ("value", "n", 3, 7)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda n: iter((1,) * n), lambda n: iter(range(n)), itertools.count],
+    ids=["tuple", "range", "count"],
+)
+def test_an_iterator_is_named(make):
+    run = calling(lambda x, items: x * next(items), [X, make(2)], [X, make(3)])
+    if (run.compiles.graph == "").any():
+        pytest.skip("this release cannot trace it")
+    assert ("value", "items") in causes(run)
+
+
+def test_a_reduced_precision_flag_reads_as_it_was_set():
+    matmul = torch.backends.cuda.matmul
+
+    def program():
+        target = compiled(project)
+        target(X)
+        matmul.allow_bf16_reduced_precision_reduction = False
+        target(X)
+
+    try:
+        found = only(recorded(program))
+    finally:
+        matmul.allow_bf16_reduced_precision_reduction = True
+    assert (found.before, found.after) == (True, False)
+
+
+def test_the_text_shows_the_guard_and_the_line_and_the_diff_names_its_compiles():
+    def repeat(x, mode):
+        return x * len(mode)
+
+    run = calling(repeat, [X, "a"], [X, "bb"], [X, "ccc"])
+    assert "Guard: mode == 'a'" in str(run)
+    assert "Line: return x * len(mode)" in str(run)
+    assert only(run).evidence["graph diff"].startswith("--- before (0/0)\n+++ after (0/1)")

@@ -1,0 +1,138 @@
+"""Looking into Dynamo's in-memory cache for a compiled function, and at what keeps it from use."""
+
+import inspect
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from types import CodeType
+from typing import Any
+
+import torch
+from torch._C._dynamo import eval_frame as dynamo_c
+from torch._dynamo import eval_frame, guards, trace_rules
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+# Dynamo checks this of each module that it calls and traces into.
+_INLINED = re.compile(r"not ___dict_contains\('forward', (.+)\.__dict__\)")
+
+
+def user_callable(function: Any) -> Any:
+    """The module or function that the user compiled, from what Dynamo wrapped it in."""
+    if (module := _called_module(function)) is not None:
+        return module
+    with suppress(ValueError):
+        inner = inspect.unwrap(function, stop=lambda inner: not inspect.isfunction(inner))
+        return inner if (module := _called_module(inner)) is None else module
+    return function
+
+
+def last_used(function: Any) -> Any:
+    """The cache entry that last served a function, or None. Dynamo keeps that one first."""
+    return next(iter(_entries(function)), None)
+
+
+def stance() -> str:
+    return str(eval_frame._stance.stance)
+
+
+def failed_guards(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
+    """Why each cache entry cannot serve a call, in the words that a recompile would log."""
+    variables = _frame_variables(function, args, kwargs)
+    reasons = []
+    for entry in _entries(function):
+        with suppress(Exception):  # It only explains, and must not fail the user's call.
+            manager = entry.guard_manager
+            if failed := manager.check_verbose(variables).verbose_code_parts:
+                reasons.append(guards.strip_local_scope(f"{entry.compile_id}: {failed[0]}"))
+    return reasons
+
+
+def inlined_modules(
+    entry: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Iterator[tuple[str, torch.nn.Module]]:
+    """Each module that an entry's graph stands in for as if it had no hooks, with its source."""
+    manager = entry.guard_manager
+    parts = getattr(manager, "code_parts", ())
+    guarded = "\n".join(part for part in parts if "_hooks" in part)
+    scope = {"L": _frame_variables(function, args, kwargs), **(manager.global_scope or {})}
+    for found in filter(None, map(_INLINED.match, parts)):
+        source = found[1]
+        if not any(f"{source}.{hooks}" in guarded for hooks in _HOOKS):
+            with suppress(Exception):
+                # Dynamo wrote this expression in this process, and its guards just followed it.
+                if isinstance(module := eval(source, scope), torch.nn.Module):
+                    yield source, module
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    return any(vars(module).get(hooks) for hooks in _HOOKS)
+
+
+def hooks_registered() -> int:
+    """How many hooks this process has ever registered."""
+    return torch.utils.hooks.RemovableHandle.next_id
+
+
+def circumstances(function: Any) -> dict[str, str]:
+    """What bears on whether Dynamo compiles a function now, for `Call.context`."""
+    found = {}
+    if stance() != "default":
+        found["stance"] = stance()
+    if torch._dynamo.config.disable:
+        found["turned_off"] = "torch._dynamo.config.disable"
+    for mode in _get_current_dispatch_mode_stack():
+        found["dispatch_mode"] = type(mode).__name__.lstrip("_")
+    for mode in torch.overrides._get_current_function_mode_stack():
+        if type(mode).__name__ == "DeviceContext":
+            found["default_device"] = str(mode.device)
+        else:
+            found["torch_function_mode"] = type(mode).__name__
+    entered = _entered(function)
+    if isinstance(code := getattr(entered, "__code__", None), CodeType):
+        found["frame"] = f"{code.co_name}:{code.co_firstlineno}"
+        if _is_skipped(code):
+            found["skipped"] = "rules"
+    if getattr(entered, "_torchdynamo_disable", False):
+        found["skipped"] = "disable"
+    return found
+
+
+def _is_skipped(code: CodeType) -> bool:
+    return code.co_name != "inner" and bool(trace_rules.check(code))
+
+
+def _called_module(function: Any) -> torch.nn.Module | None:
+    owner = getattr(function, "__self__", None)
+    if isinstance(owner, torch.nn.Module) and function.__name__.endswith("_call_impl"):
+        return owner
+    return None
+
+
+def _entered(function: Any) -> Any:
+    """The first function that Dynamo would compile in a call."""
+    return function if (module := _called_module(function)) is None else module.forward
+
+
+def _entries(function: Any) -> list[Any]:
+    code = getattr(_entered(function), "__code__", None)
+    return dynamo_c._debug_get_cache_entry_list(code) if isinstance(code, CodeType) else []
+
+
+def _frame_variables(
+    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """The variables that a call's frame starts with, which its guards know as `L`."""
+    entered = _entered(function)
+    if inspect.ismethod(entered):
+        bound_to = entered.__self__
+        entered, args = entered.__func__, (bound_to, *args)
+    variables: dict[str, Any] = {}
+    with suppress(TypeError, ValueError, AttributeError):
+        bound = inspect.signature(entered, follow_wrapped=False).bind(*args, **kwargs)
+        bound.apply_defaults()
+        variables |= bound.arguments
+        for name, cell in zip(entered.__code__.co_freevars, entered.__closure__ or (), strict=True):
+            with suppress(ValueError):  # A cell may still be empty.
+                variables[name] = cell.cell_contents
+    return variables
