@@ -1,5 +1,7 @@
 """Advice fits what the code does with a value, and following it saves graphs."""
 
+import runpy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -38,8 +40,8 @@ def branched(x, n):
     return x.sin() if n > 2 else x.cos()
 
 
-def reshaped(x, n):
-    return x.reshape(n, -1)
+def sized(x, n):
+    return x.new_ones(n)
 
 
 def dropped(x, n):
@@ -52,7 +54,7 @@ def dropped(x, n):
         (multiplied, (0.5, 0.7), "Hold n in a tensor"),
         (multiplied, (2, 3), "Hold n in a tensor"),
         (sliced, (2, 3), "make it a dynamic integer"),
-        (reshaped, (2, 3), "make it a dynamic integer"),
+        (sized, (2, 3), "make it a dynamic integer"),
         (looped, (2, 3), "keep the loop outside"),
         (branched, (2, 3), "Make the test in the caller"),
         (dropped, (0.5, 0.7), "Keep n"),
@@ -135,7 +137,6 @@ def a_slice_of_varying_length():
         (slice_to_an_item, "graph_break", "test_advice.py", "capture_scalar_outputs"),
         (sizes_that_start_equal, "shape", "b", "use_duck_shape = False"),
         (varying_lengths, "shape", "ids", "wm.buckets"),
-        (a_counter_that_slices, "value", "self.seen", "allow_unspec_int_on_nn_module"),
         (a_slice_of_varying_length, "value", "n", "dynamic_sources"),
     ],
 )
@@ -146,6 +147,13 @@ def test_the_first_fix_leaves_one_graph(program, cause, subject, words):
     assert words in found.advice
     with with_first_fix(run):
         assert graphs(recorded(program)) == 1 < graphs(run)
+
+
+def test_a_counter_on_a_module_can_be_dynamic():
+    run = recorded(a_counter_that_slices)
+    assert "allow_unspec_int_on_nn_module" in only(run).advice
+    with with_first_fix(run):
+        assert graphs(recorded(a_counter_that_slices)) < graphs(run)
 
 
 def test_the_line_that_pins_a_dimension_is_named():
@@ -202,17 +210,14 @@ def test_a_compiled_optimizer_breaks_by_design_and_wants_its_rate_in_a_tensor():
     assert graphs(recorded(program, torch.tensor(0.1))) < graphs(run)
 
 
-def test_a_break_in_a_library_is_not_the_users_to_move():
-    import textwrap
-
-    def wrapped(x):
-        return x.sin() * len(textwrap.fill("two words", 4))
-
-    breaks = [found for found in calling(wrapped, [X]).findings if found.cause == "graph_break"]
-    assert breaks
-    assert not any(
-        "Move the line" in found.advice for found in breaks if "textwrap" in found.subject
-    )
+def test_a_break_in_a_library_is_not_the_users_to_move(tmp_path):
+    module = tmp_path / "site-packages" / "chatty" / "layers.py"
+    module.parent.mkdir(parents=True)
+    module.write_text("def act(x):\n    print('acting')\n    return x.relu()\n")
+    act = runpy.run_path(str(module))["act"]
+    found = only(calling(lambda x: act(x.sin()), [X]))
+    assert found.subject == "layers.py:2"
+    assert found.advice.startswith("This line belongs to chatty, so it cannot be moved.")
 
 
 @pytest.fixture

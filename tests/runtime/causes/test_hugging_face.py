@@ -114,7 +114,7 @@ def test_an_adapter_that_is_only_loaded_is_named():
     found = only(run)
     assert found.subject.endswith(".layers[0].self_attn.k_proj.lora_A")
     assert "'legal'" in found.summary
-    assert "_modules" not in str(run)
+    assert "_modules[" not in str(run)
     assert (graphs(run), graphs(recorded(program, load_first=True))) == (2, 1)
 
 

@@ -85,7 +85,6 @@ class CallLog:
             self._open.call.ran_graph = True
 
     def compiled(self, compile_id: str) -> None:
-        self._hooks.forget()
         if self._open.depth:
             self._open.call.compile_ids.append(compile_id)
 

@@ -1,8 +1,8 @@
 """Finding hooks that a graph leaves out, because they were added after it was compiled."""
 
-import weakref
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary, ref
 
 import torch
 
@@ -11,7 +11,7 @@ from whymiss.runtime.internals import entries
 
 @dataclass
 class _Inlined:
-    modules: dict[str, weakref.ref[torch.nn.Module]]
+    modules: dict[str, ref[torch.nn.Module]]
     hooks_registered: int = 0
     hooked: tuple[str, ...] = ()
 
@@ -20,8 +20,8 @@ class HookWatch:
     """Looks at a graph's modules again only when some hook was registered, or one was found."""
 
     def __init__(self) -> None:
-        self._by_callable: weakref.WeakKeyDictionary[Any, dict[str, _Inlined]]
-        self._by_callable = weakref.WeakKeyDictionary()
+        self._by_callable: WeakKeyDictionary[Any, WeakKeyDictionary[Any, _Inlined]]
+        self._by_callable = WeakKeyDictionary()
 
     def ignored(
         self, entry: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -29,14 +29,16 @@ class HookWatch:
         """The sources of the modules with hooks that did not run when `entry` served a call."""
         if not (registered := entries.hooks_registered()):
             return ()
+        owner = getattr(function, "__self__", function)
         try:
-            by_compile = self._by_callable.setdefault(getattr(function, "__self__", function), {})
+            by_guards = self._by_callable.setdefault(owner, WeakKeyDictionary())
+            inlined = by_guards.get(entry.guard_manager)
         except TypeError:  # It cannot be hashed, or be referred to weakly.
             return ()
-        if (inlined := by_compile.get(str(entry.compile_id))) is None:
+        if inlined is None:
             modules = entries.inlined_modules(entry, function, args, kwargs)
-            inlined = _Inlined({source: weakref.ref(module) for source, module in modules})
-            by_compile[str(entry.compile_id)] = inlined
+            inlined = _Inlined({source: ref(module) for source, module in modules})
+            by_guards[entry.guard_manager] = inlined
         if inlined.hooked or inlined.hooks_registered != registered:
             inlined.hooks_registered = registered
             inlined.hooked = tuple(
@@ -45,7 +47,3 @@ class HookWatch:
                 if (module := reference()) is not None and entries.has_hooks(module)
             )
         return inlined.hooked
-
-    def forget(self) -> None:
-        """Call this after a compile: its id may be one that a reset has freed."""
-        self._by_callable.clear()

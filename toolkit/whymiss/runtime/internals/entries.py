@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 # Dynamo checks this of each module that it calls and traces into.
-_INLINED = re.compile(r"not ___dict_contains\('forward', (.+)\.__dict__\)")
+_INLINED = re.compile(r"CONTAINS: not ___dict_contains\('forward', ([LG]\[\S+)\.__dict__\)")
 
 
 def user_callable(function: Any) -> Any:
@@ -53,11 +53,10 @@ def inlined_modules(
 ) -> Iterator[tuple[str, torch.nn.Module]]:
     """Each module that an entry's graph stands in for as if it had no hooks, with its source."""
     manager = entry.guard_manager
-    parts = getattr(manager, "code_parts", ())
-    guarded = "\n".join(part for part in parts if "_hooks" in part)
+    tree = str(manager)  # Its `code_parts` leave out the layers of a ModuleList.
+    guarded = "\n".join(line for line in tree.splitlines() if "_hooks" in line)
     scope = {"L": _frame_variables(function, args, kwargs), **(manager.global_scope or {})}
-    for found in filter(None, map(_INLINED.match, parts)):
-        source = found[1]
+    for source in _INLINED.findall(tree):
         if not any(f"{source}.{hooks}" in guarded for hooks in _HOOKS):
             with suppress(Exception):
                 # Dynamo wrote this expression in this process, and its guards just followed it.
