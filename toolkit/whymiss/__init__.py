@@ -14,9 +14,10 @@ if TYPE_CHECKING:
     from whymiss.prefix.results.replay import replay
     from whymiss.runtime.audit import audit
     from whymiss.runtime.compile_cache import CompileCache
+    from whymiss.runtime.gate import expect
     from whymiss.runtime.generate import generate
-    from whymiss.runtime.recorder import record
     from whymiss.runtime.sweep import sweep
+    from whymiss.runtime.trials import record
 
 __version__ = "0.1.0"
 
@@ -28,6 +29,7 @@ __all__ = [
     "WhymissError",
     "audit",
     "diff",
+    "expect",
     "generate",
     "listen",
     "load",
@@ -43,10 +45,11 @@ _HOMES = {
     "Rules": "prefix.cache.rules",
     "audit": "runtime.audit",
     "diff": "loading",
+    "expect": "runtime.gate",
     "generate": "runtime.generate",
     "listen": "deployments.events.listener",
     "load": "loading",
-    "record": "runtime.recorder",
+    "record": "runtime.trials",
     "replay": "prefix.results.replay",
     "sweep": "runtime.sweep",
     "workbench": "app",

@@ -9,12 +9,17 @@ from typing import Annotated
 import typer
 
 from whymiss import files, prose, views
-from whymiss.errors import WhymissError
-from whymiss.findings import Cause
+from whymiss.errors import WhymissError, check_choice
+from whymiss.findings import EXPECTED, Cause, Finding
 from whymiss.results import Result
 
 FOUND = 1
 BAD_INPUT = 2
+INTERRUPTED = 130
+
+_ANY_FAULT = "any"
+# Work that no cache could have saved.
+_NO_FAULT = {Cause.FIRST_COMPILE, Cause.NEW}
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object in place of text.")]
 Html = Annotated[Path | None, typer.Option(help="Also write a report that works offline.")]
@@ -23,8 +28,11 @@ Redact = Annotated[
 ]
 Save = Annotated[Path | None, typer.Option(help="Save the result, for explain and diff.")]
 FailOn = Annotated[
-    list[Cause] | None,
-    typer.Option(metavar="CAUSE", help="Exit with 1 if a finding has this cause. Repeatable."),
+    list[str] | None,
+    typer.Option(
+        metavar="CAUSE",
+        help="Exit with 1 if a finding has this cause, or with `any` on any fault. Repeatable.",
+    ),
 ]
 
 
@@ -49,15 +57,26 @@ class Destination:
         html: Path | None,
         redact: bool,
         save: Path | None,
-        fail_on: list[Cause] | None,
+        fail_on: list[str] | None,
         inputs: Sequence[Path] = (),
     ) -> None:
         if redact and not html:
             raise WhymissError("--redact applies to the report, so give --html too.")
+        for cause in fail_on or ():
+            check_choice("--fail-on", cause, [_ANY_FAULT, *map(str, Cause)])
         # A script may change folder.
         self._html, self._save = (path and path.expanduser().absolute() for path in (html, save))
         check_outputs([html, save], inputs)
         self._as_json, self._redact, self._fail_on = as_json, redact, set(fail_on or ())
+
+    def keep_apart(self, label: str) -> None:
+        """Put a label in each file's name, where other processes were given the same names."""
+        self._html, self._save = (
+            path and _labelled(path, label) for path in (self._html, self._save)
+        )
+        if paths := [str(path) for path in (self._html, self._save) if path]:
+            told = f"whymiss: writing {prose.listing(paths)}, to overwrite no other rank's."
+            typer.echo(prose.printable(told), err=True)
 
     def deliver(self, result: Result, shown: Result | None = None) -> None:
         """Print a result, or the part of it to be `shown`, and save it even if printing fails."""
@@ -72,6 +91,17 @@ class Destination:
                     result.save(self._save)
                 for remark in remarks:
                     typer.echo(f"whymiss: {prose.printable(str(remark.message))}", err=True)
-        if failing := {finding.cause for finding in result.findings} & self._fail_on:
+        if failing := {found.cause for found in result.findings if self._fails_on(found)}:
             typer.echo(f"whymiss: failing on {', '.join(sorted(failing))}", err=True)
             raise typer.Exit(FOUND)
+
+    def _fails_on(self, found: Finding) -> bool:
+        is_fault = found.cause not in _NO_FAULT and not found.summary.startswith(EXPECTED)
+        return found.cause in self._fail_on or (is_fault and _ANY_FAULT in self._fail_on)
+
+
+def _labelled(path: Path, label: str) -> Path:
+    if path.exists() and not path.is_file():  # A pipe or a device.
+        return path
+    stem, dot, suffixes = path.name.partition(".")
+    return path.with_name(f"{stem}.{label}{dot}{suffixes}")

@@ -1,50 +1,111 @@
-"""`whymiss run`: record a script."""
+"""`whymiss run`: record a script, a module or a torchrun job."""
 
 import os
-import runpy
 import sys
-import traceback
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-import whymiss
 from whymiss.cli import output
 from whymiss.errors import WhymissError
+from whymiss.runtime.scripts.script import Script
 
-_INTERRUPTED = 130
+if TYPE_CHECKING:
+    from whymiss.compiles.recording import Recording
+    from whymiss.runtime.scripts.gathering import Member
 
 
 def run(
     context: typer.Context,
-    script: Annotated[Path, typer.Argument(help="A Python script that uses torch.compile.")],
+    script: Annotated[
+        str, typer.Argument(help="A Python script, -m MODULE, or torchrun and its arguments.")
+    ],
     save: output.Save = None,
     as_json: output.AsJson = False,
     html: output.Html = None,
     redact: output.Redact = False,
     fail_on: output.FailOn = None,
+    what_if: Annotated[
+        bool,
+        typer.Option("--what-if", help="Also run it again with each fix. Side effects repeat."),
+    ] = False,
 ) -> None:
     """Run a script under instrumented compile, and say why it compiled.
 
     Options that whymiss does not know, and everything after --, go to the script.
     """
-    if not script.is_file():
-        raise WhymissError.at(script, None, "there is no such script.")
+    program = Script.of(script, *context.args)
     _warn_of_misspelt_options(context)
-    destination = output.Destination(as_json, html, redact, save, fail_on, [script])
-    with _stdout_to_stderr() if as_json else nullcontext(), whymiss.record() as recording:
-        status = _run_as_main(script, context.args)
+    launched = [one for one in program.arguments if program.launches_ranks and one.endswith(".py")]
+    sources = [Path(name) for name in (script, *launched)]
+    destination = output.Destination(as_json, html, redact, save, fail_on, sources)
+
+    from whymiss.runtime.scripts.gathering import Member
+
+    member = None if program.launches_ranks else Member.here()
+    if member and what_if:
+        raise WhymissError(
+            "One rank cannot run its job again. Put whymiss first: "
+            "whymiss run --what-if torchrun ... script.py"
+        )
+    with _stdout_to_stderr() if as_json else nullcontext():
+        if member:
+            recording, status = _record_rank(program, member, destination)
+        else:
+            recording, status = _record(program, destination, what_if)
     try:
-        destination.deliver(recording)
+        if recording:
+            destination.deliver(recording)
     except typer.Exit:
         if not status:
             raise
     if status:  # A script that failed says more than a finding does.
         raise typer.Exit(status)
+
+
+def _record(
+    script: Script, destination: output.Destination, what_if: bool
+) -> "tuple[Recording, int]":
+    from whymiss.compiles.recording import Recording
+    from whymiss.compiles.trials import model, verdict
+    from whymiss.runtime.scripts import launching
+    from whymiss.runtime.trials.run import try_fixes
+    from whymiss.runtime.trials.work import ScriptWork, Surroundings
+
+    surroundings, began = Surroundings.now(), time.perf_counter()
+    trace, ending, first_rank = launching.recorded(script)
+    seconds, recording = time.perf_counter() - began, Recording(trace)
+    if first_rank:
+        destination.keep_apart(f"rank{first_rank}")
+    if what_if and ending.status != output.INTERRUPTED:
+        typer.echo(f"whymiss: {verdict.SIDE_EFFECTS}", err=True)
+        recording._trials = try_fixes(ScriptWork(script), surroundings, seconds, trace)
+        if recording._trials.unfinished == model.CANCELLED:
+            return recording, output.INTERRUPTED
+    return recording, ending.status
+
+
+def _record_rank(
+    script: Script, member: "Member", destination: output.Destination
+) -> "tuple[Recording | None, int]":
+    """Record one rank of a job. There is nothing to deliver if rank 0 will do that."""
+    from whymiss.compiles.recording import Recording
+    from whymiss.runtime.scripts import rank
+
+    store = member.store()
+    trace, (status, _) = rank.recorded(script)
+    if store is not None and member.rank == 0:
+        return Recording(member.gather(store, trace, failed=bool(status))), status
+    if store is not None and member.hand_over(store, trace):
+        return None, status
+    if member.rank:
+        destination.keep_apart(f"rank{member.rank}")
+    return Recording(member.alone(trace)), status
 
 
 def _warn_of_misspelt_options(context: typer.Context) -> None:
@@ -53,25 +114,6 @@ def _warn_of_misspelt_options(context: typer.Context) -> None:
     for given in (argument.partition("=")[0] for argument in context.args):
         if given not in ours and (near := get_close_matches(given, ours, n=1, cutoff=0.85)):
             typer.echo(f"whymiss: {given} goes to the script. Did you mean {near[0]}?", err=True)
-
-
-def _run_as_main(script: Path, arguments: list[str]) -> int:
-    """Run a script as `python` would, and return its exit status."""
-    sys.argv = [str(script), *arguments]
-    sys.path.insert(0, str(script.resolve().parent))
-    try:
-        runpy.run_path(str(script.absolute()), run_name="__main__")
-    except SystemExit as stop:
-        if isinstance(stop.code, int | None):
-            return stop.code or 0
-        typer.echo(stop.code, err=True)
-        return 1
-    except KeyboardInterrupt:
-        return _INTERRUPTED
-    except Exception:
-        traceback.print_exc()
-        return 1
-    return 0
 
 
 @contextmanager

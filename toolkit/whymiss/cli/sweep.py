@@ -11,8 +11,6 @@ import typer
 from whymiss.cli import output
 from whymiss.errors import WhymissError
 
-INTERRUPTED = 130
-
 
 def sweep(
     model: Annotated[
@@ -51,7 +49,7 @@ def sweep(
     )
     destination.deliver(result)
     if any(item.gap and item.gap.kind == "cancelled" for item in result._data.items):
-        raise typer.Exit(INTERRUPTED)
+        raise typer.Exit(output.INTERRUPTED)
 
 
 def _imported(name: str) -> Any:

@@ -4,6 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from whymiss.quotes import joined, say
+
+DYNAMIC_SOURCES = "torch.compiler.config.dynamic_sources"
+RECOMPILE_LIMIT = "torch._dynamo.config.recompile_limit"
+
 
 @dataclass(frozen=True)
 class Fix:
@@ -31,13 +36,33 @@ NO_DUCK_SIZING = Fix(
     "keep equal sizes apart", (("torch.fx.experimental._config.use_duck_shape", False),)
 )
 GUARD_HOOKS = Fix("guard hooks", (("torch._dynamo.config.skip_nnmodule_hook_guards", False),))
+OPEN_PARAMETER_SHAPES = Fix(
+    "leave parameters' shapes open",
+    (("torch._dynamo.config.force_parameter_static_shapes", False),),
+)
 
 
 def dynamic(name: str, sources: Iterable[str]) -> Fix:
     """Make inputs dynamic from the first call. `sources` are Dynamo's names, such as `L['x']`."""
     listed = ",".join(dict.fromkeys(sources))
-    return Fix(f"make {name} dynamic", (("torch.compiler.config.dynamic_sources", listed),))
+    return Fix(say("make {} dynamic", name), ((DYNAMIC_SOURCES, listed),))
 
 
 def higher_limit(graphs: int) -> Fix:
-    return Fix("raise the recompile limit", (("torch._dynamo.config.recompile_limit", graphs),))
+    return Fix("raise the recompile limit", ((RECOMPILE_LIMIT, graphs),))
+
+
+def together(parts: Iterable[Fix]) -> Fix:
+    """One fix that does what all of these do."""
+    parts = list(parts)
+    settings: dict[str, Any] = {}
+    for name, value in (setting for part in parts for setting in part.settings):
+        settings[name] = combined(name, settings[name], value) if name in settings else value
+    return Fix(joined(" + ", (part.name for part in parts)), tuple(sorted(settings.items())))
+
+
+def combined(name: str, earlier: Any, later: Any) -> Any:
+    """A setting's value when it is given twice. A list of sources grows, and no limit falls."""
+    if name == DYNAMIC_SOURCES:
+        return ",".join(sorted({*earlier.split(","), *later.split(",")} - {""}))
+    return max(earlier, later) if name == RECOMPILE_LIMIT else later

@@ -154,6 +154,8 @@ class Call(_Plain):
     """The arguments that are plain numbers, strings or None."""
     compiles: tuple[str, ...] = ()
     """The ids of the compiles that it caused, or of the one in memory that served it."""
+    rank: int | None = None
+    """Set where the recordings of a job's ranks were merged."""
 
 
 class Trace(_Plain):

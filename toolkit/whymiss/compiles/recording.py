@@ -3,17 +3,25 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
+import msgspec
+
 from whymiss import credentials, files, prose, saved
-from whymiss.compiles import headlines, names
+from whymiss.compiles import headlines, names, regressions
 from whymiss.compiles.bytecode.result import Bytecode
 from whymiss.compiles.causes import diagnosis, wording
 from whymiss.compiles.model import Compile, Trace
+from whymiss.compiles.trials import verdict
+from whymiss.compiles.trials.model import Trials
 from whymiss.errors import WhymissError
 from whymiss.findings import Finding, Note, damage_notes
 from whymiss.results import Comparison, Result
 
 if TYPE_CHECKING:
     from pandas import DataFrame
+
+
+class _SavedRecording(Trace):
+    trials: Trials | None = None
 
 
 class Recording(Result):
@@ -26,6 +34,9 @@ class Recording(Result):
         self._source = trace
         self._diagnosed: tuple[Trace, list[Finding]] | None = None
         self._bytecodes: dict[int, Bytecode] = {}
+        self._try_fixes: Callable[[Trace], Trials] | None = None
+        """Set by whatever ran the work, and so can run it again."""
+        self._trials: Trials | None = None
 
     @property
     def compiles(self) -> "DataFrame":
@@ -63,10 +74,28 @@ class Recording(Result):
                 call.served_by,
                 call.compiles,
                 call.seconds,
+                call.rank,
             )
             for call in self._trace.calls
         ]
-        return _frame(rows, "function shapes arguments served_by compiles seconds")
+        columns = "function shapes arguments served_by compiles seconds rank"
+        return _frame(rows, columns).astype({"rank": "Int64"})
+
+    def what_if(self) -> "DataFrame":
+        """Run the work again with each fix that needs no edit, and give a row a run.
+
+        The first row is the work as it is. Each run starts cold, in a private process, so the
+        work's side effects repeat. An interrupt keeps the rows that are finished. The recording's
+        reports show the table from then on.
+        """
+        if self._try_fixes is None:
+            raise WhymissError(
+                "what_if runs the work again, and a recording from a `with` block or a file does "
+                "not hold it. Put the work in a function of no arguments and call "
+                "`wm.record(work).what_if()`, or use `whymiss run --what-if script.py`."
+            )
+        self._trials = self._try_fixes(self._trace)
+        return _table_of(self._trials)
 
     @property
     def _findings(self) -> list[Finding]:
@@ -87,7 +116,8 @@ class Recording(Result):
         return self._bytecode_at(self._position(id))
 
     def _evidence(self) -> saved.Evidence:
-        return saved.Evidence("recording", self._trace)
+        fields = msgspec.structs.asdict(self._trace)
+        return saved.Evidence("recording", _SavedRecording(**fields, trials=self._trials))
 
     @property
     def _trace(self) -> Trace:
@@ -118,7 +148,8 @@ class Recording(Result):
         return self._bytecodes[position]
 
     def _headline(self) -> str:
-        return headlines.of_run(self._trace)
+        headline = headlines.of_run(self._trace)
+        return f"{headline} " + verdict.of(self._trials) if self._trials else headline
 
     def _diff(self, after: Self) -> Comparison:
         old, new = self._trace, after._trace
@@ -136,21 +167,30 @@ class Recording(Result):
             notes.append(
                 Note("The later run used no disk cache, so only new recompiles are listed.")
             )
+        findings = wording.findings(diagnosis.between(old, new), new)
         return Comparison(
             (self, after),
-            headlines.of_comparison(old, new),
-            wording.findings(diagnosis.between(old, new), new),
+            regressions.opening(old, new) + headlines.of_comparison(old, new),
+            [*findings, *regressions.unexplained(old, new, findings)],
             _frame(rows, "run id function aot_cache fx_cache seconds"),
             notes,
         )
 
     def _tables(self) -> Mapping[str, "DataFrame"]:
         brief = self.compiles.drop(columns=["guards", "graph", "code"])
-        return {"compiles": brief, "calls": self.calls}
+        tables = {"compiles": brief, "calls": self.calls}
+        return tables | {"what_if": _table_of(self._trials)} if self._trials else tables
+
+    def _printed(self) -> str:
+        return "What if:\n" + verdict.as_text(self._trials) if self._trials else ""
 
 
 def reopen(data: Any, source: files.Source) -> Recording:
-    return Recording(saved.convert(data, Trace, source))
+    fields = msgspec.structs.asdict(saved.convert(data, _SavedRecording, source))
+    trials = fields.pop("trials")
+    recording = Recording(Trace(**fields))
+    recording._trials = trials
+    return recording
 
 
 def shapes_of(compiled: Compile) -> dict[str, tuple[int | str, ...]]:
@@ -159,6 +199,12 @@ def shapes_of(compiled: Compile) -> dict[str, tuple[int | str, ...]]:
         for tensor in compiled.inputs
         if not tensor.is_weight
     }
+
+
+def _table_of(trials: Trials) -> "DataFrame":
+    from whymiss.compiles.trials import table  # It imports pandas.
+
+    return table.of(trials)
 
 
 def _frame(rows: list[Any], columns: str) -> "DataFrame":

@@ -27,6 +27,7 @@ import psutil
 
 from whymiss import prose
 from whymiss.errors import WhymissError
+from whymiss.runtime.workers.patience import Patience, Watch
 
 Item = TypeVar("Item")
 
@@ -108,12 +109,15 @@ class Host:
 
 
 def in_child(
-    steps: Callable[..., Iterator[Item]], *arguments: object, fork: bool = sys.platform == "linux"
+    steps: Callable[..., Iterator[Item]],
+    *arguments: object,
+    fork: bool = sys.platform == "linux",
+    patience: Patience | None = None,
 ) -> Iterator[Item]:
     """Inside a host: what `steps(*arguments)` yields in a process of its own.
 
     A fork inherits the host's imports. It hangs if the host has used CUDA, or torch on more than
-    one thread.
+    one thread. A child that outlasts `patience` is stopped, as if it had died.
     """
     context: Any = multiprocessing.get_context("fork" if fork else "spawn")
     reader, writer = context.Pipe(duplex=False)
@@ -122,7 +126,8 @@ def in_child(
         with writer:
             child.start()
         try:
-            yield from _received(reader, lambda: child.exitcode)
+            watch = Watch(child.pid, patience) if patience else None
+            yield from _received(reader, lambda: child.exitcode, watch)
         finally:
             _kill(_descendants(child.pid))
             child.kill()
@@ -175,9 +180,13 @@ def _send(
         pipe.send(("end", None))
 
 
-def _received(pipe: Connection, exit_code: Callable[[], int | None]) -> Iterator[Any]:
+def _received(
+    pipe: Connection, exit_code: Callable[[], int | None], watch: Watch | None = None
+) -> Iterator[Any]:
     # A dead worker's children may hold the pipe open, so its end of file is not enough.
     while (code := exit_code()) is None or pipe.poll():
+        if watch and (complaint := watch.complaint()):
+            raise WorkerError(f"the worker process was stopped: {complaint}")
         if not pipe.poll(_POLL_SECONDS):
             continue
         try:

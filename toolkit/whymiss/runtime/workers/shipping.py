@@ -9,6 +9,7 @@ import linecache
 import marshal
 import pickle
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -37,9 +38,13 @@ class Parcel:
         return contents
 
 
-def pack(contents: object, description: str) -> Parcel:
+Reducer = Callable[[Any], Any]
+"""Gives what `__reduce__` would for an object that needs help, and NotImplemented for others."""
+
+
+def pack(contents: object, description: str, reducer: Reducer | None = None) -> Parcel:
     buffer = io.BytesIO()
-    packer = _Packer(buffer)
+    packer = _Packer(buffer, reducer)
     try:
         packer.dump(contents)
         definitions = list(packer.definitions)
@@ -59,8 +64,9 @@ def pack(contents: object, description: str) -> Parcel:
 class _Packer(cloudpickle.Pickler):
     """Notes the functions and classes of modules that a worker could not import."""
 
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, reducer: Reducer | None) -> None:
         super().__init__(file)
+        self._reducer = reducer
         self.definitions: list[Any] = []
         self.registered: list[ModuleType] = []
         self._importable: dict[str, bool] = {"__main__": False}
@@ -69,9 +75,21 @@ class _Packer(cloudpickle.Pickler):
         if isinstance(obj, CodeType):
             # cloudpickle would drop the file's name, by which Dynamo says where a graph breaks.
             return marshal.loads, (marshal.dumps(obj),)
+        reduced = self._reducer(obj) if self._reducer else NotImplemented
+        if reduced is not NotImplemented:
+            return obj.__qualname__ if self._goes_by_name(obj) else reduced
         if isinstance(obj, FunctionType | type) and not self._imports(_home(obj)):
             self.definitions.append(obj)
         return super().reducer_override(obj)
+
+    def _goes_by_name(self, obj: Any) -> bool:
+        """Whether importing its module makes this very function, as a decorator there does."""
+        if not isinstance(obj, FunctionType) or not self._imports(obj.__module__ or "__main__"):
+            return False
+        found: Any = sys.modules.get(obj.__module__)
+        for name in obj.__qualname__.split("."):
+            found = getattr(found, name, None)
+        return found is obj
 
     def _imports(self, name: str) -> bool:
         if name not in self._importable:

@@ -7,6 +7,8 @@ from whymiss.compiles import names
 from whymiss.compiles.causes import differences
 from whymiss.compiles.model import Compile
 from whymiss.compiles.recording import Recording, shapes_of
+from whymiss.compiles.trials import verdict
+from whymiss.compiles.trials.model import Trials
 from whymiss.errors import WhymissError
 from whymiss.report import (
     Chip,
@@ -54,7 +56,8 @@ def sections(recording: Recording) -> Sections:
         # With no chart, the table is all that there is to see.
         parts.append(Fold("Table of compiles", [table]) if parts else table)
         parts.append(Choice("list", options, "Details of", _MOST_EXPORTED))
-    return parts or [Remark("There is no compile to show.", "empty")]
+    tried = _what_if(recording._trials) if recording._trials else []
+    return [*tried, *parts] or [Remark("There is no compile to show.", "empty")]
 
 
 def details(recording: Recording, position: int) -> Sections:
@@ -82,6 +85,17 @@ def details(recording: Recording, position: int) -> Sections:
     }
     # A report leaves out the bytecode, which it would have to decompile.
     return [Choice("tabs", list(tabs.items()), exported=len(tabs) - 1)]
+
+
+def _what_if(trials: Trials) -> Sections:
+    best = trials.best
+    return [
+        Heading("What if"),
+        Table(verdict.HEADER, verdict.cells(trials)) if trials.rows else None,
+        Remark(verdict.PASTE) if best else None,
+        Code(best.line, "python") if best else None,
+        *map(Remark, verdict.remarks(trials)),
+    ]
 
 
 def _table(compiles: list[Compile]) -> Table:

@@ -1,0 +1,84 @@
+"""The fixes to try on a run: those that its diagnosis gives, and those that need none."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from whymiss import prose
+from whymiss.compiles import counts, fixes, names
+from whymiss.compiles.causes.advice import fixes_for
+from whymiss.compiles.fixes import Fix
+from whymiss.compiles.model import Trace
+
+# Past this, compiling each case costs more than anyone would wait for.
+_HIGHEST_LIMIT = 64
+# What torch's own messages say when a setting would have helped.
+_HINTS = {
+    fixes.CAPTURE_SCALARS: r"capture_scalar_outputs",
+    fixes.CAPTURE_DYNAMIC_OUTPUTS: r"capture_dynamic_output_shape_ops",
+    fixes.OPEN_MODULE_INTEGERS: r"allow_unspec_int_on_nn_module",
+    fixes.NO_DUCK_SIZING: r"use_duck_shape|duck siz",
+    fixes.OPEN_PARAMETER_SHAPES: r"force_parameter_static_shapes",
+}
+_SOURCE = r"\w+(?:\[[^\]]*\]|\.\w+)*"
+_INTEGER_GUARD = re.compile(rf"\S+: ({_SOURCE}) == -?\d+(?:\s|$)")
+
+
+def for_run(trace: Trace) -> list[Fix]:
+    """Likeliest first. Two may have the same settings."""
+    return [*fixes_for(trace), *_all_that_varied(trace), *_hinted(trace), *_higher_limit(trace)]
+
+
+def on_top_of(fix: Fix, in_force: Mapping[str, Any]) -> Fix | None:
+    """The fix as it must be written not to undo the program's own settings. None if it is moot."""
+    settings = {
+        name: fixes.combined(name, in_force[name], value) if name in in_force else value
+        for name, value in fix.settings
+    }
+    changes = [
+        (name, value)
+        for name, value in sorted(settings.items())
+        if name not in in_force or value != fixes.combined(name, in_force[name], in_force[name])
+    ]
+    return Fix(fix.name, tuple(changes)) if changes else None
+
+
+def _all_that_varied(trace: Trace) -> Iterator[Fix]:
+    """Inputs that change together must all be dynamic before one graph is saved."""
+    shapes: defaultdict[object, set[object]] = defaultdict(set)
+    varied: dict[str, str] = {}
+    for compiled in trace.compiles:
+        sources = []
+        for tensor in compiled.inputs:
+            seen = shapes[compiled.process, compiled.frame, tensor.source, len(tensor.shape)]
+            seen.add(tensor.shape)
+            if len(seen) > 1:
+                sources.append(tensor.source)
+        for guard in compiled.failed_guards:
+            if integer := _INTEGER_GUARD.match(guard):
+                sources.append(_as_source(integer[1]))
+        varied |= {source: names.of_source(source, compiled) for source in sources}
+    if varied:
+        yield fixes.dynamic(prose.listing(dict.fromkeys(varied.values()), most=3), varied)
+
+
+def _as_source(name: str) -> str:
+    """A guard's name for a value, with the `L[...]` that its message leaves out."""
+    return name if re.match(r"[LG]\[", name) else re.sub(r"^\w+", r"L['\g<0>']", name)
+
+
+def _hinted(trace: Trace) -> Iterator[Fix]:
+    said = "\n".join(
+        message
+        for one in trace.compiles
+        for message in (one.error, *one.failed_guards, *(found.message for found in one.breaks))
+    )
+    yield from (fix for fix, hint in _HINTS.items() if re.search(hint, said))
+
+
+def _higher_limit(trace: Trace) -> Iterator[Fix]:
+    if any(compiled.limit for compiled in trace.compiles):
+        # Each eager call might be a case of its own.
+        cases = len(counts.compiles(trace)) + len(counts.eager_calls(trace))
+        yield fixes.higher_limit(min(max(16, 1 << cases.bit_length()), _HIGHEST_LIMIT))

@@ -1,0 +1,49 @@
+"""What each trial gave, as plain data. These fields are the saved format: add, never rename."""
+
+from msgspec import Struct
+
+AS_IT_IS = "as it is"
+CANCELLED = "cancelled"
+
+
+class Trial(Struct, omit_defaults=True):
+    """One cold run of the work. A run that failed has an error, and no figures."""
+
+    fix: str
+    line: str = ""
+    graphs: int | None = None
+    eager_calls: int | None = None
+    seconds: float | None = None
+    error: str = ""
+    agrees: bool | None = None
+    """Whether it returned what the work does as it is. None if that cannot be told."""
+    wrong_hits: int = 0
+    frames_given_up: int = 0
+
+    @property
+    def score(self) -> tuple[int, ...]:
+        """Lower is better. Running eagerly is no way to need fewer graphs, so it counts first."""
+        eager = self.eager_calls or 0, self.frames_given_up
+        return bool(self.error), self.wrong_hits, *eager, self.graphs or 0
+
+    def improves_on(self, baseline: "Trial") -> bool:
+        # Mending a wrong hit is meant to change the values.
+        is_sound = self.agrees is not False or self.wrong_hits < baseline.wrong_hits
+        return not self.error and is_sound and self.score < baseline.score
+
+
+class Trials(Struct, omit_defaults=True):
+    rows: list[Trial] = []
+    """The work as it is comes first."""
+    notes: list[str] = []
+    unfinished: str = ""
+    """Why the trials stopped early, if they did."""
+
+    @property
+    def helpful(self) -> list[Trial]:
+        return [row for row in self.rows[1:] if row.improves_on(self.rows[0])]
+
+    @property
+    def best(self) -> Trial | None:
+        """The trial that helps most, and among equals the first, since single fixes come first."""
+        return min(self.helpful, key=lambda row: row.score, default=None)

@@ -1,0 +1,76 @@
+"""Trials as a DataFrame that shows its verdict, and the line to paste in full."""
+
+from html import escape
+
+import pandas as pd
+
+from whymiss import credentials, prose
+from whymiss.compiles.trials import verdict
+from whymiss.compiles.trials.model import Trials
+
+_SECONDS = "{:.2f}".format
+_TYPES = {
+    "fix": object,
+    "graphs": "Int64",
+    "eager_calls": "Int64",
+    "seconds": float,
+    "error": object,
+    "agrees": object,
+    "helps": bool,
+    "line": object,
+}
+
+
+class TrialTable(pd.DataFrame):
+    """A table derived from this one is a plain DataFrame, since the verdict may not hold for it."""
+
+    def __repr__(self) -> str:
+        # The lines are long, so only the best is printed whole.
+        brief = self.to_string(float_format=_SECONDS, formatters={"line": _start_of})
+        line = self.attrs.get("line")
+        paragraphs = [
+            brief if len(self) else "",
+            verdict.wrapped(self.attrs.get("verdict", "")),
+            f"{verdict.PASTE}\n    {line}" if line else "",
+            *map(verdict.wrapped, self.attrs.get("notes", ())),
+        ]
+        return prose.printable("\n\n".join(filter(None, paragraphs)))
+
+    def _repr_html_(self) -> str:
+        line = self.attrs.get("line")
+        parts = [
+            _element("p", self.attrs.get("verdict", "")),
+            _element("p", verdict.PASTE) + _element("pre", line) if line else "",
+            self.to_html(float_format=_SECONDS, na_rep="–") if len(self) else "",
+            *(_element("p", note) for note in self.attrs.get("notes", ())),
+        ]
+        return "".join(parts)
+
+
+def of(trials: Trials) -> pd.DataFrame:
+    rows = [
+        (
+            row.fix,
+            row.graphs,
+            row.eager_calls,
+            row.seconds,
+            credentials.hidden(row.error) or None,
+            row.agrees,
+            row.improves_on(trials.rows[0]),
+            row.line,
+        )
+        for row in trials.rows
+    ]
+    table = TrialTable(pd.DataFrame(rows, columns=list(_TYPES), dtype=object).astype(_TYPES))
+    table.attrs["verdict"] = credentials.hidden(str(verdict.of(trials)))
+    table.attrs["line"] = trials.best.line if trials.best else ""
+    table.attrs["notes"] = verdict.remarks(trials)
+    return table
+
+
+def _start_of(line: str) -> str:
+    return prose.shorten(line, 24)
+
+
+def _element(tag: str, text: str) -> str:
+    return f"<{tag}>{escape(prose.printable(text))}</{tag}>"

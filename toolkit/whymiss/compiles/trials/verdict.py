@@ -1,0 +1,108 @@
+"""Trials in words: which fix to take, or that none helps."""
+
+import textwrap
+
+from whymiss import prose, quotes
+from whymiss.compiles.trials.model import Trial, Trials
+from whymiss.quotes import Quote, say
+
+HEADER = ("fix", "graphs", "eager calls", "time", "same values", "helps", "error")
+PASTE = "Paste this before the first call:"
+SIDE_EFFECTS = "Each trial runs the work again in a private process, so its side effects repeat."
+
+_WIDTH = 100
+_ANSWERS = {True: "yes", False: "no", None: "–"}
+
+
+def of(trials: Trials) -> str:
+    stopped = ""
+    if trials.unfinished:
+        runs = prose.count(len(trials.rows), "run")
+        stopped = f"The trials were {trials.unfinished} after {runs}. "
+    if not trials.rows:
+        return stopped.rstrip()
+    baseline, tried = trials.rows[0], trials.rows[1:]
+    if best := trials.best:
+        return stopped + _gain(best, baseline)
+    if stopped:
+        return stopped + "Nothing had helped by then."
+    if baseline.error:
+        others = ", and no fix mends it" if tried else ", so no fix was tried"
+        return say("The work fails in a worker as it is{}: {}.", others, Quote(baseline.error))
+    if not baseline.graphs and not baseline.eager_calls:
+        return "There is nothing to fix: run again, the work compiled no graph."
+    if not tried and baseline.score == Trial("", graphs=1).score:
+        return "There is nothing to fix: the work needs 1 graph, and no call runs eagerly."
+    why = _none_improved(tried) if tried else "no setting of torch's applies to its findings"
+    return (
+        f"Nothing helps: the work needs {_figures(baseline)}, and {why}. "
+        "Look to the findings for a change to the code or its inputs."
+    )
+
+
+def remarks(trials: Trials) -> list[str]:
+    return [*trials.notes, SIDE_EFFECTS]
+
+
+def cells(trials: Trials) -> list[list[str]]:
+    """A row of text for each trial, under `HEADER`."""
+    baseline = trials.rows[0]
+    return [
+        [
+            quotes.expression(row.fix),
+            "–" if row.graphs is None else f"{row.graphs:,}",
+            "–" if row.eager_calls is None else f"{row.eager_calls:,}",
+            "–" if row.seconds is None else prose.seconds(row.seconds),
+            _ANSWERS[row.agrees],
+            _ANSWERS[None if row is baseline else row.improves_on(baseline)],
+            Quote(row.error) if row.error else "",
+        ]
+        for row in trials.rows
+    ]
+
+
+def as_text(trials: Trials) -> str:
+    """The table, the line to paste and the remarks, for a terminal. Nothing here is redacted."""
+    rows = [list(HEADER), *cells(trials)] if trials.rows else []
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    table = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    best = trials.best
+    paragraphs = [
+        "\n".join(table),
+        f"{PASTE}\n    {best.line}" if best else "",
+        wrapped(" ".join(remarks(trials))),
+    ]
+    return "\n\n".join(filter(None, paragraphs))
+
+
+def wrapped(text: str) -> str:
+    return textwrap.fill(str(text), _WIDTH, break_long_words=False, break_on_hyphens=False)
+
+
+def _gain(best: Trial, baseline: Trial) -> str:
+    was = "a failure" if baseline.error else _figures(baseline)
+    values = {
+        True: "The returned values agree.",
+        False: "The returned values change, as they should: it mends a wrong hit.",
+        None: "Whether the values agree is unknown.",
+    }
+    return say(
+        "Best fix: {}. It gave {}, in place of {}. {}",
+        quotes.expression(best.fix),
+        _figures(best),
+        was,
+        values[best.agrees],
+    )
+
+
+def _none_improved(tried: list[Trial]) -> str:
+    intact = " with its values intact" if any(row.agrees is False for row in tried) else ""
+    if len(tried) == 1:
+        return f"the one fix tried did no better{intact}"
+    return f"none of the {len(tried)} fixes tried did better{intact}"
+
+
+def _figures(trial: Trial) -> str:
+    graphs = prose.count(trial.graphs or 0, "graph")
+    eager = prose.count(trial.eager_calls or 0, "eager call")
+    return f"{graphs} and {eager}" if trial.eager_calls else graphs

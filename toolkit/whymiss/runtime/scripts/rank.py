@@ -1,0 +1,70 @@
+"""What torchrun starts in place of the user's script: it records one rank into a folder."""
+
+import os
+import pickle
+import signal
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from whymiss import files
+from whymiss.compiles.merging import RankTrace
+from whymiss.compiles.model import Trace
+from whymiss.errors import WhymissError
+from whymiss.runtime.recorder import record
+from whymiss.runtime.scripts.script import Ending, Script
+from whymiss.runtime.workers import conditions
+from whymiss.runtime.workers.processes import reason
+
+FOLDER_VARIABLE = "WHYMISS_RANKS"
+JOB = "job"
+TERMINATED = 128 + signal.SIGTERM
+
+
+def recorded(script: Script) -> tuple[Trace, Ending]:
+    """Run a rank's script. torchrun ends all ranks when one fails, and their work is kept too."""
+    process = os.getpid()
+
+    def end(*_: object) -> None:
+        if os.getpid() != process:  # A fork, such as a data loader's worker.
+            os._exit(TERMINATED)
+        sys.exit(TERMINATED)
+
+    signal.signal(signal.SIGTERM, end)
+    with record() as recording:
+        ending = script.run()
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    return recording._trace, ending
+
+
+def started_in(folder: Path) -> list[int]:
+    return [int(path.stem) for path in folder.glob("*.started")]
+
+
+def traces_in(folder: Path) -> list[RankTrace]:
+    return [RankTrace.decoded(path.read_bytes()) for path in sorted(folder.glob("*.trace"))]
+
+
+def first_error_in(folder: Path) -> WhymissError | None:
+    """What the first rank to fail raised. Later failures mostly follow from it."""
+    first = min(folder.glob("*.error"), key=lambda path: path.stat().st_mtime, default=None)
+    return WhymissError(f"rank {first.stem}: {files.read_text(first)}") if first else None
+
+
+def _main() -> int:
+    folder, rank = Path(os.environ.pop(FOLDER_VARIABLE)), int(os.environ["RANK"])
+    (folder / f"{rank}.started").touch()
+    script, settings = pickle.loads((folder / JOB).read_bytes())
+    if settings is not None:
+        conditions.impose(settings)
+    trace, ending = recorded(replace(script, arguments=tuple(sys.argv[1:])))
+    if ending.error:
+        (folder / f"{rank}.error").write_text(reason(ending.error), errors="replace")
+    # A rank that torchrun restarts is another process, and keeps a trace of its own.
+    path = folder / f"{rank}.{os.getpid()}.trace"
+    files.write_atomically(path, RankTrace(rank, trace).encoded())
+    return ending.status
+
+
+if __name__ == "__main__":
+    sys.exit(_main())

@@ -1,0 +1,66 @@
+"""`record`, and the trials of fixes that a recorded workload allows."""
+
+import inspect
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import overload
+
+from whymiss.compiles.model import Trace
+from whymiss.compiles.recording import Recording
+from whymiss.compiles.trials.model import Trials
+from whymiss.errors import WhymissError
+from whymiss.runtime import recorder
+from whymiss.runtime.trials.work import Surroundings, Workload
+
+
+@overload
+def record(workload: None = None) -> AbstractContextManager[Recording]: ...
+@overload
+def record(workload: Callable[[], object]) -> Recording: ...
+def record(
+    workload: Callable[[], object] | None = None,
+) -> Recording | AbstractContextManager[Recording]:
+    """Record what torch.compile does, in a `with` block or in one call of `workload`.
+
+    `workload` is a function of no arguments. Its recording can run it again with `what_if`, which
+    also compares what it returns. A block's recording can be read inside the block, and holds what
+    happened before an exception.
+    """
+    if workload is None:
+        return recorder.record()
+    _check(workload)
+    work, surroundings = Workload(workload), Surroundings.now()
+    began = time.perf_counter()
+    with recorder.record() as recording:
+        workload()
+    seconds = time.perf_counter() - began
+
+    def try_fixes(trace: Trace) -> Trials:
+        from whymiss.runtime.trials import run  # Most recordings never need it.
+
+        return run.try_fixes(work, surroundings, seconds, trace)
+
+    recording._try_fixes = try_fixes
+    return recording
+
+
+def _check(workload: object) -> None:
+    example = "such as `wm.record(lambda: model(x))`"
+    if not callable(workload):
+        kind = type(workload).__name__
+        raise WhymissError(f"record takes a function of no arguments, {example}, not a {kind}.")
+    lazy = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
+    if any(test(workload) for test in lazy):
+        raise WhymissError(
+            "Calling a generator or a coroutine function runs none of it. Give record a function "
+            "that runs it to its end."
+        )
+    try:
+        inspect.signature(workload, follow_wrapped=False).bind()
+    except TypeError as error:
+        raise WhymissError(
+            f"record takes a function of no arguments, {example}. This one is {error}."
+        ) from None
+    except ValueError:
+        pass  # Some built-in functions do not tell.

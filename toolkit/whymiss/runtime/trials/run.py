@@ -1,0 +1,77 @@
+"""Trials as their caller sees them: the work packed, progress shown, and an interrupt obeyed."""
+
+from contextlib import closing
+
+from tqdm.auto import tqdm
+
+from whymiss import prose
+from whymiss.compiles import counts
+from whymiss.compiles.model import Trace
+from whymiss.compiles.trials.model import AS_IT_IS, CANCELLED, Trial, Trials
+from whymiss.runtime.internals import compiled
+from whymiss.runtime.trials.trial import TrialRequest, allowance
+from whymiss.runtime.trials.work import Surroundings, Work
+from whymiss.runtime.workers import shipping
+from whymiss.runtime.workers.executors import Job, JobFailure, Runner
+from whymiss.runtime.workers.patience import Patience
+
+_HOST = "whymiss.runtime.trials.host:try_fixes"
+_LONGEST_COLD_START = 3600
+_LONGEST_WAIT = 30
+
+
+def try_fixes(work: Work, surroundings: Surroundings, seconds: float, trace: Trace) -> Trials:
+    """Try fixes on work that took `seconds` to record as `trace`."""
+    request = TrialRequest(
+        shipping.pack(work, "The work", compiled.reduced),
+        surroundings.folder,
+        _uses_inductor(trace),
+        _patience(seconds, trace),
+    )
+    trials = _collected(Job(_HOST, (request,), surroundings.changes()))
+    recorded, cold = len(counts.graphs(trace)), trials.rows[0].graphs if trials.rows else None
+    if cold is not None and cold != recorded:
+        why = (
+            "Some were probably in memory already."
+            if cold > recorded
+            else "The work may depend on state that it used up, or that a worker lacks."
+        )
+        built = prose.count(cold, "graph")
+        trials.notes.append(f"A cold run built {built}, and the recording {recorded:,}. {why}")
+    return trials
+
+
+def _patience(seconds: float, trace: Trace) -> Patience:
+    first_calls = {call.function: call for call in reversed(trace.calls)}.values()
+    was_cold = all(call.served_by == "compile" for call in first_calls)
+    # A run that found graphs in memory, or kernels on disk, says little about a cold one's time.
+    extra = 0 if was_cold and not _uses_inductor(trace) else _LONGEST_COLD_START
+    return Patience(allowance(seconds) + extra, _LONGEST_WAIT + 2 * seconds)
+
+
+def _uses_inductor(trace: Trace) -> bool:
+    if trace.compiles:
+        return any(one.used_inductor or one.fx_cache for one in trace.compiles)
+    return compiled.any_uses_inductor()
+
+
+def _collected(job: Job) -> Trials:
+    trials, activity = Trials(), AS_IT_IS
+    try:
+        with (
+            tqdm(desc="Starting a worker", total=1, leave=False, disable=None, unit="run") as bar,
+            closing(Runner().run([job])) as events,
+        ):
+            for _, event in events:
+                if isinstance(event, JobFailure):
+                    trials.rows.append(
+                        Trial(activity if trials.rows else AS_IT_IS, error=event.reason)
+                    )
+                    trials.unfinished = "cut short"
+                    break
+                trials, activity = event.trials, event.activity
+                bar.total, bar.n = len(trials.rows) + event.waiting, len(trials.rows)
+                bar.set_description(prose.printable(prose.shorten(activity, 50)))
+    except KeyboardInterrupt:
+        trials.unfinished = CANCELLED
+    return trials
