@@ -23,6 +23,7 @@ def test_it_names_the_causes_and_writes_a_report(path, earlier, causes, tmp_path
     notebook = nbformat.read(NOTEBOOKS / "investigate-slow-start.ipynb", as_version=4)
     _, *cells = (cell.source for cell in notebook.cells if cell.cell_type == "code")
     names = {"PATH": path, "EARLIER": earlier, "REPORT": tmp_path / "report.html", "display": repr}
+    names["WORK"] = None
     exec("\n".join(cells), names)
     assert set(names["steps"]["cause"]) == causes
     assert names["REPORT"].read_text().startswith("<!doctype html>")

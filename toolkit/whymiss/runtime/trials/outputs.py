@@ -8,7 +8,6 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 
 Leaves = list[tuple[str, Any]]
@@ -53,7 +52,7 @@ def _parts(value: Any) -> Any:
         return enumerate(value.unbind())
     if isinstance(value, torch.nn.Module):
         return value.state_dict().items()
-    if isinstance(value, pd.DataFrame | pd.Series):
+    if type(value).__name__ in ("DataFrame", "Series"):  # By name, to spare a worker the import.
         return value.to_dict().items()
     if isinstance(value, Mapping):
         # Any other key may print as an address, which differs from run to run.

@@ -11,6 +11,7 @@ import pickle
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import import_module
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -75,6 +76,9 @@ class _Packer(cloudpickle.Pickler):
         if isinstance(obj, CodeType):
             # cloudpickle would drop the file's name, by which Dynamo says where a graph breaks.
             return marshal.loads, (marshal.dumps(obj),)
+        if type(obj) is not ModuleType and issubclass(type(obj), ModuleType):
+            # cloudpickle takes only plain modules, and torch's config modules are not.
+            return import_module, (obj.__name__,)
         reduced = self._reducer(obj) if self._reducer else NotImplemented
         if reduced is not NotImplemented:
             return obj.__qualname__ if self._goes_by_name(obj) else reduced

@@ -1,0 +1,118 @@
+"""Judging trials, merging ranks and naming a script: all that needs no torch."""
+
+import json
+
+import pytest
+import typer
+
+import whymiss as wm
+from whymiss import views
+from whymiss.cli.output import Destination
+from whymiss.compiles import fixes, merging
+from whymiss.compiles.merging import RankTrace
+from whymiss.compiles.model import Call, Compile, Trace
+from whymiss.compiles.recording import Recording
+from whymiss.compiles.trials import candidates, table, verdict
+from whymiss.compiles.trials.model import AS_IT_IS, CANCELLED, Trial, Trials
+from whymiss.findings import EXPECTED
+from whymiss.results import Comparison
+from whymiss.runtime.scripts.script import Script
+
+THREE = Trial(AS_IT_IS, graphs=3, eager_calls=0)
+
+
+@pytest.mark.parametrize(
+    ("baseline", "tried", "helps"),
+    [
+        (THREE, Trial("", graphs=1), True),
+        (THREE, Trial("", graphs=3), False),
+        (THREE, Trial("", graphs=1, agrees=False), False),
+        (THREE, Trial("", graphs=0, eager_calls=3), False),
+        (THREE, Trial("", graphs=1, frames_given_up=1), False),
+        (THREE, Trial("", error="it crashed"), False),
+        (Trial("", graphs=8, eager_calls=2), Trial("", graphs=10), True),
+        (Trial("", error="it raised"), Trial("", graphs=1), True),
+        (Trial("", graphs=1, wrong_hits=1), Trial("", graphs=2, agrees=False), True),
+    ],
+)
+def test_what_counts_as_help(baseline, tried, helps):
+    assert list(table.of(Trials([baseline, tried])).helps) == [False, helps]
+
+
+@pytest.mark.parametrize(
+    ("trials", "words"),
+    [
+        (Trials([THREE]), "Nothing helps: the work needs 3 graphs"),
+        (Trials([Trial(AS_IT_IS, graphs=1)]), "nothing to fix"),
+        (Trials([Trial(AS_IT_IS, error="OSError")]), "fails in a worker as it is"),
+        (Trials(unfinished=CANCELLED), "cancelled after 0 runs"),
+        (Trials([THREE], unfinished=CANCELLED), "Nothing had helped by then"),
+    ],
+)
+def test_the_verdict_is_shown_with_the_table(trials, words):
+    assert words in verdict.of(trials)
+    assert words in repr(table.of(trials))
+    assert words in table.of(trials)._repr_html_()
+
+
+def test_fixes_add_to_each_other_and_to_the_programs_own_settings():
+    x, y = fixes.dynamic("x", ["L['x']"]), fixes.dynamic("y", ["L['y']"])
+    both = ((fixes.DYNAMIC_SOURCES, "L['x'],L['y']"),)
+    assert fixes.together([y, x]).settings == both
+    assert candidates.on_top_of(x, dict(y.settings)).settings == both
+    assert candidates.on_top_of(x, dict(both)) is None
+    assert candidates.on_top_of(fixes.higher_limit(16), {fixes.RECOMPILE_LIMIT: 32}) is None
+
+
+def test_trials_are_saved_and_shown_and_a_redacted_report_drops_their_text(tmp_path):
+    fix = fixes.dynamic("batch['zebra']", ["L['batch']['zebra']"])
+    run = Recording(Trace(live=True))
+    run._trials = Trials([Trial(AS_IT_IS, error="KeyError: zebra"), Trial(fix.name, fix.line, 1)])
+    opened = wm.load(run.save(tmp_path / "run.json"))
+    assert json.loads(views.json(opened))["what_if"][1]["line"] == fix.line
+    assert fix.line in repr(opened)
+    assert "zebra" in opened.to_html(tmp_path / "whole.html").read_text()
+    redacted = opened.to_html(tmp_path / "redacted.html", redact=True).read_text()
+    assert "What if" in redacted
+    assert "zebra" not in redacted
+
+
+def test_merging_marks_each_rank_and_misses_none_silently():
+    trace = Trace([Compile("0/0", function="f\ud800")], [Call("f", 0, 0, "compile")], live=True)
+    parts = [RankTrace.decoded(RankTrace(rank, trace).encoded()) for rank in (2, 0)]
+    run = Recording(merging.merged(parts, range(3)))
+    assert list(run.compiles["rank"]) == list(run.calls["rank"]) == [0, 2]
+    assert "No recording came from rank 1." in run.notes
+
+
+def test_more_ranks_are_not_more_compiles():
+    trace = Trace([Compile("0/0", function="f")], live=True)
+    one, two = (
+        Recording(merging.merged([RankTrace(rank, trace) for rank in range(size)], []))
+        for size in (1, 2)
+    )
+    assert wm.diff(one, two).findings == []
+
+
+def test_an_expected_compile_fails_by_its_cause_but_is_no_fault():
+    found = wm.Finding(cause=wm.Cause.VALUE, subject="training", summary=EXPECTED + "eval.")
+    run = Recording(Trace())
+    result = Comparison((run, run), "", [found], run.calls)
+    Destination(False, None, False, None, ["any"]).deliver(result)
+    with pytest.raises(typer.Exit):
+        Destination(False, None, False, None, ["value"]).deliver(result)
+    with pytest.raises(wm.WhymissError, match="Did you mean 'shape'"):
+        Destination(False, None, False, None, ["shapes"])
+
+
+def test_dash_m_is_ours_only_in_place_of_the_script():
+    module = Script("json.tool", ("a",), is_module=True)
+    assert Script.of("-m", "json.tool", "a") == Script.of("-mjson.tool", "a") == module
+    assert Script.of(__file__, "-m", "json") == Script(__file__, ("-m", "json"))
+    assert Script.of("bin/torchrun", "a.py") == Script.of("-m", "torch.distributed.run", "a.py")
+
+
+@pytest.mark.parametrize("words", [["-m"], ["-m", "no_such_module.x"], ["-m", "--x"], ["no.py"]])
+def test_a_missing_script_or_module_is_refused(words):
+    with pytest.raises(wm.WhymissError):
+        Script.of(*words)
