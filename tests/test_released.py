@@ -18,7 +18,7 @@ from tests.released import (
 )
 from whymiss.cli import app
 
-NEED_TORCH = {"CompileCache", "audit", "generate", "record"}
+NEED_TORCH = {"CompileCache", "audit", "expect", "generate", "record"}
 
 
 def options(command):

@@ -13,26 +13,26 @@ from whymiss.compiles.merging import RankTrace
 from whymiss.compiles.model import Call, Compile, Trace
 from whymiss.compiles.recording import Recording
 from whymiss.compiles.trials import candidates, table, verdict
-from whymiss.compiles.trials.model import AS_IT_IS, CANCELLED, Trial, Trials
+from whymiss.compiles.trials.model import AS_IT_IS, CANCELLED, FixTrial, Trials
 from whymiss.findings import EXPECTED
 from whymiss.results import Comparison
 from whymiss.runtime.scripts.script import Script
 
-THREE = Trial(AS_IT_IS, graphs=3, eager_calls=0)
+THREE = FixTrial(AS_IT_IS, graphs=3, eager_calls=0)
 
 
 @pytest.mark.parametrize(
     ("baseline", "tried", "helps"),
     [
-        (THREE, Trial("", graphs=1), True),
-        (THREE, Trial("", graphs=3), False),
-        (THREE, Trial("", graphs=1, agrees=False), False),
-        (THREE, Trial("", graphs=0, eager_calls=3), False),
-        (THREE, Trial("", graphs=1, frames_given_up=1), False),
-        (THREE, Trial("", error="it crashed"), False),
-        (Trial("", graphs=8, eager_calls=2), Trial("", graphs=10), True),
-        (Trial("", error="it raised"), Trial("", graphs=1), True),
-        (Trial("", graphs=1, wrong_hits=1), Trial("", graphs=2, agrees=False), True),
+        (THREE, FixTrial("", graphs=1), True),
+        (THREE, FixTrial("", graphs=3), False),
+        (THREE, FixTrial("", graphs=1, agrees=False), False),
+        (THREE, FixTrial("", graphs=0, eager_calls=3), False),
+        (THREE, FixTrial("", graphs=1, frames_given_up=1), False),
+        (THREE, FixTrial("", error="it crashed"), False),
+        (FixTrial("", graphs=8, eager_calls=2), FixTrial("", graphs=10), True),
+        (FixTrial("", error="it raised"), FixTrial("", graphs=1), True),
+        (FixTrial("", graphs=1, wrong_hits=1), FixTrial("", graphs=2, agrees=False), True),
     ],
 )
 def test_what_counts_as_help(baseline, tried, helps):
@@ -43,8 +43,8 @@ def test_what_counts_as_help(baseline, tried, helps):
     ("trials", "words"),
     [
         (Trials([THREE]), "Nothing helps: the work needs 3 graphs"),
-        (Trials([Trial(AS_IT_IS, graphs=1)]), "nothing to fix"),
-        (Trials([Trial(AS_IT_IS, error="OSError")]), "fails in a worker as it is"),
+        (Trials([FixTrial(AS_IT_IS, graphs=1)]), "nothing to fix"),
+        (Trials([FixTrial(AS_IT_IS, error="OSError")]), "fails in a worker as it is"),
         (Trials(unfinished=CANCELLED), "cancelled after 0 runs"),
         (Trials([THREE], unfinished=CANCELLED), "Nothing had helped by then"),
     ],
@@ -67,7 +67,9 @@ def test_fixes_add_to_each_other_and_to_the_programs_own_settings():
 def test_trials_are_saved_and_shown_and_a_redacted_report_drops_their_text(tmp_path):
     fix = fixes.dynamic("batch['zebra']", ["L['batch']['zebra']"])
     run = Recording(Trace(live=True))
-    run._trials = Trials([Trial(AS_IT_IS, error="KeyError: zebra"), Trial(fix.name, fix.line, 1)])
+    run._trials = Trials(
+        [FixTrial(AS_IT_IS, error="KeyError: zebra"), FixTrial(fix.name, fix.line, 1)]
+    )
     opened = wm.load(run.save(tmp_path / "run.json"))
     assert json.loads(views.json(opened))["what_if"][1]["line"] == fix.line
     assert fix.line in repr(opened)

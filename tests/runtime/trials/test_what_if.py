@@ -16,7 +16,9 @@ import torch
 import whymiss as wm
 from whymiss.compiles import fixes
 from whymiss.runtime.internals import ambient
+from whymiss.runtime.trials import host
 from whymiss.runtime.trials import run as trials_run
+from whymiss.runtime.trials.trial import TrialRequest
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
@@ -209,3 +211,9 @@ def test_work_that_cannot_be_sent_says_why():
 def test_record_refuses_what_it_cannot_call(wrong):
     with pytest.raises(wm.WhymissError, match="function"):
         wm.record(wrong)
+
+
+def test_a_setting_that_this_torch_lacks_is_a_row_and_starts_no_worker():
+    search = host._Search(TrialRequest(None, Path(), False, None))
+    fix = fixes.Fix("gone", (("torch._dynamo.config.not_in_this_release", True),))
+    assert "has no torch._dynamo.config.not_in_this_release" in search._attempt(fix).trial.error

@@ -11,7 +11,7 @@ RECOMPILE_LIMIT = "torch._dynamo.config.recompile_limit"
 
 
 @dataclass(frozen=True)
-class Fix:
+class CompileFix:
     name: str
     settings: tuple[tuple[str, Any], ...]
     """Each setting's dotted name from `torch`, with its value."""
@@ -21,6 +21,9 @@ class Fix:
         """What to paste before the first call."""
         return "; ".join(f"{name} = {value!r}" for name, value in self.settings)
 
+
+Fix = CompileFix
+"""Its short name within `compiles`. The prefix cache has fixes of its own."""
 
 CAPTURE_SCALARS = Fix(
     "keep .item() in the graph", (("torch._dynamo.config.capture_scalar_outputs", True),)

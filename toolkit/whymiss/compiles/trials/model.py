@@ -6,7 +6,7 @@ AS_IT_IS = "as it is"
 CANCELLED = "cancelled"
 
 
-class Trial(Struct, omit_defaults=True):
+class FixTrial(Struct, omit_defaults=True):
     """One cold run of the work. A run that failed has an error, and no figures."""
 
     fix: str
@@ -26,24 +26,24 @@ class Trial(Struct, omit_defaults=True):
         eager = self.eager_calls or 0, self.frames_given_up
         return bool(self.error), self.wrong_hits, *eager, self.graphs or 0
 
-    def improves_on(self, baseline: "Trial") -> bool:
+    def improves_on(self, baseline: "FixTrial") -> bool:
         # Mending a wrong hit is meant to change the values.
         is_sound = self.agrees is not False or self.wrong_hits < baseline.wrong_hits
         return not self.error and is_sound and self.score < baseline.score
 
 
 class Trials(Struct, omit_defaults=True):
-    rows: list[Trial] = []
+    rows: list[FixTrial] = []
     """The work as it is comes first."""
     notes: list[str] = []
     unfinished: str = ""
     """Why the trials stopped early, if they did."""
 
     @property
-    def helpful(self) -> list[Trial]:
+    def helpful(self) -> list[FixTrial]:
         return [row for row in self.rows[1:] if row.improves_on(self.rows[0])]
 
     @property
-    def best(self) -> Trial | None:
+    def best(self) -> FixTrial | None:
         """The trial that helps most, and among equals the first, since single fixes come first."""
         return min(self.helpful, key=lambda row: row.score, default=None)

@@ -3,7 +3,7 @@
 import textwrap
 
 from whymiss import prose, quotes
-from whymiss.compiles.trials.model import Trial, Trials
+from whymiss.compiles.trials.model import FixTrial, Trials
 from whymiss.quotes import Quote, say
 
 HEADER = ("fix", "graphs", "eager calls", "time", "same values", "helps", "error")
@@ -31,7 +31,7 @@ def of(trials: Trials) -> str:
         return say("The work fails in a worker as it is{}: {}.", others, Quote(baseline.error))
     if not baseline.graphs and not baseline.eager_calls:
         return "There is nothing to fix: run again, the work compiled no graph."
-    if not tried and baseline.score == Trial("", graphs=1).score:
+    if not tried and baseline.score == FixTrial("", graphs=1).score:
         return "There is nothing to fix: the work needs 1 graph, and no call runs eagerly."
     why = _none_improved(tried) if tried else "no setting of torch's applies to its findings"
     return (
@@ -79,7 +79,7 @@ def wrapped(text: str) -> str:
     return textwrap.fill(str(text), _WIDTH, break_long_words=False, break_on_hyphens=False)
 
 
-def _gain(best: Trial, baseline: Trial) -> str:
+def _gain(best: FixTrial, baseline: FixTrial) -> str:
     was = "a failure" if baseline.error else _figures(baseline)
     values = {
         True: "The returned values agree.",
@@ -95,14 +95,14 @@ def _gain(best: Trial, baseline: Trial) -> str:
     )
 
 
-def _none_improved(tried: list[Trial]) -> str:
+def _none_improved(tried: list[FixTrial]) -> str:
     intact = " with its values intact" if any(row.agrees is False for row in tried) else ""
     if len(tried) == 1:
         return f"the one fix tried did no better{intact}"
     return f"none of the {len(tried)} fixes tried did better{intact}"
 
 
-def _figures(trial: Trial) -> str:
+def _figures(trial: FixTrial) -> str:
     graphs = prose.count(trial.graphs or 0, "graph")
     eager = prose.count(trial.eager_calls or 0, "eager call")
     return f"{graphs} and {eager}" if trial.eager_calls else graphs

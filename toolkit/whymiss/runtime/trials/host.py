@@ -13,7 +13,7 @@ import torch
 from whymiss import prose
 from whymiss.compiles import fixes
 from whymiss.compiles.fixes import Fix
-from whymiss.compiles.trials.model import AS_IT_IS, Trial, Trials
+from whymiss.compiles.trials.model import AS_IT_IS, FixTrial, Trials
 from whymiss.runtime.internals import ambient
 from whymiss.runtime.sweep.bench import on_one_thread
 from whymiss.runtime.trials.trial import Attempt, TrialRequest, allowance, attempt, prime
@@ -22,7 +22,7 @@ from whymiss.runtime.workers.processes import WorkerError, in_child
 _MOST_FIXES = 12
 _MOST_FOLLOW_UPS = 3
 _NO_FIX = Fix(AS_IT_IS, ())
-_PERFECT = Trial("", graphs=1).score
+_PERFECT = FixTrial("", graphs=1).score
 _UNSTEADY = (
     "Run twice as it is, with the same seeds, the work returned different values. So whether a "
     "fix changes them cannot be told."
@@ -30,7 +30,7 @@ _UNSTEADY = (
 
 
 @dataclass(frozen=True)
-class Progress:
+class SoFar:
     """All that is known so far, sent before each run and at the end."""
 
     trials: Trials
@@ -38,7 +38,7 @@ class Progress:
     waiting: int = 0
 
 
-def try_fixes(request: TrialRequest) -> Iterator[Progress]:
+def try_fixes(request: TrialRequest) -> Iterator[SoFar]:
     return _Search(request).steps()
 
 
@@ -51,9 +51,9 @@ class _Search:
         # A fork cannot use CUDA once its parent has looked for a device, as compiling does.
         self._forks = sys.platform == "linux" and not torch.cuda.device_count()
 
-    def steps(self) -> Iterator[Progress]:
+    def steps(self) -> Iterator[SoFar]:
         if self._forks:
-            yield Progress(self._trials, "Starting the compiler", 1)
+            yield SoFar(self._trials, "Starting the compiler", 1)
             with on_one_thread():
                 prime(self._request)
         began = time.monotonic()
@@ -63,9 +63,9 @@ class _Search:
         yield from self._try(self._tried[0][1].leads)
         yield from self._try_together()
         yield from self._follow_up()
-        yield Progress(self._trials)
+        yield SoFar(self._trials)
 
-    def _try_together(self) -> Iterator[Progress]:
+    def _try_together(self) -> Iterator[SoFar]:
         baseline = self._trials.rows[0]
         alone = [(fix, done.trial) for fix, done in self._tried[1:]]
         helpful = [fix for fix, trial in alone if trial.improves_on(baseline)]
@@ -80,7 +80,7 @@ class _Search:
         if harmless[1:] and self._best()[1].trial.score > _PERFECT:
             yield from self._try([fixes.together(harmless)])
 
-    def _follow_up(self) -> Iterator[Progress]:
+    def _follow_up(self) -> Iterator[SoFar]:
         """Mending one fault may uncover the next, as in the code after a graph break."""
         for _ in range(_MOST_FOLLOW_UPS):
             best, done = self._best()
@@ -95,11 +95,11 @@ class _Search:
         best = self._trials.best
         return next((pair for pair in self._tried if pair[1].trial is best), self._tried[0])
 
-    def _try(self, candidates: Iterable[Fix]) -> Iterator[Progress]:
+    def _try(self, candidates: Iterable[Fix]) -> Iterator[SoFar]:
         fresh = self._untried(candidates)
         for position, fix in enumerate(fresh):
             waiting = len(fresh) - position
-            yield Progress(self._trials, str(fix.name), waiting)
+            yield SoFar(self._trials, str(fix.name), waiting)
             done = self._attempt(fix)
             if done.trial.agrees is False and not (yield from self._steady(waiting)):
                 done.trial.agrees = None
@@ -117,10 +117,10 @@ class _Search:
             self._trials.notes.append(f"{left} went untried.")
         return fresh[:_MOST_FIXES]
 
-    def _steady(self, waiting: int) -> Generator[Progress, None, bool]:
+    def _steady(self, waiting: int) -> Generator[SoFar, None, bool]:
         """Whether the work agrees with itself. If not, a difference is no fault of a fix."""
         if self._is_steady is None:
-            yield Progress(self._trials, f"{AS_IT_IS}, again", waiting)
+            yield SoFar(self._trials, f"{AS_IT_IS}, again", waiting)
             self._is_steady = self._attempt(_NO_FIX).trial.agrees is not False
             if not self._is_steady:
                 self._trials.notes.append(_UNSTEADY)
@@ -143,4 +143,4 @@ class _Search:
 
 
 def _failed(fix: Fix, error: str) -> Attempt:
-    return Attempt(Trial(str(fix.name), fix.line, error=error))
+    return Attempt(FixTrial(str(fix.name), fix.line, error=error))

@@ -7,7 +7,7 @@ from tqdm.auto import tqdm
 from whymiss import prose
 from whymiss.compiles import counts
 from whymiss.compiles.model import Trace
-from whymiss.compiles.trials.model import AS_IT_IS, CANCELLED, Trial, Trials
+from whymiss.compiles.trials.model import AS_IT_IS, CANCELLED, FixTrial, Trials
 from whymiss.runtime.internals import compiled
 from whymiss.runtime.trials.trial import TrialRequest, allowance
 from whymiss.runtime.trials.work import Surroundings, Work
@@ -65,7 +65,7 @@ def _collected(job: Job) -> Trials:
             for _, event in events:
                 if isinstance(event, JobFailure):
                     trials.rows.append(
-                        Trial(activity if trials.rows else AS_IT_IS, error=event.reason)
+                        FixTrial(activity if trials.rows else AS_IT_IS, error=event.reason)
                     )
                     trials.unfinished = "cut short"
                     break

@@ -17,7 +17,7 @@ from whymiss.compiles.fixes import Fix
 from whymiss.compiles.model import Trace
 from whymiss.compiles.recording import Recording
 from whymiss.compiles.trials import candidates
-from whymiss.compiles.trials.model import Trial
+from whymiss.compiles.trials.model import FixTrial
 from whymiss.findings import Cause
 from whymiss.runtime.internals import ambient, inductor
 from whymiss.runtime.recorder import record
@@ -40,7 +40,7 @@ class TrialRequest:
 
 @dataclass(frozen=True)
 class Attempt:
-    trial: Trial
+    trial: FixTrial
     leads: list[Fix] = field(default_factory=list)
     """The fixes that this run suggests."""
 
@@ -75,7 +75,7 @@ def attempt(request: TrialRequest, fix: Fix, scratch: Path, is_primed: bool) -> 
         began = time.perf_counter()
         trace, returned, error = work.do(dict(fix.settings))
         seconds = time.perf_counter() - began
-    trial = Trial(str(fix.name), fix.line, error=error)
+    trial = FixTrial(str(fix.name), fix.line, error=error)
     if not error:
         trial.graphs, trial.eager_calls = len(counts.graphs(trace)), len(counts.eager_calls(trace))
         trial.seconds, trial.frames_given_up = seconds, len(counts.frames_given_up(trace))
