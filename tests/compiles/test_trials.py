@@ -45,6 +45,10 @@ def test_what_counts_as_help(baseline, tried, helps):
         (Trials([THREE]), "Nothing helps: the work needs 3 graphs"),
         (Trials([FixTrial(AS_IT_IS, graphs=1)]), "nothing to fix"),
         (Trials([FixTrial(AS_IT_IS, error="OSError")]), "fails in a worker as it is"),
+        (
+            Trials([FixTrial(AS_IT_IS, graphs=1, wrong_hits=1), FixTrial("hooks", graphs=2)]),
+            "in place of 1 graph and 1 wrong hit",
+        ),
         (Trials(unfinished=CANCELLED), "cancelled after 0 runs"),
         (Trials([THREE], unfinished=CANCELLED), "Nothing had helped by then"),
     ],

@@ -103,6 +103,11 @@ def _none_improved(tried: list[FixTrial]) -> str:
 
 
 def _figures(trial: FixTrial) -> str:
-    graphs = prose.count(trial.graphs or 0, "graph")
-    eager = prose.count(trial.eager_calls or 0, "eager call")
-    return f"{graphs} and {eager}" if trial.eager_calls else graphs
+    troubles = {
+        "eager call": trial.eager_calls,
+        # Where whole calls ran eagerly, the frames behind them say nothing more.
+        "uncompiled frame": 0 if trial.eager_calls else trial.frames_given_up,
+        "wrong hit": trial.wrong_hits,
+    }
+    counted = (prose.count(number, noun) for noun, number in troubles.items() if number)
+    return prose.listing([prose.count(trial.graphs or 0, "graph"), *counted])
