@@ -187,6 +187,8 @@ class Call(_Plain):
     """Why no compile served it, where a stance forbade another. As in `Compile.failed_guards`."""
     ignored_hooks: tuple[str, ...] = ()
     """The sources of the modules whose hooks the graph that served it left out."""
+    rank: int | None = None
+    """Set where the recordings of a job's ranks were merged."""
 
 
 class Trace(_Plain):
