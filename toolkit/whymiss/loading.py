@@ -30,6 +30,7 @@ _FOLDER_READERS = ("compiles.read.trace_file", "keys.folder_reader")
 # Each has `reopen(data, source)`. A comparison is saved as its two sides.
 _SAVED_KINDS = {
     "audit": "keys.audit",
+    "buckets": "compiles.padding.result",
     "cache_folder": "keys.cache_folder",
     "capture": "deployments.events.capture",
     "generation": "prefix.results.generation",

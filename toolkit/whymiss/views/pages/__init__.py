@@ -5,6 +5,7 @@ from typing import Any
 
 from whymiss.report import Sections
 from whymiss.results import Result
+from whymiss.views.charts import padding as padding_charts
 from whymiss.views.charts import replay as replay_charts
 from whymiss.views.charts import startup as startup_charts
 from whymiss.views.charts import sweep as sweep_charts
@@ -14,6 +15,7 @@ from whymiss.views.pages import (
     bytecode,
     cache_folder,
     generation,
+    padding,
     recording,
     replay,
     startup,
@@ -40,11 +42,13 @@ sections.register(blocks.of_tree)
 sections.register(bytecode.sections)
 sections.register(cache_folder.sections)
 sections.register(generation.sections)
+sections.register(padding.sections)
 sections.register(recording.sections)
 sections.register(replay.of_explanation)
 sections.register(replay.sections)
 sections.register(startup.sections)
 sections.register(sweep.sections)
+plot.register(padding_charts.plot)
 plot.register(replay_charts.plot)
 plot.register(startup_charts.plot)
 plot.register(sweep_charts.plot)

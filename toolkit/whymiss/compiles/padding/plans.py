@@ -1,0 +1,155 @@
+"""What a choice of edges costs in graphs and in padding, and the search for the best choices."""
+
+import heapq
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from whymiss.compiles.padding.demand import Case, Demand
+from whymiss.compiles.padding.ladder import Column, Edges, best_edges
+
+_EXPANDED_FOR_EACH_COUNT = 3
+
+
+class PaddingPlan(NamedTuple):
+    graphs: int
+    waste: float
+    """The share of the padded work that is padding."""
+    edges: tuple[Edges, ...]
+    """For each dimension."""
+
+
+class Planner:
+    def __init__(self, demand: Demand) -> None:
+        self._demand = demand
+        self._cases = [_Rows(case) for case in demand.cases]
+        self._work = sum(rows.work for rows in self._cases)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether one ladder is the whole answer: each edge then costs the same in graphs."""
+        columns = [rows.columns[0] for rows in self._cases if 0 in rows.columns]
+        alike = all(np.array_equal(np.sort(one), np.sort(columns[0])) for one in columns[1:])
+        return len(self._demand.dimensions) <= 1 and alike
+
+    def priced(self, edges: Sequence[Edges]) -> PaddingPlan:
+        prices = [rows.price(edges) for rows in self._cases]
+        padding = sum(padding for _, padding in prices)
+        waste = padding / (padding + self._work) if padding else 0.0
+        return PaddingPlan(sum(graphs for graphs, _ in prices), waste, tuple(edges))
+
+    def best(self, most_graphs: int) -> list[PaddingPlan]:
+        """The plans that waste less than any with fewer graphs, from the fewest up."""
+        # What padding costs in one dimension depends on how far the others are padded.
+        crossed = any(len(rows.columns) > 1 for rows in self._cases)
+        found: list[PaddingPlan] = []
+        for by_other_sizes in (False, True) if crossed else (False,):
+            ladders = [
+                best_edges(*self._weighted(dimension, by_other_sizes), most_graphs)
+                for dimension in range(len(self._demand.dimensions))
+            ]
+            found += self._climb(ladders, most_graphs)
+        return list(_improving(found))
+
+    def powers_of_two(self) -> PaddingPlan:
+        """The usual choice, to compare with."""
+        powers = (0, *(2**power for power in range(54)))
+        return self.priced([powers] * len(self._demand.dimensions))
+
+    def padded(self, plan: PaddingPlan) -> Iterator[tuple[Case, dict[int, int], int]]:
+        """Each distinct call once it is padded: its case, its sizes and how often it occurs."""
+        for rows in self._cases:
+            for sizes, count in rows.padded(plan.edges):
+                yield rows.case, sizes, count
+
+    def _weighted(self, dimension: int, by_other_sizes: bool) -> tuple[Column, Column]:
+        """A dimension's distinct sizes, and what one more unit of padding costs at each."""
+        sizes, weights = [], []
+        for rows in self._cases:
+            if dimension in rows.columns:
+                others = [
+                    column.astype(float) if by_other_sizes else float(column.max())
+                    for other, column in rows.columns.items()
+                    if other != dimension
+                ]
+                sizes.append(rows.columns[dimension])
+                weights.append(math.prod(others, start=rows.counts))
+        distinct, positions = np.unique(np.concatenate(sizes), return_inverse=True)
+        weight = np.concatenate(weights)
+        summed = np.zeros(len(distinct), weight.dtype)
+        np.add.at(summed, positions, weight)
+        return distinct, summed
+
+    def _climb(self, ladders: list[list[Edges]], most_graphs: int) -> Iterator[PaddingPlan]:
+        """Share edges among the dimensions, adding one at a time to the best few plans so far."""
+
+        def at(rungs: tuple[int, ...]) -> tuple[PaddingPlan, tuple[int, ...]]:
+            return self.priced([one[rung] for one, rung in zip(ladders, rungs, strict=True)]), rungs
+
+        waiting = [at((0,) * len(ladders))]
+        seen, least_waste = set(), math.inf
+        expanded: Counter[int] = Counter()
+        while waiting and waiting[0][0].graphs <= most_graphs:
+            plan, rungs = heapq.heappop(waiting)
+            yield plan
+            expanded[plan.graphs] += 1
+            if expanded[plan.graphs] > _EXPANDED_FOR_EACH_COUNT and plan.waste >= least_waste:
+                continue
+            least_waste = min(least_waste, plan.waste)
+            for dimension, ladder in enumerate(ladders):
+                higher = (*rungs[:dimension], rungs[dimension] + 1, *rungs[dimension + 1 :])
+                if higher[dimension] < len(ladder) and higher not in seen:
+                    seen.add(higher)
+                    heapq.heappush(waiting, at(higher))
+
+
+class _Rows:
+    """A case as arrays. A call's work is the product of its sizes that vary."""
+
+    def __init__(self, case: Case) -> None:
+        self.case = case
+        self.columns = {dimension: np.array(sizes) for dimension, sizes in case.sizes.items()}
+        self.counts = np.array(case.counts)
+        self._work = math.prod(self.columns.values(), start=self.counts.astype(float))
+        self.work = float(self._work.sum()) if self.columns else 0.0
+        self._prices: dict[tuple[Edges, ...], tuple[int, float]] = {}
+
+    def price(self, edges: Sequence[Edges]) -> tuple[int, float]:
+        """The graphs that these calls need, and their padding."""
+        own = tuple(edges[dimension] for dimension in self.columns)
+        if own not in self._prices:
+            cells, columns = self._cells(edges)
+            padded = math.prod(columns, start=self.counts.astype(float))
+            graphs = int(np.count_nonzero(np.bincount(cells))) * self.case.pieces
+            self._prices[own] = graphs, float((padded - self._work).sum())
+        return self._prices[own]
+
+    def padded(self, edges: Sequence[Edges]) -> Iterator[tuple[dict[int, int], int]]:
+        cells, columns = self._cells(edges)
+        counts = np.bincount(cells, self.counts)
+        for cell, row in zip(*np.unique(cells, return_index=True), strict=True):
+            sizes = (int(column[row]) for column in columns)
+            yield dict(zip(self.columns, sizes, strict=True)), int(counts[cell])
+
+    def _cells(self, edges: Sequence[Edges]) -> tuple[Column, list[Column]]:
+        """For each row, a number that rows share if they are padded alike, and its padded sizes."""
+        cells, columns = np.zeros(len(self.counts), np.int64), []
+        for dimension, column in self.columns.items():
+            own = np.array(edges[dimension])
+            positions = np.searchsorted(own, column)
+            columns.append(own[positions])
+            cells = cells * len(own) + positions
+            if cells.max() > max(len(cells), 4096):  # Many dimensions would overflow.
+                cells = np.unique(cells, return_inverse=True)[1]
+        return cells, columns
+
+
+def _improving(plans: Iterable[PaddingPlan]) -> Iterator[PaddingPlan]:
+    least_waste = math.inf
+    for plan in sorted(plans):
+        if plan.waste < least_waste:
+            least_waste = plan.waste
+            yield plan

@@ -1,0 +1,68 @@
+"""Waste against graphs: what each further graph saves in padding."""
+
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from whymiss import prose
+from whymiss.compiles.padding.result import Buckets
+from whymiss.compiles.padding.wording import percent
+from whymiss.views import palette
+from whymiss.views.charts import figures
+
+_LINE = "#0072b2"
+_MOST_DOTS = 48
+
+
+def plot(result: Buckets) -> figures.Chart:
+    chart = figures.Chart(3.6)
+    axes = figures.tidy(chart.subplots())
+    title = "More graphs mean less padding, and more compiling"
+    axes.set_title(title, loc="left", fontsize=11, color=figures.INK)
+    table, usual = result.table, result._powers_of_two
+    best = "The best sizes" if result.exact else "The best sizes found"
+    dot = "o" if len(table) <= _MOST_DOTS else ""
+    axes.plot(
+        table.graphs, table.waste, marker=dot, color=_LINE, markersize=4, label=best, clip_on=False
+    )
+    last = max(table.graphs.max(), table.graphs.min() + 3)
+    if usual.graphs <= 2 * last:  # Any further, and it would squash the curve.
+        last = max(last, usual.graphs)
+        label = f"Powers of two: {_cost(usual.graphs, usual.waste)}"
+        axes.plot(usual.graphs, usual.waste, "D", color=figures.FAINT, label=label, clip_on=False)
+    axes.plot(
+        result.graphs,
+        result.waste,
+        "o",
+        color=palette.WRONG if result.findings else palette.HIT,
+        markersize=11,
+        clip_on=False,
+        label=f"This plan: {_cost(result.graphs, result.waste)}",
+    )
+    margin = max(0.5, last / 50)
+    top = max(table.waste.max(), usual.waste, 0.01) * 1.15
+    axes.set(xlim=(table.graphs.min() - margin, last + margin), ylim=(0, top))
+    _shade_past_the_limit(axes, result)
+    axes.set_xlabel("Graphs to compile", fontsize=9, color=figures.INK)
+    axes.set_ylabel("Share of the work that is padding", fontsize=9, color=figures.INK)
+    axes.xaxis.set_major_locator(MaxNLocator(16, integer=True, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0 if top > 0.08 else 1))
+    axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+    axes.grid(axis="y", color="#e8eaed", linewidth=0.8)
+    axes.set_axisbelow(True)
+    axes.legend(loc="upper right", fontsize=9, reverse=True, edgecolor="none", framealpha=0.9)
+    return chart
+
+
+def _cost(graphs: int, waste: float) -> str:
+    return f"{prose.count(graphs, 'graph')}, {percent(waste)} padding"
+
+
+def _shade_past_the_limit(axes: Axes, result: Buckets) -> None:
+    table, (left, right) = result.table, axes.get_xlim()
+    past = table.graphs[~table.within_limit]
+    if result._most_within_limit is None and past.empty:
+        return
+    start = max(left, (result._most_within_limit or past.min() - 1) + 0.5)
+    if start < right:
+        label = "Above the recompile limit: further shapes run uncompiled"
+        axes.axvspan(start, right, color=palette.MISS, alpha=0.14, linewidth=0, label=label)
