@@ -8,6 +8,7 @@ from whymiss.findings import Cause, Finding
 
 if TYPE_CHECKING:
     from whymiss.app import workbench
+    from whymiss.compiles.padding.result import buckets
     from whymiss.deployments.events.listener import listen
     from whymiss.loading import diff, load
     from whymiss.prefix.cache.rules import Rules
@@ -27,6 +28,7 @@ __all__ = [
     "Rules",
     "WhymissError",
     "audit",
+    "buckets",
     "diff",
     "generate",
     "listen",
@@ -42,6 +44,7 @@ _HOMES = {
     "CompileCache": "runtime.compile_cache",
     "Rules": "prefix.cache.rules",
     "audit": "runtime.audit",
+    "buckets": "compiles.padding.result",
     "diff": "loading",
     "generate": "runtime.generate",
     "listen": "deployments.events.listener",
