@@ -18,6 +18,7 @@ _REQUEST_LOG = "prefix.results.replay"
 # also hold recompile messages and requests.
 _READERS = {
     "compiles.read.trace_file": "torch trace",
+    "compiles.inductor.reader": "Inductor cache entry",
     "deployments.events.capture": "KV events",
     "keys.folder_reader": "compile-cache factors",
     "deployments.metrics": "metrics",
@@ -25,8 +26,9 @@ _READERS = {
     _REQUEST_LOG: "request log",
     "compiles.read.recompile_log": "recompile messages",
 }
-# Each has `files_in(folder)`, the files and folders that it reads, and `read_folder`.
-_FOLDER_READERS = ("compiles.read.trace_file", "keys.folder_reader")
+# Each has `files_in(folder)`, the files and folders that it reads, and `read_folder`. vLLM's
+# cache comes before Inductor's, because it holds one.
+_FOLDER_READERS = ("compiles.read.trace_file", "keys.folder_reader", "compiles.inductor.reader")
 # Each has `reopen(data, source)`. A comparison is saved as its two sides.
 _SAVED_KINDS = {
     "audit": "keys.audit",
@@ -34,6 +36,7 @@ _SAVED_KINDS = {
     "cache_folder": "keys.cache_folder",
     "capture": "deployments.events.capture",
     "generation": "prefix.results.generation",
+    "inductor_cache": "compiles.inductor.result",
     "metrics": "deployments.metrics",
     "recording": "compiles.recording",
     "replay": "prefix.results.replay",
@@ -41,8 +44,8 @@ _SAVED_KINDS = {
     "sweep": "compiles.sweeps.result",
 }
 _READABLE = (
-    "a TORCH_TRACE file or folder, TORCH_LOGS=recompiles text, a saved result, a request log, or "
-    "vLLM's start-up log, compile cache, KV events or metrics"
+    "a TORCH_TRACE file or folder, TORCH_LOGS=recompiles text, an Inductor cache folder, a saved "
+    "result, a request log, or vLLM's start-up log, compile cache, KV events or metrics"
 )
 _MOST_FILES_COUNTED = 10_000
 _MOST_FILES_TRIED = 50
@@ -70,9 +73,13 @@ def diff(before: files.PathLike | Result, after: files.PathLike | Result) -> Com
     if all(not isinstance(side, Result) and str(side) == "-" for side in (before, after)):
         raise WhymissError("Only one side of a diff can be standard input.")
     old, new = (side if isinstance(side, Result) else load(side) for side in (before, after))
-    if old._noun != new._noun:
+    comparison: Comparison
+    if new._noun in (old._noun, *old._also_diffs_with):
+        comparison = old._diff(new)
+    elif old._noun in new._also_diffs_with:
+        comparison = new._diff_from(old)
+    else:
         raise WhymissError(f"diff needs two of a kind, not a {old._noun} and a {new._noun}.")
-    comparison: Comparison = old._diff(new)
     return comparison
 
 
@@ -105,8 +112,8 @@ def _load_folder(folder: Path) -> Any:
         cause = f"this folder is no trace and no compile cache. Name one of {prose.listing(found)}."
     else:
         cause = (
-            "this folder holds no torch trace and no cache_key_factors.json. TORCH_TRACE must be "
-            "set before torch is imported, and something must compile."
+            "this folder holds no torch trace, no fxgraph folder and no cache_key_factors.json. "
+            "TORCH_TRACE must be set before torch is imported, and something must compile."
         )
     raise WhymissError.at(folder, None, cause)
 

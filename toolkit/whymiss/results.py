@@ -22,6 +22,8 @@ class Result(ABC):
 
     _noun: ClassVar[str]
     """What a sentence calls this result, such as "start-up log"."""
+    _also_diffs_with: ClassVar[tuple[str, ...]] = ()
+    """The nouns of other kinds that `_diff` and `_diff_from` take."""
 
     @property
     def findings(self) -> list[Finding]:
@@ -98,9 +100,12 @@ class Result(ABC):
     def _diff(self, after: Self) -> "Comparison":
         raise WhymissError(f"diff cannot compare one {self._noun} with another.")
 
+    def _diff_from(self, before: Any) -> "Comparison":
+        raise WhymissError(f"diff cannot compare a {before._noun} with a {self._noun}.")
+
 
 class Comparison(Result):
-    """What `diff` found between two results of one kind."""
+    """What `diff` found between two results."""
 
     _noun = "comparison"
 

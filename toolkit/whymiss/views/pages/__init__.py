@@ -15,6 +15,7 @@ from whymiss.views.pages import (
     bytecode,
     cache_folder,
     generation,
+    inductor_cache,
     padding,
     recording,
     replay,
@@ -42,6 +43,7 @@ sections.register(blocks.of_tree)
 sections.register(bytecode.sections)
 sections.register(cache_folder.sections)
 sections.register(generation.sections)
+sections.register(inductor_cache.sections)
 sections.register(padding.sections)
 sections.register(recording.sections)
 sections.register(replay.of_explanation)

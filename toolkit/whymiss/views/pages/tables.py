@@ -11,10 +11,10 @@ from whymiss.report import Table
 
 _PUBLIC_COLUMNS = {
     *("id", "function", "adapter", "parts"),
-    *("entry", "before_entry", "after_entry", "shape", "size"),
+    *("entry", "before_entry", "after_entry", "shape", "size", "compared_with"),
     # whymiss's own words
     *("run", "cause", "status", "outcome", "aot_cache", "fx_cache", "may_be_in_key"),
-    *("state", "observed", "observed_before", "observed_after"),
+    *("state", "observed", "observed_before", "observed_after", "kind"),
 }
 
 

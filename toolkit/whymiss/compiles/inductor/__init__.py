@@ -1,0 +1,1 @@
+"""An Inductor cache folder: its entries, and how their keys differ from a run's."""

@@ -1,0 +1,157 @@
+"""Reading an Inductor cache folder, its `fxgraph` folder or one entry. Nothing is unpickled."""
+
+import base64
+import hashlib
+import re
+import warnings
+from itertools import islice
+from pathlib import Path
+
+from whymiss import files, prose
+from whymiss.compiles.inductor import entry_file
+from whymiss.compiles.inductor.contents import GraphEntry, InductorContents
+from whymiss.compiles.inductor.entry_file import UnreadableEntry
+from whymiss.compiles.inductor.kernels import KernelIndex
+from whymiss.compiles.inductor.result import InductorCache
+from whymiss.errors import DamagedInputWarning, WhymissError
+
+MAX_ENTRIES = 20_000
+MAX_ENTRY_BYTES = 256 * files.MIB
+
+_GRAPHS = "fxgraph"
+_KEY = re.compile(r"f[a-z2-7]{51}")
+_KEYS = "??/f" + "[a-z2-7]" * 51
+_CHECKSUM = re.compile(r"[a-z2-7]{51}")
+_START_BYTES = 256
+_MOST_NAMED = 10
+
+
+def recognises(source: files.Source) -> bool:
+    return (
+        re.match(r".{1,20}torch\._inductor\.\w+.{1,8}CompiledFxGraph", source.head, re.S)
+        is not None
+    )
+
+
+def read(source: files.Source) -> InductorCache:
+    """One entry. A `Source` gives text, so the bytes are read again from the file."""
+    if source.path is None:
+        raise WhymissError.at(source, None, "is an Inductor cache entry. Give its folder's path.")
+    path = source.path.absolute()
+    return _read([path], _kernels_near(path.parent.parent.parent), [], source.path)
+
+
+def files_in(folder: Path) -> list[Path]:
+    return [folder] if _graphs_in(folder) else []
+
+
+def read_folder(folder: Path, notes: list[str]) -> InductorCache:
+    graphs = _graphs_in(folder)
+    assert graphs
+    found = (path for path in graphs.glob("*/*/*") if not path.name.startswith("."))
+    paths = sorted(islice(found, MAX_ENTRIES + 1))
+    if len(paths) > MAX_ENTRIES:
+        limit = f"holds more than the limit of {MAX_ENTRIES:,} entries. Copy out the newest."
+        raise WhymissError.at(folder, None, limit)
+    kernels = _kernels_near(graphs) if graphs == folder else KernelIndex(graphs.parent, True)
+    return _read(paths, kernels, notes, folder)
+
+
+def _graphs_in(folder: Path) -> Path | None:
+    """The `fxgraph` folder: this one under any name, or inside it, or inside its only child."""
+    try:
+        if (folder / _GRAPHS).is_dir():
+            return folder / _GRAPHS
+        if folder.absolute().name == _GRAPHS or any(folder.glob(_KEYS)):
+            return folder
+        children = list(islice((one for one in folder.iterdir() if one.name[0] != "."), 2))
+        if len(children) == 1 and (children[0] / _GRAPHS).is_dir():
+            return children[0] / _GRAPHS
+    except OSError as error:
+        raise WhymissError.at(folder, None, f"cannot be read: {error.strerror}.") from None
+    return None
+
+
+def _kernels_near(graphs: Path) -> KernelIndex:
+    root = graphs.resolve().parent
+    return KernelIndex(root, is_whole=(root / "aotautograd").is_dir())
+
+
+def _read(paths: list[Path], kernels: KernelIndex, notes: list[str], given: Path) -> InductorCache:
+    places: dict[str, int] = {}
+    entries = []
+    damage: list[str] = []
+    foreign: list[str] = []
+    for path in paths:
+        try:
+            entry, problem = _entry(path, kernels, places)
+        except OSError as error:
+            entry, problem = _unread(path), f"it cannot be read: {error.strerror}"
+        if entry:
+            entries.append(entry)
+        if problem:
+            (damage if entry else foreign).append(f"{_name(path, given)}: {problem}.")
+    if paths and not any(entry.lines for entry in entries):
+        others = f" Nor can {prose.count(len(paths) - 1, 'other')} be read." if paths[1:] else ""
+        first = [*damage, *foreign][0]
+        raise WhymissError(f"{given} has no entry that can be read. {first}{others}")
+    entries.sort(key=lambda entry: entry.written)
+    damage = _first_few(damage, "more entry", "more entries", "could not be read in full")
+    foreign = _first_few(foreign, "more file", "more files", "had no entry")
+    for note in damage:
+        warnings.warn(note, DamagedInputWarning, stacklevel=5)
+    return InductorCache(InductorContents(entries, list(places), [*notes, *foreign], damage))
+
+
+def _name(path: Path, given: Path) -> str:
+    """A file's name within the cache, since a redacted report leaves out where the cache is."""
+    return path.name if given.is_file() else str(path.relative_to(given))
+
+
+def _first_few(notes: list[str], noun: str, plural: str, ending: str) -> list[str]:
+    rest = [f"{prose.count(len(notes) - _MOST_NAMED, noun, plural)} {ending}."]
+    return notes[:_MOST_NAMED] + (rest if notes[_MOST_NAMED:] else [])
+
+
+def _entry(
+    path: Path, kernels: KernelIndex, places: dict[str, int]
+) -> tuple[GraphEntry | None, str]:
+    """A file's entry, or None if it is something else, and what is wrong with it."""
+    if not path.is_file():
+        return None, "it is not a file, and was skipped"
+    status = path.stat()
+    entry = GraphEntry(path.parent.name, status.st_size, status.st_mtime)
+    # torch names an entry by its checksum, so a file of such a name was one.
+    was_one = bool(_CHECKSUM.fullmatch(path.name) and _KEY.fullmatch(entry.key))
+    with path.open("rb") as file:
+        if not entry_file.is_an_entry(start := file.read(_START_BYTES)):
+            entry.is_damaged = True
+            if was_one:
+                return entry, "it is empty" if not start else "it does not start as an entry does"
+            return None, "it is no entry of Inductor's, and was skipped"
+        if status.st_size > MAX_ENTRY_BYTES:
+            return entry, f"it is larger than the limit of {MAX_ENTRY_BYTES // files.MIB} MiB"
+        data = start + file.read(MAX_ENTRY_BYTES)
+    is_intact = not was_one or _checksum(data) == path.name
+    try:
+        fields = entry_file.fields_in(data)
+    except UnreadableEntry as error:
+        entry.is_damaged = not is_intact or not data.endswith(b".")
+        return entry, str(error)
+    # torch looks an entry up by its folder, which a file that was copied alone has left behind.
+    entry.key = entry.key if _KEY.fullmatch(entry.key) else fields.key or entry.key
+    entry.lines = [places.setdefault(line, len(places)) for line in fields.lines]
+    entry.function, entry.source, entry.torch = fields.function, fields.source, fields.torch
+    entry.seconds, entry.condition = fields.seconds, fields.condition
+    entry.kernels = kernels.state_of(fields.code)
+    if not fields.lines:
+        return entry, "it does not say what its key was made of, as older releases do not"
+    return entry, "" if is_intact else "it fails its checksum, so what it says may be wrong"
+
+
+def _unread(path: Path) -> GraphEntry | None:
+    return GraphEntry(path.parent.name) if _KEY.fullmatch(path.parent.name) else None
+
+
+def _checksum(data: bytes) -> str:
+    return base64.b32encode(hashlib.sha256(data).digest())[:51].decode().lower()
