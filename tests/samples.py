@@ -1,5 +1,10 @@
 """A result of each kind that needs no torch, from the samples in data/."""
 
+import tarfile
+import tempfile
+from functools import cache
+from pathlib import Path
+
 import whymiss as wm
 from tests.paths import FIXTURES, SAMPLES
 
@@ -27,10 +32,30 @@ PARTS = {
     "explanation": lambda: sample("replay").explain("clock-2"),
     "tree": lambda: sample("replay").tree(),
 }
+MADE = {
+    "buckets": lambda: wm.buckets(FIXTURES / "saved" / "recording-v1.json.gz", max_graphs=1),
+    "Inductor cache": lambda: _loaded_inductor_cache(),
+    "Inductor cache and run": lambda: wm.diff(sample("Inductor cache"), PAIRS["recordings"][1]),
+}
 KINDS = [*FILES, *PAIRS, *PARTS]
 
 
+def inductor_cache(root):
+    """A real Inductor cache folder, unpacked under `root`."""
+    with tarfile.open(FIXTURES / "inductor" / "cache.tar.gz") as archive:
+        archive.extractall(root, filter="data")
+    return Path(root, "cache")
+
+
+@cache
+def _loaded_inductor_cache():
+    with tempfile.TemporaryDirectory() as root:
+        return wm.load(inductor_cache(root))
+
+
 def sample(kind):
+    if kind in MADE:
+        return MADE[kind]()
     if kind in PARTS:
         return PARTS[kind]()
     return wm.diff(*PAIRS[kind]) if kind in PAIRS else wm.load(FILES[kind])

@@ -12,7 +12,7 @@ from tests.deployments.kv_events import as_lines, message, stored
 from tests.paths import FIXTURES, ROOT
 from tests.prefix.injected import logs
 from tests.prefix.traffic import chat, replayed, text
-from tests.samples import FILES, VLLM
+from tests.samples import FILES, VLLM, inductor_cache
 from tests.views.widgets import markup
 from whymiss import credentials, files, views
 from whymiss.compiles.bytecode.frames import snapshot
@@ -187,18 +187,50 @@ def bytecode():
     return Bytecode(snapshot(code, code))
 
 
+def bucket_plan():
+    calls = [
+        Call("step", 0, 1, "memory", {f"batch['{MARK}']": (n, n + m), "y": (n,)}, {"name": name})
+        for n in (2, 3, 9)
+        for m in (1, 50)
+        for name in (f"'{MARK}'", str(NUMBER))
+    ]
+    compiles = [
+        Compile(f"0/{n}", guards=f"+- EQUALS_MATCH: L['args'][0]['{MARK}'] == '{MARK}{n}'")
+        for n in (0, 1)
+    ]
+    calls[0].compiles, calls[2].compiles = ("0/0",), ("0/1",)
+    return wm.buckets(Recording(Trace(compiles, calls)), 12)
+
+
+def inductor_entries(root, variant=0):
+    """The marker is in the folder's path, a source line, the graph and a setting."""
+    (entry,) = (folder := inductor_cache(root / f"{MARK}{variant}")).glob("fxgraph/*/*/*")
+    setting = f"{variant}] inductor_config[halide.gpu_target]: {MARK}-00{variant}"
+    data = entry.read_bytes().replace(b"x + self.down", f"{MARK}{variant}".encode().ljust(13))
+    data = data.replace(b"addmm", MARK.encode())
+    data = data.replace(b"g] inductor_config[halide.gpu_target]: host-cuda", setting.encode())
+    entry.unlink()
+    (key := entry.parent.with_name("f" + "ab"[variant] * 51)).mkdir()
+    (key / "entry").write_bytes(data)
+    (key / "stray").write_text(MARK)
+    return wm.load(folder)
+
+
 MARKED = {
     "Audit": lambda _: [audit()],
     "BlockTree": lambda _: [replay().tree(), events().tree()],
+    "Buckets": lambda _: [bucket_plan()],
     "Bytecode": lambda _: [bytecode()],
     "CacheFolder": lambda root: [folder(root, *map(marked_factors, range(3)))],
     "Capture": lambda _: [events()],
     "Comparison": lambda root: [
         *(wm.diff(make(0), make(1)) for make in (recording, sweep, replay, log)),
         wm.diff(*(folder(root / str(n), marked_factors(n)) for n in (0, 1))),
+        wm.diff(*(inductor_entries(root, n) for n in (0, 1))),
     ],
     "Explanation": lambda _: [replay().explain(number) for number in (6, 9, 10)],
     "Generation": lambda _: [generation()],
+    "InductorCache": lambda root: [inductor_entries(root)],
     "Metrics": lambda _: [metrics()],
     "MetricsChange": lambda _: [wm.diff(metrics(), metrics())],
     "Recording": lambda _: [recording()],

@@ -16,7 +16,7 @@ from whymiss import files, views
 from whymiss.errors import HoldsPromptsWarning
 from whymiss.loading import _SAVED_KINDS
 
-SAVABLE = [*samples.FILES, *samples.PAIRS]
+SAVABLE = [*samples.FILES, *samples.PAIRS, *samples.MADE]
 KEPT = sorted((FIXTURES / "saved").glob("*-v1.json.gz"))
 
 
@@ -101,9 +101,11 @@ def test_a_sample_of_every_kind_is_kept():
     ("kind", "subjects"),
     [
         ("audit", {"scale", "log_level"}),
+        ("buckets", {"f"}),
         ("cache_folder", {"config.scale"}),
         ("comparison", {"max_num_seqs"}),
         ("generation", {"b and a", "prompt", "block_size"}),
+        ("inductor_cache", {"built C++ kernels"}),
         ("metrics", set()),
         ("replay", {"messages[0].content", "model", "prompt", "block_size"}),
         ("startup_log", {"backbone"}),

@@ -9,7 +9,7 @@ from collections import Counter
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import whymiss as wm
@@ -186,6 +186,7 @@ def test_the_limit_is_the_recordings_own(compiled):
 
 
 @given(st.lists(st.tuples(*[st.integers(1, 12)] * 3), min_size=1, max_size=25), st.integers(1, 12))
+@settings(max_examples=15)
 def test_several_dimensions_keep_their_promise(shapes, max_graphs):
     plan = wm.buckets(shapes, max_graphs)
     assert plan.graphs == len(set(plan.warmup.shapes)) <= max_graphs

@@ -115,6 +115,7 @@ def two_scales_and_an_unused_counter(function, pad):
         function(torch.zeros(pad(length)), scale, step)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "work", "named"),
     [

@@ -68,19 +68,19 @@ def test_a_folder_gives_the_causes_and_the_words_that_its_run_gives(filled):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "change",
+    ("x", "options"),
     [
-        {"inputs": [torch.ones(4, 4, dtype=torch.float64)]},
-        {"inputs": [torch.ones(4, 8)[:, ::2]]},
-        {"dynamic": True},
-        {"under": lambda: torch.autocast("cpu")},
+        (torch.ones(4, 4, dtype=torch.float64), {}),
+        (torch.ones(4, 4).T, {}),
+        (torch.ones(4, 4), {"dynamic": True}),
+        (torch.ones(4, 4), {"under": lambda: torch.autocast("cpu")}),
     ],
     ids=["dtype", "stride", "dynamic", "autocast"],
 )
-def test_inputs_and_modes_are_named_as_between_runs(filled, change):
+def test_inputs_and_modes_are_named_as_between_runs(filled, x, options):
     with quick.workers():
         folder, run = filled(square)
-        other_folder, other_run = filled(square, *change.pop("inputs", ()), **change)
+        other_folder, other_run = filled(square, x, **options)
     assert gists(wm.diff(folder, other_run)) == gists(wm.diff(run, other_run)) != []
     assert gists(wm.diff(other_folder, run)) == gists(wm.diff(other_run, run))
 
@@ -95,6 +95,7 @@ def test_what_the_run_itself_wrote_is_not_taken_for_what_it_missed(filled):
     assert wm.diff(folder, warm).findings == []
 
 
+@pytest.mark.slow
 def test_a_run_that_looked_elsewhere_finds_its_key_absent_and_other_code_is_new(filled):
     folder, _ = filled(square)
     assert [one.cause for one in wm.diff(folder, filled(square)[1]).findings] == ["absent"]
@@ -138,6 +139,7 @@ def test_real_kernels_are_found_and_missed(filled):
     assert list(wm.load(folder).entries.kernels) == ["lost"]
 
 
+@pytest.mark.slow
 def test_caches_that_are_off_are_named(filled):
     folder, _ = filled(square)
     _, run = filled(square, under=lambda: inductor.patch(fx_graph_cache=False))

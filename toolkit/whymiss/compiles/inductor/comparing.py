@@ -7,12 +7,13 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from whymiss import prose
+from whymiss.compiles import names
 from whymiss.compiles.causes import diagnosis, wording
 from whymiss.compiles.inductor import as_compiles, entry_findings
 from whymiss.compiles.inductor.keyed import KeyedGraph
 from whymiss.compiles.inductor.relatives import Relatives
 from whymiss.compiles.model import Compile, Trace
-from whymiss.findings import Finding, grouped
+from whymiss.findings import Cause, Finding, grouped, on_slowest_rank
 
 COLUMNS = ["id", "function", "kind", "key", "status", "compared_with"]
 
@@ -69,7 +70,28 @@ class KeyComparison:
             one.entry for one in self._earlier if one.entry and self._later_by_key[one.key]
         ]
         found = wording.findings(charges, Trace([new for _, new in pairs]))
-        return [*found, *entry_findings.of_entries(used)]
+        return [*found, *self._missed_only_aot(), *entry_findings.of_entries(used)]
+
+    def _missed_only_aot(self) -> Iterator[Finding]:
+        compiles = {
+            id(graph.run[0]): graph.run[0]
+            for graph, status, _, _ in self._verdicts
+            if graph.run and status == _SAME_KEY
+            if (graph.run[0].aot_cache, graph.run[0].fx_cache) == ("miss", "hit")
+        }
+        for function, own in grouped(compiles.values(), names.of_whole_function).items():
+            slowest = on_slowest_rank(own, lambda one: one.rank, lambda one: one.seconds)
+            yield Finding(
+                cause=Cause.UNKNOWN,
+                subject=function,
+                summary=(
+                    f"{function} found its graph, but missed the AOTAutograd cache. A folder does "
+                    "not keep what those keys were made of."
+                ),
+                advice="Record both runs with `whymiss run`, which lists AOTAutograd's key.",
+                cost=sum(one.phases.get("aot_autograd", 0.0) for one in slowest),
+                where=tuple(dict.fromkeys(one.id for one in own)),
+            )
 
     def headline(self, earlier: str, later: str) -> str:
         total = len(self._verdicts)

@@ -22,7 +22,7 @@ _MOST_PRINTED = 30
 class InductorCache(Result):
     """The graphs that a torch.compile cache folder holds."""
 
-    _noun = "torch.compile cache"
+    _noun = "folder of Inductor graphs"
     _also_diffs_with = (Recording._noun,)
 
     def __init__(self, contents: InductorContents) -> None:
@@ -128,7 +128,7 @@ def _compared(before: InductorCache | Recording, after: InductorCache | Recordin
         notes += _unkeyed(before)
     elif isinstance(after, Recording):
         words = ("folder", "run")
-        notes += [*_unkeyed(after), *_missed_only_aot(after)]
+        notes += _unkeyed(after)
         findings += [found for found in after._findings if found.cause == Cause.UNCACHED]
     table = pd.DataFrame(keys.rows(), columns=comparing.COLUMNS)
     notes += keys.notes(words[0])
@@ -151,15 +151,4 @@ def _unkeyed(run: Recording) -> Iterator[str]:
             f"The run shows no Inductor key for {prose.count(len(unkeyed), 'compile')} "
             f"({prose.listing(unkeyed, most=4)}). That takes a recording or a TORCH_TRACE file, of "
             "Inductor with its cache on."
-        )
-
-
-def _missed_only_aot(run: Recording) -> Iterator[str]:
-    ids = [
-        one.id for one in run._trace.compiles if (one.aot_cache, one.fx_cache) == ("miss", "hit")
-    ]
-    if ids:
-        yield (
-            f"Compile {prose.listing(ids, most=4)} missed only AOTAutograd's cache. The cause is "
-            "unknown: a folder does not keep what those keys were made of."
         )
