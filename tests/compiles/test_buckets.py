@@ -281,3 +281,12 @@ def test_the_chart_shows_the_table_the_plan_and_the_limit():
     labels = [text.get_text() for text in axes.get_legend().get_texts()]
     assert f"This plan: 4 graphs, {plan.waste:.1%} padding" in labels
     assert any("recompile limit" in label for label in labels)
+
+
+def test_edges_line_up_where_long_sequences_come_in_small_batches():
+    shapes = [(1024 // length, length) for length in range(16, 257)]
+    plan = wm.buckets(shapes, 4)
+    lengths = [32, 64, 128, 256]
+    batches = [max(b for b, n in shapes if up(n, lengths) == edge) for edge in lengths]
+    by_hand = sum(up(b, batches) * up(n, lengths) for b, n in shapes)
+    assert plan.waste <= 1 - sum(b * n for b, n in shapes) / by_hand

@@ -2,8 +2,11 @@
 
 import heapq
 import math
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +15,10 @@ from whymiss.compiles.padding.demand import Case, Demand
 from whymiss.compiles.padding.ladder import Column, Edges, best_edges
 
 _EXPANDED_FOR_EACH_COUNT = 3
+# Counts, and not a time, so that the same calls always give the same plan.
+_MOST_ADJUSTMENTS = 2_000
+_MOST_ROWS_ADJUSTED = 4_000_000
+_FEW_SIZES = 12
 
 
 class PaddingPlan(NamedTuple):
@@ -52,7 +59,8 @@ class Planner:
                 for dimension in range(len(self._demand.dimensions))
             ]
             found += self._climb(ladders, most_graphs)
-        return list(_improving(found))
+        plans = list(_improving(found))
+        return plans if self.is_exact else self._adjusted(plans, most_graphs)
 
     def powers_of_two(self) -> PaddingPlan:
         """The usual choice, to compare with."""
@@ -105,6 +113,38 @@ class Planner:
                     seen.add(higher)
                     heapq.heappush(waiting, at(higher))
 
+    def _adjusted(self, plans: list[PaddingPlan], most_graphs: int) -> list[PaddingPlan]:
+        """The plans after trying small changes to each, from the fewest graphs up.
+
+        Edges that are best for each dimension alone need not line up. Where sizes go together, as
+        long sequences do with small batches, edges that do line up take fewer graphs.
+        """
+        rows = sum(len(one.counts) + 200 for one in self._cases)  # A case has its own overhead.
+        budget = min(_MOST_ADJUSTMENTS, _MOST_ROWS_ADJUSTED // rows)
+        tried, done = {plan.edges for plan in plans}, set()
+        while budget > _FEW_SIZES and (
+            plan := next((one for one in plans if one not in done), None)
+        ):
+            done.add(plan)
+            new = list(islice((one for one in self._changes(plan) if one not in tried), budget))
+            tried.update(new)
+            budget -= len(new)
+            priced = (one for one in map(self.priced, new) if one.graphs <= most_graphs)
+            plans = list(_improving([*plans, *priced]))
+        return plans
+
+    def _changes(self, plan: PaddingPlan) -> Iterator[tuple[Edges, ...]]:
+        """The plan's edges with one added or moved."""
+        for dimension, edges in enumerate(plan.edges):
+            sizes = {size for rows in self._cases for size in rows.likely(dimension, plan.edges)}
+            for size in sorted(sizes - set(edges)):
+                at = bisect_left(edges, size)
+                below, above = edges[:at], edges[at:]
+                choices = [(below, above), (below[:-1], above), (below, above[1:] or above)]
+                for lower, upper in dict.fromkeys(choices):
+                    changed = (*lower, size, *upper)
+                    yield (*plan.edges[:dimension], changed, *plan.edges[dimension + 1 :])
+
 
 class _Rows:
     """A case as arrays. A call's work is the product of its sizes that vary."""
@@ -133,6 +173,23 @@ class _Rows:
         for cell, row in zip(*np.unique(cells, return_index=True), strict=True):
             sizes = (int(column[row]) for column in columns)
             yield dict(zip(self.columns, sizes, strict=True)), int(counts[cell])
+
+    def likely(self, dimension: int, edges: Sequence[Edges]) -> Iterator[int]:
+        """Sizes worth trying as an edge: a few all along, and those that meet another's edge."""
+        if (column := self.columns.get(dimension)) is None:
+            return
+        distinct = self._distinct[dimension]
+        yield from distinct[:: -math.ceil(len(distinct) / _FEW_SIZES)].tolist()
+        for other in self.columns.keys() - {dimension}:
+            for edge in edges[other][:-1]:
+                is_above = self.columns[other] > edge
+                yield from (
+                    int(one.max()) for one in (column[is_above], column[~is_above]) if one.size
+                )
+
+    @cached_property
+    def _distinct(self) -> dict[int, Column]:
+        return {dimension: np.unique(column) for dimension, column in self.columns.items()}
 
     def _cells(self, edges: Sequence[Edges]) -> tuple[Column, list[Column]]:
         """For each row, a number that rows share if they are padded alike, and its padded sizes."""

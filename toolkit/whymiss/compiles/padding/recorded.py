@@ -98,10 +98,11 @@ class _Function:
         varying = [
             argument for argument in given if len({call.values.get(argument) for call in calls}) > 1
         ]
+        tensors = dict.fromkeys(argument for call in calls for argument in call.shapes)
         guarded = facts.guarded(varying) if varying else []
         signatures = [
             _Signature(
-                tuple(call.shapes.items()),
+                tuple((one, call.shapes[one]) for one in tensors if one in call.shapes),
                 tuple((one, call.values[one]) for one in guarded if one in call.values),
                 context,
             )
@@ -208,7 +209,7 @@ class _Function:
             return tied.get(Slot(self._name, name), value) if is_a_size else value
 
         return _Form(
-            tuple((name, shape_of(name, shape)) for name, shape in sorted(signature.shapes)),
+            tuple((name, shape_of(name, shape)) for name, shape in signature.shapes),
             tuple((name, value_of(name, value)) for name, value in signature.values),
         )
 

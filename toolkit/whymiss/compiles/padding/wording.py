@@ -130,13 +130,16 @@ def _multipliers(demand: Demand) -> Iterator[str]:
 
 
 def _differences(cases: list[Case]) -> list[str]:
-    described = [
-        {name: str(one) for name, one in (case.shapes | case.values | case.state).items()}
-        for case in cases
-    ]
-    shared = Counter(item for one in described for item in one.items())
-    names = dict.fromkeys(name for (name, _), count in shared.items() if count < len(cases))
-    return [*map(quotes.expression, names)] or ["the function of that name"]
+    """What sets cases apart. Shapes come last, since any few calls differ in those."""
+    forms = [{name: len(shape) for name, shape in case.shapes.items()} for case in cases]
+    others = [form | case.values | case.state for form, case in zip(forms, cases, strict=True)]
+    for described in (others, [case.shapes for case in cases]):
+        shared = Counter((name, str(value)) for one in described for name, value in one.items())
+        if names := dict.fromkeys(
+            name for (name, _), count in shared.items() if count < len(cases)
+        ):
+            return [*map(quotes.expression, names)]
+    return ["which function of that name they call"]
 
 
 def _other_combinations(demand: Demand, plan: PaddingPlan) -> Iterator[str]:
