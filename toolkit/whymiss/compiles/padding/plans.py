@@ -3,7 +3,7 @@
 import heapq
 import math
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice
@@ -16,8 +16,8 @@ from whymiss.compiles.padding.ladder import Column, Edges, best_edges
 
 _EXPANDED_FOR_EACH_COUNT = 3
 # Counts, and not a time, so that the same calls always give the same plan.
-_MOST_ADJUSTMENTS = 2_000
-_MOST_ROWS_ADJUSTED = 4_000_000
+_MOST_ADJUSTMENTS = 4_000
+_MOST_ROWS_ADJUSTED = 8_000_000
 _FEW_SIZES = 12
 
 
@@ -126,15 +126,17 @@ class Planner:
             plan := next((one for one in plans if one not in done), None)
         ):
             done.add(plan)
-            new = list(islice((one for one in self._changes(plan) if one not in tried), budget))
+            changes = list(islice(self._changes(plan), budget))
+            new = [one for one in dict.fromkeys(changes) if one not in tried]
             tried.update(new)
-            budget -= len(new)
+            budget -= len(changes)
             priced = (one for one in map(self.priced, new) if one.graphs <= most_graphs)
             plans = list(_improving([*plans, *priced]))
         return plans
 
     def _changes(self, plan: PaddingPlan) -> Iterator[tuple[Edges, ...]]:
-        """The plan's edges with one added or moved."""
+        """The plan's edges with one added or moved, and then with the others lined up with it."""
+        go_together = any(rows.skips_combinations(plan.edges) for rows in self._cases)
         for dimension, edges in enumerate(plan.edges):
             sizes = {size for rows in self._cases for size in rows.likely(dimension, plan.edges)}
             for size in sorted(sizes - set(edges)):
@@ -144,6 +146,20 @@ class Planner:
                 for lower, upper in dict.fromkeys(choices):
                     changed = (*lower, size, *upper)
                     yield (*plan.edges[:dimension], changed, *plan.edges[dimension + 1 :])
+                    if go_together:
+                        yield self._lined_up(plan.edges, dimension, changed)
+
+    def _lined_up(self, edges: Sequence[Edges], leader: int, own: Edges) -> tuple[Edges, ...]:
+        """Edges at the largest size of each other dimension in each of the leader's buckets."""
+        largest: defaultdict[int, set[int]] = defaultdict(set)
+        for rows in self._cases:
+            if leader in rows.columns:
+                for dimension, sizes in rows.largest_in_each(leader, own):
+                    largest[dimension] |= {*sizes, edges[dimension][-1]}
+        return tuple(
+            own if dimension == leader else tuple(sorted(largest.get(dimension, old)))
+            for dimension, old in enumerate(edges)
+        )
 
 
 class _Rows:
@@ -186,6 +202,17 @@ class _Rows:
                 yield from (
                     int(one.max()) for one in (column[is_above], column[~is_above]) if one.size
                 )
+
+    def skips_combinations(self, edges: Sequence[Edges]) -> bool:
+        possible = math.prod(len(edges[dimension]) for dimension in self.columns)
+        return self.price(edges)[0] < possible * self.case.pieces
+
+    def largest_in_each(self, leader: int, edges: Edges) -> Iterator[tuple[int, list[int]]]:
+        positions = np.searchsorted(edges, self.columns[leader])
+        for dimension in self.columns.keys() - {leader}:
+            largest = np.full(len(edges), -1)
+            np.maximum.at(largest, positions, self.columns[dimension])
+            yield dimension, largest[largest >= 0].tolist()
 
     @cached_property
     def _distinct(self) -> dict[int, Column]:
