@@ -34,7 +34,7 @@ PARTS = {
 }
 MADE = {
     "buckets": lambda: wm.buckets(FIXTURES / "saved" / "recording-v1.json.gz", max_graphs=1),
-    "Inductor cache": lambda: _loaded_inductor_cache(),
+    "Inductor cache": lambda: loaded_inductor_cache(),
     "Inductor cache and run": lambda: wm.diff(sample("Inductor cache"), PAIRS["recordings"][1]),
 }
 KINDS = [*FILES, *PAIRS, *PARTS]
@@ -48,7 +48,7 @@ def inductor_cache(root):
 
 
 @cache
-def _loaded_inductor_cache():
+def loaded_inductor_cache():
     with tempfile.TemporaryDirectory() as root:
         return wm.load(inductor_cache(root))
 

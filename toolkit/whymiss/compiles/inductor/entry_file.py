@@ -15,7 +15,9 @@ MAX_INSTRUCTIONS = 1_000_000
 _START = re.compile(rb"\x80[\x02-\x05].{0,16}torch\._inductor\.\w+.{1,8}CompiledFxGraph", re.S)
 _KEY_LINE = re.compile(r"\[\w+\] ")
 _FRAME = re.compile(r'\s*File "[^\n]{0,4096}?", line \d+, in (\S+)')
-_SOURCE_LINE = re.compile(r"^ *# File: (.{1,4096}?):(\d{1,9}) in (\S+), code: (.*)", re.M)
+_SOURCE_LINE = re.compile(
+    r"^ *# (?:Backward of forward node: )?File: (.{1,4096}?):(\d{1,9}) in (\S+), code: (.*)", re.M
+)
 _RELEASE = re.compile(r"^# torch version: (\d[\w.+-]{0,60})$", re.M)
 
 _PUTS = {"MEMOIZE", "PUT", "BINPUT", "LONG_BINPUT"}

@@ -50,12 +50,15 @@ class KernelIndex:
 
     @cached_property
     def _has_unmatched_library(self) -> bool:
-        return any(not one.with_suffix(".cpp").exists() for one in self._root.glob("??/c*.so"))
+        return not all(_is_there(one.with_suffix(".cpp")) for one in self._root.glob("??/c*.so"))
 
 
 def _has_a_library(source: Path) -> bool:
-    libraries = (source.with_suffix(suffix) for suffix in (".so", ".pyd"))
-    return any(one.is_file() and one.stat().st_size for one in libraries)
+    return any(_is_there(source.with_suffix(suffix)) for suffix in (".so", ".pyd"))
+
+
+def _is_there(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size > 0
 
 
 def _digest(source: bytes) -> bytes:
