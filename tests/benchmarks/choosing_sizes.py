@@ -21,10 +21,9 @@ def inputs():
     yield "log-normal lengths", lengths.tolist()
     yield "random up to a billion", rng.integers(1, 10**9, SIZES).tolist()
     yield "every size up to a million", rng.permutation(SIZES).tolist()
-    yield (
-        "shapes (batch, length)",
-        list(zip(rng.integers(1, 65, SIZES).tolist(), lengths.tolist(), strict=True)),
-    )
+    batches, long = rng.integers(1, 65, SIZES).tolist(), rng.integers(1, 2**17, SIZES)
+    for name, column in (("log-normal", lengths), ("uniform", long)):
+        yield f"(batch, {name} length)", list(zip(batches, column.tolist(), strict=True))
 
 
 def measure(sizes):

@@ -276,9 +276,9 @@ def test_a_saved_recording_is_planned_from_its_path_and_a_saved_plan_again(tmp_p
 
 def test_the_chart_shows_the_table_the_plan_and_the_limit():
     plan = wm.buckets(range(1, 99), 4)
-    (axes,) = plan.plot().axes
+    (axes,) = (chart := plan.plot()).axes
     assert axes.lines[0].get_xydata().tolist() == plan.table[["graphs", "waste"]].values.tolist()
-    labels = [text.get_text() for text in axes.get_legend().get_texts()]
+    labels = [text.get_text() for text in (*chart.legends[0].get_texts(), *axes.texts)]
     assert f"This plan: 4 graphs, {plan.waste:.1%} padding" in labels
     assert any("recompile limit" in label for label in labels)
 

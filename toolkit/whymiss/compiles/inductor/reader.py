@@ -15,7 +15,7 @@ from whymiss.compiles.inductor.kernels import KernelIndex
 from whymiss.compiles.inductor.result import InductorCache
 from whymiss.errors import DamagedInputWarning, WhymissError
 
-MAX_ENTRIES = 20_000
+MAX_ENTRIES = 10_000
 MAX_ENTRY_BYTES = 256 * files.MIB
 
 _GRAPHS = "fxgraph"

@@ -91,7 +91,7 @@ def remarks(demand: Demand, plan: PaddingPlan) -> Iterator[str]:
     yield from _other_combinations(demand, plan)
     if demand.dimensions:
         yield (
-            "The graphs are counted for `dynamic=False`, and for sizes like these: one above the "
+            "The graphs are counted for dynamic=False, and for sizes like these: one above the "
             "largest needs a graph of its own."
         )
 

@@ -39,7 +39,7 @@ def plot(result: Buckets) -> figures.Chart:
         label=f"This plan: {_cost(result.graphs, result.waste)}",
     )
     margin = max(0.5, last / 50)
-    top = max(table.waste.max(), usual.waste, 0.01) * 1.15
+    top = max(table.waste.max(), usual.waste, 0.01) * 1.2
     axes.set(xlim=(table.graphs.min() - margin, last + margin), ylim=(0, top))
     _shade_past_the_limit(axes, result)
     axes.set_xlabel("Graphs to compile", fontsize=9, color=figures.INK)
@@ -49,7 +49,9 @@ def plot(result: Buckets) -> figures.Chart:
     axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     axes.grid(axis="y", color="#e8eaed", linewidth=0.8)
     axes.set_axisbelow(True)
-    axes.legend(loc="upper right", fontsize=9, reverse=True, edgecolor="none", framealpha=0.9)
+    axes.set_yticks([tick for tick in axes.get_yticks() if tick <= min(top, 1.001)])
+    # Outside, where its markers cannot be taken for points, nor hide any.
+    chart.legend(loc="outside lower center", ncols=3, fontsize=8.5, reverse=True, frameon=False)
     return chart
 
 
@@ -64,5 +66,6 @@ def _shade_past_the_limit(axes: Axes, result: Buckets) -> None:
         return
     start = max(left, (result._most_within_limit or past.min() - 1) + 0.5)
     if start < right:
-        label = "Above the recompile limit: further shapes run uncompiled"
-        axes.axvspan(start, right, color=palette.MISS, alpha=0.14, linewidth=0, label=label)
+        axes.axvspan(start, right, color=palette.MISS, alpha=0.14, linewidth=0)
+        words = "Above the recompile limit:\nfurther shapes run uncompiled"
+        axes.annotate(words, (0.99, 0.98), xycoords="axes fraction", ha="right", va="top", size=9)
