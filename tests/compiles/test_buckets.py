@@ -9,7 +9,7 @@ from collections import Counter
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import whymiss as wm
@@ -185,8 +185,8 @@ def test_the_limit_is_the_recordings_own(compiled):
     assert estimate == ([("dim 0 of x", (4, 10, 30))], 3, pytest.approx(4 / 76))
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(*[st.integers(1, 12)] * 3), min_size=1, max_size=25), st.integers(1, 12))
-@settings(max_examples=15)
 def test_several_dimensions_keep_their_promise(shapes, max_graphs):
     plan = wm.buckets(shapes, max_graphs)
     assert plan.graphs == len(set(plan.warmup.shapes)) <= max_graphs
@@ -283,6 +283,7 @@ def test_the_chart_shows_the_table_the_plan_and_the_limit():
     assert any("recompile limit" in label for label in labels)
 
 
+@pytest.mark.slow
 def test_edges_line_up_where_long_sequences_come_in_small_batches():
     shapes = [(1024 // length, length) for length in range(16, 257)]
     plan = wm.buckets(shapes, 4)

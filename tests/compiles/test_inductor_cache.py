@@ -71,12 +71,12 @@ def test_its_entries_are_listed(folder, entry):
     ("trace", "cause"),
     [
         ("change_code", "graph"),
-        ("change_dtype", "dtype"),
-        ("change_grad_mode", "global_state"),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [
+                ("change_dtype", "dtype"),
                 ("change_env", "setting"),
+                ("change_grad_mode", "global_state"),
                 ("change_inductor_flag", "setting"),
                 ("change_shape", "shape"),
                 ("change_threads", "global_state"),
@@ -107,6 +107,7 @@ def test_a_run_with_the_same_key_or_with_other_code(folder, trace, causes, statu
     assert list(compared.table.status) == [status]
 
 
+@pytest.mark.slow
 def test_the_commands_take_a_folder(folder):
     assert "holds 1 entry" in CliRunner().invoke(app, ["explain", str(folder)]).stdout
     arguments = ["diff", str(folder), str(TRACES / "change_shape.log.gz"), "--fail-on", "shape"]
@@ -114,6 +115,7 @@ def test_the_commands_take_a_folder(folder):
     assert (ended.exit_code, "from (4, 16) to" in ended.stdout) == (1, True)
 
 
+@pytest.mark.slow
 def test_it_compares_only_with_runs_and_folders(folder):
     with pytest.raises(
         wm.WhymissError, match="not a folder of Inductor graphs and a compile-cache"
@@ -220,6 +222,7 @@ def test_an_empty_cache_opens(tmp_path):
     assert [one.cause for one in wm.diff(tmp_path, COLD).findings] == ["first_compile"]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::whymiss.errors.DamagedInputWarning")
 @settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(data=st.data())

@@ -22,7 +22,7 @@ _CLOCK_SLACK = 2
 """In seconds. Some file systems and archives round a file's time."""
 
 
-class Verdict(NamedTuple):
+class _Standing(NamedTuple):
     """How one graph of the later side stands to the earlier side."""
 
     graph: KeyedGraph
@@ -131,39 +131,39 @@ class KeyComparison:
                 "to 16 bits."
             )
 
-    def _verdict(self, graph: KeyedGraph) -> Verdict:
+    def _verdict(self, graph: KeyedGraph) -> _Standing:
         if twins := self._by_key[graph.key]:
             return self._of_same_key(graph, twins)
         if graph.key in self._missed_keys and not _missed(graph):
-            return Verdict(graph, "made by this run")
+            return _Standing(graph, "made by this run")
         if not graph.lines:
-            return Verdict(graph, "unknown")
+            return _Standing(graph, "unknown")
         if graph.kind == "backward" and not self._new_forwards.isdisjoint(_ties_to_backward(graph)):
-            return Verdict(graph, "follows its forward")
+            return _Standing(graph, "follows its forward")
         baseline = self._relatives.nearest(graph)
         status = "other key" if baseline else "new graph"
-        return Verdict(graph, status, baseline, as_compiles.pair(baseline, graph))
+        return _Standing(graph, status, baseline, as_compiles.pair(baseline, graph))
 
-    def _of_same_key(self, graph: KeyedGraph, twins: list[KeyedGraph]) -> Verdict:
+    def _of_same_key(self, graph: KeyedGraph, twins: list[KeyedGraph]) -> _Standing:
         whole = [one for one in twins if not (one.entry and one.entry.is_damaged)]
         if not whole:
-            return Verdict(graph, "damaged", twins[0])
+            return _Standing(graph, "damaged", twins[0])
         twin = whole[-1]
         if graph.run and graph.run[1].status == "guard_miss":
             # torch's own record has the condition, and the sizes that broke it.
             compiled, lookup = graph.run
             alone = replace(compiled, lookups=[lookup], failed_guards=[], breaks=[])
-            return Verdict(graph, "other sizes", twin, (as_compiles.pair(twin, graph)[0], alone))
+            return _Standing(graph, "other sizes", twin, (as_compiles.pair(twin, graph)[0], alone))
         if _missed(graph):
-            return Verdict(graph, _SAME_KEY, twin, as_compiles.pair(twin, graph))
+            return _Standing(graph, _SAME_KEY, twin, as_compiles.pair(twin, graph))
         # An entry is added beside another only once that one's condition has failed.
         conditions = {one.entry.condition for one in whole if one.entry}
         kept = {one.entry.condition for one in self._later_by_key[graph.key] if one.entry}
         if graph.entry and graph.entry.condition not in conditions and conditions & kept:
             old, new = as_compiles.pair(twin, graph)
             new.lookups = [replace(new.lookups[0], status="guard_miss")]
-            return Verdict(graph, "other sizes", twin, (old, new))
-        return Verdict(graph, _SAME_KEY, twin)
+            return _Standing(graph, "other sizes", twin, (old, new))
+        return _Standing(graph, _SAME_KEY, twin)
 
 
 def _missed(graph: KeyedGraph) -> bool:

@@ -23,7 +23,7 @@ class GraphEntry(Struct, omit_defaults=True):
     written: float = 0
     """The file's time, in seconds since the epoch. Copying may have changed it."""
     lines: list[int] = []
-    """What the key was made of, as places in the folder's `lines`. None if it went unread."""
+    """What the key was made of, as places in the folder's `lines`. Empty if it went unread."""
     function: str = ""
     source: list[SourceLine] = []
     """The user's lines that the graph came from."""
@@ -42,6 +42,10 @@ class InductorContents(Struct, omit_defaults=True):
     """Each `[hash] name: text` once. Entries share nearly all of theirs."""
     notes: list[str] = []
     damage: list[str] = []
+
+    def __post_init__(self) -> None:
+        if any(max(map(abs, entry.lines), default=-1) >= len(self.lines) for entry in self.entries):
+            raise ValueError("an entry names a line that is not there")
 
     def lines_of(self, entry: GraphEntry) -> tuple[str, ...]:
         return tuple(map(self.lines.__getitem__, entry.lines))

@@ -28,7 +28,9 @@ _MOST_NAMED = 10
 
 def recognises(source: files.Source) -> bool:
     return (
-        re.match(r".{1,20}torch\._inductor\.\w+.{1,8}CompiledFxGraph", source.head, re.S)
+        re.match(
+            r".[\x02-\x05].{0,16}torch\._inductor\.\w+.{1,8}CompiledFxGraph", source.head, re.S
+        )
         is not None
     )
 

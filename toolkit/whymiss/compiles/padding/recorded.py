@@ -48,7 +48,7 @@ def demand_of(trace: Trace, function: str | None = None) -> Demand:
         raise WhymissError(_why_no_calls(trace))
     index = CompileIndex(trace.compiles)
     functions = [
-        _Function(name, own, FunctionFacts(own, index))
+        _FunctionCalls(name, own, FunctionFacts(own, index))
         for name, own in grouped(calls, lambda call: call.function).items()
     ]
     dimensions = _SharedDimensions()
@@ -91,7 +91,7 @@ class _SharedDimensions:
         return len(self.slots) - 1
 
 
-class _Function:
+class _FunctionCalls:
     def __init__(self, name: str, calls: Sequence[Call], facts: FunctionFacts) -> None:
         self._name, self.facts = name, facts
         given = dict.fromkeys(argument for call in calls for argument in call.values)

@@ -172,8 +172,9 @@ class Buckets(Result):
             named = call.shapes if isinstance(call.shapes, dict) else {}
             arguments = ", ".join(f"{name}={one}" for name, one in (named | call.arguments).items())
             state = "".join(f", {name} {value}" for name, value in call.state.items())
-            lines.append(f"  {call.function}({arguments}){state}" if call.function else "")
-            lines[-1] = lines[-1] or f"  {call.shapes}"
+            lines.append(
+                f"  {call.function}({arguments}){state}" if call.function else f"  {call.shapes}"
+            )
         return "\n".join(
             [*lines, "", "For vLLM, if these sizes count tokens:", f"  {self._for_vllm}"]
         )
