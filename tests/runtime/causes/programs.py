@@ -6,7 +6,7 @@ from importlib import import_module
 import torch
 
 import whymiss as wm
-from whymiss.compiles.causes import advice
+from whymiss.compiles.trials import candidates
 
 
 def compiled(function, **options):
@@ -48,7 +48,7 @@ def graphs(run):
 def with_first_fix(run):
     """A context in which the settings of the run's first fix hold."""
     stack = ExitStack()
-    for name, value in advice.fixes_for(run._trace)[0].settings:
+    for name, value in candidates.for_run(run._trace)[0].settings:
         module, _, setting = name.rpartition(".")
         stack.enter_context(import_module(module).patch({setting: value}))
     return stack

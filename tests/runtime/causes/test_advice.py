@@ -1,5 +1,6 @@
 """Advice fits what the code does with a value, and following it saves graphs."""
 
+import re
 import runpy
 
 import pytest
@@ -154,6 +155,20 @@ def test_a_counter_on_a_module_can_be_dynamic():
     assert "allow_unspec_int_on_nn_module" in only(run).advice
     with with_first_fix(run):
         assert graphs(recorded(a_counter_that_slices)) < graphs(run)
+
+
+def test_padding_as_advised_stays_within_the_limit():
+    lengths = [3, 40, 7, 12, 33, 5, 9, 21, 18, 27, 4, 11]
+    with torch._dynamo.config.patch(recompile_limit=3):
+        run = calling(lambda ids: ids + 1, *([torch.ones(n)] for n in lengths), dynamic=False)
+        sizes, share = re.search(
+            r"pad dim 0 of ids to (.*)\. Then (\d+)%", causes(run)["shape", "ids"].advice
+        ).groups()
+        edges = list(map(int, re.findall(r"\d+", sizes)))
+        padded = [min(edge for edge in edges if edge >= length) for length in lengths]
+        mended = calling(lambda ids: ids + 1, *([torch.ones(n)] for n in padded), dynamic=False)
+    assert int(share) == round(100 * (1 - sum(lengths) / sum(padded)))
+    assert "eager" in set(run.calls.served_by) - set(mended.calls.served_by)
 
 
 def test_the_line_that_pins_a_dimension_is_named():

@@ -215,5 +215,5 @@ def test_record_refuses_what_it_cannot_call(wrong):
 
 def test_a_setting_that_this_torch_lacks_is_a_row_and_starts_no_worker():
     search = host._Search(TrialRequest(None, Path(), False, None))
-    fix = fixes.Fix("gone", (("torch._dynamo.config.not_in_this_release", True),))
+    fix = fixes.CompileFix("gone", (("torch._dynamo.config.not_in_this_release", True),))
     assert "has no torch._dynamo.config.not_in_this_release" in search._attempt(fix).trial.error

@@ -22,55 +22,56 @@ class CompileFix:
         return "; ".join(f"{name} = {value!r}" for name, value in self.settings)
 
 
-Fix = CompileFix
-"""Its short name within `compiles`. The prefix cache has fixes of its own."""
-
-CAPTURE_SCALARS = Fix(
+CAPTURE_SCALARS = CompileFix(
     "keep .item() in the graph", (("torch._dynamo.config.capture_scalar_outputs", True),)
 )
-CAPTURE_DYNAMIC_OUTPUTS = Fix(
+CAPTURE_DYNAMIC_OUTPUTS = CompileFix(
     "keep outputs of unknown size in the graph",
     (("torch._dynamo.config.capture_dynamic_output_shape_ops", True),),
 )
-OPEN_MODULE_INTEGERS = Fix(
+OPEN_MODULE_INTEGERS = CompileFix(
     "leave modules' integers open", (("torch._dynamo.config.allow_unspec_int_on_nn_module", True),)
 )
-NO_DUCK_SIZING = Fix(
+NO_DUCK_SIZING = CompileFix(
     "keep equal sizes apart", (("torch.fx.experimental._config.use_duck_shape", False),)
 )
-ALL_DYNAMIC = Fix("make every input dynamic", (("torch.compiler.config.dynamic_sources", ".*"),))
-DYNAMIC_BY_DEFAULT = Fix(
+ALL_DYNAMIC = CompileFix(
+    "make every input dynamic", (("torch.compiler.config.dynamic_sources", ".*"),)
+)
+DYNAMIC_BY_DEFAULT = CompileFix(
     "make sizes dynamic from the first call",
     (("torch._dynamo.config.assume_static_by_default", False),),
 )
-SIZE_ONE_IN_DYNAMIC_GRAPHS = Fix(
+SIZE_ONE_IN_DYNAMIC_GRAPHS = CompileFix(
     "let dynamic graphs cover size 1",
     (("torch.fx.experimental._config.backed_size_oblivious", True),),
 )
-GUARD_HOOKS = Fix("guard hooks", (("torch._dynamo.config.skip_nnmodule_hook_guards", False),))
-OPEN_PARAMETER_SHAPES = Fix(
+GUARD_HOOKS = CompileFix(
+    "guard hooks", (("torch._dynamo.config.skip_nnmodule_hook_guards", False),)
+)
+OPEN_PARAMETER_SHAPES = CompileFix(
     "leave parameters' shapes open",
     (("torch._dynamo.config.force_parameter_static_shapes", False),),
 )
 
 
-def dynamic(name: str, sources: Iterable[str]) -> Fix:
+def dynamic(name: str, sources: Iterable[str]) -> CompileFix:
     """Make inputs dynamic from the first call. `sources` are Dynamo's names, such as `L['x']`."""
     listed = ",".join(dict.fromkeys(sources))
-    return Fix(say("make {} dynamic", name), ((DYNAMIC_SOURCES, listed),))
+    return CompileFix(say("make {} dynamic", name), ((DYNAMIC_SOURCES, listed),))
 
 
-def higher_limit(graphs: int) -> Fix:
-    return Fix("raise the recompile limit", ((RECOMPILE_LIMIT, graphs),))
+def higher_limit(graphs: int) -> CompileFix:
+    return CompileFix("raise the recompile limit", ((RECOMPILE_LIMIT, graphs),))
 
 
-def together(parts: Iterable[Fix]) -> Fix:
+def together(parts: Iterable[CompileFix]) -> CompileFix:
     """One fix that does what all of these do."""
     parts = list(parts)
     settings: dict[str, Any] = {}
     for name, value in (setting for part in parts for setting in part.settings):
         settings[name] = combined(name, settings[name], value) if name in settings else value
-    return Fix(joined(" + ", (part.name for part in parts)), tuple(sorted(settings.items())))
+    return CompileFix(joined(" + ", (part.name for part in parts)), tuple(sorted(settings.items())))
 
 
 def combined(name: str, earlier: Any, later: Any) -> Any:

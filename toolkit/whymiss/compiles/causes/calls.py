@@ -1,10 +1,12 @@
 """Charging the calls that no compile explains: those that ran eagerly, or ran a stale graph."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from msgspec import structs
+
 from whymiss.changes import Change
-from whymiss.compiles import names
+from whymiss.compiles import guards, names
 from whymiss.compiles.causes.charges import Charge
 from whymiss.compiles.causes.recompiles import nearest
 from whymiss.compiles.model import Call, Compile, Trace
@@ -13,20 +15,37 @@ from whymiss.findings import Cause, grouped
 _EAGER_STANCES = ("force_eager", "eager_on_recompile", "eager_then_compile")
 
 
+class _Memory:
+    """One rank's compiles, by id. After a reset, an id stands for another compile."""
+
+    def __init__(self, compiles: Iterable[Compile]) -> None:
+        self._by_id = grouped(compiles, lambda compiled: compiled.id)
+
+    def at(self, call: Call, ids: Iterable[str]) -> list[Compile]:
+        """The compiles that these ids stood for when a call ended."""
+        end = call.start + call.seconds
+        made = ([one for one in self._by_id.get(id_, ()) if one.start <= end] for id_ in ids)
+        return [twins[-1] for twins in made if twins]
+
+
 def charges(trace: Trace) -> Iterator[Charge]:
-    by_id = {compiled.id: compiled for compiled in trace.compiles}
-    yield from _refused(trace.calls, by_id)
-    yield from _ignored_hooks(trace.calls, by_id)
     stopped = [compiled for compiled in trace.compiles if compiled.limit]
     past_limit = {id(call) for one in stopped for call in past_the_limit(one, trace)}
-    eager = [one for one in trace.calls if one.served_by == "eager" and id(one) not in past_limit]
-    for function, calls in grouped(eager, lambda call: call.function).items():
-        yield from _eager(function, calls, by_id)
+    for (rank, function), calls in grouped(
+        trace.calls, lambda one: (one.rank, one.function)
+    ).items():
+        memory = _Memory(one for one in trace.compiles if rank in (None, one.rank))
+        named = Compile("", rank=rank, function=function)
+        eager = [one for one in calls if one.served_by == "eager" and id(one) not in past_limit]
+        yield from _refused(named, calls, memory)
+        yield from _ignored_hooks(named, calls, memory)
+        yield from _eager(named, eager, memory)
 
 
 def past_the_limit(stopped: Compile, trace: Trace) -> list[Call]:
     """The calls that the limit left to run eagerly, from the one that met it."""
-    later = [call for call in trace.calls if call.start + call.seconds >= stopped.start]
+    own = (call for call in trace.calls if call.rank in (None, stopped.rank))
+    later = [call for call in own if call.start + call.seconds >= stopped.start]
     caller = next((call.function for call in later if stopped.id in call.compiles), None)
     eager = (call for call in later if call.served_by == "eager")
     # Behind a wrapper, other functions meet the same limit.
@@ -34,49 +53,42 @@ def past_the_limit(stopped: Compile, trace: Trace) -> list[Call]:
     return [call for call in eager if call.function == caller or call.context.get("frame") == met]
 
 
-def _refused(calls: Sequence[Call], by_id: dict[str, Compile]) -> Iterator[Charge]:
+def _refused(named: Compile, calls: list[Call], memory: _Memory) -> Iterator[Charge]:
     """What changed in the calls that a stance kept from recompiling."""
-    earlier = {compile_id: (compiled, None) for compile_id, compiled in by_id.items()}
     refused = (call for call in calls if call.failed_guards)
-    for (function, failed), alike in grouped(refused, _function_and_guards).items():
-        attempt = Compile("", function=function, failed_guards=list(failed))
-        attempt.context = alike[0].context
-        if twin := by_id.get(failed[0].partition(":")[0]):  # It knows the arguments' names.
+    for failed, alike in grouped(refused, lambda call: call.failed_guards).items():
+        earlier = memory.at(alike[0], map(guards.compile_named, failed))
+        attempt = Compile("", failed_guards=list(failed), context=alike[0].context)
+        for twin in earlier[:1]:  # It knows the names of the frame's arguments.
             attempt.function, attempt.file, attempt.aliases = twin.function, twin.file, twin.aliases
-        if recompile := nearest.nearest_recompile(attempt, earlier):
-            named = Compile("", function=function)
-            yield Charge(recompile.changes[0], named, 0, None, recompile, calls=alike)
+        if recompile := nearest.nearest_recompile(
+            attempt, {one.id: (one, None) for one in earlier}
+        ):
+            yield Charge(recompile.changes[0], named, 0, recompile=recompile, calls=alike)
 
 
-def _function_and_guards(call: Call) -> tuple[str, tuple[str, ...]]:
-    return call.function, call.failed_guards
-
-
-def _ignored_hooks(calls: Sequence[Call], by_id: dict[str, Compile]) -> Iterator[Charge]:
-    hooked = (call for call in calls if call.ignored_hooks)
-    for function, alike in grouped(hooked, lambda call: call.function).items():
-        served = by_id.get(next(iter(alike[0].compiles), ""), Compile(""))
-        sources = dict.fromkeys(source for call in alike for source in call.ignored_hooks)
+def _ignored_hooks(named: Compile, calls: list[Call], memory: _Memory) -> Iterator[Charge]:
+    if hooked := [call for call in calls if call.ignored_hooks]:
+        served = next(iter(memory.at(hooked[0], hooked[0].compiles)), named)
+        sources = dict.fromkeys(source for call in hooked for source in call.ignored_hooks)
         first, *others = (names.of_source(source, served) for source in sources)
         change = Change(Cause.WRONG_HIT, first, aspect="hook", likewise=tuple(others))
-        yield Charge(change, Compile(served.id, function=function), 0, calls=alike)
+        yield Charge(change, structs.replace(named, id=served.id), 0, calls=hooked)
 
 
-def _eager(function: str, calls: list[Call], by_id: dict[str, Compile]) -> Iterator[Charge]:
+def _eager(named: Compile, calls: list[Call], memory: _Memory) -> Iterator[Charge]:
     reasons: dict[int, Change] = {}
-    lasting = Change(Cause.EAGER, function, aspect="earlier")
+    lasting = Change(Cause.EAGER, named.function, aspect="earlier")
     for call in calls:
-        caused = [by_id[one] for one in call.compiles if one in by_id]
-        reason = _reason(call, caused) or lasting
-        reasons[id(call)] = reason
+        reason = reasons[id(call)] = _reason(call, memory.at(call, call.compiles)) or lasting
         if reason.aspect != "stance":  # Dynamo remembers that it skipped a frame.
             lasting = reason
     for reason, alike in grouped(calls, lambda call: reasons[id(call)]).items():
-        caused = [by_id[one] for call in alike for one in call.compiles if one in by_id]
+        caused = [one for call in alike for one in memory.at(call, call.compiles)]
         seconds = sum(call.seconds for call in alike) - sum(one.seconds for one in caused)
-        subject = alike[0].context.get("wraps", function)
-        compiled = Compile(caused[0].id if caused else "", function=function)
-        yield Charge(replace(reason, subject=subject), compiled, max(seconds, 0), calls=alike)
+        change = replace(reason, subject=alike[0].context.get("wraps", named.function))
+        place = structs.replace(named, id=caused[0].id) if caused else named
+        yield Charge(change, place, max(seconds, 0), calls=alike)
 
 
 def _reason(call: Call, caused: list[Compile]) -> Change | None:

@@ -9,7 +9,7 @@ from whymiss.compiles import names
 from whymiss.compiles.causes import cases, clauses, evidence
 from whymiss.compiles.causes.cases.story import Account, Story
 from whymiss.compiles.causes.charges import Charge
-from whymiss.compiles.fixes import Fix
+from whymiss.compiles.fixes import CompileFix
 from whymiss.compiles.model import Trace
 from whymiss.findings import EXPECTED, Cause, Finding, grouped, on_slowest_rank, ranked
 from whymiss.quotes import say
@@ -23,7 +23,7 @@ def findings(charges: Iterable[Charge], trace: Trace) -> list[Finding]:
     return ranked(_finding(group, trace) for group in grouped(charges, _topic).values())
 
 
-def fixes(charges: Iterable[Charge], trace: Trace) -> list[Fix]:
+def fixes(charges: Iterable[Charge], trace: Trace) -> list[CompileFix]:
     """The fixes that are worth a trial, those for the costliest findings first."""
     groups = sorted(grouped(charges, _topic).values(), key=_cost, reverse=True)
     told = (account for group in groups for _, account in _stories(group, trace))

@@ -7,8 +7,8 @@ from typing import Any
 
 from whymiss import prose
 from whymiss.compiles import counts, fixes, names
-from whymiss.compiles.causes.advice import fixes_for
-from whymiss.compiles.fixes import Fix
+from whymiss.compiles.causes import diagnosis, wording
+from whymiss.compiles.fixes import CompileFix
 from whymiss.compiles.model import Trace
 
 # Past this, compiling each case costs more than anyone would wait for.
@@ -25,12 +25,13 @@ _SOURCE = r"\w+(?:\[[^\]]*\]|\.\w+)*"
 _INTEGER_GUARD = re.compile(rf"\S+: ({_SOURCE}) == -?\d+(?:\s|$)")
 
 
-def for_run(trace: Trace) -> list[Fix]:
+def for_run(trace: Trace) -> list[CompileFix]:
     """Likeliest first. Two may have the same settings."""
-    return [*fixes_for(trace), *_all_that_varied(trace), *_hinted(trace), *_higher_limit(trace)]
+    advised = wording.fixes(diagnosis.within(trace), trace)
+    return [*advised, *_all_that_varied(trace), *_hinted(trace), *_higher_limit(trace)]
 
 
-def on_top_of(fix: Fix, in_force: Mapping[str, Any]) -> Fix | None:
+def on_top_of(fix: CompileFix, in_force: Mapping[str, Any]) -> CompileFix | None:
     """The fix as it must be written not to undo the program's own settings. None if it is moot."""
     settings = {
         name: fixes.combined(name, in_force[name], value) if name in in_force else value
@@ -41,10 +42,10 @@ def on_top_of(fix: Fix, in_force: Mapping[str, Any]) -> Fix | None:
         for name, value in sorted(settings.items())
         if name not in in_force or value != fixes.combined(name, in_force[name], in_force[name])
     ]
-    return Fix(fix.name, tuple(changes)) if changes else None
+    return CompileFix(fix.name, tuple(changes)) if changes else None
 
 
-def _all_that_varied(trace: Trace) -> Iterator[Fix]:
+def _all_that_varied(trace: Trace) -> Iterator[CompileFix]:
     """Inputs that change together must all be dynamic before one graph is saved."""
     shapes: defaultdict[object, set[object]] = defaultdict(set)
     varied: dict[str, str] = {}
@@ -68,7 +69,7 @@ def _as_source(name: str) -> str:
     return name if re.match(r"[LG]\[", name) else re.sub(r"^\w+", r"L['\g<0>']", name)
 
 
-def _hinted(trace: Trace) -> Iterator[Fix]:
+def _hinted(trace: Trace) -> Iterator[CompileFix]:
     said = "\n".join(
         message
         for one in trace.compiles
@@ -77,7 +78,7 @@ def _hinted(trace: Trace) -> Iterator[Fix]:
     yield from (fix for fix, hint in _HINTS.items() if re.search(hint, said))
 
 
-def _higher_limit(trace: Trace) -> Iterator[Fix]:
+def _higher_limit(trace: Trace) -> Iterator[CompileFix]:
     if any(compiled.limit for compiled in trace.compiles):
         # Each eager call might be a case of its own.
         cases = len(counts.compiles(trace)) + len(counts.eager_calls(trace))

@@ -12,7 +12,7 @@ import torch
 
 from whymiss import prose
 from whymiss.compiles import fixes
-from whymiss.compiles.fixes import Fix
+from whymiss.compiles.fixes import CompileFix
 from whymiss.compiles.trials.model import AS_IT_IS, FixTrial, Trials
 from whymiss.runtime.internals import ambient
 from whymiss.runtime.sweep.bench import on_one_thread
@@ -21,7 +21,7 @@ from whymiss.runtime.workers.processes import WorkerError, in_child
 
 _MOST_FIXES = 12
 _MOST_FOLLOW_UPS = 3
-_NO_FIX = Fix(AS_IT_IS, ())
+_NO_FIX = CompileFix(AS_IT_IS, ())
 _PERFECT = FixTrial("", graphs=1).score
 _UNSTEADY = (
     "Run twice as it is, with the same seeds, the work returned different values. So whether a "
@@ -46,7 +46,7 @@ class _Search:
     def __init__(self, request: TrialRequest) -> None:
         self._request, self._patience = request, request.patience
         self._trials = Trials()
-        self._tried: list[tuple[Fix, Attempt]] = []
+        self._tried: list[tuple[CompileFix, Attempt]] = []
         self._is_steady: bool | None = None
         # A fork cannot use CUDA once its parent has looked for a device, as compiling does.
         self._forks = sys.platform == "linux" and not torch.cuda.device_count()
@@ -91,11 +91,11 @@ class _Search:
             if self._best()[0] is best:
                 return
 
-    def _best(self) -> tuple[Fix, Attempt]:
+    def _best(self) -> tuple[CompileFix, Attempt]:
         best = self._trials.best
         return next((pair for pair in self._tried if pair[1].trial is best), self._tried[0])
 
-    def _try(self, candidates: Iterable[Fix]) -> Iterator[SoFar]:
+    def _try(self, candidates: Iterable[CompileFix]) -> Iterator[SoFar]:
         fresh = self._untried(candidates)
         for position, fix in enumerate(fresh):
             waiting = len(fresh) - position
@@ -106,7 +106,7 @@ class _Search:
             self._tried.append((fix, done))
             self._trials.rows.append(done.trial)
 
-    def _untried(self, candidates: Iterable[Fix]) -> list[Fix]:
+    def _untried(self, candidates: Iterable[CompileFix]) -> list[CompileFix]:
         lines, fresh = {fix.line for fix, _ in self._tried}, []
         for fix in candidates:
             if fix.line not in lines:
@@ -127,7 +127,7 @@ class _Search:
                 self._trials.rows[0].agrees = None
         return self._is_steady
 
-    def _attempt(self, fix: Fix) -> Attempt:
+    def _attempt(self, fix: CompileFix) -> Attempt:
         wanted = [name for name, _ in fix.settings]
         if absent := [name for name in wanted if name not in ambient.values_of(wanted)]:
             return _failed(fix, f"torch {torch.__version__} has no {prose.listing(absent)}")
@@ -142,5 +142,5 @@ class _Search:
         return done
 
 
-def _failed(fix: Fix, error: str) -> Attempt:
+def _failed(fix: CompileFix, error: str) -> Attempt:
     return Attempt(FixTrial(str(fix.name), fix.line, error=error))

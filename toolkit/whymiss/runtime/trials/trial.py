@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from whymiss.compiles import counts
-from whymiss.compiles.fixes import Fix
+from whymiss.compiles.fixes import CompileFix
 from whymiss.compiles.model import Trace
 from whymiss.compiles.recording import Recording
 from whymiss.compiles.trials import candidates
@@ -41,7 +41,7 @@ class TrialRequest:
 @dataclass(frozen=True)
 class Attempt:
     trial: FixTrial
-    leads: list[Fix] = field(default_factory=list)
+    leads: list[CompileFix] = field(default_factory=list)
     """The fixes that this run suggests."""
 
 
@@ -60,7 +60,9 @@ def prime(request: TrialRequest, device: str = "cpu") -> None:
     inductor.forget_compiles()
 
 
-def attempt(request: TrialRequest, fix: Fix, scratch: Path, is_primed: bool) -> Iterator[Attempt]:
+def attempt(
+    request: TrialRequest, fix: CompileFix, scratch: Path, is_primed: bool
+) -> Iterator[Attempt]:
     if not is_primed:
         prime(request, "cuda" if torch.cuda.is_available() else "cpu")
     os.chdir(request.folder)
@@ -98,7 +100,7 @@ def _agrees(returned: object, kept: Path, is_baseline: bool) -> bool | None:
     return None
 
 
-def _leads(trace: Trace) -> Iterator[Fix]:
+def _leads(trace: Trace) -> Iterator[CompileFix]:
     for found in candidates.for_run(trace):
         in_force = ambient.values_of(name for name, _ in found.settings)
         if fix := candidates.on_top_of(found, in_force):

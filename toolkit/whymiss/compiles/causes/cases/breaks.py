@@ -63,9 +63,10 @@ def _summary(story: Story, reason: str) -> str:
     return summary
 
 
-def _suggested_fixes(hints: str) -> tuple[fixes.Fix, ...]:
+def _suggested_fixes(hints: str) -> tuple[fixes.CompileFix, ...]:
     """The settings that torch's hints name."""
     return tuple(
-        _NAMED_FIXES.get(name) or fixes.Fix(name.rpartition(".")[2], ((name, value == "True"),))
+        _NAMED_FIXES.get(name)
+        or fixes.CompileFix(name.rpartition(".")[2], ((name, value == "True"),))
         for name, value in dict.fromkeys(_SUGGESTED_SETTING.findall(hints))
     )

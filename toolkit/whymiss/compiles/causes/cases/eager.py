@@ -13,8 +13,6 @@ from whymiss.quotes import say
 
 cases = Cases()
 
-_HIGHEST_LIMIT = 64
-"""More graphs than this are no fix."""
 _RESET = "torch.compiler.reset()"
 
 
@@ -33,13 +31,7 @@ def recompile_limit(story: Story) -> Account:
     summary = say(
         "{} reached {}{}, and {} eagerly.", story.change.subject, story.change.after, why, then
     )
-    frame = story.first.compiled.frame
-    made = sum(one.frame == frame and not one.limit for one in story.trace.compiles)
-    distinct = {repr((call.shapes, call.values)) for call in story.calls}
-    # Calls may differ in more than their arguments show, as the layers of a model do.
-    enough = made + max(len(distinct), min(count, _HIGHEST_LIMIT - made), made)
-    tried = (fixes.higher_limit(enough),) if enough <= _HIGHEST_LIMIT else ()
-    return Account(advice, summary=summary, fixes=tried)
+    return Account(advice, summary=summary)
 
 
 @cases.of(Cause.COMPILE_ERROR)

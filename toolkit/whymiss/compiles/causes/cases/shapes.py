@@ -10,6 +10,7 @@ from whymiss.compiles.causes.cases.story import (
     changed_dims,
     describe_pin,
 )
+from whymiss.compiles.padding.estimate import padding_for
 from whymiss.findings import Cause
 from whymiss.quotes import say
 
@@ -111,12 +112,12 @@ def new_shape(story: Story) -> Account:
     dims = sorted({dim for charge in story.charges for dim in changed_dims(charge)})
     which = f"{'dims' if dims[1:] else 'dim'} {prose.listing(dims)}" if dims else "the dimension"
     advice = say(
-        "Make {} of {} dynamic from the first call, or pad it to a few sizes, which wm.buckets "
-        "chooses. what_if measures whether dynamic sizes work here.",
+        "Make {} of {} dynamic from the first call: what_if measures whether that works here. Or "
+        "pad it to a few sizes, which wm.buckets chooses.",
         which,
         story.subject,
     )
-    return Account(advice, fixes=_made_dynamic(story))
+    return Account(advice + _cost_of_padding(story), fixes=_made_dynamic(story))
 
 
 @cases.of(Cause.STRIDE)
@@ -137,7 +138,23 @@ def other_device(story: Story) -> Account:
     return Account(say(advice, story.subject))
 
 
-def _made_dynamic(story: Story) -> tuple[fixes.Fix, ...]:
+def _cost_of_padding(story: Story) -> str:
+    """A sentence on the best padding within the recompile limit, if the calls passed that limit."""
+    compiled, trace = story.first.compiled, story.trace
+    if not any(one.limit and one.frame == compiled.frame for one in trace.compiles):
+        return ""
+    callers = (call.function for call in trace.calls if compiled.id in call.compiles)
+    if not (best := padding_for(trace, next(callers, ""))):
+        return ""
+    sizes = (say("{} to {}", name, prose.listing(edges)) for name, edges in best.edges)
+    return say(
+        " To stay within the recompile limit, pad {}. Then {} of the work on these calls is padding.",
+        quotes.joined("; ", sizes),
+        f"{best.waste:.0%}",
+    )
+
+
+def _made_dynamic(story: Story) -> tuple[fixes.CompileFix, ...]:
     """The fix that leaves open each tensor whose shape changed, in every piece of the function."""
     changes = [charge.change for charge in story.charges]
     wanted = {name for change in changes for name in (change.subject, *change.likewise)}

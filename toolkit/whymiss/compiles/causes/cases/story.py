@@ -11,7 +11,7 @@ from whymiss.compiles import guards, names
 from whymiss.compiles.causes import clauses
 from whymiss.compiles.causes.charges import Charge
 from whymiss.compiles.causes.recompiles.root_causes import is_part_of
-from whymiss.compiles.fixes import Fix
+from whymiss.compiles.fixes import CompileFix
 from whymiss.compiles.model import Call, Compile, Pin, Trace
 from whymiss.findings import Cause
 from whymiss.quotes import Quote, say
@@ -114,7 +114,7 @@ class Account:
     """The whole summary, in place of a clause."""
     remark: str = ""
     """A sentence to follow the summary."""
-    fixes: tuple[Fix, ...] = ()
+    fixes: tuple[CompileFix, ...] = ()
     """What is worth trying. Only a trial says whether it helps."""
     is_expected: bool = False
 

@@ -185,7 +185,7 @@ def keys_clause(story: Story) -> str:
     return say("{} {}", story.subject, quotes.joined(" and ", parts)) if parts else ""
 
 
-def _left_open(story: Story) -> tuple[fixes.Fix, ...]:
+def _left_open(story: Story) -> tuple[fixes.CompileFix, ...]:
     """The fixes that make an integer dynamic."""
     if not re.fullmatch(r"-?\d+", story.change.before):
         return ()
