@@ -332,3 +332,107 @@ def test_the_text_shows_the_guard_and_the_line_and_the_diff_names_its_compiles()
     assert "Guard: mode == 'a'" in str(run)
     assert "Line: return x * len(mode)" in str(run)
     assert only(run).evidence["graph diff"].startswith("--- before (0/0)\n+++ after (0/1)")
+
+
+def test_arguments_of_one_name_are_one_finding_only_if_they_changed_alike():
+    def rows(x):
+        return x.sin()
+
+    def columns(x):
+        return x.cos()
+
+    def program(other_shapes):
+        for function, shapes in ((rows, [(2,), (3,)]), (columns, other_shapes)):
+            for shape in shapes:
+                compiled(function)(torch.ones(shape))
+
+    for other_shapes, places in (([(2,), (3,)], [2]), ([(5, 5), (5, 6)], [1, 1])):
+        found = [one for one in recorded(program, other_shapes).findings if one.cause == "shape"]
+        assert [len(one.where) for one in found] == places
+
+
+def test_eval_alone_is_expected_and_what_else_changed_is_said():
+    def program():
+        model = nn.Sequential(nn.Dropout())
+        target = compiled(lambda x: model(x))
+        target(X)
+        model.eval()
+        target(X.double())
+
+    summary = only(recorded(program)).summary
+    assert summary.startswith("Expected: ")
+    assert "dtype of x changed from float32 to float64" in summary
+
+
+def passing_on(function):
+    return functools.wraps(function)(lambda *a, **k: function(*a, **k))
+
+
+@pytest.mark.parametrize("decorator", [torch.no_grad(), torch.inference_mode(), passing_on])
+def test_any_decorator_may_wrap_two_functions(decorator):
+    def up(x):
+        return x + 1
+
+    def down(y):
+        return y - 1
+
+    def program():
+        for function, x in ((up, X), (down, X[0]), (down, X[0].half())):
+            compiled(decorator(function))(x)
+
+    found = only(recorded(program))
+    assert (found.cause, found.subject, found.where) == ("dtype", "y", ("0/2",))
+
+
+def test_an_attribute_that_the_first_call_fills_in():
+    class Lazy(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = None
+
+        def forward(self, x):
+            if self.table is None:
+                self.table = torch.arange(2.0)
+            return x * self.table
+
+    found = only(calling(Lazy(), [X], [X]))
+    assert (found.subject, found.before, found.after) == ("self.table", "None", "a tensor")
+    assert "Set it before compiling" in found.advice
+
+
+@pytest.mark.parametrize("name", ["cos_cache", "past_values"])
+def test_a_single_token_is_no_decode_step_without_a_kv_cache(name):
+    function = eval(f"lambda ids, {name}: ids * {name}.sum()")
+    table = torch.ones(2, 3, 4)
+    found = only(calling(function, [torch.ones(2, 5), table], [torch.ones(2, 1), table]))
+    assert "Expected" not in found.summary
+
+
+def test_one_switch_under_two_names_is_one_finding():
+    model = nn.Sequential(nn.Identity())
+    model.adapters_off = model[0].skip_adapter = False
+
+    def program():
+        target = compiled(lambda x: x + model.adapters_off + model[0].skip_adapter)
+        target(X)
+        model.adapters_off = model[0].skip_adapter = True
+        target(X)
+
+    assert only(recorded(program)).cause == "value"
+
+
+def test_the_line_is_the_users_own_and_not_one_inside_torch():
+    model = nn.LeakyReLU(0.1)
+
+    def activate(x):
+        return model(x)
+
+    def program():
+        for slope in (0.1, 0.2):
+            model.negative_slope = slope
+            compiled(activate)(X)
+
+    run = recorded(program)
+    if "User stack trace" not in run._trace.compiles[1].failed_guards[0]:
+        pytest.skip("this release logs no stack with a guard")
+    assert only(run).evidence["source line"].startswith("return model(x)")

@@ -6,6 +6,7 @@ import logging
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import whymiss as wm
@@ -193,3 +194,41 @@ def test_a_bundled_cache_is_not_one_that_is_off():
     with torch._functorch.config.patch(bundled_autograd_cache=True):
         run = calling(lambda x: x @ x.T, [X], backend="inductor")
     assert causes(run) == {}
+
+
+def test_a_global_hook_is_ignored_too_and_fails_the_gate():
+    model = Stack()
+    target = compiled(lambda x: model(x))
+    target(X)
+    with nn.modules.module.register_module_forward_hook(shift):
+        with pytest.raises(AssertionError, match="every module"), wm.expect():
+            output = target(X)
+        assert not torch.equal(output, model(X))
+        run = calling(lambda x: model(x), [X], [X])
+    assert causes(run) == {}
+
+
+def test_a_hook_that_eager_would_not_run_either_is_no_wrong_hit():
+    model = Stack()
+    target = compiled(lambda x: model.forward(x))
+    with wm.record() as run, torch.no_grad():
+        target(X)
+        model.register_forward_hook(shift)
+        model.layers[0].register_full_backward_hook(lambda *arguments: None)
+        target(X)
+    assert causes(run) == {}
+
+
+def test_a_recomputation_that_stops_early_is_no_error():
+    target = compiled(Stack())
+    with wm.record() as run:
+        checkpoint(target, X.clone().requires_grad_(), use_reentrant=False).sum().backward()
+    assert list(run.calls.served_by) == ["compile", "memory"]
+
+
+def test_a_path_with_no_work_is_why_later_calls_are_eager():
+    def optional(x, on):
+        return x * 2 if on else x
+
+    run = calling(optional, [X, True], [X, False], [X, False])
+    assert "took a path with no operation" in causes(run)["eager", "optional"].summary

@@ -13,7 +13,10 @@ _CLASS = r"[^\n]*?type=<class '([^']*)'>"
 _FIRST = "L['args'][0]"
 _OWNER = re.compile(rf"source=(L\['(?:self|fn)'\]|{re.escape(_FIRST)}), {_CLASS}")
 _DATA = re.compile(r"\w+$|(?:torch\.(?:Tensor|nn\.parameter)|numpy|collections)\b")
-_WRAPPED_CODE = re.compile(r"___check_obj_id\(L\['(\w+)'\]\.__code__, (\d+)\)")
+_WRAPPED_CODE = re.compile(
+    r"___check_obj_id\((L\['\w+'\](?:\.__closure__\[\d+\]\.cell_contents)*)\.__code__, (\d+)\)"
+)
+_COLLECTION = re.compile(r"source=L\['(\w+)'\], [^\n]*?type=<class '(tuple|dict)'>")
 _CHILD = re.compile(rf"source=L\['fn'\]\._modules\[('[^']*')\], {_CLASS}")
 _MODULE_MEMBERS = ("._modules", "._parameters", "._buffers", ".__dict__['_modules']", ".training")
 
@@ -28,6 +31,8 @@ class Callee(NamedTuple):
     functions: tuple[tuple[str, str], ...] = ()
     """Each function that the frame calls through a variable, with the id of its code."""
     children: tuple[tuple[str, str], ...] = ()
+    starred: str = ""
+    """The frame's name for `*args`."""
 
 
 def is_torchs_wrapper(compiled: Compile) -> bool:
@@ -67,10 +72,12 @@ def _read(guards: str) -> Callee:
     selves = [one for one, kind in classes.items() if one != _FIRST and kind != "function"]
     owner = next(iter([one for one in selves if one in modules] or modules or selves), "")
     named = re.sub(r"L\['(\w+)'\]", r"\1", owner), classes.get(owner, "").rpartition(".")[2]
-    if "source=L['args']," not in guards and "source=L['kwargs']," not in guards:
+    collections = {kind: name for name, kind in _COLLECTION.findall(guards)}
+    if len(collections) < 2 and {"args", "kwargs"}.isdisjoint(collections.values()):
         return Callee(False, *named)
     # A frame that breaks at once has not looked inside its first argument, which may be `self`.
     receiver = classes.get(owner or _FIRST, "")
     receiver = "" if _DATA.match(receiver) and not owner else receiver
     functions, children = _WRAPPED_CODE.findall(guards), _CHILD.findall(guards)
-    return Callee(True, *named, receiver, tuple(functions), tuple(children))
+    starred = "args" if "source=L['args']," in guards else collections.get("tuple", "")
+    return Callee(True, *named, receiver, tuple(functions), tuple(children), starred)

@@ -12,6 +12,8 @@ ServedBy = Literal["compile", "disk", "memory", "eager", "error"]
 
 AHEAD_OF_TIME = "aot"
 """The id of making or loading an ahead-of-time artifact, for which torch has none."""
+EVERY_MODULE = "every module"
+"""What stands for a module's source where a hook is global."""
 
 
 class _Plain(Struct, omit_defaults=True):

@@ -95,6 +95,6 @@ def library_of(file: str) -> str:
 def _wrapped_owner(source: str, compiled: Compile) -> str:
     """A wrapper's name for the module that its user knows as `self`."""
     if callees.is_torchs_wrapper(compiled):
-        return "fn"
+        return "" if compiled.guards and callees.of(compiled).owner != "fn" else "fn"
     is_module = callees.of(compiled).owner == "args[0]" or "[0]._modules[" in source
     return "args[0]" if is_module and callees.is_decorators_wrapper(compiled) else ""

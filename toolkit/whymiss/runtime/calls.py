@@ -102,7 +102,8 @@ class CallLog:
             return
         if call.compile_ids or not call.ran_graph:
             call.context = _context(function, call)
-        elif not call.failed_guard and (entry := entries.last_used(function)):
+        is_reused = call.ran_graph and call.checked_guards and not call.failed_guard
+        if is_reused and (entry := entries.last_used(function)):
             call.served_from = str(entry.compile_id)
             call.ignored_hooks = self._hooks.ignored(entry, function, args, kwargs)
         self.calls.append(call)

@@ -17,7 +17,8 @@ def expect(
 ) -> AbstractContextManager[Recording]:
     """Raise AssertionError, with the findings, if a `with` block passes either limit.
 
-    None lifts a limit. The block gets the recording, and its own exception passes through.
+    A wrong hit always fails it. None lifts a limit. The block gets the recording, and its own
+    exception passes through.
     """
     for name, limit in {"compiles": compiles, "eager_calls": eager_calls}.items():
         is_count = isinstance(limit, Integral) and not isinstance(limit, bool) and limit >= 0
@@ -36,6 +37,8 @@ def _within(compiles: int | None, eager_calls: int | None) -> Iterator[Recording
         _excess("compile", compiles, [names.of_whole_function(c) for c in counts.compiles(trace)]),
         _excess("eager call", eager_calls, [call.function for call in counts.eager_calls(trace)]),
     ]
+    if any(call.ignored_hooks for call in trace.calls):
+        excesses.append("A graph ran without a hook, so its results may be wrong.")
     if any(excesses):
         raise AssertionError(" ".join(filter(None, excesses)) + f"\n\n{recording!r}")
 

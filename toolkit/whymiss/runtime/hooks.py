@@ -6,13 +6,16 @@ from weakref import WeakKeyDictionary, ref
 
 import torch
 
+from whymiss.compiles.model import EVERY_MODULE
 from whymiss.runtime.internals import entries
 
 
 @dataclass
 class _Inlined:
     modules: dict[str, ref[torch.nn.Module]]
-    hooks_registered: int = 0
+    state: tuple[int, int] = (0, 0)
+    """At the last look, how many hooks had ever been registered, and how many were global."""
+    ignores_global: bool = False
     hooked: tuple[str, ...] = ()
 
 
@@ -39,11 +42,14 @@ class HookWatch:
             modules = entries.inlined_modules(entry, function, args, kwargs)
             inlined = _Inlined({source: ref(module) for source, module in modules})
             by_guards[entry.guard_manager] = inlined
-        if inlined.hooked or inlined.hooks_registered != registered:
-            inlined.hooks_registered = registered
+        state = registered, entries.count_global_hooks()
+        if inlined.state != state:
+            inlined.ignores_global = bool(inlined.modules) and entries.ignores_global_hooks(entry)
+        if inlined.hooked or inlined.state != state:
+            inlined.state = state
             inlined.hooked = tuple(
                 source
                 for source, reference in inlined.modules.items()
                 if (module := reference()) is not None and entries.has_hooks(module)
             )
-        return inlined.hooked
+        return (EVERY_MODULE,) if inlined.ignores_global else inlined.hooked

@@ -119,10 +119,13 @@ def _served_by(seen: SeenCall, caused: list[Compile]) -> ServedBy:
 
 def _name_wrapped_arguments(compiled: Compile, seen: SeenCall) -> None:
     """Give inputs that a decorator's frame calls `args[0]` their names from the call."""
-    first = 1 if callees.of(compiled).owner == "args[0]" else 0
+    callee = callees.of(compiled)
+    first = 1 if callee.owner == "args[0]" else 0
     sources = guards.types(compiled.guards)
     shapes = {tensor.source: tensor.shape for tensor in compiled.inputs}
+    if callee.starred != "args" and not callees.is_decorators_wrapper(compiled):
+        return
     for position, name in enumerate(seen.positional_names, first):
-        source = f"L['args'][{position}]"
+        source = f"L['{callee.starred}'][{position}]"
         if source in sources and shapes.get(source) == seen.shapes.get(name):
-            compiled.aliases[f"args[{position}]"] = name
+            compiled.aliases[f"{callee.starred}[{position}]"] = name

@@ -36,10 +36,11 @@ def charges(trace: Trace) -> Iterator[Charge]:
     ).items():
         memory = _Memory(one for one in trace.compiles if rank in (None, one.rank))
         named = Compile("", rank=rank, function=function)
-        eager = [one for one in calls if one.served_by == "eager" and id(one) not in past_limit]
+        unserved = (one for one in calls if one.served_by in ("eager", "error"))
+        ran_none = [one for one in unserved if id(one) not in past_limit]
         yield from _refused(named, calls, memory)
         yield from _ignored_hooks(named, calls, memory)
-        yield from _eager(named, eager, memory)
+        yield from _eager(named, ran_none, memory)
 
 
 def past_the_limit(stopped: Compile, trace: Trace) -> list[Call]:
@@ -69,7 +70,8 @@ def _refused(named: Compile, calls: list[Call], memory: _Memory) -> Iterator[Cha
 
 def _ignored_hooks(named: Compile, calls: list[Call], memory: _Memory) -> Iterator[Charge]:
     if hooked := [call for call in calls if call.ignored_hooks]:
-        served = next(iter(memory.at(hooked[0], hooked[0].compiles)), named)
+        used = memory.at(hooked[0], hooked[0].compiles)
+        served = next((one for one in used if one.graph), named)
         sources = dict.fromkeys(source for call in hooked for source in call.ignored_hooks)
         first, *others = (names.of_source(source, served) for source in sources)
         change = Change(Cause.WRONG_HIT, first, aspect="hook", likewise=tuple(others))
@@ -83,7 +85,8 @@ def _eager(named: Compile, calls: list[Call], memory: _Memory) -> Iterator[Charg
         reason = reasons[id(call)] = _reason(call, memory.at(call, call.compiles)) or lasting
         if reason.aspect != "stance":  # Dynamo remembers that it skipped a frame.
             lasting = reason
-    for reason, alike in grouped(calls, lambda call: reasons[id(call)]).items():
+    eager = (call for call in calls if call.served_by == "eager")
+    for reason, alike in grouped(eager, lambda call: reasons[id(call)]).items():
         caused = [one for call in alike for one in memory.at(call, call.compiles)]
         seconds = sum(call.seconds for call in alike) - sum(one.seconds for one in caused)
         change = replace(reason, subject=alike[0].context.get("wraps", named.function))
@@ -110,4 +113,6 @@ def _reason(call: Call, caused: list[Compile]) -> Change | None:
         return because("wrapper" if is_wrapper else "broken", place)
     if "skipped" in call.context:
         return because(call.context["skipped"])
-    return because("no_operations") if caused else None
+    if not caused:
+        return None
+    return because("empty_path" if caused[0].failed_guards else "no_operations")

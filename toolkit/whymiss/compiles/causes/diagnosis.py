@@ -167,7 +167,8 @@ def _limit_charge(
     if recompile and commonest:
         recompile = recompile._replace(changes=[commonest])
     elif len(earlier) > 1 and all(starmap(callees.differ, pairwise(earlier))):
-        limit = replace(limit, aspect="shared_frame")
+        called = compiled.context.get("called", function)
+        limit = replace(limit, subject=called, aspect="shared_frame")
     return Charge(limit, compiled, compiled.seconds, recompile=recompile)
 
 

@@ -140,6 +140,7 @@ class _Guarded:
             (names.of_source(source, self._frame), aspect): value
             for source, aspect, value in assumed
             if value is not None and "CURRENT_DEVICE" not in source
+            if not (aspect == "type" and _is_modules_dict(source))
         }
 
     @cached_property
@@ -147,8 +148,14 @@ class _Guarded:
         found: dict[str, str] = {}
         for source, kind in guards.types(self._frame.guards).items():
             # The object comes before what Dynamo made of it, such as a tensor of a numpy array.
-            found.setdefault(names.of_source(source, self._frame), kind)
+            if not _is_modules_dict(source):
+                found.setdefault(names.of_source(source, self._frame), kind)
         return found
+
+
+def _is_modules_dict(source: str) -> bool:
+    """Whether it is the dict of a module's children, which goes by the module's own name."""
+    return source.endswith(("._modules", "['_modules']"))
 
 
 def _guarded(compiled: Compile) -> _Guarded:

@@ -9,6 +9,7 @@ from whymiss.compiles import names
 from whymiss.compiles.causes import cases, clauses, evidence
 from whymiss.compiles.causes.cases.story import Account, Story
 from whymiss.compiles.causes.charges import Charge
+from whymiss.compiles.causes.differences import TENSOR_CAUSES
 from whymiss.compiles.fixes import CompileFix
 from whymiss.compiles.model import Trace
 from whymiss.findings import EXPECTED, Cause, Finding, grouped, on_slowest_rank, ranked
@@ -20,14 +21,35 @@ _OWN_BREAKS = ("optimizer", "ddp")
 
 
 def findings(charges: Iterable[Charge], trace: Trace) -> list[Finding]:
-    return ranked(_finding(group, trace) for group in grouped(charges, _topic).values())
+    return ranked(_finding(group, trace) for group in _groups(charges))
 
 
 def fixes(charges: Iterable[Charge], trace: Trace) -> list[CompileFix]:
     """The fixes that are worth a trial, those for the costliest findings first."""
-    groups = sorted(grouped(charges, _topic).values(), key=_cost, reverse=True)
+    groups = sorted(_groups(charges), key=_cost, reverse=True)
     told = (account for group in groups for _, account in _stories(group, trace))
     return list(dict.fromkeys(fix for account in told for fix in account.fixes))
+
+
+def _groups(charges: Iterable[Charge]) -> Iterator[list[Charge]]:
+    """The charges of each finding."""
+    for group in grouped(charges, _topic).values():
+        change = group[0].change
+        is_argument = change.cause in (*TENSOR_CAUSES, Cause.VALUE) and "." not in change.subject
+        yield from _by_function(group) if is_argument else [group]
+
+
+def _by_function(group: list[Charge]) -> Iterable[list[Charge]]:
+    """Many functions have an `x`. Theirs are one finding only if they first changed alike."""
+    openings: dict[tuple[str, str], tuple[Any, Any]] = {}
+    opening_of: dict[int, tuple[Any, Any]] = {}
+    for charge in group:
+        if not charge.is_consequence:  # One that follows shares the `Change` of its cause.
+            change, compiled = charge.change, charge.compiled
+            function = names.of_whole_function(compiled), names.module_class(compiled)
+            opening_of[id(change)] = openings.setdefault(function, (change.before, change.after))
+    first = next(iter(openings.values()), None)
+    return grouped(group, lambda charge: opening_of.get(id(charge.change), first)).values()
 
 
 def _topic(charge: Charge) -> tuple[Cause, str]:
@@ -48,7 +70,7 @@ def _finding(group: list[Charge], trace: Trace) -> Finding:
     return Finding(
         cause=change.cause,
         subject=clauses.subject(change),
-        summary=quotes.joined(" ", [_summary(*each) for each in told]),
+        summary=quotes.joined(" ", [_summary(*each, leads=each is told[0]) for each in told]),
         advice=quotes.joined(" ", advice),
         before=_literal(clauses.without_credential(change, change.before)),
         after=_literal(clauses.without_credential(change, last)),
@@ -79,7 +101,7 @@ def _cost(group: list[Charge]) -> float:
     return sum((charge.seconds for charge in slowest), 0.0)
 
 
-def _summary(story: Story, account: Account) -> str:
+def _summary(story: Story, account: Account, leads: bool) -> str:
     summary = account.summary
     if not summary:
         clause = account.clause or story.clause
@@ -89,7 +111,9 @@ def _summary(story: Story, account: Account) -> str:
         link = "which may be why" if story.change.is_suspect else "so"
         summary = say("{}, {} {}.", clause, link, _outcome(story))
     summary = quotes.joined(" ", filter(None, [summary, account.remark]))
-    return EXPECTED + summary if account.is_expected else summary
+    if not account.is_expected:
+        return summary
+    return EXPECTED + summary if leads else summary + " That one is expected."
 
 
 def _outcome(story: Story) -> str:

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 # Dynamo checks this of each module that it calls and traces into.
-_INLINED = re.compile(r"CONTAINS: not ___dict_contains\('forward', ([LG]\[\S+)\.__dict__\)")
+_INLINED = re.compile(r"CONTAINS: not ___dict_contains\('forward', ([LG]\[\S+)\.__dict__\)(.*)")
 
 
 def user_callable(function: Any) -> Any:
@@ -56,8 +56,9 @@ def inlined_modules(
     tree = str(manager)  # Its `code_parts` leave out the layers of a ModuleList.
     guarded = "\n".join(line for line in tree.splitlines() if "_hooks" in line)
     scope = {"L": _frame_variables(function, args, kwargs), **(manager.global_scope or {})}
-    for source in _INLINED.findall(tree):
-        if not any(f"{source}.{hooks}" in guarded for hooks in _HOOKS):
+    for source, comment in _INLINED.findall(tree):
+        skips_hooks = ".forward(" in comment  # Eager does too, when `forward` is called directly.
+        if not skips_hooks and not any(f"{source}.{hooks}" in guarded for hooks in _HOOKS):
             with suppress(Exception):
                 # Dynamo wrote this expression in this process, and its guards just followed it.
                 if isinstance(module := eval(source, scope), torch.nn.Module):
@@ -65,7 +66,24 @@ def inlined_modules(
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
-    return any(vars(module).get(hooks) for hooks in _HOOKS)
+    return any(vars(module).get(hooks) for hooks in _hooks_that_would_run())
+
+
+def ignores_global_hooks(entry: Any) -> bool:
+    """Whether there are hooks for every module, of a kind that an entry was compiled without."""
+    kinds = [f"_global{hooks}" for hooks in _hooks_that_would_run()]
+    if not (registered := [kind for kind in kinds if getattr(torch.nn.modules.module, kind, None)]):
+        return False
+    tree = str(entry.guard_manager)
+    return any(not re.search(rf"\.{kind}\)|\.{kind}\[", tree) for kind in registered)
+
+
+def _hooks_that_would_run() -> tuple[str, ...]:
+    return _HOOKS if torch.is_grad_enabled() else _HOOKS[:2]
+
+
+def count_global_hooks() -> int:
+    return sum(len(getattr(torch.nn.modules.module, f"_global{hooks}", ())) for hooks in _HOOKS)
 
 
 def hooks_registered() -> int:

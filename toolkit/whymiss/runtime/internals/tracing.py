@@ -112,10 +112,8 @@ def _reporting_calls() -> Iterator[None]:
         if caller in starting:
             running[caller] = starting.pop(caller)
         elif caller in running:
-            error = sys.exception()
-            traceback = error.__traceback__ if error else None
             for watcher in running.pop(caller):
-                watcher.ended(raised=traceback is not None and traceback.tb_frame is caller)
+                watcher.ended(raised=_is_raising(caller))
         return set_callback(callback)
 
     def on_guards(passed: bool) -> bool:
@@ -134,6 +132,14 @@ def _reporting_calls() -> Iterator[None]:
         # Anything else there is the user's own, set meanwhile, and stays.
         if (current := dynamo_c.set_guard_complete_hook(earlier_hook)) is not on_guards:
             dynamo_c.set_guard_complete_hook(current)
+
+
+def _is_raising(frame: FrameType) -> bool:
+    error = sys.exception()
+    # Activation checkpointing raises this to end a recomputation early.
+    if error is None or type(error).__name__ == "_StopRecomputationError":
+        return False
+    return error.__traceback__ is not None and error.__traceback__.tb_frame is frame
 
 
 def _report_any_graph(frame: FrameType) -> None:

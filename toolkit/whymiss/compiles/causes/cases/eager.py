@@ -49,15 +49,15 @@ def ignored_hook(story: Story) -> Account:
         map(quotes.expression, (story.change.subject, *story.change.likewise)), 3
     )
     summary = say(
-        "A hook was added to {} after {} was compiled. torch does not check for that, so {} ran "
-        "the old graph without the hook, and may differ from eager.",
+        "There is a hook on {}, and the graph of {} was compiled without one. torch does not check "
+        "for that, so {} left the hook out, and may differ from eager.",
         modules,
         story.function,
         prose.count(len(story.calls), "call"),
     )
     advice = (
-        f"Register hooks before the first call, or call {_RESET} after. To have torch check, set "
-        f"`{fixes.GUARD_HOOKS.line}` before compiling."
+        f"Set `{fixes.GUARD_HOOKS.line}` before compiling, so that torch checks. If only one "
+        f"module uses this graph, it is enough to register hooks first, or to call {_RESET} after."
     )
     return Account(advice, summary=summary, fixes=(fixes.GUARD_HOOKS,))
 
@@ -126,7 +126,7 @@ def skipped_behind_a_wrapper(story: Story) -> Account:
 
 @cases.of(Cause.EAGER, "broken")
 def nothing_left_by_breaks(story: Story) -> Account:
-    why = f"the graph break at {story.change.after} left nothing to compile"
+    why = f"the graph break at {story.change.after} left nothing to compile, then or later"
     return Account("Mend that break.", summary=_ran_eagerly(story, why))
 
 
@@ -135,6 +135,15 @@ def error_suppressed(story: Story) -> Account:
     return Account(
         "Turn off torch._dynamo.config.suppress_errors to see it raised.",
         summary=_ran_eagerly(story, "compiling failed and the error was suppressed"),
+    )
+
+
+@cases.of(Cause.EAGER, "empty_path")
+def path_with_nothing_to_compile(story: Story) -> Account:
+    why = "one call took a path with no operation on tensors, and Dynamo skips it from then on"
+    return Account(
+        "Make that test in the caller, so that the compiled function always has work to do.",
+        summary=_ran_eagerly(story, why),
     )
 
 

@@ -15,7 +15,8 @@ cases = Cases()
 
 _ADAPTERS = re.compile(r"\.(?:lora_\w+|ia3_l|peft_config)$")
 _ADAPTER_SETTING = re.compile(r"\.(?:lora_[AB]\.\w+\.weight|scaling\[.*\])$")
-_ACTIVE_ADAPTER = re.compile(r"\._?(?:active_adapters?|disable_adapters|merged_adapters)\b")
+_ACTIVE_ADAPTER = re.compile(r"\._?(?:active_adapters?)\b")
+_ADAPTERS_IN_USE = re.compile(r"\._?(?:disable_adapters|adapters_disabled|merged_adapters)\b")
 _STATIC_CACHE = (
     "transformers has StaticCache: make one with the largest max_cache_len that you need, pass it "
     "to every generate call, and reset it in between."
@@ -26,7 +27,8 @@ _STATIC_CACHE = (
 def prefill_and_decode(story: Story) -> Account:
     return Account(
         "Warm up with a prompt and a few new tokens. Or compile only the decode step.",
-        remark="Prefill and decode each take a graph, as one fills the KV cache and one reads it.",
+        remark="Prefill and decode each take a graph, as one fills the KV cache and one reads it."
+        + story.also_changed(lambda other: other.cause not in (Cause.SHAPE, Cause.VALUE)),
         is_expected=True,
     )
 
@@ -85,8 +87,13 @@ def adapter_swapped(story: Story) -> Account | None:
     )
 
 
-@cases.of(Cause.VALUE)
+@cases.of(Cause.VALUE, "value", "length")
 def adapter_activated(story: Story) -> Account | None:
+    if _ADAPTERS_IN_USE.search(story.change.subject):
+        return Account(
+            "The model takes one graph with its adapters, and one with them merged or disabled. "
+            "Warm up in each state, or merge before compiling."
+        )
     if not _ACTIVE_ADAPTER.search(story.change.subject):
         return None
     return Account(

@@ -11,13 +11,16 @@ from whymiss.quotes import say
 
 cases = Cases()
 
+_PART_OF_EVALUATING = (".training", ".requires_grad", "grad_mode", "inference_mode")
+
 
 @cases.of(Cause.GLOBAL_STATE, "train_eval")
 @cases.of(Cause.VALUE, "train_eval")
 def train_and_eval(story: Story) -> Account:
     return Account(
         "Warm up in each mode that you will use.",
-        remark="Training and evaluation, train() and eval(), each take a graph.",
+        remark="Training and evaluation, train() and eval(), each take a graph."
+        + story.also_changed(lambda other: not other.subject.endswith(_PART_OF_EVALUATING)),
         is_expected=True,
     )
 

@@ -148,7 +148,7 @@ def _cost_of_padding(story: Story) -> str:
         return ""
     sizes = (say("{} to {}", name, prose.listing(edges)) for name, edges in best.edges)
     return say(
-        " To stay within the recompile limit, pad {}. Then {} of the work on these calls is padding.",
+        " To stay within the recompile limit, pad {}. Then {} of these calls' work is padding.",
         quotes.joined("; ", sizes),
         f"{best.waste:.0%}",
     )

@@ -70,6 +70,13 @@ class Story:
             return recompile.failure
         return self._own_guard if recompile else None
 
+    def also_changed(self, is_unrelated: Callable[[Change], bool]) -> str:
+        """A sentence on what else changed in an expected compile, or nothing."""
+        recompile = self.first.recompile
+        found = (recompile.guarded, *recompile.besides) if recompile else ()
+        others = [clauses.what_changed([one]) for one in found if is_unrelated(one)]
+        return say(" In the same compile, {}.", prose.listing(others, most=3)) if others else ""
+
     @property
     def torch_hint(self) -> str:
         """A sentence to add to the advice, or nothing."""
@@ -137,12 +144,13 @@ class Cases:
 
         return listed
 
-    def explain(self, story: Story) -> Account | None:
-        for cause, aspects, case in self._listed:
-            fits = cause == story.change.cause and (not aspects or story.change.aspect in aspects)
-            if fits and (account := case(story)):
-                return account
-        return None
+    def fitting(self, change: Change, *, by_aspect: bool) -> list[Case]:
+        """The cases that name a change's aspect, or else those for any aspect of its cause."""
+        return [
+            case
+            for cause, aspects, case in self._listed
+            if cause == change.cause and (change.aspect in aspects if by_aspect else not aspects)
+        ]
 
 
 def describe_pin(pin: Pin) -> str:

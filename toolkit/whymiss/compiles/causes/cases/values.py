@@ -23,6 +23,7 @@ _USES = {
     "mutated": r"@\.(?:append|extend|insert|add|update|setdefault|pop\w*)\("
     r"|^\S*@(?:\[.*\])? *[-+*]=",
     "stored in": r"^\S*@\[.*\] *=[^=]",
+    "assigned": r"\.@ *=[^=]",
     "loop": r"\brange\([^:]*@",
     "branch": r"\b(?:if|elif|while|assert)\b(?:(?!\belse\b)[^:])*@",
     "slice": r"\[[^\]]*:[^\],]*@[^\]]*\]|\[[^\]]*@[^\],]*:",
@@ -150,15 +151,22 @@ def number(story: Story) -> Account | None:
         role = "is a counter" if "mutated" in uses else "is a size or an index"
         advice = "{} {}, so make it a dynamic integer with `{}`."
         return Account(say(advice, subject, role, Quote(opened[0].line)), fixes=opened)
-    if uses == {"arithmetic"}:
+    if uses - {"assigned"} == {"arithmetic"}:
         advice = "Hold {} in a tensor, so that its value is not part of the graph."
         return Account(say(advice, subject), fixes=opened)
     advice = "Keep {} fixed, or warm up with each value. If only arithmetic uses it, pass a tensor."
     return Account(say(advice, subject), fixes=opened)
 
 
+@cases.of(Cause.VALUE, "requires_grad")
+def frozen_or_thawed(story: Story) -> Account:
+    return Account("Each choice of tensors that need gradients takes a graph. Warm up with each.")
+
+
 @cases.of(Cause.VALUE)
 def other_value(story: Story) -> Account:
+    if story.change.before == "None" and "assigned" in _uses(story):
+        return Account(say("The first call fills in {}. Set it before compiling.", story.subject))
     advice = say("Keep {} fixed, or warm up with each value that it will take.", story.subject)
     return Account(advice + story.torch_hint)
 

@@ -11,7 +11,10 @@ from whymiss.compiles.model import Compile, Input
 from whymiss.findings import Cause
 
 # The start of a name, up to the part that says it is a cache.
-_CACHE = re.compile(r".*?(?<![a-z])(?:kv_?caches?|caches?|past\w*|kvs)(?![a-z\d_])", re.I)
+_CACHE = re.compile(
+    r".*?(?<![a-z])(?:kv_?caches?|caches?|past(?:_key\w*|_kvs?)?|kvs)(?![a-z\d_])(?:'\])?", re.I
+)
+_KEYS_OR_VALUES = re.compile(r"(?<![a-z])(?:kvs?|k|keys?)(?![a-z])", re.I)
 _FOLLOWS_THE_CACHE = re.compile(r"mask|pos", re.I)
 _CAPACITY = re.compile(r"max_\w*len\w*$")
 
@@ -33,7 +36,7 @@ class _Resized(NamedTuple):
 
 def prefill_or_decode(before: Compile, after: Compile) -> Change | None:
     """The input that has a whole prompt in one compile and a single token in the other."""
-    if not (_cache_tensors(before) or _cache_tensors(after)):
+    if not _has_kv_cache(before, after):
         return None
     for tensor in _resized(before, after):
         lengths = (tensor.before.shape[1], tensor.after.shape[1]) if tensor.dims == [1] else ()
@@ -43,16 +46,16 @@ def prefill_or_decode(before: Compile, after: Compile) -> Change | None:
 
 
 def length_change(found: list[Change], before: Compile, after: Compile) -> Change | None:
-    """The cache's length, where that is all that changed among the tensors."""
+    """The cache's capacity, or its length where that is all that changed among the tensors."""
+    for change in found:
+        if (cache := _cache_in(change.subject)) and _CAPACITY.search(change.subject):
+            return Change(Cause.SHAPE, cache, change.before, change.after, "kv_resized")
     resized = list(_resized(before, after))
-    if any(not (_cache_in(one.name) or _FOLLOWS_THE_CACHE.search(one.name)) for one in resized):
+    if not all(_goes_with_the_cache(one.name) for one in resized):
         return None
     caches = [one for one in resized if _cache_in(one.name) and len(one.after.shape) > 2]
     if any(0 in one.dims for one in caches):
         return None  # The batch changed.
-    for change in found:
-        if (cache := _cache_in(change.subject)) and _CAPACITY.search(change.subject):
-            return Change(Cause.SHAPE, cache, change.before, change.after, "kv_resized")
     if not caches or not any(change.cause == Cause.SHAPE for change in found):
         return None
     cache, tensor = _cache_in(caches[0].name), caches[0]
@@ -63,16 +66,29 @@ def length_change(found: list[Change], before: Compile, after: Compile) -> Chang
 
 def follows(change: Change, cache_change: Change) -> bool:
     """Whether a change comes with one in the cache's length."""
-    return change.cause == Cause.SHAPE or _cache_in(change.subject) == cache_change.subject
+    if change.cause == Cause.SHAPE:
+        return all(map(_goes_with_the_cache, (change.subject, *change.likewise)))
+    return _cache_in(change.subject) == cache_change.subject
+
+
+def _goes_with_the_cache(name: str) -> bool:
+    return bool(_cache_in(name) or _FOLLOWS_THE_CACHE.search(name))
 
 
 def _cache_in(name: str) -> str:
     return found[0] if (found := _CACHE.match(name)) else ""
 
 
-def _cache_tensors(compiled: Compile) -> list[Input]:
+def _has_kv_cache(before: Compile, after: Compile) -> bool:
+    """Whether a cache holds keys, or is filled between the two. A table of cosines is neither."""
+    old, new = _cache_shapes(before), _cache_shapes(after)
+    return old != new or any(map(_KEYS_OR_VALUES.search, new))
+
+
+def _cache_shapes(compiled: Compile) -> dict[str, differences.Shape]:
     tensors = (tensor for tensor in compiled.inputs if len(tensor.shape) > 2)
-    return [tensor for tensor in tensors if _cache_in(names.of_source(tensor.source, compiled))]
+    shapes = {names.of_source(tensor.source, compiled): tensor.shape for tensor in tensors}
+    return {name: shape for name, shape in shapes.items() if _cache_in(name)}
 
 
 def _resized(before: Compile, after: Compile) -> Iterator[_Resized]:

@@ -23,7 +23,9 @@ def among(found: list[Change], before: Compile, after: Compile) -> list[Change]:
     if switch := kv_caches.prefill_or_decode(before, after) or _train_or_eval(found, before, after):
         return [switch]  # That takes a graph of its own, whatever else differs.
     if cache := kv_caches.length_change(found, before, after):
-        found = [cache, *(one for one in found if not kv_caches.follows(one, cache))]
+        found = list(
+            dict.fromkeys(cache if kv_caches.follows(one, cache) else one for one in found)
+        )
     found = _one_of_each_kind(found)[: 5 * _MOST_ROOTS]
     items = {id(one): item for one in found if (item := selected_item(one, before, after))}
     modes = [one for one in found if one.cause == Cause.GLOBAL_STATE]
@@ -90,5 +92,25 @@ def _one_of_each_kind(found: list[Change]) -> list[Change]:
         name = names.across_layers(change.subject)
         if change.cause == Cause.VALUE and name.count(".") > 1:
             name = name.rpartition(".")[2]
-        kinds.setdefault((change.cause, name), change)
+        if not any(_restates(change, other) for other in list(kinds.values())[:_MOST_ROOTS]):
+            kinds.setdefault((change.cause, name), change)
     return list(kinds.values())
+
+
+def _restates(change: Change, other: Change) -> bool:
+    """Whether a value is another under a second name, or an argument now passed by keyword."""
+    if not change.cause == other.cause == Cause.VALUE:
+        return False
+    if {change.subject, other.subject} == {"args", "kwargs"}:
+        return True
+    words = [_words(one.subject.rpartition(".")[2]) for one in (change, other)]
+    is_attribute = "." in change.subject and "." in other.subject
+    return (
+        is_attribute
+        and (change.before, change.after) == (other.before, other.after)
+        and bool(words[0] & words[1])
+    )
+
+
+def _words(name: str) -> set[str]:
+    return {word.removesuffix("s") for word in re.findall(r"[a-z]{5,}", name)}
