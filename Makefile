@@ -7,13 +7,14 @@ INSTALLED := .venv/installed
 lab: $(INSTALLED)  ## Open the tour in JupyterLab.
 	$(BIN)/whymiss lab .
 
-test: $(INSTALLED)  ## Everything that needs no download.
+test: $(INSTALLED)  ## All but the slow tests. It needs no download.
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow" $(ARGS)
 
-test-quick: $(INSTALLED)  ## What needs neither torch nor a browser.
-	$(BIN)/pytest -n 2 --dist loadfile --without-torch -m "not slow" $(ARGS)
+test-quick: $(INSTALLED)  ## Examples that need no torch, browser or other process.
+	$(BIN)/pytest -n 2 --dist loadfile --without-torch -m "not slow and not hypothesis" \
+		--ignore tests/cli --ignore tests/prefix/causes/test_injected_faults.py $(ARGS)
 
-test-slow: $(INSTALLED)  ## Notebooks, Hugging Face models and installs.
+test-slow: $(INSTALLED)  ## Notebooks, Hugging Face models, installs and the longest runs.
 	$(BIN)/pytest -n 2 --dist loadfile -m slow $(ARGS)
 
 test-matrix: test-on-2.11-3.12 test-on-2.16-3.12 test-on-2.16-3.13

@@ -1,6 +1,7 @@
 """Data flows one way: capture or read, then plain data, then findings, then views."""
 
 import ast
+import functools
 import graphlib
 import re
 import subprocess
@@ -25,9 +26,10 @@ LAZY_HOOK = ("results", "views")
 MOST_LOOSE_FILES = 15
 
 
+@functools.cache
 def modules():
-    for path in sorted(PACKAGE.rglob("*.py")):
-        yield path.relative_to(PACKAGE).as_posix(), ast.parse(path.read_text())
+    paths = sorted(PACKAGE.rglob("*.py"))
+    return [(path.relative_to(PACKAGE).as_posix(), ast.parse(path.read_text())) for path in paths]
 
 
 def imports(tree):

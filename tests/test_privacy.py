@@ -278,7 +278,7 @@ def test_a_finding_that_names_what_changed_is_redacted_too(fault, tmp_path):
 
 def test_a_redacted_report_keeps_names_shapes_and_each_blocks_counts(tmp_path):
     page = recording().to_html(tmp_path / "r.html", redact=True).read_text()
-    assert "The shape of batch[redacted] changed from (28,) to (32,)" in page
+    assert "The shape of batch[redacted] took 13 values ((4,), (8,)" in page
     page = replay().to_html(tmp_path / "r.html", redact=True).read_text()
     assert "tools[0].function.parameters.[redacted]" in page
     facts = json.loads(html.unescape(re.search('data-state="([^"]*)"', page)[1]))["facts"]["0:0"]

@@ -31,6 +31,7 @@ net = Net()
 LEFT_BEHIND = "import psutil; print(len(psutil.Process().children()), 'left')"
 
 
+@pytest.mark.slow
 def test_a_notebooks_model_is_swept_until_cancelled_and_its_compile_opens(lab, page):
     notebook = lab.new(page, SET_UP + MODEL, "wm.workbench()", "print(6 * 7)", LEFT_BEHIND)
     notebook.run(0)
@@ -66,6 +67,7 @@ def test_a_notebooks_model_is_swept_until_cancelled_and_its_compile_opens(lab, p
     expect(notebook.output(3)).to_contain_text("0 left")
 
 
+@pytest.mark.slow
 def test_the_keys_tab_shows_a_wrong_hit_and_then_its_cure(lab, page):
     notebook = lab.new(page, SET_UP + "wm.workbench()")
     notebook.run(0)

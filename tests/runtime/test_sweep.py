@@ -117,6 +117,7 @@ def test_a_graph_break_and_a_crash_are_gaps_and_the_rest_is_kept(scratch):
     assert [path for path in scratch.rglob("*") if path.name != "the-users-cache"] == []
 
 
+@pytest.mark.slow
 def test_with_caches_off_disk_is_observed_as_cold(monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_FORCE_DISABLE_CACHES", "1")
     sweep = wm.sweep(wave, [(4,)], ["disk", "portable"])
@@ -154,6 +155,7 @@ print("x.cos() * SCALE" in sweep.recording((4,)).compiles.graph[0])
 """
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     run = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True)
@@ -175,6 +177,7 @@ def test_workers_end_when_their_caller_is_killed(scratch):
     assert list(scratch.glob("whymiss-*")) == []
 
 
+@pytest.mark.slow
 def test_the_command_prints_json_and_saves(tmp_path):
     (tmp_path / "mine.py").write_text("def double(x):\n    return x * 2\n")
     options = ["--shapes", "2x3", "--states", "cold,memory", "--json", "--save", "saved.json"]

@@ -52,6 +52,7 @@ def test_a_moved_cache_and_checkout_hit_and_build_no_kernel(filled):
     assert start.built == stored != set()
 
 
+@pytest.mark.slow
 def test_the_wrong_pending_set_keeps_every_start_cold(project):
     sizes = {"compile_sizes": [2], "capture_sizes": [2, 4, 16]}
     for start in [project.start(sizes=sizes, pending="all_sizes") for _ in range(2)]:
@@ -101,6 +102,7 @@ def test_a_commit_that_touches_nothing_traced_misses_only_under_the_commit_polic
     assert start_safely(filled).hit
 
 
+@pytest.mark.slow
 def test_absent_sections_collide_without_placeholders(project):
     shifted, gained = {"shift": {"amount": 3}, "gain": None}, {"shift": None, "gain": {"amount": 3}}
     project.start(shifted, placeholders=False, guards=False)
@@ -131,6 +133,7 @@ def test_a_declared_variable_is_a_miss(filled):
     assert causes(start) == [("setting", "env.MY_SWITCH")]
 
 
+@pytest.mark.slow
 def test_prompt_embeds_break_a_guardless_artifact_until_they_are_in_the_key(project):
     off, on = {"enable_prompt_embeds": False}, {"enable_prompt_embeds": True}
     project.start(off, ignore=["enable_prompt_embeds"], guards=False)
