@@ -10,9 +10,8 @@ lab: $(INSTALLED)  ## Open the tour in JupyterLab.
 test: $(INSTALLED)  ## All but the slow tests. It needs no download.
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow" $(ARGS)
 
-test-quick: $(INSTALLED)  ## Examples that need no torch, browser or other process.
-	$(BIN)/pytest -n 2 --dist loadfile --without-torch -m "not slow and not hypothesis" \
-		--ignore tests/cli --ignore tests/prefix/causes/test_injected_faults.py $(ARGS)
+test-quick: $(INSTALLED)  ## The short tests that need neither torch nor a browser.
+	$(BIN)/pytest -n 2 --dist loadfile --quick -m "not slow and not hypothesis" $(ARGS)
 
 test-slow: $(INSTALLED)  ## Notebooks, Hugging Face models, installs and the longest runs.
 	$(BIN)/pytest -n 2 --dist loadfile -m slow $(ARGS)

@@ -14,18 +14,18 @@ settings.load_profile("seeded")
 NEED_TORCH_OR_A_BROWSER = [
     "browser",
     "runtime",
-    "cli/test_commands.py",
     "compiles/test_decompiler.py",
 ]
+TAKE_LONG = ["cli", "prefix/causes/test_injected_faults.py", "test_inputs.py", "test_privacy.py"]
 
 
 def pytest_addoption(parser):
-    parser.addoption("--without-torch", action="store_true", help="and without a browser")
+    parser.addoption("--quick", action="store_true", help="without torch, a browser or long files")
 
 
 def pytest_ignore_collect(collection_path, config):
-    heavy = [Path(__file__).parent / name for name in NEED_TORCH_OR_A_BROWSER]
-    return (config.getoption("--without-torch") and collection_path in heavy) or None
+    heavy = [Path(__file__).parent / name for name in NEED_TORCH_OR_A_BROWSER + TAKE_LONG]
+    return (config.getoption("--quick") and collection_path in heavy) or None
 
 
 def pytest_configure(config):
@@ -36,7 +36,7 @@ def pytest_configure(config):
     os.environ["TMPDIR"] = tempfile.tempdir = scratch
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{scratch}/inductor"
     os.environ["TRITON_CACHE_DIR"] = f"{scratch}/triton"
-    if config.getoption("--without-torch"):
+    if config.getoption("--quick"):
         sys.modules["torch"] = None  # A test that imports it after all fails.
 
 
