@@ -184,6 +184,8 @@ def project(x):
     ids=["backend", "dynamic", "mode", "options"],
 )
 def test_the_option_that_differs_is_named(first, second, expected):
+    if expected[0] == "backend" and torch.__version__ < "2.13":
+        expected = "backend", None, None  # Its guard does not describe them.
     found = only(recorded(lambda: [torch.compile(project, **one)(X) for one in (first, second)]))
     assert (found.cause, found.subject, found.before, found.after) == ("setting", *expected)
 

@@ -16,7 +16,6 @@ _NOUNS = {
     "keys": "the keys of {}, or their order,",
     "preset": "torch.compile's {}",
     "option": "the {} given to torch.compile",
-    "backend": "the {} given to torch.compile",
     "inductor_option": "Inductor's option {}",
     "kv_grows": "the length of {} (the KV cache)",
     "kv_resized": "the size of {} (the KV cache)",

@@ -27,8 +27,8 @@ def uncached(compiled: Compile) -> Change | None:
         return Change(Cause.UNCACHED, "force_disable_caches", after="True", aspect="off")
     if settings.get("fx_graph_cache") is False:
         return Change(Cause.UNCACHED, "fx_graph_cache", after="False", aspect="off")
-    if _settings(compiled, "functorch").get("bundled_autograd_cache") and compiled.aot_cache:
-        return None  # AOTAutograd's entry then holds Inductor's output too.
+    if compiled.aot_cache:
+        return None  # With bundled_autograd_cache, that entry holds Inductor's output too.
     return Change(Cause.UNCACHED, "caches disabled", aspect="off")
 
 

@@ -71,19 +71,14 @@ def other_mode(story: Story) -> Account:
     return Account(advice)
 
 
-@cases.of(Cause.SETTING, "backend")
-def new_backend_object(story: Story) -> Account:
-    if story.change.likewise == ("'inductor'",):
-        return Account(
-            "Call torch.compile once for a function, or always with the same arguments.",
-            "torch.compile was given another mode, other options or another `dynamic`",
-        )
-    return Account(
-        "Compile with one backend and the same options, and make the backend's object once.",
-        "the backend is a new object, such as a fresh lambda, or has other options"
-        if story.change.likewise
-        else "",
-    )
+@cases.of(Cause.SETTING, "backend", "new_backend")
+def other_backend(story: Story) -> Account:
+    if story.change.aspect == "new_backend":
+        clause = "the backend is a new object, such as a fresh lambda, or has other options"
+    else:
+        clause = "torch.compile was given another backend, a new object for it, or other options"
+    advice = "Compile with one backend and the same options, and make the backend's object once."
+    return Account(advice, clause)
 
 
 @cases.of(Cause.SETTING, "option", "inductor_option")

@@ -9,6 +9,7 @@ from whymiss.findings import Cause
 
 _BACKEND = re.compile(r"(?:Cached|New) backend: (.+?) \(id=")
 _ARGUMENT = re.compile(r"(compiler|dynamic)=('[^']*'|\w+)")
+_INDUCTOR = "'inductor'"
 _TUNED = frozenset({"max_autotune", "coordinate_descent_tuning"})
 # The settings of Inductor that each `mode=` turns on.
 _MODES = {
@@ -21,10 +22,9 @@ MODE_SETTINGS = frozenset[str]().union(*_MODES)
 
 
 def change(guard: str, before: Compile, after: Compile) -> Change:
-    described = _BACKEND.findall(guard)
-    if len(described) != 2:
-        return Change(Cause.SETTING, "backend", aspect="backend")
-    for name, was, now in differing(*map(_arguments, described), in_both=True):
+    # torch 2.11 describes neither backend.
+    cached, wanted, *_ = (*map(_arguments, _BACKEND.findall(guard)), {}, {})
+    for name, was, now in differing(cached, wanted, in_both=True):
         return Change(Cause.SETTING, name, was, now, "option")
     old, new = _inductor_settings(before), _inductor_settings(after)
     changed = list(differing(old, new, in_both=True))
@@ -39,13 +39,13 @@ def change(guard: str, before: Compile, after: Compile) -> Change:
     was_dynamic, now_dynamic = settings.dynamic_option(before), settings.dynamic_option(after)
     if was_dynamic and now_dynamic and was_dynamic != now_dynamic:
         return Change(Cause.SETTING, "dynamic", was_dynamic, now_dynamic, "option")
-    name = _arguments(described[0])["backend"]
-    return Change(Cause.SETTING, "backend", aspect="backend", likewise=(name,))
+    is_custom = cached.get("backend", _INDUCTOR) != _INDUCTOR
+    return Change(Cause.SETTING, "backend", aspect="new_backend" if is_custom else "backend")
 
 
 def _arguments(description: str) -> dict[str, str]:
     if description.startswith("_TorchCompileInductorWrapper"):
-        return {"backend": "'inductor'"}
+        return {"backend": _INDUCTOR}
     found = dict(_ARGUMENT.findall(description))
     return {"backend": found.pop("compiler", description), **found}
 
