@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from whymiss.deployments.events.listener import listen
     from whymiss.loading import diff, load
     from whymiss.prefix.cache.rules import Rules
+    from whymiss.prefix.cache.server import Server
     from whymiss.prefix.results.replay import replay
     from whymiss.runtime.audit import audit
     from whymiss.runtime.compile_cache import CompileCache
@@ -27,6 +28,7 @@ __all__ = [
     "CompileCache",
     "Finding",
     "Rules",
+    "Server",
     "WhymissError",
     "audit",
     "buckets",
@@ -45,6 +47,7 @@ __all__ = [
 _HOMES = {
     "CompileCache": "runtime.compile_cache",
     "Rules": "prefix.cache.rules",
+    "Server": "prefix.cache.server",
     "audit": "runtime.audit",
     "buckets": "compiles.padding.result",
     "diff": "loading",

@@ -1,8 +1,9 @@
 """The one error that bad input raises, and the warnings."""
 
+import operator
 from collections.abc import Collection
 from difflib import get_close_matches
-from typing import Self
+from typing import Self, SupportsIndex
 
 from whymiss import credentials, prose
 
@@ -30,6 +31,14 @@ class DamagedInputWarning(UserWarning):
 
 class HoldsPromptsWarning(UserWarning):
     """A file that was just saved holds prompts, as text or as token ids."""
+
+
+def checked_count(name: str, value: object, least: int, most: int) -> int:
+    """A whole number within its limits, as an int."""
+    is_flag = isinstance(value, bool)
+    if isinstance(value, SupportsIndex) and not is_flag and least <= operator.index(value) <= most:
+        return operator.index(value)
+    raise WhymissError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}.")
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:

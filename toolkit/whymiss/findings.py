@@ -60,6 +60,7 @@ class Cause(StrEnum):
     REJECTED = auto()
     EXPIRED = auto()
     CONCURRENT = auto()
+    NO_CHECKPOINT = auto()
 
     # Both
     WRONG_HIT = auto()
@@ -101,6 +102,8 @@ class NoteKind(StrEnum):
     """Part of the input is missing. It is shown first, as a warning."""
     NO_REPLIES = auto()
     """A request log lacks the replies, which a server would have cached."""
+    PROMPTS_ALONE = auto()
+    """A trace has hashes and no replies. A replay with a server says so in other words."""
     REMARK = auto()
 
 

@@ -68,6 +68,7 @@ CAUSES = dict.fromkeys(Cause, MISS) | {
     Cause.REJECTED: "#555555",
     Cause.EXPIRED: "#ee6677",
     Cause.CONCURRENT: "#6699cc",
+    Cause.NO_CHECKPOINT: "#44aa99",
 }
 
 

@@ -6,30 +6,22 @@ before the runs below it.
 """
 
 import sys
-from itertools import pairwise
-from typing import Literal, NamedTuple, cast
+from typing import Literal, cast
 
+from whymiss.prefix.cache.history import RecordedRun, Service
 from whymiss.prefix.cache.rules import Keys
 from whymiss.prefix.cache.runs import Run, RunTree
 from whymiss.prefix.requests.model import Request
 from whymiss.prefix.requests.sharing import lent
 
 
-class PooledRun(Run):
-    __slots__ = ("copies", "history", "hits")
+class PooledRun(RecordedRun):
+    __slots__ = ("copies",)
 
     def __init__(self, parent: Run | None, end: int, tokens: bytes, keys: Keys, owner: int) -> None:
-        Run.__init__(self, parent, end, tokens, keys, owner)
+        RecordedRun.__init__(self, parent, end, tokens, keys, owner)
         self.copies: list[_Copy] = []
         """Oldest first. vLLM keeps a recomputed block beside the one it already has."""
-        self.history: list[tuple[int, int]] = []
-        """Pairs of a request's index and the block up to which the run was cached after it."""
-        self.hits = 0
-
-    def evictions(self, block: int) -> list[int]:
-        """The requests that pushed a block out. A reset counts as the request that follows it."""
-        changes = pairwise(self.history)
-        return [step for (_, before), (step, after) in changes if after <= block < before]
 
 
 class _Copy:
@@ -51,22 +43,6 @@ class _Copy:
 
     def unlink(self) -> None:
         self.older.newer, self.newer.older = self.newer, self.older
-
-
-Reuse = tuple[int, int, int, int]
-"""Blocks that hit: start, end, the request that computed them and the last that used them."""
-
-
-class Service(NamedTuple):
-    """What the pool did for one request."""
-
-    status: Literal["ok", "truncated", "rejected"]
-    hit_blocks: int
-    computed_length: int
-    """The tokens of prompt and output that were in the pool when the request ended."""
-    evicted_blocks: int
-    last_run: PooledRun
-    reused: list[Reuse]
 
 
 class Pool(RunTree):

@@ -1,28 +1,28 @@
 """A log served by one pool for each base model and replica."""
 
 import gc
-import operator
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import msgspec
 import numpy as np
 
-from whymiss.errors import WhymissError, check_choice
+from whymiss.errors import WhymissError, check_choice, checked_count
 from whymiss.prefix.cache import hashing, routing
-from whymiss.prefix.cache.pool import Pool, Service
+from whymiss.prefix.cache.history import Moment, RecordedRun, Service
+from whymiss.prefix.cache.pool import Pool
 from whymiss.prefix.cache.rules import RELEASES, Keyer, Rules
+from whymiss.prefix.cache.server import MAX_BLOCK_SIZE, MAX_NUM_BLOCKS, Server, is_hybrid
+from whymiss.prefix.cache.timed import serving
+from whymiss.prefix.cache.timed.manager import CacheManager
+from whymiss.prefix.cache.timed.scheduler import Scheduler
 from whymiss.prefix.requests.model import Log, Request
 
-LIMITS = (
-    "The replay serves one request at a time and models full attention only. Overlapping requests "
-    "hit 5 to 10% fewer tokens in a trial, and sliding-window and hybrid models follow other rules."
-)
 MAX_REPLICAS = 4096
-MAX_BLOCK_SIZE = 1 << 20
 MAX_EXPANDED_BYTES = 4 << 30
 _MANY_REQUESTS = 50_000
 
@@ -36,24 +36,23 @@ class Setup:
     num_blocks: int | None = None
     replicas: int = 1
     routing: str = "round_robin"
+    server: Server | None = None
+    """Its `block_size` and `num_blocks` are set to those above."""
 
     def __post_init__(self) -> None:
         self._check_count("block_size", 1, MAX_BLOCK_SIZE)
         self._check_count("replicas", 1, MAX_REPLICAS)
         if self.num_blocks is not None:
             # One of them is the null block.
-            self._check_count("num_blocks", 2, 1 << 40)
+            self._check_count("num_blocks", 2, MAX_NUM_BLOCKS)
         if self.routing != routing.LOGGED:
             check_choice("routing", self.routing, routing.ROUTINGS)
+        if self.server:
+            sized = replace(self.server, block_size=self.block_size, num_blocks=self.num_blocks)
+            object.__setattr__(self, "server", sized)
 
     def _check_count(self, name: str, least: int, most: int) -> None:
-        value = getattr(self, name)
-        whole = hasattr(value, "__index__") and not isinstance(value, bool)
-        if not whole or not least <= value <= most:
-            raise WhymissError(
-                f"{name} must be a whole number from {least} to {most:,}, not {value!r}."
-            )
-        object.__setattr__(self, name, operator.index(value))
+        object.__setattr__(self, name, checked_count(name, getattr(self, name), least, most))
 
     @property
     def has_known_root(self) -> bool:
@@ -69,7 +68,11 @@ class Setup:
 
 
 class Simulation:
-    """Serves a log's requests in order. More can be added afterwards, one at a time."""
+    """Serves a log's requests, and holds the history.
+
+    Without a server they go one at a time through `pools`, and more can be added afterwards.
+    With one they go through `schedulers`.
+    """
 
     def __init__(self, log: Log, setup: Setup) -> None:
         self.log = log = _at_block_size(log, setup.block_size)
@@ -79,14 +82,19 @@ class Simulation:
         self.keyer = Keyer(setup.rules, setup.block_size)
         models = dict.fromkeys(request.base_model for request in log.requests) or [None]
         self._models = {model: number for number, model in enumerate(models)}
-        self.pools = [
-            self.new_pool(setup.num_blocks) for _ in range(setup.replicas * len(self._models))
-        ]
+        self.pool_count = setup.replicas * len(self._models)
+        self.pools: list[Pool] = []
+        self.schedulers: list[Scheduler] = []
         self.services: list[Service] = []
         with without_garbage_collection():
             self.replica_of = routing.route(log, setup.replicas, setup.routing)
-            for index, request in enumerate(log.requests):
-                self._serve(index, request)
+            if server := setup.server:
+                self.schedulers = [self._new_scheduler(server) for _ in range(self.pool_count)]
+                self.services = serving.serve(log, self.schedulers, self.pool_of, self.keyer)
+            else:
+                self.pools = [self.new_pool(setup.num_blocks) for _ in range(self.pool_count)]
+                for index, request in enumerate(log.requests):
+                    self._serve(index, request)
 
     @property
     def prompt_tokens(self) -> int:
@@ -99,6 +107,35 @@ class Simulation:
     @property
     def hit_rate(self) -> float:
         return self.cached_tokens / max(self.prompt_tokens, 1)
+
+    @property
+    def is_serial(self) -> bool:
+        """Whether the requests were served one at a time."""
+        return not self.setup.server or all(one.start is None for one in self.log.requests)
+
+    @cached_property
+    def roots(self) -> list[RecordedRun]:
+        """The root of each pool's tree of runs, with every run's history written."""
+        caches = [scheduler.cache for scheduler in self.schedulers]
+        for cache in caches:
+            cache.ledger.write_history(cache.pool.changes)
+        return [cache.ledger.root for cache in caches] or [pool.root for pool in self.pools]
+
+    def timelines(self) -> list[list[Moment]]:
+        """Each pool's moments, numbered as by `pool_of`. Without a server there is no clock."""
+        return [scheduler.timeline() for scheduler in self.schedulers]
+
+    def resume_points(self) -> dict[RecordedRun, list[int]]:
+        """By run, the block boundaries that a hybrid model could resume from at the end."""
+        schedulers = self.schedulers if is_hybrid(self.setup.server) else []
+        found = (scheduler.cache.resume_points() for scheduler in schedulers)
+        return {run: points for by_run in found for run, points in by_run.items()}
+
+    def blocks_to_run(self, tokens: int) -> int:
+        """A `num_blocks` in which a request of this length can run alone."""
+        if self.schedulers:
+            return self.schedulers[0].cache.blocks_to_run(tokens)
+        return -(-tokens // self.setup.block_size) + 1
 
     def pool_of(self, index: int) -> int:
         """The number of the pool that served a request. Each base model has its own replicas."""
@@ -143,6 +180,12 @@ class Simulation:
         keyed = zip(rows, map(self.keyer(request).at, range(count)), strict=True)
         digests = hashing.chain(keyed, self.setup.rules.algorithm, self.setup.seed)
         return [digest.hex() for digest in digests]
+
+    def _new_scheduler(self, server: Server) -> Scheduler:
+        # Hybrid models follow 0.35's rules, whichever release makes the keys.
+        first = is_hybrid(server) or RELEASES[self.setup.rules.release].reuses_partial_first
+        size, per_id = self.setup.block_size, self.log.tokens_per_id
+        return Scheduler(server, CacheManager(server, size, per_id, reuses_unhashed_first=first))
 
     def _serve(self, index: int, request: Request) -> None:
         if index in self.log.resets:

@@ -6,7 +6,7 @@ from typing import NamedTuple, cast
 import pandas as pd
 
 from whymiss.findings import Cause
-from whymiss.prefix.cache.pool import PooledRun
+from whymiss.prefix.cache.history import NearMiss, RecordedRun
 from whymiss.prefix.cache.simulation import Simulation, without_garbage_collection
 from whymiss.prefix.causes import patterns
 from whymiss.prefix.causes.breaks import BreakFinder
@@ -62,12 +62,19 @@ class Diagnosis:
         earlier = self.ladder.shared[index].earlier
         return earlier if earlier >= 0 else None
 
+    def near_miss(self, index: int) -> NearMiss | None:
+        scheduling = self.simulation.services[index].scheduling
+        return scheduling.near_miss if scheduling else None
+
     def evictor(self, index: int, block: int) -> int | None:
         """The request that last pushed out one of this request's blocks, before it came."""
+        if near := self.near_miss(index):
+            return near.evictor
         path = self.simulation.services[index].last_run.lineage()
         run = next(run for run in path if run.start <= block)
         return max(
-            (step for step in cast("PooledRun", run).evictions(block) if step < index), default=None
+            (step for step in cast("RecordedRun", run).evictions(block) if step < index),
+            default=None,
         )
 
     def _misses(self, index: int) -> list[Span]:
@@ -85,6 +92,11 @@ class Diagnosis:
         """Each cause in order of precedence, where its tokens end, and who had them before."""
         if not request.reads_cache:
             yield Cause.UNCACHED, *self.ladder.whole_blocks(index)
+        if near := self.near_miss(index):
+            size = self.simulation.setup.block_size
+            yield Cause.EVICTED, near.kept * size, near.computed_maker
+            yield Cause.NO_CHECKPOINT, near.matched * size, near.matched_maker
+            yield Cause.EVICTED, near.computed * size, near.computed_maker
         for cause, reaches in self.ladder.rungs.items():
             yield cause, *reaches[index]
         yield Cause.BLOCK_BOUNDARY, *self.ladder.shared[index]

@@ -2,14 +2,19 @@
 
 Each rung lifts one restriction: the pool's size, then the replicas, the resets, and each kind of
 extra key. The blocks that a rung adds to the hit were lost to the restriction that it lifts.
+
+With a server, a larger pool would move every admission. So the pool itself says what it had
+evicted or never kept, and the first rung lifts time: all that earlier requests went on to compute.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 from whymiss.findings import Cause
+from whymiss.prefix.cache import sizing
 from whymiss.prefix.cache.rules import NO_KEYS, RELEASES, Keyer
 from whymiss.prefix.cache.runs import RunTree
 from whymiss.prefix.cache.simulation import Simulation
@@ -28,12 +33,19 @@ class Ladder:
         self._simulation = simulation
         log, setup = simulation.log, simulation.setup
         self.pool_needed: dict[int, int] = {}
-        """For each request that lost blocks to eviction, a `num_blocks` that keeps them."""
+        """For each request that lost blocks to eviction, a `num_blocks` that keeps them.
+
+        It is empty with a server, for which only `enough_blocks` is known.
+        """
         self.shared = list(self._token_by_token())
         """The longest start that each request has in common with any earlier one."""
 
         self.rungs: dict[Cause, list[Reach]] = {}
-        if any(service.evicted_blocks for service in simulation.services):
+        if setup.server:
+            if not simulation.is_serial:
+                own_pool = self._one_tree(simulation.keyer, log.resets, simulation.pool_of)
+                self.rungs[Cause.CONCURRENT] = list(own_pool)
+        elif any(service.evicted_blocks for service in simulation.services):
             self.rungs[Cause.EVICTED] = list(self._unbounded())
         if setup.replicas > 1:
             self.rungs[Cause.OTHER_REPLICA] = list(self._one_tree(simulation.keyer, log.resets))
@@ -49,6 +61,13 @@ class Ladder:
             request.adapter or request.prompt_adapter_id is not None for request in log.requests
         ):
             self.rungs[Cause.ADAPTER] = list(map(self.whole_blocks, range(len(log.requests))))
+
+    @cached_property
+    def enough_blocks(self) -> int:
+        """A `num_blocks` with which no request loses a block to eviction, or 0 if none did."""
+        if self._simulation.setup.server:
+            return sizing.sufficient_pool(self._simulation)
+        return max(self.pool_needed.values(), default=0)
 
     def whole_blocks(self, index: int) -> Reach:
         """What a cache with no limit and no extra keys would have hit."""
@@ -71,16 +90,19 @@ class Ladder:
         for tree in trees.values():
             tree.clear()
 
-    def _one_tree(self, keyer: Keyer, resets: set[int]) -> Iterator[Reach]:
+    def _one_tree(
+        self, keyer: Keyer, resets: set[int], pool_of: Callable[[int], int] | None = None
+    ) -> Iterator[Reach]:
+        """The reach in one tree for each base model, or with `pool_of` for each pool."""
         simulation = self._simulation
         log, size = simulation.log, simulation.setup.block_size
-        trees: defaultdict[str | None, RunTree] = defaultdict(
+        trees: defaultdict[object, RunTree] = defaultdict(
             lambda: RunTree(size // log.tokens_per_id)
         )
         for index, request in enumerate(log.requests):
             if index in resets:
                 trees.clear()
-            tree = trees[request.base_model]
+            tree = trees[pool_of(index) if pool_of else request.base_model]
             asked = (request.prompt_length - 1) // size
             stored = simulation.services[index].computed_length // size
             known, earlier = tree.add(index, request.tokens, keyer(request), asked, stored)

@@ -9,7 +9,8 @@ from typing import Any
 
 from whymiss import prose, quotes
 from whymiss.findings import Cause, Finding, grouped
-from whymiss.prefix.causes import break_wording
+from whymiss.prefix.cache.server import is_hybrid
+from whymiss.prefix.causes import break_wording, checkpoints
 from whymiss.prefix.causes.diagnosis import Diagnosis, Span
 from whymiss.prefix.causes.model import Break, Kind
 from whymiss.prefix.requests.model import Request
@@ -72,6 +73,8 @@ def _topic(diagnosis: Diagnosis, index: int, span: Span) -> object:
         return mine.weights == theirs.weights
     if span.cause == Cause.ADAPTER:
         return _adapter_field(mine, theirs)
+    if span.cause == Cause.NO_CHECKPOINT:
+        return checkpoints.lacking_group(diagnosis, index)
     if span.cause in _WRITERS:
         return None
     # One habit of a client breaks messages[2], then messages[4], and so on.
@@ -119,8 +122,8 @@ def _evicted(group: _Losses) -> Words:
     index, (span, *_) = next(iter(group.spans.items()))
     evictor = diagnosis.evictor(index, span.start // setup.block_size)
     pushed = "pushed out" if evictor is None else f"pushed out by {requests[evictor].id}"
-    needed = [diagnosis.ladder.pool_needed[index] for index in group.spans]
-    most, half = max(needed), median_high(needed)
+    most, needed = diagnosis.ladder.enough_blocks, diagnosis.ladder.pool_needed
+    half = median_high(needed.get(index, most) for index in group.spans)
     return {
         "subject": "num_blocks",
         "summary": f"{group.share} needed blocks that had been evicted. The first were used by "
@@ -133,6 +136,22 @@ def _evicted(group: _Losses) -> Words:
         ),
         "before": setup.num_blocks,
         "after": most,
+    }
+
+
+def _no_checkpoint(group: _Losses) -> Words:
+    return checkpoints.words(group.diagnosis, list(group.spans), group.share)
+
+
+def _in_flight(group: _Losses) -> Words:
+    mine, theirs = group.pairs[0]
+    return {
+        "subject": theirs.id,
+        "summary": f"{group.share} needed blocks that an earlier request had yet to compute. On "
+        f"the modelled clock, request {mine.id} was admitted while {theirs.id} was in flight.",
+        "advice": "Send a request after the one whose prompt or reply it repeats has been "
+        "answered. If the client did wait, the modelled clock is slower than the server: lower "
+        "step_seconds and token_seconds.",
     }
 
 
@@ -224,11 +243,13 @@ def _new(group: _Losses) -> Words:
 
 def _rejected(group: _Losses) -> Words:
     setup, longest = group.diagnosis.simulation.setup, max(group.tokens())
-    needed = -(-longest // setup.block_size) + 1
+    needed = group.diagnosis.simulation.blocks_to_run(longest)
     return {
         "subject": "num_blocks",
         "summary": f"{group.share} did not fit in the pool. The longest has {longest:,} tokens.",
-        "advice": f"The pool needs at least {needed:,} blocks.",
+        "advice": f"A pool of {needed:,} blocks has room for it."
+        if is_hybrid(setup.server)
+        else f"The pool needs at least {needed:,} blocks.",
         "before": setup.num_blocks,
         "after": needed,
     }
@@ -246,6 +267,8 @@ def _uncached(group: _Losses) -> Words:
 _WRITERS: dict[Cause, Callable[[_Losses], Words]] = {
     Cause.WRONG_HIT: _wrong_hit,
     Cause.EVICTED: _evicted,
+    Cause.NO_CHECKPOINT: _no_checkpoint,
+    Cause.CONCURRENT: _in_flight,
     Cause.RESET: _reset,
     Cause.OTHER_REPLICA: _other_replica,
     Cause.ADAPTER: _adapter,

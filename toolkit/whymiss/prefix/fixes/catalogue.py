@@ -8,13 +8,15 @@ from typing import NamedTuple
 from msgspec.structs import replace as changed
 
 from whymiss.findings import Cause
-from whymiss.prefix.cache.simulation import Simulation
+from whymiss.prefix.cache.server import RECURRENT, Server, window_of
+from whymiss.prefix.cache.simulation import Setup, Simulation
 from whymiss.prefix.causes.diagnosis import Diagnosis
 from whymiss.prefix.causes.model import Kind, cause_of
 from whymiss.prefix.fixes import chat_edits, moving, sorting, steadying, token_edits
 from whymiss.prefix.requests.model import Log
 
 _SMALLEST_BLOCK = 16
+_SPARSE_TOKENS = 512
 
 _Edit = Callable[[Diagnosis], Log]
 
@@ -95,23 +97,51 @@ def _edits(diagnosis: Diagnosis) -> Iterator[Fix]:
 def _server_changes(diagnosis: Diagnosis, causes: set[Cause]) -> Iterator[Fix]:
     now, setup = diagnosis.simulation, diagnosis.simulation.setup
     yield Fix("share one salt", Cause.SALT, lambda: now.varied(_unsalted(now.log)))
-    if setup.block_size > _SMALLEST_BLOCK and not now.log.hash_only:
+    if _can_have_small_blocks(setup) and not now.log.hash_only:
         same_memory = setup.num_blocks and setup.num_blocks * setup.block_size // _SMALLEST_BLOCK
         smaller = partial(now.varied, block_size=_SMALLEST_BLOCK, num_blocks=same_memory)
         yield Fix(f"use {_SMALLEST_BLOCK}-token blocks", Cause.BLOCK_BOUNDARY, smaller)
-    longest = max(request.fed_length for request in now.log.requests)
-    enough = max([-(-longest // setup.block_size) + 1, *diagnosis.ladder.pool_needed.values()])
-    cause = Cause.EVICTED if Cause.EVICTED in causes else Cause.REJECTED
-    for blocks in {enough, min(enough, 2 * (setup.num_blocks or enough))}:
-        yield Fix(
-            f"grow the pool to {blocks:,} blocks", cause, partial(now.varied, num_blocks=blocks)
-        )
+    if setup.server and Cause.NO_CHECKPOINT in causes:
+        for name, server in _with_more_checkpoints(setup.server, setup.block_size):
+            yield Fix(name, Cause.NO_CHECKPOINT, partial(now.varied, server=server))
+    if causes & {Cause.EVICTED, Cause.REJECTED}:
+        longest = max(request.fed_length for request in now.log.requests)
+        enough = max(now.blocks_to_run(longest), diagnosis.ladder.enough_blocks)
+        cause = Cause.EVICTED if Cause.EVICTED in causes else Cause.REJECTED
+        for blocks in {enough, min(enough, 2 * (setup.num_blocks or enough))}:
+            grown = partial(now.varied, num_blocks=blocks)
+            yield Fix(f"grow the pool to {blocks:,} blocks", cause, grown)
     has_adapters = any(request.adapter for request in now.log.requests)
     for routing in ["conversation", "adapter"] if has_adapters else ["conversation"]:
         if routing != setup.routing:
             yield Fix(
                 f"route by {routing}", Cause.OTHER_REPLICA, partial(now.varied, routing=routing)
             )
+
+
+def _can_have_small_blocks(setup: Setup) -> bool:
+    """A block must be large enough to hold a recurrent state, and must divide the interval."""
+    server = setup.server or Server()
+    divides = (server.prefix_cache_retention_interval or 0) % _SMALLEST_BLOCK == 0
+    return setup.block_size > _SMALLEST_BLOCK and divides and RECURRENT not in server.groups
+
+
+def _with_more_checkpoints(server: Server, size: int) -> Iterator[tuple[str, Server]]:
+    """A checkpoint at every block, and at an interval that leaves more of the pool free."""
+    own = server.prefix_cache_retention_interval
+    own = size if own is None else own
+    widest = max(window_of(group) or size for group in server.groups)
+    sparse = -(-max(2 * widest, _SPARSE_TOKENS) // size) * size
+    for interval in (sparse, size):
+        name = f"set prefix_cache_retention_interval to {interval}"
+        denser = replace(server, prefix_cache_retention_interval=interval)
+        if not own or interval < own:
+            yield name, denser
+        # A state exists only where a step ends. vLLM wants a token a step for each request.
+        is_shorter = server.max_num_seqs <= interval < server.max_num_batched_tokens
+        if RECURRENT in server.groups and is_shorter:
+            both = f"set prefix_cache_retention_interval and max_num_batched_tokens to {interval}"
+            yield both, replace(denser, max_num_batched_tokens=interval)
 
 
 def _unsalted(log: Log) -> Log:

@@ -339,6 +339,8 @@ def _labels_of(request: Request) -> Row:
 def _content_of(request: Request, log: Log) -> Row:
     if log.hash_only:
         lengths = {"block_size": log.tokens_per_id, "input_length": request.prompt_length}
+        if request.unseen_output:
+            lengths["output_length"] = request.unseen_output
         return {**lengths, "hash_ids": unpack(request.tokens)}
     request = replace(request, tokens=request.ids().tobytes())
     body, cut = _plain_body(request, log), request.prompt_length * ID_BYTES

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from whymiss.prefix.cache.simulation import MAX_BLOCK_SIZE
+from whymiss.prefix.cache.server import MAX_BLOCK_SIZE
 from whymiss.prefix.read.values import Count, Row
 
 BlockSize = Annotated[int, msgspec.Meta(ge=1, le=MAX_BLOCK_SIZE)]

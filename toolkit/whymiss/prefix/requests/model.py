@@ -15,6 +15,8 @@ from whymiss.prefix.requests.packing import pack as pack
 if TYPE_CHECKING:
     from whymiss.prefix.requests.tokenizers import Tokenizer
 
+MAX_UNSEEN_OUTPUT = 1 << 20
+
 
 class Adapter(NamedTuple):
     name: str
@@ -90,6 +92,8 @@ class Request(msgspec.Struct, gc=False):
     """The `ttl` that it asked for."""
     last_id: Annotated[int, msgspec.Meta(ge=0, lt=2**32)] | None = None
     """Its last output token, if borrowed `tokens` have another there. `ids` puts it back."""
+    unseen_output: Annotated[int, msgspec.Meta(ge=0, le=MAX_UNSEEN_OUTPUT)] = 0
+    """The output tokens that a hash-only trace counts, but does not show."""
 
     @property
     def fed_length(self) -> int:

@@ -1,5 +1,6 @@
 """A replay's first sentence, which leads with the server's own figures if the log has them."""
 
+from collections import Counter
 from typing import NamedTuple
 
 from whymiss import prose
@@ -69,6 +70,10 @@ def _server(simulation: Simulation) -> str:
     if setup.replicas > 1:
         logged = "logged " if setup.routing == LOGGED else ""
         pool += f" on each of {setup.replicas} {logged}replicas"
-    if (models := len(simulation.pools) // setup.replicas) > 1:
+    if (models := simulation.pool_count // setup.replicas) > 1:
         pool += f" for each of {models} base models"
+    if setup.server:
+        counts = Counter(setup.server.groups).items()
+        groups = " + ".join(f"{count} {kind}" if count > 1 else kind for kind, count in counts)
+        pool += f", {groups} layers, " + ("one at a time" if simulation.is_serial else "timed")
     return f"{describe(setup.rules)}, {setup.block_size}-token blocks, {pool}"

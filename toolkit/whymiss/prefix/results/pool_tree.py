@@ -8,10 +8,11 @@ from typing import cast
 
 from whymiss import prose
 from whymiss.findings import Cause
-from whymiss.prefix.cache.pool import PooledRun
+from whymiss.prefix.cache.history import RecordedRun
 from whymiss.prefix.cache.runs import Run
-from whymiss.prefix.cache.simulation import LIMITS, without_garbage_collection
+from whymiss.prefix.cache.simulation import without_garbage_collection
 from whymiss.prefix.causes.diagnosis import Diagnosis
+from whymiss.prefix.results import assumptions
 from whymiss.prefix.results.tree import BlockTree, Branch, Lora, RequestStep
 
 _OTHER_KEY = (Cause.ADAPTER, Cause.SALT, Cause.MEDIA, Cause.OTHER_REPLICA)
@@ -24,7 +25,8 @@ def tree_of(diagnosis: Diagnosis) -> BlockTree:
         steps = [tree.step(index) for index in range(len(diagnosis.log.requests))]
         notable = _costliest(diagnosis)
     size = diagnosis.simulation.setup.block_size
-    return BlockTree(size, tree.branches, steps, tree.text, tree.facts, [LIMITS], notable)
+    notes = list(assumptions.limits(diagnosis.simulation))
+    return BlockTree(size, tree.branches, steps, tree.text, tree.facts, notes, notable)
 
 
 def _costliest(diagnosis: Diagnosis) -> list[int]:
@@ -48,11 +50,12 @@ class _PoolTree:
         self._size = simulation.setup.block_size
         self._hashes = lru_cache(16)(simulation.block_hashes)
 
-        runs = [run for pool in simulation.pools for run in pool.root.children.values()]
+        runs = [run for root in simulation.roots for run in root.children.values()]
         for run in runs:  # Grows as it goes, so that parents come first.
             runs += run.children.values()
-        self._runs = cast("list[PooledRun]", runs)
+        self._runs = cast("list[RecordedRun]", runs)
         self._numbers: dict[Run | None, int] = {run: number for number, run in enumerate(runs)}
+        self._resumes = simulation.resume_points()
         self.branches = [self._branch(run) for run in self._runs]
         for index, spans in diagnosis.wrong_hits.items():
             for run in simulation.services[index].last_run.lineage():
@@ -101,7 +104,7 @@ class _PoolTree:
             "text": self.text(branch, block),
         }
 
-    def _branch(self, run: PooledRun) -> Branch:
+    def _branch(self, run: RecordedRun) -> Branch:
         owner = self._requests[run.owner]
         remarks = ["salted"] if owner.salt else []
         if owner.base_model:
@@ -116,6 +119,7 @@ class _PoolTree:
             hits=run.hits,
             history=run.history,
             remark=", ".join(remarks),
+            resumes=self._resumes.get(run),
         )
 
     def _mark_wrong(self, run: Run, start: int, end: int) -> None:

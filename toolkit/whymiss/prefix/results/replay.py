@@ -16,7 +16,8 @@ from whymiss.errors import WhymissError, check_choice
 from whymiss.findings import Cause, Finding, Note, ranked
 from whymiss.prefix.cache.routing import LOGGED, ROUTINGS
 from whymiss.prefix.cache.rules import RELEASES, Rules, as_rules
-from whymiss.prefix.cache.simulation import LIMITS, MAX_REPLICAS, Setup, Simulation
+from whymiss.prefix.cache.server import Server
+from whymiss.prefix.cache.simulation import MAX_REPLICAS, Setup, Simulation
 from whymiss.prefix.causes import shortfalls, wording
 from whymiss.prefix.causes.diagnosis import Diagnosis
 from whymiss.prefix.fixes.forecasts import Forecast, Forecasts
@@ -25,7 +26,7 @@ from whymiss.prefix.read.adapters import Adapters
 from whymiss.prefix.read.log import read_log
 from whymiss.prefix.requests.model import Log
 from whymiss.prefix.requests.tokenizers import SavedTokenizer
-from whymiss.prefix.results import headline, storage, trends
+from whymiss.prefix.results import assumptions, headline, storage, trends
 from whymiss.prefix.results.explanation import Explanation
 from whymiss.prefix.results.pool_tree import tree_of
 from whymiss.prefix.results.tree import BlockTree
@@ -61,6 +62,7 @@ def replay(
     progress: bool = False,
     fields: Mapping[str, str] | None = None,
     order: str = "time",
+    server: Server | None = None,
 ) -> "Replay":
     """Serve a request log from vLLM's prefix cache, and charge each missed token to a cause.
 
@@ -80,12 +82,18 @@ def replay(
         progress: Show a bar while a long file is read.
         fields: Where each row holds a thing, as in {"replica": "upstream.pod"}.
         order: "time" serves requests by their times, and "file" as they are listed.
+        server: A `Server`, for sliding windows, recurrent state and requests that overlap.
     """
     is_default = rules is DEFAULT_RULES
     rules = as_rules(str(rules) if is_default else rules)
     check_choice("routing", routing, ROUTINGS)
+    if server is not None:
+        if not isinstance(server, Server):
+            raise WhymissError(f"server must be a wm.Server, not {server!r:.60}.")
+        block_size = _agreed("block_size", block_size, server.block_size)
+        num_blocks = _agreed("num_blocks", num_blocks, server.num_blocks)
     # Checked now, so that a slip does not cost the time it takes to read the file.
-    Setup(rules, 1 if block_size is None else block_size, num_blocks, replicas, routing)
+    Setup(rules, 1 if block_size is None else block_size, num_blocks, replicas, routing, server)
     log = read_log(
         path_or_rows,
         rules,
@@ -102,8 +110,14 @@ def replay(
     if log.release and is_default:
         rules = Rules(log.release)
     size = block_size or log.block_size or RELEASES[rules.release].block_size
-    setup = _with_logged_replicas(log, Setup(rules, size, num_blocks, replicas, routing))
+    setup = _with_logged_replicas(log, Setup(rules, size, num_blocks, replicas, routing, server))
     return Replay(Simulation(log, setup))
+
+
+def _agreed(name: str, given: int | None, servers: int | None) -> int | None:
+    if None not in (given, servers) and given != servers:
+        raise WhymissError(f"{name} is {given!r}, but the server's is {servers}. Give only one.")
+    return servers if given is None else given
 
 
 def _with_logged_replicas(log: Log, setup: Setup) -> Setup:
@@ -153,7 +167,10 @@ class Replay(Result):
 
     @cached_property
     def requests(self) -> pd.DataFrame:
-        """A row a request. `observed_tokens` is there if the server reported any cached tokens."""
+        """A row a request. `observed_tokens` is there if the server reported any cached tokens.
+
+        With a `Server` it also has `preemptions`, and `first_token_seconds` on the modelled clock.
+        """
         simulation = self._simulation
         requests, services = simulation.log.requests, simulation.services
         size = simulation.setup.block_size
@@ -170,6 +187,11 @@ class Replay(Result):
                 "replica": list(map(simulation.replica_name, range(len(requests)))),
             }
         )
+        if scheduled := [service.scheduling for service in services if service.scheduling]:
+            table["output_tokens"] += [request.unseen_output for request in requests]
+            table["preemptions"] = [one.preemptions for one in scheduled]
+            waits = [one.first_token_seconds for one in scheduled]
+            table["first_token_seconds"] = pd.Series(waits, dtype=float)
         observed = [request.observed for request in requests]
         if any(tokens is not None for tokens in observed):
             table.insert(4, "observed_tokens", pd.array(observed, dtype="Int64"))
@@ -195,7 +217,7 @@ class Replay(Result):
         return ranked([*shortfalls.findings(self._simulation), *predicted])
 
     def _notes(self) -> list[Note]:
-        notes = [*self._simulation.log.notes, Note(LIMITS)]
+        notes = assumptions.notes(self._simulation)
         if not self._simulation.setup.has_known_root:
             notes.append(Note(_RANDOM_ROOT))
         return notes
@@ -252,7 +274,7 @@ class Replay(Result):
 
     def capacity(self, model: Any = None) -> pd.DataFrame:
         """The hit rate at a range of pool sizes. With a model's config, also their size in GiB."""
-        return trends.with_memory(self._capacity, self._simulation.setup.block_size, model)
+        return trends.with_memory(self._capacity, self._simulation.setup, model)
 
     def plot(self, chart: str = "causes", *, model: Any = None) -> Any:
         """A matplotlib figure: "causes" over time, "capacity", or hit rate by "adapters"."""

@@ -37,6 +37,8 @@ class Branch(msgspec.Struct):
     """From this block on, it was served to a request that it was not computed for."""
     remark: str = ""
     """What sets a root apart besides its adapter, such as its replica."""
+    resumes: Sequence[int] | None = None
+    """For a hybrid model, the boundaries in (start, end] that it could resume from at the end."""
 
     @property
     def cached_end(self) -> int:

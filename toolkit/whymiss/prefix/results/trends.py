@@ -10,8 +10,9 @@ import pandas as pd
 
 from whymiss import files, prose
 from whymiss.errors import WhymissError
+from whymiss.prefix.cache import sizing
 from whymiss.prefix.cache.capacity import hit_rates
-from whymiss.prefix.cache.simulation import Simulation
+from whymiss.prefix.cache.simulation import Setup, Simulation
 
 BASE_MODEL = "base model"
 
@@ -21,6 +22,8 @@ _PERIODS = 40
 
 def by_capacity(simulation: Simulation) -> pd.DataFrame:
     """From a pool that holds a typical request to one that never evicts."""
+    if simulation.setup.server:
+        return _by_capacity_of_server(simulation)
     size, own = simulation.setup.block_size, simulation.setup.num_blocks
     unbounded = simulation.varied(num_blocks=None) if own else simulation
     needs = [-(-service.computed_length // size) for service in unbounded.services]
@@ -32,10 +35,23 @@ def by_capacity(simulation: Simulation) -> pd.DataFrame:
     return pd.DataFrame({"num_blocks": sizes, "hit_rate": rates})
 
 
-def with_memory(capacity: pd.DataFrame, block_size: int, model: Any) -> pd.DataFrame:
+def _by_capacity_of_server(simulation: Simulation) -> pd.DataFrame:
+    """A pool's size moves every admission, so each size takes a replay of its own."""
+    own, largest = simulation.setup.num_blocks, sizing.ample_pool(simulation)
+    typical = int(np.median([request.fed_length for request in simulation.log.requests]))
+    spread = np.geomspace(min(simulation.blocks_to_run(typical), largest), largest, _POOL_SIZES)
+    sizes = sorted({*np.ceil(spread).astype(int).tolist(), *([own] if own else [])})
+    replays = (simulation if one == own else simulation.varied(num_blocks=one) for one in sizes)
+    return pd.DataFrame({"num_blocks": sizes, "hit_rate": [one.hit_rate for one in replays]})
+
+
+def with_memory(capacity: pd.DataFrame, setup: Setup, model: Any) -> pd.DataFrame:
     if model is None:
         return capacity.copy()
-    return capacity.assign(gib=capacity.num_blocks * block_size * _bytes_per_token(model) / 2**30)
+    # A block holds one group's layers, and vLLM makes its groups equal in size.
+    groups = len(setup.server.groups) if setup.server else 1
+    block_bytes = setup.block_size * _bytes_per_token(model) / groups
+    return capacity.assign(gib=capacity.num_blocks * block_bytes / 2**30)
 
 
 def causes_over_time(requests: pd.DataFrame, misses: pd.DataFrame) -> pd.DataFrame:

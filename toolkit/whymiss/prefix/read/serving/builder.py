@@ -80,9 +80,12 @@ class Builder:
         self._log.tokens_per_id = self._log.block_size = size = body["block_size"]
         self._remarks.add(
             f"The trace has one hash per {size} tokens and no text, so its {{}} are replayed as "
-            "prompts alone, and whatever follows a divergence counts as new."
+            "prompts alone, and whatever follows a divergence counts as new.",
+            NoteKind.PROMPTS_ALONE,
         )
-        return Request("", body["hash_ids"], body["input_length"])
+        return Request(
+            "", body["hash_ids"], body["input_length"], unseen_output=body["output_length"]
+        )
 
     def _completions(self, exchange: Exchange, sampling: _Sampling) -> list[Request]:
         given, requests = exchange.body["prompt"], []

@@ -7,7 +7,7 @@ import msgspec
 from whymiss.errors import WhymissError
 from whymiss.prefix.read.exchange import BlockSize
 from whymiss.prefix.read.values import Row, shaped
-from whymiss.prefix.requests.model import pack
+from whymiss.prefix.requests.model import MAX_UNSEEN_OUTPUT, pack
 
 _MOONCAKE_BLOCK = 512
 _BAILIAN_BLOCK = 16
@@ -43,7 +43,8 @@ class HashTrace:
             else stand_ins.setdefault((scope, number), _LAST_ID - len(stand_ins))
             for number in fields.hash_ids
         ]
-        return {"hash_ids": pack(ids), "input_length": fields.input_length, "block_size": size}
+        lengths = {"input_length": fields.input_length, "output_length": _output_length(row)}
+        return {"hash_ids": pack(ids), "block_size": size, **lengths}
 
     def _block_size_of(self, first: _Hashes) -> int:
         """A trace's tokens per hash, inferred from its first row where it does not say."""
@@ -52,6 +53,13 @@ class HashTrace:
         usual = _MOONCAKE_BLOCK if first.chat_id is None else _BAILIAN_BLOCK
         candidates = (usual, self._asked_block_size or usual, _BAILIAN_BLOCK)
         return next((size for size in candidates if _fits(first, size)), usual)
+
+
+def _output_length(row: Row) -> int:
+    """The tokens of a row's reply, or 0. Only a server needs them, so a bad count is no error."""
+    count = row.get("output_length", row.get("out"))
+    is_count = isinstance(count, int | float) and count > 0
+    return int(min(count, MAX_UNSEEN_OUTPUT)) if is_count else 0
 
 
 def _fits(row: _Hashes, size: int) -> bool:

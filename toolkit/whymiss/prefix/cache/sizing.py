@@ -1,0 +1,43 @@
+"""How large a server's pool has to be, measured by replaying the log."""
+
+import math
+
+from whymiss.prefix.cache.simulation import Simulation
+
+_CLOSE_ENOUGH = 1.1
+_MOST_TRIALS = 6
+_TRIAL_BLOCKS = 4_000_000
+"""The prompt blocks that all trials together may serve, so that a large log gets fewer."""
+
+
+def ample_pool(simulation: Simulation) -> int:
+    """A `num_blocks` with which the server does exactly what it does with an unbounded pool."""
+    unbounded = simulation.varied(num_blocks=None) if simulation.setup.num_blocks else simulation
+    return max(scheduler.cache.pool.most_needed for scheduler in unbounded.schedulers) + 1
+
+
+def sufficient_pool(simulation: Simulation) -> int:
+    """The least `num_blocks` tried with which no hit is lost to eviction, or 0 if none was lost."""
+    too_few = simulation.setup.num_blocks
+    if not too_few or not _loses_to_eviction(simulation):
+        return 0
+    enough = max(ample_pool(simulation), too_few + 1)
+    blocks = simulation.prompt_tokens // simulation.setup.block_size
+    for _ in range(min(_MOST_TRIALS, max(_TRIAL_BLOCKS // blocks, 1))):
+        if enough <= max(too_few * _CLOSE_ENOUGH, too_few + 1):
+            break
+        middle = max(math.isqrt(too_few * enough), too_few + 1)
+        trial = simulation.varied(num_blocks=middle)
+        if _loses_to_eviction(trial) or any(one.status != "ok" for one in trial.services):
+            too_few = middle
+        else:
+            enough = middle
+    return enough
+
+
+def _loses_to_eviction(simulation: Simulation) -> bool:
+    return any(
+        near.kept > service.hit_blocks or near.computed > near.matched
+        for service in simulation.services
+        if service.scheduling and (near := service.scheduling.near_miss)
+    )

@@ -1,0 +1,260 @@
+"""The rules of each kind of group: what a hit needs, what a request holds and what is kept.
+
+Positions are in blocks. A point is a boundary between blocks, so point 3 follows block 2.
+"""
+
+from abc import ABC, abstractmethod
+from bisect import bisect_left
+from collections.abc import Callable
+from typing import cast
+
+from whymiss.prefix.cache.server import FULL, RECURRENT, Server, window_of
+from whymiss.prefix.cache.timed.blocks import BlockPool, CachedBlock
+from whymiss.prefix.cache.timed.job import Job
+from whymiss.prefix.cache.timed.turns import TurnStates
+
+Presence = Callable[[int], object]
+"""True for a key whose block is there."""
+
+
+class BlockTable(ABC):
+    """The blocks that one request holds in one group."""
+
+    @abstractmethod
+    def prepare(self, computed: int, length: int) -> int:
+        """Free what `computed` tokens have left behind. Return the blocks that `length` adds."""
+
+    @abstractmethod
+    def fill(self, length: int, full: int) -> None:
+        """Grow to `length` blocks, and cache those of the first `full` that are to be kept."""
+
+    @abstractmethod
+    def close(self, *, is_finished: bool) -> None:
+        """Free all, last to first."""
+
+
+class LayerGroup(ABC):
+    span: int | None
+    """The blocks before a point that are needed to resume from it. None is all."""
+    busy_offsets: tuple[int, ...] = ()
+    """The places in a block at which a decoding request may leave a block behind."""
+
+    def __init__(self, number: int, pool: BlockPool, server: Server, size: int) -> None:
+        self.number, self.pool, self.size = number, pool, size
+        self.kind = server.groups[number]
+        self.shelf = pool.shelves[number]
+        interval = server.prefix_cache_retention_interval
+        self.period = 1 if interval is None else interval // size
+        """Every point that is a multiple of this is kept. 0 for none."""
+
+    def needed(self, point: int) -> slice:
+        return slice(0 if self.span is None else max(point - self.span, 0), point)
+
+    def resume_point(self, keys: list[int], limit: int, has: Presence) -> int:
+        """The furthest point up to `limit` for which this group has what it needs."""
+        if self.span is None:
+            # Blocks are freed last to first, so a block is never evicted after its parent.
+            return bisect_left(keys, True, 0, limit, key=lambda key: not has(key))
+        point, at = limit, max(limit - self.span, 0)
+        while at < point:
+            if has(keys[at]):
+                at += 1
+            else:
+                point, at = at, max(at - self.span, 0)
+        return point
+
+    def hit_blocks(self, keys: list[int], hit: int) -> list[CachedBlock]:
+        found = map(self.shelf.oldest.__getitem__, keys[self.needed(hit)])
+        return cast("list[CachedBlock]", list(found))
+
+    def kept_points(self, job: Job) -> tuple[int, ...]:
+        """Where the same prompt would resume, where a longer one would, and a missed prefix."""
+        prompt = job.request.prompt_length
+        return (prompt - 1) // self.size, prompt // self.size, job.junction
+
+    @abstractmethod
+    def new_blocks(self, hit: int, length: int, *, is_whole_prompt: bool) -> int:
+        """The blocks that must be free to admit a request and run it to `length`."""
+
+    @abstractmethod
+    def most_held(self, length: int) -> int:
+        """The most blocks that a request of this length holds at once."""
+
+    @abstractmethod
+    def open(self, job: Job, hit: int, blocks: list[CachedBlock]) -> BlockTable: ...
+
+
+def group_of(number: int, pool: BlockPool, server: Server, size: int) -> LayerGroup:
+    kinds = {FULL: FullGroup, RECURRENT: RecurrentGroup}
+    return kinds.get(server.groups[number], SlidingGroup)(number, pool, server, size)
+
+
+class FullGroup(LayerGroup):
+    span = None
+
+    def new_blocks(self, hit: int, length: int, *, is_whole_prompt: bool) -> int:
+        return length - hit
+
+    def most_held(self, length: int) -> int:
+        return length
+
+    def open(self, job: Job, hit: int, blocks: list[CachedBlock]) -> BlockTable:
+        return _FullTable(self, job, blocks)
+
+
+class _FullTable(BlockTable):
+    def __init__(self, group: FullGroup, job: Job, blocks: list[CachedBlock]) -> None:
+        self._group, self._job = group, job
+        self._cached, self._length = blocks, len(blocks)
+
+    def prepare(self, computed: int, length: int) -> int:
+        return length - self._length
+
+    def fill(self, length: int, full: int) -> None:
+        self._length = length
+        if full > (done := len(self._cached)):
+            group, job = self._group, self._job
+            self._cached += group.pool.store(group.number, job.keys[done:full], job.index)
+
+    def close(self, *, is_finished: bool) -> None:
+        partial = [None] * (self._length - len(self._cached))
+        self._group.pool.release([*partial, *reversed(self._cached)])
+
+
+class SlidingGroup(LayerGroup):
+    span: int
+
+    def __init__(self, number: int, pool: BlockPool, server: Server, size: int) -> None:
+        super().__init__(number, pool, server, size)
+        # A token is in its own window.
+        self.reach = cast("int", window_of(self.kind)) - 1
+        self.span = -(-self.reach // size)
+        self.busy_offsets = (self.reach % size,)
+        self._most = -(-(self.reach + server.max_num_batched_tokens) // size) + 1
+
+    def new_blocks(self, hit: int, length: int, *, is_whole_prompt: bool) -> int:
+        # vLLM caps the prompt's length before it takes off the hit, so a long hit reserves none.
+        return max((self.most_held(length) if is_whole_prompt else length) - hit, 0)
+
+    def most_held(self, length: int) -> int:
+        return min(length, self._most)
+
+    def open(self, job: Job, hit: int, blocks: list[CachedBlock]) -> BlockTable:
+        return _SlidingTable(self, job, hit, blocks)
+
+
+class _SlidingTable(BlockTable):
+    def __init__(self, group: SlidingGroup, job: Job, hit: int, blocks: list[CachedBlock]) -> None:
+        self._group, self._job = group, job
+        self._first, self._full = hit - len(blocks), hit
+        self._blocks: list[CachedBlock | None] = [*blocks]
+        """From position `_first` on."""
+        self._points = group.kept_points(job)
+        self._last_point = max(self._points)
+
+    def prepare(self, computed: int, length: int) -> int:
+        group, blocks = self._group, self._blocks
+        if (behind := (computed - group.reach) // group.size - self._first) > 0:
+            group.pool.release(blocks[behind - 1 :: -1])
+            del blocks[:behind]
+            self._first += behind
+        return length - self._first - len(blocks)
+
+    def fill(self, length: int, full: int) -> None:
+        blocks, first, group = self._blocks, self._first, self._group
+        if (more := length - first - len(blocks)) > 0:
+            blocks += [None] * more
+        start, self._full = self._full, full
+        if start < full and (group.period or start < self._last_point):
+            kept, keys = self._kept(start, full), self._job.keys
+            stored = group.pool.store(group.number, [keys[at] for at in kept], self._job.index)
+            for at, block in zip(kept, stored, strict=True):
+                blocks[at - first] = block
+
+    def close(self, *, is_finished: bool) -> None:
+        self._group.pool.release(reversed(self._blocks))
+
+    def _kept(self, start: int, end: int) -> range | list[int]:
+        """The positions in a range that lie in the window of a kept point."""
+        span, period = self._group.span, self._group.period
+        if 0 < period <= span:
+            return range(start, end)
+        kept = {at for at in range(start, end) if at % period >= period - span} if period else set()
+        for point in self._points:
+            kept.update(range(max(start, point - span), min(end, point)))
+        return sorted(kept)
+
+
+class RecurrentGroup(LayerGroup):
+    span = 1
+
+    def __init__(self, number: int, pool: BlockPool, server: Server, size: int) -> None:
+        super().__init__(number, pool, server, size)
+        self.busy_offsets = (1 % size,)
+        self.keeps_reply_state = server.prefix_cache_retention_interval is not None
+        """Whether the last state of an output is held back, to be cached when the request ends."""
+        self.turns = TurnStates(pool, self.shelf)
+        self.unwritten: set[int] = set()
+        """The keys cached in this step. The model has yet to compute their states."""
+
+    def new_blocks(self, hit: int, length: int, *, is_whole_prompt: bool) -> int:
+        return 1
+
+    def most_held(self, length: int) -> int:
+        return min(length, 2)
+
+    def open(self, job: Job, hit: int, blocks: list[CachedBlock]) -> BlockTable:
+        return _RecurrentTable(self, job, hit, blocks)
+
+
+class _RecurrentTable(BlockTable):
+    """A step leaves one state, in the block where it ends. The blocks between have none."""
+
+    def __init__(
+        self, group: RecurrentGroup, job: Job, hit: int, blocks: list[CachedBlock]
+    ) -> None:
+        self._group, self._job = group, job
+        self._length = self._full = hit
+        self._states: dict[int, CachedBlock | None] = {hit - 1: blocks[0]} if blocks else {}
+        self._points = group.kept_points(job)
+        self._resumed_from = blocks[0].key if blocks else None
+        self._last_stored: int | None = None
+
+    def prepare(self, computed: int, length: int) -> int:
+        reply_state = self._reply_state(computed)
+        oldest = (computed - 1) // self._group.size if reply_state is None else reply_state
+        if behind := [at for at in reversed(self._states) if at < oldest]:
+            self._group.pool.release([self._states.pop(at) for at in behind])
+        return int(length > self._length)
+
+    def fill(self, length: int, full: int) -> None:
+        if length > self._length:
+            self._length, self._states[length - 1] = length, None
+        if full > self._full:
+            self._full, period = full, self._group.period
+            if full in self._points or (period and full % period == 0):
+                self._store(full - 1)
+
+    def close(self, *, is_finished: bool) -> None:
+        job, group, states = self._job, self._group, self._states
+        at = self._reply_state(job.computed)
+        if at is not None and at in states and states[at] is None:
+            self._store(at, is_written=True)
+        if is_finished:
+            junction = job.keys[job.junction - 1] if job.junction else None
+            group.turns.finish(self._resumed_from, self._last_stored, junction)
+        group.pool.release(reversed(states.values()))
+
+    def _reply_state(self, computed: int) -> int | None:
+        """The last full block, if it holds some output and such a state is held back."""
+        size = self._group.size
+        at = computed // size - 1
+        is_output = at >= self._job.request.prompt_length // size
+        return at if is_output and self._group.keeps_reply_state else None
+
+    def _store(self, at: int, *, is_written: bool = False) -> None:
+        group, key = self._group, self._job.keys[at]
+        [self._states[at]] = group.pool.store(group.number, [key], self._job.index)
+        self._last_stored = key
+        if not is_written:
+            group.unwritten.add(key)

@@ -1,0 +1,229 @@
+"""vLLM's synchronous, first-come scheduler, with a modelled clock in place of a model.
+
+Most steps only decode a token inside a block. A job knows how long that lasts, so such a step
+costs one comparison, and a run of steps in which no job does more is taken at once.
+"""
+
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Iterable
+
+from whymiss.prefix.cache.history import Moment
+from whymiss.prefix.cache.server import Server
+from whymiss.prefix.cache.timed.job import Job
+from whymiss.prefix.cache.timed.manager import CacheManager
+
+NANOS = 10**9
+"""The clock counts whole nanoseconds, so that no rounding decides an arrival."""
+
+_MOST_FUTILE_STARTS = 4
+"""A restart finds another cache, and may get further. vLLM itself would try for ever."""
+
+
+class Scheduler:
+    def __init__(self, server: Server, cache: CacheManager) -> None:
+        self.cache = cache
+        self._server = server
+        self._step_nanos = round(server.step_seconds * NANOS)
+        self._token_nanos = round(server.token_seconds * NANOS)
+        size = cache.size
+        offsets = {0, size - 1, *(at for group in cache.groups for at in group.busy_offsets)}
+        self._busy_offsets = sorted(offsets)
+        self._now = 0
+        self._running: list[Job] = []
+        self._waiting: deque[Job] = deque()
+        self._passed_over: list[Job] = []
+        """The front of the queue, which cannot run while `_loras` take every place."""
+        self._loras: set[int] = set()
+        self._at_prompt_end: list[Job] = []
+        self._hit_tokens = self._missed_tokens = 0
+        self._moments: list[tuple[int, int, int, int, int, int, int]] = []
+
+    def serve(self, jobs: Iterable[Job]) -> None:
+        """Run until all these jobs have ended. They join the queue in the order given."""
+        coming = iter(jobs)
+        job = next(coming, None)
+        while job or not self._is_idle:
+            while job and self._has_arrived(job):
+                if job.status == "ok":
+                    self._waiting.append(job)
+                job = next(coming, None)
+            if not self._step() and self._running:
+                self._coast(job.arrival if job else None)
+
+    def timeline(self) -> list[Moment]:
+        return [Moment(now / NANOS, *rest) for now, *rest in self._moments]
+
+    @property
+    def _is_idle(self) -> bool:
+        return not (self._running or self._waiting or self._passed_over)
+
+    def _has_arrived(self, job: Job) -> bool:
+        """Whether a job's time has come. An idle server skips to it."""
+        if self._is_idle:
+            job.arrival = self._now if job.arrival is None else job.arrival
+            self._now = max(self._now, job.arrival)
+        return job.arrival is not None and job.arrival <= self._now
+
+    def _step(self) -> bool:
+        """Take a step, and return whether it did more than decode within blocks."""
+        budget = most = self._server.max_num_batched_tokens
+        running, advance = self._running, self.cache.advance
+        for group in self.cache.recurrent:
+            group.unwritten.clear()
+        is_busy, count, ending = False, len(running), []
+        for job in running:
+            if not budget:
+                is_busy = True
+                break
+            start = job.computed
+            if start < job.quiet_until:
+                job.computed = start + 1
+                budget -= 1
+                continue
+            is_busy = True
+            end = start + 1 if start >= job.known else self._chunk_end(job, start, budget)
+            if end > start and (advance(job, end) or self._make_room(job, end)):
+                budget -= end - start
+                self._after_advance(job, start, ending)
+        preemptions = count - len(running)
+        if not preemptions and (self._waiting or self._passed_over):
+            left = self._admit(budget, ending)
+            is_busy, budget = is_busy or left < budget, left
+        if budget == most and not preemptions:
+            if self._waiting:
+                self._give_up(self._waiting.popleft())  # It has the pool to itself, in vain.
+                self._record(0)
+            return True
+        self._now += self._step_nanos + self._token_nanos * (most - budget)
+        if ending or self._at_prompt_end:
+            self._finish_step(ending)
+        self._record(preemptions)
+        return is_busy
+
+    def _coast(self, next_arrival: int | None) -> None:
+        """Take at once the steps that would repeat a quiet one."""
+        running = self._running
+        steps = min([job.quiet_until - job.computed for job in running])
+        nanos = self._step_nanos + self._token_nanos * len(running)
+        if next_arrival is not None and nanos:
+            steps = min(steps, -((self._now - next_arrival) // nanos))
+        if steps > 0:
+            self._now += steps * nanos
+            for job in running:
+                job.computed += steps
+
+    def _chunk_end(self, job: Job, start: int, budget: int) -> int:
+        """Where a step of prefill ends. A state is left only there, so it stops at boundaries."""
+        end, size = min(job.known, start + budget), self.cache.size
+        prefill_end = max(job.request.prompt_length, job.known - 1)
+        if not self.cache.recurrent or start >= prefill_end:
+            return end
+        if end < prefill_end:
+            boundary = end // size * size
+            if boundary > start or size <= self._server.max_num_batched_tokens:
+                end = boundary
+        stops = (-(-start // size), (job.known - 1) // size, job.junction)
+        return min([end, *(stop * size for stop in stops if stop * size > start)])
+
+    def _after_advance(self, job: Job, start: int, ending: list[Job]) -> None:
+        end = job.computed
+        if end < job.known:
+            return
+        if start < job.request.prompt_length == end and job.first_token is None:
+            self._at_prompt_end.append(job)
+        if end == job.total:
+            ending.append(job)
+        elif end == start + 1:  # After a longer chunk, the next step has blocks to leave behind.
+            offset, offsets = end % self.cache.size, self._busy_offsets
+            busy = end - offset + offsets[bisect_left(offsets, offset)]
+            job.quiet_until = busy if busy < job.total else job.total - 1
+
+    def _make_room(self, job: Job, end: int) -> bool:
+        """Preempt the newest jobs until this one can advance, or is preempted itself."""
+        while True:
+            victim = self._running.pop()
+            self._preempt(victim)
+            if victim is job:
+                return False
+            if self.cache.advance(job, end):
+                return True
+
+    def _preempt(self, job: Job) -> None:
+        self.cache.release(job, is_finished=False)
+        if job.computed > job.furthest:
+            job.furthest, job.futile_starts = job.computed, 0
+        elif not self._running:
+            job.futile_starts += 1
+        job.known = max(job.known, job.computed + 1)
+        job.computed = job.quiet_until = 0
+        job.preemptions += 1
+        self._reconsider()
+        if job.futile_starts < _MOST_FUTILE_STARTS:
+            self._waiting.appendleft(job)
+        else:
+            self._give_up(job)
+
+    def _admit(self, budget: int, ending: list[Job]) -> int:
+        """Start waiting jobs in order, until one does not fit. Return the budget that is left."""
+        running, waiting, cache, server = self._running, self._waiting, self.cache, self._server
+        if not budget or len(running) >= server.max_num_seqs:
+            return budget
+        if server.max_loras:
+            loras = {lora.id for job in running if (lora := job.request.adapter)}
+            if loras != self._loras:
+                self._loras = loras
+                self._reconsider()
+        while waiting and budget and len(running) < server.max_num_seqs:
+            job = waiting[0]
+            lora = job.request.adapter if server.max_loras else None
+            if lora and len(self._loras) == server.max_loras and lora.id not in self._loras:
+                self._passed_over.append(waiting.popleft())
+                continue
+            is_first = job.hit is None
+            hit, matched = cache.look_up(job)
+            start = hit * cache.size
+            end = self._chunk_end(job, start, budget)
+            if end <= start or not cache.admit(job, hit, matched, end):
+                break
+            running.append(waiting.popleft())
+            budget -= end - start
+            self._after_advance(job, start, ending)
+            if lora:
+                self._loras.add(lora.id)
+            if is_first:
+                self._hit_tokens += start
+                self._missed_tokens += job.request.prompt_length - start
+        return budget
+
+    def _reconsider(self) -> None:
+        self._waiting.extendleft(reversed(self._passed_over))
+        self._passed_over.clear()
+
+    def _finish_step(self, ending: list[Job]) -> None:
+        for job in self._at_prompt_end:
+            job.first_token = self._now - (job.arrival or 0)
+        self._at_prompt_end.clear()
+        for job in ending:
+            job.furthest = job.computed
+            self._running.remove(job)
+            self.cache.release(job, is_finished=True)
+
+    def _give_up(self, job: Job) -> None:
+        job.status = "rejected" if job.first_token is None else "truncated"
+        job.keys = []
+
+    def _record(self, preemptions: int) -> None:
+        pool, moments = self.cache.pool, self._moments
+        moment = (
+            self._now,
+            pool.capacity - pool.free,
+            len(self._running),
+            len(self._waiting) + len(self._passed_over),
+            self._hit_tokens,
+            self._missed_tokens,
+            preemptions,
+        )
+        if self._missed_tokens or preemptions or not moments or moment[1:4] != moments[-1][1:4]:
+            moments.append(moment)
+            self._hit_tokens = self._missed_tokens = 0
