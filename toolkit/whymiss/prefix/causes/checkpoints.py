@@ -3,7 +3,7 @@
 from typing import Any
 
 from whymiss.prefix.cache.history import NearMiss
-from whymiss.prefix.cache.server import FULL, RECURRENT, Server
+from whymiss.prefix.cache.server import RECURRENT, Server
 from whymiss.prefix.causes.diagnosis import Diagnosis
 
 
@@ -24,16 +24,16 @@ def words(diagnosis: Diagnosis, indexes: list[int], share: str) -> dict[str, Any
     def is_in_reply(one: NearMiss) -> bool:
         return one.matched * size > requests[one.matched_maker].prompt_length
 
-    nearest = f"the nearest was at token {near.kept * size:,}" if near.kept else "none before it"
+    nearest = f"was token {near.kept * size:,}" if near.kept else "was the prompt's start"
     part = "reply" if is_in_reply(near) else "prompt"
     summary = (
         f"{share} matched a prefix at whose end no {thing} had been kept. Request "
-        f"{requests[index].id} matched {near.matched * size:,} tokens, and the model could not "
-        f"resume there{':' if near.kept else ', and had kept'} {nearest}. That point lies inside "
-        f"the {part} of {requests[near.matched_maker].id}, and {_rule(server, near.lacking)}"
+        f"{requests[index].id} matched {near.matched * size:,} tokens, and the nearest point to "
+        f"resume from {nearest}. The match ends inside the {part} of "
+        f"{requests[near.matched_maker].id}, and {_rule(server, near.lacking)}"
     )
     if 0 < (replies := sum(map(is_in_reply, misses.values()))) < len(misses):
-        summary += f" It lay inside a reply for {replies:,} of them, and a prompt for the rest."
+        summary += f" It ends inside a reply for {replies:,} of them, and a prompt for the rest."
     return {
         "subject": near.lacking,
         "summary": summary,
@@ -46,14 +46,14 @@ def words(diagnosis: Diagnosis, indexes: list[int], share: str) -> dict[str, Any
 def _rule(server: Server, kind: str | None) -> str:
     interval = server.prefix_cache_retention_interval
     if kind == RECURRENT and (interval is None or interval == server.block_size):
-        return "a state exists only where a step ends, which a step of prefill did not."
+        return "a state exists only where a step ends. None ended there."
     places = ["at a prompt's end"]
     if kind == RECURRENT:
         places.append("at a reply's last full block")
     if interval:
         where = " if a step ends there" if kind == RECURRENT else ""
         places.append(f"every {interval:,} tokens{where}")
-    if FULL in server.groups:
+    if len(set(server.groups)) > 1:
         places.append("where it has seen a shared prefix missed")
     listed = " and ".join(filter(None, (", ".join(places[:-1]), places[-1])))
     return f"vLLM keeps one only {listed}."

@@ -1,12 +1,14 @@
 """The notes that say what a replay assumed, and what it leaves out."""
 
 from collections.abc import Iterator
+from statistics import median
 
 from whymiss.findings import Note, NoteKind
 from whymiss.prefix.cache.rules import Rules
 from whymiss.prefix.cache.server import is_hybrid
 from whymiss.prefix.cache.simulation import Simulation
 
+_LONG_WAIT_SECONDS = 30
 _FULL_ONLY = (
     "The replay models full attention only. Sliding-window and hybrid models follow other rules: "
     "for those, pass server=wm.Server(...)."
@@ -43,7 +45,18 @@ def limits(simulation: Simulation) -> Iterator[str]:
             f"Times are modelled, not measured: a step takes {server.step_seconds * 1e3:g} ms, and "
             f"{server.token_seconds * 1e3:g} ms more for each token in it.{serial} {_NOT_MODELLED}"
         )
+        yield from _overload(simulation)
     if is_hybrid(server) and simulation.setup.rules.release != Rules().release:
         yield "The rules for windows and recurrent state are vLLM 0.35's, whatever the release."
     if simulation.is_serial and any(service.evicted_blocks for service in simulation.services):
         yield _OVERLAP
+
+
+def _overload(simulation: Simulation) -> Iterator[str]:
+    scheduled = (service.scheduling for service in simulation.services)
+    waits = [one.first_token_seconds for one in scheduled if one and one.first_token_seconds]
+    if not simulation.is_serial and waits and median(waits) > _LONG_WAIT_SECONDS:
+        yield (
+            f"The modelled server falls behind: the median request waits {median(waits):,.0f} s "
+            "for its first token. If the real one kept up, give it more replicas or a faster clock."
+        )

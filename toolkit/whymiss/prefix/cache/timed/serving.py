@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 
+from whymiss.errors import WhymissError
 from whymiss.findings import grouped
 from whymiss.prefix.cache.history import Scheduling, Service
 from whymiss.prefix.cache.rules import Keyer
@@ -12,12 +13,14 @@ from whymiss.prefix.cache.timed.scheduler import NANOS, Scheduler
 from whymiss.prefix.requests.model import Log, Request
 
 _LATEST_SECONDS = 1e18
+_MOST_UNSEEN_BLOCKS = 1 << 25
 
 
 def serve(
     log: Log, schedulers: Sequence[Scheduler], pool_of: Callable[[int], int], keyer: Keyer
 ) -> list[Service]:
     """What became of each request. A reset waits until the requests before it have ended."""
+    _check_outputs(log, schedulers[0].cache.size)
     arrivals, resets = list(_arrivals(log.requests)), sorted(log.resets)
     by_pool = grouped(range(len(log.requests)), pool_of)
     services: dict[int, Service] = {}
@@ -35,6 +38,16 @@ def serve(
         if any(job.status != "ok" for job in jobs):
             cache.ledger.keep_only(services[index].last_run for index in indexes)
     return [services[index] for index in range(len(log.requests))]
+
+
+def _check_outputs(log: Log, size: int) -> None:
+    """A few bytes of a trace can ask for any amount of decoding."""
+    blocks = sum(request.unseen_output for request in log.requests) // size
+    if blocks > _MOST_UNSEEN_BLOCKS:
+        raise WhymissError(
+            f"This trace's outputs fill {blocks:,} blocks, and the limit with a server is "
+            f"{_MOST_UNSEEN_BLOCKS:,}. Use larger blocks, or replay a part of it."
+        )
 
 
 def _arrivals(requests: Sequence[Request]) -> Iterator[int | None]:

@@ -1,0 +1,118 @@
+"""wm.Server beside vLLM's own scheduler: whether they agree, and how fast each is in CPU time.
+
+    python -m tests.benchmarks.server --driver SCRIPT --python VLLM_PYTHON [--cases N] [--speed]
+    python -m tests.benchmarks.server --trace FILE
+
+SCRIPT defines `build_scheduler(block_size, num_blocks, groups, **flags)`, which gives vLLM's
+scheduler, and `serve(rows, scheduler, step_seconds, token_seconds)`, which runs it on the clock of
+docs/servers.md. That returns each row's `cached_tokens`, `preemptions` and `first_token_seconds`,
+or exits if the scheduler is stuck. One process of VLLM_PYTHON serves every case.
+"""
+
+import argparse
+import json
+import resource
+import subprocess
+import time
+from collections import Counter
+from pathlib import Path
+
+import whymiss as wm
+from tests.prefix.servers.workloads import chat_rows, random_case
+
+COMPARED = ["cached_tokens", "preemptions", "first_token_seconds"]
+CHAT_SERVER = {
+    "groups": ["full", "sliding:128"],
+    "block_size": 16,
+    "num_blocks": 20_000,
+    "max_num_seqs": 256,
+    "max_num_batched_tokens": 8192,
+    "max_loras": 16,
+    "prefix_cache_retention_interval": 0,
+    "step_seconds": 0.01,
+    "token_seconds": 0.00005,
+}
+
+
+def ask(worker, rows, server):
+    print(json.dumps([rows, server]), file=worker.stdin, flush=True)
+    return json.loads(worker.stdout.readline())
+
+
+def agrees(table, results):
+    return table[COMPARED].to_dict("records") == [
+        {name: result[name] for name in COMPARED} for result in results
+    ]
+
+
+def compare(worker, seeds):
+    counts = Counter()
+    for seed in seeds:
+        rows, server = random_case(seed)
+        results = ask(worker, rows, server)["results"]
+        table = wm.replay(rows, server=wm.Server(**server)).requests
+        if results is None:
+            outcome = (
+                "stuck in vLLM, and " + ("" if any(table.status != "ok") else "NOT ") + "refused"
+            )
+        else:
+            outcome = "equal" if agrees(table, results) else "NOT equal"
+            counts.update(requests=len(rows), preemptions=int(table.preemptions.sum()))
+        counts[outcome] += 1
+        if "NOT" in outcome:
+            print(f"seed {seed} is {outcome}: {server}")
+    print(dict(counts))
+
+
+def race(worker):
+    rows, replay = chat_rows(3000), wm.replay  # Imported now, outside the timing.
+    theirs = ask(worker, rows, CHAT_SERVER)
+    start = time.process_time()
+    table = replay(rows, server=wm.Server(**CHAT_SERVER)).requests
+    ours = time.process_time() - start
+    print(
+        f"{len(rows):,} requests, {table.prompt_tokens.sum():,} prompt and "
+        f"{table.output_tokens.sum():,} output tokens. Equal: {agrees(table, theirs['results'])}. "
+        f"vLLM {theirs['cpu_seconds']:.2f} s, whymiss {ours:.2f} s: "
+        f"{theirs['cpu_seconds'] / ours:.1f} times faster."
+    )
+
+
+def time_trace(path, groups, block_size, num_blocks):
+    start = time.process_time()
+    replay = wm.replay(path, block_size, num_blocks, server=wm.Server(groups))
+    count, hits = len(replay.requests), time.process_time() - start
+    assert replay.findings
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    print(
+        f"{count:,} requests hit {replay.hit_rate:.1%}. Hits in {hits:.1f} s, findings in "
+        f"{time.process_time() - start:.1f} s, at most {peak:,.0f} MiB."
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--driver")
+    parser.add_argument("--python")
+    parser.add_argument("--cases", type=int, default=0)
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--speed", action="store_true")
+    parser.add_argument("--trace")
+    parser.add_argument("--groups", default="full")
+    parser.add_argument("--block-size", type=int)
+    parser.add_argument("--num-blocks", type=int)
+    args = parser.parse_args()
+    if args.trace:
+        time_trace(args.trace, args.groups, args.block_size, args.num_blocks)
+    if args.driver:
+        command = [args.python, Path(__file__).with_name("vllm_worker.py"), args.driver]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen(command, **pipes) as worker:
+            if args.speed:
+                race(worker)
+            if args.cases:
+                compare(worker, range(args.first_seed, args.first_seed + args.cases))
+
+
+if __name__ == "__main__":
+    main()
