@@ -6,8 +6,15 @@ from whymiss.prefix.cache.simulation import Simulation
 
 _CLOSE_ENOUGH = 1.1
 _MOST_TRIALS = 6
-_TRIAL_BLOCKS = 4_000_000
-"""The prompt blocks that all trials together may serve, so that a large log gets fewer."""
+_MOST_WORK = 12_000_000
+"""The prompt blocks and output tokens that one question's replays should serve in all."""
+
+
+def affordable_replays(simulation: Simulation) -> int:
+    """How many times to replay a log for one answer. A large log gets fewer."""
+    outputs = sum(one.output_length + one.unseen_output for one in simulation.log.requests)
+    work = simulation.prompt_tokens // simulation.setup.block_size + outputs + 1
+    return max(_MOST_WORK // work, 1)
 
 
 def ample_pool(simulation: Simulation) -> int:
@@ -22,17 +29,19 @@ def sufficient_pool(simulation: Simulation) -> int:
     if not too_few or not _loses_to_eviction(simulation):
         return 0
     enough = max(ample_pool(simulation), too_few + 1)
-    blocks = simulation.prompt_tokens // simulation.setup.block_size
-    for _ in range(min(_MOST_TRIALS, max(_TRIAL_BLOCKS // blocks, 1))):
+    for _ in range(min(affordable_replays(simulation), _MOST_TRIALS)):
         if enough <= max(too_few * _CLOSE_ENOUGH, too_few + 1):
             break
         middle = max(math.isqrt(too_few * enough), too_few + 1)
-        trial = simulation.varied(num_blocks=middle)
-        if _loses_to_eviction(trial) or any(one.status != "ok" for one in trial.services):
+        if _is_too_small(simulation.varied(num_blocks=middle)):
             too_few = middle
         else:
             enough = middle
     return enough
+
+
+def _is_too_small(trial: Simulation) -> bool:
+    return _loses_to_eviction(trial) or any(one.status != "ok" for one in trial.services)
 
 
 def _loses_to_eviction(simulation: Simulation) -> bool:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from whymiss import prose
 from whymiss.errors import WhymissError
 from whymiss.findings import Cause
+from whymiss.prefix.cache import sizing
 from whymiss.prefix.cache.simulation import Simulation
 from whymiss.prefix.causes.diagnosis import Diagnosis
 from whymiss.prefix.causes.model import Kind
@@ -19,6 +20,8 @@ _NOTICEABLE = 0.01
 _WORTH_A_STEP = 0.002
 _QUICK_TOKENS = 1_000_000
 """Up to this size, findings quote what their fix would gain without being asked."""
+_QUICK_REPLAYS = 40
+"""About what the fixes and a plan take. With a server, each also decodes every output."""
 
 
 class Forecast(NamedTuple):
@@ -102,6 +105,8 @@ class Forecasts:
     @cached_property
     def _is_large(self) -> bool:
         simulation = self._diagnosis.simulation
+        if simulation.setup.server and sizing.affordable_replays(simulation) < _QUICK_REPLAYS:
+            return True
         return simulation.prompt_tokens > _QUICK_TOKENS * simulation.log.tokens_per_id
 
     def _hidden_behind(self, forecast: Forecast) -> str:

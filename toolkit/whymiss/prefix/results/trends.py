@@ -17,6 +17,7 @@ from whymiss.prefix.cache.simulation import Setup, Simulation
 BASE_MODEL = "base model"
 
 _POOL_SIZES = 12
+_FEWEST_POOL_SIZES = 5
 _PERIODS = 40
 
 
@@ -39,10 +40,11 @@ def _by_capacity_of_server(simulation: Simulation) -> pd.DataFrame:
     """A pool's size moves every admission, so each size takes a replay of its own."""
     own, largest = simulation.setup.num_blocks, sizing.ample_pool(simulation)
     typical = int(np.median([request.fed_length for request in simulation.log.requests]))
-    spread = np.geomspace(min(simulation.blocks_to_run(typical), largest), largest, _POOL_SIZES)
+    count = min(max(sizing.affordable_replays(simulation), _FEWEST_POOL_SIZES), _POOL_SIZES)
+    spread = np.geomspace(min(simulation.blocks_to_run(typical), largest), largest, count)
     sizes = sorted({*np.ceil(spread).astype(int).tolist(), *([own] if own else [])})
-    replays = (simulation if one == own else simulation.varied(num_blocks=one) for one in sizes)
-    return pd.DataFrame({"num_blocks": sizes, "hit_rate": [one.hit_rate for one in replays]})
+    rates = [(simulation if n == own else simulation.varied(num_blocks=n)).hit_rate for n in sizes]
+    return pd.DataFrame({"num_blocks": sizes, "hit_rate": rates})
 
 
 def with_memory(capacity: pd.DataFrame, setup: Setup, model: Any) -> pd.DataFrame:

@@ -1,7 +1,7 @@
 """The tree that numbers a pool's blocks, and into which the pool's history is written."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import cast
 
 from whymiss.prefix.cache.history import RecordedRun
@@ -71,7 +71,7 @@ class Ledger(RunTree):
         head.base, head.hits = tail.base, tail.hits
         return head
 
-    def keep_only(self, last_runs: Iterable[NumberedRun]) -> None:
+    def keep_only(self, last_runs: Iterable[Run]) -> None:
         """Drop the runs that lie on none of these paths."""
         wanted = {run for last_run in last_runs for run in last_run.lineage()}
         for run in (self.root, *wanted):
@@ -107,7 +107,7 @@ class Ledger(RunTree):
 
 
 def _stretches(
-    keys: list[int], runs: list[NumberedRun], starts: list[int]
+    keys: Sequence[int], runs: list[NumberedRun], starts: list[int]
 ) -> Iterator[tuple[NumberedRun, int, int]]:
     """Keys as ranges, each within a run. Those of an unseen output lie in no run."""
     keys, at = sorted(keys), 0

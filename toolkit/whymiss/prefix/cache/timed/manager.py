@@ -1,5 +1,6 @@
 """One pool and its groups: finding a hit that suits them all, and giving requests their blocks."""
 
+from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
@@ -34,7 +35,7 @@ class CacheManager:
         """The group that the tree draws."""
         self._leading = [group for group in self.groups if group.kind == self._lead.kind]
         self._trailing = [group for group in self.groups if group.kind != self._lead.kind]
-        self._makers: list[int] = []
+        self._makers = array("i")
         """By key, the request that last computed a block, whether or not any group kept it."""
         self._since = 0
         """The first request after the latest reset."""
@@ -51,7 +52,7 @@ class CacheManager:
         job.last_run = ledger.enter(index, request.tokens, keys, request.fed_length // size)
         job.private_keys = ledger.new_keys(total // size - job.last_run.end)
         added = ledger.key_count - len(self._makers)
-        self._makers += [NEVER] * added
+        self._makers += array("i", [NEVER]) * added
         self.pool.add_keys(added)
         return job
 

@@ -4,6 +4,7 @@ Most steps only decode a token inside a block. A job knows how long that lasts, 
 costs one comparison, and a run of steps in which no job does more is taken at once.
 """
 
+from array import array
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable
@@ -37,7 +38,9 @@ class Scheduler:
         self._loras: set[int] = set()
         self._at_prompt_end: list[Job] = []
         self._hit_tokens = self._missed_tokens = 0
-        self._moments: list[tuple[int, int, int, int, int, int, int]] = []
+        self._load = [0, 0, 0]
+        self._times, self._figures = array("d"), array("q")
+        """The timeline, packed: each moment's time, and its other fields one after another."""
 
     def serve(self, jobs: Iterable[Job]) -> None:
         """Run until all these jobs have ended. They join the queue in the order given."""
@@ -52,7 +55,9 @@ class Scheduler:
                 self._coast(job.arrival if job else None)
 
     def timeline(self) -> list[Moment]:
-        return [Moment(now / NANOS, *rest) for now, *rest in self._moments]
+        width = len(Moment._fields) - 1
+        columns = (self._figures[at::width] for at in range(width))
+        return list(map(Moment, self._times, *columns))
 
     @property
     def _is_idle(self) -> bool:
@@ -71,7 +76,8 @@ class Scheduler:
         running, advance = self._running, self.cache.advance
         for group in self.cache.recurrent:
             group.unwritten.clear()
-        is_busy, count, ending = False, len(running), []
+        is_busy, count = False, len(running)
+        ending: list[Job] = []
         for job in running:
             if not budget:
                 is_busy = True
@@ -214,16 +220,10 @@ class Scheduler:
         job.keys = []
 
     def _record(self, preemptions: int) -> None:
-        pool, moments = self.cache.pool, self._moments
-        moment = (
-            self._now,
-            pool.capacity - pool.free,
-            len(self._running),
-            len(self._waiting) + len(self._passed_over),
-            self._hit_tokens,
-            self._missed_tokens,
-            preemptions,
-        )
-        if self._missed_tokens or preemptions or not moments or moment[1:4] != moments[-1][1:4]:
-            moments.append(moment)
+        pool, waiting = self.cache.pool, len(self._waiting) + len(self._passed_over)
+        load = [pool.capacity - pool.free, len(self._running), waiting]
+        if load != self._load or self._missed_tokens or preemptions:
+            self._load = load
+            self._times.append(self._now / NANOS)
+            self._figures.fromlist([*load, self._hit_tokens, self._missed_tokens, preemptions])
             self._hit_tokens = self._missed_tokens = 0

@@ -58,8 +58,9 @@ class HashTrace:
 def _output_length(row: Row) -> int:
     """The tokens of a row's reply, or 0. Only a server needs them, so a bad count is no error."""
     count = row.get("output_length", row.get("out"))
-    is_count = isinstance(count, int | float) and count > 0
-    return int(min(count, MAX_UNSEEN_OUTPUT)) if is_count else 0
+    if isinstance(count, int | float) and count > 0:
+        return int(min(count, MAX_UNSEEN_OUTPUT))
+    return 0
 
 
 def _fits(row: _Hashes, size: int) -> bool:
