@@ -14,6 +14,10 @@ def _option(description: str, **settings: Any) -> Any:
     return typer.Option(help=description, **settings)
 
 
+def _server_option(description: str, **settings: Any) -> Any:
+    return _option(description, rich_help_panel="The server", **settings)
+
+
 def replay(
     context: typer.Context,
     logs: Annotated[
@@ -53,6 +57,25 @@ def replay(
         list[str] | None, _option("Where rows hold a thing. Repeatable.", metavar="NAME=PATH")
     ] = None,
     order: Annotated[str, _option("Serve by time, or in the order of the file.")] = "time",
+    server: Annotated[
+        list[Path] | None,
+        _server_option("Its start-up log or metrics page. Repeatable.", metavar="FILE"),
+    ] = None,
+    model: Annotated[
+        str | None, _server_option("A Hugging Face name, folder or config.json, for the groups.")
+    ] = None,
+    groups: Annotated[str | None, _server_option("Such as full,sliding:128,recurrent.")] = None,
+    retention_interval: Annotated[
+        str | None,
+        _server_option("Also keep a window or a state this often, or all.", metavar="TOKENS"),
+    ] = None,
+    max_num_seqs: Annotated[int | None, _server_option("The most requests at once.")] = None,
+    max_num_batched_tokens: Annotated[
+        int | None, _server_option("The most tokens in a step.")
+    ] = None,
+    max_loras: Annotated[int | None, _server_option("The most adapters at once.")] = None,
+    step_seconds: Annotated[float | None, _server_option("A step's modelled time.")] = None,
+    token_seconds: Annotated[float | None, _server_option("What each token adds to it.")] = None,
     as_json: output.AsJson = False,
     html: output.Html = None,
     redact: output.Redact = False,
@@ -60,11 +83,15 @@ def replay(
     fail_on: output.FailOn = None,
 ) -> None:
     """Replay requests through vLLM's prefix cache, and say why each token missed."""
+    from whymiss.prefix.configured import options
     from whymiss.prefix.results import replay as replaying
 
-    destination = output.Destination(as_json, html, redact, save, fail_on, logs)
+    inputs = [*logs, *(server or ())]
+    if sum(str(path) == "-" for path in inputs) > 1:
+        raise WhymissError("Only one file can be standard input.")
+    destination = output.Destination(as_json, html, redact, save, fail_on, inputs)
     if fixed_log:
-        output.check_outputs([fixed_log, html, save], logs)
+        output.check_outputs([fixed_log, html, save], inputs)
     is_default = getattr(context.get_parameter_source("rules"), "name", "") == "DEFAULT"
     result = replaying.replay(
         logs[0] if len(logs) == 1 else logs,
@@ -80,6 +107,17 @@ def replay(
         skip_bad_lines=skip_bad_lines,
         fields=_by_name("--field", field),
         order=order,
+        server=options.as_server(
+            server or (),
+            retention_interval,
+            model=model,
+            groups=groups,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
+            max_loras=max_loras,
+            step_seconds=step_seconds,
+            token_seconds=token_seconds,
+        ),
         progress=sys.stderr.isatty(),
     )
     if what_if:

@@ -11,8 +11,10 @@ from msgspec import Struct
 from prometheus_client.parser import text_string_to_metric_families
 
 from whymiss import credentials, files, prose, saved
+from whymiss.deployments import server_facts
 from whymiss.errors import WhymissError
 from whymiss.findings import Cause, Finding, Note, damage_notes
+from whymiss.prefix.configured.facts import ServerFacts
 from whymiss.results import Comparison, Result
 
 MAX_SAMPLES = 100_000
@@ -247,6 +249,9 @@ class Metrics(Result):
         if not old.keys() & new.keys():
             notes.append("The pages share no engine, so this counts all of the second.")
         return MetricsChange((self, after), _table(counts), notes)
+
+    def _server_facts(self) -> ServerFacts:
+        return server_facts.of_metrics(self._page.configs, self.block_size, self.num_blocks)
 
     def _configured(self, label: str) -> int | None:
         values = [config.get(label, "") for config in self._page.configs]

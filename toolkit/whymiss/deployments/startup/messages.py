@@ -46,6 +46,13 @@ _SIZES = {
     "num_blocks": r"# (?:GPU|cuda) blocks: (?P<size>\d{1,12})",
     "blocks_of_all_engines": r"num_gpu_blocks is: (?P<size>\d{1,12})",
 }
+_SERVER = {
+    "architecture": r"Resolved architecture: (?P<name>\w{1,100})",
+    "state": r"mamba page size",
+    "batch": r"Chunked prefill is enabled with max_num_batched_tokens=(?P<size>\d{1,9})",
+    "concurrency": r"Maximum concurrency for (?P<size>\d[\d,]{0,15}) tokens per request: "
+    r"(?P<times>\d{1,9}\.\d{1,9})x",
+}
 _OTHERS = {
     "banner": r"(?:vLLM API server version|█ version) (?P<version>\d[\w.+]{0,60})",
     "args": rf"(?:non-default args: (?=\{{)|args: (?=Namespace\()){_REST}",
@@ -58,16 +65,18 @@ _OTHERS = {
 }
 _PATTERNS = {
     kind: re.compile(pattern.replace(" ", r"\s+"))  # A line may be wrapped at any space.
-    for kind, pattern in (_COMPILING | _STAGES | _SIZES | _OTHERS).items()
+    for kind, pattern in (_COMPILING | _STAGES | _SIZES | _SERVER | _OTHERS).items()
 }
 # Every message has one of these. Looking for them first makes a long log quick to read.
 _CLUES = (
     *("Dynamo", "Starting", "Time spent", "args:", "blocks", "cache", "compil", "engine"),
     *("factors", "failure", "graph", "reconstructed", "size", "startup", "took", "version"),
+    *("architecture", "Chunked", "concurrency"),
 )
 QUOTES_A_PROMPT = re.compile(r"Received request|Request \S+ (?:details|JSON)|Generated response")
 
 _OPENS_A_START = {"banner", "args", "config"}
+TELLS_OF_NO_START = {"hit_rate", *_SERVER}
 _OPENS_A_COMPILE = {"begins", "folder", "disabled", "dynamo", "reconstructed"}
 _TAG = re.compile(r"\[([a-z]\w*)\] +(?:vLLM's |Compiling model again )?$")
 _KNOWN_PART = re.compile(r"backbone|head|draft|encoder|vision")
@@ -107,6 +116,9 @@ class Reader:
         for kind, match in found:
             if kind == "hit_rate":
                 self.hit_rate = float(match["percent"]) / 100
+                continue
+            if kind in _SERVER:
+                _describe_server(start, kind, match)
                 continue
             if kind != "serving":
                 self.starts[start] = None
@@ -168,6 +180,18 @@ class Reader:
         current.part = current.part or part
         by_part[None] = by_part[current.part] = current
         return current
+
+
+def _describe_server(start: ServerStart, kind: str, match: re.Match[str]) -> None:
+    if kind == "architecture":
+        start.architecture = start.architecture or match["name"]  # A draft model's comes later.
+    elif kind == "state":
+        start.has_state = True
+    elif kind == "batch":
+        start.sizes.setdefault("batched_tokens", int(match["size"]))
+    else:
+        start.sizes["longest"], times = int(match["size"].replace(",", "")), float(match["times"])
+        start.concurrency = min(times, start.concurrency or times)
 
 
 def _part(record: LogRecord, kind: str, match: re.Match[str]) -> str | None:

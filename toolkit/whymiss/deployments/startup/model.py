@@ -146,6 +146,11 @@ class ServerStart:
     ended: float | None = None
     is_serving: bool = False
     has_own_clock: bool = False
+    architecture: str | None = None
+    has_state: bool = False
+    """Whether the model has recurrent layers."""
+    concurrency: float | None = None
+    """How many requests of the greatest length fit in the pool."""
 
     @property
     def release(self) -> tuple[int, ...] | None:

@@ -14,7 +14,8 @@ MAX_COMPILES = 20_000
 def recognises(source: files.Source) -> bool:
     """Whether this is a server's log, other than one with requests and no start."""
     found = list(records.from_lines(loglines.of_head(source)))
-    if any(kind != "hit_rate" for record in found for kind, _ in messages.found_in(record)):
+    kinds = (kind for record in found for kind, _ in messages.found_in(record))
+    if any(kind not in messages.TELLS_OF_NO_START for kind in kinds):
         return True
     return any(record.has_header for record in found) and not messages.QUOTES_A_PROMPT.search(
         source.head

@@ -10,10 +10,12 @@ from msgspec import Struct
 
 from whymiss import files, prose, quotes, saved
 from whymiss.changes import leaves
+from whymiss.deployments import server_facts
 from whymiss.deployments.startup import causes, settings
 from whymiss.deployments.startup.model import ServerStart, Verdict
 from whymiss.findings import Finding, Note, damage_notes, merged, ranked
 from whymiss.keys import values
+from whymiss.prefix.configured.facts import ServerFacts
 from whymiss.quotes import say
 from whymiss.results import Comparison, Result
 
@@ -37,6 +39,7 @@ _OUTCOMES = {
     Verdict.CANNOT_TELL: "This log cannot tell whether the compile cache hit",
     Verdict.HIT: "The compile cache hit",
 }
+_POOL_SIZES = {"tokens", "block_size", "num_blocks", "blocks_of_all_engines"}
 _NO_CACHE_SAVES = ("dynamo", "cuda_graphs")
 
 
@@ -118,6 +121,9 @@ class StartupLog(Result):
 
     @property
     def num_blocks(self) -> int | None:
+        """None for a hybrid model whose log gives only tokens: its blocks depend on its groups."""
+        if self._facts_of_start.shows_a_hybrid:
+            return self._logged_blocks
         tokens, size = self._start.sizes.get("tokens"), self.block_size
         return self._logged_blocks or (tokens // size if tokens and size else None)
 
@@ -149,6 +155,11 @@ class StartupLog(Result):
             notes.append(
                 f"The log does not give the block size, so block_size is this release's default, "
                 f"{self.block_size}. An attention backend may choose another: /metrics shows it."
+            )
+        if self._facts_of_start.shows_a_hybrid and not self._logged_blocks:
+            notes.append(
+                "This model has windows or recurrent state, so its KV cache size is not blocks "
+                "times block size. replay(..., server=this log) works the blocks out."
             )
         return [*damage_notes(self._data.damage), *map(Note, notes)]
 
@@ -202,6 +213,15 @@ class StartupLog(Result):
     def _evidence(self) -> saved.Evidence:
         return saved.Evidence("startup_log", self._data)
 
+    def _server_facts(self) -> ServerFacts:
+        """Of the last start that sized its pool, which need not be the last to compile."""
+        sized = [start for start in self._starts if start.sizes.keys() & _POOL_SIZES]
+        return StartupLog(LoggedStarts((sized or self._starts)[-1:]))._facts_of_start
+
+    @property
+    def _facts_of_start(self) -> ServerFacts:
+        return server_facts.of_start(self._start, self._logged_block_size, self._logged_blocks)
+
     def _outcome(self) -> str:
         if self.verdict is None:
             if self._compile_is_off:
@@ -245,7 +265,8 @@ class StartupLog(Result):
     def _default_block_size(self) -> int | None:
         """On CUDA. When it changed between these two releases is not known."""
         release = self._start.release
-        if release is None or not self._start.sizes or self.settings.get("device_config") == "cpu":
+        is_sized = self._start.sizes.keys() & _POOL_SIZES
+        if release is None or not is_sized or self.settings.get("device_config") == "cpu":
             return None
         return 16 if release <= (0, 20) else 64 if release >= (0, 35) else None
 

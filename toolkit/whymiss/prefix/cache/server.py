@@ -2,15 +2,18 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from numbers import Real
+from typing import Any
 
 from whymiss.errors import WhymissError, checked_count
+from whymiss.prefix.models import config, layers, states
 
 FULL, RECURRENT = "full", "recurrent"
 MAX_BLOCK_SIZE = 1 << 20
 MAX_NUM_BLOCKS = 1 << 40
 
+_UNSTATED = (FULL,)
 _MAX_GROUPS = 256
 _MAX_COUNT = 1 << 40
 _MAX_SECONDS = 3600
@@ -39,9 +42,11 @@ class Server:
             0 keeps only vLLM's few points, and None keeps all that are computed.
         step_seconds: What each step takes on the modelled clock.
         token_seconds: What each token in a step adds to that.
+        model: A Hugging Face name, folder, config.json or config, in place of `groups`. With
+            recurrent state it also sets the default `block_size`. It is read once, and not kept.
     """
 
-    groups: Sequence[str] = (FULL,)
+    groups: Sequence[str] = _UNSTATED
     _: KW_ONLY
     block_size: int | None = None
     num_blocks: int | None = None
@@ -51,8 +56,11 @@ class Server:
     prefix_cache_retention_interval: int | None = 0
     step_seconds: float = 0.01
     token_seconds: float = 0.00005
+    model: Any = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
+        if self.model is not None:
+            _take_from_model(self)
         settled: dict[str, object] = {"groups": _checked_groups(self.groups)}
         for name in ("max_num_seqs", "max_num_batched_tokens"):
             settled[name] = checked_count(name, getattr(self, name), 1, _MAX_COUNT)
@@ -80,6 +88,16 @@ def window_of(group: str) -> int | None:
 def is_hybrid(server: Server | None) -> bool:
     """Whether some group can resume only where a window or a state was kept."""
     return server is not None and any(group != FULL for group in server.groups)
+
+
+def _take_from_model(server: Server) -> None:
+    if server.groups is not _UNSTATED:
+        raise WhymissError("Give groups or model, not both.")
+    settings = config.read(server.model)
+    object.__setattr__(server, "model", None)
+    object.__setattr__(server, "groups", layers.groups_of(settings))
+    if server.block_size is None:
+        object.__setattr__(server, "block_size", states.block_size_of(settings, server.groups))
 
 
 def _checked_groups(groups: object) -> tuple[str, ...]:

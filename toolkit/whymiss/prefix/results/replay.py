@@ -16,17 +16,17 @@ from whymiss.errors import WhymissError, check_choice
 from whymiss.findings import Cause, Finding, Note, ranked
 from whymiss.prefix.cache.routing import LOGGED, ROUTINGS
 from whymiss.prefix.cache.rules import RELEASES, Rules, as_rules
-from whymiss.prefix.cache.server import Server
 from whymiss.prefix.cache.simulation import MAX_REPLICAS, Setup, Simulation
 from whymiss.prefix.causes import shortfalls, wording
 from whymiss.prefix.causes.diagnosis import Diagnosis
+from whymiss.prefix.configured.settling import settle
 from whymiss.prefix.fixes.forecasts import Forecast, Forecasts
 from whymiss.prefix.read import editing, formats
 from whymiss.prefix.read.adapters import Adapters
 from whymiss.prefix.read.log import read_log
 from whymiss.prefix.requests.model import Log
 from whymiss.prefix.requests.tokenizers import SavedTokenizer
-from whymiss.prefix.results import assumptions, headline, storage, trends
+from whymiss.prefix.results import assumptions, headline, storage, timeline, trends
 from whymiss.prefix.results.explanation import Explanation
 from whymiss.prefix.results.pool_tree import tree_of
 from whymiss.prefix.results.tree import BlockTree
@@ -62,7 +62,7 @@ def replay(
     progress: bool = False,
     fields: Mapping[str, str] | None = None,
     order: str = "time",
-    server: Server | None = None,
+    server: Any = None,
 ) -> "Replay":
     """Serve a request log from vLLM's prefix cache, and charge each missed token to a cause.
 
@@ -82,14 +82,17 @@ def replay(
         progress: Show a bar while a long file is read.
         fields: Where each row holds a thing, as in {"replica": "upstream.pod"}.
         order: "time" serves requests by their times, and "file" as they are listed.
-        server: A `Server`, for sliding windows, recurrent state and requests that overlap.
+        server: A `Server`, for sliding windows, recurrent state and requests that overlap. Or
+            vLLM's start-up log or metrics page, as a path or a result. A list joins several, and
+            a `Server` or a dict of its arguments in that list outranks what they say.
     """
     is_default = rules is DEFAULT_RULES
     rules = as_rules(str(rules) if is_default else rules)
     check_choice("routing", routing, ROUTINGS)
+    server, release, server_notes = settle(server, block_size, num_blocks)
+    if release and is_default:
+        rules = Rules(release)
     if server is not None:
-        if not isinstance(server, Server):
-            raise WhymissError(f"server must be a wm.Server, not {server!r:.60}.")
         block_size = _agreed("block_size", block_size, server.block_size)
         num_blocks = _agreed("num_blocks", num_blocks, server.num_blocks)
     # Checked now, so that a slip does not cost the time it takes to read the file.
@@ -107,6 +110,7 @@ def replay(
         skip_bad_lines=skip_bad_lines,
         progress=progress,
     )
+    log.notes += server_notes
     if log.release and is_default:
         rules = Rules(log.release)
     size = block_size or log.block_size or RELEASES[rules.release].block_size
@@ -277,7 +281,10 @@ class Replay(Result):
         return trends.with_memory(self._capacity, self._simulation.setup, model)
 
     def plot(self, chart: str = "causes", *, model: Any = None) -> Any:
-        """A matplotlib figure: "causes" over time, "capacity", or hit rate by "adapters"."""
+        """A matplotlib figure: "causes" over time, "capacity", or hit rate by "adapters".
+
+        With a server, "timeline" shows pool use, hits and preemptions over modelled time.
+        """
         return self._plot(chart, model)
 
     @cached_property
@@ -295,6 +302,10 @@ class Replay(Result):
     @cached_property
     def _capacity(self) -> pd.DataFrame:
         return trends.by_capacity(self._simulation)
+
+    @cached_property
+    def _timeline(self) -> pd.DataFrame:
+        return timeline.periods(self._simulation)
 
     @cached_property
     def _indexes(self) -> dict[str, int]:

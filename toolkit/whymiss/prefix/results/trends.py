@@ -1,18 +1,14 @@
 """The tables behind a replay's charts."""
 
-import os
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from whymiss import files, prose
-from whymiss.errors import WhymissError
 from whymiss.prefix.cache import sizing
 from whymiss.prefix.cache.capacity import hit_rates
 from whymiss.prefix.cache.simulation import Setup, Simulation
+from whymiss.prefix.models import config
 
 BASE_MODEL = "base model"
 
@@ -72,45 +68,6 @@ def by_adapter(requests: pd.DataFrame) -> pd.DataFrame:
 
 def _bytes_per_token(model: Any) -> int:
     """Keys and values of every layer, in the model's own precision."""
-    config = _config(model)
-    config = {**config, **(config.get("text_config") or {})}
-
-    def number(*names: str) -> int:
-        for name in names:
-            if isinstance(value := config.get(name), int) and value > 0:
-                return value
-        raise WhymissError(f"The model's config has no {names[0]}, which its cache's size needs.")
-
-    if config.get("kv_lora_rank"):
-        # Latent attention caches one compressed vector in place of keys and values.
-        width = number("kv_lora_rank") + number("qk_rope_head_dim")
-    else:
-        heads = ("num_attention_heads", "n_head")
-        head = config.get("head_dim") or number("hidden_size", "n_embd") // number(*heads)
-        width = 2 * number("num_key_value_heads", *heads) * int(head)
-    precision = 4 if "32" in str(config.get("dtype") or config.get("torch_dtype")) else 2
-    return number("num_hidden_layers", "n_layer") * width * precision
-
-
-def _config(model: Any) -> Mapping[str, Any]:
-    if isinstance(model, str | os.PathLike):
-        path = Path(model).expanduser()
-        path = path / "config.json" if path.is_dir() else path
-        model = files.parse_json(files.read_text(path), path) if path.exists() else _fetched(model)
-    config = getattr(model, "config", model)
-    config = config.to_dict() if hasattr(config, "to_dict") else config
-    if not isinstance(config, Mapping):
-        raise WhymissError(
-            "model must be a Hugging Face name, a folder, a config.json or a config."
-        )
-    return config
-
-
-def _fetched(name: object) -> Any:
-    try:
-        from transformers import AutoConfig
-
-        return AutoConfig.from_pretrained(str(name), trust_remote_code=False)
-    except Exception as error:
-        reason = prose.shorten(str(error), 200)
-        raise WhymissError(f"The config of {name} cannot be loaded: {reason}") from error
+    settings = config.read(model)
+    layers = config.number(settings, "num_hidden_layers", "n_layer")
+    return layers * config.numbers_per_token(settings) * config.precision(settings)

@@ -11,6 +11,7 @@ from whymiss.prefix.results import trends
 from whymiss.prefix.results.replay import Replay
 from whymiss.views import palette
 from whymiss.views.charts import figures
+from whymiss.views.charts.timeline import timeline
 from whymiss.views.tree.scene import colours_of
 
 _MOST_ADAPTERS = 20
@@ -70,7 +71,7 @@ def adapters(replay: Replay, model: Any = None) -> figures.Chart:
 
 
 def plot(replay: Replay, chart: str, model: Any = None) -> figures.Chart:
-    charts = {"causes": causes, "capacity": capacity, "adapters": adapters}
+    charts = {"causes": causes, "capacity": capacity, "adapters": adapters, "timeline": timeline}
     check_choice("chart", chart, charts)
     return charts[chart](replay, model)
 

@@ -1,5 +1,6 @@
 """A replay: its tree, a request beside its closest match, and its what-ifs, charts and tables."""
 
+from collections.abc import Callable
 from functools import partial
 
 import pandas as pd
@@ -46,11 +47,14 @@ def sections(replay: Replay) -> Sections:
 
     broken = [found for found in replay._findings if "example" in found.evidence]
     examples = [replay._index_of(found.where[0]) for found in broken[:_EXAMPLES]]
-    panels = {
+    panels: dict[str, Callable[[], Sections]] = {
         "What if": lambda: _what_if(replay),
         "Charts": lambda: _charts(replay),
         "Requests": lambda: [tables.of_frame(replay.requests)],
     }
+    if replay._simulation.setup.server:
+        title = "Pool use, hits and preemptions over modelled time"
+        panels = {"Timeline": lambda: [Picture(partial(plot, replay, "timeline"), title)]} | panels
     return [
         *_disagreements(replay._exact_disagreements),
         blocks.section(replay.tree(), explain, examples),

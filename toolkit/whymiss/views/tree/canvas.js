@@ -5,6 +5,7 @@ const MARGIN = { left: 14, right: 150, top: 24 };
 const MAX_HEIGHT = 720;
 const FOLD_HEIGHT = 18;
 const LINE = 11;
+const DIAMOND = 5;
 const STEM = "#9aa0a6";
 
 function element(name, className, properties = {}, ...children) {
@@ -17,8 +18,8 @@ function element(name, className, properties = {}, ...children) {
 class Scene {
   constructor(data) {
     Object.assign(this, data);
-    this.branches = data.branches.map(([parent, start, end, colour, wrongFrom, history]) => (
-      { parent, start, end, colour: data.colours[colour], wrongFrom, history }));
+    this.branches = data.branches.map(([parent, start, end, colour, wrongFrom, history], at) => (
+      { parent, start, end, colour: data.colours[colour], wrongFrom, history, resumes: data.resumes[at] }));
     this.rows = data.rows.map(([branches, start, parent, group, label, opens]) => (
       { branches, start, parent, group, label, opens, end: this.branches[branches.at(-1)]?.end }));
     for (const row of this.rows) for (const number of row.branches) this.branches[number].row = row;
@@ -141,8 +142,10 @@ class Painter {
   row(row) {
     const { scene } = this;
     for (const number of row.branches) this.branch(number, row.top, row.height - 6);
+    // They are known only for the pool as the last request left it.
+    if (!scene.step) for (const number of row.branches) this.resumes(scene.branches[number], row);
     const label = row.opens ? `▸ ${row.label}` : row.label;
-    const x = Math.max(scene.x(row.end ?? row.start) + 5, 2);
+    const x = Math.max(scene.x(row.end ?? row.start) + 7, 2);
     this.words(label, x, row.top + row.height / 2 - 2, row.opens ? 1 : 0.75);
   }
 
@@ -172,6 +175,22 @@ class Painter {
       from = to;
     }
     if (onPath) this.outcome(branch, top, height);
+  }
+
+  /** A diamond at each boundary from which a model with windows or state can resume. */
+  resumes(branch, row) {
+    const { pen, scene } = this;
+    const y = row.top + row.height - 6;
+    let last = -Infinity;
+    Object.assign(pen, { fillStyle: this.ink, globalAlpha: 1 }).beginPath();
+    for (const point of branch.resumes ?? []) {
+      const x = scene.x(point) - (scene.scale >= 5 ? 1 : 0);
+      if (x < 0 || x > scene.width || x - last < 1) continue;
+      pen.moveTo(x - DIAMOND, y);
+      for (const [right, down] of [[0, -1], [1, 0], [0, 1]]) pen.lineTo(x + right * DIAMOND, y + down * DIAMOND);
+      last = x;
+    }
+    pen.fill();
   }
 
   /** Under the selected request's blocks: what hit, what missed, and where it diverged. */
@@ -313,7 +332,9 @@ class TreeView {
       const branch = scene.branches[picked.branch];
       const state = picked.block < scene.cachedEnd(branch) ? "cached" : "not cached";
       const text = scene.texts[picked.branch]?.[picked.block - branch.start];
-      this.hint.textContent = `Block ${picked.block}, ${state}${text ? `: ${text}` : "."}`;
+      const resumes = branch.resumes?.includes(picked.block + 1) ? "can" : "cannot";
+      const ending = branch.resumes && !scene.step ? `, and a hit ${resumes} end after it` : "";
+      this.hint.textContent = `Block ${picked.block}, ${state}${ending}${text ? `: ${text}` : "."}`;
     }
   }
 

@@ -81,6 +81,7 @@ def _encoded(scene: Scene, pending: str) -> str:
     data = {
         "blockSize": scene.block_size,
         "branches": branches,
+        "resumes": [each.resumes for each in scene.branches],
         "rows": scene.rows,
         "rowHeight": scene.row_height,
         "steps": scene.steps,

@@ -39,7 +39,7 @@ def draw(scene: Scene) -> figures.Chart:
             x = row.start - 5 / scale
             stems.append([(x, level[row.parent] + _HALF_HEIGHT), (x, y), (row.start, y)])
         end = scene.branches[row.branches[-1]].end if row.branches else row.start
-        _write(axes, end + 4 / scale, y, row.label[:32], 7.5)
+        _write(axes, end + 6 / scale, y, row.label[:32], 7.5)
     axes.add_collection(LineCollection(stems, colors=palette.NEUTRAL, linewidths=0.7, zorder=0))
     return chart
 
@@ -67,6 +67,9 @@ def _draw_branch(axes: Axes, scene: Scene, number: int, y: int, scale: float) ->
         linewidths=[2 if marked else 0.7 for marked in wrong],
     )
     axes.add_collection(boxes, autolim=False)
+    if branch.resumes:
+        points = [point - gap / 2 for point in branch.resumes]
+        axes.plot(points, [bottom] * len(points), "D", color=figures.INK, ms=4, clip_on=False)
     if scale > 36:
         columns, lines = int((scale - 6) / _CHARACTER), (scene.row_height - 8) // 11
         for x, text in enumerate(scene.texts.get(number, ()), branch.start):

@@ -56,6 +56,8 @@ class Scene:
         if rest := keys[_MOST_KEYS:]:
             keys[_MOST_KEYS:] = [Fold(f"{len(rest):,} more adapters", rest)]
         keys.append(Chip("evicted", sign="□"))
+        if any(branch.resumes is not None for branch in self.branches):
+            keys.append(Chip("a hit can end only here (after the last request)", sign="◆"))
         if any(branch.wrong_from is not None for branch in self.branches):
             keys.append(Chip("wrong hit", palette.WRONG, "□"))
         if stepping and self.steps:

@@ -1,0 +1,112 @@
+"""What a replay needs to know of a server, from its start-up log or its metrics page."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from whymiss.deployments.startup import settings
+from whymiss.deployments.startup.model import ServerStart
+from whymiss.prefix.configured.facts import ServerFacts
+
+_MODELLED_RELEASE = (0, 35)
+_INTERVAL = "prefix_cache_retention_interval"
+_NOT_MODELLED = {
+    "speculative_config": "speculative decoding",
+    "prefix_match_unit": "prefix_match_unit",
+    "kv_offloading_size": "offloading",
+    "kv_transfer_config": "KV connector",
+    "disable_hybrid_kv_cache_manager": "--disable-hybrid-kv-cache-manager",
+    "disable_sliding_window": "--disable-sliding-window",
+    "long_prefill_token_threshold": "long_prefill_token_threshold",
+}
+
+
+def of_start(start: ServerStart, block_size: int | None, num_blocks: int | None) -> ServerFacts:
+    """`block_size` and `num_blocks` are those that the log gives outright."""
+    given, sizes, release = settings.merged(start.settings), start.sizes, start.release
+    arguments = {
+        "block_size": block_size,
+        "num_blocks": num_blocks,
+        "max_num_seqs": _count(given.get("max_num_seqs")),
+        "max_num_batched_tokens": sizes.get("batched_tokens")
+        or _count(given.get("max_num_batched_tokens")),
+        "max_loras": (_count(given.get("max_loras")) or 1) if given.get("enable_lora") else None,
+    }
+    is_older = release < _MODELLED_RELEASE if release else None
+    # From 0.35, a window has room for every step in flight.
+    stages = _count(given.get("pipeline_parallel_size")) or 1
+    in_flight = 1 if is_older else stages + (given.get("async_scheduling") is not False)
+    drafts = start.settings.get("args", {}).get("speculative_config")
+    caches = given.get("enable_prefix_caching")
+    return ServerFacts(
+        arguments={name: one for name, one in arguments.items() if one} | _interval(given),
+        release=release,
+        is_older=is_older,
+        model=given["model"] if isinstance(given.get("model"), str) else None,
+        architecture=start.architecture,
+        has_state=start.has_state or None,
+        tokens=sizes.get("tokens"),
+        concurrency=start.concurrency,
+        max_model_len=sizes.get("longest") or _count(given.get("max_model_len")),
+        steps_in_flight=in_flight,
+        speculative_tokens=_count(drafts.get("num_speculative_tokens"))
+        if isinstance(drafts, dict)
+        else None,
+        caches_prefixes=caches if isinstance(caches, bool) else None,
+        engines=_count(given.get("data_parallel_size")),
+        not_modelled=_not_modelled(given),
+    )
+
+
+def of_metrics(
+    configs: Sequence[Mapping[str, str]], block_size: int | None, num_blocks: int | None
+) -> ServerFacts:
+    """`configs` are the labels of `cache_config_info`, for each engine."""
+    if not configs:
+        return ServerFacts()
+    constants = {"None": None, "True": True, "False": False}
+    given = {name: constants.get(text, text) for name, text in configs[0].items()}
+    engines = len({config.get("engine") for config in configs})
+    tokens = _count(given.get("kv_cache_size_tokens")) if engines == 1 else None
+    concurrency = _ratio(given.get("kv_cache_max_concurrency"))
+    sizes = {"block_size": block_size, "num_blocks": num_blocks}
+    is_attention_free = given.get("is_attention_free") is True
+    state_sizes = (given.get("mamba_block_size"), given.get("mamba_page_size_padded"))
+    return ServerFacts(
+        arguments={name: size for name, size in sizes.items() if size} | _interval(given),
+        is_older=True if _INTERVAL not in given else None,
+        has_state=is_attention_free or any(map(_count, state_sizes)) or None,
+        has_attention=not is_attention_free,
+        window=_count(given.get("sliding_window")),
+        tokens=tokens,
+        max_model_len=math.ceil(tokens / concurrency - 1e-6) if tokens and concurrency else None,
+        caches_prefixes=given.get("enable_prefix_caching") is not False,
+        engines=engines,
+        not_modelled=_not_modelled(given),
+    )
+
+
+def _interval(given: Mapping[str, Any]) -> dict[str, int | None]:
+    """None and 0 are both settings here."""
+    value = given.get(_INTERVAL, "")
+    if value is None:
+        return {_INTERVAL: None}
+    return {_INTERVAL: int(value)} if re.fullmatch(r"[0-9]{1,12}", str(value)) else {}
+
+
+def _not_modelled(given: Mapping[str, Any]) -> list[str]:
+    found = [words for name, words in _NOT_MODELLED.items() if given.get(name)]
+    if given.get("enable_chunked_prefill") is False:
+        found.append("--no-enable-chunked-prefill")
+    if given.get("scheduling_policy") == "priority":
+        found.append("scheduling by priority")
+    return found
+
+
+def _count(value: object) -> int | None:
+    return int(str(value)) if re.fullmatch(r"[1-9][0-9]{0,11}", str(value)) else None
+
+
+def _ratio(value: object) -> float | None:
+    return float(str(value)) if re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,20})?", str(value)) else None

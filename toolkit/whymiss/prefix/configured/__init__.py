@@ -1,0 +1,1 @@
+"""A `Server` put together from what a real one reported."""

@@ -1,0 +1,219 @@
+"""From `replay`'s `server=` to a `Server`, with notes on what was read and what was assumed."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields
+from typing import Any, NamedTuple
+
+from whymiss import files, loading, prose
+from whymiss.errors import WhymissError, check_choice
+from whymiss.findings import Note, NoteKind
+from whymiss.prefix.cache.rules import RELEASES, Rules
+from whymiss.prefix.cache.server import FULL, RECURRENT, Server, is_hybrid
+from whymiss.prefix.configured.facts import ServerFacts
+from whymiss.prefix.models import config, layers, states
+from whymiss.results import Result
+
+_DEFAULTS = {one.name: one.default for one in fields(Server)}
+_TAKES = "server must be a wm.Server, or vLLM's start-up log or metrics page"
+_LIMITS = ("max_num_seqs", "max_num_batched_tokens")
+_INTERVAL = "prefix_cache_retention_interval"
+_GIVE_THE_MODEL = 'To have them from its config, pass server=[..., {"model": ...}] or --model.'
+_NOT_MODELLED = {
+    "Llama4": "Chunked local attention, which Llama 4 has,",
+    **dict.fromkeys(("Whisper", "Bart", "T5", "Mllama"), "A model with cross-attention"),
+}
+
+
+class Settled(NamedTuple):
+    server: Server | None
+    release: str | None = None
+    """The nearest to the server's own, if that is known."""
+    notes: Sequence[Note] = ()
+
+
+def settle(given: Any, block_size: int | None, num_blocks: int | None) -> Settled:
+    """The server that `given` stands for. What a caller states outranks what was read."""
+    if given is None or isinstance(given, Server):
+        return Settled(given)
+    facts, nouns, damage = ServerFacts(), dict[str, None](), list[Note]()
+    sizes = {"block_size": block_size, "num_blocks": num_blocks}
+    stated: dict[str, Any] = {name: size for name, size in sizes.items() if size is not None}
+    for part in given if isinstance(given, list | tuple) and given else [given]:
+        if isinstance(part, Server):
+            stated |= {name: one for name, one in vars(part).items() if one != _DEFAULTS[name]}
+        elif isinstance(part, Mapping):
+            for name in part:
+                check_choice("A server's argument", name, _DEFAULTS)
+            stated |= part
+        else:
+            result = _opened(part)
+            facts = facts.joined(result._server_facts())
+            nouns[f"the {result._noun}"] = None
+            damage += [note for note in result._notes() if note.kind == NoteKind.DAMAGE]
+    if not nouns:
+        return Settled(Server(**stated))
+    settling = _Settling(facts, stated)
+    notes = map(Note, settling.notes(prose.listing(nouns)))
+    return Settled(settling.server, settling.release, [*damage, *notes])
+
+
+def _opened(part: Any) -> Any:
+    if isinstance(part, str | os.PathLike | files.Source):
+        part = loading.load(part)
+    if not hasattr(part, "_server_facts"):
+        what = f"a {part._noun}" if isinstance(part, Result) else f"{part!r:.60}"
+        raise WhymissError(f"{_TAKES}, not {what}.")
+    return part
+
+
+class _Settling:
+    def __init__(self, facts: ServerFacts, stated: dict[str, Any]) -> None:
+        self._facts, self._stated = facts, dict(stated)
+        self._derived: list[str] = []
+        self._assumed: list[str] = []
+        self._warnings: list[str] = []
+        self.release = _nearest_release(facts.release) if facts.release else None
+        self._config = self._model_config()
+        groups = self._groups()
+        found = {**facts.arguments, "groups": groups}
+        found["block_size"] = size = found.get("block_size") or self._block_size(groups)
+        found["num_blocks"] = self._num_blocks(groups, size)
+        if set(groups) == {FULL}:
+            found.pop(_INTERVAL, None)
+        wanted = [*_LIMITS, *([_INTERVAL] if set(groups) != {FULL} else [])]
+        self._assumed += [
+            f"{name}={_DEFAULTS[name]:,}" for name in wanted if name not in found | self._stated
+        ]
+        self.server = Server(**(found | self._stated))
+
+    def notes(self, source: str) -> Iterator[str]:
+        facts = self._facts
+        read = [
+            f"{name}={'None' if value is None else f'{value:,}'}"
+            for name, value in facts.arguments.items()
+            if name not in self._stated and getattr(self.server, name) == value
+        ]
+        if facts.release:
+            read.insert(0, f"vLLM {'.'.join(map(str, facts.release))}")
+        parts = {
+            f"Read from {source}": read or ["no setting that the replay uses"],
+            "Worked out": self._derived,
+            "Given": list(self._stated),
+            "Assumed": self._assumed,
+        }
+        yield " ".join(f"{title}: {'; '.join(items)}." for title, items in parts.items() if items)
+        yield from self._warnings
+        if facts.caches_prefixes is False:
+            yield (
+                "Prefix caching is off on this server, so it hits nothing. The replay shows what "
+                "--enable-prefix-caching would give."
+            )
+        if facts.is_older and is_hybrid(self.server):
+            yield (
+                "This server is older than vLLM 0.35, and may keep windows and states at other "
+                "points. The replay follows 0.35's rules for those."
+            )
+        if facts.not_modelled:
+            yield f"The replay leaves out this server's {prose.listing(facts.not_modelled)}."
+        if (facts.engines or 1) > 1:
+            yield (
+                f"This server has {facts.engines:,} engines, each with such a pool. To deal the "
+                f"requests among them, pass replicas={facts.engines}."
+            )
+
+    def _model_config(self) -> config.Config | None:
+        """The stated model's, or that of the model named, which is never downloaded."""
+        if (model := self._stated.pop("model", None)) is not None:
+            if "groups" in self._stated:
+                raise WhymissError("Give groups or model, not both.")
+            return config.read(model)
+        if "groups" in self._stated or not self._facts.model:
+            return None
+        path = config.at_hand(self._facts.model)
+        return config.read(path) if path else None
+
+    def _groups(self) -> tuple[str, ...]:
+        facts = self._facts
+        if "groups" in self._stated:
+            return tuple(Server(self._stated["groups"]).groups)
+        if self._config is not None:
+            groups = layers.groups_of(self._config)
+            self._derived.append(f"{_in_words(groups)}, from the model's config")
+            return groups
+        for start, what in _NOT_MODELLED.items():
+            if (facts.architecture or "").startswith(start):
+                layers.refuse(what)
+        if facts.family:
+            name, groups = facts.family
+            self._assumed.append(f"{_in_words(groups)}, as is usual for {name}")
+        elif facts.has_state:
+            groups = (RECURRENT,) if facts.has_attention is False else (RECURRENT, FULL)
+            self._assumed.append(f"{_in_words(groups)}, since the model has recurrent state")
+        elif facts.window:
+            self._derived.append(f"a window of {facts.window:,} tokens in every layer")
+            return (f"sliding:{facts.window}",)
+        else:
+            groups = (FULL,)
+            self._assumed.append("full attention in every layer")
+        if facts.shows_a_hybrid and groups == (FULL,):
+            self._warnings.append(
+                "The size of this server's pool shows that its model has windows or recurrent "
+                "state, so the replay's hit rate may be far too high. Its groups are unknown. "
+                f"{_GIVE_THE_MODEL}"
+            )
+        elif (facts.architecture or "").startswith("Gemma4"):
+            self._warnings.append(
+                "Gemma 4's groups can differ in block size, which is not modelled. Here they have "
+                "one size, so the pool and the hits are approximate."
+            )
+        elif facts.shows_a_hybrid:
+            self._warnings.append(f"The model's groups were assumed. {_GIVE_THE_MODEL}")
+        return groups
+
+    def _block_size(self, groups: Sequence[str]) -> int:
+        if "block_size" in self._stated:
+            return Server(block_size=self._stated["block_size"]).block_size or 1
+        if self._config is not None and (size := states.block_size_of(self._config, groups)):
+            self._derived.append(f"block_size={size:,}, from the size of the model's state")
+            return size
+        release = self.release or Rules().release
+        size = RELEASES[release].block_size
+        self._assumed.append(f"block_size={size}, the default of {release}")
+        return size
+
+    def _num_blocks(self, groups: Sequence[str], size: int) -> int | None:
+        facts = self._facts
+        if "num_blocks" in self._stated:
+            return None
+        blocks: int | None = facts.arguments.get("num_blocks")
+        why = ""
+        if not blocks:
+            batched = (_DEFAULTS | self._stated | facts.arguments)["max_num_batched_tokens"]
+            checked = Server(max_num_batched_tokens=batched).max_num_batched_tokens
+            blocks = facts.pool_for(groups, size, checked)
+            why = f"from a KV cache size of {facts.tokens or 0:,} tokens"
+            if set(groups) != {FULL}:
+                why += " and the blocks that the longest request takes in these groups"
+        if not blocks:
+            self._assumed.append("an unbounded pool")
+            return None
+        if (
+            new_size := Server(block_size=self._stated.get("block_size")).block_size or size
+        ) != size:
+            blocks, why = blocks * size // new_size, "to hold as many tokens as the server's pool"
+        if why:
+            self._derived.append(f"num_blocks={blocks:,}, {why}")
+        return blocks
+
+
+def _nearest_release(release: tuple[int, ...]) -> str:
+    minor = release[0] * 1000 + release[1]
+    return min(RELEASES, key=lambda name: abs(int(name.rpartition(".")[2]) - minor))
+
+
+def _in_words(groups: Sequence[str]) -> str:
+    counts = Counter(groups).items()
+    counted = (f"{count} {group} group{'s' * (count > 1)}" for group, count in counts)
+    return prose.listing(counted)

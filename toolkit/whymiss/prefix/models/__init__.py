@@ -1,0 +1,1 @@
+"""What a Hugging Face config says about a model's cache."""
