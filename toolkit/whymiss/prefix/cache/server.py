@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Real
-from typing import Any
 
 from whymiss.errors import WhymissError, checked_count
 from whymiss.prefix.models import config, layers, states
@@ -56,7 +55,7 @@ class Server:
     prefix_cache_retention_interval: int | None = 0
     step_seconds: float = 0.01
     token_seconds: float = 0.00005
-    model: Any = field(default=None, repr=False)
+    model: config.ModelOrConfig | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if self.model is not None:

@@ -4,14 +4,22 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from whymiss import files, prose
 from whymiss.errors import WhymissError
 
 Config = Mapping[str, Any]
 
-_HUB_NAME = re.compile(r"\w[\w.-]*(?:/\w[\w.-]*)?(?<!\.json)")
+if TYPE_CHECKING:
+    ModelOrConfig = Any
+else:
+
+    class ModelOrConfig:
+        """What `read` takes. JSON has no such type, so no saved file can name a model to fetch."""
+
+
+_HUB_NAME = re.compile(r"\w[\w.-]{0,95}(?:/\w[\w.-]{0,95})?(?<!\.json)")
 _INNER = ("thinker_config", "text_config", "llm_config", "language_config")
 _LARGEST = 1 << 40
 
@@ -28,16 +36,17 @@ def read(model: Any) -> Config:
         )
     for name in _INNER:
         if isinstance(inner := config.get(name), Mapping):
-            config = {**config, **{key: one for key, one in inner.items() if one is not None}}
-            config.update(dict.fromkeys(inner.keys() - config.keys()))
+            # An inner config often leaves its precision to the outer one.
+            outer = {key: one for key, one in config.items() if inner.get(key) is None}
+            config = {**inner, **outer}
     return config
 
 
 def at_hand(name: str) -> Path | None:
     """The config.json of a model that is on this machine, in a folder or Hugging Face's cache."""
-    if os.path.isfile(path := os.path.join(name, "config.json")):
-        return Path(path)
     try:
+        if (path := Path(name, "config.json")).is_file():
+            return path
         from huggingface_hub import try_to_load_from_cache
 
         cached = try_to_load_from_cache(name, "config.json")
@@ -76,9 +85,9 @@ def numbers_per_token(config: Config) -> int:
 
 def _opened(model: files.PathLike) -> Any:
     path = Path(model).expanduser()
-    if os.path.isdir(path):
+    if files.is_folder(path):
         path /= "config.json"
-    elif not os.path.exists(path) and isinstance(model, str) and _HUB_NAME.fullmatch(model):
+    elif isinstance(model, str) and _HUB_NAME.fullmatch(model) and not path.exists():
         return _fetched(model)
     return files.parse_json(files.read_text(path), path)
 

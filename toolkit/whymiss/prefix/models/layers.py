@@ -1,8 +1,9 @@
 """From a model's layers to the groups in which vLLM 0.35 caches them."""
 
+import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Mapping
 from typing import Any, NoReturn
 
 from whymiss.errors import WhymissError
@@ -15,7 +16,7 @@ _NEARLY_AS_MANY = 1.5
 _CACHES: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("full_attention", "attention", "*"), (_FULL,)),
     # A sparse layer reads only some tokens, but caches them all.
-    "deepseek_sparse_attention": (_FULL,),
+    **dict.fromkeys(("indexed_attention", "deepseek_sparse_attention"), (_FULL,)),
     "sliding_attention": (_SLIDING,),
     **dict.fromkeys(("linear_attention", "mamba", "mamba2", "conv", "M"), (_RECURRENT,)),
     "hybrid": (_RECURRENT, _FULL),
@@ -43,6 +44,7 @@ _NOT_MODELLED = {
     "cross_attention_layers": "Cross-attention",
     "add_cross_attention": "Cross-attention",
     "attention_chunk_size": "Chunked local attention",
+    "attention_layers": "GPT-Neo's local attention",
     "compress_ratios": "Compressed attention",
     "use_bidirectional_attention": "Bidirectional attention",
 }
@@ -93,7 +95,7 @@ def _caches(config: Config) -> list[str]:
             refuse("Chunked local attention" if is_chunked else f"A layer of type {name!r:.60}")
     kinds = [kind for name in names for kind in _CACHES[name]]
     if _SLIDING in kinds and _FULL in kinds and _widths_differ(config):
-        refuse("A model whose groups have different block sizes (global_head_dim in the config)")
+        refuse("A model whose groups need different block sizes, as Gemma 4's do,")
     window = _window(config)
     sliding = f"{_SLIDING}:{window}" if window else _FULL
     return [sliding if kind == _SLIDING else kind for kind in kinds]
@@ -117,38 +119,42 @@ def _by_rule(config: Config) -> list[str]:
         raise WhymissError(
             f"The model's config needs layer_types, or num_hidden_layers up to {_MOST_LAYERS:,}."
         )
-
-    def full_at(positions: Iterable[Any], others: str) -> list[str]:
-        chosen = list(positions)
-        return ["attention" if layer in chosen else others for layer in range(count)]
-
-    family = str(config.get("model_type"))
-    if family == "falcon_h1":
+    if config.get("model_type") == "falcon_h1":
         return ["hybrid"] * count
-    if family in ("mamba", "mamba2", "falcon_mamba"):
-        return ["mamba"] * count
+    full, others = _full_among_recurrent(config, count), "mamba"
+    if full is None:
+        full, others = _full_among_sliding(config, count), "sliding_attention"
+    return ["attention" if layer in full else others for layer in range(count)]
+
+
+def _full_among_recurrent(config: Config, count: int) -> Container[int] | None:
+    """The positions of the full-attention layers, or None if the model has no recurrent state."""
+    if config.get("model_type") in ("mamba", "mamba2", "falcon_mamba", "rwkv", "xlstm"):
+        return ()
     if every := optional(config, "full_attention_interval"):
-        return full_at(range(every - 1, count, every), "mamba")
+        return range(every - 1, count, every)
     if every := optional(config, "attn_layer_period"):
-        return full_at(range(optional(config, "attn_layer_offset") or 0, count, every), "mamba")
+        return range(optional(config, "attn_layer_offset") or 0, count, every)
     for setting in ("attn_layer_indices", "full_attn_idxs"):
         if isinstance(positions := config.get(setting), list):
-            return full_at(positions, "mamba")
+            return positions
     linear = config.get("linear_attn_config")
     if isinstance(linear, Mapping) and isinstance(from_one := linear.get("full_attn_layers"), list):
-        return full_at((at for at in range(count) if at + 1 in from_one), "mamba")
+        return [at for at in range(count) if at + 1 in from_one]
     if sign := next((name for name in config if _SIGN_OF_STATE.search(str(name))), None):
         refuse(f"A recurrent model whose config has {sign!r:.60} but no layer_types")
+    return None
+
+
+def _full_among_sliding(config: Config, count: int) -> Container[int]:
     if not _window(config):
-        return ["attention"] * count
+        return range(count)
     pattern = config.get("sliding_window_pattern")
     if isinstance(pattern, str) and pattern:  # Local and global layers, as in "LLLG".
-        is_global = (at for at in range(count) if pattern[at % len(pattern)] == "G")
-        return full_at(is_global, "sliding_attention")
+        return {at for at in range(count) if pattern[at % len(pattern)] == "G"}
     if every := optional(config, "sliding_window_pattern", "_sliding_window_pattern"):
-        return full_at(range(every - 1, count, every), "sliding_attention")
-    first = optional(config, "max_window_layers") or 0
-    return full_at(range(min(first, count)), "sliding_attention")
+        return range(every - 1, count, every)
+    return range(optional(config, "max_window_layers") or 0)
 
 
 def _window(config: Config) -> int | None:
@@ -162,6 +168,17 @@ def _window(config: Config) -> int | None:
 
 def _widths_differ(config: Config) -> bool:
     """Whether full and sliding layers cache different amounts. vLLM evens that out in tokens."""
-    head, heads = optional(config, "head_dim") or 1, optional(config, "num_key_value_heads") or 1
-    full_head = optional(config, "global_head_dim") or head
-    return full_head * (optional(config, "num_global_key_value_heads") or heads) != head * heads
+    by_layer = config.get("per_layer_config")
+    overrides = list(by_layer.values()) if isinstance(by_layer, Mapping) else []
+    overrides.append(
+        {
+            "head_dim": config.get("global_head_dim"),
+            "num_key_value_heads": config.get("num_global_key_value_heads"),
+        }
+    )
+
+    def width(layer: Config) -> int:
+        names = ("head_dim", "num_key_value_heads")
+        return math.prod(optional(layer, name) or optional(config, name) or 1 for name in names)
+
+    return any(width(layer) != width(config) for layer in overrides if isinstance(layer, Mapping))

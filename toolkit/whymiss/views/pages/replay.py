@@ -54,7 +54,11 @@ def sections(replay: Replay) -> Sections:
     }
     if replay._simulation.setup.server:
         title = "Pool use, hits and preemptions over modelled time"
-        panels = {"Timeline": lambda: [Picture(partial(plot, replay, "timeline"), title)]} | panels
+        panels["Timeline"] = lambda: [Picture(partial(plot, replay, "timeline"), title)]
+        if (
+            not replay._simulation.is_serial
+        ):  # With the log's own times, it is worth the first look.
+            panels = {"Timeline": panels["Timeline"]} | panels
     return [
         *_disagreements(replay._exact_disagreements),
         blocks.section(replay.tree(), explain, examples),

@@ -57,7 +57,7 @@ class Scene:
             keys[_MOST_KEYS:] = [Fold(f"{len(rest):,} more adapters", rest)]
         keys.append(Chip("evicted", sign="□"))
         if any(branch.resumes is not None for branch in self.branches):
-            keys.append(Chip("a hit can end only here (after the last request)", sign="◆"))
+            keys.append(Chip("where a hit can end, as the last request left the pool", sign="◆"))
         if any(branch.wrong_from is not None for branch in self.branches):
             keys.append(Chip("wrong hit", palette.WRONG, "□"))
         if stepping and self.steps:
