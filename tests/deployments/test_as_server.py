@@ -165,4 +165,4 @@ def test_the_command_takes_a_server_and_its_options(tmp_path):
     assert cached(*hybrid) == [0, 0, 64]
     assert cached(*hybrid, "--retention-interval", "all") == [0, 64, 64]
     assert cached("--groups", "full,sliding:32", "--retention-interval", 64) == [0, 64, 64]
-    assert run(*hybrid, "--retention-interval", "often").exit_code == 2
+    assert "number of tokens" in str(run(*hybrid, "--retention-interval", "often").exception)

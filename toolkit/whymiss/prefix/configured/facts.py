@@ -63,7 +63,8 @@ class ServerFacts:
         """Whether the model has windows or state, by its name or by the size of its pool."""
         if self.has_state or self.window or self.family:
             return True
-        size, blocks = self.arguments.get("block_size"), self.arguments.get("num_blocks")
+        size: int | None = self.arguments.get("block_size")
+        blocks: int | None = self.arguments.get("num_blocks")
         if not (self.tokens and self.max_model_len):
             return False
         if size and blocks:

@@ -15,7 +15,7 @@ from whymiss.prefix.configured.facts import ServerFacts
 from whymiss.prefix.models import config, layers, states
 from whymiss.results import Result
 
-_DEFAULTS = {one.name: one.default for one in fields(Server)}
+_DEFAULTS: dict[str, Any] = {one.name: one.default for one in fields(Server)}
 _TAKES = "server must be a wm.Server, or vLLM's start-up log or metrics page"
 _LIMITS = ("max_num_seqs", "max_num_batched_tokens")
 _INTERVAL = "prefix_cache_retention_interval"

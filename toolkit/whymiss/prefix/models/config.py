@@ -39,7 +39,7 @@ def read(model: Any) -> Config:
             # An inner config often leaves its precision to the outer one.
             outer = {key: one for key, one in config.items() if inner.get(key) is None}
             config = {**inner, **outer}
-    return config
+    return dict(config)
 
 
 def at_hand(name: str) -> Path | None:
