@@ -10,8 +10,9 @@ from typing import Any
 from whymiss import prose, quotes
 from whymiss.findings import Cause, Finding, grouped
 from whymiss.prefix.cache.server import is_hybrid
-from whymiss.prefix.causes import break_wording, checkpoints
+from whymiss.prefix.causes import break_wording
 from whymiss.prefix.causes.diagnosis import Diagnosis, Span
+from whymiss.prefix.causes.hybrid import checkpoints
 from whymiss.prefix.causes.model import Break, Kind
 from whymiss.prefix.requests.model import Request
 from whymiss.quotes import Quote, say

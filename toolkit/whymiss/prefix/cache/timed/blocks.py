@@ -14,7 +14,7 @@ NEVER = -1
 _NO_GROUP = -1
 
 
-class CachedBlock(msgspec.Struct, gc=False, eq=False):
+class KeyedBlock(msgspec.Struct, gc=False, eq=False):
     group: int
     key: int
     """Stands for vLLM's hash: equal prefixes have equal keys."""
@@ -29,9 +29,9 @@ class Shelf:
     """One group's cached blocks, by key."""
 
     def __init__(self) -> None:
-        self.oldest: list[CachedBlock | None] = []
+        self.oldest: list[KeyedBlock | None] = []
         """The copy that a look-up finds."""
-        self.spares: dict[int, list[CachedBlock]] = {}
+        self.spares: dict[int, list[KeyedBlock]] = {}
         """Later copies. vLLM keeps a recomputed block beside the one that it already has."""
         self.evictors = array("i")
         """The request that last pushed out a key's only copy."""
@@ -75,9 +75,9 @@ class BlockPool:
         self._recorded = recorded
         self._reuses_unhashed_first = reuses_unhashed_first
         self._empty = self.capacity
-        self._queue: deque[CachedBlock] = deque()
+        self._queue: deque[KeyedBlock] = deque()
         """Free blocks that are cached, the least recently used first."""
-        self._first_to_go: dict[CachedBlock, None] = {}
+        self._first_to_go: dict[KeyedBlock, None] = {}
         """Those that were moved ahead of the queue, the last of them furthest."""
 
     def add_keys(self, count: int) -> None:
@@ -114,12 +114,12 @@ class BlockPool:
             self.changes.add(self.latest, taker, lost, is_cached=False)
         return evicted
 
-    def store(self, group: int, keys: list[int], maker: int) -> list[CachedBlock]:
+    def store(self, group: int, keys: list[int], maker: int) -> list[KeyedBlock]:
         """Give keys to blocks that a request holds, so that others can hit them."""
         shelf = self.shelves[group]
         oldest, blocks = shelf.oldest, []
         for key in keys:
-            blocks.append(block := CachedBlock(group, key, 1, maker, maker))
+            blocks.append(block := KeyedBlock(group, key, 1, maker, maker))
             if oldest[key] is None:
                 oldest[key] = block
             else:
@@ -128,7 +128,7 @@ class BlockPool:
             self.changes.add(self.latest, maker, keys, is_cached=True)
         return blocks
 
-    def hold(self, blocks: Iterable[CachedBlock], user: int) -> None:
+    def hold(self, blocks: Iterable[KeyedBlock], user: int) -> None:
         first_to_go = self._first_to_go
         for block in blocks:
             if not block.holders:
@@ -140,7 +140,7 @@ class BlockPool:
             block.holders += 1
             block.user = user
 
-    def release(self, blocks: Iterable[CachedBlock | None]) -> None:
+    def release(self, blocks: Iterable[KeyedBlock | None]) -> None:
         """Let go of blocks. Those that come first will be evicted first."""
         queue, before, emptied = self._queue, len(self._queue), 0
         for block in blocks:
@@ -151,11 +151,11 @@ class BlockPool:
             elif self._reuses_unhashed_first:
                 emptied += 1
             else:
-                queue.append(CachedBlock(_NO_GROUP, 0, 0, NEVER, NEVER))
+                queue.append(KeyedBlock(_NO_GROUP, 0, 0, NEVER, NEVER))
         self._empty += emptied
         self.free += emptied + len(queue) - before
 
-    def evict_next(self, block: CachedBlock) -> None:
+    def evict_next(self, block: KeyedBlock) -> None:
         """Move a block ahead of the queue, unless it is in use."""
         if block.holders:
             return
@@ -177,7 +177,7 @@ class BlockPool:
             if block.group != _NO_GROUP:
                 self.shelves[block.group].evictors[block.key] = NEVER
 
-    def _least_wanted(self, count: int) -> list[CachedBlock]:
+    def _least_wanted(self, count: int) -> list[KeyedBlock]:
         """Take the next blocks to be evicted out of the queue."""
         blocks = []
         while count and self._first_to_go:
@@ -194,7 +194,7 @@ class BlockPool:
         return blocks
 
 
-def _drop_one_copy(shelf: Shelf, block: CachedBlock) -> None:
+def _drop_one_copy(shelf: Shelf, block: KeyedBlock) -> None:
     spares = shelf.spares[block.key]
     if shelf.oldest[block.key] is block:
         shelf.oldest[block.key] = spares.pop(0)

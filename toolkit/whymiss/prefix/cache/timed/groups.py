@@ -9,28 +9,12 @@ from collections.abc import Callable
 from typing import cast
 
 from whymiss.prefix.cache.server import FULL, RECURRENT, Server, window_of
-from whymiss.prefix.cache.timed.blocks import BlockPool, CachedBlock
-from whymiss.prefix.cache.timed.job import Job
+from whymiss.prefix.cache.timed.blocks import BlockPool, KeyedBlock
+from whymiss.prefix.cache.timed.job import BlockTable, ServerJob
 from whymiss.prefix.cache.timed.turns import TurnStates
 
 Presence = Callable[[int], object]
 """True for a key whose block is there."""
-
-
-class BlockTable(ABC):
-    """The blocks that one request holds in one group."""
-
-    @abstractmethod
-    def prepare(self, computed: int, length: int) -> int:
-        """Free what `computed` tokens have left behind. Return the blocks that `length` adds."""
-
-    @abstractmethod
-    def fill(self, length: int, full: int) -> None:
-        """Grow to `length` blocks, and cache those of the first `full` that are to be kept."""
-
-    @abstractmethod
-    def close(self, *, is_finished: bool) -> None:
-        """Free all, last to first."""
 
 
 class LayerGroup(ABC):
@@ -63,11 +47,11 @@ class LayerGroup(ABC):
                 point, at = at, max(at - self.span, 0)
         return point
 
-    def hit_blocks(self, keys: list[int], hit: int) -> list[CachedBlock]:
+    def hit_blocks(self, keys: list[int], hit: int) -> list[KeyedBlock]:
         found = map(self.shelf.oldest.__getitem__, keys[self.needed(hit)])
-        return cast("list[CachedBlock]", list(found))
+        return cast("list[KeyedBlock]", list(found))
 
-    def kept_points(self, job: Job) -> tuple[int, ...]:
+    def kept_points(self, job: ServerJob) -> tuple[int, ...]:
         """Where the same prompt would resume, where a longer one would, and a missed prefix."""
         prompt = job.request.prompt_length
         return (prompt - 1) // self.size, prompt // self.size, job.junction
@@ -81,7 +65,7 @@ class LayerGroup(ABC):
         """The most blocks that a request of this length holds at once."""
 
     @abstractmethod
-    def open(self, job: Job, hit: int, blocks: list[CachedBlock]) -> BlockTable: ...
+    def open(self, job: ServerJob, hit: int, blocks: list[KeyedBlock]) -> BlockTable: ...
 
 
 def group_of(number: int, pool: BlockPool, server: Server, size: int) -> LayerGroup:
@@ -98,12 +82,12 @@ class FullGroup(LayerGroup):
     def most_held(self, length: int) -> int:
         return length
 
-    def open(self, job: Job, hit: int, blocks: list[CachedBlock]) -> BlockTable:
+    def open(self, job: ServerJob, hit: int, blocks: list[KeyedBlock]) -> BlockTable:
         return _FullTable(self, job, blocks)
 
 
 class _FullTable(BlockTable):
-    def __init__(self, group: FullGroup, job: Job, blocks: list[CachedBlock]) -> None:
+    def __init__(self, group: FullGroup, job: ServerJob, blocks: list[KeyedBlock]) -> None:
         self._group, self._job = group, job
         self._cached, self._length = blocks, len(blocks)
 
@@ -139,15 +123,17 @@ class SlidingGroup(LayerGroup):
     def most_held(self, length: int) -> int:
         return min(length, self._most)
 
-    def open(self, job: Job, hit: int, blocks: list[CachedBlock]) -> BlockTable:
+    def open(self, job: ServerJob, hit: int, blocks: list[KeyedBlock]) -> BlockTable:
         return _SlidingTable(self, job, hit, blocks)
 
 
 class _SlidingTable(BlockTable):
-    def __init__(self, group: SlidingGroup, job: Job, hit: int, blocks: list[CachedBlock]) -> None:
+    def __init__(
+        self, group: SlidingGroup, job: ServerJob, hit: int, blocks: list[KeyedBlock]
+    ) -> None:
         self._group, self._job = group, job
         self._first, self._full = hit - len(blocks), hit
-        self._blocks: list[CachedBlock | None] = [*blocks]
+        self._blocks: list[KeyedBlock | None] = [*blocks]
         """From position `_first` on."""
         self._points = group.kept_points(job)
         self._last_point = max(self._points)
@@ -203,7 +189,7 @@ class RecurrentGroup(LayerGroup):
     def most_held(self, length: int) -> int:
         return min(length, 2)
 
-    def open(self, job: Job, hit: int, blocks: list[CachedBlock]) -> BlockTable:
+    def open(self, job: ServerJob, hit: int, blocks: list[KeyedBlock]) -> BlockTable:
         return _RecurrentTable(self, job, hit, blocks)
 
 
@@ -211,11 +197,11 @@ class _RecurrentTable(BlockTable):
     """A step leaves one state, in the block where it ends. The blocks between have none."""
 
     def __init__(
-        self, group: RecurrentGroup, job: Job, hit: int, blocks: list[CachedBlock]
+        self, group: RecurrentGroup, job: ServerJob, hit: int, blocks: list[KeyedBlock]
     ) -> None:
         self._group, self._job = group, job
         self._length = self._full = hit
-        self._states: dict[int, CachedBlock | None] = {hit - 1: blocks[0]} if blocks else {}
+        self._states: dict[int, KeyedBlock | None] = {hit - 1: blocks[0]} if blocks else {}
         self._points = group.kept_points(job)
         self._resumed_from = blocks[0].key if blocks else None
         self._last_stored: int | None = None

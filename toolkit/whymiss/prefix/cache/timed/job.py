@@ -1,6 +1,6 @@
 """A request on its way through the scheduler."""
 
-from typing import TYPE_CHECKING
+from abc import ABC, abstractmethod
 
 import msgspec
 
@@ -8,11 +8,24 @@ from whymiss.prefix.cache.history import NearMiss, Reuse, Status
 from whymiss.prefix.cache.timed.ledger import NumberedRun
 from whymiss.prefix.requests.model import Request
 
-if TYPE_CHECKING:
-    from whymiss.prefix.cache.timed.groups import BlockTable
+
+class BlockTable(ABC):
+    """The blocks that one request holds in one group."""
+
+    @abstractmethod
+    def prepare(self, computed: int, length: int) -> int:
+        """Free what `computed` tokens have left behind. Return the blocks that `length` adds."""
+
+    @abstractmethod
+    def fill(self, length: int, full: int) -> None:
+        """Grow to `length` blocks, and cache those of the first `full` that are to be kept."""
+
+    @abstractmethod
+    def close(self, *, is_finished: bool) -> None:
+        """Free all, last to first."""
 
 
-class Job(msgspec.Struct, eq=False):
+class ServerJob(msgspec.Struct, eq=False):
     index: int
     request: Request
     arrival: int | None
@@ -26,7 +39,7 @@ class Job(msgspec.Struct, eq=False):
     """For the blocks of an output that the log counts but does not show."""
 
     keys: list[int] = []
-    tables: "list[BlockTable]" = []
+    tables: list[BlockTable] = []
     junction: int = 0
     """The block at which it found a shared prefix that some group could not resume from."""
     computed: int = 0

@@ -9,9 +9,9 @@ from operator import attrgetter
 from whymiss.prefix.cache.history import NearMiss, Reuse
 from whymiss.prefix.cache.rules import Keys
 from whymiss.prefix.cache.server import FULL, Server
-from whymiss.prefix.cache.timed.blocks import NEVER, BlockPool, CachedBlock
+from whymiss.prefix.cache.timed.blocks import NEVER, BlockPool, KeyedBlock
 from whymiss.prefix.cache.timed.groups import LayerGroup, Presence, RecurrentGroup, group_of
-from whymiss.prefix.cache.timed.job import Job
+from whymiss.prefix.cache.timed.job import ServerJob
 from whymiss.prefix.cache.timed.ledger import Ledger, NumberedRun
 from whymiss.prefix.requests.model import Request
 
@@ -40,11 +40,11 @@ class CacheManager:
         self._since = 0
         """The first request after the latest reset."""
 
-    def new_job(self, index: int, request: Request, keys: Keys, arrival: int | None) -> Job:
+    def new_job(self, index: int, request: Request, keys: Keys, arrival: int | None) -> ServerJob:
         """A job for a request, already rejected if no hit could make its prompt fit."""
         ledger, size, prompt = self.ledger, self.size, request.prompt_length
         total = request.fed_length + max(request.unseen_output - 1, 0)
-        job = Job(index, request, arrival, total, prompt, ledger.root)
+        job = ServerJob(index, request, arrival, total, prompt, ledger.root)
         least = sum(-(-prompt // size) if group.kind == FULL else 1 for group in self.groups)
         if least > self.pool.capacity:
             job.status = "rejected"
@@ -56,7 +56,7 @@ class CacheManager:
         self.pool.add_keys(added)
         return job
 
-    def look_up(self, job: Job) -> tuple[int, int]:
+    def look_up(self, job: ServerJob) -> tuple[int, int]:
         """The blocks that a job would hit, and how many its leading kind of group has."""
         if not job.keys:
             job.keys = [*self.ledger.keys_of(job.last_run), *job.private_keys]
@@ -71,7 +71,7 @@ class CacheManager:
         job.junction = matched if matched > hit else 0
         return hit, matched
 
-    def admit(self, job: Job, hit: int, matched: int, end: int) -> bool:
+    def admit(self, job: ServerJob, hit: int, matched: int, end: int) -> bool:
         """Give a job its hit and blocks for `end` tokens, if there is room for its whole prompt."""
         pool, keys, groups = self.pool, job.keys, self.groups
         if hit and any(keys[hit - 1] in group.unwritten for group in self.recurrent):
@@ -98,7 +98,7 @@ class CacheManager:
         job.computed = hit * self.size
         return self.advance(job, end)
 
-    def advance(self, job: Job, end: int) -> bool:
+    def advance(self, job: ServerJob, end: int) -> bool:
         """Give a running job blocks for `end` tokens, if they are free.
 
         Full blocks are cached now, so that a request later in the same step can hit them.
@@ -120,7 +120,7 @@ class CacheManager:
         job.computed = end
         return True
 
-    def release(self, job: Job, *, is_finished: bool) -> None:
+    def release(self, job: ServerJob, *, is_finished: bool) -> None:
         for table in job.tables:
             table.close(is_finished=is_finished)
         job.tables, job.keys = [], []
@@ -151,7 +151,7 @@ class CacheManager:
             points[run] = sorted(usable)
         return points
 
-    def _near_miss(self, job: Job, hit: int, matched: int) -> NearMiss | None:
+    def _near_miss(self, job: ServerJob, hit: int, matched: int) -> NearMiss | None:
         keys, makers, since = job.keys, self._makers, self._since
         limit = (job.known - 1) // self.size if job.request.reads_cache else 0
         computed = bisect_left(keys, True, hit, limit, key=lambda key: makers[key] < since)
@@ -206,7 +206,7 @@ def _common_point(
         limit = point
 
 
-def _reuses(blocks: list[CachedBlock], hit: int) -> Iterator[Reuse]:
+def _reuses(blocks: list[KeyedBlock], hit: int) -> Iterator[Reuse]:
     """A hit in stretches of one maker and user. A window or a state stands for all before it."""
     start, end = 0, hit - len(blocks)
     for (maker, user), stretch in groupby(blocks, _PROVENANCE):

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 from whymiss.prefix.cache.history import Moment
 from whymiss.prefix.cache.server import Server
-from whymiss.prefix.cache.timed.job import Job
+from whymiss.prefix.cache.timed.job import ServerJob
 from whymiss.prefix.cache.timed.manager import CacheManager
 
 NANOS = 10**9
@@ -31,18 +31,18 @@ class Scheduler:
         offsets = {0, size - 1, *(at for group in cache.groups for at in group.busy_offsets)}
         self._busy_offsets = sorted(offsets)
         self._now = 0
-        self._running: list[Job] = []
-        self._waiting: deque[Job] = deque()
-        self._passed_over: list[Job] = []
+        self._running: list[ServerJob] = []
+        self._waiting: deque[ServerJob] = deque()
+        self._passed_over: list[ServerJob] = []
         """The front of the queue, which cannot run while `_loras` take every place."""
         self._loras: set[int] = set()
-        self._at_prompt_end: list[Job] = []
+        self._at_prompt_end: list[ServerJob] = []
         self._hit_tokens = self._missed_tokens = 0
         self._load = [0, 0, 0]
         self._times, self._figures = array("d"), array("q")
         """The timeline, packed: each moment's time, and its other fields one after another."""
 
-    def serve(self, jobs: Iterable[Job]) -> None:
+    def serve(self, jobs: Iterable[ServerJob]) -> None:
         """Run until all these jobs have ended. They join the queue in the order given."""
         coming = iter(jobs)
         job = next(coming, None)
@@ -63,7 +63,7 @@ class Scheduler:
     def _is_idle(self) -> bool:
         return not (self._running or self._waiting or self._passed_over)
 
-    def _has_arrived(self, job: Job) -> bool:
+    def _has_arrived(self, job: ServerJob) -> bool:
         """Whether a job's time has come. An idle server skips to it."""
         if self._is_idle:
             job.arrival = self._now if job.arrival is None else job.arrival
@@ -77,7 +77,7 @@ class Scheduler:
         for group in self.cache.recurrent:
             group.unwritten.clear()
         is_busy, count = False, len(running)
-        ending: list[Job] = []
+        ending: list[ServerJob] = []
         for job in running:
             if not budget:
                 is_busy = True
@@ -119,7 +119,7 @@ class Scheduler:
             for job in running:
                 job.computed += steps
 
-    def _chunk_end(self, job: Job, start: int, budget: int) -> int:
+    def _chunk_end(self, job: ServerJob, start: int, budget: int) -> int:
         """Where a step of prefill ends. A state is left only there, so it stops at boundaries."""
         end, size = min(job.known, start + budget), self.cache.size
         prefill_end = max(job.request.prompt_length, job.known - 1)
@@ -132,7 +132,7 @@ class Scheduler:
         stops = (-(-start // size), (job.known - 1) // size, job.junction)
         return min([end, *(stop * size for stop in stops if stop * size > start)])
 
-    def _after_advance(self, job: Job, start: int, ending: list[Job]) -> None:
+    def _after_advance(self, job: ServerJob, start: int, ending: list[ServerJob]) -> None:
         end = job.computed
         if end < job.known:
             return
@@ -145,7 +145,7 @@ class Scheduler:
             busy = end - offset + offsets[bisect_left(offsets, offset)]
             job.quiet_until = busy if busy < job.total else job.total - 1
 
-    def _make_room(self, job: Job, end: int) -> bool:
+    def _make_room(self, job: ServerJob, end: int) -> bool:
         """Preempt the newest jobs until this one can advance, or is preempted itself."""
         while True:
             victim = self._running.pop()
@@ -155,7 +155,7 @@ class Scheduler:
             if self.cache.advance(job, end):
                 return True
 
-    def _preempt(self, job: Job) -> None:
+    def _preempt(self, job: ServerJob) -> None:
         self.cache.release(job, is_finished=False)
         if job.computed > job.furthest:
             job.furthest, job.futile_starts = job.computed, 0
@@ -170,7 +170,7 @@ class Scheduler:
         else:
             self._give_up(job)
 
-    def _admit(self, budget: int, ending: list[Job]) -> int:
+    def _admit(self, budget: int, ending: list[ServerJob]) -> int:
         """Start waiting jobs in order, until one does not fit. Return the budget that is left."""
         running, waiting, cache, server = self._running, self._waiting, self.cache, self._server
         if not budget or len(running) >= server.max_num_seqs:
@@ -206,7 +206,7 @@ class Scheduler:
         self._waiting.extendleft(reversed(self._passed_over))
         self._passed_over.clear()
 
-    def _finish_step(self, ending: list[Job]) -> None:
+    def _finish_step(self, ending: list[ServerJob]) -> None:
         for job in self._at_prompt_end:
             job.first_token = self._now - (job.arrival or 0)
         self._at_prompt_end.clear()
@@ -215,7 +215,7 @@ class Scheduler:
             self._running.remove(job)
             self.cache.release(job, is_finished=True)
 
-    def _give_up(self, job: Job) -> None:
+    def _give_up(self, job: ServerJob) -> None:
         job.status = "rejected" if job.first_token is None else "truncated"
         job.keys = []
 

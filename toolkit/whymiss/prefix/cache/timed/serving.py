@@ -7,7 +7,7 @@ from whymiss.errors import WhymissError
 from whymiss.findings import grouped
 from whymiss.prefix.cache.history import Scheduling, Service
 from whymiss.prefix.cache.rules import Keyer
-from whymiss.prefix.cache.timed.job import Job
+from whymiss.prefix.cache.timed.job import ServerJob
 from whymiss.prefix.cache.timed.manager import CacheManager
 from whymiss.prefix.cache.timed.scheduler import NANOS, Scheduler
 from whymiss.prefix.requests.model import Log, Request
@@ -63,7 +63,7 @@ def _nanos(seconds: float) -> int:
     return round(max(-_LATEST_SECONDS, min(seconds, _LATEST_SECONDS)) * NANOS)
 
 
-def _service(job: Job, cache: CacheManager) -> Service:
+def _service(job: ServerJob, cache: CacheManager) -> Service:
     if job.status == "rejected":
         scheduling = Scheduling(job.preemptions, None, None)
         return Service("rejected", 0, 0, job.evicted, cache.ledger.root, [], scheduling)

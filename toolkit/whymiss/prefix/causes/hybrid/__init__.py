@@ -1,0 +1,1 @@
+"""What only models with windows or recurrent state can miss."""
