@@ -1,26 +1,26 @@
 """The tables behind a replay's charts."""
 
-import os
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from whymiss import files, prose
-from whymiss.errors import WhymissError
+from whymiss.prefix.cache import sizing
 from whymiss.prefix.cache.capacity import hit_rates
-from whymiss.prefix.cache.simulation import Simulation
+from whymiss.prefix.cache.simulation import Setup, Simulation
+from whymiss.prefix.models import config
 
 BASE_MODEL = "base model"
 
 _POOL_SIZES = 12
+_FEWEST_POOL_SIZES = 5
 _PERIODS = 40
 
 
 def by_capacity(simulation: Simulation) -> pd.DataFrame:
     """From a pool that holds a typical request to one that never evicts."""
+    if simulation.setup.server:
+        return _by_capacity_of_server(simulation)
     size, own = simulation.setup.block_size, simulation.setup.num_blocks
     unbounded = simulation.varied(num_blocks=None) if own else simulation
     needs = [-(-service.computed_length // size) for service in unbounded.services]
@@ -32,10 +32,24 @@ def by_capacity(simulation: Simulation) -> pd.DataFrame:
     return pd.DataFrame({"num_blocks": sizes, "hit_rate": rates})
 
 
-def with_memory(capacity: pd.DataFrame, block_size: int, model: Any) -> pd.DataFrame:
+def _by_capacity_of_server(simulation: Simulation) -> pd.DataFrame:
+    """A pool's size moves every admission, so each size takes a replay of its own."""
+    own, largest = simulation.setup.num_blocks, sizing.ample_pool(simulation)
+    typical = int(np.median([request.fed_length for request in simulation.log.requests]))
+    count = min(max(sizing.affordable_replays(simulation), _FEWEST_POOL_SIZES), _POOL_SIZES)
+    spread = np.geomspace(min(simulation.blocks_to_run(typical), largest), largest, count)
+    sizes = sorted({*np.ceil(spread).astype(int).tolist(), *([own] if own else [])})
+    rates = [(simulation if n == own else simulation.varied(num_blocks=n)).hit_rate for n in sizes]
+    return pd.DataFrame({"num_blocks": sizes, "hit_rate": rates})
+
+
+def with_memory(capacity: pd.DataFrame, setup: Setup, model: Any) -> pd.DataFrame:
     if model is None:
         return capacity.copy()
-    return capacity.assign(gib=capacity.num_blocks * block_size * _bytes_per_token(model) / 2**30)
+    # A block holds one group's layers, and vLLM makes its groups equal in size.
+    groups = len(setup.server.groups) if setup.server else 1
+    block_bytes = setup.block_size * _bytes_per_token(model) / groups
+    return capacity.assign(gib=capacity.num_blocks * block_bytes / 2**30)
 
 
 def causes_over_time(requests: pd.DataFrame, misses: pd.DataFrame) -> pd.DataFrame:
@@ -54,45 +68,6 @@ def by_adapter(requests: pd.DataFrame) -> pd.DataFrame:
 
 def _bytes_per_token(model: Any) -> int:
     """Keys and values of every layer, in the model's own precision."""
-    config = _config(model)
-    config = {**config, **(config.get("text_config") or {})}
-
-    def number(*names: str) -> int:
-        for name in names:
-            if isinstance(value := config.get(name), int) and value > 0:
-                return value
-        raise WhymissError(f"The model's config has no {names[0]}, which its cache's size needs.")
-
-    if config.get("kv_lora_rank"):
-        # Latent attention caches one compressed vector in place of keys and values.
-        width = number("kv_lora_rank") + number("qk_rope_head_dim")
-    else:
-        heads = ("num_attention_heads", "n_head")
-        head = config.get("head_dim") or number("hidden_size", "n_embd") // number(*heads)
-        width = 2 * number("num_key_value_heads", *heads) * int(head)
-    precision = 4 if "32" in str(config.get("dtype") or config.get("torch_dtype")) else 2
-    return number("num_hidden_layers", "n_layer") * width * precision
-
-
-def _config(model: Any) -> Mapping[str, Any]:
-    if isinstance(model, str | os.PathLike):
-        path = Path(model).expanduser()
-        path = path / "config.json" if path.is_dir() else path
-        model = files.parse_json(files.read_text(path), path) if path.exists() else _fetched(model)
-    config = getattr(model, "config", model)
-    config = config.to_dict() if hasattr(config, "to_dict") else config
-    if not isinstance(config, Mapping):
-        raise WhymissError(
-            "model must be a Hugging Face name, a folder, a config.json or a config."
-        )
-    return config
-
-
-def _fetched(name: object) -> Any:
-    try:
-        from transformers import AutoConfig
-
-        return AutoConfig.from_pretrained(str(name), trust_remote_code=False)
-    except Exception as error:
-        reason = prose.shorten(str(error), 200)
-        raise WhymissError(f"The config of {name} cannot be loaded: {reason}") from error
+    settings = config.read(model)
+    layers = config.number(settings, "num_hidden_layers", "n_layer")
+    return layers * config.numbers_per_token(settings) * config.precision(settings)

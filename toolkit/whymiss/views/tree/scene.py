@@ -56,6 +56,8 @@ class Scene:
         if rest := keys[_MOST_KEYS:]:
             keys[_MOST_KEYS:] = [Fold(f"{len(rest):,} more adapters", rest)]
         keys.append(Chip("evicted", sign="□"))
+        if any(branch.resumes is not None for branch in self.branches):
+            keys.append(Chip("where a hit can end, as the last request left the pool", sign="◆"))
         if any(branch.wrong_from is not None for branch in self.branches):
             keys.append(Chip("wrong hit", palette.WRONG, "□"))
         if stepping and self.steps:

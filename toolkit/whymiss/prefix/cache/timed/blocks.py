@@ -1,0 +1,204 @@
+"""A pool of counted blocks, from which every group of layers draws.
+
+A block with no hash is like any other, so it is only counted, and stands as None in a table.
+"""
+
+import sys
+from array import array
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+
+import msgspec
+
+NEVER = -1
+_NO_GROUP = -1
+
+
+class KeyedBlock(msgspec.Struct, gc=False, eq=False):
+    group: int
+    key: int
+    """Stands for vLLM's hash: equal prefixes have equal keys."""
+    holders: int
+    maker: int
+    user: int
+    stale_entries: int = 0
+    """How many of its places in the free queue it has left. They are skipped when reached."""
+
+
+class Shelf:
+    """One group's cached blocks, by key."""
+
+    def __init__(self) -> None:
+        self.oldest: list[KeyedBlock | None] = []
+        """The copy that a look-up finds."""
+        self.spares: dict[int, list[KeyedBlock]] = {}
+        """Later copies. vLLM keeps a recomputed block beside the one that it already has."""
+        self.evictors = array("i")
+        """The request that last pushed out a key's only copy."""
+
+
+KeyChange = tuple[int, int, Sequence[int], bool]
+"""The latest request admitted, the request that acted, some keys, and whether they are cached."""
+
+
+class ChangeLog:
+    """The keys that a group gained and lost, packed, since a long log has millions."""
+
+    def __init__(self) -> None:
+        self._headers, self._keys = array("q"), array("I")
+
+    def add(self, latest: int, actor: int, keys: list[int], *, is_cached: bool) -> None:
+        self._keys.fromlist(keys)
+        self._headers.fromlist([latest, actor, len(self._keys), is_cached])
+
+    def __iter__(self) -> Iterator[KeyChange]:
+        start = 0
+        for at in range(0, len(self._headers), 4):
+            latest, actor, end, is_cached = self._headers[at : at + 4]
+            yield latest, actor, self._keys[start:end], bool(is_cached)
+            start = end
+
+
+class BlockPool:
+    def __init__(
+        self, num_blocks: int | None, groups: int, recorded: int, *, reuses_unhashed_first: bool
+    ) -> None:
+        """`recorded` is the group whose gains and losses go into `changes`."""
+        # vLLM never hands out block 0.
+        self.capacity = self.free = num_blocks - 1 if num_blocks else sys.maxsize
+        self.shelves = [Shelf() for _ in range(groups)]
+        self.changes = ChangeLog()
+        self.latest = 0
+        """The highest index among the requests admitted so far."""
+        self.most_needed = 0
+        """The most blocks that were ever in use or cached, or in use and asked for."""
+        self._recorded = recorded
+        self._reuses_unhashed_first = reuses_unhashed_first
+        self._empty = self.capacity
+        self._queue: deque[KeyedBlock] = deque()
+        """Free blocks that are cached, the least recently used first."""
+        self._first_to_go: dict[KeyedBlock, None] = {}
+        """Those that were moved ahead of the queue, the last of them furthest."""
+
+    def add_keys(self, count: int) -> None:
+        for shelf in self.shelves:
+            shelf.oldest += [None] * count
+            shelf.evictors += array("i", [NEVER]) * count
+
+    def can_reserve(self, count: int) -> bool:
+        self.most_needed = max(self.most_needed, self.capacity - self.free + count)
+        return count <= self.free
+
+    def take(self, count: int, taker: int) -> int:
+        """Take free blocks, empty ones first, and return how many cached ones that evicted."""
+        self.free -= count
+        self._empty -= count
+        if self.capacity - self._empty > self.most_needed:
+            self.most_needed = self.capacity - self._empty
+        if self._empty >= 0:
+            return 0
+        evicted, self._empty = -self._empty, 0
+        shelves, recorded, lost = self.shelves, self._recorded, []
+        for block in self._least_wanted(evicted):
+            group, key = block.group, block.key
+            if group == _NO_GROUP:
+                evicted -= 1
+            elif key in (shelf := shelves[group]).spares:
+                _drop_one_copy(shelf, block)
+            else:
+                shelf.oldest[key] = None
+                shelf.evictors[key] = taker
+                if group == recorded:
+                    lost.append(key)
+        if lost:
+            self.changes.add(self.latest, taker, lost, is_cached=False)
+        return evicted
+
+    def store(self, group: int, keys: list[int], maker: int) -> list[KeyedBlock]:
+        """Give keys to blocks that a request holds, so that others can hit them."""
+        shelf = self.shelves[group]
+        oldest, blocks = shelf.oldest, []
+        for key in keys:
+            blocks.append(block := KeyedBlock(group, key, 1, maker, maker))
+            if oldest[key] is None:
+                oldest[key] = block
+            else:
+                shelf.spares.setdefault(key, []).append(block)
+        if group == self._recorded:
+            self.changes.add(self.latest, maker, keys, is_cached=True)
+        return blocks
+
+    def hold(self, blocks: Iterable[KeyedBlock], user: int) -> None:
+        first_to_go = self._first_to_go
+        for block in blocks:
+            if not block.holders:
+                self.free -= 1
+                if first_to_go and block in first_to_go:
+                    del first_to_go[block]
+                else:
+                    block.stale_entries += 1
+            block.holders += 1
+            block.user = user
+
+    def release(self, blocks: Iterable[KeyedBlock | None]) -> None:
+        """Let go of blocks. Those that come first will be evicted first."""
+        queue, before, emptied = self._queue, len(self._queue), 0
+        for block in blocks:
+            if block is not None:
+                block.holders -= 1
+                if not block.holders:
+                    queue.append(block)
+            elif self._reuses_unhashed_first:
+                emptied += 1
+            else:
+                queue.append(KeyedBlock(_NO_GROUP, 0, 0, NEVER, NEVER))
+        self._empty += emptied
+        self.free += emptied + len(queue) - before
+
+    def evict_next(self, block: KeyedBlock) -> None:
+        """Move a block ahead of the queue, unless it is in use."""
+        if block.holders:
+            return
+        if block in self._first_to_go:
+            del self._first_to_go[block]
+        else:
+            block.stale_entries += 1
+        self._first_to_go[block] = None
+
+    def reset(self, index: int) -> None:
+        """Drop every block, just before the request with this index. None may be in use."""
+        self.latest, most_needed = index, self.most_needed
+        dropped = [*self._first_to_go, *self._queue]
+        self.take(self.capacity, index)
+        self._queue.clear()
+        self.free = self._empty = self.capacity
+        self.most_needed = most_needed
+        for block in dropped:
+            if block.group != _NO_GROUP:
+                self.shelves[block.group].evictors[block.key] = NEVER
+
+    def _least_wanted(self, count: int) -> list[KeyedBlock]:
+        """Take the next blocks to be evicted out of the queue."""
+        blocks = []
+        while count and self._first_to_go:
+            blocks.append(self._first_to_go.popitem()[0])
+            count -= 1
+        oldest = self._queue.popleft
+        while count:
+            block = oldest()
+            if block.stale_entries:
+                block.stale_entries -= 1
+            else:
+                blocks.append(block)
+                count -= 1
+        return blocks
+
+
+def _drop_one_copy(shelf: Shelf, block: KeyedBlock) -> None:
+    spares = shelf.spares[block.key]
+    if shelf.oldest[block.key] is block:
+        shelf.oldest[block.key] = spares.pop(0)
+    else:
+        spares.remove(block)
+    if not spares:
+        del shelf.spares[block.key]
