@@ -22,8 +22,8 @@ MODE_SETTINGS = frozenset[str]().union(*_MODES)
 
 
 def change(guard: str, before: Compile, after: Compile) -> Change:
-    # torch 2.11 describes neither backend.
-    cached, wanted, *_ = (*map(_arguments, _BACKEND.findall(guard)), {}, {})
+    described = [_arguments(text) for text in _BACKEND.findall(guard)]
+    cached, wanted = described if len(described) == 2 else ({}, {})  # torch 2.11 describes neither.
     for name, was, now in differing(cached, wanted, in_both=True):
         return Change(Cause.SETTING, name, was, now, "option")
     old, new = _inductor_settings(before), _inductor_settings(after)
