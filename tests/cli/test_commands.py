@@ -55,6 +55,7 @@ def test_run_passes_arguments_keeps_json_clean_and_reports_a_failed_script(tmp_p
     assert "shape" in [found["cause"] for found in json.loads(ended.stdout)["findings"]]
 
 
+@pytest.mark.slow
 def test_the_cache_hit_in_a_new_process_and_starting_is_still_slow(tmp_path, empty_disk_cache):
     script = tmp_path / "script.py"
     script.write_text("import torch\ntorch.compile(lambda x: x @ x @ x)(torch.ones(4, 4))\n")

@@ -20,6 +20,7 @@ def client():
         yield client
 
 
+@pytest.mark.slow
 def test_a_sweep_keeps_each_shapes_states_in_one_task(client):
     from distributed import get_task_stream
 
@@ -29,6 +30,7 @@ def test_a_sweep_keeps_each_shapes_states_in_one_task(client):
     assert len(stream.data) == 2
 
 
+@pytest.mark.slow
 def test_an_audit_takes_the_client_itself(client):
     def build(config):
         return lambda x: x * config["k"], (torch.ones(2),)

@@ -93,6 +93,7 @@ def test_a_bar_has_its_recording(static):
     assert static.recording((2, 4), "disk").compiles.aot_cache.tolist() == ["hit"]
 
 
+@pytest.mark.slow
 def test_dynamic_shapes_share_one_graph():
     def inputs(shape):
         return {"x": torch.ones(shape)}
@@ -102,6 +103,7 @@ def test_dynamic_shapes_share_one_graph():
     assert sweep.table.speedup[3:].isna().all()
 
 
+@pytest.mark.slow
 def test_a_graph_break_and_a_crash_are_gaps_and_the_rest_is_kept(scratch):
     def troubled(x):
         if len(x) == 3:
