@@ -1,14 +1,14 @@
 """Spans gathered into findings: one for each cause and subject, in words."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import median_high
 from typing import Any
 
 from whymiss import prose, quotes
-from whymiss.findings import Cause, Finding, grouped
+from whymiss.findings import Cause, Finding
 from whymiss.prefix.cache.server import is_hybrid
 from whymiss.prefix.causes import break_wording
 from whymiss.prefix.causes.diagnosis import Diagnosis, Span
@@ -48,16 +48,14 @@ class _Losses:
 
 def findings(diagnosis: Diagnosis, forecast: Callable[[Cause, Kind | None], str]) -> list[Finding]:
     """The findings of a replay. `forecast` says what the fix for a cause was measured to gain."""
-    spans = [
-        (index, span)
-        for index, misses in enumerate(diagnosis.misses)
-        for span in (*diagnosis.wrong_hits.get(index, ()), *misses)
-    ]
-    topics = grouped(spans, lambda pair: (pair[1].cause, _topic(diagnosis, *pair)))
+    topics: defaultdict[tuple[Cause, object], dict[int, list[Span]]] = defaultdict(dict)
+    for index, misses in enumerate(diagnosis.misses):
+        for span in (*diagnosis.wrong_hits.get(index, ()), *misses):
+            by_request = topics[span.cause, _topic(diagnosis, index, span)]
+            by_request.setdefault(index, []).append(span)
     findings = []
-    for (cause, _), pairs in topics.items():
-        by_request = grouped(pairs, lambda pair: pair[0]).items()
-        group = _Losses(diagnosis, {index: [span for _, span in own] for index, own in by_request})
+    for (cause, _), by_request in topics.items():
+        group = _Losses(diagnosis, by_request)
         words = _WRITERS.get(cause, _broken_prefix)(group)
         kind = None if cause in _WRITERS else group.breaks[0].kind
         words["advice"] = f"{words.get('advice', '')} {forecast(cause, kind)}".strip()

@@ -1,7 +1,7 @@
 """Token ids as bytes, and back."""
 
-import struct
 import sys
+from array import array
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -11,17 +11,24 @@ from whymiss.errors import WhymissError
 
 ID_BYTES = 4
 """Token ids are packed as uint32. Bytes are compact, and Python compares and hashes them in C."""
-_LITTLE_ENDIAN = "@" if sys.byteorder == "little" else "<"  # The native mode is the faster.
 
 
 def pack(ids: Sequence[int], name: str = "token ids") -> bytes:
     if not isinstance(ids, str | bytes | dict):
-        with suppress(struct.error, TypeError):
-            return struct.Struct(f"{_LITTLE_ENDIAN}{len(ids)}I").pack(*ids)
-        with suppress(struct.error, TypeError, ValueError, OverflowError):
+        with suppress(TypeError, OverflowError):
+            return _as_bytes(ids if isinstance(ids, list) else list(ids))
+        with suppress(TypeError, ValueError, OverflowError):
             if all(number == int(number) for number in ids):  # pandas and spreadsheets write 1.0.
-                return struct.pack(f"<{len(ids)}I", *map(int, ids))
+                return _as_bytes([int(number) for number in ids])
     raise WhymissError(f"{name} must be a list of whole numbers from 0 to 2**32 - 1.")
+
+
+def _as_bytes(ids: list[int]) -> bytes:
+    packed = array("I")
+    packed.fromlist(ids)  # A third faster than struct or numpy, and much of a replay's time.
+    if sys.byteorder == "big":
+        packed.byteswap()
+    return packed.tobytes()
 
 
 def unpack(tokens: bytes) -> list[int]:
