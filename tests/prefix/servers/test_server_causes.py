@@ -34,6 +34,12 @@ def test_a_shared_document_misses_twice(kind):
     assert "prefix_cache_retention_interval" in replay.plan().fix[0]
 
 
+def test_a_short_document_is_resumed_with_the_shortest_step_that_the_server_allows():
+    replay = wm.replay(questions(3), 16, server=wm.Server(["full", "recurrent"], max_num_seqs=128))
+    assert replay.plan().fix[0].endswith("max_num_batched_tokens to 128")
+    assert replay.edited(replay.plan()).requests.cached_tokens[1] == 128
+
+
 @HYBRIDS
 def test_the_tree_knows_where_a_model_can_resume(kind):
     replay = wm.replay(questions(2), 16, server=wm.Server(["full", kind]))

@@ -132,13 +132,14 @@ def _with_more_checkpoints(server: Server, size: int) -> Iterator[tuple[str, Ser
     own = size if own is None else own
     widest = max(window_of(group) or size for group in server.groups)
     sparse = -(-max(2 * widest, _SPARSE_TOKENS) // size) * size
-    for interval in (sparse, size):
+    # A state exists only where a step ends, and vLLM wants a token a step for each request.
+    shortest_step = -(-server.max_num_seqs // size) * size if RECURRENT in server.groups else size
+    for interval in dict.fromkeys([sparse, shortest_step, size]):
         name = f"set prefix_cache_retention_interval to {interval}"
         denser = replace(server, prefix_cache_retention_interval=interval)
         if not own or interval < own:
             yield name, denser
-        # A state exists only where a step ends. vLLM wants a token a step for each request.
-        is_shorter = server.max_num_seqs <= interval < server.max_num_batched_tokens
+        is_shorter = shortest_step <= interval < server.max_num_batched_tokens
         if RECURRENT in server.groups and is_shorter:
             both = f"set prefix_cache_retention_interval and max_num_batched_tokens to {interval}"
             yield both, replace(denser, max_num_batched_tokens=interval)
