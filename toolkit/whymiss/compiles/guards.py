@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from whymiss.compiles.names import SOURCE, library_of, place
+from whymiss.compiles.read import torch_messages
 
 A_TENSOR = "a tensor"
 
@@ -24,7 +25,6 @@ _HINT = re.compile(r" \(HINT|\. Guard failed on a parameter")
 _HINT_TEXT = re.compile(
     r"\(HINT: (?!type )(.*)\)|(?:\(|; )(to avoid .*)\)|\. (Guard failed on a parameter.*)"
 )
-_STACK_FRAME = re.compile(r'^ +File "(.*)", line (\d{1,9}), in (\S+)\n {4}(\S.*)', re.M)
 _MANAGER = re.compile(r"GuardManager: source=(.+?), (?:accessed_by=.*?, )?type=<class '([^']*)'>")
 _GLOBAL_STATE = re.compile(r"___check_global_state\(\) against (\{.*\})")
 _DISPATCH_KEYS = re.compile(r"check_tensor\(.*?DispatchKeySet\((.*?)\)")
@@ -97,11 +97,11 @@ def failure(reason: str) -> GuardFailure:
     line = text.partition("\n")[0][: 4 * _LONGEST_GUARD]
     guard, comment = _without_comment(line)
     hint = next(filter(None, found.groups())) if (found := _HINT_TEXT.search(line)) else ""
-    frames = _STACK_FRAME.findall(text[: 20 * _LONGEST_GUARD])
-    own = [frame for frame in frames if not library_of(frame[0])]
+    frames = [frame for frame in torch_messages.stack(text[: 20 * _LONGEST_GUARD]) if frame.code]
+    own = [frame for frame in frames if not library_of(frame.file)]
     if own and own[-1] != frames[-1]:  # The user's own line says more than one deep in a library.
         file, number, function, code = own[-1]
-        comment = f"{code}  # {place(file, int(number), function)}"
+        comment = f"{code}  # {place(file, number, function)}"
     return GuardFailure(against, _HINT.split(guard)[0].strip(), comment, hint)
 
 

@@ -31,16 +31,15 @@ class _Memory:
 def charges(trace: Trace) -> Iterator[Charge]:
     stopped = [compiled for compiled in trace.compiles if compiled.limit]
     past_limit = {id(call) for one in stopped for call in past_the_limit(one, trace)}
-    for (rank, function), calls in grouped(
-        trace.calls, lambda one: (one.rank, one.function)
-    ).items():
+    for rank, on_rank in grouped(trace.calls, lambda call: call.rank).items():
         memory = _Memory(one for one in trace.compiles if rank in (None, one.rank))
-        named = Compile("", rank=rank, function=function)
-        unserved = (one for one in calls if one.served_by in ("eager", "error"))
-        ran_none = [one for one in unserved if id(one) not in past_limit]
-        yield from _refused(named, calls, memory)
-        yield from _ignored_hooks(named, calls, memory)
-        yield from _eager(named, ran_none, memory)
+        for function, calls in grouped(on_rank, lambda call: call.function).items():
+            named = Compile("", rank=rank, function=function)
+            unserved = (one for one in calls if one.served_by in ("eager", "error"))
+            ran_none = [one for one in unserved if id(one) not in past_limit]
+            yield from _refused(named, calls, memory)
+            yield from _ignored_hooks(named, calls, memory)
+            yield from _eager(named, ran_none, memory)
 
 
 def past_the_limit(stopped: Compile, trace: Trace) -> list[Call]:

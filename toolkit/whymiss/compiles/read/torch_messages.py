@@ -2,6 +2,7 @@
 
 import re
 from functools import lru_cache
+from typing import NamedTuple
 
 from whymiss.compiles.model import GraphBreak
 
@@ -11,8 +12,21 @@ _BREAK_REASON = re.compile(
     re.M,
 )
 _OLD_BREAK_REASON = re.compile(r"Reason: (.+)")
-_STACK_FRAME = re.compile(r'^ +File ".*", line (\d{1,9}), in (\S+)', re.M)
+_STACK_FRAME = re.compile(r'^ +File "(.*)", line (\d{1,9}), in (\S+)(?:\n {4}(\S.*))?', re.M)
 _LIMIT_REACHED = re.compile(r"Dynamo recompile limit exceeded|(\w+_limit) reached")
+
+
+class TracebackLine(NamedTuple):
+    file: str
+    line: int
+    function: str
+    code: str
+
+
+def stack(message: str) -> list[TracebackLine]:
+    """The frames of the tracebacks in a message, outermost first."""
+    frames = _STACK_FRAME.findall(message)
+    return [TracebackLine(file, int(line), function, code) for file, line, function, code in frames]
 
 
 def graph_break(message: str) -> GraphBreak | None:
@@ -21,13 +35,13 @@ def graph_break(message: str) -> GraphBreak | None:
     # Dynamo's own traceback follows, and is of no use to the user.
     message = re.split(r"\n(?:Traceback \(most recent call last\)|NoneType: None)", message)[0]
     reason = _BREAK_REASON.search(message) or _OLD_BREAK_REASON.search(message)
-    frames = _STACK_FRAME.findall(message.rpartition("User code traceback:")[2])
+    frames = stack(message.rpartition("User code traceback:")[2])
     return GraphBreak(
         file=place[1],
         line=int(place[2][:9]),
         reason=reason[1].strip() if reason else "no reason given",
         message=message.strip(),
-        stack=tuple((function, int(line)) for line, function in frames),
+        stack=tuple((frame.function, frame.line) for frame in frames),
     )
 
 
@@ -43,8 +57,7 @@ def recompile_limit(failure: str) -> str:
 
 def last_line_of_code(message: str) -> str:
     """The line at which a graph broke, from the traceback in Dynamo's message."""
-    lines = re.findall(r'^ +File ".*", line \d+, in \S+\n {4}(\S.*)', message, re.M)
-    return lines[-1] if lines else ""
+    return next((frame.code for frame in reversed(stack(message)) if frame.code), "")
 
 
 def hints(message: str) -> list[str]:

@@ -21,8 +21,7 @@ _HINTS = {
     fixes.NO_DUCK_SIZING: r"use_duck_shape|duck siz",
     fixes.OPEN_PARAMETER_SHAPES: r"force_parameter_static_shapes",
 }
-_SOURCE = r"\w+(?:\[[^\]]*\]|\.\w+)*"
-_INTEGER_GUARD = re.compile(rf"\S+: ({_SOURCE}) == -?\d+(?:\s|$)")
+_INTEGER_GUARD = re.compile(rf"\S+: ({names.SOURCE}) == -?\d+(?:\s|$)")
 
 
 def for_run(trace: Trace) -> list[CompileFix]:

@@ -37,7 +37,7 @@ def graph_break(story: Story) -> Account:
             f"This line belongs to {library}, so it cannot be moved. Call that code outside the "
             "compiled function, or compile the parts around it."
         )
-    elif suggested:
+    elif set(suggested) & set(_NAMED_FIXES.values()):
         advice = "Keep the value in tensors, or let the graph hold it."
     elif "branch" in found.reason.lower():
         advice = "Choose with torch.where or torch.cond, or make the test in the caller."
