@@ -7,49 +7,44 @@ from IPython.core.getipython import get_ipython
 
 from whymiss import views
 from whymiss.app.background import RunButtons
-from whymiss.compiles.sweeps.measurements import STATES, parse_shapes
+from whymiss.app.sweep_form import INPUTS_EXAMPLE, SweepForm
 from whymiss.compiles.sweeps.result import Sweep
 from whymiss.errors import WhymissError
-from whymiss.report import (
-    Remark,
-    for_showing,
-)
+from whymiss.report import Remark, for_showing
+from whymiss.runtime.sweep.run import SweepRun, UnfitInputsError
 from whymiss.views.pages import sweep
 from whymiss.views.render import controls, html, widgets
 
 _INVITATION = (
-    "Press Run to time the first call at each shape, from each state of torch.compile's caches. "
-    "These settings take about a minute, and the notebook stays usable."
+    "Press Run to time the first call at each shape, from each state of torch.compile's caches, "
+    "and to see when compiling pays off. Bars appear as they are measured, and the notebook stays "
+    "usable."
 )
-_FITTED = {"description_width": "initial"}
+_INPUTS_ADVICE = f"Change the shapes, or write its arguments under Inputs, as in {INPUTS_EXAMPLE}."
+
+_tabs: list["CompileTab"] = []
 
 
 def tab() -> ipywidgets.Widget:
-    return CompileTab()
+    """A new tab, or the one whose sweep is still running, so that Cancel stays within reach."""
+    if not _tabs and (shell := get_ipython()):
+        shell.events.register("post_run_cell", _refresh)
+    if running := [one for one in _tabs if one.comm and one.buttons.run.disabled]:
+        return running[-1]
+    _tabs.append(CompileTab())
+    return _tabs[-1]
+
+
+def _refresh(_cell: object) -> None:
+    for one in _tabs:
+        if one.comm:
+            one.form.refresh()
 
 
 class CompileTab(ipywidgets.VBox):
     def __init__(self) -> None:
         self.result: Sweep | None = None
-        self.model = ipywidgets.Combobox(
-            "tiny",
-            options=["tiny", "distilbert/distilgpt2"],
-            description="Model",
-            tooltip="tiny, a Hugging Face name or folder, or a variable of this notebook",
-            style=_FITTED,
-            layout={"width": "20em"},
-        )
-        self.shapes = ipywidgets.Text(
-            "1x8, 1x32", description="Shapes", style=_FITTED, layout={"width": "15em"}
-        )
-        self.device = ipywidgets.Dropdown(
-            options=["auto", "cpu", "cuda"],
-            description="Device",
-            style=_FITTED,
-            layout={"width": "10em"},
-        )
-        self.dynamic = _checkbox("dynamic shapes", False, "Let the shapes share one graph")
-        self.states = {state: _checkbox(state, True, about) for state, about in STATES.items()}
+        self.form = SweepForm()
         self.buttons = RunButtons("Run", self._sweep)
         self.save = ipywidgets.Button(description="Save", icon="save", disabled=True)
         self.save.on_click(self._save)
@@ -60,8 +55,7 @@ class CompileTab(ipywidgets.VBox):
         buttons = self.buttons
         super().__init__(
             [
-                controls.row(self.model, self.shapes, self.device, self.dynamic),
-                controls.row(ipywidgets.Label("States"), *self.states.values()),
+                self.form,
                 controls.row(buttons.run, buttons.cancel, self.save, self.progress, buttons.status),
                 buttons.problem,
                 self.picture,
@@ -71,29 +65,29 @@ class CompileTab(ipywidgets.VBox):
         )
 
     def _sweep(self) -> None:
-        from whymiss.runtime.sweep.run import SweepRun
-
-        states = [state for state, box in self.states.items() if box.value]
-        if not states:
-            raise WhymissError("Tick at least one state.")
-        shapes = parse_shapes(self.shapes.value)
-        model = _named(self.model.value.strip())
-        run = SweepRun(model, shapes, states, self.device.value, dynamic=self.dynamic.value)
+        run, picker = self.form.run(), controls.Picker("Compile")
         self.buttons.on_cancel(run.cancel)
-        picker, drawn = controls.Picker("Compile"), 0
         self.progress.max, self.progress.value = run.total, 0
         self.progress.layout.display = None
         try:
-            for activity in run.steps():
-                controls.put(self.buttons.status, f"{activity}…")
-                if run.done > drawn:
-                    self.progress.value = drawn = run.done
-                    self._show(run.so_far(), picker)
+            self._follow(run, picker)
+        except UnfitInputsError as error:
+            raise WhymissError(str(error).replace(error.ADVICE, _INPUTS_ADVICE)) from None
         finally:
             self.progress.layout.display = "none"
-        # A run cancelled before its first bar leaves the last result where it is.
-        if drawn:
-            self._show(run.result(), picker)
+        # A run that measured nothing leaves the last result where it is.
+        if _has_a_time(result := run.result()):
+            self._show(result, picker)
+        elif findings := result.findings:
+            raise WhymissError(f"Nothing was measured. {findings[0].summary} {findings[0].advice}")
+
+    def _follow(self, run: SweepRun, picker: controls.Picker) -> None:
+        for activity in run.steps():
+            controls.put(self.buttons.status, f"{activity}…")
+            if run.done > self.progress.value:
+                self.progress.value = run.done
+                if _has_a_time(so_far := run.so_far()):
+                    self._show(so_far, picker)
 
     def _show(self, result: Sweep, picker: controls.Picker) -> None:
         self.result, self.save.disabled = result, False
@@ -111,13 +105,5 @@ class CompileTab(ipywidgets.VBox):
             controls.put(self.buttons.status, f'Saved. Open it with wm.load("{path}").')
 
 
-def _checkbox(label: str, value: bool, about: str) -> ipywidgets.Checkbox:
-    return ipywidgets.Checkbox(
-        value, description=label, tooltip=about, indent=False, layout={"width": "auto"}
-    )
-
-
-def _named(name: str) -> object:
-    """A module or function of the notebook's, if one has this name."""
-    variable = getattr(get_ipython(), "user_ns", {}).get(name)
-    return variable if callable(variable) and name != "tiny" else name
+def _has_a_time(result: Sweep) -> bool:
+    return any(bar.seconds is not None for bar in result._bars())

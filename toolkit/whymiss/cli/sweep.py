@@ -3,13 +3,14 @@
 import os
 import pkgutil
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from whymiss.cli import output
-from whymiss.errors import WhymissError
+from whymiss.errors import WhymissError, check_choice
 
 
 def sweep(
@@ -21,13 +22,21 @@ def sweep(
     ] = "tiny",
     shapes: Annotated[str, typer.Option(help="Such as 1x8,1x32.")] = "1x8,1x32",
     states: Annotated[
-        str, typer.Option(help="Any of cold, portable, disk, aot and memory, or all.")
+        str, typer.Option(help="Any of cold, portable, disk, aot, memory and eager, or all.")
     ] = "cold,disk,memory",
     device: Annotated[str, typer.Option(help="auto, cpu or cuda.")] = "auto",
     dynamic: Annotated[bool, typer.Option("--dynamic", help="Let shapes share a graph.")] = False,
     inputs: Annotated[
         str | None, typer.Option(help="MODULE:NAME of a function from a shape to arguments.")
     ] = None,
+    variants: Annotated[
+        str | None,
+        typer.Option(
+            help="Any of default, blocks, reduce-overhead and max-autotune, or MODULE:NAME of a "
+            "dict of variants or of a function that compiles the model."
+        ),
+    ] = None,
+    backward: Annotated[bool, typer.Option("--backward", help="Time a training step.")] = False,
     save: output.Save = None,
     as_json: output.AsJson = False,
     html: output.Html = None,
@@ -46,10 +55,34 @@ def sweep(
         device,
         inputs=_imported(inputs) if inputs else None,
         dynamic=dynamic,
+        variants=_variants(variants) if variants else None,
+        backward=backward,
     )
     destination.deliver(result)
-    if any(item.gap and item.gap.kind == "cancelled" for item in result._data.items):
+    gaps = [item.gap.kind if item.gap else None for item in result._data.items]
+    if "cancelled" in gaps:
         raise typer.Exit(output.INTERRUPTED)
+    if "crashed" in gaps or all(bar.seconds is None for bar in result._bars()):
+        typer.echo(
+            f"whymiss: {'a worker crashed' if 'crashed' in gaps else 'nothing was measured'}",
+            err=True,
+        )
+        raise typer.Exit(output.FOUND)
+
+
+def _variants(text: str) -> dict[str, Any]:
+    from whymiss.runtime.sweep.presets import PRESETS
+
+    variants: dict[str, Any] = {}
+    for name in text.replace(",", " ").split():
+        if ":" not in name:
+            check_choice("A variant", name, PRESETS)
+            variants[name] = PRESETS[name][0]
+        elif isinstance(found := _imported(name), Mapping):
+            variants |= found
+        else:
+            variants[name.rpartition(":")[2]] = found
+    return variants
 
 
 def _imported(name: str) -> Any:

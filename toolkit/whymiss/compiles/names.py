@@ -62,6 +62,12 @@ def of_function(compiled: Compile) -> str:
     return compiled.function
 
 
+def of_piece(compiled: Compile) -> str:
+    """The function's name, with the line of the graph break that this frame follows, if any."""
+    split = resumed(compiled)
+    return f"{split[0]} after line {split[1]}" if split else of_function(compiled)
+
+
 def of_whole_function(compiled: Compile) -> str:
     """The function's name, even for a piece of it that follows a graph break."""
     return split[0] if (split := resumed(compiled)) else of_function(compiled)

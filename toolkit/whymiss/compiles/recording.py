@@ -9,7 +9,7 @@ from whymiss import credentials, files, prose, saved
 from whymiss.compiles import headlines, names, regressions
 from whymiss.compiles.bytecode.result import Bytecode
 from whymiss.compiles.causes import diagnosis, wording
-from whymiss.compiles.model import Compile, Trace
+from whymiss.compiles.model import AHEAD_OF_TIME, Compile, Trace
 from whymiss.compiles.trials import verdict
 from whymiss.compiles.trials.model import Trials
 from whymiss.errors import WhymissError
@@ -18,6 +18,8 @@ from whymiss.results import Comparison, Result
 
 if TYPE_CHECKING:
     from pandas import DataFrame
+
+_QUEUED = "A call on a GPU is timed until its kernels are queued. A sweep waits for them."
 
 
 class _SavedRecording(Trace):
@@ -106,9 +108,12 @@ class Recording(Result):
 
     def _notes(self) -> list[Note]:
         trace = self._trace
+        devices = {tensor.device for compiled in trace.compiles for tensor in compiled.inputs}
+        on_gpu = trace.calls and any(device.startswith("cuda") for device in devices)
         return [
             *damage_notes(trace.damage),
             *map(Note, [*trace.notes, *headlines.on_processes(trace)]),
+            *([Note(_QUEUED)] if on_gpu else []),
         ]
 
     def bytecode(self, id: str) -> Bytecode:
@@ -143,6 +148,8 @@ class Recording(Result):
                     if trace.live
                     else "A trace file holds none: use `wm.record()` or `whymiss run`."
                 )
+                if compiled.id == AHEAD_OF_TIME:
+                    why = "An ahead-of-time artifact holds its own, and loading one traces nothing."
                 raise WhymissError(f"Compile {compiled.id} has no bytecode. {why}")
             self._bytecodes[position] = Bytecode(compiled.bytecode)
         return self._bytecodes[position]

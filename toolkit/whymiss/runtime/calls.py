@@ -64,7 +64,6 @@ class CallLog:
         if self._open.depth == 1:
             self._open.invocation = function, args, kwargs
             self._open.call = _describe(entries.user_callable(function), args, kwargs)
-            _wait_for_gpu()
             self._open.call.start, self._open.began_at = time.time(), time.perf_counter()
 
     def checked_guards(self, passed: bool) -> None:
@@ -94,8 +93,6 @@ class CallLog:
             return
         call, (function, args, kwargs) = self._open.call, self._open.invocation
         del self._open.invocation
-        if not raised:
-            _wait_for_gpu()
         call.seconds, call.raised = time.perf_counter() - self._open.began_at, raised
         if len(self.calls) >= MAX_CALLS and not call.compile_ids:
             self.dropped += 1
@@ -152,9 +149,3 @@ def _parameter_names(function: Callable[..., Any]) -> tuple[str, ...]:
     code = inner.__code__
     first = 1 if inspect.ismethod(function) else 0
     return code.co_varnames[first : code.co_argcount]
-
-
-def _wait_for_gpu() -> None:
-    """Wait for queued kernels, unless that would abort a CUDA graph's capture."""
-    if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
-        torch.cuda.synchronize()

@@ -1,11 +1,16 @@
 """Choosing a device, and timing work on it."""
 
+import os
 import re
+import shutil
 import time
+from pathlib import Path
 
 import torch
 
 from whymiss.errors import WhymissError, check_choice
+
+_NVIDIA_DRIVER = Path("/proc/driver/nvidia/version")
 
 
 def resolve(device: object) -> str:
@@ -27,8 +32,32 @@ def resolve(device: object) -> str:
     return name
 
 
+def is_gpu(device: str) -> bool:
+    return device.startswith("cuda")
+
+
+def unusable_gpu() -> str | None:
+    """Why "auto" takes the CPU on a machine that has a GPU. None if it has none, or takes it."""
+    if torch.cuda.is_available():
+        return None
+    if torch.backends.mps.is_available():
+        return "The CPU was used, because whymiss does not support Apple's GPU (mps)."
+    if not (_NVIDIA_DRIVER.exists() or shutil.which("nvidia-smi")):
+        return None
+    if not torch.version.cuda:
+        why = f"torch {torch.__version__} was built without CUDA"
+    elif os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        why = "CUDA_VISIBLE_DEVICES hides every GPU"
+    else:
+        why = (
+            f"torch {torch.__version__} cannot use it. It needs a driver for CUDA "
+            f"{torch.version.cuda}: compare that with what nvidia-smi shows"
+        )
+    return f"The CPU was used. This machine has an NVIDIA driver, but {why}."
+
+
 def clock(device: str) -> float:
     """Seconds, read once the device has finished all that was queued on it."""
-    if device != "cpu":
+    if is_gpu(device):
         torch.cuda.synchronize(device)
     return time.perf_counter()

@@ -65,13 +65,14 @@ class TinyLlama(nn.Module):
         super().__init__()
         self.config = config = config or TinyConfig()
         self.pools = config.runner_type == RunnerType.POOLING
-        with torch.random.fork_rng(devices=[]):
+        # Each device draws other numbers from one seed.
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             torch.default_generator.manual_seed(config.seed)
             self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
             self.layers = nn.ModuleList(Layer(config) for _ in range(config.num_layers))
             self.norm = nn.RMSNorm(config.hidden_size, eps=1e-6)
             self.head = _head(config)
-        self.requires_grad_(False).eval()
+        self.to(torch.get_default_device()).requires_grad_(False).eval()
 
     def forward(self, input_ids: Tensor | None, inputs_embeds: Tensor | None = None) -> Tensor:
         hidden = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds

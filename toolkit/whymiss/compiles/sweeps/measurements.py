@@ -1,15 +1,17 @@
 """What a sweep measured, as plain data. These fields are the saved format: add, never rename."""
 
 import re
-from typing import Annotated, Literal
+from collections.abc import Iterable
+from itertools import product, starmap
+from typing import Annotated, Literal, NamedTuple, Self
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from whymiss.compiles.model import Trace
 from whymiss.errors import WhymissError
 
 Shape = tuple[int, ...]
-State = Literal["cold", "portable", "disk", "aot", "memory"]
+State = Literal["cold", "portable", "disk", "aot", "memory", "eager"]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 
 STATES: dict[State, str] = {
@@ -18,20 +20,43 @@ STATES: dict[State, str] = {
     "disk": "a new process, and the folder that the cold start left",
     "aot": "a new process that loads an ahead-of-time artifact, and does not trace",
     "memory": "a later call in the same process",
+    "eager": "the model uncompiled, to show after how many calls compiling pays off",
 }
+FIRST_CALL_STATES: tuple[State, ...] = ("cold", "portable", "disk", "aot")
+
+DEFAULT_VARIANT = "default"
+
+
+class Cell(NamedTuple):
+    """One measurement's place in a sweep."""
+
+    shape: Shape
+    variant: str
+    state: State
+
+    @classmethod
+    def of(cls, shape: Shape, variant: str, state: State) -> Self:
+        """Eager compiles nothing, so all variants share its cell."""
+        return cls(shape, DEFAULT_VARIANT if state == "eager" else variant, state)
 
 
 class Gap(Struct, frozen=True):
     """Why a state has no time."""
 
     kind: Literal[
-        "bad input", "compile failed", "unsupported", "load failed", "crashed", "cancelled"
+        "bad input",
+        "compile failed",
+        "unsupported",
+        "not applicable",
+        "load failed",
+        "crashed",
+        "cancelled",
     ]
     reason: str = ""
 
 
 class Measurement(Struct, omit_defaults=True):
-    """The first call at one shape, in one state."""
+    """A call at one shape, in one state."""
 
     shape: Shape
     state: State
@@ -43,6 +68,15 @@ class Measurement(Struct, omit_defaults=True):
     built_kernels: bool = False
     """Whether the C++ compiler wrote a library. Its span appears in a trace even when not."""
     note: str = ""
+    variant: str = DEFAULT_VARIANT
+    spread: Seconds = 0
+    """For the best of several calls, how much longer the median took."""
+    busy: bool = False
+    """Whether other processes took much of the machine meanwhile."""
+
+    @property
+    def cell(self) -> Cell:
+        return Cell.of(self.shape, self.variant, self.state)
 
     @property
     def seconds(self) -> float | None:
@@ -55,11 +89,18 @@ class Measurements(Struct, omit_defaults=True):
     states: list[State]
     dynamic: bool = False
     items: list[Measurement] = []
-    """Cold is among them even if it was not asked for, because the other states start from it."""
+    """With those that others depend on: cold for any cache, and memory for a break-even."""
     one_time: dict[str, Seconds] = {}
     machine: dict[str, str] = {}
     """The device, hardware, threads, and torch and Python versions."""
     notes: list[str] = []
+    variants: list[str] = field(default_factory=lambda: [DEFAULT_VARIANT])
+    backward: bool = False
+
+    def cells(self, shapes: Iterable[Shape]) -> list[Cell]:
+        """What was asked for at these shapes."""
+        cells = product(shapes, self.variants, self.states)
+        return list(dict.fromkeys(starmap(Cell.of, cells)))
 
 
 def parse_shapes(text: str) -> list[Shape]:

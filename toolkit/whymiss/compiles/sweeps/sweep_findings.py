@@ -5,9 +5,11 @@ from dataclasses import replace
 
 from whymiss import quotes
 from whymiss.changes import differing
+from whymiss.compiles.model import Trace
 from whymiss.compiles.recording import Recording
+from whymiss.compiles.sweeps.bars import Bar
 from whymiss.compiles.sweeps.measurements import Gap, Measurement, Measurements
-from whymiss.findings import Cause, Finding, merged
+from whymiss.findings import Cause, Finding, grouped, merged
 from whymiss.quotes import Quote, say
 
 _GAPS = {
@@ -19,31 +21,38 @@ _GAPS = {
         "An AOT artifact needs one graph with no breaks, and any saved form needs caching on.",
     ),
     "load failed": (Cause.LOAD_FAILURE, "What was saved could not be loaded", ""),
-    "crashed": (
-        Cause.UNKNOWN,
-        "There is no measurement",
-        "SIGKILL usually means too little memory.",
-    ),
+    "crashed": (Cause.UNKNOWN, "There is no measurement", ""),
 }
 # In a cold start these are the sweep's own doing.
 _EXPECTED = (Cause.FIRST_COMPILE, Cause.ABSENT)
+_SETTINGS = ("dynamic", "backward")
 _MACHINE_CAUSES = {"device": Cause.DEVICE, "threads": Cause.GLOBAL_STATE}
 
 
-def of_measurements(items: Sequence[Measurement]) -> list[Finding]:
-    return merged(
-        replace(found, where=(f"{item.shape} {item.state}",))
-        for item in items
-        for found in _of_one(item)
-    )
+def of_bars(bars: Sequence[Bar], dynamic: bool) -> list[Finding]:
+    found: list[Finding] = []
+    together = [bar for bar in bars if dynamic and bar.state == "cold" and bar.seconds]
+    for own in grouped(together, lambda bar: bar.variant).values():
+        found += _of_one_process(own)
+    apart = (bar for bar in bars if not (dynamic and bar.state == "cold" and bar.seconds))
+    found += [
+        replace(one, where=(_place(bar),))
+        for bar in apart
+        if bar.measured
+        for one in _of_one(bar.measured)
+    ]
+    return merged(found)
 
 
 def between(before: Measurements, after: Measurements) -> list[Finding]:
     """Why one sweep's cache would not serve the other: the set-up, or else the cold compiles."""
-    old, new = ({"dynamic": str(data.dynamic), **data.machine} for data in (before, after))
+    old, new = (
+        {name: str(getattr(data, name)) for name in _SETTINGS} | data.machine
+        for data in (before, after)
+    )
     found = [
         Finding(
-            cause=Cause.SETTING if name == "dynamic" else _MACHINE_CAUSES.get(name, Cause.VERSION),
+            cause=Cause.SETTING if name in _SETTINGS else _MACHINE_CAUSES.get(name, Cause.VERSION),
             subject=name,
             summary=say("{} changed from {} to {}.", name, *map(_setting, (was, now))),
             before=was,
@@ -53,9 +62,9 @@ def between(before: Measurements, after: Measurements) -> list[Finding]:
     ]
     if found:
         return found
-    earlier = {item.shape: item.trace for item in before.items if item.observed == "cold"}
+    earlier = {item.cell: item.trace for item in before.items if item.observed == "cold"}
     for item in after.items:
-        if item.observed == "cold" and item.trace and (trace := earlier.get(item.shape)):
+        if item.observed == "cold" and item.trace and (trace := earlier.get(item.cell)):
             compared = Recording(trace)._diff(Recording(item.trace))
             return [found for found in compared._findings if found.cause not in _EXPECTED]
     return []
@@ -80,7 +89,7 @@ def _of_one(item: Measurement) -> Iterator[Finding]:
     if item.trace is None or item.state == "aot":
         return
     if item.state == "cold":
-        yield from (f for f in Recording(item.trace)._findings if f.cause not in _EXPECTED)
+        yield from _unexpected(item.trace)
     elif item.observed in ("cold", "partial"):
         yield from _of_surprise(item, Recording(item.trace))
 
@@ -93,12 +102,24 @@ def _of_gap(gap: Gap, state: str) -> Iterator[Finding]:
             cause=cause,
             subject=f"{state}: {gap.kind}" if cause != Cause.UNKNOWN else gap.kind,
             summary=summary + Quote(f": {gap.reason}.", "."),
-            advice=advice,
+            advice="SIGKILL usually means too little memory."
+            if "SIGKILL" in gap.reason
+            else advice,
         )
 
 
 def _of_surprise(item: Measurement, recording: Recording) -> list[Finding]:
     """Why a state that should have been warm compiled again."""
+    if not any(one.used_inductor or one.lookups for one in recording._trace.compiles):
+        return [
+            Finding(
+                cause=Cause.UNCACHED,
+                subject="backend",
+                summary="This backend keeps nothing on disk, so every process compiles again.",
+                advice="Only Inductor's results outlive a process.",
+                cost=item.seconds or 0,
+            )
+        ]
     named = [found for found in recording._findings if found.cause != Cause.FIRST_COMPILE]
     return [found for found in named if found.cause != Cause.GRAPH_BREAK] or [
         Finding(
@@ -109,3 +130,25 @@ def _of_surprise(item: Measurement, recording: Recording) -> list[Finding]:
             cost=item.seconds or 0,
         )
     ]
+
+
+def _of_one_process(bars: Sequence[Bar]) -> Iterator[Finding]:
+    """Findings of cold calls that ran in turn, where a recompile's cause is in an earlier one."""
+    traces = [(bar, bar.measured.trace) for bar in bars if bar.measured and bar.measured.trace]
+    places = {one.id: _place(bar) for bar, trace in traces for one in trace.compiles}
+    whole = Trace(
+        [compiled for _, trace in traces for compiled in trace.compiles],
+        [call for _, trace in traces for call in trace.calls],
+        live=True,
+    )
+    for found in _unexpected(whole):
+        where = [places[place] for place in found.where if place in places]
+        yield replace(found, where=tuple(where or map(_place, bars)))
+
+
+def _unexpected(trace: Trace) -> list[Finding]:
+    return [found for found in Recording(trace)._findings if found.cause not in _EXPECTED]
+
+
+def _place(bar: Bar) -> str:
+    return f"{bar.shape} {bar.name}"

@@ -27,10 +27,14 @@ def audit(
     environment variable to another value. Booleans and enums need none, so a list of names will
     do for them, and None takes them all. `key(config)` is your key, or a CompileCache's `key`.
     """
+    # A key made with hash() must mean the same in each worker.
+    environment = {"PYTHONHASHSEED": "0"}
     if build == "tiny":
         from whymiss.runtime import tiny
 
         build, config = tiny.build, tiny.full_config(config)
+        # It runs on the CPU, and with no GPU in sight its workers can be forked.
+        environment["CUDA_VISIBLE_DEVICES"] = ""
     # A CompileCache stands for its key.
     key = key if callable(key) else getattr(key, "key", key)
     for name, function in {"build": build, "key": key}.items():
@@ -43,11 +47,7 @@ def audit(
         host.VariantPlace(index, variant.environment) for index, variant in enumerate(planned)
     ]
     shares = [places] if runner.is_local else [[place] for place in places]
-    # A key made with hash() must mean the same in each worker.
-    jobs = [
-        Job(f"{host.__name__}:compare", (parcel, share), {"PYTHONHASHSEED": "0"})
-        for share in shares
-    ]
+    jobs = [Job(f"{host.__name__}:compare", (parcel, share), environment) for share in shares]
 
     trials = [Trial(variant.name, variant.before, variant.after) for variant in planned]
     for job, event in runner.run(jobs):

@@ -7,6 +7,7 @@ import torch
 
 from whymiss import files
 from whymiss.errors import WhymissError, check_choice
+from whymiss.runtime import devices
 from whymiss.runtime.compile_cache import hashing, sizes
 from whymiss.runtime.compile_cache.policy import SOURCES, Policy
 from whymiss.runtime.compile_cache.start import Start
@@ -84,6 +85,8 @@ class CompileCache:
         self._make_folder()
         with torch.no_grad(), inductor.without_shared_header():
             sizing = sizes.Sizing(inputs, max(compiled + captured, default=0))
+            if not (sizing.device == "cpu" or devices.is_gpu(sizing.device)):
+                raise WhymissError(f"The inputs are on {sizing.device}. Use the CPU or CUDA.")
             inductor.require_compiler(sizing.device)
             model = inductor.uncompiled(model)
             startup = Startup(self.folder, self._policy, model, sizing, config, compiled)

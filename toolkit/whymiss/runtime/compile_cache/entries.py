@@ -32,8 +32,9 @@ GENERAL = "general"
 MAX_ARCHIVES = 8
 
 _KEY = re.compile(r"[0-9a-f]{10}")
-# Each artifact holds its own graph, so of Inductor's folder only the kernels are needed.
-_NOT_KERNELS = {"locks", "fxgraph", "aotautograd"}
+# Each artifact holds its own graph, so of Inductor's folder only the kernels are needed. It holds
+# Triton's too, and torch corrects their paths only if it finds their folder empty.
+_NOT_KERNELS = {"locks", "fxgraph", "aotautograd", "triton"}
 
 
 class Manifest(msgspec.Struct):

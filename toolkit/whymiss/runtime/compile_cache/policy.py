@@ -12,6 +12,7 @@ import torch
 
 from whymiss.errors import WhymissError, check_choice
 from whymiss.keys.configs import fields_of
+from whymiss.runtime import rounding
 from whymiss.runtime.compile_cache import hashing, sources
 from whymiss.runtime.internals import inductor
 from whymiss.runtime.internals.inputs import Model
@@ -65,7 +66,7 @@ class Policy:
             "threads": torch.get_num_threads() if kind == "cpu" else None,
             "default_dtype": str(torch.get_default_dtype()),
             "autocast": torch.is_autocast_enabled(kind) and str(torch.get_autocast_dtype(kind)),
-            "matmul_precision": torch.get_float32_matmul_precision(),
+            "matmul_precision": rounding.matmul_precision(),
             "deterministic": torch.are_deterministic_algorithms_enabled(),
             "inductor_config": hashing.plain(inductor.settings(), "inductor_config"),
         }

@@ -1,6 +1,6 @@
-"""Example inputs of any size, the size of a call, and CUDA graphs for chosen sizes."""
+"""Example inputs of any size, and the size of a call."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from itertools import islice
 from numbers import Integral
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from whymiss.errors import WhymissError
-from whymiss.runtime.internals.inputs import Dims, Inputs, named_leaves, varying_dims
+from whymiss.runtime.internals.inputs import Dims, Inputs, varying_dims
 
 MAX_SIZES = 1024
 _USUAL_SIZE = 8
@@ -50,31 +50,6 @@ class Sizing:
         return None
 
 
-class Captured:
-    """A CUDA graph. It replays fixed addresses, so inputs are copied in and outputs out."""
-
-    def __init__(self, run: Callable[[Inputs], Any], example: Inputs) -> None:
-        self._inputs = example.mapped(torch.clone)
-        self._graph = torch.cuda.CUDAGraph()
-        # Autotuning and allocation cannot be captured, so they happen first, on another stream.
-        side = torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            run(self._inputs)
-        torch.cuda.current_stream().wait_stream(side)
-        with torch.cuda.graph(self._graph):
-            self._output = Inputs((run(self._inputs),), {})
-
-    def fits(self, inputs: Inputs) -> bool:
-        return _signature(inputs) == _signature(self._inputs)
-
-    def __call__(self, inputs: Inputs) -> Any:
-        for fixed, given in zip(self._inputs.tensors(), inputs.tensors(), strict=True):
-            fixed.copy_(given)
-        self._graph.replay()
-        return self._output.mapped(torch.clone).args[0]
-
-
 def checked(name: str, sizes: Iterable[int]) -> list[int]:
     listed: list[Any] = (
         list(islice(sizes, MAX_SIZES + 1)) if isinstance(sizes, Iterable) else [None]
@@ -84,10 +59,3 @@ def checked(name: str, sizes: Iterable[int]) -> list[int]:
     if not all(isinstance(size, Integral) and int(size) > 0 for size in listed):
         raise WhymissError(f"{name} must be a list of positive whole numbers, not {sizes!r}.")
     return sorted(set(map(int, listed)))
-
-
-def _signature(inputs: Inputs) -> dict[str, object]:
-    return {
-        path: (leaf.shape, leaf.dtype) if isinstance(leaf, torch.Tensor) else leaf
-        for path, leaf in named_leaves(tuple(inputs)).items()
-    }

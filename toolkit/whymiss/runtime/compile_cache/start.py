@@ -19,9 +19,10 @@ from whymiss.findings import Finding, Note, ranked
 from whymiss.keys import factors
 from whymiss.results import Result
 from whymiss.runtime.compile_cache import explanations
+from whymiss.runtime.compile_cache.capture import Captured
 from whymiss.runtime.compile_cache.entries import GENERAL, key_of
 from whymiss.runtime.compile_cache.policy import Factors
-from whymiss.runtime.compile_cache.sizes import Captured, Sizing
+from whymiss.runtime.compile_cache.sizes import Sizing
 from whymiss.runtime.internals.aot import Artifact, Objection
 from whymiss.runtime.internals.inputs import Inputs, Model
 

@@ -8,14 +8,18 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import torch
+
+from whymiss import prose
 from whymiss.errors import WhymissError
 from whymiss.findings import Finding
-from whymiss.quotes import say
+from whymiss.quotes import Quote, say
 from whymiss.runtime import devices
 from whymiss.runtime.compile_cache import entries, explanations, hashing, sources, verification
+from whymiss.runtime.compile_cache.capture import Captured
 from whymiss.runtime.compile_cache.entries import GENERAL, Manifest, StoredEntry
 from whymiss.runtime.compile_cache.policy import Factors, Policy, every_field
-from whymiss.runtime.compile_cache.sizes import Captured, Sizing
+from whymiss.runtime.compile_cache.sizes import Sizing
 from whymiss.runtime.compile_cache.start import Ready, Start
 from whymiss.runtime.internals import aot, inductor
 from whymiss.runtime.internals.inputs import Inputs, Model
@@ -55,6 +59,9 @@ class Startup:
             if start.hit:
                 found = []
             else:
+                waiting = devices.clock(device)
+                inductor.start_compile_workers(device)
+                began += devices.clock(device) - waiting  # A process pays that once.
                 unsaved = self._compile_and_save(pending)
                 if start.key in damaged:
                     refusals.append(explanations.load_failure(start.key, damaged.pop(start.key)))
@@ -64,21 +71,47 @@ class Startup:
         start.seconds = devices.clock(device) - began
         start._found += [replace(item, cost=start.seconds / len(found)) for item in found]
         start._remarks += [*self._guard_notes(), *(f"Skipped {why}" for why in damaged.values())]
+        if device != "cpu":
+            start._remarks.append(
+                "GPU kernels are tuned on their first call, at every start. That is not timed here."
+            )
 
     def capture(self, sizes: Sequence[int]) -> None:
         """Record a CUDA graph for each size. No file can hold one, so every start does."""
-        if self._sizing.device == "cpu":
-            if sizes:
-                self.start._remarks.append(
-                    "capture_sizes are for CUDA graphs, so none was captured."
-                )
+        module = getattr(self._model, "__self__", self._model)
+        if not sizes:
             return
-        ready = self.start._ready
+        if not devices.is_gpu(self._sizing.device):
+            self.start._remarks.append("capture_sizes are for CUDA graphs, so none was captured.")
+        elif not isinstance(module, torch.nn.Module):
+            self.start._remarks.append(
+                "No CUDA graph was captured: only a module's tensors can be watched for a move."
+            )
+        else:
+            self._capture_each(sizes, module)
+
+    def _capture_each(self, sizes: Sequence[int], module: torch.nn.Module) -> None:
+        ready, pool = self.start._ready, torch.cuda.graph_pool_handle()
+        skipped: dict[str, list[int]] = {}
         with inductor.cache_folder(self._new_scratch()):
-            for size in sizes:
-                artifact = ready.get(str(size), ready[GENERAL]).artifact
-                if artifact.objection(self._model, inputs := self._sizing.at(size)) is None:
-                    self.start._captured[size] = Captured(partial(artifact, self._model), inputs)
+            # The largest comes first, so that the others fit in its memory.
+            for size in sorted(sizes, reverse=True):
+                artifact, inputs = (
+                    ready.get(str(size), ready[GENERAL]).artifact,
+                    self._sizing.at(size),
+                )
+                if artifact.objection(self._model, inputs):
+                    skipped.setdefault("its guards refuse that", []).insert(0, size)
+                    continue
+                try:
+                    run = partial(artifact, self._model)
+                    self.start._captured[size] = Captured(run, inputs, module, pool)
+                except Exception as error:  # A wrong hit may raise, and `verify` explains that.
+                    skipped.setdefault(Quote(reason(error), "it raised"), []).insert(0, size)
+        self.start._remarks += [
+            say("No CUDA graph was captured at size {}: {}.", prose.listing(own), why)
+            for why, own in skipped.items()
+        ]
 
     def verify(self) -> None:
         start = self.start
@@ -152,7 +185,7 @@ class Startup:
 
     def _compile_and_save(self, pending: set[int]) -> list[Finding]:
         start, scratch, built = self.start, self._new_scratch(), {}
-        with inductor.cache_folder(scratch):
+        with inductor.cache_folder(scratch), inductor.without_tuning_files(self._sizing.device):
             for size, inputs in self._examples():
                 built[size] = self._compile(size, inputs)
                 if size != GENERAL:

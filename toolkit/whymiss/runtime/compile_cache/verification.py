@@ -1,14 +1,13 @@
 """Comparing a compiled model's output with the uncompiled model's."""
 
+from typing import Any
+
 import torch
 
 from whymiss.quotes import Quote
+from whymiss.runtime import rounding
 from whymiss.runtime.internals.inputs import Inputs, Model, named_leaves
 from whymiss.runtime.workers.processes import reason
-
-# Fused kernels round differently. As a share of the largest value, by bits in the type.
-_TOLERANCES = {8: 0.25, 16: 0.03}
-_USUAL_TOLERANCE = 1e-4
 
 
 def symptom(compiled: Model, model: Model, inputs: Inputs) -> str | None:
@@ -20,22 +19,23 @@ def symptom(compiled: Model, model: Model, inputs: Inputs) -> str | None:
         return "raised " + Quote(reason(error), type(error).__name__)
     if _layout(actual) != _layout(expected):
         return "returned other shapes or types than the uncompiled model"
+    if (gap := _excess(expected, actual, 0)) is not None:
+        # Watching each operator is slow, so it waits until there is something to explain.
+        coarsest = rounding.of_run(lambda: inputs.mapped(torch.clone).fed_to(model))
+        gap = _excess(expected, actual, coarsest)
+    return None if gap is None else f"is off by {gap:.3g} from the uncompiled model"
+
+
+def _excess(expected: dict[str, Any], actual: dict[str, Any], least_share: float) -> float | None:
+    """The largest difference in the first output that rounding does not explain."""
     for path, wanted in expected.items():
         if isinstance(wanted, torch.Tensor) and wanted.numel():
-            gap = (actual[path].double() - wanted.double()).abs()
-            alike = torch.isclose(
-                actual[path].double(), wanted.double(), 0, _tolerance(wanted), equal_nan=True
-            )
-            if not alike.all():
-                return f"is off by {gap[~alike].max():.3g} from the uncompiled model"
+            share = max(least_share, rounding.of_type(wanted.dtype)) * wanted.is_floating_point()
+            found, wanted = actual[path].double(), wanted.double()
+            tolerance = share * float(wanted.nan_to_num(0, 0, 0).abs().max())
+            if not (alike := torch.isclose(found, wanted, 0, tolerance, equal_nan=True)).all():
+                return float((found - wanted).abs()[~alike].max())
     return None
-
-
-def _tolerance(wanted: torch.Tensor) -> float:
-    if not wanted.is_floating_point():
-        return 0
-    share = _TOLERANCES.get(torch.finfo(wanted.dtype).bits, _USUAL_TOLERANCE)
-    return share * float(wanted.double().nan_to_num(0, 0, 0).abs().max())
 
 
 def _layout(output: dict[str, object]) -> dict[str, object]:

@@ -46,6 +46,7 @@ def generate(
 
     The other arguments are those of `replay`.
     """
+    passed_over = devices.unusable_gpu() if device == "auto" else None
     rules, device = as_rules(rules), devices.resolve(device)
     if type(max_tokens) is not int or max_tokens < 1:
         raise WhymissError(f"max_tokens must be a whole number from 1, not {max_tokens!r}.")
@@ -62,8 +63,25 @@ def generate(
             model, device, [str(path) for path in (adapters or {}).values()]
         )
         server = ModelServer(engine, simulation, device, max_tokens)
-        outputs = [server.serve(request) for request in log.requests]
-    return Generation(simulation, outputs, engine.notes())
+        stopped = _serve_all(server, log)
+    notes = [*engine.notes(), *filter(None, [passed_over, stopped])]
+    return Generation(simulation, server.outputs, notes)
+
+
+def _serve_all(server: ModelServer, log: Log) -> str | None:
+    """Serve the requests, and say so if memory ran out before the last."""
+    try:
+        for request in log.requests:
+            server.serve(request)
+    except torch.OutOfMemoryError:
+        message = (
+            f"The device ran out of memory after {len(server.outputs):,} of "
+            f"{len(log.requests):,} requests. Set num_blocks, so that fewer blocks are kept."
+        )
+        if not server.outputs:
+            raise WhymissError(message) from None
+        return message
+    return None
 
 
 def _check_servable(log: Log) -> None:

@@ -74,8 +74,8 @@ class TinyEngine(Engine):
         if request.weights != _BASE_WEIGHTS:
             generator = torch.Generator().manual_seed(self._seed_for(request))
             for layer in self._projections:
-                down = torch.randn(layer.in_features, _RANK, generator=generator)
-                up = torch.randn(_RANK, layer.out_features, generator=generator)
+                down = torch.randn(layer.in_features, _RANK, generator=generator, device="cpu")
+                up = torch.randn(_RANK, layer.out_features, generator=generator, device="cpu")
                 scale = 0.5 * (layer.in_features * _RANK) ** -0.5
                 self._lora[layer] = (down * scale).to(self._device), up.to(self._device)
 

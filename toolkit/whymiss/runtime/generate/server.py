@@ -10,7 +10,7 @@ from whymiss.prefix.cache.pool import PooledRun
 from whymiss.prefix.cache.simulation import Simulation
 from whymiss.prefix.requests.model import Request, pack
 from whymiss.prefix.results.generation import Output
-from whymiss.runtime import devices
+from whymiss.runtime import devices, rounding
 from whymiss.runtime.generate.engines import Engine, Past
 
 _MOST_TIMINGS = 5
@@ -36,14 +36,16 @@ class ModelServer:
         self._max_tokens = max_tokens
         self._size = simulation.setup.block_size
         self._blocks: dict[_BlockId, Past] = {}
+        self.outputs: list[Output | None] = []
+        """One for each request in the simulation. None if it did not fit the pool."""
 
-    def serve(self, request: Request) -> Output | None:
-        """None for a request that does not fit the pool."""
+    def serve(self, request: Request) -> None:
         simulation, index = self._simulation, len(self._simulation.services)
         num_blocks = simulation.setup.num_blocks
         if num_blocks and request.prompt_length > (num_blocks - 1) * self._size:
             simulation.append(request)
-            return None
+            self.outputs.append(None)
+            return
         self._engine.prepare(request)
         prompt = request.ids(0, request.prompt_length).tolist()
         if index == 0:
@@ -53,15 +55,20 @@ class ModelServer:
         hits = [(maker, place) for place, maker in enumerate(makers)]
         uncached = self._run(prompt, [])
         cached = self._run(prompt, hits) if hits else uncached
-        self._store(index, request, cached, len(hits))
-        return Output(
+        output = Output(
             cached.generated,
             uncached.generated,
             (cached.first_logits - uncached.first_logits).abs().max().item(),
-            _rounding_error(uncached.first_logits),
+            _rounding_error(uncached),
             cached.seconds_to_first_token,
             uncached.seconds_to_first_token,
         )
+        request, past = self._with_reply(request, cached)
+        service = simulation.append(request)
+        self.outputs.append(output)
+        self._store(index, past, range(len(hits), service.computed_length // self._size))
+        if service.evicted_blocks or index in simulation.log.resets:
+            self._blocks = {block: self._blocks[block] for block in self._still_cached()}
 
     def _run(self, prompt: list[int], hits: list[_BlockId]) -> _Pass:
         times: list[float] = []
@@ -78,28 +85,23 @@ class ModelServer:
             generated.append(self._engine.choose(logits))
         return _Pass(min(times), first_logits, generated, after_prompt, past)
 
-    def _store(self, index: int, request: Request, served: _Pass, first_new_block: int) -> None:
-        """Keep what the cached pass computed. After a wrong hit, that is wrong too."""
+    def _with_reply(self, request: Request, served: _Pass) -> tuple[Request, Past]:
+        """The request with its reply, and the keys and values of both."""
         if not request.output_length:
-            past, tokens = served.after_output, request.tokens + pack(served.generated)
-            length = len(served.generated)
-            request = msgspec.structs.replace(request, tokens=tokens, output_length=length)
-        else:
-            # Later turns in the log build on the logged reply, so that is the one to cache.
-            past, reply = (
-                served.after_prompt,
-                request.ids(request.prompt_length, request.fed_length),
-            )
-            if len(reply):
-                _, past = self._engine.extend(reply.tolist(), past)
-        service = self._simulation.append(request)
-        for place in range(first_new_block, service.computed_length // self._size):
+            tokens, length = request.tokens + pack(served.generated), len(served.generated)
+            replied = msgspec.structs.replace(request, tokens=tokens, output_length=length)
+            return replied, served.after_output
+        # Later turns in the log build on the logged reply, so that is the one to cache.
+        reply, past = request.ids(request.prompt_length, request.fed_length), served.after_prompt
+        return request, self._engine.extend(reply.tolist(), past)[1] if len(reply) else past
+
+    def _store(self, index: int, past: Past, places: range) -> None:
+        """Keep what the cached pass computed. After a wrong hit, that is wrong too."""
+        for place in places:
             span = slice(place * self._size, (place + 1) * self._size)
             self._blocks[index, place] = [
                 (keys[:, :, span].clone(), values[:, :, span].clone()) for keys, values in past
             ]
-        if service.evicted_blocks or index in self._simulation.log.resets:
-            self._blocks = {block: self._blocks[block] for block in self._still_cached()}
 
     def _still_cached(self) -> list[_BlockId]:
         cached: list[_BlockId] = []
@@ -117,7 +119,9 @@ def _joined(blocks: list[Past]) -> Past:
     ]
 
 
-def _rounding_error(logits: Tensor) -> float:
+def _rounding_error(served: _Pass) -> float:
     """How far logits may move just because the same sums were done in another order."""
-    relative = max(1e-4, 8 * torch.finfo(logits.dtype).eps)
-    return relative * max(1.0, logits.abs().max().item())
+    # Many models return float32 logits, whatever they compute in.
+    types = served.first_logits.dtype, served.after_prompt[0][0].dtype
+    relative = max(rounding.of_type(torch.float32), *(8 * torch.finfo(one).eps for one in types))
+    return relative * max(1.0, served.first_logits.abs().max().item())

@@ -1,15 +1,19 @@
-"""Pickling what `torch.compile` returned, so that it arrives with its options and no graphs.
+"""Recognising what `torch.compile` returned, and pickling it with its options and no graphs.
 
 torch's own pickling drops `Module.compile()` and `fullgraph`, and cannot take a compiled function.
 """
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FunctionType
 from typing import Any
 
 import torch
 import torch._dynamo
 from torch._dynamo import eval_frame, external_utils
+
+from whymiss.runtime.internals import entries, tracing
 
 _INLINING_CODE = external_utils.wrap_inline(len).__code__
 
@@ -34,6 +38,37 @@ def any_uses_inductor() -> bool:
     """Whether something in this process has been given to `torch.compile` with Inductor."""
     backends = eval_frame.cached_backends.values()
     return any(getattr(backend, "compiler_name", "") == "inductor" for backend in backends)
+
+
+def with_default_options(model: Any) -> bool:
+    """Whether this is what plain `torch.compile(model)` returns."""
+    if (recipe := reduced(model)) is NotImplemented or recipe[0] is not _applied:
+        return False
+    context = recipe[1][0]
+    backend: Any = eval_frame.innermost_backend(getattr(context, "callback", None) or len)
+    return getattr(backend, "compiler_name", "") == "inductor" and not backend.config
+
+
+@contextmanager
+def noting_calls() -> Iterator[list[str]]:
+    """A list that gains the name of each compiled function or module that is called."""
+    names = _CalledNames()
+    with tracing.tapping_calls(names):
+        yield names
+
+
+class _CalledNames(list[str]):
+    def began(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        target = entries.user_callable(function)
+        # torch compiles functions of its own to run `cond` and `flex_attention`.
+        if not (inspect.isfunction(target) and (target.__module__ or "").startswith("torch.")):
+            self.append(getattr(target, "__name__", type(target).__name__))
+
+    def checked_guards(self, passed: bool) -> None: ...
+
+    def ran_graph(self) -> None: ...
+
+    def ended(self, raised: bool) -> None: ...
 
 
 def _reduced_function(function: Any) -> Any:

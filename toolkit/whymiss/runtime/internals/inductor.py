@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,20 +12,45 @@ import torch
 import torch._dynamo
 from torch._inductor import config, cpu_vec_isa, utils
 from torch.compiler._cache import CacheArtifactManager
+from torch.utils._triton import has_triton_package, triton_hash_with_backend
 
 from whymiss.errors import WhymissError
 
 _FOLDER_VARIABLES = {"TORCHINDUCTOR_CACHE_DIR": ".", "TRITON_CACHE_DIR": "triton"}
+_INCLUDE_VARIABLES = ("CPATH", "C_INCLUDE_PATH")
 
 
 def require_compiler(device: str) -> None:
+    if lacking := _lacking_for_cpu() if device == "cpu" else _lacking_for_gpu():
+        raise WhymissError(f"torch.compile needs {lacking}")
+
+
+def _lacking_for_cpu() -> str | None:
     compilers = config.cpp.cxx
     names = [compilers] if isinstance(compilers, str) else [name for name in compilers if name]
-    if device == "cpu" and not any(map(shutil.which, names)):
-        raise WhymissError(
-            f"torch.compile needs a C++ compiler on the CPU, and {names[-1]} was not found. "
-            "Install g++ or clang++, or name one in the CXX environment variable."
+    if any(map(shutil.which, names)):
+        return None
+    return (
+        f"a C++ compiler on the CPU, and {names[-1]} was not found. "
+        "Install g++ or clang++, or name one in the CXX environment variable."
+    )
+
+
+def _lacking_for_gpu() -> str | None:
+    """Triton builds a small C extension before its first kernel. Runtime images often cannot."""
+    if not has_triton_package():
+        return "Triton on a GPU. Install a CUDA build of torch, which brings it, or use the CPU."
+    names = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
+    if not any(map(shutil.which, names)):
+        return (
+            f"a C compiler on a GPU, for Triton, and {names[0]} was not found. "
+            "Install gcc, or name one in the CC environment variable."
         )
+    folders = [sysconfig.get_path("include"), sysconfig.get_config_var("INCLUDEPY")]
+    folders += os.pathsep.join(os.getenv(name, "") for name in _INCLUDE_VARIABLES).split(os.pathsep)
+    if not any(Path(folder, "Python.h").exists() for folder in folders if folder):
+        return "Python.h on a GPU, for Triton. Install Python's headers, such as python3-dev."
+    return None
 
 
 @contextmanager
@@ -59,14 +85,37 @@ def without_threads() -> Any:
     return config.patch(compile_threads=1)
 
 
+def without_tuning_files(device: str) -> Any:
+    """Keep a GPU kernel from writing its tuning to its first folder, long after that has gone."""
+    return config.patch({} if device == "cpu" else {"autotune_local_cache": False})
+
+
+def tagged(tag: str) -> Any:
+    """Add to the keys of both disk caches."""
+    settings: Any = torch.compiler.config
+    return settings.patch(cache_key_tag=tag)
+
+
 def warm_up(device: str) -> None:
-    """Import the compiler and, on the CPU, find out which vector instructions work."""
+    """Import the compiler, and find the CPU's vector instructions or start CUDA and Triton."""
     import torch._inductor.compile_fx
 
     if device == "cpu":
         cpu_vec_isa.pick_vec_isa()
-    else:
-        torch.cuda.init()
+        return
+    with torch.cuda.device(device):
+        torch.zeros(1, device=device)
+        # These hash Triton's files, and build its driver's C extension.
+        torch._inductor.codecache.CacheBase.get_system()
+        triton_hash_with_backend()
+
+
+def start_compile_workers(device: str) -> None:
+    """Wait for the processes that compile GPU kernels. Until then, Inductor takes one at a time."""
+    if device != "cpu":
+        from torch._inductor.async_compile import AsyncCompile
+
+        AsyncCompile.wait_pool_ready()
 
 
 def forget_compiles() -> None:

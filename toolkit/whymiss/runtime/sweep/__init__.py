@@ -1,6 +1,6 @@
 """`sweep`: time the first call at each shape, from each state of torch.compile's caches."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import closing, suppress
 from typing import Any
@@ -9,6 +9,7 @@ from tqdm.auto import tqdm
 
 from whymiss import files
 from whymiss.compiles.sweeps.result import Sweep
+from whymiss.runtime.sweep.messages import Variant
 from whymiss.runtime.sweep.run import SweepRun
 
 
@@ -21,15 +22,21 @@ def sweep(
     inputs: Callable[[tuple[int, ...]], object] | None = None,
     dynamic: bool = False,
     executor: Executor | None = None,
+    variants: Mapping[str, Variant] | None = None,
+    backward: bool = False,
 ) -> Sweep:
     """Measure compile time for each shape and cache state, in worker processes.
 
     `model` is "tiny", a Hugging Face name or folder, or your own module or function. `inputs`
-    makes its arguments from a shape. `states` are among "cold", "portable", "disk", "aot" and
-    "memory". With `dynamic`, the shapes run in order and may share one graph. An `executor`
-    measures shapes side by side. An interrupt returns what has been measured so far.
+    makes its arguments from a shape. `states` are among "cold", "portable", "disk", "aot",
+    "memory" and "eager", which adds the number of calls after which compiling pays off.
+
+    `variants` maps a name to keyword arguments for `torch.compile`, or to a function that takes
+    the model and compiles it. A model that is already compiled is measured as it is. `backward`
+    times a training step. With `dynamic`, the shapes run in order and may share one graph. An
+    `executor` measures shapes side by side. An interrupt returns what has been measured so far.
     """
-    run = SweepRun(model, shapes, states, device, inputs, dynamic, executor)
+    run = SweepRun(model, shapes, states, device, inputs, dynamic, executor, variants, backward)
     with (
         suppress(KeyboardInterrupt),
         tqdm(total=run.total, leave=False, disable=None, unit="bar") as progress,

@@ -1,17 +1,33 @@
 """What passes between a sweep's caller and its host, besides measurements. It needs no torch."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from whymiss.compiles.sweeps.measurements import State
 from whymiss.runtime.workers.shipping import Parcel
 
+Variant = Mapping[str, Any] | Callable[[Any], Any]
+"""Keyword arguments for torch.compile, or a function that compiles the model its own way."""
+
 
 class SweepRequest(NamedTuple):
     parcel: Parcel
-    """The model or its name, and the function that makes its inputs."""
+    """The model or its name, the function that makes its inputs, and the variants by name."""
     states: list[State]
+    """Those asked for, and those that they depend on."""
     device: str
     dynamic: bool
+    backward: bool
+    variants: list[str]
+    has_variants: bool
+    """Whether any is more than plain `torch.compile`."""
+    may_use_inductor: bool
+    is_compiled: bool = False
+    """Whether the model compiles itself, which only running it shows."""
+
+    @property
+    def compiles(self) -> bool:
+        return "cold" in self.states
 
 
 class Activity(NamedTuple):
@@ -25,3 +41,7 @@ class OneTime(NamedTuple):
 
 class Machine(NamedTuple):
     facts: dict[str, str]
+
+
+class Notice(NamedTuple):
+    text: str

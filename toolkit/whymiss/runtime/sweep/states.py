@@ -1,10 +1,11 @@
 """Each cache state, measured. Every function here runs in a new worker process."""
 
+import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -12,13 +13,12 @@ import torch
 from whymiss.compiles.model import Trace
 from whymiss.compiles.sweeps.measurements import Gap, Measurement, Shape, State
 from whymiss.runtime import devices
-from whymiss.runtime.internals import aot, inductor
+from whymiss.runtime.internals import aot, compiled, inductor
 from whymiss.runtime.internals.inputs import Dims, Inputs, Model, varying_dims
 from whymiss.runtime.recorder import record
+from whymiss.runtime.sweep import timing
 from whymiss.runtime.sweep.bench import Bench
 from whymiss.runtime.workers.processes import reason
-
-_STEADY_CALLS = 5
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Chain:
     """Shapes that run in one process, in order, and the files that their states pass on."""
 
     shapes: Sequence[Shape]
+    variant: str
     folder: Path
 
     @property
@@ -40,21 +41,10 @@ class Chain:
         return self.folder / f"{self.shapes.index(shape)}.aot"
 
 
-def try_uncompiled(bench: Bench, shape: Shape) -> Iterator[Gap]:
-    model = bench.model
-    try:
-        with torch.no_grad():
-            bench.inputs(shape).fed_to(model)
-    except Exception as error:
-        yield Gap("bad input", reason(error))
-
-
 def cold(bench: Bench, chain: Chain) -> Iterator[Measurement]:
     """Measure `cold`, and `memory`, which is the same process a moment later."""
     with _ready(bench, chain, chain.warm) as (samples, dynamic):
-        compiled = torch.compile(bench.model, dynamic=None if bench.request.dynamic else False)
-        for shape, inputs in samples.items():
-            call = partial(inputs.marked(dynamic).fed_to, compiled)
+        for shape, call in _calls(bench, chain, samples, dynamic):
             first = _first_call(bench, shape, "cold", call, chain.warm)
             yield first
             if "memory" in bench.request.states and not first.gap:
@@ -68,6 +58,8 @@ def disk(bench: Bench, chain: Chain) -> Iterator[Measurement]:
 
 
 def portable(bench: Bench, chain: Chain) -> Iterator[Measurement]:
+    # A GPU kernel remembers its first folder, and would find its tuning there.
+    shutil.rmtree(chain.warm, ignore_errors=True)
     if chain.portable_file.exists():
         yield from _restart(bench, chain, "portable", chain.folder / "empty")
     else:
@@ -77,13 +69,18 @@ def portable(bench: Bench, chain: Chain) -> Iterator[Measurement]:
 
 def save_aot(bench: Bench, chain: Chain) -> Iterator[Measurement]:
     """An artifact for each shape that no earlier one accepts. It yields only gaps."""
+    if obstacle := _obstacle_to_aot(bench, chain):
+        gap = Gap("not applicable", f"an artifact is built {obstacle}")
+        yield from (Measurement(shape, "aot", gap=gap) for shape in chain.shapes)
+        return
+    model = inductor.uncompiled(bench.model)
     with _ready(bench, chain, chain.warm) as (samples, dynamic):
         artifacts: list[aot.Artifact] = []
         for shape, inputs in samples.items():
-            if any(artifact.objection(bench.model, inputs) is None for artifact in artifacts):
+            if any(artifact.objection(model, inputs) is None for artifact in artifacts):
                 continue
             try:
-                built = aot.build(bench.model, inputs, dynamic)
+                built = aot.build(model, inputs, dynamic)
                 # With no guards, nothing could tell which other shapes it suits.
                 artifacts += [aot.Artifact(built.data)] if built.guards_kept else []
             except Exception as error:
@@ -107,11 +104,12 @@ def load_aot(bench: Bench, chain: Chain) -> Iterator[Measurement]:
 @contextmanager
 def _ready(bench: Bench, chain: Chain, folder: Path) -> Iterator[tuple[dict[Shape, Inputs], Dims]]:
     """Inputs for each shape, and their dynamic dimensions."""
-    bench.prime()
     with inductor.cache_folder(folder), torch.no_grad():
+        inductor.start_compile_workers(bench.device)
         samples = {shape: bench.inputs(shape) for shape in chain.shapes}
         # The first pass of any kind pages in the weights and starts the threads.
-        bench.inputs(chain.shapes[0]).fed_to(bench.model)
+        with torch.compiler.set_stance("force_eager"):
+            bench.call(bench.model, bench.inputs(chain.shapes[0]))
         first, *others = samples.values()
         dynamic: Dims = varying_dims([first, *others])
         if bench.request.dynamic and not others:
@@ -119,15 +117,35 @@ def _ready(bench: Bench, chain: Chain, folder: Path) -> Iterator[tuple[dict[Shap
         yield samples, dynamic
 
 
+def _calls(
+    bench: Bench, chain: Chain, samples: dict[Shape, Inputs], dynamic: Dims
+) -> Iterator[tuple[Shape, Callable[[], None]]]:
+    """A call at each shape. The first applies the variant too, since that may compile at once."""
+    model = cache(partial(bench.compiled, chain.variant))
+
+    def call(inputs: Inputs) -> None:
+        bench.call(model(), inputs)
+
+    for shape, inputs in samples.items():
+        yield shape, partial(call, inputs.marked(dynamic))
+
+
+def _obstacle_to_aot(bench: Bench, chain: Chain) -> str | None:
+    if bench.request.backward:
+        return "for inference alone"
+    is_otherwise = bench.request.is_compiled and not compiled.with_default_options(bench.model)
+    if is_otherwise or bench.variants[chain.variant]:
+        return "from the whole model, with default options"
+    return None
+
+
 def _restart(bench: Bench, chain: Chain, state: State, folder: Path) -> Iterator[Measurement]:
     with _ready(bench, chain, folder) as (samples, dynamic):
-        compiled = torch.compile(bench.model, dynamic=None if bench.request.dynamic else False)
         began = devices.clock(bench.device)
         if state == "portable":
             torch.compiler.load_cache_artifacts(chain.portable_file.read_bytes())
         loading = devices.clock(bench.device) - began if state == "portable" else 0
-        for shape, inputs in samples.items():
-            call = partial(inputs.marked(dynamic).fed_to, compiled)
+        for shape, call in _calls(bench, chain, samples, dynamic):
             item = _first_call(bench, shape, state, call, folder)
             if loading and not item.gap:
                 item.phases["cache_load"] = item.phases.get("cache_load", 0) + loading
@@ -138,24 +156,24 @@ def _restart(bench: Bench, chain: Chain, state: State, folder: Path) -> Iterator
 def _first_call(
     bench: Bench, shape: Shape, state: State, call: Callable[[], object], folder: Path
 ) -> Measurement:
-    libraries = set(folder.rglob("*.so"))
+    libraries, load = set(folder.rglob("*.so")), timing.Load()
     try:
         with record() as recording:
             seconds = _timed(bench, call)
     except Exception as error:
         gap = Gap("compile failed", reason(error))
         return Measurement(shape, state, trace=recording._trace, gap=gap)
-    trace = recording._trace
+    busy, trace = load.was_busy(), recording._trace
     phases: Counter[str] = Counter()
-    for compiled in trace.compiles:
-        phases.update(compiled.phases)
+    for one in trace.compiles:
+        phases.update(one.phases)
     rest = max(seconds - phases.total(), 0)
     # No span covers running the model, so a second call says how much of the rest that was.
     run = min(rest, _timed(bench, call)) if trace.compiles else rest
     return Measurement(
         shape,
         state,
-        _observed(trace, "portable" if state == "portable" else "disk"),
+        _observed(trace, state),
         {
             name: spent
             for name, spent in {**phases, "other": rest - run, "run": run}.items()
@@ -163,33 +181,37 @@ def _first_call(
         },
         trace,
         built_kernels=bool(set(folder.rglob("*.so")) - libraries),
+        busy=busy,
     )
 
 
 def _later_call(bench: Bench, shape: Shape, call: Callable[[], object]) -> Measurement:
-    """The best of a few, timed without the recorder, which would weigh on a call this short."""
-    seconds = min(_timed(bench, call) for _ in range(_STEADY_CALLS))
+    """The best of several, timed without the recorder, which would weigh on a call this short."""
+    seconds, spread, busy = timing.steady(call, bench.device)
     with record() as recording:
         call()
     trace = recording._trace
-    return Measurement(shape, "memory", _observed(trace, "disk"), {"run": seconds}, trace)
+    observed = _observed(trace, "memory")
+    return Measurement(shape, "memory", observed, {"run": seconds}, trace, spread=spread, busy=busy)
 
 
 def _aot_call(
     bench: Bench, chain: Chain, shape: Shape, inputs: Inputs, loaded: list[aot.Artifact]
 ) -> Measurement:
-    file, model, phases = chain.aot_file(shape), bench.model, {}
+    file, model, phases = chain.aot_file(shape), inductor.uncompiled(bench.model), {}
+    load = timing.Load()
     with record() as recording:
         if file.exists():
             phases["cache_load"] = _timed(
                 bench, lambda: loaded.insert(0, aot.Artifact(file.read_bytes()))
             )
         phases["run"] = _timed(bench, partial(_run_first_to_accept, loaded, model, inputs))
+    busy, trace = load.was_busy(), recording._trace
     if not file.exists():
-        return Measurement(shape, "aot", "memory", phases, recording._trace)
+        return Measurement(shape, "aot", "memory", phases, trace, busy=busy)
     note = file.with_suffix(".note").read_text()
-    hit = all(compiled.outcome == "hit" for compiled in recording._trace.compiles)
-    return Measurement(shape, "aot", "aot" if hit else "cold", phases, recording._trace, note=note)
+    hit = all(one.outcome == "hit" for one in trace.compiles)
+    return Measurement(shape, "aot", "aot" if hit else "cold", phases, trace, note=note, busy=busy)
 
 
 def _run_first_to_accept(artifacts: list[aot.Artifact], model: Model, inputs: Inputs) -> object:
@@ -200,14 +222,15 @@ def _run_first_to_accept(artifacts: list[aot.Artifact], model: Model, inputs: In
     raise RuntimeError(f"a guard failed: {objection and objection.guard}")
 
 
-def _observed(trace: Trace, hits_come_from: State) -> str:
-    hits = [compiled.outcome == "hit" for compiled in trace.compiles if compiled.graph]
+def _observed(trace: Trace, state: State) -> str:
+    hits = [one.outcome == "hit" for one in trace.compiles if one.graph]
     if not hits:
-        return "memory" if [call.served_by for call in trace.calls[:1]] == ["memory"] else "eager"
-    return hits_come_from if all(hits) else "partial" if any(hits) else "cold"
+        return "memory" if any(call.served_by == "memory" for call in trace.calls) else "eager"
+    # In an empty folder, a graph can only hit on a like one that this very call compiled.
+    if not any(hits) or (state == "cold" and not all(hits)):
+        return "cold"
+    return "partial" if not all(hits) else "portable" if state == "portable" else "disk"
 
 
 def _timed(bench: Bench, call: Callable[[], object]) -> float:
-    began = devices.clock(bench.device)
-    call()
-    return devices.clock(bench.device) - began
+    return timing.once(call, bench.device)

@@ -10,12 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from whymiss.runtime import rounding
+
 Leaves = list[tuple[str, Any]]
 """Each value that can be compared, with the path to it."""
-
-# Other kernels round differently. As a share of the largest value, by bytes in a number.
-_TOLERANCES = {1: 0.25, 2: 0.03}
-_USUAL_TOLERANCE = 1e-4
 
 
 def leaves(returned: object) -> Leaves:
@@ -80,7 +78,7 @@ def _alike(expected: Any, actual: Any) -> bool:
         return False
     if not (expected.numel() and (expected.is_floating_point() or expected.is_complex())):
         return torch.equal(expected, actual)
-    share = _TOLERANCES.get(expected.element_size(), _USUAL_TOLERANCE)
+    share = rounding.of_type(expected.dtype)
     wide = torch.complex128 if expected.is_complex() else torch.float64
     expected, actual = expected.to(wide), actual.to(wide)
     largest = float(expected.abs().nan_to_num(0, 0, 0).max())

@@ -17,7 +17,7 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -113,7 +113,7 @@ def in_child(
     *arguments: object,
     fork: bool = sys.platform == "linux",
     patience: Patience | None = None,
-) -> Iterator[Item]:
+) -> Generator[Item]:
     """Inside a host: what `steps(*arguments)` yields in a process of its own.
 
     A fork inherits the host's imports. It hangs if the host has used CUDA, or torch on more than

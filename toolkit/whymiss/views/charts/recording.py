@@ -71,6 +71,4 @@ def phases_chart(compiles: Sequence[Compile]) -> Chart:
 
 def title(compiled: Compile) -> str:
     rank = "" if compiled.rank is None else f"rank {compiled.rank}: "
-    split = names.resumed(compiled)
-    function = f"{split[0]} after line {split[1]}" if split else names.of_function(compiled)
-    return f"{rank}{compiled.id} {function}"
+    return f"{rank}{compiled.id} {names.of_piece(compiled)}"

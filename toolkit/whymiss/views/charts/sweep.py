@@ -1,50 +1,84 @@
-"""A sweep as bars, grouped by shape and stacked by phase."""
+"""A sweep as bars, grouped by shape and stacked by phase. With many shapes, see `sweep_lines`."""
 
-from itertools import groupby
+from collections.abc import Sequence
 
 from matplotlib.axes import Axes
 
-from whymiss.compiles.sweeps.result import Bar, Sweep, describe
-from whymiss.views.charts import figures, phases
+from whymiss.compiles.sweeps.bars import Bar, distinct
+from whymiss.compiles.sweeps.measurements import FIRST_CALL_STATES
+from whymiss.compiles.sweeps.result import Sweep
+from whymiss.findings import grouped
+from whymiss.views.charts import figures, phases, sweep_lines
 
-MOST_SHAPES = 12
+_MOST_SHAPES = 6
+_MOST_ROWS = 48
 _ROW_INCHES = 0.24
-_ROOM_FOR_LABELS = 1.4
+_AXIS_ROWS = 2
+_INCHES_A_LETTER = 0.068
+_AXES_INCHES = 6.3
 
 
 def plot(sweep: Sweep) -> figures.Chart:
     """The chart, at its full height even for a sweep under way, so that the page does not jump."""
-    groups = [list(bars) for _, bars in groupby(sweep._bars(), key=lambda bar: bar.shape)]
-    shown = groups[:MOST_SHAPES]
-    rows = sum(len(bars) + 1 for bars in shown)
-    figure = figures.Chart(height=rows * _ROW_INCHES + 1.1)
-    axes = figures.tidy(figure.add_subplot())
-    ticks = {}
-    for number, bars in enumerate(shown):
-        top = number * (len(bars) + 1)
-        ticks[top] = f"shape {bars[0].shape}"
-        for row, bar in enumerate(bars, top + 1):
-            ticks[row] = bar.state
-            _draw(axes, row, bar)
-    axes.set_yticks(list(ticks), list(ticks.values()))
-    for label in axes.get_yticklabels():
-        label.set_fontweight("bold" if label.get_text().startswith("shape") else "normal")
-    axes.tick_params(axis="y", length=0)
-    measured = [bar.measured for bars in shown for bar in bars if bar.measured]
-    longest = max((item.seconds or 0 for item in measured), default=0)
-    axes.set(xlim=(0, longest * _ROOM_FOR_LABELS or 1), ylim=(rows - 0.3, -0.6))
-    cut = f". First {len(shown)} of {len(groups)} shapes" if len(groups) > len(shown) else ""
-    axes.set_xlabel(f"Seconds for the first call (× is the speed-up over cold){cut}", fontsize=9)
-    if keys := phases.keys(item.phases for item in measured):
+    data = sweep._data
+    bars = distinct(sweep._compared_bars())
+    if len(data.shapes) > _MOST_SHAPES or (len(bars) > _MOST_ROWS and len(data.shapes) > 2):
+        return sweep_lines.plot(bars, data.shapes)
+    step = "training step" if data.backward else "call"
+    first = [bar for bar in bars if bar.state in FIRST_CALL_STATES]
+    later = [bar for bar in bars if bar.state not in FIRST_CALL_STATES]
+    # Beside a compile, a later call is too short to see. Comparing such calls takes its own scale.
+    if first and later and ("eager" in data.states or len(data.variants) > 1):
+        panels = [first, later]
+    else:
+        panels = [bars]
+    heights = [len(panel) + len(data.shapes) + _AXIS_ROWS for panel in panels]
+    figure = figures.Chart(height=sum(heights) * _ROW_INCHES + 0.6)
+    grid = figure.add_gridspec(len(panels), height_ratios=[rows - _AXIS_ROWS for rows in heights])
+    for place, panel in enumerate(panels):
+        _draw_panel(figures.tidy(figure.add_subplot(grid[place])), panel, step)
+    if keys := phases.keys(bar.measured.phases for bar in bars if bar.measured):
         figures.legend(figure, keys)
     return figure
 
 
-def _draw(axes: Axes, row: int, bar: Bar) -> None:
+def _draw_panel(axes: Axes, bars: Sequence[Bar], step: str) -> None:
+    is_later = not any(bar.state in FIRST_CALL_STATES for bar in bars)
+    scale = 1000 if is_later else 1
+    states = list(dict.fromkeys(bar.state for bar in bars))
+    ticks: list[str] = []
+    for shape, own in grouped(bars, lambda bar: bar.shape).items():
+        ticks.append(f"shape {shape}")
+        # The variants of a state stand side by side.
+        for bar in sorted(own, key=lambda bar: states.index(bar.state)):
+            _draw(axes, len(ticks), bar, scale)
+            ticks.append(figures.literal(bar.name))
+    axes.set_yticks(range(len(ticks)), ticks)
+    for label in axes.get_yticklabels():
+        label.set_fontweight("bold" if label.get_text().startswith("shape") else "normal")
+    axes.tick_params(axis="y", length=0)
+    axes.set(xlim=(0, _room_for_labels(bars) * scale or 1), ylim=(len(ticks) - 0.3, -0.6))
+    if is_later:
+        axes.set_xlabel(f"Milliseconds for each later {step}", fontsize=9)
+    else:
+        ratios = " (× is the speed-up over cold)" * any("×" in bar.describe() for bar in bars)
+        axes.set_xlabel(f"Seconds for the first {step}{ratios}", fontsize=9)
+
+
+def _room_for_labels(bars: Sequence[Bar]) -> float:
+    """The shortest axis on which each bar's label fits after it."""
+    return max(
+        (bar.seconds or 0)
+        / max(1 - (len(bar.describe()) + 3) * _INCHES_A_LETTER / _AXES_INCHES, 0.3)
+        for bar in bars
+    )
+
+
+def _draw(axes: Axes, row: int, bar: Bar, scale: float) -> None:
     spent = bar.measured.phases if bar.measured else {}
     axes.annotate(
-        figures.literal(describe(bar.measured, bar.speedup)),
-        (phases.draw_bar(axes, row, spent), row),
+        figures.literal(bar.describe()),
+        (phases.draw_bar(axes, row, {name: part * scale for name, part in spent.items()}), row),
         xytext=(5, 0),
         textcoords="offset points",
         va="center",

@@ -5,7 +5,7 @@ from functools import partial
 from whymiss import prose, quotes
 from whymiss.compiles import names
 from whymiss.compiles.causes import differences
-from whymiss.compiles.model import Compile
+from whymiss.compiles.model import AHEAD_OF_TIME, Compile
 from whymiss.compiles.recording import Recording, shapes_of
 from whymiss.compiles.trials import verdict
 from whymiss.compiles.trials.model import Trials
@@ -29,6 +29,7 @@ from whymiss.views.charts import recording as charts
 from whymiss.views.pages import bytecode
 
 _CACHES = {"aot": "AOTAutograd cache", "fx": "FX graph cache"}
+_NOT_TRACED = "An ahead-of-time artifact holds this itself, and loading one traces nothing."
 _MOST_CHOICES = 2000
 _MOST_EXPORTED = 50
 _MOST_ROWS = 50
@@ -69,12 +70,12 @@ def details(recording: Recording, position: int) -> Sections:
         "Guards": lambda: _text(
             Code(guards),
             "What Dynamo checks before it reuses this compile.",
-            "This attempt made no guards.",
+            _NOT_TRACED if compiled.id == AHEAD_OF_TIME else "This attempt made no guards.",
         ),
         "FX graph": lambda: _text(
             Code(compiled.graph, "python"),
             "The tensor operations that Dynamo traced.",
-            "This attempt made no graph.",
+            _NOT_TRACED if compiled.id == AHEAD_OF_TIME else "This attempt made no graph.",
         ),
         "Generated code": lambda: _text(
             Code("\n\n".join(compiled.code), "python"),

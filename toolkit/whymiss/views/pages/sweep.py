@@ -3,12 +3,16 @@
 from functools import partial
 
 from whymiss import prose
+from whymiss.compiles import names
 from whymiss.compiles.recording import Recording
+from whymiss.compiles.sweeps.bars import distinct
 from whymiss.compiles.sweeps.measurements import STATES
-from whymiss.compiles.sweeps.result import Sweep, describe
+from whymiss.compiles.sweeps.result import Sweep
 from whymiss.report import Choice, Fold, Picture, Remark, Sections, Table
-from whymiss.views.charts.sweep import MOST_SHAPES, plot
+from whymiss.views.charts.sweep import plot
 from whymiss.views.pages import recording, tables
+
+_MOST_DESCRIBED = 60
 
 
 def sections(sweep: Sweep) -> Sections:
@@ -17,8 +21,8 @@ def sections(sweep: Sweep) -> Sections:
 
 def overview(sweep: Sweep) -> Sections:
     described = "; ".join(
-        f"{bar.shape} {bar.state}: {describe(bar.measured, bar.speedup)}"
-        for bar in list(sweep._bars())[: MOST_SHAPES * len(STATES)]
+        f"{bar.shape} {bar.name}: {bar.describe()}"
+        for bar in distinct(sweep._compared_bars())[:_MOST_DESCRIBED]
     )
     once = [f"{step} {prose.seconds(spent)}" for step, spent in sweep.one_time.items()]
     meanings = [(state, STATES[state]) for state in sweep._data.states]
@@ -33,11 +37,12 @@ def overview(sweep: Sweep) -> Sections:
 def compiles(sweep: Sweep) -> Choice:
     options = [
         (
-            f"{shape} {state}: {compiled.function} [{compiled.id}], {compiled.outcome}",
+            f"{bar.shape} {bar.name}: {names.of_piece(compiled)} "
+            f"[{compiled.id}], {compiled.outcome}",
             partial(recording.details, Recording(item.trace), position),
         )
-        for shape, state, item, _ in sweep._bars()
-        if item and item.trace
+        for bar in sweep._bars()
+        if (item := bar.measured) and item.trace
         for position, compiled in enumerate(item.trace.compiles)
         if compiled.function
     ]

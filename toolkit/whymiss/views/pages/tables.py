@@ -14,7 +14,7 @@ _PUBLIC_COLUMNS = {
     *("entry", "before_entry", "after_entry", "shape", "size", "compared_with"),
     # whymiss's own words
     *("run", "cause", "status", "outcome", "aot_cache", "fx_cache", "may_be_in_key"),
-    *("state", "observed", "observed_before", "observed_after", "kind"),
+    *("state", "observed", "observed_before", "observed_after", "kind", "variant"),
 }
 
 

@@ -1,0 +1,129 @@
+"""The Compile tab's settings, and the sweep that they describe."""
+
+from contextlib import suppress
+
+import ipywidgets
+
+from whymiss.app import variables
+from whymiss.compiles.sweeps.measurements import DEFAULT_VARIANT, STATES, Shape, parse_shapes
+from whymiss.errors import WhymissError
+from whymiss.runtime.sweep.presets import PRESETS
+from whymiss.runtime.sweep.run import SweepRun
+from whymiss.views.render import controls
+
+INPUTS_EXAMPLE = "torch.randn(shape), torch.ones(shape)"
+
+_MOST_TAKEN = 4
+_LABELLED = {"description_width": "4em"}
+_FITTED = {"description_width": "initial"}
+
+
+class SweepForm(ipywidgets.VBox):
+    def __init__(self) -> None:
+        self.model = ipywidgets.Combobox(
+            "tiny",
+            options=["tiny", "distilbert/distilgpt2"],
+            description="Model",
+            placeholder="tiny, a variable or a Hugging Face name",
+            style=_LABELLED,
+            layout={"width": "32em"},
+        )
+        self.inputs = ipywidgets.Text(
+            description="Inputs",
+            placeholder=f"guessed, or as in {INPUTS_EXAMPLE}",
+            style=_LABELLED,
+            layout={"width": "32em"},
+        )
+        self._variables = _Shortcut("or a variable", self.model)
+        self._recordings = _Shortcut("or a recording's calls", self.inputs)
+        self.shapes = ipywidgets.Text(
+            "1x8, 1x32", description="Shapes", style=_LABELLED, layout={"width": "18em"}
+        )
+        self.device = ipywidgets.Dropdown(
+            options=["auto", "cpu", "cuda"],
+            description="Device",
+            style=_FITTED,
+            layout={"width": "10em"},
+        )
+        self.dynamic = _checkbox("dynamic shapes", False, "Let the shapes share one graph")
+        self.training = _checkbox("training", False, "Time a forward and a backward pass")
+        self.states = {state: _checkbox(state, True, about) for state, about in STATES.items()}
+        self.variants = {
+            name: _checkbox(name, name == DEFAULT_VARIANT, about)
+            for name, (_, about) in PRESETS.items()
+        }
+        super().__init__(
+            [
+                controls.row(self.model, self._variables),
+                controls.row(self.inputs, self._recordings),
+                controls.row(self.shapes, self.device, self.dynamic, self.training),
+                controls.row(_label("States"), *self.states.values()),
+                controls.row(_label("Variants"), *self.variants.values()),
+            ]
+        )
+        self.refresh()
+
+    def refresh(self) -> None:
+        """List the notebook's variables as they are now."""
+        self._variables.offer(variables.models())
+        self._recordings.offer(variables.recordings())
+
+    def run(self) -> SweepRun:
+        states = [state for state, box in self.states.items() if box.value]
+        variants = {name: PRESETS[name][0] for name, box in self.variants.items() if box.value}
+        if not (states and variants):
+            raise WhymissError(f"Tick at least one {'variant' if states else 'state'}.")
+        model = variables.model(self.model.value.strip())
+        inputs = variables.inputs(self.inputs.value.strip(), model)
+        if inputs.shapes:
+            self.shapes.value = _written(_among(self.shapes.value, inputs.shapes))
+        return SweepRun(
+            model,
+            parse_shapes(self.shapes.value),
+            states,
+            self.device.value,
+            inputs.make,
+            self.dynamic.value,
+            variants=variants,
+            backward=self.training.value,
+        )
+
+
+class _Shortcut(ipywidgets.Dropdown):
+    """A list of names, each of which fills a field."""
+
+    def __init__(self, label: str, field: ipywidgets.Text) -> None:
+        super().__init__(description=label, style=_FITTED, layout={"width": "20em"})
+        self._field = field
+        self.observe(self._fill, "value")
+
+    def offer(self, names: list[str]) -> None:
+        prompt = "choose…" if names else "none yet"
+        self.options = [(prompt, ""), *((name, name) for name in names)]
+        self.value, self.disabled = "", not names
+
+    def _fill(self, _change: object) -> None:
+        if self.value:
+            self._field.value, self.value = self.value, ""
+
+
+def _among(text: str, possible: list[Shape]) -> list[Shape]:
+    """The shapes typed, if the inputs have them all, and otherwise the first few that they have."""
+    with suppress(WhymissError):
+        if set(typed := parse_shapes(text)) <= set(possible):
+            return typed
+    return possible[:_MOST_TAKEN]
+
+
+def _written(shapes: list[Shape]) -> str:
+    return ", ".join("x".join(map(str, shape)) for shape in shapes)
+
+
+def _label(text: str) -> ipywidgets.Label:
+    return ipywidgets.Label(text, layout={"width": "4em", "justify_content": "flex-end"})
+
+
+def _checkbox(label: str, value: bool, about: str) -> ipywidgets.Checkbox:
+    return ipywidgets.Checkbox(
+        value, description=label, tooltip=about, indent=False, layout={"width": "auto"}
+    )

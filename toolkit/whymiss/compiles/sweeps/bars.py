@@ -1,0 +1,108 @@
+"""A sweep's measurements as rows, each with what it should be compared to."""
+
+from collections.abc import Iterable, Iterator
+from itertools import product
+from typing import NamedTuple
+
+from whymiss import prose
+from whymiss.compiles.sweeps.measurements import (
+    DEFAULT_VARIANT,
+    FIRST_CALL_STATES,
+    Cell,
+    Measurement,
+    Measurements,
+    Shape,
+    State,
+)
+from whymiss.compiles.sweeps.payoff import Payoff, payoff
+
+
+class Bar(NamedTuple):
+    shape: Shape
+    variant: str
+    state: State
+    measured: Measurement | None
+    over_cold: float | None
+    over_eager: float | None
+    """For a later call, how many times as fast as eager it is."""
+    payoff: Payoff | None
+    absence: str
+    """Why nothing is measured, if so."""
+
+    @property
+    def seconds(self) -> float | None:
+        return self.measured.seconds if self.measured else None
+
+    @property
+    def name(self) -> str:
+        """The state, and the variant if it has one."""
+        return name_of(Cell.of(self.shape, self.variant, self.state))
+
+    @property
+    def note(self) -> str:
+        if not (item := self.measured):
+            return ""
+        if item.gap:
+            return ": ".join(filter(None, [item.gap.kind, item.gap.reason]))
+        return "; ".join(filter(None, [item.note, str(self.payoff or ""), self._warning]))
+
+    def describe(self) -> str:
+        """The bar in a few words."""
+        if not (item := self.measured):
+            return self.absence
+        if item.gap:
+            return f"no result: {item.gap.kind}"
+        surprise = f"observed: {item.observed}" if item.observed != item.state else ""
+        words = [prose.seconds(item.seconds or 0), self._comparison, surprise, self._warning]
+        return "   ".join(filter(None, words))
+
+    @property
+    def _comparison(self) -> str:
+        if self.payoff:
+            return str(self.payoff)
+        if self.over_eager:
+            return f"{self.over_eager:.2f}× eager's speed"
+        # A later call has nothing to do with how long a compile takes.
+        if self.over_cold and self.state in FIRST_CALL_STATES[1:]:
+            ratio = self.over_cold
+            return f"{float(f'{ratio:.2g}'):,.0f}×" if ratio >= 10 else f"{ratio:.1f}×"
+        return ""
+
+    @property
+    def _warning(self) -> str:
+        return "machine busy" if self.measured and self.measured.busy else ""
+
+
+def name_of(cell: Cell) -> str:
+    return cell.state if cell.variant == DEFAULT_VARIANT else f"{cell.state}, {cell.variant}"
+
+
+def bars(data: Measurements, states: Iterable[State], absence: str) -> Iterator[Bar]:
+    """A bar for each shape, variant and state, in that order."""
+    by_cell = {item.cell: item for item in data.items}
+    for shape, variant, state in product(data.shapes, data.variants, states):
+        item, cold, later, eager = (
+            by_cell.get(Cell.of(shape, variant, one)) for one in (state, "cold", "memory", "eager")
+        )
+        compiled_cold = cold if cold and cold.observed == "cold" and state != "eager" else None
+        yield Bar(
+            shape,
+            variant,
+            state,
+            item,
+            _ratio(compiled_cold, item),
+            _ratio(eager, item) if state == "memory" else None,
+            payoff(item, later, eager) if state in FIRST_CALL_STATES else None,
+            absence,
+        )
+
+
+def distinct(rows: Iterable[Bar]) -> list[Bar]:
+    """The bars with eager's once a shape, where the table repeats it for each variant."""
+    return list({Cell.of(bar.shape, bar.variant, bar.state): bar for bar in rows}.values())
+
+
+def _ratio(slower: Measurement | None, faster: Measurement | None) -> float | None:
+    if slower and faster and slower.seconds and faster.seconds:
+        return slower.seconds / faster.seconds
+    return None

@@ -1,0 +1,64 @@
+"""How far two right answers may differ, because their kernels round differently."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from whymiss.runtime.internals.inputs import leaves
+
+# Each is a share of the largest value.
+_BY_BITS = {8: 0.25, 16: 0.03}
+_BY_FLOAT32_PRECISION = {"tf32": 0.008, "bf16": _BY_BITS[16]}
+_USUAL = 1e-4
+
+
+def of_type(dtype: torch.dtype) -> float:
+    """The tolerance for numbers that were computed in this type, under torch's settings."""
+    if dtype == torch.float32:
+        return max(_BY_FLOAT32_PRECISION.get(one, _USUAL) for one in _matmul_precisions().values())
+    return _BY_BITS.get(dtype.itemsize * 8, _USUAL)
+
+
+def of_run(run: Callable[[], object]) -> float:
+    """The tolerance for the coarsest arithmetic in a run, which its output's type may hide."""
+    watch = _Coarsest()
+    with suppress(Exception), watch:  # A few operators refuse to be watched.
+        run()
+    return watch.tolerance
+
+
+def matmul_precision() -> str:
+    """How float32 matrices are multiplied, by whichever of torch's two kinds of switch."""
+    try:
+        return torch.get_float32_matmul_precision()
+    except RuntimeError:  # It refuses once the switches for each backend have been used.
+        return ", ".join(map(" ".join, _matmul_precisions().items()))
+
+
+def _matmul_precisions() -> dict[str, str]:
+    backends: Any = torch.backends
+    return {name: getattr(backends, name).matmul.fp32_precision for name in ("cuda", "mkldnn")}
+
+
+class _Coarsest(TorchDispatchMode):
+    tolerance = 0.0
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        output = func(*args, **(kwargs or {}))
+        for leaf in leaves(output):
+            if isinstance(leaf, torch.Tensor) and leaf.is_floating_point():
+                self.tolerance = max(self.tolerance, of_type(leaf.dtype), _of_cudnn(func, leaf))
+        return output
+
+
+def _of_cudnn(operator: Any, output: torch.Tensor) -> float:
+    """Unlike products, cuDNN's convolutions use TF32 by default."""
+    if not (output.is_cuda and output.dtype == torch.float32 and "conv" in str(operator)):
+        return 0
+    cudnn: Any = torch.backends.cudnn
+    return _BY_FLOAT32_PRECISION.get(cudnn.conv.fp32_precision, 0)
