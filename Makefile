@@ -1,10 +1,11 @@
 PYTHON ?= python3
+TORCH ?= 2.13.0
 BIN := .venv/bin
 INSTALLED := .venv/installed
 # Tests start hundreds of interpreters, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: lab test test-quick test-slow test-matrix lint
+.PHONY: lab test test-quick test-slow test-matrix test-lowest test-gpu lint
 
 lab: $(INSTALLED)  ## Open the tour in JupyterLab.
 	$(BIN)/whymiss lab .
@@ -26,6 +27,17 @@ test-on-%: $(INSTALLED)  ## The tests that run torch, on another TORCH-PYTHON pa
 		--editable ".[hf,dask,dev]"
 	.venv-$*/bin/pytest -n 2 --dist loadfile -m "not slow" tests/runtime tests/compiles $(ARGS)
 
+test-lowest: $(INSTALLED)  ## All but the slow tests, with each dependency at its lower bound.
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-lowest
+	$(BIN)/uv pip install --quiet --python .venv-lowest --resolution lowest-direct \
+		--editable ".[hf,dask]"
+	$(BIN)/uv pip install --quiet --python .venv-lowest --editable ".[dev]"
+	.venv-lowest/bin/pytest -n 2 --dist loadfile -m "not slow" $(ARGS)
+
+test-gpu:  ## The CUDA path. It uses .venv if there is one, and installs nothing.
+	PYTHONPATH=toolkit$${PYTHONPATH:+:$$PYTHONPATH} \
+		$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) -m tests.gpu.check $(ARGS)
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -33,6 +45,7 @@ lint: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet torch==$(TORCH) || \
+		echo "torch $(TORCH) did not install here, so pip will choose another, if there is one."
 	$(BIN)/pip install --quiet --editable ".[hf,dask,dev]"
 	touch $@

@@ -36,16 +36,10 @@ def pytest_configure(config):
     os.environ["TMPDIR"] = tempfile.tempdir = scratch
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{scratch}/inductor"
     os.environ["TRITON_CACHE_DIR"] = f"{scratch}/triton"
+    # Tests fork after a compile, and expect C++ kernels. `make test-gpu` covers CUDA.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if config.getoption("--quick"):
         sys.modules["torch"] = None  # A test that imports it after all fails.
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import torch
-
-        if not torch.cuda.is_available():
-            pytest.skip("needs CUDA")
 
 
 @pytest.fixture

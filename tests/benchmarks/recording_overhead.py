@@ -16,6 +16,7 @@ import time
 from contextlib import nullcontext
 
 os.environ |= {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Any compile would start CUDA, which a fork refuses.
 
 import torch
 

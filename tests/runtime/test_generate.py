@@ -162,7 +162,3 @@ def test_a_model_refuses_foreign_tokens_and_a_folder_that_is_no_adapter(tmp_path
         serve([row("a", "sql")], model=small_llama(), adapters={"sql": tmp_path})
 
 
-@pytest.mark.gpu
-def test_on_cuda():
-    rows = [row("a", "sql"), row("b", "chat"), row("c", "sql")]
-    assert list(serve(rows, NO_ADAPTER, device="cuda").requests.matches) == [True, False, True]

@@ -191,8 +191,3 @@ def test_a_saved_recording_reopens_whole_and_decompiles_without_torch(tmp_path):
     assert source == run.bytecode("0/1").source
 
 
-@pytest.mark.gpu
-def test_a_cuda_compile_has_a_triton_phase(empty_disk_cache):
-    with wm.record() as run:
-        torch.compile(lambda x: x.sin() + 1)(torch.ones(64, device="cuda"))
-    assert run.compiles.phases[0]["triton"] > 0

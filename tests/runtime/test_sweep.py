@@ -241,10 +241,3 @@ def test_distilgpt2_reaches_all_five_states():
     assert "__compiled_fn" in sweep.recording((1, 8)).bytecode("0/0").source
 
 
-@pytest.mark.gpu
-def test_auto_takes_cuda_and_keeps_triton_private(scratch, monkeypatch):
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(scratch / "the-users-triton"))
-    sweep = wm.sweep("tiny", [(1, 8)], list(STATES))
-    assert observed(sweep) == list(STATES)
-    assert "triton" in sweep.table.phases[0]
-    assert not Path(os.environ["TRITON_CACHE_DIR"]).exists()

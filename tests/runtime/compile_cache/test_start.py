@@ -126,16 +126,6 @@ def test_a_model_with_a_graph_break_is_refused_with_the_reason(tmp_path):
         wm.CompileCache(tmp_path).compile(branching, torch.ones(4))
 
 
-@pytest.mark.gpu
-def test_capture_sizes_replay_cuda_graphs(tmp_path):
-    model = Net().cuda()
-    start = wm.CompileCache(tmp_path).compile(model, lambda n: inputs(n).cuda(), capture_sizes=[4])
-    assert list(start._captured) == [4]
-    first, second = inputs(4).cuda(), inputs(4).cuda()
-    outputs = [start(first), start(second)]
-    torch.testing.assert_close(outputs, [model(first), model(second)])
-
-
 def test_code_that_shares_a_name_or_hangs_on_a_hook_is_not_mistaken(tmp_path):
     cache, x = wm.CompileCache(tmp_path), inputs(3)
     hooked = Net(lambda t: t)

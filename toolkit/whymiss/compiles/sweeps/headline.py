@@ -22,7 +22,12 @@ def of(data: Measurements, bars: Sequence[Bar]) -> str:
     if len(data.variants) == 1:
         times = _times(by_variant[data.variants[0]], f" at {shape}")
         return f"{title}. {times[0].upper()}{times[1:]}"
-    shown = list(by_variant.items())[:_MOST_VARIANTS]
+    compiled = [
+        (name, own) for name, own in by_variant.items() if own[0].state != "eager" or own[1:]
+    ]
+    if not compiled:
+        return f"{title}. Only eager has a time: {prose.seconds(timed[0].seconds or 0)} at {shape}."
+    shown = compiled[:_MOST_VARIANTS]
     return f"{title}, at {shape}. " + " ".join(f"With {name}, {_times(own)}" for name, own in shown)
 
 

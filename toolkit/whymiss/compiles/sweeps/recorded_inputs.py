@@ -40,7 +40,7 @@ def _arguments(call: Call, trace: Trace) -> Arguments:
     # Only a graph knows its inputs' dtypes. The call's own compiles come last, and so prevail.
     dtypes = {
         names.of_source(tensor.source, compiled): tensor.dtype.removeprefix("torch.")
-        for compiled in sorted(trace.compiles[::-1], key=lambda one: one.id in call.compiles)
+        for compiled in sorted(trace.compiles, key=lambda one: one.id in call.compiles)
         for tensor in compiled.inputs
     }
     values = {}

@@ -7,7 +7,7 @@ from whymiss import quotes
 from whymiss.changes import differing
 from whymiss.compiles.model import Trace
 from whymiss.compiles.recording import Recording
-from whymiss.compiles.sweeps.bars import Bar
+from whymiss.compiles.sweeps.bars import Bar, name_of
 from whymiss.compiles.sweeps.measurements import Gap, Measurement, Measurements
 from whymiss.findings import Cause, Finding, grouped, merged
 from whymiss.quotes import Quote, say
@@ -25,6 +25,11 @@ _GAPS = {
 }
 # In a cold start these are the sweep's own doing.
 _EXPECTED = (Cause.FIRST_COMPILE, Cause.ABSENT)
+_SIZE_ONE = (
+    "{} had size 1 in a dimension that was marked dynamic. A dynamic graph covers sizes from 2, so "
+    "size 1 got a graph of its own, and the next size another."
+)
+_SIZE_ONE_ADVICE = "Expect two graphs, or pad a size of 1 to 2."
 _SETTINGS = ("dynamic", "backward")
 _MACHINE_CAUSES = {"device": Cause.DEVICE, "threads": Cause.GLOBAL_STATE}
 
@@ -76,7 +81,7 @@ def _setting(value: str) -> str:
 
 def _of_one(item: Measurement) -> Iterator[Finding]:
     if item.gap:
-        yield from _of_gap(item.gap, item.state)
+        yield from _of_gap(item.gap, name_of(item.cell))
     if item.observed == "portable" and item.built_kernels:
         yield Finding(
             cause=Cause.ABSENT,
@@ -141,8 +146,14 @@ def _of_one_process(bars: Sequence[Bar]) -> Iterator[Finding]:
         [call for _, trace in traces for call in trace.calls],
         live=True,
     )
+    # No record shows that the dimension was marked, since Dynamo ignores a mark on a size of 1.
+    left_size_one = {
+        one.id for one in whole.compiles if "expected 1, actual" in "".join(one.failed_guards)
+    }
     for found in _unexpected(whole):
         where = [places[place] for place in found.where if place in places]
+        if found.cause == Cause.SHAPE and not left_size_one.isdisjoint(found.where):
+            found = replace(found, summary=say(_SIZE_ONE, found.subject), advice=_SIZE_ONE_ADVICE)
         yield replace(found, where=tuple(where or map(_place, bars)))
 
 

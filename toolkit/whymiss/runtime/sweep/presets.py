@@ -1,5 +1,6 @@
 """The variants that the command line and the workbench offer by name. It needs no torch."""
 
+from collections import Counter
 from typing import Any
 
 from whymiss.compiles.sweeps.measurements import DEFAULT_VARIANT
@@ -9,24 +10,29 @@ from whymiss.runtime.sweep.messages import Variant
 
 def block_by_block(model: Any) -> None:
     """Compile each layer of the model's outermost lists of repeated layers."""
-    if not (blocks := _repeated_layers(model) if hasattr(model, "children") else []):
+    import torch
+
+    places = _repeated_layers(model) if isinstance(model, torch.nn.Module) else []
+    if not places:
         raise WhymissError("the model has no ModuleList or Sequential with a repeated layer")
-    for block in blocks:
-        block.compile()
+    for layers, name in places:
+        # `Module.compile` would leave torch's own layers, such as TransformerEncoderLayer, eager.
+        layers.add_module(name, torch.compile(layers.get_submodule(name)))
 
 
-def _repeated_layers(module: Any) -> list[Any]:
+def _repeated_layers(module: Any) -> list[tuple[Any, str]]:
+    """Each one's list, and its name there."""
     from torch import nn
 
-    children = list(module.children())
-    kinds = [type(child) for child in children]
-    is_a_list = isinstance(module, nn.ModuleList | nn.Sequential)
-    repeated = [
-        child
-        for child in children
-        if is_a_list and kinds.count(type(child)) > 1 and not isinstance(child, nn.ModuleList)
-    ]
-    return repeated or [block for child in children for block in _repeated_layers(child)]
+    kinds = {name: type(child) for name, child in module.named_children()}
+    counts = Counter(kinds.values())
+    if isinstance(module, nn.ModuleList | nn.Sequential):
+        repeated = [
+            name for name, kind in kinds.items() if counts[kind] > 1 and kind is not nn.ModuleList
+        ]
+        if repeated:
+            return [(module, name) for name in repeated]
+    return [place for child in module.children() for place in _repeated_layers(child)]
 
 
 PRESETS: dict[str, tuple[Variant, str]] = {
