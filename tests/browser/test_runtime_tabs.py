@@ -19,10 +19,10 @@ import time, torch
 def helper(x):
     return x.cos()
 class Net(torch.nn.Module):
-    def forward(self, x):
+    def forward(self, x, mask):
         if len(x) == 5 and torch.compiler.is_compiling():
             forever()
-        return helper(x)
+        return helper(x) * mask
 @torch.compiler.assume_constant_result
 def forever():
     time.sleep(3600)
@@ -32,7 +32,7 @@ LEFT_BEHIND = "import psutil; print(len(psutil.Process().children()), 'left')"
 
 
 @pytest.mark.slow
-def test_a_notebooks_model_is_swept_until_cancelled_and_its_compile_opens(lab, page):
+def test_a_notebooks_two_argument_model_is_swept_until_cancelled_and_its_compile_opens(lab, page):
     notebook = lab.new(page, SET_UP + MODEL, "wm.workbench()", "print(6 * 7)", LEFT_BEHIND)
     notebook.run(0)
     notebook.run(1)
@@ -44,10 +44,16 @@ def test_a_notebooks_model_is_swept_until_cancelled_and_its_compile_opens(lab, p
     run.click()
     expect(tab.get_by_role("alert")).to_contain_text("Write shapes like 1x8")
 
-    tab.get_by_label("Model").fill("net")
+    tab.get_by_label("or a variable").select_option("net")
+    expect(tab.get_by_label("Model")).to_have_value("net")
     tab.get_by_label("Shapes", exact=True).fill("4, 5")
     for state in ("portable", "aot"):
         tab.get_by_label(state, exact=True).uncheck()
+    run.click()
+    unfit = re.compile("argument: 'mask'.*under Inputs")
+    expect(tab.get_by_role("alert")).to_contain_text(unfit, timeout=2 * MINUTE)
+
+    tab.get_by_label("Inputs").fill("torch.randn(shape), torch.ones(shape)")
     run.press("Enter")
     expect(tab).to_contain_text("(5,): cold", timeout=5 * MINUTE)
     chart = tab.locator("img.wm-figure")
@@ -55,6 +61,7 @@ def test_a_notebooks_model_is_swept_until_cancelled_and_its_compile_opens(lab, p
     notebook.run(2)
     expect(notebook.output(2)).to_contain_text("42")
 
+    notebook.run(1)  # The new workbench takes the running sweep over.
     tab.get_by_label("Compile", exact=True).last.select_option(index=0)
     tab.get_by_role("tab", name="FX graph").click()
     expect(tab).to_contain_text("code: return x.cos()")
@@ -63,6 +70,12 @@ def test_a_notebooks_model_is_swept_until_cancelled_and_its_compile_opens(lab, p
     expect(chart).to_have_attribute("alt", re.compile(r"\(4,\) disk: \d.*no result: cancelled"))
     expect(run).to_be_enabled()
     expect(tab).to_contain_text("code: return x.cos()")
+
+    described = chart.get_attribute("alt")
+    tab.get_by_label("Inputs").fill("torch.randn(shape)")
+    run.click()
+    expect(tab.get_by_role("alert")).to_contain_text(unfit, timeout=2 * MINUTE)
+    expect(chart).to_have_attribute("alt", described)
     notebook.run(3)
     expect(notebook.output(3)).to_contain_text("0 left")
 

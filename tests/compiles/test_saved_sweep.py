@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import math
 import subprocess
 import sys
 from contextlib import suppress
@@ -14,15 +15,16 @@ import whymiss as wm
 from tests.mutation import mutations
 from tests.paths import FIXTURES, SAMPLES
 from whymiss.compiles.sweeps.measurements import (
-    STATES,
     Gap,
     Measurement,
     Measurements,
     parse_shapes,
 )
 from whymiss.compiles.sweeps.result import Sweep
+from whymiss.views.pages import bytecode
 
 SAVED = FIXTURES / "sweeps" / "tiny.json.gz"
+CACHE_STATES = ["cold", "portable", "disk", "aot", "memory"]
 
 
 @pytest.fixture(scope="module")
@@ -40,11 +42,11 @@ def test_a_saved_sweep_opens_and_draws_without_torch():
         f"sweep = wm.load({str(SAVED)!r}); sweep.plot(); print(*sweep.table.observed)"
     )
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert run.stdout.split() == list(STATES), run.stderr
+    assert run.stdout.split() == CACHE_STATES, run.stderr
 
 
 def test_the_shipped_sample_has_every_state_at_two_shapes():
-    assert wm.load(SAMPLES / "sweep-tiny.json.gz").table.observed.tolist() == [*STATES, *STATES]
+    assert wm.load(SAMPLES / "sweep-tiny.json.gz").table.observed.tolist() == CACHE_STATES * 2
 
 
 def test_saving_again_loses_nothing(sweep, tmp_path):
@@ -70,7 +72,8 @@ def test_the_chart_labels_speed_ups_gaps_and_surprises():
         Measurement((1, 8), "disk", "cold", {"cpp": 4}),
         Measurement((1, 8), "aot", gap=Gap("unsupported", "a graph break")),
     ]
-    sweep = Sweep(Measurements("net", [(1, 8)], ["cold", "disk", "aot", "memory"], items=items))
+    data = Measurements("net", [(1, 8)], ["cold", "disk", "aot", "memory"], items=items)
+    sweep = Sweep(data, is_running=True)
     assert labels(sweep) == [
         "8.0 s",
         "4.0 s   2.0×   observed: cold",
@@ -81,9 +84,65 @@ def test_the_chart_labels_speed_ups_gaps_and_surprises():
         sweep.recording((1, 8), "aot")
 
 
-def test_a_large_grid_draws_its_first_shapes_and_says_so():
-    sweep = Sweep(Measurements("net", [(size,) for size in range(1, 1001)], list(STATES)))
-    assert "First 12 of 1000 shapes" in sweep.plot().axes[0].get_xlabel()
+def test_a_later_call_is_not_compared_with_a_compile(sweep):
+    assert "×" not in labels(sweep)[-1]
+
+
+def test_a_sweep_saved_midway_does_not_wait_for_good(sweep, tmp_path):
+    midway = Sweep(replace(sweep._data, items=sweep._data.items[:1]), is_running=True)
+    reopened = wm.load(midway.save(tmp_path / "midway.json"))
+    assert labels(reopened)[1:] == ["not measured"] * 4
+    assert "saved before it finished, with 4 left" in reopened.notes[0]
+
+
+def race(later_by_variant, shapes=((1, 8),), spread=0.0, busy=False):
+    """Eager takes 1/8 s, and each variant 10 s at first."""
+    items = [Measurement(shape, "eager", "eager", {"run": 1 / 8}, busy=busy) for shape in shapes]
+    for shape in shapes:
+        for name, later in later_by_variant.items():
+            items += [
+                Measurement(shape, "cold", "cold", {"cpp": 10}, variant=name),
+                Measurement(shape, "memory", "memory", {"run": later}, variant=name, spread=spread),
+            ]
+    variants = list(later_by_variant)
+    return Sweep(
+        Measurements("net", list(shapes), ["cold", "eager"], items=items, variants=variants)
+    )
+
+
+def test_the_break_even_is_the_first_count_of_calls_that_is_no_slower(tmp_path):
+    sweep = wm.load(race({"fast": 1 / 16, "slow": 1 / 4}).save(tmp_path / "race.json"))
+    cold = sweep.table[sweep.table.state == "cold"].set_index("variant")
+    calls = next(n for n in range(1, 1000) if 10 + (n - 1) / 16 <= n / 8)
+    assert cold.break_even.to_dict() == {"fast": calls, "slow": math.inf}
+    assert labels(sweep) == ["10.0 s   pays off after 160 calls", "10.0 s   never pays off"]
+    later = [text.get_text() for text in sweep.plot().axes[1].texts]
+    assert later == ["125 ms", "62 ms   2.00× eager's speed", "250 ms   0.50× eager's speed"]
+    assert wm.diff(sweep, sweep).table.variant.tolist() == ["fast", "fast", "slow", "slow"]
+
+
+def test_a_gain_within_the_noise_and_a_busy_machine_are_flagged():
+    sweep = race({"default": 0.12}, spread=0.01, busy=True)
+    assert sweep.table.note.tolist() == ["no clear gain over eager", "machine busy"]
+    assert sweep.table.busy.tolist() == [False, True]
+    assert "busy during 1 of 3 measurements" in sweep.notes[0]
+
+
+def test_many_shapes_are_drawn_as_time_against_size():
+    shapes = [(4, size) for size in range(200, 0, -1)]
+    first, later, paying = race({"fast": 1 / 16, "slow": 1 / 4}, shapes).plot().axes
+    assert paying.get_xlabel() == "n, in the shape (4, n)"
+    assert [line.get_label() for line in later.lines] == ["eager", "memory, fast", "memory, slow"]
+    assert list(first.lines[0].get_xdata()) == list(range(1, 201))
+    assert set(paying.lines[0].get_ydata()) == {159}
+
+
+def test_the_source_folds_the_lines_that_only_fetch_parameters(sweep):
+    frame = sweep.recording((1, 8)).bytecode("0/0")
+    assert frame.source.count("__temp_") > 20
+    shown, folded = bytecode._fetches_apart(frame.source)
+    assert shown.splitlines()[1] == "    # 24 lines that only fetch parameters are folded below."
+    assert len(shown.splitlines()) + len(folded.splitlines()) == len(frame.source.splitlines()) + 1
 
 
 def test_diff_names_what_changed_between_two_sweeps(sweep):

@@ -160,5 +160,3 @@ def test_a_model_refuses_foreign_tokens_and_a_folder_that_is_no_adapter(tmp_path
         serve([row("a", prompt=[1, 999])], model=small_llama())
     with pytest.raises(wm.WhymissError, match="is not a peft adapter"):
         serve([row("a", "sql")], model=small_llama(), adapters={"sql": tmp_path})
-
-

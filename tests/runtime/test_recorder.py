@@ -189,5 +189,3 @@ def test_a_saved_recording_reopens_whole_and_decompiles_without_torch(tmp_path):
     )
     source = subprocess.check_output([sys.executable, "-c", script, path], text=True)
     assert source == run.bytecode("0/1").source
-
-

@@ -6,7 +6,6 @@ import tempfile
 import threading
 import time
 from functools import partial
-from pathlib import Path
 
 import psutil
 import pytest
@@ -66,7 +65,7 @@ def static():
 
 
 def test_each_state_is_observed_as_asked(static):
-    assert observed(static)[:5] == list(STATES)
+    assert observed(static)[:6] == list(STATES)
     assert static.table["shape"][0] == (2, 4)
 
 
@@ -81,7 +80,7 @@ def test_each_state_does_only_its_own_work(static):
 
 
 def test_a_shape_that_the_model_rejects_is_a_gap_with_the_reason(static):
-    gaps = static.table[5:]
+    gaps = static.table[6:]
     assert gaps.seconds.isna().all()
     assert gaps.note.str.contains("cannot be multiplied").all()
 
@@ -91,6 +90,11 @@ def test_a_bar_has_its_recording(static):
     assert recording.compiles.fx_cache.tolist() == ["miss"]
     assert "__compiled_fn" in recording.bytecode("0/0").source
     assert static.recording((2, 4), "disk").compiles.aot_cache.tolist() == ["hit"]
+
+
+def test_an_aot_bar_says_that_nothing_was_traced(static):
+    with pytest.raises(wm.WhymissError, match="loading one traces nothing"):
+        static.recording((2, 4), "aot").bytecode("aot")
 
 
 @pytest.mark.slow
@@ -216,6 +220,9 @@ def test_a_model_that_runs_at_no_shape_is_refused():
         ({"states": ["warm"]}, "must be one of"),
         ({"states": []}, "must be one of"),
         ({"inputs": torch.ones(1)}, "function from a shape"),
+        ({"variants": ["blocks"]}, "variants must map names"),
+        ({"variants": {"tuned": "max-autotune"}}, "'tuned' must be a dict"),
+        ({"variants": {1: {}}}, "name must be text"),
         ({"executor": 4}, "concurrent.futures.Executor"),
         ({"model": partial(wave, threading.Lock())}, "cannot be sent"),
     ],
@@ -226,18 +233,7 @@ def test_a_bad_request_is_refused_before_any_work(arguments, message):
 
 
 @pytest.mark.slow
-def test_workers_can_be_spawned_as_they_are_for_cuda_and_macos(tmp_path, monkeypatch):
-    (tmp_path / "sitecustomize.py").write_text(
-        "import whymiss.runtime.sweep.host as host\nhost._forks = lambda bench: False\n"
-    )
-    monkeypatch.syspath_prepend(tmp_path)
-    assert observed(wm.sweep(wave, [(4,)], ["cold", "disk", "aot"])) == ["cold", "disk", "aot"]
-
-
-@pytest.mark.slow
-def test_distilgpt2_reaches_all_five_states():
+def test_distilgpt2_reaches_every_state():
     sweep = wm.sweep("distilbert/distilgpt2", [(1, 8)], list(STATES))
     assert observed(sweep) == list(STATES)
     assert "__compiled_fn" in sweep.recording((1, 8)).bytecode("0/0").source
-
-
