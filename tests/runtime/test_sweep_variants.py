@@ -51,7 +51,7 @@ def trained():
 
 def test_each_variant_has_its_rows_and_one_that_fails_costs_only_its_own(trained):
     table = trained.table.fillna({"observed": "gap"})
-    assert table.groupby("variant", sort=False).observed.agg(list).to_dict() == {
+    assert table.groupby("variant", sort=False)["observed"].agg(list).to_dict() == {
         "traced": ["cold", "cold", "eager"],
         "blocks": ["cold", "cold", "eager"],
         "broken": ["gap", "gap", "eager"],

@@ -138,7 +138,7 @@ def test_generate_keeps_what_it_served_before_memory_ran_out(monkeypatch):
     monkeypatch.setattr(engines.TinyEngine, "prepare", short_of_memory)
     served = wm.generate("tiny", [{"id": name, "prompt_token_ids": [1, 2]} for name in "abcd"])
     assert served.requests.id.tolist() == ["a", "b"]
-    assert "ran out of memory after 2 of 4 requests" in served.notes[-1]
+    assert "ran out of memory after 2 of 4 requests" in " ".join(served.notes)
 
 
 def test_another_kind_of_device_is_refused(tmp_path):

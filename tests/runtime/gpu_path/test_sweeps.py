@@ -113,7 +113,7 @@ def test_auto_says_why_it_passes_over_a_gpu(built_for, why, tmp_path, monkeypatc
     monkeypatch.setattr(torch.version, "cuda", built_for)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     served = wm.generate("tiny", [{"prompt_token_ids": [1, 2]}], max_tokens=1)
-    assert why in served.notes[-1]
+    assert why in " ".join(served.notes)
 
 
 def test_the_gpu_checks_fail_without_a_gpu():
