@@ -130,7 +130,9 @@ def test_a_gain_within_the_noise_and_a_busy_machine_are_flagged():
 
 def test_many_shapes_are_drawn_as_time_against_size():
     shapes = [(4, size) for size in range(200, 0, -1)]
-    first, later, paying = race({"fast": 1 / 16, "slow": 1 / 4}, shapes).plot().axes
+    chart = race({"fast": 1 / 16, "slow": 1 / 4}, shapes).plot()
+    chart.draw_without_rendering()
+    first, later, paying = chart.axes
     assert paying.get_xlabel() == "n, in the shape (4, n)"
     assert [line.get_label() for line in later.lines] == ["eager", "memory, fast", "memory, slow"]
     assert list(first.lines[0].get_xdata()) == list(range(1, 201))

@@ -16,7 +16,7 @@ from whymiss.views import palette
 from whymiss.views.charts import figures
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#332288", "#999933")
-_DASHES = {"cold": "-", "portable": "-.", "disk": "--", "aot": ":", "memory": "-", "eager": "-"}
+_MARKS = {"portable": ("^", "-."), "disk": ("s", "--"), "aot": ("v", ":")}
 _PANEL_INCHES = 2.2
 _MOST_MARKERS = 60
 
@@ -60,12 +60,15 @@ def _draw(
 ) -> None:
     keys: list[Line2D] = []
     for name, own in grouped(bars, lambda bar: bar.name).items():
+        marker, dashes = _MARKS.get(own[0].state, ("o", "-"))
+        sizes = [size_of(bar.shape) for bar in own]
         keys += axes.plot(
-            [size_of(bar.shape) for bar in own],
+            sizes,
             [value(bar) or math.nan for bar in own],
-            _DASHES[own[0].state],
+            # A line through shapes of equal size would zigzag.
+            linestyle=dashes if len(set(sizes)) == len(sizes) else "none",
             color=palette.NEUTRAL if own[0].state == "eager" else colours[own[0].variant],
-            marker="o",
+            marker=marker,
             markersize=3 if len(own) <= _MOST_MARKERS else 1,
             label=figures.literal(name),
         )
@@ -98,7 +101,7 @@ def _label_sizes(axes: Axes, name: str, sizes: Sequence[int]) -> None:
     # Sizes that double would crowd at the left.
     if sorted(sizes)[len(sizes) // 2] < max(sizes) / 4:
         axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: _whole(size) * (size % 1 == 0)))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: "" if size % 1 else _whole(size)))
 
 
 def _seconds(bar: Bar) -> float | None:
