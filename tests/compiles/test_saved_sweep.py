@@ -139,6 +139,12 @@ def test_many_shapes_are_drawn_as_time_against_size():
     assert set(paying.lines[0].get_ydata()) == {159}
 
 
+def test_many_shapes_draw_before_any_is_measured():
+    data = Measurements("net", [(2**n,) for n in range(9)], ["cold"])
+    (chart := Sweep(data, is_running=True).plot()).draw_without_rendering()
+    assert chart.axes[0].get_xscale() == "log"
+
+
 def test_the_source_folds_the_lines_that_only_fetch_parameters(sweep):
     frame = sweep.recording((1, 8)).bytecode("0/0")
     assert frame.source.count("__temp_") > 20

@@ -101,6 +101,9 @@ def _label_sizes(axes: Axes, name: str, sizes: Sequence[int]) -> None:
     # Sizes that double would crowd at the left.
     if sorted(sizes)[len(sizes) // 2] < max(sizes) / 4:
         axes.set_xscale("log", base=2)
+        axes.set_xlim(min(sizes) / 1.2, max(sizes) * 1.2)
+    else:
+        axes.set_xlim(0, max(sizes) * 1.05)
     axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: "" if size % 1 else _whole(size)))
 
 
