@@ -12,12 +12,14 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from whymiss import credentials, files, prose, saved
 from whymiss.deployments import server_facts
+from whymiss.deployments.startup.sentences import SGLANG_IS_NOT_MODELLED
 from whymiss.errors import WhymissError
 from whymiss.findings import Cause, Finding, Note, damage_notes
 from whymiss.prefix.configured.facts import ServerFacts
 from whymiss.results import Comparison, Result
 
 MAX_SAMPLES = 100_000
+NO_CAUSE_IN_METRICS = "Metrics cannot say why a token missed. Replay the requests to see that."
 
 # Hits and queries. Some releases export two pairs, so only the first that is there counts.
 _VLLM_COUNTERS = (
@@ -26,8 +28,9 @@ _VLLM_COUNTERS = (
 )
 _COUNTERS = (*_VLLM_COUNTERS, ("cached_tokens", "prompt_tokens"))
 _V0_RATE = "gpu_prefix_cache_hit_rate"
+_SGLANG_RATE = "cache_hit_rate"
 _CONFIG = "cache_config_info"
-_OTHERS = ("num_preemptions", "external_prefix_cache_hits", _V0_RATE, _CONFIG)
+_OTHERS = ("num_preemptions", "external_prefix_cache_hits", _V0_RATE, _SGLANG_RATE, _CONFIG)
 _NAMES = "|".join([*_OTHERS, *(name for pair in _COUNTERS for name in pair)])
 _WANTED = re.compile(rf"\s*(?:vllm|sglang)[:_]({_NAMES})(_total|_created)?(?:[{{ \t]|$)")
 _ANY_METRIC = re.compile(
@@ -47,6 +50,13 @@ class _Page(Struct):
     created: dict[str, float] = {}
     configs: list[dict[str, str]] = []
     notes: list[Note] = []
+    is_sglang: bool = False
+    lines: dict[str, int] = {}
+    """Each metric's first."""
+
+    def gauges(self) -> list[float]:
+        """Rates that the server worked out itself."""
+        return [*(self.values.get(_V0_RATE) or self.values.get(_SGLANG_RATE, {})).values()]
 
     def counts(self) -> dict[str, tuple[float, float]]:
         for hits, queries in _COUNTERS:
@@ -72,6 +82,8 @@ def read(source: files.Source) -> "Metrics":
         if key in samples and not page.notes:
             page.notes.append(Note(_SEVERAL_PAGES))
         samples[key] = value
+        page.is_sglang |= line.lstrip().startswith("sglang")
+        page.lines.setdefault(wanted[1], number)
         if len(samples) > MAX_SAMPLES:
             raise WhymissError.at(source, number, f"passes the limit of {MAX_SAMPLES:,} samples.")
     for (metric, suffix, pairs), value in samples.items():
@@ -85,10 +97,12 @@ def read(source: files.Source) -> "Metrics":
             by_engine[engine] += value
     _leave_out_half_pairs(page, source)
     page.notes[:0] = damage_notes(source.damage)
-    if not (page.counts() or page.configs or _V0_RATE in page.values):
+    if not (page.counts() or page.configs or page.gauges()):
         if source.damage:
             raise WhymissError(f"{source.damage[0]} No hit rate is left in it.")
         cause = "has no prefix-cache metric. Was the server started with --disable-log-stats?"
+        if re.search(r"^(?:# \w+ )?sglang[:_]", source.head, re.M):
+            cause = "has neither sglang:cache_hit_rate nor sglang:cached_tokens_total."
         raise WhymissError.at(source, None, cause)
     if any(hits > queries for hits, queries in page.counts().values()):
         raise WhymissError.at(source, None, "counts more hits than queries, so it is damaged.")
@@ -173,9 +187,9 @@ class Metrics(Result):
     @property
     def hit_rate(self) -> float | None:
         """Tokens hit over tokens queried, since the server started."""
-        gauges = self._page.values.get(_V0_RATE)
+        gauges = self._page.gauges()
         if gauges and self.engines.empty:
-            return sum(gauges.values()) / len(gauges)
+            return sum(gauges) / len(gauges)
         return _rate(self.engines)
 
     @property
@@ -209,7 +223,9 @@ class Metrics(Result):
         exported = self._page.values
         if "gpu_prefix_cache_hits" in exported and "prefix_cache_hits" not in exported:
             notes.append("Some releases with these metric names counted blocks, not tokens.")
-        notes.append("Metrics cannot say why a token missed. Replay the requests to see that.")
+        if _SGLANG_RATE in exported and self.engines.empty:
+            notes.append("sglang:cache_hit_rate is a gauge of the latest batch, not of all so far.")
+        notes.append(SGLANG_IS_NOT_MODELLED if self._page.is_sglang else NO_CAUSE_IN_METRICS)
         return [*self._page.notes, *map(Note, notes)]
 
     def _evidence(self) -> saved.Evidence:
@@ -221,7 +237,8 @@ class Metrics(Result):
         elif self.hit_rate is None:
             rate = "This page gives no hit rate."
         else:
-            rate = f"The server reports a hit rate of {self.hit_rate:.1%}."
+            server = "SGLang" if self._page.is_sglang else "The server"
+            rate = f"{server} reports a hit rate of {self.hit_rate:.1%}."
         if not (self.block_size and self.num_blocks):
             return rate
         return f"{rate} Each pool has {self.num_blocks:,} blocks of {self.block_size:,} tokens."
@@ -251,7 +268,13 @@ class Metrics(Result):
         return MetricsChange((self, after), _table(counts), notes)
 
     def _server_facts(self) -> ServerFacts:
+        if self._page.is_sglang:
+            return server_facts.of_sglang()
         return server_facts.of_metrics(self._page.configs, self.block_size, self.num_blocks)
+
+    @property
+    def _config_line(self) -> int | None:
+        return self._page.lines.get(_CONFIG)
 
     def _configured(self, label: str) -> int | None:
         values = [config.get(label, "") for config in self._page.configs]

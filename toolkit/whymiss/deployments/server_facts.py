@@ -5,7 +5,6 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from whymiss.deployments.startup import settings
 from whymiss.deployments.startup.model import ServerStart
 from whymiss.prefix.configured.facts import ServerFacts
 
@@ -24,7 +23,9 @@ _NOT_MODELLED = {
 
 def of_start(start: ServerStart, block_size: int | None, num_blocks: int | None) -> ServerFacts:
     """`block_size` and `num_blocks` are those that the log gives outright."""
-    given, sizes, release = settings.merged(start.settings), start.sizes, start.release
+    if start.is_sglang:
+        return of_sglang()
+    given, sizes, release = start.in_force, start.sizes, start.release
     arguments = {
         "block_size": block_size,
         "num_blocks": num_blocks,
@@ -43,7 +44,7 @@ def of_start(start: ServerStart, block_size: int | None, num_blocks: int | None)
         arguments={name: one for name, one in arguments.items() if one} | _interval(given),
         release=release,
         is_older=is_older,
-        model=given["model"] if isinstance(given.get("model"), str) else None,
+        model=start.model,
         architecture=start.architecture,
         has_state=start.has_state or None,
         tokens=sizes.get("tokens"),
@@ -85,6 +86,10 @@ def of_metrics(
         engines=engines,
         not_modelled=_not_modelled(given),
     )
+
+
+def of_sglang() -> ServerFacts:
+    return ServerFacts(not_modelled=["own cache, which is SGLang's, and follows vLLM's rules"])
 
 
 def _interval(given: Mapping[str, Any]) -> dict[str, int | None]:

@@ -1,7 +1,8 @@
 """Findings about a start: from its own log, or from that and an earlier start's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from whymiss import prose
 from whymiss.changes import Change
@@ -11,40 +12,99 @@ from whymiss.findings import Cause, Finding, grouped, on_slowest_rank
 from whymiss.keys import factors, key_findings
 from whymiss.quotes import Quote
 
-_DIFF_THE_FOLDERS = (
-    "Give diff the two cache entries: their cache_key_factors.json has every factor."
+_ADD_THE_CACHE = (
+    "Give investigate both logs and the cache folder, whose cache_key_factors.json files have "
+    "every factor."
 )
 _EMPTY_ARTIFACT = "the artifact is empty"
 
 
-def findings_of_start(start: ServerStart, earlier: ServerStart | None = None) -> list[Finding]:
+class StartCharge(NamedTuple):
+    """A finding, and the compiles that paid for it."""
+
+    outcomes: Sequence[CompileOutcome]
+    finding: Finding
+    costs_time: bool = True
+
+    def priced(self, place: Callable[[CompileOutcome], str]) -> Finding:
+        """The finding with the cost, the places and the log lines of its compiles."""
+        group = self.outcomes
+        slowest = on_slowest_rank(group, lambda one: one.compile.process, lambda one: one.seconds)
+        cost = sum(outcome.seconds for outcome in slowest) if self.costs_time else 0
+        lines = "\n".join(dict.fromkeys(outcome.evidence for outcome in group[:8]))
+        return replace(
+            self.finding,
+            cost=round(cost, 3),
+            where=tuple(dict.fromkeys(map(place, group))),
+            evidence={**self.finding.evidence, "log": lines},
+        )
+
+
+def charges(
+    start: ServerStart, earlier: ServerStart | None = None, recorded: Sequence[Finding] = ()
+) -> list[StartCharge]:
+    """Why a start compiled. `recorded` is what differs between the two starts' cache entries."""
     outcomes = start.outcomes()
     by_verdict = grouped(outcomes, lambda outcome: outcome.verdict)
     found = [
-        _paid_by(group, _load_failure(reason, group[0]))
+        StartCharge(group, _load_failure(reason, group[0]))
         for reason, group in grouped(by_verdict[Verdict.LOAD_FAILURE], _reason).items()
     ]
     if group := by_verdict[Verdict.DISABLED]:
-        found.append(_paid_by(group, _disabled()))
+        found.append(StartCharge(group, _disabled()))
     if group := [outcome for outcome in outcomes if "not_saved" in outcome.compile.said]:
-        found.append(replace(_paid_by(group, _not_saved(group[0])), cost=0))
+        found.append(StartCharge(group, _not_saved(group[0]), costs_time=False))
     misses, unclear = by_verdict[Verdict.MISS], by_verdict[Verdict.CANNOT_TELL]
     if earlier is not None and (misses or unclear):
-        return found + _since(earlier, start, misses or unclear)
+        return [*found, *_since(earlier, start, misses or unclear, recorded)]
     for part, group in grouped(misses, lambda outcome: outcome.part).items():
-        found.append(_paid_by(group, _miss(part, group, outcomes)))
+        found.append(StartCharge(group, _miss(part, group, outcomes)))
     for part, group in grouped(unclear, lambda outcome: outcome.part).items():
         if all(miss.part != part for miss in misses):
-            found.append(_paid_by(group, _cannot_tell(part)))
+            found.append(StartCharge(group, _cannot_tell(part)))
     return found
+
+
+def prefix_caching_off(start: ServerStart) -> list[Finding]:
+    if not (switch := start.prefix_cache_switch):
+        return []
+    summary = "Prefix caching is turned off, so every prompt token is computed."
+    advice = "Start the server with --enable-prefix-caching."
+    if start.is_sglang:
+        advice = "Start the server without --disable-radix-cache."
+    elif "args" in start.settings and switch not in start.settings["args"]:
+        summary += " No argument asked for that: it is vLLM's default for this model."
+    found = Finding(
+        cause=Cause.UNCACHED, subject=switch, summary=summary, advice=advice, unit="tokens"
+    )
+    return [found]
+
+
+def parts_never_stored(before: ServerStart, after: ServerStart) -> list[str]:
+    """The parts that `after` compiled, and that `before` did not get to or did not finish."""
+    old, new = (grouped(start.outcomes(), lambda one: one.part) for start in (before, after))
+    names = list(old)
+
+    def was_stored(place: int, part: str) -> bool:
+        # A hit on an AOT artifact may not name its part, so then only the order tells.
+        if part not in old and place < len(names) and not old[names[place]][0].compile.part:
+            part = names[place]
+        is_done = (one.compile.is_closed or one.verdict == Verdict.HIT for one in old.get(part, ()))
+        return any(is_done) or (part in old and before.came_up is not False)
+
+    return [
+        part
+        for place, (part, group) in enumerate(new.items())
+        if any(one.verdict == Verdict.MISS for one in group) and not was_stored(place, part)
+    ]
 
 
 def same_key(before: ServerStart, after: ServerStart) -> bool | None:
     """None if the logs do not both name it. The folder's key covers more than the AOT one."""
     for kind in ("folder", "aot"):
-        old, new = (_keys(start, kind) for start in (before, after))
-        if old and new:
-            return new <= old
+        old, new = before.keys(kind), after.keys(kind)
+        if old and new:  # A draft model has an AOT key of its own, which one start may not reach.
+            return new <= old or old <= new
     return None
 
 
@@ -56,17 +116,30 @@ def differences(before: ServerStart, after: ServerStart) -> list[Change]:
 
 
 def _since(
-    before: ServerStart, after: ServerStart, group: Sequence[CompileOutcome]
-) -> list[Finding]:
+    before: ServerStart,
+    after: ServerStart,
+    group: Sequence[CompileOutcome],
+    recorded: Sequence[Finding],
+) -> Iterator[StartCharge]:
     same = same_key(before, after)
     missed = group[0].verdict == Verdict.MISS
-    never_saved = [one for one in before.outcomes() if one.verdict == Verdict.DISABLED]
-    if missed and (same or never_saved):
-        return [_paid_by(group, _absent(before, group[0], bool(never_saved)))]
-    if same or (same is None and not missed):
-        return [_paid_by(group, _cannot_tell(group[0].part, before if same else None, group[0]))]
-    found = _changed_factors(before, after) or [_nothing_logged_differs(same)]
-    return [_paid_by(group, finding) for finding in found]
+    was_disabled = any(one.verdict == Verdict.DISABLED for one in before.outcomes())
+    if missed and was_disabled:
+        yield StartCharge(group, _absent(before, after, group[0], was_disabled))
+    elif missed and same:
+        unstored = parts_never_stored(before, after)
+        for part in unstored:
+            own = [outcome for outcome in group if outcome.part == part]
+            yield StartCharge(own, _never_stored(part, before, after))
+        if rest := [outcome for outcome in group if outcome.part not in unstored]:
+            yield StartCharge(rest, _absent(before, after, rest[0], was_disabled))
+    elif same or (same is None and not missed):
+        yield StartCharge(group, _cannot_tell(group[0].part, before if same else None, group[0]))
+    else:
+        is_named = any(finding.cause != Cause.UNKNOWN for finding in recorded)
+        found = recorded if is_named else _changed_factors(before, after) or recorded
+        for finding in found or [_nothing_logged_differs(same)]:
+            yield StartCharge(group, finding)
 
 
 def _changed_factors(before: ServerStart, after: ServerStart) -> list[Finding]:
@@ -89,20 +162,6 @@ def _changed_factors(before: ServerStart, after: ServerStart) -> list[Finding]:
 
 def _group(change: Change) -> str:
     return "env" if change.subject.startswith("env.") else "config"
-
-
-def _keys(start: ServerStart, kind: str) -> set[str]:
-    return {one.keys[kind] for one in start.compiles if kind in one.keys}
-
-
-def _paid_by(group: Sequence[CompileOutcome], finding: Finding) -> Finding:
-    """The finding with the cost, the processes and the log lines of these outcomes."""
-    slowest = on_slowest_rank(group, lambda one: one.compile.process, lambda one: one.seconds)
-    cost = sum(outcome.seconds for outcome in slowest)
-    processes = tuple(dict.fromkeys(outcome.compile.process for outcome in group))
-    lines = "\n".join(dict.fromkeys(outcome.evidence for outcome in group[:8]))
-    evidence = {**finding.evidence, "log": lines}
-    return replace(finding, cost=round(cost, 3), where=processes, evidence=evidence)
 
 
 def _reason(outcome: CompileOutcome) -> str:
@@ -163,8 +222,8 @@ def _miss(
         subject=part,
         summary=f"vLLM had no cached entry for {part} and compiled it. One log cannot say whether "
         "the cache was empty or the key had changed.",
-        advice="Keep VLLM_CACHE_ROOT on a volume that outlives the process. If it is, give diff "
-        "an earlier start's log, or load the cache folder.",
+        advice="Keep VLLM_CACHE_ROOT on a volume that outlives the process. If it is, give "
+        "investigate this log with an earlier start's and the cache folder.",
     )
 
 
@@ -181,8 +240,22 @@ def _cannot_tell(
     return Finding(cause=Cause.UNKNOWN, subject=part, summary=summary, advice=advice)
 
 
-def _absent(before: ServerStart, outcome: CompileOutcome, was_disabled: bool) -> Finding:
+def _never_stored(part: str, before: ServerStart, after: ServerStart) -> Finding:
+    why = "died before it stored" if before.came_up is False else "did not compile"
+    summary = f"The earlier start {why} {part}, so this start was the first to store it."
+    if hits := _parts_that_hit(after):
+        summary = f"The cache volume works: {hits} hit. {summary}"
+    advice = f"Nothing needs to change in the cache. The next start should load {part}."
+    return Finding(cause=Cause.FIRST_COMPILE, subject=part, summary=summary, advice=advice)
+
+
+def _absent(
+    before: ServerStart, after: ServerStart, outcome: CompileOutcome, was_disabled: bool
+) -> Finding:
     summary = "The key is the same as in the earlier start, but no entry was there."
+    advice = (
+        "Keep VLLM_CACHE_ROOT on a volume that outlives the process, and mount it at each start."
+    )
     old = next((one.root for one in before.compiles if one.root), "")
     if was_disabled:
         summary = "The earlier start had its cache disabled, so it saved nothing."
@@ -190,10 +263,29 @@ def _absent(before: ServerStart, outcome: CompileOutcome, was_disabled: bool) ->
         summary += " The earlier start failed to save it."
     elif old and outcome.compile.root not in ("", old):
         summary += " The cache root moved" + Quote(f" from {old} to {outcome.compile.root}.", ".")
-    advice = (
-        "Keep VLLM_CACHE_ROOT on a volume that outlives the process, and mount it at each start."
-    )
+    elif _was_still_compiling(before, outcome):
+        summary += " By the logs' clocks, the earlier start was still compiling it."
+        advice = "Fill the cache with one start, on a volume that all share, before the others."
+    elif hits := _parts_that_hit(after):
+        summary += f" The cache itself was there, since {hits} hit."
+        advice = f"Keep or copy the whole entry, with the files of {outcome.part} on every rank."
     return Finding(cause=Cause.ABSENT, subject=_key_name(outcome), summary=summary, advice=advice)
+
+
+def _was_still_compiling(before: ServerStart, outcome: CompileOutcome) -> bool:
+    if not (before.moments and outcome.compile.span):
+        return False
+    looked = outcome.compile.span[0]
+    misses = (one for one in before.outcomes() if one.verdict == Verdict.MISS)
+    spans = (one.compile.span for one in misses if one.part == outcome.part)
+    # Two logs that agree to the second are more likely one log, or copies with one clock.
+    others = (span for span in spans if span and span != outcome.compile.span)
+    return any(before.moments[0][0] <= looked < saved for _, saved in others)
+
+
+def _parts_that_hit(start: ServerStart) -> str:
+    hits = (one.part for one in start.outcomes() if one.verdict == Verdict.HIT)
+    return prose.listing(dict.fromkeys(hits))
 
 
 def _key_name(outcome: CompileOutcome) -> str:
@@ -209,5 +301,5 @@ def _nothing_logged_differs(same: bool | None) -> Finding:
         subject="the cache key",
         summary=f"{opening}, but no logged setting that is in the key differs. These logs do not "
         "show environment variables, source files or the compiler.",
-        advice=_DIFF_THE_FOLDERS,
+        advice=_ADD_THE_CACHE,
     )

@@ -4,13 +4,18 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
+from whymiss.deployments.startup import settings
 from whymiss.findings import on_slowest_rank
 
 ANY_SHAPE = "any"
+CACHES_PREFIXES = "enable_prefix_caching"
+SHORTEST_SILENCE = 2
 
 _ROUNDING = 0.1
+_SHORTEST_STALL = 10
+_SHARE_OF_A_STALL = 0.1
 _FIRST_WITH_A_CACHE = (0, 7)
 _LAST_KNOWN_TO_LOG_EVERY_HIT = (0, 27)
 
@@ -44,6 +49,10 @@ class LoggedCompile:
     reason: str = ""
     save_error: str = ""
     is_empty: bool = False
+    lines: dict[str, int] = field(default_factory=dict)
+    """The numbers of the lines in `said`."""
+    span: tuple[float, float] | None = None
+    """The times of its first and last message."""
 
     @property
     def is_closed(self) -> bool:
@@ -62,6 +71,7 @@ class LoggedCompile:
         return replace(
             self,
             said=other.said | self.said,
+            lines=other.lines | self.lines,
             seconds=longer(self.seconds, other.seconds),
             compiled=longer(self.compiled, other.compiled),
             loaded=longer(self.loaded, other.loaded),
@@ -125,6 +135,18 @@ class CompileOutcome:
     def seconds(self) -> float:
         return sum(self.phases.values())
 
+    @property
+    def line(self) -> int:
+        """Of the evidence."""
+        kinds = (kind for kind, text in self.compile.said.items() if text == self.evidence)
+        return self.compile.lines.get(next(kinds, ""), self.compile.line)
+
+
+class Silence(NamedTuple):
+    seconds: float
+    after_line: int
+    before_line: int
+
 
 @dataclass(eq=False)
 class ServerStart:
@@ -151,6 +173,53 @@ class ServerStart:
     """Whether the model has recurrent layers."""
     concurrency: float | None = None
     """How many requests of the greatest length fit in the pool."""
+    container: str = ""
+    year: int | None = None
+    lines: dict[str, int] = field(default_factory=dict)
+    """The first line of each kind of message."""
+    engine_spans: list[tuple[float, float]] = field(default_factory=list)
+    """The times that "init engine" covers. It wraps other steps, so it explains no silence."""
+    before_pauses: dict[int, str] = field(default_factory=dict)
+    """The messages that a pause followed, by line."""
+    error: tuple[int, str] | None = None
+    """The first exception after the last step, with its line."""
+    hit_rate: float | None = None
+    """The last that vLLM logged."""
+    is_sglang: bool = False
+    cached_tokens: int = 0
+    prompt_tokens: int = 0
+    """Over SGLang's prefill batches."""
+
+    @property
+    def line(self) -> int:
+        return min([*self.lines.values(), *(one.line for one in self.compiles)], default=1)
+
+    @property
+    def came_up(self) -> bool | None:
+        """None for an excerpt, which has neither the first lines of a start nor the last."""
+        # An engine inside a script has no banner, and no API server to wait for.
+        if self.is_serving or ("engine" in self.stages and "banner" not in self.lines):
+            return True
+        return False if self.version or self.settings.get("args") or self.error else None
+
+    @property
+    def in_force(self) -> dict[str, Any]:
+        return settings.merged(self.settings)
+
+    @property
+    def model(self) -> str | None:
+        name = self.in_force.get("model")
+        return name if isinstance(name, str) else None
+
+    @property
+    def prefix_cache_switch(self) -> str | None:
+        """The setting that turned prefix caching off, if one did."""
+        name, off = ("disable_radix_cache", True) if self.is_sglang else (CACHES_PREFIXES, False)
+        return name if self.in_force.get(name) is off else None
+
+    @property
+    def prefix_hit_rate(self) -> float | None:
+        return self.cached_tokens / self.prompt_tokens if self.prompt_tokens else self.hit_rate
 
     @property
     def release(self) -> tuple[int, ...] | None:
@@ -164,7 +233,18 @@ class ServerStart:
         if not self.moments or self.ended is None or self.ended < self.moments[0][0]:
             return None
         # A log may begin with the line that reports its first step.
-        return self.ended - min([self.moments[0][0], *(begin for begin, _ in self.spans)])
+        begins = (begin for begin, _ in [*self.spans, *self.engine_spans])
+        return self.ended - min([self.moments[0][0], *begins])
+
+    @property
+    def verdict(self) -> Verdict | None:
+        """The worst of any process and part."""
+        seen = {outcome.verdict for outcome in self.outcomes()}
+        return next((verdict for verdict in Verdict if verdict in seen), None)
+
+    def keys(self, kind: str) -> set[str]:
+        """The hashes that name its "folder" or its "aot" artifacts."""
+        return {one.keys[kind] for one in self.compiles if kind in one.keys}
 
     def outcomes(self) -> list[CompileOutcome]:
         found, spent, counts = [], defaultdict[str, float](float), defaultdict[str, int](int)
@@ -185,23 +265,32 @@ class ServerStart:
         for outcome in on_slowest_rank(outcomes, lambda o: o.compile.process, lambda o: o.seconds):
             for name, seconds in outcome.phases.items():
                 compiling[name] += seconds
-        in_engine = {**compiling, "run": longest["run"], "cuda_graphs": longest["cuda_graphs"]}
+        in_engine = {**compiling, "run": longest["run"], "kernels": longest["kernels"]}
+        in_engine["cuda_graphs"] = longest["cuda_graphs"] + longest["encoder_graphs"]
         loading = max(longest["model"] - longest["download"], longest["weights"] + longest["build"])
         phases = {"download": longest["download"], "weights": loading, **in_engine}
         phases["engine"] = longest["engine"] - sum(in_engine.values())
+        phases["media"] = longest["media"]
         phases = {name: seconds for name, seconds in phases.items() if seconds >= 0.005}
         # Times are logged to the second, so less than that is no evidence of a gap.
         if (unlogged := (self.seconds or 0) - sum(phases.values())) >= 1:
             phases["unlogged"] = unlogged
         return phases
 
-    def silences(self) -> list[tuple[float, int, int]]:
-        """Seconds between two lines that no line accounts for, with the lines' numbers."""
+    def silences(self) -> list[Silence]:
+        """Seconds between two lines that no line accounts for, longest first."""
         found = []
         for (begin, _, last), (end, first, _) in zip(self.moments, self.moments[1:], strict=False):
             if end - begin > 1 and end <= (self.ended or 0):
-                found.append((round(end - begin - self._accounted_for(begin, end), 1), last, first))
-        return sorted((silence for silence in found if silence[0] >= 2), reverse=True)
+                covered = self._accounted_for(begin, end)
+                # A second is within the rounding of the two times.
+                found.append(Silence(round(end - begin - covered * (covered > 1), 1), last, first))
+        return sorted((one for one in found if one.seconds >= SHORTEST_SILENCE), reverse=True)
+
+    def stall(self) -> Silence | None:
+        """The longest silence, if it is a large part of the start."""
+        least = max(_SHORTEST_STALL, _SHARE_OF_A_STALL * (self.seconds or 0))
+        return next((one for one in self.silences()[:1] if one.seconds >= least), None)
 
     def _whole_compiles(self) -> list[LoggedCompile]:
         """The compiles, with Ray's workers joined: it prints a repeated line under just one."""

@@ -1,10 +1,11 @@
-"""Recognising and reading vLLM's start-up log."""
+"""Recognising and reading a server's log."""
 
 from collections import Counter
+from collections.abc import Iterable, Iterator
 
 from whymiss import files
-from whymiss.deployments.startup import messages, records
-from whymiss.deployments.startup.result import LoggedStarts, StartupLog
+from whymiss.deployments.startup import messages, records, starts
+from whymiss.deployments.startup.result import LogFile, LoggedStarts, StartupLog
 from whymiss.errors import WhymissError
 from whymiss.files import loglines
 
@@ -14,7 +15,7 @@ MAX_COMPILES = 20_000
 def recognises(source: files.Source) -> bool:
     """Whether this is a server's log, other than one with requests and no start."""
     found = list(records.from_lines(loglines.of_head(source)))
-    kinds = (kind for record in found for kind, _ in messages.found_in(record))
+    kinds = (message.kind for record in found for message in messages.found_in(record))
     if any(kind not in messages.TELLS_OF_NO_START for kind in kinds):
         return True
     return any(record.has_header for record in found) and not messages.QUOTES_A_PROMPT.search(
@@ -23,23 +24,55 @@ def recognises(source: files.Source) -> bool:
 
 
 def read(source: files.Source) -> StartupLog:
-    reader, steps, last_time = messages.Reader(), Counter[bool](), None
-    for record in records.from_lines(loglines.read(source)):
+    return StartupLog(_starts_in(_RotatedLog([source])))
+
+
+def read_rotated(sources: Iterable[files.Source]) -> StartupLog:
+    """The files of one log, oldest first. A start may run on from one into the next."""
+    log = _RotatedLog(sources)
+    data = _starts_in(log)
+    data.files = log.files
+    return StartupLog(data)
+
+
+class _RotatedLog:
+    """The lines of several files, numbered as one."""
+
+    def __init__(self, sources: Iterable[files.Source]) -> None:
+        self._sources = sources
+        self.files: list[LogFile] = []
+        self.damage: list[str] = []
+
+    def lines(self) -> Iterator[loglines.LogLine]:
+        last = 0
+        for source in self._sources:
+            self.files.append(LogFile(source.name, offset := last))
+            for line in loglines.read(source):
+                last = offset + line.number
+                yield line._replace(number=last) if offset else line
+            self.damage += source.damage
+
+    def error(self, line: int | None, cause: str) -> WhymissError:
+        name, offset = self.files[-1]
+        return WhymissError.at(name, line and max(line - offset, 1), cause)
+
+
+def _starts_in(log: _RotatedLog) -> LoggedStarts:
+    reader, steps, last_time = starts.Reader(), Counter[bool](), None
+    for record in records.from_lines(log.lines()):
         if record.has_header and record.time is not None and record.time != last_time:
             steps[record.time > (last_time or 0)] += 1
             last_time = record.time
         reader.take(record)
         if reader.compiles > MAX_COMPILES or len(reader.starts) > MAX_COMPILES:
             limit = f"passes the limit of {MAX_COMPILES:,} starts or compiles. Split the log."
-            raise WhymissError.at(source, record.line, limit)
+            raise log.error(record.numbers[0], limit)
     if steps[False] > max(3 * steps[True], 3):
-        raise WhymissError.at(
-            source, None, "has its newest lines first. Reverse it, as `tac` does."
-        )
+        raise log.error(None, "has its newest lines first. Reverse it, as `tac` does.")
     if not reader.starts:
         cause = (
             "has none of the lines that vLLM prints while it starts. Collect the log from the "
             "beginning, with VLLM_LOGGING_LEVEL at INFO or DEBUG."
         )
-        raise WhymissError.at(source, None, cause)
-    return StartupLog(LoggedStarts(list(reader.starts), reader.hit_rate, source.damage))
+        raise log.error(None, cause)
+    return LoggedStarts(list(reader.starts), reader.hit_rate, log.damage)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from whymiss.files.loglines import LEVEL, LogLine
@@ -16,19 +16,25 @@ _MAX_RECORD = 200_000
 _CLOCK = r"(\d\d)-(\d\d)[ T](\d\d):(\d\d):(\d\d)"
 _HEADER = re.compile(rf"{LEVEL} {_CLOCK}(?:[.,]\d+)? (?:\[?[\w./-]+:\d+\] ?)?")
 _OTHER_CLOCK = re.compile(rf"\d{{4}}-{_CLOCK}")
+_SGLANG_HEADER = re.compile(r"\[\d{4}-[\d-]{5} [\d:.]{8,15}((?: [A-Z_]{2,8}\d{1,4}){0,6})\] ")
 
 
 @dataclass
 class LogRecord:
-    """One message, with the lines that continue it."""
+    """A message, with the lines that continue it."""
 
-    line: int
     container: str
     process: str
     time: float | None
     has_header: bool
     """Whether vLLM's own level and time came before it."""
-    lines: list[str] = field(default_factory=list)
+    year: int | None
+    """From a collector's timestamp. vLLM's own has none."""
+    lines: list[str]
+    numbers: list[int]
+    """Of each line."""
+    last_message: int = 0
+    """Which line begins its last message. Those of one process and one second share a record."""
 
 
 def from_lines(lines: Iterable[LogLine]) -> Iterator[LogRecord]:
@@ -38,7 +44,9 @@ def from_lines(lines: Iterable[LogLine]) -> Iterator[LogRecord]:
         # vLLM repeats the prefix on each line of a message. A wrapped line has none.
         if record and prefix in ("", last_prefix) and size < _MAX_RECORD:
             size += len(line.text)
+            record.last_message = len(record.lines) if prefix else record.last_message
             record.lines += new.lines
+            record.numbers += new.numbers
             continue
         if record:
             yield record
@@ -56,17 +64,21 @@ class _Splitter:
         """A line as a record, and the prefix that a line continuing it would have."""
         text = line.text[:_MAX_LINE]
         header = _HEADER.search(text, 0, _MAX_PREFIX)
-        clock = header or _OTHER_CLOCK.search(text, 0, _MAX_PREFIX)
+        dated = _OTHER_CLOCK.search(text, 0, header.start() if header else _MAX_PREFIX)
+        clock = header or dated
+        front = header or _SGLANG_HEADER.search(text, 0, _MAX_PREFIX)
+        names = [front[1].strip()] if front and not header and front[1] else line.processes
         record = LogRecord(
-            line.number,
             line.container,
-            self._process(line.processes, bool(header)),
+            self._process(names, bool(header)),
             self._clocks[bool(header)].seconds(clock) if clock else None,
             bool(header),
+            int(dated[0][:4]) if dated else None,
             # People mark lines in bold before they paste them.
-            [text[header.end() if header else line.start :].replace("**", "")],
+            [text[front.end() if front else line.start :].replace("**", "")],
+            [line.number],
         )
-        return record, "".join([line.container, *line.processes, clock[0] if clock else ""])
+        return record, "".join([line.container, *names, clock[0] if clock else ""])
 
     def _process(self, names: list[str], has_header: bool) -> str:
         """The innermost name. When two ranks' prefixes land on one line, the next line has none."""

@@ -1,9 +1,8 @@
 """A start-up log as a result."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import pandas as pd
 from msgspec import Struct
@@ -11,26 +10,14 @@ from msgspec import Struct
 from whymiss import files, prose, quotes, saved
 from whymiss.changes import leaves
 from whymiss.deployments import server_facts
-from whymiss.deployments.startup import causes, settings
+from whymiss.deployments.startup import causes, sentences, settings
+from whymiss.deployments.startup.history import StartHistory
 from whymiss.deployments.startup.model import ServerStart, Verdict
-from whymiss.findings import Finding, Note, damage_notes, merged, ranked
+from whymiss.findings import Cause, Finding, Note, damage_notes, merged, ranked
 from whymiss.keys import values
 from whymiss.prefix.configured.facts import ServerFacts
-from whymiss.quotes import say
+from whymiss.quotes import joined, say
 from whymiss.results import Comparison, Result
-
-PHASE_WORDS = {
-    "download": "downloading weights",
-    "weights": "loading the model",
-    "dynamo": "Dynamo tracing",
-    "cache_load": "loading from the cache",
-    "inductor": "Inductor",
-    "compile": "the rest of torch.compile",
-    "run": "the warm-up run",
-    "cuda_graphs": "capturing CUDA graphs",
-    "engine": "the rest of the engine's start",
-    "unlogged": "time that no line accounts for",
-}
 
 _OUTCOMES = {
     Verdict.LOAD_FAILURE: "A compile-cache entry failed to load",
@@ -39,8 +26,19 @@ _OUTCOMES = {
     Verdict.CANNOT_TELL: "This log cannot tell whether the compile cache hit",
     Verdict.HIT: "The compile cache hit",
 }
+ANY_ONE_MAY_BE_ENOUGH = (
+    "Where several things changed at once, any one may be enough, so each has the whole cost."
+)
+
+_NO_SETTING_DIFFERS = "No logged setting differs."
 _POOL_SIZES = {"tokens", "block_size", "num_blocks", "blocks_of_all_engines"}
-_NO_CACHE_SAVES = ("dynamo", "cuda_graphs")
+
+
+class LogFile(NamedTuple):
+    """One file of a rotated log, whose lines are numbered as one."""
+
+    name: str
+    lines_before: int
 
 
 class LoggedStarts(Struct):
@@ -49,18 +47,19 @@ class LoggedStarts(Struct):
     starts: list[ServerStart]
     hit_rate: float | None = None
     damage: list[str] = []
+    files: list[LogFile] = []
 
 
 class StartupLog(Result):
     """What the compile cache did while a server started, and where the time went.
 
-    Of several starts, all but `verdicts` and `findings` describe the last to reach torch.compile.
+    `came_up` describes the last start. Of several, all else but `verdicts` and `findings`
+    describes the last to reach torch.compile.
     """
 
     _noun = "start-up log"
 
     def __init__(self, data: LoggedStarts) -> None:
-        self.hit_rate = data.hit_rate
         self._data = data
         self._starts = starts = data.starts
         compiled = [number for number, start in enumerate(starts, 1) if start.compiles]
@@ -68,6 +67,8 @@ class StartupLog(Result):
         self._start = starts[self._number - 1]
         self.version = self._start.version
         self.seconds = self._start.seconds
+        self.came_up = starts[-1].came_up
+        self.hit_rate = starts[-1].prefix_hit_rate if starts[-1].is_sglang else data.hit_rate
 
     @cached_property
     def verdicts(self) -> pd.DataFrame:
@@ -93,14 +94,13 @@ class StartupLog(Result):
     @property
     def verdict(self) -> str | None:
         """The worst of any process and part. None if nothing was compiled."""
-        seen = {outcome.verdict for outcome in self._start.outcomes()}
-        return next((str(verdict) for verdict in Verdict if verdict in seen), None)
+        return self._start.verdict and str(self._start.verdict)
 
     @cached_property
     def phases(self) -> pd.DataFrame:
         """Seconds that do not overlap, in the order that a start goes through them."""
         spent = self._start.phases()
-        rows = [(name, round(spent[name], 3)) for name in PHASE_WORDS if name in spent]
+        rows = [(name, round(spent[name], 3)) for name in sentences.PHASE_WORDS if name in spent]
         return pd.DataFrame(rows, columns=["phase", "seconds"])
 
     @cached_property
@@ -112,7 +112,7 @@ class StartupLog(Result):
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        named = leaves(settings.merged(self._start.settings))
+        named = leaves(self._start.in_force)
         return {name: values.public(name, value) for name, value in named}
 
     @property
@@ -129,15 +129,11 @@ class StartupLog(Result):
 
     @cached_property
     def _findings(self) -> list[Finding]:
-        found, earlier = [], None
+        history, found = StartHistory(dict.fromkeys(self._starts, self)), []
         for number, start in enumerate(self._starts, 1):
             label = f"start {number}, " if len(self._starts) > 1 else ""
-            found += [
-                replace(finding, where=tuple(label + process for process in finding.where))
-                for finding in causes.findings_of_start(start, earlier)
-            ]
-            earlier = start if start.compiles else earlier
-        return ranked(merged(found))
+            found += _by_process(history.charges(start), label)
+        return ranked(merged([*found, *causes.prefix_caching_off(self._starts[-1])]))
 
     def _notes(self) -> list[Note]:
         notes = []
@@ -149,7 +145,9 @@ class StartupLog(Result):
             )
         if len({one.process for one in self._start.compiles}) > 1:
             notes.append("Ranks run in parallel, so each time is the slowest rank's, not a sum.")
-        if self.seconds is None:
+        if self._start.is_sglang:
+            notes.append(sentences.SGLANG_IS_NOT_MODELLED)
+        elif self.seconds is None:
             notes.append("The lines have no times, so time that none accounts for is unknown.")
         if not self._logged_block_size and self.block_size:
             notes.append(
@@ -168,16 +166,17 @@ class StartupLog(Result):
         return self._plot()
 
     def _headline(self) -> str:
-        sentences = [self._outcome()]
-        spent = self._start.phases()
-        largest = sorted(spent, key=lambda name: -spent[name])[:3]
-        if parts := [f"{PHASE_WORDS[name]} ({prose.seconds(spent[name])})" for name in largest]:
-            whole = f"Of {self.seconds:,.0f} s" if self.seconds else "Of the time logged"
-            sentences.append(f"{whole}, the most went to {prose.listing(parts)}.")
-        repeated = [PHASE_WORDS[name] for name in _NO_CACHE_SAVES if name in spent]
-        if self.verdict == Verdict.HIT and repeated:
-            sentences.append(f"A hit here does not spare {' or '.join(repeated)}.")
-        return " ".join(sentences)
+        last, count = self._starts[-1], len(self._starts)
+        name = f"Start {count} of {count}" if count > 1 else "This start"
+        said = [
+            *sentences.on_ending(last, name, sentences.by_number),
+            *self._outcome(),
+            *sentences.on_time(self._start, sentences.by_number),
+            *sentences.on_serving(last, self._alone(last)._facts_of_start),
+        ]
+        if failed := sum(start.came_up is False for start in self._starts[:-1]):
+            said.append(f"{prose.count(failed, 'earlier start')} never came up.")
+        return joined(" ", said) or "This log shows no prefill batch, so it gives no hit rate."
 
     def _tables(self) -> Mapping[str, pd.DataFrame]:
         return {"verdicts": self.verdicts, "phases": self.phases, "silences": self.silences}
@@ -193,22 +192,27 @@ class StartupLog(Result):
         )
         key = {True: " The key is the same.", False: " The key changed.", None: ""}
         names = prose.listing((quotes.setting(change.subject) for change in differences), 5)
-        headline = (
+        said = [
             f"{self._brief()} became {after._brief().lower()}."
-            f"{key[causes.same_key(self._start, after._start)]} "
-            + (
-                say("Logged settings that differ: {}.", names)
-                if names
-                else "No logged setting differs."
-            )
-        )
-        found = causes.findings_of_start(after._start, self._start)
+            f"{key[causes.same_key(self._start, after._start)]}",
+            say("Logged settings that differ: {}.", names) if names else _NO_SETTING_DIFFERS,
+            *sentences.on_growth(self._start, after._start),
+        ]
+        if (stall := after._start.stall()) and not self._start.stall():
+            said.append(sentences.on_silence(after._start, stall, sentences.by_number) + ".")
+        if None not in (self.hit_rate, after.hit_rate):
+            said.append(f"The hit rate went from {self.hit_rate:.1%} to {after.hit_rate:.1%}.")
+        found = _by_process(causes.charges(after._start, self._start))
         notes = []
         if not self._start.settings.keys() & after._start.settings.keys():
             notes.append("The logs do not both print their settings, so those were not compared.")
-        if len(found) > 1:
-            notes.append("Any one of these may be enough, so each is shown with the whole cost.")
-        return Comparison((self, after), headline, found, table, map(Note, notes))
+        if share_a_cost(found):
+            notes.append(ANY_ONE_MAY_BE_ENOUGH)
+        if after._start.is_sglang:
+            notes.append(sentences.SGLANG_IS_NOT_MODELLED)
+        if not self._start.prefix_cache_switch:
+            found += causes.prefix_caching_off(after._start)
+        return Comparison((self, after), joined(" ", said), found, table, map(Note, notes))
 
     def _evidence(self) -> saved.Evidence:
         return saved.Evidence("startup_log", self._data)
@@ -216,28 +220,36 @@ class StartupLog(Result):
     def _server_facts(self) -> ServerFacts:
         """Of the last start that sized its pool, which need not be the last to compile."""
         sized = [start for start in self._starts if start.sizes.keys() & _POOL_SIZES]
-        return StartupLog(LoggedStarts((sized or self._starts)[-1:]))._facts_of_start
+        return self._alone((sized or self._starts)[-1])._facts_of_start
+
+    def _alone(self, start: ServerStart) -> "StartupLog":
+        return StartupLog(LoggedStarts([start], start.hit_rate))
 
     @property
     def _facts_of_start(self) -> ServerFacts:
         return server_facts.of_start(self._start, self._logged_block_size, self._logged_blocks)
 
-    def _outcome(self) -> str:
-        if self.verdict is None:
-            if self._compile_is_off:
-                return "torch.compile was off, so its cache played no part."
-            return "This log has no line about torch.compile, so it cannot tell whether that hit."
+    def _outcome(self) -> Iterator[str]:
+        if self.verdict is not None:
+            yield self._verdict_in_words(Verdict(self.verdict))
+        elif self._compile_is_off:
+            yield "torch.compile was off, so its cache played no part."
+        elif not self._start.is_sglang and self._start.came_up is not False:
+            yield "This log has no line about torch.compile, so it cannot tell whether that hit."
+
+    def _verdict_in_words(self, worst: Verdict) -> str:
         verdicts = [outcome.verdict for outcome in self._start.outcomes()]
-        count = verdicts.count(Verdict(self.verdict))
+        count = verdicts.count(worst)
         share = (
             f" for {count} of {len(verdicts)} processes and parts" if count < len(verdicts) else ""
         )
         which = f" in start {self._number} of {len(self._starts)}" if len(self._starts) > 1 else ""
-        return f"{_OUTCOMES[Verdict(self.verdict)]}{share}{which}."
+        return f"{_OUTCOMES[worst]}{share}{which}."
 
     def _brief(self) -> str:
         took = f" in {self.seconds:,.0f} s" if self.seconds else ""
-        return f"A start{took} ({self.verdict or 'no compile'})"
+        ending = ", never came up" if self._start.came_up is False else ""
+        return f"A start{took} ({self.verdict or 'no compile'}{ending})"
 
     @property
     def _compile_is_off(self) -> bool:
@@ -269,6 +281,16 @@ class StartupLog(Result):
         if release is None or not is_sized or self.settings.get("device_config") == "cpu":
             return None
         return 16 if release <= (0, 20) else 64 if release >= (0, 35) else None
+
+
+def share_a_cost(found: list[Finding]) -> bool:
+    """Whether two changes to the key are charged for the same compiles."""
+    changes = [one for one in found if one.cause in (Cause.SETTING, Cause.VERSION, Cause.GRAPH)]
+    return sum(len(one.where) for one in changes) > len({at for one in changes for at in one.where})
+
+
+def _by_process(charges: list[causes.StartCharge], label: str = "") -> list[Finding]:
+    return [one.priced(lambda outcome: label + outcome.compile.process) for one in charges]
 
 
 def reopen(data: object, source: files.Source) -> StartupLog:

@@ -21,7 +21,7 @@ _CONSTANTS = {
     "False": False,
     "false": False,
 }
-_SAME_SETTING = {"max_seq_len": "max_model_len", "model_tag": "model"}
+_SAME_SETTING = {"max_seq_len": "max_model_len", "model_tag": "model", "model_path": "model"}
 
 # vLLM leaves these out of its key, or they only concern the API server. `*` matches anything.
 _NOT_IN_THE_KEY = """

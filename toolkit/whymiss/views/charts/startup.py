@@ -12,6 +12,8 @@ _PHASES = palette.PHASES | {
     "weights": ("Loading the model", "#aa4499"),
     "compile": ("Rest of torch.compile", palette.PHASES["aot_autograd"][1]),
     "run": ("Warm-up run", palette.PHASES["run"][1]),
+    "kernels": ("Warming up JIT kernels", "#999933"),
+    "media": ("Multi-modal warm-up", "#882255"),
     "engine": ("Rest of the engine's start", palette.PHASES["other"][1]),
     "unlogged": ("No line accounts for it", "white"),
 }

@@ -5,6 +5,7 @@ from functools import partial
 import pandas as pd
 
 from whymiss import prose
+from whymiss.deployments.startup import sentences
 from whymiss.deployments.startup.result import StartupLog
 from whymiss.report import Chip, Heading, Picture, Remark, Sections, Table, Value
 from whymiss.views import palette
@@ -24,13 +25,14 @@ _MOST_SILENCES = 3
 def sections(log: StartupLog) -> Sections:
     picture = Picture(partial(plot, log), "Seconds spent in each phase of the start")
     pauses = [
-        f"{seconds:,.0f} s after line {after:,}"
-        for seconds, after, _ in log.silences.head(_MOST_SILENCES).itertuples(index=False)
+        Remark(sentences.on_silence(log._start, silence, sentences.by_number) + ".")
+        for silence in log._start.silences()[:_MOST_SILENCES]
     ]
     return [
         Heading("Where the time went"),
         Remark("No line of this log gives a time.", "empty") if log.phases.empty else picture,
-        Remark(f"The longest unexplained pauses: {prose.listing(pauses)}.") if pauses else None,
+        Heading("The longest pauses that no line accounts for") if pauses else None,
+        *pauses,
         *_verdicts(log.verdicts),
     ]
 

@@ -1,0 +1,115 @@
+"""What a headline says of a start: how it ended, where its time went and how it serves."""
+
+from collections.abc import Callable, Iterator
+
+from whymiss import prose
+from whymiss.deployments.startup.model import ServerStart, Silence, Verdict
+from whymiss.prefix.configured.facts import ServerFacts
+from whymiss.quotes import Quote, say
+
+PHASE_WORDS = {
+    "download": "downloading weights",
+    "weights": "loading the model",
+    "dynamo": "Dynamo tracing",
+    "cache_load": "loading from the cache",
+    "inductor": "Inductor",
+    "compile": "the rest of torch.compile",
+    "run": "the warm-up run",
+    "kernels": "warming up JIT kernels",
+    "cuda_graphs": "capturing CUDA graphs",
+    "engine": "the rest of the engine's start",
+    "media": "the multi-modal warm-up",
+    "unlogged": "time that no line accounts for",
+}
+SGLANG_IS_NOT_MODELLED = "whymiss does not model SGLang's cache, so it gives SGLang's own hit rate and no cause of a miss."
+
+Place = Callable[[int], str]
+"""Names a line of the log."""
+
+_COMPILING = ("dynamo", "cache_load", "inductor", "compile")
+_NO_CACHE_SAVES = ("dynamo", "cuda_graphs")
+_NOTICEABLE_SECONDS = 2
+_NOTICEABLE_SHARE = 0.05
+
+
+def by_number(line: int) -> str:
+    return f"line {line:,}"
+
+
+def on_ending(start: ServerStart, name: str, place: Place) -> Iterator[str]:
+    """`name` is what the sentence calls the start."""
+    if start.came_up is not False:
+        return
+    if start.error:
+        line, text = start.error
+        yield say("{} never came up: {} raises {}", name, place(line), Quote(text, "an error."))
+    else:
+        last = f"with no error, after {place(start.moments[-1][2])}" if start.moments else "early"
+        yield f"{name} never came up: its log ends {last}. It was killed, or the log is cut short."
+
+
+def on_time(start: ServerStart, place: Place) -> Iterator[str]:
+    spent = start.phases()
+    largest = sorted(spent, key=lambda name: -spent[name])[:3]
+    if parts := [f"{PHASE_WORDS[name]} ({prose.seconds(spent[name])})" for name in largest]:
+        whole = f"Of {start.seconds:,.0f} s" if start.seconds else "Of the time logged"
+        yield f"{whole}, the most went to {prose.listing(parts)}."
+    if stall := start.stall():
+        yield on_silence(start, stall, place) + "."
+    repeated = [PHASE_WORDS[name] for name in _NO_CACHE_SAVES if name in spent]
+    if start.verdict == Verdict.HIT and repeated:
+        yield f"A hit here does not spare {' or '.join(repeated)}."
+
+
+def on_silence(start: ServerStart, silence: Silence, place: Place) -> str:
+    passed, where = f"{silence.seconds:,.0f} s passed after", place(silence.after_line)
+    if not (words := start.before_pauses.get(silence.after_line)):
+        return f"{passed} {where}"
+    return f"{passed} " + Quote(f'"{words.rstrip(".")}" ({where})', where)
+
+
+def on_growth(before: ServerStart, after: ServerStart) -> Iterator[str]:
+    """Which phases made the later start longer or shorter."""
+    if before.seconds is None or after.seconds is None:
+        return
+    growth = after.seconds - before.seconds
+    least = max(_NOTICEABLE_SECONDS, _NOTICEABLE_SHARE * min(before.seconds, after.seconds))
+    if abs(growth) < least:
+        return
+    old, new = _steps(before), _steps(after)
+    changes = {name: new.get(name, 0) - old.get(name, 0) for name in old | new}
+    sign = 1 if growth > 0 else -1
+    largest = sorted(changes, key=lambda name: -sign * changes[name])[:3]
+    # The largest that went the other way is why the others add up to more.
+    offset = min(changes, key=lambda name: sign * changes[name])
+    parts = [
+        f"{name} ({changes[name]:+,.0f} s)"
+        for name in dict.fromkeys([*largest, offset])
+        if abs(changes[name]) >= max(1, _NOTICEABLE_SHARE * abs(growth))
+    ]
+    change = f"{abs(growth):,.0f} s {'longer' if growth > 0 else 'less'}"
+    yield f"It took {change}" + (f": {prose.listing(parts)}." if parts else ".")
+
+
+def _steps(start: ServerStart) -> dict[str, float]:
+    """Seconds by phase, in words, with torch.compile as one."""
+    spent = start.phases()
+    steps = {PHASE_WORDS[name]: took for name, took in spent.items() if name not in _COMPILING}
+    return steps | {"torch.compile": sum(spent.get(name, 0) for name in _COMPILING)}
+
+
+def on_serving(start: ServerStart, facts: ServerFacts) -> Iterator[str]:
+    if start.prefix_cache_switch:
+        yield "Prefix caching is off."
+    elif start.prompt_tokens:
+        yield (
+            f"SGLang's hit rate is {start.prefix_hit_rate:.1%}: its prefill batches found "
+            f"{start.cached_tokens:,} of {start.prompt_tokens:,} prompt tokens in the cache."
+        )
+    elif start.hit_rate is not None:
+        yield f"The last prefix-cache hit rate that it logged is {start.hit_rate:.1%}."
+    if facts.shows_a_hybrid:
+        layers = "recurrent state" if facts.has_state else "sliding windows or recurrent state"
+        size = start.sizes.get("block_size")
+        blocks = f", and its blocks hold {size:,} tokens" if size else ""
+        yield f"The model is hybrid: it has {layers}{blocks}."
