@@ -17,7 +17,7 @@ PACKAGE = ROOT / "toolkit" / "whymiss"
 LAYERS = [
     {"compiles", "prefix", "keys"},
     {"deployments"},
-    {"runtime"},
+    {"investigation", "runtime"},
     {"views"},
     {"app", "cli"},
 ]

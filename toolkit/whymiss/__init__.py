@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from whymiss.app import workbench
     from whymiss.compiles.padding.result import buckets
     from whymiss.deployments.events.listener import listen
+    from whymiss.investigation.result import investigate
     from whymiss.loading import diff, load
     from whymiss.prefix.cache.rules import Rules
     from whymiss.prefix.cache.server import Server
@@ -35,6 +36,7 @@ __all__ = [
     "diff",
     "expect",
     "generate",
+    "investigate",
     "listen",
     "load",
     "record",
@@ -53,6 +55,7 @@ _HOMES = {
     "diff": "loading",
     "expect": "runtime.gate",
     "generate": "runtime.generate",
+    "investigate": "investigation.result",
     "listen": "deployments.events.listener",
     "load": "loading",
     "record": "runtime.trials",

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from enum import StrEnum
 from importlib import import_module
 from itertools import islice
 from pathlib import Path
@@ -9,22 +10,38 @@ from typing import Any
 
 from whymiss import files, prose, saved
 from whymiss.errors import WhymissError
+from whymiss.files import archives
 from whymiss.results import Comparison, Result
 
 # Modules go by name, so that reading one format imports no other's libraries.
 
-_REQUEST_LOG = "prefix.results.replay"
+
+class Format(StrEnum):
+    """The kinds of file that can be read."""
+
+    TRACE = "torch trace"
+    INDUCTOR_ENTRY = "Inductor cache entry"
+    EVENTS = "KV events"
+    FACTORS = "compile-cache factors"
+    METRICS = "metrics"
+    STARTUP_LOG = "start-up log"
+    REQUEST_LOG = "request log"
+    RECOMPILES = "recompile messages"
+    LISTING = "compile-cache listing"
+
+
 # Each has `recognises(source)` and `read(source)`. The strictest come first: a server's log can
 # also hold recompile messages and requests.
 _READERS = {
-    "compiles.read.trace_file": "torch trace",
-    "compiles.inductor.reader": "Inductor cache entry",
-    "deployments.events.capture": "KV events",
-    "keys.folder_reader": "compile-cache factors",
-    "deployments.metrics": "metrics",
-    "deployments.startup.reader": "start-up log",
-    _REQUEST_LOG: "request log",
-    "compiles.read.recompile_log": "recompile messages",
+    Format.TRACE: "compiles.read.trace_file",
+    Format.INDUCTOR_ENTRY: "compiles.inductor.reader",
+    Format.EVENTS: "deployments.events.capture",
+    Format.FACTORS: "keys.folder_reader",
+    Format.METRICS: "deployments.metrics",
+    Format.STARTUP_LOG: "deployments.startup.reader",
+    Format.REQUEST_LOG: "prefix.results.replay",
+    Format.RECOMPILES: "compiles.read.recompile_log",
+    Format.LISTING: "keys.listing",
 }
 # Each has `files_in(folder)`, the files and folders that it reads, and `read_folder`. vLLM's
 # cache comes before Inductor's, because it holds one.
@@ -37,6 +54,7 @@ _SAVED_KINDS = {
     "capture": "deployments.events.capture",
     "generation": "prefix.results.generation",
     "inductor_cache": "compiles.inductor.result",
+    "investigation": "investigation.result",
     "metrics": "deployments.metrics",
     "recording": "compiles.recording",
     "replay": "prefix.results.replay",
@@ -47,6 +65,7 @@ _READABLE = (
     "a TORCH_TRACE file or folder, TORCH_LOGS=recompiles text, an Inductor cache folder, a saved "
     "result, a request log, or vLLM's start-up log, compile cache, KV events or metrics"
 )
+_UNKNOWN_TEXT = "this is not a trace or a log"
 _MOST_FILES_COUNTED = 10_000
 _MOST_FILES_TRIED = 50
 
@@ -60,11 +79,13 @@ def load(path: files.Readable) -> Any:
         raise WhymissError(f"load takes a path, not {prose.shorten(repr(path), 40)}.")
     if not isinstance(path, files.Source) and files.is_folder(path):
         return _load_folder(Path(path).expanduser())
+    if not isinstance(path, files.Source) and _is_an_archive(path):
+        raise WhymissError.at(path, None, "is an archive. Give it to investigate, or unpack it.")
     with files.opened(path) as source:
         if saved.recognises(source):
-            return _reopen(saved.read(source), source)
-        if reader := _reader_of(source):
-            return _module(reader).read(source)
+            return reopen(saved.read(source), source)
+        if kind := kind_of(source):
+            return _module(_READERS[kind]).read(source)
         raise WhymissError.at(source, None, f"{_describe(source.head)}. whymiss reads {_READABLE}.")
 
 
@@ -83,14 +104,23 @@ def diff(before: files.PathLike | Result, after: files.PathLike | Result) -> Com
     return comparison
 
 
-def _reader_of(source: files.Source) -> str | None:
-    return next((name for name in _READERS if _module(name).recognises(source)), None)
+def kind_of(source: files.Source) -> Format | None:
+    return next((kind for kind, name in _READERS.items() if _module(name).recognises(source)), None)
 
 
-def _reopen(evidence: saved.Evidence, source: files.Source) -> Result:
+def why_unknown(head: str) -> str:
+    """What can be said of a file that no reader recognises, without quoting it."""
+    if not head.strip():
+        return "the file is empty"
+    if "\x00" in head or head.count("\ufffd") > len(head) / 10:
+        return "this is not a text file"
+    return _UNKNOWN_TEXT
+
+
+def reopen(evidence: saved.Evidence, source: files.Source) -> Result:
     if evidence.kind == "comparison":
         pair = saved.convert(evidence.data, saved.Pair, source)
-        return diff(_reopen(pair.before, source), _reopen(pair.after, source))
+        return diff(reopen(pair.before, source), reopen(pair.after, source))
     if evidence.kind not in _SAVED_KINDS:
         raise WhymissError.at(source, None, f"holds a {evidence.kind!r}, which this whymiss lacks.")
     try:
@@ -101,15 +131,23 @@ def _reopen(evidence: saved.Evidence, source: files.Source) -> Result:
     return result
 
 
+def _is_an_archive(given: files.PathLike) -> bool:
+    path = os.path.expanduser(given)  # noqa: PTH111 (pasted text may be too long for a Path)
+    return os.path.isfile(path) and archives.is_archive(Path(path))  # noqa: PTH113
+
+
 def _load_folder(folder: Path) -> Any:
     for reader in map(_module, _FOLDER_READERS):
         if read := reader.files_in(folder):
             return reader.read_folder(folder, list(_folder_notes(folder, read)))
-    readers = dict(_readable_files(folder))
-    if set(readers.values()) == {_REQUEST_LOG}:
-        return _module(_REQUEST_LOG).replay(folder)
-    if found := [f"{name} ({_READERS[reader]})" for name, reader in readers.items()]:
-        cause = f"this folder is no trace and no compile cache. Name one of {prose.listing(found)}."
+    kinds = dict(_readable_files(folder))
+    if set(kinds.values()) == {Format.REQUEST_LOG}:
+        return _module(_READERS[Format.REQUEST_LOG]).replay(folder)
+    if found := [f"{name} ({kind})" for name, kind in kinds.items()]:
+        cause = (
+            f"this folder is no trace and no compile cache. Name one of {prose.listing(found)}. "
+            "To read them together, give the folder to investigate."
+        )
     else:
         cause = (
             "this folder holds no torch trace, no fxgraph folder and no cache_key_factors.json. "
@@ -130,16 +168,16 @@ def _folder_notes(folder: Path, read: Sequence[Path]) -> Iterator[str]:
         yield f"Skipped {at_least}{others} in this folder: {prose.listing(skipped)}."
 
 
-def _readable_files(folder: Path) -> Iterator[tuple[Path, str]]:
-    """Each of a folder's first files that can be read, with its reader."""
+def _readable_files(folder: Path) -> Iterator[tuple[Path, Format]]:
+    """Each of a folder's first files that can be read, with its kind."""
     for path in _files_under(folder, set())[:_MOST_FILES_TRIED]:
         try:
             with files.opened(path, warn=False) as source:
-                reader = _reader_of(source)
+                kind = kind_of(source)
         except WhymissError:
             continue
-        if reader:
-            yield path.relative_to(folder), reader
+        if kind:
+            yield path.relative_to(folder), kind
 
 
 def _files_under(folder: Path, apart_from: set[Path]) -> list[Path]:
@@ -157,11 +195,8 @@ def _files_under(folder: Path, apart_from: set[Path]) -> list[Path]:
 
 
 def _describe(head: str) -> str:
-    if not head.strip():
-        return "the file is empty"
-    if "\x00" in head or head.count("\ufffd") > len(head) / 10:
-        return "this is not a text file"
-    return f"this is not a trace or a log (it starts {prose.shorten(head[:200], 50)!r})"
+    why = why_unknown(head)
+    return f"{why} (it starts {prose.shorten(head[:200], 50)!r})" if why == _UNKNOWN_TEXT else why
 
 
 def _module(name: str) -> Any:

@@ -155,11 +155,22 @@ class Choice(Section):
 
 
 @dataclass(frozen=True)
+class Chapter(Section):
+    """One subject of a report that has several, with the findings about it."""
+
+    title: str
+    paragraphs: Sequence[str]
+    findings: Sequence[Finding]
+
+
+@dataclass(frozen=True)
 class Report:
     title: str
     headline: str
     findings: Sequence[Finding] = ()
     notes: Sequence[Note] = ()
+    chapters: Sequence[Chapter] = dataclasses.field(default=(), kw_only=True)
+    """They hold findings in the report's place. A page sets them among its sections."""
     sections: Callable[[], Sections] = lambda: ()
     """The body, for a page or a notebook."""
     printed: Callable[[], str] = lambda: ""

@@ -6,6 +6,7 @@ import warnings
 import typer
 
 from whymiss.cli.explain import diff, explain
+from whymiss.cli.investigate import investigate
 from whymiss.cli.lab import lab
 from whymiss.cli.output import BAD_INPUT
 from whymiss.cli.replay import replay
@@ -24,6 +25,7 @@ app = typer.Typer(
 )
 app.command(context_settings=_PASSES_OPTIONS_ON)(lab)
 app.command(context_settings=_PASSES_OPTIONS_ON)(run)
+app.command()(investigate)
 app.command()(explain)
 app.command()(diff)
 app.command()(replay)

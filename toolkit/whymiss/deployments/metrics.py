@@ -276,6 +276,11 @@ class Metrics(Result):
     def _config_line(self) -> int | None:
         return self._page.lines.get(_CONFIG)
 
+    @property
+    def _model_names(self) -> list[str]:
+        engines = (engine for by_engine in self._page.values.values() for engine in by_engine)
+        return sorted({name for one in engines for name in re.findall(r"model_name=([^,]+)", one)})
+
     def _configured(self, label: str) -> int | None:
         values = [config.get(label, "") for config in self._page.configs]
         sizes = [int(value) for value in values if re.fullmatch(r"[1-9]\d{0,15}", value)]

@@ -3,6 +3,7 @@
 import gzip
 import io
 import os
+import re
 import stat
 import sys
 import warnings
@@ -156,13 +157,16 @@ Readable: TypeAlias = PathLike | Source
 
 
 @contextmanager
-def opened(given: Readable, *, warn: bool = True) -> Iterator[Source]:
-    """Open any input. `warn` gives a DamagedInputWarning for each part that was lost."""
+def opened(given: Readable, *, warn: bool = True, name: str = "") -> Iterator[Source]:
+    """Open any input. `warn` gives a DamagedInputWarning for each part that was lost.
+
+    `name` is what messages call a file, if not its path.
+    """
     if isinstance(given, Source):
         yield given
         return
     with ExitStack() as stack:
-        source = _open(given, stack)
+        source = _open(given, stack, name)
         yield source
     for damage in source.damage if warn else ():
         warnings.warn(damage, DamagedInputWarning, stacklevel=4)
@@ -171,6 +175,11 @@ def opened(given: Readable, *, warn: bool = True) -> Iterator[Source]:
 def is_folder(given: Readable) -> bool:
     # Unlike Path.is_dir, this takes a name that is too long for a file, as pasted text is.
     return not isinstance(given, Source) and os.path.isdir(os.path.expanduser(given))  # noqa: PTH111, PTH112
+
+
+def in_natural_order(name: str) -> list[str]:
+    """A key that sorts call-9 before call-10."""
+    return [part.zfill(20) for part in re.split(r"(\d+)", name)]
 
 
 def read_text(path: PathLike) -> str:
@@ -182,7 +191,7 @@ def read_text(path: PathLike) -> str:
     return text
 
 
-def _open(given: PathLike, stack: ExitStack) -> Source:
+def _open(given: PathLike, stack: ExitStack, alias: str) -> Source:
     name = os.fspath(given)
     if name == "-":
         if not hasattr(sys.stdin, "buffer"):
@@ -195,9 +204,10 @@ def _open(given: PathLike, stack: ExitStack) -> Source:
     try:
         file = stack.enter_context(path.open("rb"))
     except (OSError, ValueError) as error:
-        raise _unreadable(name, error) from None
+        raise _unreadable(alias or name, error) from None
     status = os.fstat(file.fileno())
-    return Source(name, file, status.st_size, path if stat.S_ISREG(status.st_mode) else None)
+    is_regular = stat.S_ISREG(status.st_mode)
+    return Source(alias or name, file, status.st_size, path if is_regular else None)
 
 
 def _start_of(pieces: Iterator[bytes]) -> bytes:

@@ -26,6 +26,8 @@ class Entry(Struct):
     factors: Factors | None
     ranks: int = 1
     parts: tuple[str, ...] = ()
+    written: float | None = None
+    """When its factors were, in seconds since the epoch. Only an investigation keeps it."""
 
 
 class FolderContents(Struct):

@@ -5,9 +5,10 @@ are pickles.
 """
 
 import os
+import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from whymiss import credentials, files, prose
@@ -17,6 +18,8 @@ from whymiss.keys import factors
 from whymiss.keys.cache_folder import CacheFolder, Entry, FolderContents
 
 FACTORS_FILE = "cache_key_factors.json"
+KEY = re.compile(r"(?<![0-9a-f])[0-9a-f]{10}(?![0-9a-f])")
+"""The name of an entry's folder."""
 MAX_ENTRIES = 2_000
 MAX_FACTORS_BYTES = 16 * files.MIB
 
@@ -37,10 +40,32 @@ def recognises(source: files.Source) -> bool:
 
 
 def read(source: files.Source) -> CacheFolder:
+    return CacheFolder(FolderContents([entry_of_file(source)]))
+
+
+def entry_of_file(source: files.Source) -> Entry:
     name = Path(source.name).name
     if source.path and name == FACTORS_FILE:
         name = _entry_and_part(source.path.absolute().parent)[0].name
-    return CacheFolder(FolderContents([Entry(name, _factors_in(source))]))
+    return Entry(name, _factors_in(source))
+
+
+def is_an_entry(folder: Path, names: Iterable[str]) -> bool:
+    """Whether a folder with these names in it holds the files of one key, and nothing else."""
+    visible = [name for name in names if not name.startswith(".")]
+    if not any(map(_RANK.fullmatch, visible)):
+        return False
+    is_alone = KEY.fullmatch(folder.name) or all(map(_RANK.fullmatch, visible))
+    return bool(is_alone and any(_marked_folders(folder)))
+
+
+def read_entry(folder: Path, called: str) -> tuple[Entry, Path | None, list[WhymissError]]:
+    """One entry, with the file that gave its factors. Errors give the folder another name."""
+
+    def name_of(file: Path) -> str:
+        return posixpath.normpath(f"{called}/{file.relative_to(folder).as_posix()}")
+
+    return _entry(folder.name, list(_marked_folders(folder)), name_of)
 
 
 def files_in(folder: Path) -> list[Path]:
@@ -69,28 +94,30 @@ def _read_entries(start: Path, by_entry: dict[Path, list[Path]]) -> tuple[list[E
     names_repeat = len({entry.name for entry in by_entry}) < len(by_entry)
     for entry, folders in sorted(by_entry.items(), key=lambda item: _age(item[1][0])):
         name = str(entry.relative_to(start)) if names_repeat else entry.name
-        # Every rank writes the same factors, and a draft model shares the main model's key.
-        folders.sort(key=lambda folder: _entry_and_part(folder)[1] != "backbone")
-        readable, errors = _first_readable(folders)
-        if readable is None and errors and len(by_entry) == 1:
+        read, _, errors = _entry(name, folders, str)
+        if read.factors is None and errors and len(by_entry) == 1:
             raise errors[0]
         damage += [f"Left out {error}" for error in errors]
-        parts = sorted({_entry_and_part(folder)[1] for folder in folders} - {""})
-        ranks = {part for folder in folders for part in folder.parts[-2:] if _RANK.fullmatch(part)}
-        entries.append(Entry(name, readable, len(ranks) or 1, tuple(parts)))
+        entries.append(read)
     return entries, damage
 
 
-def _first_readable(folders: list[Path]) -> tuple[factors.Factors | None, list[WhymissError]]:
-    errors: list[WhymissError] = []
-    for file in (folder / FACTORS_FILE for folder in folders):
+def _entry(
+    name: str, folders: list[Path], name_of: Callable[[Path], str]
+) -> tuple[Entry, Path | None, list[WhymissError]]:
+    parts = sorted({_entry_and_part(folder)[1] for folder in folders} - {""})
+    ranks = {part for folder in folders for part in folder.parts[-2:] if _RANK.fullmatch(part)}
+    entry, errors = Entry(name, None, len(ranks) or 1, tuple(parts)), list[WhymissError]()
+    # Every rank writes the same factors, and a draft model shares the main model's key.
+    for folder in sorted(folders, key=lambda folder: _entry_and_part(folder)[1] != "backbone"):
         try:
-            if file.is_file():
-                with files.opened(file, warn=False) as source:
-                    return _factors_in(source), errors
+            if (file := folder / FACTORS_FILE).is_file():
+                with files.opened(file, warn=False, name=name_of(file)) as source:
+                    entry.factors = _factors_in(source)
+                return entry, file, errors
         except WhymissError as error:
             errors.append(error)
-    return None, errors
+    return entry, None, errors
 
 
 def _factors_in(source: files.Source) -> factors.Factors:

@@ -48,6 +48,16 @@ def finding(change: Change, consequences: Sequence[Change] = ()) -> Finding:
     )
 
 
+def is_about(found: Finding, factor: str) -> bool:
+    """Whether a finding names this factor, or the group of factors that it is in."""
+    subject = str(found.subject)
+    if found.cause == Cause.VERSION:
+        return any(fnmatchcase(factor, key) for key, name in _VERSIONS.items() if name == subject)
+    if found.cause == Cause.GRAPH and subject != factors.TRACED_FILES:
+        subject = f"{factors.TRACED_FILES}.{subject}"
+    return f"{factor}.".startswith((f"{subject}.", f"{subject}_hash."))
+
+
 def _worded(change: Change) -> Finding:
     name = change.subject
     if name in factors.GROUPS and isinstance(change.after, str):

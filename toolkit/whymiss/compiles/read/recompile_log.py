@@ -14,7 +14,7 @@ _PREFIX = re.compile(
     r"(?:\[(?P<id>!?[\d/]+)(?:_\d+)?\] ?)?"
     r"(?:\[__recompiles\w*\] ?|torch\._dynamo\S*: \[[A-Z]+\] ?)?"
 )
-_RECOMPILING = re.compile(r"Recompiling function (\S+) in (.+):(\d{1,9})")
+RECOMPILING = re.compile(r"Recompiling function (\S+) in (.+):(\d{1,9})")
 _LIMIT = re.compile(r"torch\._dynamo hit config\.(\w+ \(\d+\))")
 _LIMITED_FUNCTION = re.compile(r"function: '(.+)' \((.+):(\d{1,9})\)")
 _FAILURE = re.compile(r"(?:- |last reason: )(?! |User stack trace)(.+)")
@@ -35,7 +35,7 @@ class _LoggedProcess:
 
 def recognises(source: files.Source) -> bool:
     head = source.head.translate(_PLAIN)
-    return bool(_RECOMPILING.search(head) or _LIMIT.search(head))
+    return bool(RECOMPILING.search(head) or _LIMIT.search(head))
 
 
 def read(source: files.Source) -> Recording:
@@ -48,7 +48,7 @@ def read(source: files.Source) -> Recording:
         writer = (line.container, *line.processes, prefix["process"])
         process = processes.setdefault(writer, _LoggedProcess())
         message = text[prefix.end() :].strip()
-        recompiling, limit = _RECOMPILING.search(message), _LIMIT.search(message)
+        recompiling, limit = RECOMPILING.search(message), _LIMIT.search(message)
         if recompiling or (limit and not _is_current(process, prefix["id"])):
             process.current = Compile(prefix["id"] or "", int(prefix["process"] or 0), _rank(line))
             process.current.start = len(compiles)  # Only the order is known.
@@ -76,7 +76,7 @@ def _is_current(process: _LoggedProcess, compile_id: str | None) -> bool:
 
 
 def _take(message: str, compiled: Compile) -> None:
-    if found := _RECOMPILING.search(message) or _LIMITED_FUNCTION.match(message):
+    if found := RECOMPILING.search(message) or _LIMITED_FUNCTION.match(message):
         compiled.function, compiled.file, compiled.line = found[1], found[2], int(found[3])
     elif found := _LIMIT.search(message):
         compiled.limit = found[1]

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import msgspec
@@ -33,6 +33,15 @@ def read(source: files.Source) -> Recording:
     return _finished(assembler, source.damage)
 
 
+def read_run(sources: Iterable[files.Source], notes: Sequence[str] = ()) -> Recording:
+    """The files of one run, which has one for each process."""
+    assembler, damage = Assembler(), []
+    for source in sources:
+        _feed(source, assembler)
+        damage += source.damage
+    return _finished(assembler, damage, notes)
+
+
 def files_in(folder: Path) -> list[Path]:
     """The traces in a folder or one level down, where launchers often put each rank's."""
     candidates = sorted([*folder.glob("*.log*"), *folder.glob("*/*.log*"), *folder.glob("*.txt")])
@@ -40,13 +49,13 @@ def files_in(folder: Path) -> list[Path]:
 
 
 def read_folder(folder: Path, notes: list[str]) -> Recording:
-    assembler, damage = Assembler(), []
-    for path in files_in(folder):
-        with files.opened(path, warn=False) as source:
-            _feed(source, assembler)
-        damage += source.damage
-    recording = _finished(assembler, damage, notes)
-    for note in damage:
+    def sources() -> Iterator[files.Source]:
+        for path in files_in(folder):
+            with files.opened(path, warn=False) as source:
+                yield source
+
+    recording = read_run(sources(), notes)
+    for note in recording._trace.damage:
         warnings.warn(note, DamagedInputWarning, stacklevel=4)
     return recording
 

@@ -1,6 +1,6 @@
 """Findings about a start: from its own log, or from that and an earlier start's."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,14 +8,17 @@ from whymiss import prose
 from whymiss.changes import Change
 from whymiss.deployments.startup import settings
 from whymiss.deployments.startup.model import CompileOutcome, ServerStart, Verdict
-from whymiss.findings import Cause, Finding, grouped, on_slowest_rank
+from whymiss.findings import Cause, Finding, grouped, merged, on_slowest_rank
 from whymiss.keys import factors, key_findings
 from whymiss.quotes import Quote
 
-_ADD_THE_CACHE = (
+ADD_THE_CACHE = (
     "Give investigate both logs and the cache folder, whose cache_key_factors.json files have "
     "every factor."
 )
+OF_THE_KEY = (Cause.SETTING, Cause.VERSION, Cause.GRAPH)
+SOURCES = " Compared with "
+"""What leads from a summary to the files that it rests on."""
 _EMPTY_ARTIFACT = "the artifact is empty"
 
 
@@ -63,6 +66,15 @@ def charges(
         if all(miss.part != part for miss in misses):
             found.append(StartCharge(group, _cannot_tell(part)))
     return found
+
+
+def combined(findings: Iterable[Finding]) -> list[Finding]:
+    """Several starts' findings, with each story once. One part can miss for several reasons."""
+
+    def story(finding: Finding) -> str:
+        return "" if finding.cause in OF_THE_KEY else str(finding.summary).partition(SOURCES)[0]
+
+    return [one for alike in grouped(findings, story).values() for one in merged(alike)]
 
 
 def prefix_caching_off(start: ServerStart) -> list[Finding]:
@@ -113,6 +125,11 @@ def differences(before: ServerStart, after: ServerStart) -> list[Change]:
     if before.version and after.version and before.version != after.version:
         found.insert(0, Change(Cause.VERSION, factors.VLLM_VERSION, before.version, after.version))
     return found
+
+
+def key_name(key: str) -> str:
+    # Where the folder has no usual layout, the key is its path.
+    return key[:10] if key.isalnum() else Quote(key[:10])
 
 
 def _since(
@@ -289,9 +306,7 @@ def _parts_that_hit(start: ServerStart) -> str:
 
 
 def _key_name(outcome: CompileOutcome) -> str:
-    key = outcome.compile.key[:10] if outcome.compile.key else outcome.part
-    # Where the folder has no usual layout, the key is the start of its path.
-    return key if key.isidentifier() or key.isalnum() else Quote(key)
+    return key_name(outcome.compile.key) if outcome.compile.key else outcome.part
 
 
 def _nothing_logged_differs(same: bool | None) -> Finding:
@@ -301,5 +316,5 @@ def _nothing_logged_differs(same: bool | None) -> Finding:
         subject="the cache key",
         summary=f"{opening}, but no logged setting that is in the key differs. These logs do not "
         "show environment variables, source files or the compiler.",
-        advice=_ADD_THE_CACHE,
+        advice=ADD_THE_CACHE,
     )

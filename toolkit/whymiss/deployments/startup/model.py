@@ -212,6 +212,13 @@ class ServerStart:
         return name if isinstance(name, str) else None
 
     @property
+    def model_names(self) -> list[str]:
+        """What a request may call its model."""
+        served = self.in_force.get("served_model_name")
+        names = [self.model, *(served if isinstance(served, list) else [served])]
+        return [name for name in names if isinstance(name, str)]
+
+    @property
     def prefix_cache_switch(self) -> str | None:
         """The setting that turned prefix caching off, if one did."""
         name, off = ("disable_radix_cache", True) if self.is_sglang else (CACHES_PREFIXES, False)
@@ -241,6 +248,10 @@ class ServerStart:
         """The worst of any process and part."""
         seen = {outcome.verdict for outcome in self.outcomes()}
         return next((verdict for verdict in Verdict if verdict in seen), None)
+
+    def line_of_setting(self, name: str) -> int:
+        kinds = (kind for kind in ("config", "args") if name in self.settings.get(kind, {}))
+        return self.lines.get(next(kinds, ""), self.line)
 
     def keys(self, kind: str) -> set[str]:
         """The hashes that name its "folder" or its "aot" artifacts."""

@@ -13,7 +13,7 @@ from whymiss.deployments import server_facts
 from whymiss.deployments.startup import causes, sentences, settings
 from whymiss.deployments.startup.history import StartHistory
 from whymiss.deployments.startup.model import ServerStart, Verdict
-from whymiss.findings import Cause, Finding, Note, damage_notes, merged, ranked
+from whymiss.findings import Finding, Note, damage_notes, ranked
 from whymiss.keys import values
 from whymiss.prefix.configured.facts import ServerFacts
 from whymiss.quotes import joined, say
@@ -133,22 +133,14 @@ class StartupLog(Result):
         for number, start in enumerate(self._starts, 1):
             label = f"start {number}, " if len(self._starts) > 1 else ""
             found += _by_process(history.charges(start), label)
-        return ranked(merged([*found, *causes.prefix_caching_off(self._starts[-1])]))
+        return ranked(causes.combined([*found, *causes.prefix_caching_off(self._starts[-1])]))
 
     def _notes(self) -> list[Note]:
-        notes = []
-        if self._start.deduplicated:
-            notes.append("Ray merged repeated lines. Set RAY_DEDUP_LOGS=0 to see every rank's.")
+        notes = list(sentences.caveats(self._start))
         if len(self._starts) > 1:
             notes.append(
                 f"This log holds several starts. The times are those of start {self._number}."
             )
-        if len({one.process for one in self._start.compiles}) > 1:
-            notes.append("Ranks run in parallel, so each time is the slowest rank's, not a sum.")
-        if self._start.is_sglang:
-            notes.append(sentences.SGLANG_IS_NOT_MODELLED)
-        elif self.seconds is None:
-            notes.append("The lines have no times, so time that none accounts for is unknown.")
         if not self._logged_block_size and self.block_size:
             notes.append(
                 f"The log does not give the block size, so block_size is this release's default, "
@@ -222,6 +214,11 @@ class StartupLog(Result):
         sized = [start for start in self._starts if start.sizes.keys() & _POOL_SIZES]
         return self._alone((sized or self._starts)[-1])._facts_of_start
 
+    def _locate(self, line: int) -> tuple[str, int]:
+        """Which file of a rotated log a line is in, and its number there."""
+        name, before = [file for file in self._data.files if file.lines_before < line][-1]
+        return name, line - before
+
     def _alone(self, start: ServerStart) -> "StartupLog":
         return StartupLog(LoggedStarts([start], start.hit_rate))
 
@@ -285,7 +282,7 @@ class StartupLog(Result):
 
 def share_a_cost(found: list[Finding]) -> bool:
     """Whether two changes to the key are charged for the same compiles."""
-    changes = [one for one in found if one.cause in (Cause.SETTING, Cause.VERSION, Cause.GRAPH)]
+    changes = [one for one in found if one.cause in causes.OF_THE_KEY]
     return sum(len(one.where) for one in changes) > len({at for one in changes for at in one.where})
 
 

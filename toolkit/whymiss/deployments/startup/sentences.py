@@ -21,7 +21,9 @@ PHASE_WORDS = {
     "media": "the multi-modal warm-up",
     "unlogged": "time that no line accounts for",
 }
-SGLANG_IS_NOT_MODELLED = "whymiss does not model SGLang's cache, so it gives SGLang's own hit rate and no cause of a miss."
+SGLANG_IS_NOT_MODELLED = (
+    "whymiss does not model SGLang's cache, so it gives SGLang's own hit rate and no cause."
+)
 
 Place = Callable[[int], str]
 """Names a line of the log."""
@@ -61,6 +63,18 @@ def on_time(start: ServerStart, place: Place) -> Iterator[str]:
         yield f"A hit here does not spare {' or '.join(repeated)}."
 
 
+def in_brief(start: ServerStart, name: str, place: Place) -> Iterator[str]:
+    """How long a start took, and the one thing that took longest."""
+    if not (start.seconds and (spent := start.phases())):
+        return
+    longest, stall = max(spent, key=lambda phase: spent[phase]), start.stall()
+    took = f"{name} took {start.seconds:,.0f} s"
+    if stall and stall.seconds >= spent[longest] / 2:
+        yield f"{took}, of which " + on_silence(start, stall, place) + "."
+    else:
+        yield f"{took}, of which {prose.seconds(spent[longest])} went to {PHASE_WORDS[longest]}."
+
+
 def on_silence(start: ServerStart, silence: Silence, place: Place) -> str:
     passed, where = f"{silence.seconds:,.0f} s passed after", place(silence.after_line)
     if not (words := start.before_pauses.get(silence.after_line)):
@@ -68,8 +82,8 @@ def on_silence(start: ServerStart, silence: Silence, place: Place) -> str:
     return f"{passed} " + Quote(f'"{words.rstrip(".")}" ({where})', where)
 
 
-def on_growth(before: ServerStart, after: ServerStart) -> Iterator[str]:
-    """Which phases made the later start longer or shorter."""
+def on_growth(before: ServerStart, after: ServerStart, than: str = "") -> Iterator[str]:
+    """Which phases made the later start longer or shorter. `than` names the earlier."""
     if before.seconds is None or after.seconds is None:
         return
     growth = after.seconds - before.seconds
@@ -88,7 +102,7 @@ def on_growth(before: ServerStart, after: ServerStart) -> Iterator[str]:
         if abs(changes[name]) >= max(1, _NOTICEABLE_SHARE * abs(growth))
     ]
     change = f"{abs(growth):,.0f} s {'longer' if growth > 0 else 'less'}"
-    yield f"It took {change}" + (f": {prose.listing(parts)}." if parts else ".")
+    yield f"It took {change}{than}" + (f": {prose.listing(parts)}." if parts else ".")
 
 
 def _steps(start: ServerStart) -> dict[str, float]:
@@ -96,6 +110,17 @@ def _steps(start: ServerStart) -> dict[str, float]:
     spent = start.phases()
     steps = {PHASE_WORDS[name]: took for name, took in spent.items() if name not in _COMPILING}
     return steps | {"torch.compile": sum(spent.get(name, 0) for name in _COMPILING)}
+
+
+def caveats(start: ServerStart) -> Iterator[str]:
+    if start.deduplicated:
+        yield "Ray merged repeated lines. Set RAY_DEDUP_LOGS=0 to see every rank's."
+    if len({one.process for one in start.compiles}) > 1:
+        yield "Ranks run in parallel, so each time is the slowest rank's, not a sum."
+    if start.is_sglang:
+        yield SGLANG_IS_NOT_MODELLED
+    elif start.seconds is None:
+        yield "The lines have no times, so time that none accounts for is unknown."
 
 
 def on_serving(start: ServerStart, facts: ServerFacts) -> Iterator[str]:

@@ -112,12 +112,14 @@ class _Reading:
         del exchanges
         entries.reverse()
         built: list[Occurrence | list[tuple[Request, str | None]]] = []
+        origins: dict[int, tuple[str, int | None]] = {}
         count, sharing = 0, TokenSharing()
         while entries:
             entry = entries.pop()
             if isinstance(entry, Exchange):
                 if names_no_model and entry.answer.model:
                     entry.labels.model = entry.answer.model
+                origins[len(built)] = str(entry.place), entry.line
                 built.append(requests := self._requests(entry, count, builder, chains))
                 count += len(requests)
                 for request, _ in requests:
@@ -125,7 +127,9 @@ class _Reading:
             else:
                 built.append(entry)
         for index in indexes:
-            self._happen(built[index])
+            self._happen(event := built[index])
+            if isinstance(event, list):
+                log.origins += [origins[index]] * len(event)
 
     def finish(self, name: object) -> None:
         log = self._log

@@ -131,6 +131,8 @@ class Log:
     hash_only: bool = False
     tokenizer: "Tokenizer | None" = None
     notes: list[Note] = field(default_factory=list)
+    origins: list[tuple[str, int | None]] = field(default_factory=list)
+    """The file and line of each request, in a log that has just been read."""
 
     def text(self, request: Request, start: int, end: int) -> str:
         """Some of a request's tokens as text, or as ids when nothing can decode them."""

@@ -1,9 +1,14 @@
 """Where a server's start spent its time."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from matplotlib.figure import Figure
 
 from whymiss import prose
+from whymiss.deployments.startup.model import ServerStart
 from whymiss.deployments.startup.result import StartupLog
+from whymiss.deployments.startup.sentences import PHASE_WORDS
 from whymiss.views import palette
 from whymiss.views.charts import figures
 
@@ -17,6 +22,8 @@ _PHASES = palette.PHASES | {
     "engine": ("Rest of the engine's start", palette.PHASES["other"][1]),
     "unlogged": ("No line accounts for it", "white"),
 }
+_MOST_STARTS = 12
+_LONGEST_NAME = 36
 
 
 def plot(log: StartupLog) -> Figure:
@@ -24,8 +31,7 @@ def plot(log: StartupLog) -> Figure:
     axes = figures.tidy(figure.subplots())
     total = log.phases["seconds"].sum()
     for row, (phase, seconds) in enumerate(log.phases.itertuples(index=False)):
-        style = {"hatch": "////", "edgecolor": palette.NEUTRAL} if phase == "unlogged" else {}
-        bar = axes.barh(row, seconds, height=0.7, color=_PHASES[phase][1], **style)  # type: ignore[arg-type]
+        bar = axes.barh(row, seconds, height=0.7, **_style(phase))
         label = f"{prose.seconds(seconds)} ({seconds / total:.0%})"
         axes.bar_label(bar, [label], padding=4, fontsize=9, color=figures.INK)
     axes.set_yticks(range(len(log.phases)), [_PHASES[phase][0] for phase in log.phases["phase"]])
@@ -33,3 +39,41 @@ def plot(log: StartupLog) -> Figure:
     axes.margins(x=0.18)
     axes.set_xlabel("Seconds, on the slowest rank", color=figures.INK, fontsize=9)
     return figure
+
+
+def plot_starts(starts: Sequence[tuple[str, ServerStart]]) -> Figure:
+    """A bar for each of the latest starts, split by phase."""
+    starts = starts[-_MOST_STARTS:]
+    spent = [start.phases() for _, start in starts]
+    longest = max(sum(one.values()) for one in spent)
+    shown = [name for name in PHASE_WORDS if any(one.get(name, 0) > longest / 200 for one in spent)]
+    figure = figures.Chart(height=0.8 + 0.2 * -(-len(shown) // 4) + 0.36 * len(starts))
+    axes = figures.tidy(figure.subplots())
+    ends = [0.0] * len(starts)
+    for name in PHASE_WORDS:
+        widths = [one.get(name, 0) for one in spent]
+        label = _PHASES[name][0] if name in shown else None
+        bars = axes.barh(range(len(starts)), widths, 0.7, ends, label=label, **_style(name))
+        ends = [end + width for end, width in zip(ends, widths, strict=True)]
+    labels = [_in_brief(start, end) for (_, start), end in zip(starts, ends, strict=True)]
+    axes.bar_label(bars, labels, padding=4, fontsize=9, color=figures.INK)
+    axes.set_yticks(range(len(starts)), [figures.literal(_ending_of(name)) for name, _ in starts])
+    axes.invert_yaxis()
+    axes.set_xlim(0, longest * 1.4)
+    axes.set_xlabel("Seconds, on the slowest rank", color=figures.INK, fontsize=9)
+    figure.legend(loc="outside upper left", ncols=4, frameon=False, fontsize=8.5, handlelength=1)
+    return figure
+
+
+def _style(phase: str) -> dict[str, Any]:
+    hatched = {"hatch": "////", "edgecolor": palette.NEUTRAL, "linewidth": 0}
+    return {"color": _PHASES[phase][1], **(hatched if phase == "unlogged" else {})}
+
+
+def _in_brief(start: ServerStart, seconds: float) -> str:
+    ending = "never came up" if start.came_up is False else start.verdict
+    return f"{seconds:,.0f} s, {ending}" if ending else f"{seconds:,.0f} s"
+
+
+def _ending_of(name: str) -> str:
+    return name if len(name) <= _LONGEST_NAME else f"…{name[1 - _LONGEST_NAME :]}"

@@ -16,6 +16,7 @@ from whymiss.views.pages import (
     cache_folder,
     generation,
     inductor_cache,
+    investigation,
     padding,
     recording,
     replay,
@@ -44,6 +45,7 @@ sections.register(bytecode.sections)
 sections.register(cache_folder.sections)
 sections.register(generation.sections)
 sections.register(inductor_cache.sections)
+sections.register(investigation.sections)
 sections.register(padding.sections)
 sections.register(recording.sections)
 sections.register(replay.of_explanation)

@@ -11,7 +11,7 @@ from whymiss.report import Chip, Heading, Picture, Remark, Sections, Table, Valu
 from whymiss.views import palette
 from whymiss.views.charts.startup import plot
 
-_VERDICTS = {
+VERDICTS = {
     "hit": palette.HIT,
     "miss": palette.MISS,
     "load failure": palette.WRONG,
@@ -45,7 +45,7 @@ def _verdicts(verdicts: pd.DataFrame) -> Sections:
         (
             f"start {row['start']}, {row['process']}" if several else row["process"],
             row["part"],
-            Chip(row["verdict"], _VERDICTS[row["verdict"]]),
+            Chip(row["verdict"], VERDICTS[row["verdict"]]),
             prose.seconds(row["seconds"]).replace(" ", "\xa0") if row["seconds"] else "–",
             Value(prose.shorten(row["evidence"], 110)),
         )

@@ -11,6 +11,7 @@ from whymiss import prose
 from whymiss.findings import Finding, describe_cost
 from whymiss.quotes import OMITTED
 from whymiss.report import (
+    Chapter,
     Chip,
     Choice,
     Code,
@@ -82,6 +83,12 @@ def section(part: Section | str) -> Markup:
             f"A {type(part).__name__} has not been through redaction. Make it a section."
         )
     return join([part])
+
+
+@section.register
+def _chapter(part: Chapter) -> Markup:
+    paragraphs = (tag("p", paragraph) for paragraph in part.paragraphs)
+    return join([tag("h2", part.title), *paragraphs, *map(_card, part.findings)])
 
 
 @section.register

@@ -13,9 +13,10 @@ if TYPE_CHECKING:
 
 def render(report: Report) -> str:
     tables = {name: credentials.hidden(_rows(frame)) for name, frame in report.tables().items()}
+    findings = [*report.findings, *(one for part in report.chapters for one in part.findings)]
     document = {
         "summary": report.headline,
-        "findings": [dataclasses.asdict(finding) for finding in report.findings],
+        "findings": [dataclasses.asdict(finding) for finding in findings],
         "notes": [note.text for note in report.notes],
         **tables,
     }

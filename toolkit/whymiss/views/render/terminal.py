@@ -4,7 +4,7 @@ import textwrap
 
 from whymiss import prose
 from whymiss.findings import FAILED_GUARD, SOURCE_LINE, Finding, describe_cost
-from whymiss.report import Report
+from whymiss.report import Chapter, Report
 
 _WIDTH = 100
 _LONGEST_EXCERPT = 180
@@ -15,10 +15,16 @@ def render(report: Report) -> str:
         *(_wrap(f"Warning: {warning}") for warning in report.warnings),
         _wrap(report.headline),
         *map(_finding, report.findings),
+        *map(_chapter, report.chapters),
         report.printed(),
         *(_wrap(f"Note: {remark}") for remark in report.remarks),
     ]
     return prose.printable("\n\n".join(filter(None, paragraphs)))
+
+
+def _chapter(chapter: Chapter) -> str:
+    title = f"{chapter.title}\n{'-' * len(chapter.title)}"
+    return "\n\n".join([title, *map(_wrap, chapter.paragraphs), *map(_finding, chapter.findings)])
 
 
 def _finding(finding: Finding) -> str:

@@ -65,10 +65,7 @@ def recognises(source: files.Source) -> bool:
 
 def files_in(folder: Path) -> Iterator[Path]:
     """A folder's files, at any depth, with call-9 before call-10."""
-
-    def natural(name: str) -> list[str]:
-        return [part.zfill(20) for part in re.split(r"(\d+)", name)]
-
+    natural = files.in_natural_order
     for parent, subfolders, names in os.walk(folder):
         subfolders[:] = sorted((name for name in subfolders if name[0] != "."), key=natural)
         paths = (Path(parent, name) for name in sorted(names, key=natural) if name[0] != ".")

@@ -13,6 +13,10 @@ from whymiss.prefix.cache.rules import RELEASES
 from whymiss.prefix.read.shapes import times
 from whymiss.prefix.read.values import PlacedRow, Row
 
+PROMPT_LINE = re.compile(
+    r"Re(?:(?:ceived request \S+|quest \S+ details): prompt|quest \S+ JSON body): "
+)
+
 _STRING = r"""(?:'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+")"""
 _MESSAGE = re.compile(
     r"(?:Received request (?P<received>\S+):|Request (?P<details>\S+) details:"
@@ -70,8 +74,7 @@ def is_one(source: files.Source) -> bool:
 
 
 def has_prompts(source: files.Source) -> bool:
-    pattern = r"(Received request \S+|Request \S+ details): prompt: |Request \S+ JSON body: "
-    return any(re.search(pattern, line) for line in _text_lines(source))
+    return any(PROMPT_LINE.search(line) for line in _text_lines(source))
 
 
 def _text_lines(source: files.Source) -> list[str]:

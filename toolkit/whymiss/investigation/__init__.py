@@ -1,0 +1,1 @@
+"""Many files of evidence, recognised, read and joined into one report."""

@@ -1,0 +1,112 @@
+"""The serving side: what the logs and metrics report, and what the replays explain."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from whymiss import prose
+from whymiss.deployments.events.capture import Capture
+from whymiss.deployments.metrics import NO_CAUSE_IN_METRICS, Metrics
+from whymiss.deployments.startup import causes, sentences
+from whymiss.deployments.startup.history import may_be_one_model
+from whymiss.findings import Finding, Note, grouped, merged, ranked
+from whymiss.investigation.dossier import Dossier, Exhibit
+from whymiss.investigation.timeline import DatedStart
+from whymiss.prefix.results.replay import Replay
+from whymiss.quotes import joined, say
+
+_MOST_SERVERS = 8
+
+
+class Serving:
+    def __init__(self, dossier: Dossier, starts: Sequence[DatedStart]) -> None:
+        self.replays = dossier.holding(Replay)
+        self.captures = dossier.holding(Capture)
+        self.pages = dossier.holding(Metrics)
+        self.servers = _latest_of_each_model(starts)
+
+    @property
+    def longest_replay(self) -> Exhibit | None:
+        return max(self.replays, key=lambda one: len(one.result.requests), default=None)
+
+    def hit_rate(self) -> tuple[float, str] | None:
+        """The one rate to lead with, and its source. What a server reported outranks a replay."""
+        longest = self.longest_replay
+        if len(self.servers) > 1:
+            return None
+        reported = [
+            *((page.result.hit_rate, page.name) for page in reversed(self.pages)),
+            *([(longest.result.observed_hit_rate, longest.name)] if longest else []),
+            *((one.start.prefix_hit_rate, one.name) for one in reversed(self.servers)),
+        ]
+        if longest and not self.caching_off:
+            reported.append((longest.result.hit_rate, f"a replay of {longest.name}"))
+        return next(((rate, source) for rate, source in reported if rate is not None), None)
+
+    @cached_property
+    def caching_off(self) -> list[Finding]:
+        return merged(self._switches())
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        placed = [
+            one.placed(finding)
+            for one in [*self.replays, *self.captures]
+            for finding in one.result._findings
+        ]
+        # Until caching is on, no other cause matters.
+        return [*self.caching_off, *ranked(placed)]
+
+    def paragraphs(self) -> Iterator[str]:
+        for one in self.servers:
+            if said := list(sentences.on_serving(one.start, one.alone._facts_of_start)):
+                yield f"{one.name}: " + joined(" ", said)
+        for page in self.pages[:_MOST_SERVERS]:
+            yield say("{}: {}", page.name, page.result._headline())
+        if unshown := len(self.pages[_MOST_SERVERS:]):
+            yield f"And {prose.count(unshown, 'more metrics page')}."
+        for before, after in _first_and_last_of_each_process(self.pages):
+            between = before.result._diff(after.result)._headline()
+            yield f"{before.name} to {after.name}: {between}"
+        for one in [*self.replays, *self.captures]:
+            yield say("{}: {}", prose.listing(one.files, 2), one.result._headline())
+
+    def notes(self) -> Iterator[Note]:
+        for one in [*self.pages, *self.replays, *self.captures]:
+            is_answered = bool(self.replays)
+            for note in one.result._notes():
+                if not (is_answered and note.text == NO_CAUSE_IN_METRICS):
+                    is_one_of_several = one in self.replays and len(self.replays) > 1
+                    prefix = f"{one.name}: " if is_one_of_several else ""
+                    yield note._replace(text=prefix + note.text)
+
+    def _switches(self) -> Iterator[Finding]:
+        for one in self.servers:
+            for finding in causes.prefix_caching_off(one.start):
+                yield replace(finding, where=(one.at(one.start.line_of_setting(finding.subject)),))
+        for page in self.pages:
+            for finding in page.result._findings:
+                yield replace(finding, where=(page.at(page.result._config_line),))
+
+
+def _latest_of_each_model(starts: Sequence[DatedStart]) -> list[DatedStart]:
+    """The servers as they stand. A start that never came up replaced none."""
+    latest: list[DatedStart] = []
+    for one in sorted(starts[::-1], key=lambda one: one.start.came_up is False):
+        is_known = (
+            may_be_one_model(one.start.model, other.start.model)
+            and one.start.is_sglang == other.start.is_sglang
+            for other in latest
+        )
+        if len(latest) < _MOST_SERVERS and not any(is_known):
+            latest.append(one)
+    return latest[::-1]
+
+
+def _first_and_last_of_each_process(pages: Sequence[Exhibit]) -> Iterator[tuple[Exhibit, Exhibit]]:
+    """Only the time that its counters were made shows that two pages are of one process."""
+    counting = (one for one in pages if one.result._page.created and len(one.result.engines))
+    for alike in grouped(counting, lambda one: tuple(one.result._page.created.items())).values():
+        first, *rest = sorted(alike, key=lambda one: one.result.engines["queries"].sum())
+        if rest and first.result.engines["hits"].sum() <= rest[-1].result.engines["hits"].sum():
+            yield first, rest[-1]

@@ -1,0 +1,246 @@
+"""The start-up side: each start against an earlier one and its cache entry, and torch's records."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import pandas as pd
+
+from whymiss import prose, quotes
+from whymiss.compiles.inductor.result import InductorCache
+from whymiss.compiles.recording import Recording
+from whymiss.deployments.startup import causes, sentences
+from whymiss.deployments.startup.history import StartHistory
+from whymiss.deployments.startup.model import Verdict
+from whymiss.deployments.startup.result import ANY_ONE_MAY_BE_ENOUGH, StartupLog, share_a_cost
+from whymiss.findings import Cause, Finding, Note, NoteKind, ranked
+from whymiss.investigation import entries
+from whymiss.investigation.dossier import Dossier, Exhibit
+from whymiss.investigation.timeline import DatedStart
+from whymiss.keys import factors, key_findings
+from whymiss.keys.cache_folder import CacheFolder
+from whymiss.quotes import joined, say
+
+_MOST_DESCRIBED = 4
+_MOST_ENTRIES_COMPARED = 8
+_CLEARLY_OLDER = 60
+"""Seconds. Files that were copied together differ by less."""
+_NEEDS_AN_EARLIER_RUN = (Cause.FIRST_COMPILE, Cause.UNKNOWN)
+_COLUMNS = ["file", "line", "began", "seconds", "came_up", "verdict", "entry", "compared_with"]
+
+
+class Starting:
+    def __init__(self, dossier: Dossier, starts: Sequence[DatedStart]) -> None:
+        self.starts = starts
+        self.caches = dossier.holding(CacheFolder)
+        self.recordings = sorted(dossier.holding(Recording), key=_first_compile_time)
+        self.inductor_caches = dossier.holding(InductorCache)
+        self._logs = dossier.holding(StartupLog)
+        self._dated = {one.start: one for one in starts}
+        self._entries = {
+            entry.name: (entry, cache) for cache in self.caches for entry in cache.result._entries
+        }
+        self.factors = {
+            name: one for cache in self.caches for name, one in cache.result._known.items()
+        }
+        self._history = StartHistory({one.start: one.log for one in starts}, self.factors)
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        of_caches = [] if self._has_explained_a_key else list(self._of_caches())
+        return ranked([*self._of_starts, *of_caches, *self._of_torch()])
+
+    def paragraphs(self) -> Iterator[str]:
+        described = self._worth_describing()
+        if len(described) < len(self.starts):
+            yield f"Of {len(self.starts):,} starts, these stand out."
+        yield from map(self._describe, described)
+        for one in [*self.caches, *self.recordings, *self.inductor_caches]:
+            yield say("{}: {}", prose.listing(one.files, 2), one.result._headline())
+
+    def notes(self) -> Iterator[Note]:
+        for log in [*self._logs, *self.caches]:
+            yield from (note for note in log.result._notes() if note.kind == NoteKind.DAMAGE)
+        for one in [*self.recordings, *self.inductor_caches]:
+            yield from one.result._notes()
+        yield from (Note(text) for one in self.starts for text in sentences.caveats(one.start))
+        yield from map(Note, self._remarks())
+
+    def table(self) -> pd.DataFrame:
+        rows = []
+        for one in self.starts:
+            start, baseline = one.start, self._baseline(one)
+            file, _, line = one.at(start.line).rpartition(":")
+            rows.append(
+                (
+                    *((one.log.name, None) if one.log.is_saved else (file, int(line))),
+                    *(
+                        one.began,
+                        start.seconds,
+                        start.came_up,
+                        start.verdict and str(start.verdict),
+                    ),
+                    *(self._history.key_of(start), baseline and baseline.name),
+                )
+            )
+        return pd.DataFrame(rows, columns=_COLUMNS, dtype=object).astype({"seconds": float})
+
+    def key_of(self, one: DatedStart) -> str | None:
+        return self._history.key_of(one.start)
+
+    def _baseline(self, one: DatedStart) -> DatedStart | None:
+        start = self._history.baselines.get(one.start)
+        return self._dated[start] if start else None
+
+    @cached_property
+    def _of_starts(self) -> list[Finding]:
+        found = []
+        for one in self.starts:
+            for charge in self._charges(one):
+                finding = charge.priced(lambda outcome, one=one: one.at(outcome.line))
+                found.append(self._with_sources(finding, one))
+        return causes.combined(found)
+
+    def _charges(self, one: DatedStart) -> Iterator[causes.StartCharge]:
+        for charge in self._history.charges(one.start):
+            if charge.finding.cause not in _NEEDS_AN_EARLIER_RUN or self._baseline(one):
+                yield charge
+            elif charge.finding.cause == Cause.FIRST_COMPILE and (older := self._older_entry(one)):
+                since = key_findings.of_two_keys(
+                    self.factors[older], self.factors[self.key_of(one) or ""]
+                )
+                note = f" That is against entry {older}, whose files are older."
+                for finding in since:
+                    yield charge._replace(finding=replace(finding, summary=finding.summary + note))
+            # The start that filled the cache for the others had to compile.
+            elif not self._is_a_baseline(one):
+                yield charge
+
+    def _is_a_baseline(self, one: DatedStart) -> bool:
+        return one.start in self._baselines
+
+    @cached_property
+    def _baselines(self) -> set[object]:
+        return set(self._history.baselines.values())
+
+    def _older_entry(self, one: DatedStart) -> str | None:
+        """For a start with no earlier log, the nearest entry that was there before its own."""
+        if (key := self.key_of(one)) not in self.factors or key is None:
+            return None
+        written = self._entries[key][0].written or 0
+        later_keys = {self.key_of(other) for other in self.starts}
+        older = [
+            name
+            for name in self.factors
+            if 0 < (self._entries[name][0].written or 0) <= written - _CLEARLY_OLDER
+            and name not in later_keys
+        ][-_MOST_ENTRIES_COMPARED:]
+        if not older:
+            return None
+        return older[factors.nearest(self.factors[key], [self.factors[name] for name in older])]
+
+    def _with_sources(self, finding: Finding, one: DatedStart) -> Finding:
+        """A finding with the start that it was compared with, and the line of its factor."""
+        baseline, key = self._baseline(one), self.key_of(one)
+        summary = finding.summary
+        if baseline:
+            summary += f"{causes.SOURCES}{baseline.name}."
+        if finding.cause in causes.OF_THE_KEY and key and key in self.factors:
+            recorded = entries.place_of(self._entries[key][1], key, finding)
+            summary += f" The factor is at {recorded}."
+        advice = finding.advice
+        if advice == causes.ADD_THE_CACHE:
+            keys = [self.key_of(start) for start in (baseline, one) if start]
+            missing = prose.listing(key for key in keys if key and key not in self.factors)
+            advice = "Add the cache folder, whose cache_key_factors.json files have every factor"
+            advice += f". The entries that are needed: {missing}." if missing else "."
+        return replace(finding, summary=summary, advice=advice)
+
+    @property
+    def _has_explained_a_key(self) -> bool:
+        return any(finding.cause in causes.OF_THE_KEY for finding in self._of_starts)
+
+    def _of_caches(self) -> Iterator[Finding]:
+        for cache in self.caches:
+            for finding in cache.result._findings:
+                if finding.cause == Cause.UNKNOWN and self._of_starts:
+                    continue
+                places = (entries.place_of(cache, name, finding) for name in finding.where)
+                yield replace(finding, where=tuple(dict.fromkeys(places)))
+
+    def _of_torch(self) -> Iterator[Finding]:
+        pairs = {one: _earlier_run(one, self.recordings) for one in self.recordings}
+        for one, earlier in pairs.items():
+            found = one.result._findings
+            if earlier or one in pairs.values():
+                found = [own for own in found if own.cause != Cause.FIRST_COMPILE]
+            if earlier:
+                since = earlier.result._diff(one.result)._findings
+                named = {(new.cause, str(new.subject)) for new in since}
+                found = [
+                    *since,
+                    *(own for own in found if (own.cause, str(own.subject)) not in named),
+                ]
+            yield from (one.placed(finding) for finding in found)
+        for cache in self.inductor_caches:
+            yield from map(cache.placed, cache.result._findings)
+
+    def _worth_describing(self) -> list[DatedStart]:
+        """All of a few. Of many, the slowest, the last to die and the last."""
+        if len(self.starts) <= _MOST_DESCRIBED:
+            return list(self.starts)
+        slowest = max(self.starts, key=lambda one: one.start.seconds or 0)
+        died = [one for one in self.starts if one.start.came_up is False]
+        return [one for one in self.starts if one in (slowest, *died[-1:], self.starts[-1])]
+
+    def _describe(self, one: DatedStart) -> str:
+        start, baseline = one.start, self._baseline(one)
+        said = [
+            *sentences.on_ending(start, "This start", one.at),
+            *one.alone._outcome(),
+            *sentences.on_time(start, one.at),
+        ]
+        if not baseline and self._is_a_baseline(one) and start.verdict == Verdict.MISS:
+            said.append("It filled the cache for later starts, so its compile is no finding.")
+        if baseline:
+            said += sentences.on_growth(baseline.start, start, f" than {baseline.name}")
+        title = f"{one.name}, {one.began}: " if one.began else f"{one.name}: "
+        return title + (joined(" ", said) or "The log shows none of the start.")
+
+    def _remarks(self) -> Iterator[str]:
+        if repeated := sum(len(log.result._starts) for log in self._logs) - len(self.starts):
+            yield f"{prose.count(repeated, 'start')} in more than one log counted once."
+        if len(self._logs) > 1 and (
+            untimed := [one.name for one in self.starts if one.time is None]
+        ):
+            yield f"With no times to go by, {prose.listing(untimed, 3)} was taken to come first."
+        if share_a_cost(self._of_starts):
+            yield ANY_ONE_MAY_BE_ENOUGH
+        keys = dict.fromkeys(filter(None, map(self.key_of, self.starts)))
+        if self._entries and (missing := [key for key in keys if key not in self._entries]):
+            names = prose.listing(map(causes.key_name, missing))
+            yield say("The logs name entries that this cache lacks: {}.", names)
+        if self._has_explained_a_key and (unused := [n for n in self._entries if n not in keys]):
+            yield f"No log here is of these cache entries: {prose.listing(unused)}."
+        for cache in self.caches:
+            if pinned := cache.result._known and cache.result._pinned_to_a_host:
+                names = prose.listing(map(quotes.setting, pinned), 4)
+                yield say("These factors look specific to a host, so another may miss: {}.", names)
+
+
+def _first_compile_time(recording: Exhibit) -> float:
+    return min((one.start for one in recording.result._trace.compiles), default=0)
+
+
+def _earlier_run(recording: Exhibit, in_order: Sequence[Exhibit]) -> Exhibit | None:
+    """The latest run of the same functions that had ended before this one began."""
+
+    def functions(one: Exhibit) -> set[str]:
+        return {compiled.function for compiled in one.result._trace.compiles if compiled.lookups}
+
+    began = _first_compile_time(recording)
+    for other in reversed(in_order[: in_order.index(recording)]):
+        ended = max((one.end for one in other.result._trace.compiles), default=0)
+        if ended <= began and functions(other) & functions(recording):
+            return other
+    return None

@@ -1,0 +1,211 @@
+"""Going through folders and archives, and recognising each file by its content."""
+
+import filecmp
+import os
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from itertools import count
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from whymiss import files, loading, saved
+from whymiss.errors import WhymissError
+from whymiss.files import archives
+from whymiss.findings import damage_notes
+from whymiss.investigation.dossier import Dossier, Skipped
+from whymiss.keys import folder_reader
+
+MAX_FILES = 20_000
+"""Files and folders, apart from those inside a compile cache."""
+MAX_NESTING = 3
+"""Of archives within archives."""
+
+SAVED = "saved result"
+CACHE_ENTRY = "compile-cache entry"
+INDUCTOR_CACHE = "Inductor cache"
+
+_NEVER_EVIDENCE = {
+    **dict.fromkeys(
+        (".git", ".ipynb_checkpoints", "__MACOSX", "__pycache__", "node_modules", "site-packages"),
+        "such a folder holds no evidence",
+    ),
+    **dict.fromkeys(
+        ("torch_aot_compile", "inductor_cache", "triton_cache"),
+        "it holds compiled code, which is never opened",
+    ),
+}
+_OF_INDUCTOR = re.compile(r"fxgraph|aotautograd|triton|locks|cache|precompiled_headers|[a-z2-7]{2}")
+# A report quotes the lines that it was made from, so it would pass for a log.
+_A_REPORT = re.compile(r'\s*(?:<!doctype html|<html|\{\s*"(?:summary|cells)"\s*:\s*["\[])', re.I)
+_MOST_TWINS_COMPARED = 8
+
+
+class Item(NamedTuple):
+    name: str
+    """What the report calls it."""
+    path: Path
+
+    def opened(self) -> AbstractContextManager[files.Source]:
+        return files.opened(self.path, warn=False, name=self.name)
+
+    def child(self, name: str) -> "Item":
+        return Item(f"{self.name}/{name}" if self.name else name, self.path / name)
+
+
+def opened_in_turn(items: Sequence[Item]) -> Iterator[files.Source]:
+    for item in items:
+        with item.opened() as source:
+            yield source
+
+
+class Survey:
+    """The files under some paths, by kind. Archives and pipes are copied into `private`."""
+
+    def __init__(self, given: Sequence[files.PathLike], private: Path) -> None:
+        self.dossier = Dossier()
+        self.by_kind: dict[str, list[Item]] = defaultdict(list)
+        self._folders = (private / str(number) for number in count())
+        self._unpacker = archives.Unpacker()
+        self._visits = 0
+        self._seen: set[tuple[int, int]] = set()
+        self._twins: dict[tuple[str, int], list[Item]] = defaultdict(list)
+        self._is_alone = len(given) == 1
+        # All is listed first, so that too many files are refused before any is read.
+        found = [one for item in self._named(given) for one in self._files_of(item, 0, True)]
+        for item in found:
+            try:
+                self._recognise(item)
+            except WhymissError as error:
+                self.dossier.skipped.append(Skipped.for_error(item.name, error))
+
+    def _named(self, given: Sequence[files.PathLike]) -> list[Item]:
+        """Each path under its last part, or under as many parts as tell the paths apart."""
+        items = list(map(self._at_hand, given))
+        if len({item.name for item in items}) == len({item.path for item in items}):
+            return items
+        shared = os.path.commonpath([item.path.parent for item in items])
+        return [Item(item.path.relative_to(shared).as_posix(), item.path) for item in items]
+
+    def _at_hand(self, given: files.PathLike) -> Item:
+        """A path that can be read more than once."""
+        name = os.fspath(given)
+        if name == "-" and hasattr(sys.stdin, "buffer"):
+            return self._copied("standard input", sys.stdin.buffer)
+        path = Path(os.path.abspath(os.path.expanduser(name)))  # noqa: PTH100, PTH111
+        if os.path.isdir(path) or os.path.isfile(path):  # noqa: PTH112, PTH113
+            return Item(path.name, path)
+        if os.path.exists(path) and os.access(path, os.R_OK):  # noqa: PTH110
+            with path.open("rb") as pipe:
+                return self._copied(name, pipe)
+        with files.opened(name, warn=False) as source:  # Pasted text, or else an error.
+            (copy := next(self._folders)).write_text(source.text(), encoding="utf-8")
+            return Item(source.name, copy)
+
+    def _copied(self, name: str, stream: IO[bytes]) -> Item:
+        try:
+            with (path := next(self._folders)).open("wb") as copy:
+                while piece := stream.read(files.MIB):
+                    if copy.tell() + len(piece) > archives.MAX_UNPACKED_BYTES:
+                        limit = f"{archives.MAX_UNPACKED_BYTES // files.MIB:,} MiB"
+                        raise WhymissError.at(name, None, f"passes the limit of {limit}.")
+                    copy.write(piece)
+        except OSError as error:
+            raise WhymissError.at(name, None, f"cannot be copied: {error.strerror}.") from None
+        return Item(name, path)
+
+    def _files_of(self, item: Item, depth: int, is_given: bool = False) -> Iterator[Item]:
+        # What the only folder or archive holds needs no prefix.
+        inside = Item("", item.path) if is_given and self._is_alone else item
+        if not self._is_new(item):
+            return
+        if item.path.is_dir():
+            yield from self._walk(inside, depth)
+        elif not item.path.is_file():
+            self._skip(item, "it is not a regular file")
+        elif not archives.is_archive(item.path):
+            yield item
+        elif depth == MAX_NESTING:
+            self._skip(item, f"it is an archive within {MAX_NESTING} others, which is the limit")
+        elif folder := self._unpacked(item, inside):
+            yield from self._walk(folder, depth + 1)
+
+    def _is_new(self, item: Item) -> bool:
+        self._visits += 1
+        if self._visits > MAX_FILES:
+            limit = f"passes the limit of {MAX_FILES:,} files. Name the folders that matter."
+            raise WhymissError.at(item.name, None, limit)
+        try:
+            status = item.path.stat()
+        except OSError as error:
+            self._skip(item, f"it cannot be read: {error.strerror}")
+            return False
+        if status.st_ino and (status.st_dev, status.st_ino) in self._seen:
+            self._skip(item, "it was also reached by another path")
+            return False
+        self._seen.add((status.st_dev, status.st_ino))
+        return True
+
+    def _unpacked(self, archive: Item, inside: Item) -> Item | None:
+        (folder := next(self._folders)).mkdir()
+        try:
+            unpacked = self._unpacker.unpack(archive.path, archive.name, folder)
+        except WhymissError as error:
+            if not inside.name:
+                raise
+            self.dossier.skipped.append(Skipped.for_error(archive.name, error))
+            return None
+        self.dossier.notes += damage_notes(unpacked.damage)
+        for name, why in unpacked.left_out:
+            self._skip(inside.child(name), why)
+        return Item(inside.name, folder)
+
+    def _walk(self, folder: Item, depth: int) -> Iterator[Item]:
+        whole = Item(folder.name or ".", folder.path)
+        try:
+            names = sorted(os.listdir(folder.path), key=files.in_natural_order)  # noqa: PTH208
+        except OSError as error:
+            self._skip(whole, f"it cannot be read: {error.strerror}")
+            return
+        if folder_reader.is_an_entry(folder.path, names):
+            self.by_kind[CACHE_ENTRY].append(whole)
+            return
+        if folder.path.name == "fxgraph" or (folder.path / "fxgraph").is_dir():
+            self.by_kind[INDUCTOR_CACHE].append(whole)
+            names = [name for name in names if not _OF_INDUCTOR.fullmatch(name)]
+        for name in names:
+            item = folder.child(name)
+            if os.path.isdir(item.path) and name in _NEVER_EVIDENCE:  # noqa: PTH112
+                self._skip(item, _NEVER_EVIDENCE[name])
+            elif os.path.isdir(item.path) and item.path.is_symlink():  # noqa: PTH112
+                self._skip(item, "it is a link to a folder. To read that, give its path too")
+            else:
+                yield from self._files_of(item, depth)
+
+    def _recognise(self, item: Item) -> None:
+        with item.opened() as source:
+            if saved.recognises(source):
+                kind: str | None = SAVED
+            elif _A_REPORT.match(source.head):
+                return self._skip(item, "it is a report, a web page or a notebook")
+            elif not (kind := loading.kind_of(source)):
+                return self._skip(item, loading.why_unknown(source.head))
+        if twin := self._twin_of(item):
+            return self._skip(item, f"it is a copy of {twin.name}")
+        return self.by_kind[kind].append(item)
+
+    def _twin_of(self, item: Item) -> Item | None:
+        """An earlier file of this name and content, as when a folder holds its own archive."""
+        if ".json" in item.path.suffixes:  # One request may well be sent twice.
+            return None
+        alike = self._twins[item.path.name, item.path.stat().st_size]
+        for other in alike[:_MOST_TWINS_COMPARED]:
+            if filecmp.cmp(other.path, item.path, shallow=False):
+                return other
+        alike.append(item)
+        return None
+
+    def _skip(self, item: Item, why: str) -> None:
+        self.dossier.skipped.append(Skipped(item.name, f"{why}."))

@@ -1,0 +1,110 @@
+"""The starts in all the logs, each once, oldest first."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from itertools import pairwise
+
+from whymiss.deployments.startup.model import ServerStart, Verdict
+from whymiss.deployments.startup.result import StartupLog
+from whymiss.findings import grouped
+from whymiss.investigation.dossier import Dossier, Exhibit, place
+
+_YEAR = 366 * 86_400
+_MOST_COMPARED = 50
+
+
+@dataclass(eq=False)
+class DatedStart:
+    start: ServerStart
+    log: Exhibit
+
+    @property
+    def name(self) -> str:
+        """Its file, and its first line where that file holds other starts too."""
+        is_alone = len(self.log.result._starts) == 1 and len(self.log.files) == 1
+        return self.log.name if is_alone else self.at(self.start.line)
+
+    @property
+    def alone(self) -> StartupLog:
+        log: StartupLog = self.log.result._alone(self.start)
+        return log
+
+    @property
+    def time(self) -> float | None:
+        """Seconds into its year, which vLLM's lines do not give."""
+        return self.start.moments[0][0] % _YEAR if self.start.moments else None
+
+    @property
+    def began(self) -> str | None:
+        if self.time is None:
+            return None
+        year = f"{self.start.year}-" if self.start.year else ""
+        return f"{year}{datetime(2000, 1, 1) + timedelta(seconds=self.time):%m-%d %H:%M:%S}"
+
+    def at(self, line: int) -> str:
+        return self.log.name if self.log.is_saved else place(*self.log.result._locate(line))
+
+
+def of(dossier: Dossier) -> list[DatedStart]:
+    logs = dossier.holding(StartupLog)
+    every = [DatedStart(start, log) for log in logs for start in log.result._starts]
+    copies = _copies(every)
+    return _in_order([one for one in every if one not in copies])
+
+
+def _copies(starts: Sequence[DatedStart]) -> set[DatedStart]:
+    """Those that another file holds too, as when a log was collected twice."""
+    copies = set()
+    for alike in grouped(starts, lambda one: one.time).values():
+        kept: list[DatedStart] = []
+        # The fullest is kept, and of equals the one that has a file to itself.
+        alike.sort(key=lambda one: (-len(one.start.moments), len(one.log.result._starts)))
+        for one in alike:
+            if any(_is_part_of(one, other) for other in kept[-_MOST_COMPARED:]):
+                copies.add(one)
+            else:
+                kept.append(one)
+    return copies
+
+
+def _is_part_of(part: DatedStart, whole: DatedStart) -> bool:
+    def times(start: ServerStart) -> list[float]:
+        return [time % _YEAR for time, _, _ in start.moments]
+
+    def said(start: ServerStart) -> set[str]:
+        return {line for one in start.compiles for line in one.said.values()}
+
+    one, other = part.start, whole.start
+    is_another_container = one.container and other.container not in ("", one.container)
+    return (
+        part.log is not whole.log
+        and not is_another_container
+        and bool(one.compiles or one.moments)
+        and times(other)[: len(one.moments)] == times(one)
+        and said(one) <= said(other)
+        and one.settings.items() <= other.settings.items()
+    )
+
+
+def _in_order(starts: list[DatedStart]) -> list[DatedStart]:
+    """By the logs' clocks. Where those do not tell, a miss precedes a hit."""
+    timed = [one for one in starts if one.time is not None]
+    has_years = all(one.start.year for one in timed)
+    first = 0 if has_years else _first_of_the_year([one.time or 0 for one in timed])
+
+    def position(one: DatedStart) -> tuple[bool, int, float, bool]:
+        year = (one.start.year or 0) if has_years else 0
+        time = 0 if one.time is None else (one.time - first) % _YEAR
+        is_alone = len(one.log.result._starts) == 1
+        hit = is_alone and any(part.verdict == Verdict.HIT for part in one.start.outcomes())
+        return one.time is not None, year, time, hit
+
+    return sorted(starts, key=position)
+
+
+def _first_of_the_year(times: list[float]) -> float:
+    """The time after the longest gap, so that December comes before the January that follows."""
+    ordered = sorted(times)
+    around = pairwise([ordered[-1] - _YEAR, *ordered]) if ordered else ()
+    return max(around, key=lambda pair: pair[1] - pair[0], default=(0, 0))[1]

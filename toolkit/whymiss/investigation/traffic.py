@@ -1,0 +1,167 @@
+"""Request logs: which files are one log, and which server each is replayed on."""
+
+import posixpath
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from whymiss import prose
+from whymiss.deployments.metrics import Metrics
+from whymiss.deployments.startup.history import short_name
+from whymiss.errors import WhymissError
+from whymiss.findings import Note, grouped
+from whymiss.investigation import timeline
+from whymiss.investigation.dossier import Dossier, Exhibit, Skipped, place
+from whymiss.investigation.survey import Item, opened_in_turn
+from whymiss.loading import Format
+from whymiss.prefix.results.replay import Replay, replay
+
+MAX_REPLAYS = 16
+
+_SERIAL = re.compile(r"[0-9a-f]{8}[0-9a-f-]*|\d+")
+_ROTATION = re.compile(r"(?:[.-]#[-_#]*)?(?:\.gz)?$")
+_MODEL = re.compile(r'"model\\*"\s*:\s*\\*"([^"\\]{1,300})')
+_ITEM = re.compile(r", item \d+$")
+
+
+class _Witness(NamedTuple):
+    """A start or a metrics page, which may describe the server that took some requests."""
+
+    name: str
+    result: Any
+    models: set[str]
+
+
+def add(
+    dossier: Dossier,
+    request_logs: Sequence[Item],
+    server_logs: Sequence[list[Item]],
+    options: Mapping[str, Any],
+) -> None:
+    """Replay each log. `server_logs` are start-up logs that hold requests too."""
+    groups = [*grouped(request_logs, _log_of).values(), *server_logs]
+    starts, pages = _starts(dossier), _pages(dossier)
+    for group in groups[:MAX_REPLAYS]:
+        try:
+            dossier.exhibits.append(_replayed(group, starts, pages, options, dossier.notes))
+        except WhymissError as error:
+            _check(options)
+            dossier.skipped += [Skipped.for_error(item.name, error) for item in group]
+    why = f"only {MAX_REPLAYS} request logs are replayed at once. Give this one alone."
+    dossier.skipped += [Skipped(item.name, why) for group in groups[MAX_REPLAYS:] for item in group]
+
+
+def _check(options: Mapping[str, Any]) -> None:
+    """Raise if it is an option that is wrong, which is no reason to skip a file."""
+    replay([{"prompt_token_ids": [0]}], **{**options, "fields": None})
+
+
+def _log_of(item: Item) -> tuple[str, str]:
+    """Files are one log if only serial numbers tell them apart, or each holds one call or batch."""
+    folder, name = posixpath.split(item.name)
+    if name.removesuffix(".gz").endswith(".json"):
+        return _SERIAL.sub("#", folder), ".json"
+    with item.opened() as source:
+        if '"custom_id"' in source.head:
+            return folder, "batch"
+    return folder, _ROTATION.sub("", _SERIAL.sub("#", name), count=1)
+
+
+def _starts(dossier: Dossier) -> list[_Witness]:
+    served = (one for one in timeline.of(dossier) if one.start.came_up is not False)
+    return [_Witness(one.name, one.alone, _names(one.start.model_names)) for one in served]
+
+
+def _pages(dossier: Dossier) -> list[_Witness]:
+    pages = dossier.holding(Metrics)
+    return [_Witness(one.name, one.result, _names(one.result._model_names)) for one in pages]
+
+
+def _names(models: Sequence[str]) -> set[str]:
+    return set(map(short_name, models))
+
+
+def _replayed(
+    group: list[Item],
+    starts: list[_Witness],
+    pages: list[_Witness],
+    options: Mapping[str, Any],
+    notes: list[Note],
+) -> Exhibit:
+    name = group[0].name
+    remarks: list[str] = []
+    witnesses = [] if "server" in options else list(_witnesses(group, starts, pages, remarks))
+    server = {"server": [one.result for one in witnesses]} if witnesses else {}
+    sources = prose.listing(one.name for one in witnesses)
+    try:
+        result = _replay(group, {**server, **options})
+        # A size that the requests' own file gives outranks one that had to be assumed.
+        own, used = result._simulation.log.block_size, result._simulation.setup.block_size
+        known = any("block_size" in one.result._server_facts().arguments for one in witnesses)
+        if server and not known and own not in (None, used):
+            result = _replay(group, {"block_size": own, **server, **options})
+        remarks += [f"{name} was replayed with the settings in {sources}."] if server else []
+    except WhymissError:
+        if not server:
+            raise
+        result = _replay(group, options)
+        remarks = [
+            f"The settings in {sources} cannot serve {name}, so it was replayed without them. "
+            "Give replay both to see why."
+        ]
+    notes += map(Note, remarks)
+    log = result._simulation.log
+    places = {
+        request.id: place(_ITEM.sub("", file), line)
+        for request, (file, line) in zip(log.requests, log.origins, strict=True)
+    }
+    return Exhibit(Format.REQUEST_LOG, [item.name for item in group], result, places)
+
+
+def _replay(group: list[Item], options: Mapping[str, Any]) -> Replay:
+    given: dict[str, Any] = {"skip_bad_lines": True, **options}
+    if len(group) > 1:
+        return replay(opened_in_turn(group), **given)
+    with group[0].opened() as source:
+        return replay(source, **given)
+
+
+def _witnesses(
+    group: list[Item], starts: list[_Witness], pages: list[_Witness], remarks: list[str]
+) -> Iterator[_Witness]:
+    """The start and the page that most likely describe the server. Doubts go in `remarks`."""
+    name = group[0].name
+    with group[0].opened() as source:
+        asked = _names(_MODEL.findall(source.head))
+    own = [one for one in starts if one.name.partition(":")[0] in {item.name for item in group}]
+    if not own and any(one.models & asked for one in [*starts, *pages]):
+        starts, pages = (
+            [one for one in kind if one.models & asked or not one.models]
+            for kind in (starts, pages)
+        )
+    starts, pages = own or _nearest(starts, name), _nearest(pages, name)
+    if starts and any(_are_of_two_models(one, starts[-1]) for one in starts):
+        remarks.append(
+            f"The starts are of several models, and {name} does not say which took its requests. "
+            "The last was assumed."
+        )
+    if starts and pages and _are_of_two_models(starts[-1], pages[-1]):
+        remarks.append(f"{starts[-1].name} and {pages[-1].name} are of different models.")
+        # A page is of the time when requests were served, and gives the pool outright.
+        starts, pages = (starts, []) if own else ([], pages)
+    yield from [*starts[-1:], *pages[-1:]]
+
+
+def _nearest(witnesses: list[_Witness], name: str) -> list[_Witness]:
+    """Those that share the most folders with a file."""
+
+    def shared(one: _Witness) -> int:
+        folders = [posixpath.dirname(path).lstrip("/") for path in (name, one.name)]
+        return len(posixpath.commonpath(folders))
+
+    most = max(map(shared, witnesses), default=0)
+    return [one for one in witnesses if shared(one) == most]
+
+
+def _are_of_two_models(one: _Witness, other: _Witness) -> bool:
+    return bool(one.models and other.models) and one.models.isdisjoint(other.models)
