@@ -159,8 +159,8 @@ class Chapter(Section):
     """One subject of a report that has several, with the findings about it."""
 
     title: str
-    paragraphs: Sequence[str]
-    findings: Sequence[Finding]
+    paragraphs: Sequence[str] = ()
+    findings: Sequence[Finding] = ()
 
 
 @dataclass(frozen=True)

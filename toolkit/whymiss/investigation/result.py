@@ -133,9 +133,7 @@ class Investigation(Result):
     def _headline(self) -> str:
         read = len({name for one in self._dossier.exhibits for name in one.files})
         skipped = len(self._dossier.skipped)
-        scope = f"Read {prose.count(read, 'file or folder', 'files or folders')}" + (
-            f" and skipped {skipped:,}" * bool(skipped)
-        )
+        scope = f"Read {prose.count(read, 'item')}" + (f" and skipped {skipped:,}" * bool(skipped))
         return joined(" ", [*self._on_starting(), *self._on_serving(), f"{scope}."])
 
     def _on_starting(self) -> Iterator[str]:
@@ -147,7 +145,7 @@ class Investigation(Result):
             name = f"The slowest start, {slowest.name}," if starts[1:] else "The start"
             yield from sentences.in_brief(slowest.start, name, slowest.at)
         if findings:
-            yield _costliest("The compile cache lost most to", findings[0])
+            yield _costliest("The costliest compile-cache miss is", findings[0])
         elif any(one.start.compiles for one in starts):
             yield "No compile-cache miss needs explaining."
 
@@ -158,7 +156,7 @@ class Investigation(Result):
         if off := self._serving.caching_off:
             yield f"Prefix caching is off in {prose.listing(off[0].where, 3)}."
         elif faults:
-            yield _costliest("The prefix cache lost most to", faults[0])
+            yield _costliest("The costliest prefix-cache miss is", faults[0])
 
     def _printed(self) -> str:
         parts = []

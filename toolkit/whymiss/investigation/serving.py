@@ -92,7 +92,8 @@ class Serving:
 def _latest_of_each_model(starts: Sequence[DatedStart]) -> list[DatedStart]:
     """The servers as they stand. A start that never came up replaced none."""
     latest: list[DatedStart] = []
-    for one in sorted(starts[::-1], key=lambda one: one.start.came_up is False):
+    dead_first = sorted(starts, key=lambda one: one.start.came_up is not False)
+    for one in reversed(dead_first):
         is_known = (
             may_be_one_model(one.start.model, other.start.model)
             and one.start.is_sglang == other.start.is_sglang

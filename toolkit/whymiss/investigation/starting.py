@@ -21,7 +21,7 @@ from whymiss.keys import factors, key_findings
 from whymiss.keys.cache_folder import CacheFolder
 from whymiss.quotes import joined, say
 
-_MOST_DESCRIBED = 4
+_MOST_DESCRIBED = 6
 _MOST_ENTRIES_COMPARED = 8
 _CLEARLY_OLDER = 60
 """Seconds. Files that were copied together differ by less."""
@@ -149,11 +149,15 @@ class Starting:
             recorded = entries.place_of(self._entries[key][1], key, finding)
             summary += f" The factor is at {recorded}."
         advice = finding.advice
-        if advice == causes.ADD_THE_CACHE:
+        if advice == causes.ADD_AN_EARLIER_LOG:
+            advice = f"{causes.KEEP_THE_CACHE} If it is, add an earlier start's log."
+        elif advice == causes.ADD_THE_CACHE:
             keys = [self.key_of(start) for start in (baseline, one) if start]
-            missing = prose.listing(key for key in keys if key and key not in self.factors)
+            missing = [causes.key_name(key) for key in keys if key and key not in self.factors]
             advice = "Add the cache folder, whose cache_key_factors.json files have every factor"
-            advice += f". The entries that are needed: {missing}." if missing else "."
+            advice += (
+                say(". These entries are needed: {}.", prose.listing(missing)) if missing else "."
+            )
         return replace(finding, summary=summary, advice=advice)
 
     @property
@@ -186,12 +190,14 @@ class Starting:
             yield from map(cache.placed, cache.result._findings)
 
     def _worth_describing(self) -> list[DatedStart]:
-        """All of a few. Of many, the slowest, the last to die and the last."""
+        """All of a few. Of many, the slowest, the last, and the last to die and to stall."""
         if len(self.starts) <= _MOST_DESCRIBED:
             return list(self.starts)
         slowest = max(self.starts, key=lambda one: one.start.seconds or 0)
         died = [one for one in self.starts if one.start.came_up is False]
-        return [one for one in self.starts if one in (slowest, *died[-1:], self.starts[-1])]
+        stalled = [one for one in self.starts if one.start.stall()]
+        chosen = {slowest, *died[-1:], *stalled[-1:], self.starts[-1]}
+        return [one for one in self.starts if one in chosen]
 
     def _describe(self, one: DatedStart) -> str:
         start, baseline = one.start, self._baseline(one)
@@ -201,7 +207,7 @@ class Starting:
             *sentences.on_time(start, one.at),
         ]
         if not baseline and self._is_a_baseline(one) and start.verdict == Verdict.MISS:
-            said.append("It filled the cache for later starts, so its compile is no finding.")
+            said.append("It is the first start of its model here, so its compile is expected.")
         if baseline:
             said += sentences.on_growth(baseline.start, start, f" than {baseline.name}")
         title = f"{one.name}, {one.began}: " if one.began else f"{one.name}: "

@@ -39,8 +39,7 @@ class DatedStart:
     def began(self) -> str | None:
         if self.time is None:
             return None
-        year = f"{self.start.year}-" if self.start.year else ""
-        return f"{year}{datetime(2000, 1, 1) + timedelta(seconds=self.time):%m-%d %H:%M:%S}"
+        return f"{datetime(2000, 1, 1) + timedelta(seconds=self.time):%m-%d %H:%M:%S}"
 
     def at(self, line: int) -> str:
         return self.log.name if self.log.is_saved else place(*self.log.result._locate(line))

@@ -182,7 +182,8 @@ class Listener(Capture):
         if not self.messages:
             notes.append(
                 "Nothing has come yet. vLLM sends events only while it serves. It binds if its "
-                "own endpoint has a * and connects otherwise, so bind must be the opposite here."
+                "own endpoint has a * or ::, or is ipc://, and connects otherwise, so bind must "
+                "be the opposite here."
             )
         return [*super()._notes(), *map(Note, notes)]
 

@@ -41,6 +41,9 @@ class ObservedPool:
     """The latest to go."""
     cleared: set[Hash] = field(default_factory=set)
     """What the last reset dropped."""
+    reports_hits: bool | None = None
+    """Whether a request with kv_cache_report_mode="full" has had its hits sent as stored."""
+    reported: set[Hash] = field(default_factory=set)
 
     def copy(self, evicted: int) -> "ObservedPool":
         latest = dict(islice(reversed(self.evicted.items()), evicted))
@@ -74,6 +77,10 @@ class ObservedPools:
                         del pool.extra_copies[block]
                 elif (stored := pool.live.pop(block, None)) is not None:
                     pool.evicted[block] = stored
+                elif block in pool.reported:
+                    # It was a copy after all, so this server repeats prompts for another reason.
+                    pool.reported.discard(block)
+                    pool.reports_hits = False
                 else:
                     self.unknown_removals += 1
         if pool is not None:
@@ -96,6 +103,12 @@ class ObservedPools:
         event.token_ids, event.extra_keys = event.token_ids.copy(), event.extra_keys.copy()
         blocks = dict.fromkeys(event.block_hashes, event)
         if not pool.live.keys().isdisjoint(blocks):
+            if _is_a_hit(pool, event):
+                pool.reports_hits = True
+                if len(pool.reported) > REMEMBERED_EVICTIONS:
+                    pool.reported.clear()
+                pool.reported.update(blocks)
+                return
             pool.extra_copies.update(pool.live.keys() & blocks)
         if not pool.evicted.keys().isdisjoint(blocks):
             again = [block for block in blocks if pool.evicted.pop(block, None) is not None]
@@ -121,6 +134,19 @@ class ObservedPools:
                 pool.live = _latest_half(pool.live)
                 kept = pool.extra_copies.keys() & pool.live.keys()
                 pool.extra_copies = Counter({block: pool.extra_copies[block] for block in kept})
+
+
+def _is_a_hit(pool: ObservedPool, event: Stored) -> bool:
+    """Whether an event reports blocks that were reused. It looks just like one for new blocks.
+
+    A prompt whose first blocks are all cached would hit them, and store no copy. The exception is
+    its last block, which is always computed, so one block alone settles nothing.
+    """
+    is_cached = event.parent_block_hash is None and all(
+        map(pool.live.__contains__, event.block_hashes)
+    )
+    may_be = pool.reports_hits or (pool.reports_hits is None and len(event.block_hashes) > 1)
+    return is_cached and may_be
 
 
 def _latest_half(items: dict[Hash, Any]) -> dict[Hash, Any]:

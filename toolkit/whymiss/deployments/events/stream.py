@@ -166,6 +166,11 @@ class Stream:
         if self._restarts:
             times = prose.count(self._restarts, "time")
             remarks.append(f"The server restarted {times}, which emptied its pool.")
+        if any(pool.reports_hits for pool in self.pools.by_place.values()):
+            remarks.append(
+                "Some events repeat the cached start of a prompt. They were taken for hits, which "
+                'kv_cache_report_mode="full" reports so, and not for copies.'
+            )
         if len(self.kept) < self.applied:
             remarks.append(f"Only the last {len(self.kept):,} messages are kept for saving.")
         return remarks

@@ -16,6 +16,11 @@ ADD_THE_CACHE = (
     "Give investigate both logs and the cache folder, whose cache_key_factors.json files have "
     "every factor."
 )
+KEEP_THE_CACHE = "Keep VLLM_CACHE_ROOT on a volume that outlives the process."
+ADD_AN_EARLIER_LOG = (
+    f"{KEEP_THE_CACHE} If it is, give investigate this log with an earlier start's and the cache "
+    "folder."
+)
 OF_THE_KEY = (Cause.SETTING, Cause.VERSION, Cause.GRAPH)
 SOURCES = " Compared with "
 """What leads from a summary to the files that it rests on."""
@@ -239,8 +244,7 @@ def _miss(
         subject=part,
         summary=f"vLLM had no cached entry for {part} and compiled it. One log cannot say whether "
         "the cache was empty or the key had changed.",
-        advice="Keep VLLM_CACHE_ROOT on a volume that outlives the process. If it is, give "
-        "investigate this log with an earlier start's and the cache folder.",
+        advice=ADD_AN_EARLIER_LOG,
     )
 
 

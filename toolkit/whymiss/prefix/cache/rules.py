@@ -15,6 +15,7 @@ ADAPTER_KEYS = ("none", "id", "name", "name_and_path")
 @dataclass(frozen=True)
 class Release:
     block_size: int = 64
+    """The default on CUDA. A CPU server starts from 128."""
     adapter_key: str = "name_and_path"
     tagged: bool = True
     """Each extra key starts with its kind, so a salt cannot pass for an adapter's name."""

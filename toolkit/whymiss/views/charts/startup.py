@@ -6,7 +6,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from whymiss import prose
-from whymiss.deployments.startup.model import ServerStart
+from whymiss.deployments.startup.model import ServerStart, Verdict
 from whymiss.deployments.startup.result import StartupLog
 from whymiss.deployments.startup.sentences import PHASE_WORDS
 from whymiss.views import palette
@@ -21,6 +21,12 @@ _PHASES = palette.PHASES | {
     "media": ("Multi-modal warm-up", "#882255"),
     "engine": ("Rest of the engine's start", palette.PHASES["other"][1]),
     "unlogged": ("No line accounts for it", "white"),
+}
+_VERDICT_WORDS: dict[Verdict | None, str] = {
+    Verdict.HIT: "cache hit",
+    Verdict.MISS: "cache miss",
+    Verdict.DISABLED: "cache disabled",
+    Verdict.LOAD_FAILURE: "load failure",
 }
 _MOST_STARTS = 12
 _LONGEST_NAME = 36
@@ -46,7 +52,7 @@ def plot_starts(starts: Sequence[tuple[str, ServerStart]]) -> Figure:
     starts = starts[-_MOST_STARTS:]
     spent = [start.phases() for _, start in starts]
     longest = max(sum(one.values()) for one in spent)
-    shown = [name for name in PHASE_WORDS if any(one.get(name, 0) > longest / 200 for one in spent)]
+    shown = [name for name in PHASE_WORDS if any(one.get(name, 0) > longest / 500 for one in spent)]
     figure = figures.Chart(height=0.8 + 0.2 * -(-len(shown) // 4) + 0.36 * len(starts))
     axes = figures.tidy(figure.subplots())
     ends = [0.0] * len(starts)
@@ -60,7 +66,7 @@ def plot_starts(starts: Sequence[tuple[str, ServerStart]]) -> Figure:
     axes.set_yticks(range(len(starts)), [figures.literal(_ending_of(name)) for name, _ in starts])
     axes.invert_yaxis()
     axes.set_xlim(0, longest * 1.4)
-    axes.set_xlabel("Seconds, on the slowest rank", color=figures.INK, fontsize=9)
+    axes.set_xlabel("Seconds to start, on the slowest rank", color=figures.INK, fontsize=9)
     figure.legend(loc="outside upper left", ncols=4, frameon=False, fontsize=8.5, handlelength=1)
     return figure
 
@@ -71,7 +77,7 @@ def _style(phase: str) -> dict[str, Any]:
 
 
 def _in_brief(start: ServerStart, seconds: float) -> str:
-    ending = "never came up" if start.came_up is False else start.verdict
+    ending = "never came up" if start.came_up is False else _VERDICT_WORDS.get(start.verdict)
     return f"{seconds:,.0f} s, {ending}" if ending else f"{seconds:,.0f} s"
 
 

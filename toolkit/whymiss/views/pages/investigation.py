@@ -1,5 +1,6 @@
 """An investigation: its starts, then its serving, then the files that it read and skipped."""
 
+from dataclasses import replace
 from functools import partial
 
 from whymiss import prose
@@ -17,13 +18,21 @@ _ENDINGS = {True: "yes", False: "no", None: "unknown"}
 def sections(found: Investigation) -> Sections:
     parts: list[Section | None] = []
     for chapter in found._chapters:
-        parts += [chapter, *(_starts(found) if chapter.title == START_UP else _requests(found))]
-    return [*parts, Chapter("Files", [], []), *_files(found._dossier)]
+        if chapter.title == START_UP:  # Its picture comes before its words.
+            title, words = Chapter(chapter.title), replace(chapter, title="")
+            parts += [title, _picture(found), words, _starts(found)]
+        else:
+            parts += [chapter, *_requests(found)]
+    return [*parts, Chapter("Files"), *_files(found._dossier)]
 
 
-def _starts(found: Investigation) -> Sections:
+def _picture(found: Investigation) -> Picture | None:
+    timed = [(one.name, one.start) for one in found._starting.starts if one.start.phases()]
+    return Picture(partial(plot_starts, timed), "Where each start's time went") if timed else None
+
+
+def _starts(found: Investigation) -> Table | None:
     starts = found._starting.starts[-_MOST_ROWS:]
-    timed = [(one.name, one.start) for one in starts if one.start.phases()]
     rows = [
         (
             Name(one.name),
@@ -36,11 +45,7 @@ def _starts(found: Investigation) -> Sections:
         for one in starts
     ]
     header = ["start", "began", "took", "came up", "compile cache", "entry"]
-    picture = Picture(partial(plot_starts, timed), "Seconds in each phase of each start")
-    return [
-        *([Heading("Where the time went"), picture] if timed else []),
-        Table(header, rows, len(found.starts) - len(rows)) if rows else None,
-    ]
+    return Table(header, rows, len(found.starts) - len(rows)) if rows else None
 
 
 def _requests(found: Investigation) -> Sections:

@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import singledispatch
 from itertools import compress, repeat
 
@@ -88,7 +89,12 @@ def section(part: Section | str) -> Markup:
 @section.register
 def _chapter(part: Chapter) -> Markup:
     paragraphs = (tag("p", paragraph) for paragraph in part.paragraphs)
-    return join([tag("h2", part.title), *paragraphs, *map(_card, part.findings)])
+    # Among several files, the place is part of the answer and not only evidence.
+    placed = (
+        replace(one, summary=f"{one.summary} See {prose.listing(one.where, most=3)}.")
+        for one in part.findings
+    )
+    return join([tag("h2", part.title) if part.title else None, *paragraphs, *map(_card, placed)])
 
 
 @section.register

@@ -15,7 +15,7 @@ import ipywidgets
 from IPython.display import display
 from markupsafe import Markup
 
-from whymiss.report import Choice, Fold, Picture, Remark, Report, Section, Tree
+from whymiss.report import Chapter, Choice, Fold, Picture, Remark, Report, Section, Tree
 from whymiss.views.charts import figures
 from whymiss.views.render import html, markup, terminal, widgets
 from whymiss.views.tree import picture
@@ -43,7 +43,7 @@ class CellOutput(NamedTuple):
 def display_report(report: Report) -> None:
     parts = [part for part in report.sections() if part]
     is_interactive = report.findings or any(
-        isinstance(part, Choice | Fold | Picture | Tree) for part in parts
+        isinstance(part, Chapter | Choice | Fold | Picture | Tree) for part in parts
     )
     live = widgets.render(report) if is_interactive else None
     display_both(still_outputs(report, [_RUN_AGAIN] if live else []), live)
