@@ -33,6 +33,8 @@ PARTS = {
     "tree": lambda: sample("replay").tree(),
 }
 MADE = {
+    "investigation": lambda: wm.investigate(VLLM / "logs", FILES["cache folder"], FILES["metrics"]),
+    "investigations": lambda: wm.diff(*map(wm.investigate, PAIRS["start-up logs"])),
     "buckets": lambda: wm.buckets(FIXTURES / "saved" / "recording-v1.json.gz", max_graphs=1),
     "Inductor cache": lambda: loaded_inductor_cache(),
     "Inductor cache and run": lambda: wm.diff(sample("Inductor cache"), PAIRS["recordings"][1]),

@@ -140,7 +140,11 @@ def generation():
 
 
 def log(variant=0):
-    return wm.load(
+    return wm.load(log_text(variant))
+
+
+def log_text(variant):
+    return (
         f"INFO 01-02 03:04:0{variant} [utils.py:1] non-default args: "
         f"{{'model': '{MARK}{variant}', 'hf_overrides': {{'names': {[MARK] * (9 + variant)}}}}}\n"
         f"WARNING 01-02 03:04:05 [decorators.py:1] Compiling model again due to a load failure "
@@ -151,6 +155,8 @@ def log(variant=0):
         f"INFO 01-02 03:04:08 [backends.py:1] Cache the graph of shape None for later use\n"
         f"WARNING 01-02 03:04:09 [decorators.py:1] "
         f"unable to save AOT compiled function to /{MARK}: {MARK}\n"
+        f"INFO 01-02 03:04:10 [worker.py:1] Waiting for {MARK}\n"
+        f"ERROR 01-02 03:14:10 [core.py:1] RuntimeError: {MARK}\n"
     )
 
 
@@ -216,6 +222,24 @@ def inductor_entries(root, variant=0):
     return wm.load(folder)
 
 
+def investigations(root):
+    """Of every kind of file, in a folder with the marker in its name, and the same reopened."""
+    folder(root := root / MARK, *map(marked_factors, range(2)))
+    contents = {
+        "first.log": log_text(0),
+        "second.log": log_text(1),
+        "requests.jsonl": "\n".join(map(json.dumps, requests())),
+        "events.jsonl": as_lines([message(0, stored(1, tokens=[NUMBER, 1]))]).decode(),
+        "metrics.txt": files.read_text(FILES["metrics"]).replace("smol", MARK),
+        "notes.txt": MARK,
+        "refused.jsonl": json.dumps({"messages": [{"role": MARK, "content": [{"type": MARK}]}]}),
+    }
+    for name, content in contents.items():
+        (root / name).write_text(content)
+    found = wm.investigate(root, tokenizer="words")
+    return [found, wm.load(found.save(root / "saved.json"))]
+
+
 MARKED = {
     "Audit": lambda _: [audit()],
     "BlockTree": lambda _: [replay().tree(), events().tree()],
@@ -225,12 +249,14 @@ MARKED = {
     "Capture": lambda _: [events()],
     "Comparison": lambda root: [
         *(wm.diff(make(0), make(1)) for make in (recording, sweep, replay, log)),
+        wm.diff(*(wm.investigate(log_text(n)) for n in (0, 1))),
         wm.diff(*(folder(root / str(n), marked_factors(n)) for n in (0, 1))),
         wm.diff(*(inductor_entries(root, n) for n in (0, 1))),
     ],
     "Explanation": lambda _: [replay().explain(number) for number in (6, 9, 10)],
     "Generation": lambda _: [generation()],
     "InductorCache": lambda root: [inductor_entries(root)],
+    "Investigation": investigations,
     "Metrics": lambda _: [metrics()],
     "MetricsChange": lambda _: [wm.diff(metrics(), metrics())],
     "Recording": lambda _: [recording()],

@@ -106,6 +106,7 @@ def test_a_sample_of_every_kind_is_kept():
         ("comparison", {"max_num_seqs"}),
         ("generation", {"b and a", "prompt", "block_size"}),
         ("inductor_cache", {"built C++ kernels"}),
+        ("investigation", {"env.VLLM_ENGINE_READY_TIMEOUT_S"}),
         ("metrics", set()),
         ("replay", {"messages[0].content", "model", "prompt", "block_size"}),
         ("startup_log", {"backbone"}),

@@ -1,5 +1,6 @@
 """The package as users get it: installed outside the checkout, with no extras."""
 
+import shutil
 import subprocess
 import sys
 
@@ -7,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.browser.lab import serving
-from tests.paths import ROOT
+from tests.paths import ROOT, SAMPLES
 
 pytestmark = [pytest.mark.browser, pytest.mark.slow]
 
@@ -39,9 +40,13 @@ def git_url(_folder):
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
-def test_whymiss_lab_opens_a_tour_that_runs(programs, source, page, tmp_path):
+def test_investigate_works_and_whymiss_lab_opens_a_tour_that_runs(programs, source, page, tmp_path):
     pip(programs, "uninstall", "--yes", "whymiss")
     pip(programs, "install", "--no-compile", source(tmp_path / "dist"))
+    samples = shutil.make_archive(tmp_path / "samples", "gztar", SAMPLES / "vllm")
+    command = [programs / "whymiss", "investigate", samples, "--html", "report.html"]
+    printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert "[setting] env.VLLM_ENGINE_READY_TIMEOUT_S" in printed.stdout
     with serving(tmp_path, [programs / "whymiss"]) as lab:
         assert b"00-tour.ipynb" in lab.request("/")
         tour = lab.open(page, "notebooks/00-tour.ipynb")

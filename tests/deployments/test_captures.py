@@ -52,6 +52,22 @@ def test_copies_are_counted(load):
     assert held(load(*twice, message(1, removed(2), removed(2)))) == [1]
 
 
+def test_a_hit_that_is_reported_as_stored_is_no_copy(load):
+    first, hit = message(0, stored(1, 2)), message(1, stored(1, 2), stored(3, parent=2))
+    short_hit = message(2, stored(1))
+    capture = load(first, hit, short_hit)
+    assert held(capture, "copies") == [(1, 1), (2, 1), (3, 1)]
+    assert "kv_cache_report_mode" in capture.notes[0]
+    assert held(load(first, hit, short_hit, message(3, removed(3, 2, 1)))) == []
+
+
+def test_a_second_removal_shows_that_repeats_are_copies(load):
+    twice = [stored(1, 2), stored(1, 2)]
+    capture = load(message(0, *twice, removed(2, 1), removed(2, 1)), message(1, *twice))
+    assert held(capture, "copies") == [(1, 2), (2, 2)]
+    assert (capture.complete, capture.notes) == (True, [])
+
+
 def test_ranks_groups_media_and_topics_are_kept_apart(load):
     capture = load(
         message(0, stored(1), stored(1, group_idx=1), stored(1, medium="CPU")),

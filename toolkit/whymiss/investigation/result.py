@@ -15,7 +15,7 @@ import pandas as pd
 from whymiss import files, prose, saved
 from whymiss.deployments.startup import sentences
 from whymiss.errors import DamagedInputWarning, WhymissError, check_choice
-from whymiss.findings import Cause, Finding, Note, NoteKind, describe_cost
+from whymiss.findings import Finding, Note, NoteKind, describe_cost
 from whymiss.investigation import comparing, dossier, reading, timeline
 from whymiss.investigation.dossier import Dossier
 from whymiss.investigation.serving import Serving
@@ -29,7 +29,6 @@ from whymiss.results import Comparison, Result
 START_UP, SERVING = "Start-up", "Serving"
 
 _REPLAY_OPTIONS = list(inspect.signature(replay).parameters)[1:]
-_ANY_CACHE_LOSES = (Cause.NEW, Cause.BLOCK_BOUNDARY)
 _MOST_PRINTED = 20
 
 
@@ -152,11 +151,10 @@ class Investigation(Result):
     def _on_serving(self) -> Iterator[str]:
         if rate := self._serving.hit_rate():
             yield f"The prefix cache's hit rate is {rate[0]:.1%}, by {rate[1]}."
-        faults = [one for one in self._serving.findings if one.cause not in _ANY_CACHE_LOSES]
         if off := self._serving.caching_off:
             yield f"Prefix caching is off in {prose.listing(off[0].where, 3)}."
-        elif faults:
-            yield _costliest("The costliest prefix-cache miss is", faults[0])
+        elif fault := self._serving.costliest_fault:
+            yield _costliest("The costliest prefix-cache miss is", fault)
 
     def _printed(self) -> str:
         parts = []

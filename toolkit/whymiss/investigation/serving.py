@@ -9,13 +9,14 @@ from whymiss.deployments.events.capture import Capture
 from whymiss.deployments.metrics import NO_CAUSE_IN_METRICS, Metrics
 from whymiss.deployments.startup import causes, sentences
 from whymiss.deployments.startup.history import may_be_one_model
-from whymiss.findings import Finding, Note, grouped, merged, ranked
+from whymiss.findings import Cause, Finding, Note, grouped, merged, ranked
 from whymiss.investigation.dossier import Dossier, Exhibit
 from whymiss.investigation.timeline import DatedStart
 from whymiss.prefix.results.replay import Replay
 from whymiss.quotes import joined, say
 
 _MOST_SERVERS = 8
+_MUCH_AT_BLOCK_ENDS = 0.1
 
 
 class Serving:
@@ -56,6 +57,18 @@ class Serving:
         ]
         # Until caching is on, no other cause matters.
         return [*self.caching_off, *ranked(placed)]
+
+    @property
+    def costliest_fault(self) -> Finding | None:
+        """Any cache loses what is new, and a little at the ends of blocks."""
+        tokens = sum(one.result._simulation.prompt_tokens for one in self.replays)
+
+        def is_a_fault(finding: Finding) -> bool:
+            is_little = finding.cost < _MUCH_AT_BLOCK_ENDS * tokens
+            is_usual = finding.cause == Cause.BLOCK_BOUNDARY and is_little
+            return finding.cause != Cause.NEW and not is_usual
+
+        return next(filter(is_a_fault, self.findings), None)
 
     def paragraphs(self) -> Iterator[str]:
         for one in self.servers:

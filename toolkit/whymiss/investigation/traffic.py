@@ -109,8 +109,13 @@ def _replayed(
             f"The settings in {sources} cannot serve {name}, so it was replayed without them. "
             "Give replay both to see why."
         ]
+    log, size = result._simulation.log, result._simulation.setup.block_size
+    if not (witnesses or log.block_size or options.keys() & {"block_size", "server"}):
+        remarks.append(
+            f"Nothing here gives the server's block size, so {size} tokens, vLLM's default, was "
+            "assumed. Add its metrics page or start-up log."
+        )
     notes += map(Note, remarks)
-    log = result._simulation.log
     places = {
         request.id: place(_ITEM.sub("", file), line)
         for request, (file, line) in zip(log.requests, log.origins, strict=True)
