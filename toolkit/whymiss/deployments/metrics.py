@@ -277,6 +277,11 @@ class Metrics(Result):
         return self._page.lines.get(_CONFIG)
 
     @property
+    def _recency(self) -> tuple[float, int]:
+        """A key that sorts a later process after an earlier, and one process's pages by time."""
+        return min(self._page.created.values(), default=0), int(self.engines["queries"].sum())
+
+    @property
     def _model_names(self) -> list[str]:
         engines = (engine for by_engine in self._page.values.values() for engine in by_engine)
         return sorted({name for one in engines for name in re.findall(r"model_name=([^,]+)", one)})

@@ -23,7 +23,7 @@ class Serving:
     def __init__(self, dossier: Dossier, starts: Sequence[DatedStart]) -> None:
         self.replays = dossier.holding(Replay)
         self.captures = dossier.holding(Capture)
-        self.pages = dossier.holding(Metrics)
+        self.pages = sorted(dossier.holding(Metrics), key=lambda page: page.result._recency)
         self.servers = _latest_of_each_model(starts)
 
     @property
@@ -74,10 +74,10 @@ class Serving:
         for one in self.servers:
             if said := list(sentences.on_serving(one.start, one.alone._facts_of_start)):
                 yield f"{one.name}: " + joined(" ", said)
-        for page in self.pages[:_MOST_SERVERS]:
+        for page in self.pages[-_MOST_SERVERS:]:
             yield say("{}: {}", page.name, page.result._headline())
-        if unshown := len(self.pages[_MOST_SERVERS:]):
-            yield f"And {prose.count(unshown, 'more metrics page')}."
+        if unshown := len(self.pages[:-_MOST_SERVERS]):
+            yield f"And {prose.count(unshown, 'earlier metrics page')}."
         for before, after in _first_and_last_of_each_process(self.pages):
             between = before.result._diff(after.result)._headline()
             yield f"{before.name} to {after.name}: {between}"
@@ -121,6 +121,6 @@ def _first_and_last_of_each_process(pages: Sequence[Exhibit]) -> Iterator[tuple[
     """Only the time that its counters were made shows that two pages are of one process."""
     counting = (one for one in pages if one.result._page.created and len(one.result.engines))
     for alike in grouped(counting, lambda one: tuple(one.result._page.created.items())).values():
-        first, *rest = sorted(alike, key=lambda one: one.result.engines["queries"].sum())
+        first, *rest = alike
         if rest and first.result.engines["hits"].sum() <= rest[-1].result.engines["hits"].sum():
             yield first, rest[-1]

@@ -73,7 +73,7 @@ def _starts(dossier: Dossier) -> list[_Witness]:
 
 
 def _pages(dossier: Dossier) -> list[_Witness]:
-    pages = dossier.holding(Metrics)
+    pages = sorted(dossier.holding(Metrics), key=lambda page: page.result._recency)
     return [_Witness(one.name, one.result, _names(one.result._model_names)) for one in pages]
 
 
