@@ -20,7 +20,7 @@ from tests.investigation.evidence import MADE_UP, filled, skipped
 from tests.mutation import mutations
 from whymiss.errors import DamagedInputWarning
 from whymiss.files import archives
-from whymiss.investigation import survey
+from whymiss.investigation import inventory
 
 LOG = (MADE_UP / "hidden-stall.log").read_bytes()
 
@@ -107,7 +107,7 @@ def test_a_header_counts_towards_the_limit(investigate, monkeypatch):
 
 
 def test_too_many_files_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(survey, "MAX_FILES", 3)
+    monkeypatch.setattr(inventory, "MAX_FILES", 3)
     with pytest.raises(wm.WhymissError, match="limit of 3 files"):
         wm.investigate(filled(tmp_path, dict.fromkeys("abcd", "")))
 

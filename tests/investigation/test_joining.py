@@ -207,6 +207,12 @@ def test_numbered_files_are_one_log_and_others_are_not(tmp_path):
     assert "other.jsonl: 0.0% of prompt tokens" in words(found)
 
 
+def test_two_logs_of_the_same_requests_give_their_findings_once(tmp_path):
+    reported = [row | {"cached_tokens": 0} for row in shared_prompts()]
+    found = wm.investigate(filled(tmp_path, {"a.jsonl": shared_prompts(), "b.jsonl": reported}))
+    assert skipped(found) == {"a.jsonl": "its requests are those of b.jsonl."}
+
+
 def test_caching_that_is_off_leads_and_no_predicted_rate_passes_for_the_real_one(tmp_path):
     text = (MADE_UP / "caching-off.log").read_text().partition("INFO 03-02 09:00:40")[0]
     found = wm.investigate(filled(tmp_path, {"s.log": text, "r.jsonl": shared_prompts()}))
@@ -222,11 +228,15 @@ def test_two_pages_of_one_process_give_the_rate_between_them(tmp_path):
     assert "hit rate is 45.7%, by a.txt" in said
 
 
-def test_a_trace_is_compared_with_the_run_before_it(tmp_path):
+def test_a_trace_is_compared_with_the_nearest_earlier_run(tmp_path):
     traces = FIXTURES / "traces" / "2.13"
     contents = {"z.log.gz": traces / "cold.log.gz", "a.log.gz": traces / "change_dtype.log.gz"}
-    (found,) = wm.investigate(filled(tmp_path, contents)).findings
-    assert (found.cause, found.where) == ("dtype", ("a.log.gz:1",))
+    contents["b.log.gz"] = traces / "change_threads.log.gz"
+    found = wm.investigate(filled(tmp_path, contents)).findings
+    assert {one.cause: one.where for one in found} == {
+        "dtype": ("a.log.gz:1",),
+        "global_state": ("b.log.gz:1",),
+    }
 
 
 def test_every_file_is_read_or_has_a_reason(tmp_path):

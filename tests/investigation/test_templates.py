@@ -41,5 +41,5 @@ def test_a_block_size_that_was_assumed_says_so_and_can_be_the_cause(tmp_path):
     rows = [{"prompt_token_ids": ids("shared", 60) + ids(n, 10)} for n in range(9)]
     found = run("low-hit-rate", EVIDENCE=filled(tmp_path, {"requests.jsonl": rows}))
     assert "64 tokens, vLLM's default, was assumed" in words(found)
-    assert "The costliest prefix-cache miss is block_size" in words(found)
+    assert "The costliest prefix-cache miss is [block_boundary] block_size" in words(found)
     assert found.replay.plan().hit_rate.iloc[-1] > 0.6

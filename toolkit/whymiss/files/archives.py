@@ -47,7 +47,7 @@ class Unpacked:
     damage: list[str] = field(default_factory=list)
 
 
-class _Member(NamedTuple):
+class _Packed(NamedTuple):
     name: str
     size: int
     modified: float
@@ -126,21 +126,21 @@ class _Metered:
         return data
 
 
-def _of_tar(path: Path, stack: ExitStack, check: Callable[[int], None]) -> Iterator[_Member]:
+def _of_tar(path: Path, stack: ExitStack, check: Callable[[int], None]) -> Iterator[_Packed]:
     stream: Any = _Metered(_decompressed(path, stack), check)
     archive = stack.enter_context(tarfile.open(fileobj=stream, mode="r|"))  # noqa: SIM115
     for one in archive:
         is_link = one.issym() or one.islnk()
         refusal = _A_LINK if is_link else "" if one.isreg() else "it is not a regular file"
         opener = partial(archive.extractfile, one)
-        yield _Member(one.name, max(one.size, 0), one.mtime, opener, refusal, one.isdir())
+        yield _Packed(one.name, max(one.size, 0), one.mtime, opener, refusal, one.isdir())
     # tarfile takes a header that is cut or damaged for the end, where zeros should follow.
-    rest = archive.fileobj.read(tarfile.BLOCKSIZE)  # type: ignore[union-attr]
+    rest = archive.fileobj.read(tarfile.BLOCKSIZE)
     if rest != bytes(tarfile.BLOCKSIZE):
         raise EOFError
 
 
-def _of_zip(path: Path, stack: ExitStack, check: Callable[[int], None]) -> Iterator[_Member]:
+def _of_zip(path: Path, stack: ExitStack, check: Callable[[int], None]) -> Iterator[_Packed]:
     archive = stack.enter_context(zipfile.ZipFile(path))
     check(sum(one.file_size for one in archive.infolist()))
     for one in archive.infolist():
@@ -155,10 +155,10 @@ def _of_zip(path: Path, stack: ExitStack, check: Callable[[int], None]) -> Itera
             modified = datetime(*one.date_time).timestamp()
         name = one.filename.replace("\\", "/")  # As some Windows tools write it.
         opener = partial(archive.open, one)
-        yield _Member(name, one.file_size, modified, opener, refusal, name.endswith("/"))
+        yield _Packed(name, one.file_size, modified, opener, refusal, name.endswith("/"))
 
 
-def _write(member: _Member, folder: Path) -> str:
+def _write(member: _Packed, folder: Path) -> str:
     """Write one member, or say why not. No link is ever made, so none can lead outside."""
     parts = [part for part in member.name.split("/") if part not in ("", ".")]
     if ".." in parts or not folder.joinpath(*parts).is_relative_to(folder):
@@ -182,7 +182,7 @@ def _write(member: _Member, folder: Path) -> str:
     return ""
 
 
-def _copy(member: _Member, file: IO[bytes]) -> None:
+def _copy(member: _Packed, file: IO[bytes]) -> None:
     stream = member.open()
     while stream and (piece := stream.read(MIB)):
         try:

@@ -47,5 +47,4 @@ def _of_last_starts(before: Starting, after: Starting) -> Iterator[Finding]:
     recorded = (
         key_findings.of_two_keys(old_factors, new_factors) if old_factors and new_factors else []
     )
-    for charge in causes.charges(new.start, old.start, recorded):
-        yield charge.priced(lambda outcome: new.at(outcome.line))
+    return map(new.priced, causes.charges(new.start, old.start, recorded))

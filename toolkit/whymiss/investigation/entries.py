@@ -8,7 +8,7 @@ from typing import NamedTuple
 from whymiss.errors import WhymissError
 from whymiss.findings import Finding, damage_notes
 from whymiss.investigation.dossier import Dossier, Exhibit, Skipped, place
-from whymiss.investigation.survey import Item
+from whymiss.investigation.inventory import Item
 from whymiss.keys import folder_reader, key_findings, listing
 from whymiss.keys.cache_folder import CacheFolder, Entry, FolderContents
 from whymiss.keys.factors import TRACED_FILES
@@ -47,16 +47,17 @@ def add(
     places = {name: one.place for name, one in by_name.items()}
     varying = list(cache.varying["factor"])[:_MOST_FACTORS_PLACED] if cache._known else []
     for name, one in by_name.items():
-        places |= {f"{name} {factor}": at for factor, at in _places_of(varying, one.factors_file)}
+        places |= {f"{name} {factor}": at for factor, at in _lines_of(varying, one.factors_file)}
     roots = list(dict.fromkeys(one.within for one in found))
     dossier.exhibits.append(Exhibit(_KIND, roots, cache, places))
 
 
-def place_of(cache: Exhibit, entry: str, finding: Finding) -> str:
-    """Where an entry records the factor that a finding is about."""
-    own = (key for key in cache.places if key.startswith(f"{entry} "))
-    about = (key for key in own if key_findings.is_about(finding, key[len(entry) + 1 :]))
-    return cache.places.get(next(about, entry), cache.name)
+def places_of(cache: Exhibit, names: Sequence[str], finding: Finding) -> tuple[str, ...]:
+    """Where each of these entries records the factor that a finding is about."""
+    varying = cache.result.varying["factor"] if cache.result._known else ()
+    factor = next((one for one in varying if key_findings.is_about(finding, one)), None)
+    places = (cache.places.get(f"{name} {factor}") or cache.places.get(name) for name in names)
+    return tuple(dict.fromkeys(one or cache.name for one in places))
 
 
 def _of_folder(folder: Item, dossier: Dossier) -> _Found:
@@ -97,7 +98,7 @@ def _distinct(found: Sequence[_Found]) -> dict[str, _Found]:
     return by_name
 
 
-def _places_of(factors: Sequence[str], file: Item | None) -> Iterator[tuple[str, str]]:
+def _lines_of(factors: Sequence[str], file: Item | None) -> Iterator[tuple[str, str]]:
     """Each factor's line: that of the last part of its name that follows the parts before it."""
     if file is None or not factors:
         return

@@ -19,12 +19,12 @@ from whymiss.errors import WhymissError
 from whymiss.findings import grouped
 from whymiss.investigation import entries, traffic
 from whymiss.investigation.dossier import Dossier, Exhibit, Skipped, place
-from whymiss.investigation.survey import (
+from whymiss.investigation.inventory import (
     CACHE_ENTRY,
     INDUCTOR_CACHE,
     SAVED,
     Item,
-    Survey,
+    Inventory,
     opened_in_turn,
 )
 from whymiss.keys.cache_folder import CacheFolder
@@ -43,9 +43,9 @@ _COMPILE_ID = re.compile(
 _MOST_OF_A_LINE = 2_000
 
 
-def dossier_of(survey: Survey, options: Mapping[str, Any]) -> Dossier:
+def dossier_of(inventory: Inventory, options: Mapping[str, Any]) -> Dossier:
     """Read all that was found. `options` are for `replay`."""
-    dossier, by_kind = survey.dossier, survey.by_kind
+    dossier, by_kind = inventory.dossier, inventory.by_kind
 
     def each(kind: str, groups: Sequence[list[Item]], read: Callable[..., Exhibit]) -> None:
         for group in groups:
@@ -56,6 +56,7 @@ def dossier_of(survey: Survey, options: Mapping[str, Any]) -> Dossier:
     with_requests = [item for item in logs if _holds(item, server_log.PROMPT_LINE)]
     with_recompiles = [item for item in logs if _holds(item, recompile_log.RECOMPILING)]
     each(Format.STARTUP_LOG, _rotations(logs), _start_up_log)
+    without_a_start = set(dossier.skipped)
     each(Format.TRACE, _runs(by_kind[Format.TRACE]), _trace)
     each(Format.RECOMPILES, _singly(by_kind[Format.RECOMPILES] + with_recompiles), _recompiles)
     each(INDUCTOR_CACHE, _singly(by_kind[INDUCTOR_CACHE]), _inductor_cache)
@@ -63,7 +64,11 @@ def dossier_of(survey: Survey, options: Mapping[str, Any]) -> Dossier:
         each(kind, _singly(by_kind[kind]), _alone)
     entries.add(dossier, by_kind[CACHE_ENTRY], by_kind[Format.FACTORS], by_kind[Format.LISTING])
     traffic.add(dossier, by_kind[Format.REQUEST_LOG], _rotations(with_requests), options)
-    _settle_partly_read(dossier)
+    # A server's log may have given its requests instead.
+    read = {name for one in dossier.exhibits for name in one.files}
+    dossier.skipped = [
+        one for one in dossier.skipped if not (one in without_a_start and one.file in read)
+    ]
     return dossier
 
 
@@ -73,12 +78,6 @@ def _skipping_on_error(dossier: Dossier, group: Sequence[Item]) -> Iterator[None
         yield
     except WhymissError as error:
         dossier.skipped += [Skipped.for_error(item.name, error) for item in group]
-
-
-def _settle_partly_read(dossier: Dossier) -> None:
-    """A server's log is tried as several kinds. One that gave anything was not skipped."""
-    read = {name for one in dossier.exhibits for name in one.files}
-    dossier.skipped = [one for one in dossier.skipped if one.file not in read]
 
 
 def _singly(items: Sequence[Item]) -> list[list[Item]]:

@@ -15,12 +15,12 @@ import pandas as pd
 from whymiss import files, prose, saved
 from whymiss.deployments.startup import sentences
 from whymiss.errors import DamagedInputWarning, WhymissError, check_choice
-from whymiss.findings import Finding, Note, NoteKind, describe_cost
+from whymiss.findings import Cause, Finding, Note, NoteKind, describe_cost
 from whymiss.investigation import comparing, dossier, reading, timeline
 from whymiss.investigation.dossier import Dossier
 from whymiss.investigation.serving import Serving
 from whymiss.investigation.starting import Starting
-from whymiss.investigation.survey import Survey
+from whymiss.investigation.inventory import Inventory
 from whymiss.prefix.results.replay import Replay, replay
 from whymiss.quotes import joined, say
 from whymiss.report import Chapter, Report
@@ -51,7 +51,7 @@ def investigate(
     except OSError as error:
         raise WhymissError(f"No temporary folder can be made: {error.strerror}.") from None
     with private:
-        found = reading.dossier_of(Survey(given, Path(private.name)), stated)
+        found = reading.dossier_of(Inventory(given, Path(private.name)), stated)
     if not found.exhibits:
         raise _nothing_to_read(given, found)
     result = Investigation(found)
@@ -144,7 +144,7 @@ class Investigation(Result):
             name = f"The slowest start, {slowest.name}," if starts[1:] else "The start"
             yield from sentences.in_brief(slowest.start, name, slowest.at)
         if findings:
-            yield _costliest("The costliest compile-cache miss is", findings[0])
+            yield _costliest("compile-cache", findings[0])
         elif any(one.start.compiles for one in starts):
             yield "No compile-cache miss needs explaining."
 
@@ -154,7 +154,7 @@ class Investigation(Result):
         if off := self._serving.caching_off:
             yield f"Prefix caching is off in {prose.listing(off[0].where, 3)}."
         elif fault := self._serving.costliest_fault:
-            yield _costliest("The costliest prefix-cache miss is", fault)
+            yield _costliest("prefix-cache", fault)
 
     def _printed(self) -> str:
         parts = []
@@ -182,10 +182,13 @@ class Investigation(Result):
         return self._dossier.evidence()
 
 
-def _costliest(opening: str, finding: Finding) -> str:
-    if not finding.cost:
-        return say("The first finding is {} ({}).", finding.subject, finding.cause)
-    return say("{} {} ({}, {}).", opening, finding.subject, finding.cause, describe_cost(finding))
+def _costliest(cache: str, finding: Finding) -> str:
+    name = say("[{}] {}", finding.cause, finding.subject)
+    cost = f" ({describe_cost(finding)})" if finding.cost else ""
+    if finding.cause == Cause.UNKNOWN:
+        return say("The evidence leaves a {} question open: {}{}.", cache, name, cost)
+    opening = f"The costliest {cache} miss" if finding.cost else f"The first {cache} finding"
+    return say("{} is {}{}.", opening, name, cost)
 
 
 def _first_few(lines: list[str], what: str) -> list[str]:

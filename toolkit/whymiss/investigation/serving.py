@@ -40,7 +40,7 @@ class Serving:
             *([(longest.result.observed_hit_rate, longest.name)] if longest else []),
             *((one.start.prefix_hit_rate, one.name) for one in reversed(self.servers)),
         ]
-        if longest and not self.caching_off:
+        if longest and len(self.replays) == 1 and not self.caching_off:
             reported.append((longest.result.hit_rate, f"a replay of {longest.name}"))
         return next(((rate, source) for rate, source in reported if rate is not None), None)
 
@@ -71,9 +71,9 @@ class Serving:
         return next(filter(is_a_fault, self.findings), None)
 
     def paragraphs(self) -> Iterator[str]:
-        for one in self.servers:
-            if said := list(sentences.on_serving(one.start, one.alone._facts_of_start)):
-                yield f"{one.name}: " + joined(" ", said)
+        for server in self.servers:
+            if said := list(sentences.on_serving(server.start, server.alone._facts_of_start)):
+                yield f"{server.name}: " + joined(" ", said)
         for page in self.pages[-_MOST_SERVERS:]:
             yield say("{}: {}", page.name, page.result._headline())
         if unshown := len(self.pages[:-_MOST_SERVERS]):

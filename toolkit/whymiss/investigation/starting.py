@@ -14,15 +14,15 @@ from whymiss.deployments.startup.history import StartHistory
 from whymiss.deployments.startup.model import Verdict
 from whymiss.deployments.startup.result import ANY_ONE_MAY_BE_ENOUGH, StartupLog, share_a_cost
 from whymiss.findings import Cause, Finding, Note, NoteKind, ranked
-from whymiss.investigation import entries
-from whymiss.investigation.dossier import Dossier, Exhibit
+from whymiss.investigation import entries, runs
+from whymiss.investigation.dossier import Dossier
 from whymiss.investigation.timeline import DatedStart
 from whymiss.keys import factors, key_findings
 from whymiss.keys.cache_folder import CacheFolder
 from whymiss.quotes import joined, say
 
 _MOST_DESCRIBED = 6
-_MOST_ENTRIES_COMPARED = 8
+_MOST_COMPARED = 8
 _CLEARLY_OLDER = 60
 """Seconds. Files that were copied together differ by less."""
 _NEEDS_AN_EARLIER_RUN = (Cause.FIRST_COMPILE, Cause.UNKNOWN)
@@ -33,7 +33,7 @@ class Starting:
     def __init__(self, dossier: Dossier, starts: Sequence[DatedStart]) -> None:
         self.starts = starts
         self.caches = dossier.holding(CacheFolder)
-        self.recordings = sorted(dossier.holding(Recording), key=_first_compile_time)
+        self.recordings = sorted(dossier.holding(Recording), key=runs.began)
         self.inductor_caches = dossier.holding(InductorCache)
         self._logs = dossier.holding(StartupLog)
         self._dated = {one.start: one for one in starts}
@@ -48,7 +48,12 @@ class Starting:
     @cached_property
     def findings(self) -> list[Finding]:
         of_caches = [] if self._has_explained_a_key else list(self._of_caches())
-        return ranked([*self._of_starts, *of_caches, *self._of_torch()])
+        of_inductor = [
+            cache.placed(found)
+            for cache in self.inductor_caches
+            for found in cache.result._findings
+        ]
+        return ranked([*self._of_starts, *of_caches, *runs.findings(self.recordings), *of_inductor])
 
     def paragraphs(self) -> Iterator[str]:
         described = self._worth_describing()
@@ -94,24 +99,19 @@ class Starting:
 
     @cached_property
     def _of_starts(self) -> list[Finding]:
-        found = []
-        for one in self.starts:
-            for charge in self._charges(one):
-                finding = charge.priced(lambda outcome, one=one: one.at(outcome.line))
-                found.append(self._with_sources(finding, one))
-        return causes.combined(found)
+        return causes.combined(
+            self._with_sources(one.priced(charge), one)
+            for one in self.starts
+            for charge in self._charges(one)
+        )
 
     def _charges(self, one: DatedStart) -> Iterator[causes.StartCharge]:
         for charge in self._history.charges(one.start):
+            is_first = charge.finding.cause == Cause.FIRST_COMPILE
             if charge.finding.cause not in _NEEDS_AN_EARLIER_RUN or self._baseline(one):
                 yield charge
-            elif charge.finding.cause == Cause.FIRST_COMPILE and (older := self._older_entry(one)):
-                since = key_findings.of_two_keys(
-                    self.factors[older], self.factors[self.key_of(one) or ""]
-                )
-                note = f" That is against entry {older}, whose files are older."
-                for finding in since:
-                    yield charge._replace(finding=replace(finding, summary=finding.summary + note))
+            elif is_first and (changes := self._since_an_older_entry(one)):
+                yield from (charge._replace(finding=finding) for finding in changes)
             # The start that filled the cache for the others had to compile.
             elif not self._is_a_baseline(one):
                 yield charge
@@ -123,21 +123,23 @@ class Starting:
     def _baselines(self) -> set[object]:
         return set(self._history.baselines.values())
 
-    def _older_entry(self, one: DatedStart) -> str | None:
-        """For a start with no earlier log, the nearest entry that was there before its own."""
-        if (key := self.key_of(one)) not in self.factors or key is None:
-            return None
-        written = self._entries[key][0].written or 0
-        later_keys = {self.key_of(other) for other in self.starts}
+    def _since_an_older_entry(self, one: DatedStart) -> list[Finding]:
+        """For a start with no earlier log, what differs from the nearest entry before its own."""
+        if (own := self.factors.get(key := self.key_of(one) or "")) is None:
+            return []
+        latest = (self._entries[key][0].written or 0) - _CLEARLY_OLDER
+        logged = set(map(self.key_of, self.starts))
         older = [
             name
             for name in self.factors
-            if 0 < (self._entries[name][0].written or 0) <= written - _CLEARLY_OLDER
-            and name not in later_keys
-        ][-_MOST_ENTRIES_COMPARED:]
+            if name not in logged and 0 < (self._entries[name][0].written or 0) <= latest
+        ][-_MOST_COMPARED:]
         if not older:
-            return None
-        return older[factors.nearest(self.factors[key], [self.factors[name] for name in older])]
+            return []
+        nearest = older[factors.nearest(own, [self.factors[name] for name in older])]
+        source = f"{causes.SOURCES}entry {nearest}, whose files are older."
+        changes = key_findings.of_two_keys(self.factors[nearest], own)
+        return [replace(finding, summary=finding.summary + source) for finding in changes]
 
     def _with_sources(self, finding: Finding, one: DatedStart) -> Finding:
         """A finding with the start that it was compared with, and the line of its factor."""
@@ -146,7 +148,7 @@ class Starting:
         if baseline:
             summary += f"{causes.SOURCES}{baseline.name}."
         if finding.cause in causes.OF_THE_KEY and key and key in self.factors:
-            recorded = entries.place_of(self._entries[key][1], key, finding)
+            (recorded,) = entries.places_of(self._entries[key][1], [key], finding)
             summary += f" The factor is at {recorded}."
         advice = finding.advice
         if advice == causes.ADD_AN_EARLIER_LOG:
@@ -169,25 +171,7 @@ class Starting:
             for finding in cache.result._findings:
                 if finding.cause == Cause.UNKNOWN and self._of_starts:
                     continue
-                places = (entries.place_of(cache, name, finding) for name in finding.where)
-                yield replace(finding, where=tuple(dict.fromkeys(places)))
-
-    def _of_torch(self) -> Iterator[Finding]:
-        pairs = {one: _earlier_run(one, self.recordings) for one in self.recordings}
-        for one, earlier in pairs.items():
-            found = one.result._findings
-            if earlier or one in pairs.values():
-                found = [own for own in found if own.cause != Cause.FIRST_COMPILE]
-            if earlier:
-                since = earlier.result._diff(one.result)._findings
-                named = {(new.cause, str(new.subject)) for new in since}
-                found = [
-                    *since,
-                    *(own for own in found if (own.cause, str(own.subject)) not in named),
-                ]
-            yield from (one.placed(finding) for finding in found)
-        for cache in self.inductor_caches:
-            yield from map(cache.placed, cache.result._findings)
+                yield replace(finding, where=entries.places_of(cache, finding.where, finding))
 
     def _worth_describing(self) -> list[DatedStart]:
         """All of a few. Of many, the slowest, the last, and the last to die and to stall."""
@@ -232,21 +216,3 @@ class Starting:
             if pinned := cache.result._known and cache.result._pinned_to_a_host:
                 names = prose.listing(map(quotes.setting, pinned), 4)
                 yield say("These factors look specific to a host, so another may miss: {}.", names)
-
-
-def _first_compile_time(recording: Exhibit) -> float:
-    return min((one.start for one in recording.result._trace.compiles), default=0)
-
-
-def _earlier_run(recording: Exhibit, in_order: Sequence[Exhibit]) -> Exhibit | None:
-    """The latest run of the same functions that had ended before this one began."""
-
-    def functions(one: Exhibit) -> set[str]:
-        return {compiled.function for compiled in one.result._trace.compiles if compiled.lookups}
-
-    began = _first_compile_time(recording)
-    for other in reversed(in_order[: in_order.index(recording)]):
-        ended = max((one.end for one in other.result._trace.compiles), default=0)
-        if ended <= began and functions(other) & functions(recording):
-            return other
-    return None

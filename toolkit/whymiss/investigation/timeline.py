@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from itertools import pairwise
 
+from whymiss.deployments.startup.causes import StartCharge
 from whymiss.deployments.startup.model import ServerStart, Verdict
 from whymiss.deployments.startup.result import StartupLog
-from whymiss.findings import grouped
+from whymiss.findings import Finding, grouped
 from whymiss.investigation.dossier import Dossier, Exhibit, place
 
 _YEAR = 366 * 86_400
@@ -40,6 +41,9 @@ class DatedStart:
         if self.time is None:
             return None
         return f"{datetime(2000, 1, 1) + timedelta(seconds=self.time):%m-%d %H:%M:%S}"
+
+    def priced(self, charge: StartCharge) -> Finding:
+        return charge.priced(lambda outcome: self.at(outcome.line))
 
     def at(self, line: int) -> str:
         return self.log.name if self.log.is_saved else place(*self.log.result._locate(line))

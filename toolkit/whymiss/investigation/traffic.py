@@ -2,6 +2,8 @@
 
 import posixpath
 import re
+import zlib
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,12 +14,14 @@ from whymiss.errors import WhymissError
 from whymiss.findings import Note, grouped
 from whymiss.investigation import timeline
 from whymiss.investigation.dossier import Dossier, Exhibit, Skipped, place
-from whymiss.investigation.survey import Item, opened_in_turn
+from whymiss.investigation.inventory import Item, opened_in_turn
 from whymiss.loading import Format
 from whymiss.prefix.results.replay import Replay, replay
 
 MAX_REPLAYS = 16
 
+_FEWEST_CALLS = 3
+"""JSON files in a folder, before each is taken for one call of a log."""
 _SERIAL = re.compile(r"[0-9a-f]{8}[0-9a-f-]*|\d+")
 _ROTATION = re.compile(r"(?:[.-]#[-_#]*)?(?:\.gz)?$")
 _MODEL = re.compile(r'"model\\*"\s*:\s*\\*"([^"\\]{1,300})')
@@ -39,32 +43,61 @@ def add(
     options: Mapping[str, Any],
 ) -> None:
     """Replay each log. `server_logs` are start-up logs that hold requests too."""
-    groups = [*grouped(request_logs, _log_of).values(), *server_logs]
+    groups = [*server_logs, *_logs(request_logs)]
     starts, pages = _starts(dossier), _pages(dossier)
+    by_traffic: dict[tuple[object, ...], list[tuple[Exhibit, list[str]]]] = defaultdict(list)
     for group in groups[:MAX_REPLAYS]:
         try:
-            dossier.exhibits.append(_replayed(group, starts, pages, options, dossier.notes))
+            exhibit, remarks = _replayed(group, starts, pages, options)
+            by_traffic[_traffic_of(exhibit.result)].append((exhibit, remarks))
         except WhymissError as error:
             _check(options)
-            dossier.skipped += [Skipped.for_error(item.name, error) for item in group]
+            failed = (Skipped.for_error(item.name, error) for item in group)
+            part = "its requests cannot be replayed: " if group in server_logs else ""
+            dossier.skipped += [one._replace(why=part + one.why) for one in failed]
+    for alike in by_traffic.values():
+        (kept, remarks), *repeats = sorted(
+            alike, key=lambda one: one[0].result.observed_hit_rate is None
+        )
+        dossier.exhibits.append(kept)
+        dossier.notes += map(Note, remarks)
+        why = f"its requests are those of {kept.name}."
+        dossier.skipped += [Skipped(name, why) for one, _ in repeats for name in one.files]
     why = f"only {MAX_REPLAYS} request logs are replayed at once. Give this one alone."
     dossier.skipped += [Skipped(item.name, why) for group in groups[MAX_REPLAYS:] for item in group]
 
 
 def _check(options: Mapping[str, Any]) -> None:
     """Raise if it is an option that is wrong, which is no reason to skip a file."""
-    replay([{"prompt_token_ids": [0]}], **{**options, "fields": None})
+    others = {name: value for name, value in options.items() if name != "fields"}
+    replay([{"prompt_token_ids": [0]}], **others)
 
 
-def _log_of(item: Item) -> tuple[str, str]:
+def _traffic_of(result: Replay) -> tuple[object, ...]:
+    """Equal for two logs of the same requests, such as a gateway's and a server's."""
+    requests = result._simulation.log.requests
+    prompts = sorted(zlib.crc32(one.ids(0, one.prompt_length).data) for one in requests)
+    return result.hit_rate, *prompts
+
+
+def _logs(items: Sequence[Item]) -> list[list[Item]]:
     """Files are one log if only serial numbers tell them apart, or each holds one call or batch."""
-    folder, name = posixpath.split(item.name)
-    if name.removesuffix(".gz").endswith(".json"):
-        return _SERIAL.sub("#", folder), ".json"
-    with item.opened() as source:
-        if '"custom_id"' in source.head:
-            return folder, "batch"
-    return folder, _ROTATION.sub("", _SERIAL.sub("#", name), count=1)
+
+    def series(item: Item) -> str | None:
+        is_a_document = item.name.removesuffix(".gz").endswith(".json")
+        return _SERIAL.sub("#", posixpath.dirname(item.name)) if is_a_document else None
+
+    documents = Counter(map(series, items))
+
+    def log_of(item: Item) -> tuple[str, str]:
+        folder, name = posixpath.split(item.name)
+        if (calls := series(item)) is not None and documents[calls] >= _FEWEST_CALLS:
+            return calls, "calls"
+        with item.opened() as source:
+            is_a_batch = '"custom_id"' in source.head
+        return folder, "batch" if is_a_batch else _ROTATION.sub("", _SERIAL.sub("#", name), count=1)
+
+    return list(grouped(items, log_of).values())
 
 
 def _starts(dossier: Dossier) -> list[_Witness]:
@@ -86,8 +119,8 @@ def _replayed(
     starts: list[_Witness],
     pages: list[_Witness],
     options: Mapping[str, Any],
-    notes: list[Note],
-) -> Exhibit:
+) -> tuple[Exhibit, list[str]]:
+    """A replay, and what to say of the server that it was given."""
     name = group[0].name
     remarks: list[str] = []
     witnesses = [] if "server" in options else list(_witnesses(group, starts, pages, remarks))
@@ -115,12 +148,11 @@ def _replayed(
             f"Nothing here gives the server's block size, so {size} tokens, vLLM's default, was "
             "assumed. Add its metrics page or start-up log."
         )
-    notes += map(Note, remarks)
     places = {
         request.id: place(_ITEM.sub("", file), line)
         for request, (file, line) in zip(log.requests, log.origins, strict=True)
     }
-    return Exhibit(Format.REQUEST_LOG, [item.name for item in group], result, places)
+    return Exhibit(Format.REQUEST_LOG, [item.name for item in group], result, places), remarks
 
 
 def _replay(group: list[Item], options: Mapping[str, Any]) -> Replay:

@@ -61,7 +61,7 @@ def opened_in_turn(items: Sequence[Item]) -> Iterator[files.Source]:
             yield source
 
 
-class Survey:
+class Inventory:
     """The files under some paths, by kind. Archives and pipes are copied into `private`."""
 
     def __init__(self, given: Sequence[files.PathLike], private: Path) -> None:
@@ -186,15 +186,17 @@ class Survey:
 
     def _recognise(self, item: Item) -> None:
         with item.opened() as source:
-            if saved.recognises(source):
-                kind: str | None = SAVED
-            elif _A_REPORT.match(source.head):
-                return self._skip(item, "it is a report, a web page or a notebook")
-            elif not (kind := loading.kind_of(source)):
-                return self._skip(item, loading.why_unknown(source.head))
-        if twin := self._twin_of(item):
-            return self._skip(item, f"it is a copy of {twin.name}")
-        return self.by_kind[kind].append(item)
+            if _A_REPORT.match(source.head):
+                kind, why = None, "it is a report, a web page or a notebook"
+            else:
+                kind = SAVED if saved.recognises(source) else loading.kind_of(source)
+                why = loading.why_unknown(source.head)
+        if kind is None:
+            self._skip(item, why)
+        elif twin := self._twin_of(item):
+            self._skip(item, f"it is a copy of {twin.name}")
+        else:
+            self.by_kind[kind].append(item)
 
     def _twin_of(self, item: Item) -> Item | None:
         """An earlier file of this name and content, as when a folder holds its own archive."""
