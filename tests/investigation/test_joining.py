@@ -90,6 +90,13 @@ def test_without_the_cache_it_is_unknown_and_asks_for_the_entries(tmp_path):
     assert f"{COLD_KEY} and {CHANGED_KEY}" in found.advice
 
 
+def test_a_start_whose_entry_is_missing_does_not_hide_the_variable(tmp_path):
+    between = log("cold").replace(COLD_KEY, "0" * 10).replace("02:51:", "02:52:")
+    between = between.replace("8588cace", "0" * 8)
+    found = wm.investigate(filled(two_starts(tmp_path), {"between.log": between}))
+    assert sorted(causes(found)) == [("setting", VARIABLE), ("unknown", "the cache key")]
+
+
 def test_factors_that_were_copied_out_under_their_keys_still_join(tmp_path):
     loose = {f"{key}.json": next((CACHE / key).rglob("*.json")) for key in (COLD_KEY, CHANGED_KEY)}
     folder = filled(tmp_path, {"a.log": log("cold"), "b.log": log("env-changed"), **loose})

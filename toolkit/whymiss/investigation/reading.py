@@ -23,8 +23,8 @@ from whymiss.investigation.inventory import (
     CACHE_ENTRY,
     INDUCTOR_CACHE,
     SAVED,
-    Item,
     Inventory,
+    Item,
     opened_in_turn,
 )
 from whymiss.keys.cache_folder import CacheFolder

@@ -18,9 +18,9 @@ from whymiss.errors import DamagedInputWarning, WhymissError, check_choice
 from whymiss.findings import Cause, Finding, Note, NoteKind, describe_cost
 from whymiss.investigation import comparing, dossier, reading, timeline
 from whymiss.investigation.dossier import Dossier
+from whymiss.investigation.inventory import Inventory
 from whymiss.investigation.serving import Serving
 from whymiss.investigation.starting import Starting
-from whymiss.investigation.inventory import Inventory
 from whymiss.prefix.results.replay import Replay, replay
 from whymiss.quotes import joined, say
 from whymiss.report import Chapter, Report

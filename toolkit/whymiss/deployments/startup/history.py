@@ -59,11 +59,19 @@ class StartHistory:
         for one in related:
             by_key.setdefault(self.key_of(one), one)
 
-        def changes(one: ServerStart) -> int:
-            logged = filter(settings.may_be_in_the_key, causes.differences(one, start))
-            return len(self._recorded(one, start) or list(logged))
+        def logged(one: ServerStart) -> int:
+            return sum(map(settings.may_be_in_the_key, causes.differences(one, start)))
 
-        return min(list(by_key.values())[:_MOST_KEYS_COMPARED], key=changes)
+        # Of two that the logs cannot tell apart, one whose entry is at hand says more.
+        candidates = sorted(list(by_key.values())[:_MOST_KEYS_COMPARED], key=logged)
+        best, fewest = candidates[0], 0
+        for one in candidates:
+            changes = len(self._recorded(one, start))
+            if changes and (changes < fewest or (not fewest and logged(one) == logged(best))):
+                best, fewest = one, changes
+            if fewest == 1:
+                break
+        return best
 
     def _recorded(self, before: ServerStart, after: ServerStart) -> list[Finding]:
         """What differs between two starts' cache entries, if both are at hand."""
