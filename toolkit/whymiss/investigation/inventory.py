@@ -1,12 +1,13 @@
 """Going through folders and archives, and recognising each file by its content."""
 
 import filecmp
+import io
 import os
 import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from itertools import count
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -97,12 +98,10 @@ class Inventory:
         path = Path(os.path.abspath(os.path.expanduser(name)))  # noqa: PTH100, PTH111
         if os.path.isdir(path) or os.path.isfile(path):  # noqa: PTH112, PTH113
             return Item(path.name, path)
-        if os.path.exists(path) and os.access(path, os.R_OK):  # noqa: PTH110
-            with path.open("rb") as pipe:
-                return self._copied(name, pipe)
+        with suppress(OSError, ValueError), path.open("rb") as pipe:
+            return self._copied(name, pipe)
         with files.opened(name, warn=False) as source:  # Pasted text, or else an error.
-            (copy := next(self._folders)).write_text(source.text(), encoding="utf-8")
-            return Item(source.name, copy)
+            return self._copied(source.name, io.BytesIO(source.text().encode()))
 
     def _copied(self, name: str, stream: IO[bytes]) -> Item:
         try:

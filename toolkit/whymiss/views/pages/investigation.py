@@ -37,7 +37,7 @@ def _starts(found: Investigation) -> Table | None:
         (
             Name(one.name),
             one.began or "–",
-            prose.seconds(one.start.seconds) if one.start.seconds else "–",
+            f"{one.start.seconds:,.0f} s" if one.start.seconds else "–",
             _ENDINGS[one.start.came_up],
             Chip(verdict, startup.VERDICTS[verdict]) if (verdict := one.start.verdict) else "–",
             Name(causes.key_name(key)) if (key := found._starting.key_of(one)) else "–",

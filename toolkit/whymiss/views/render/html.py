@@ -91,7 +91,7 @@ def _chapter(part: Chapter) -> Markup:
     paragraphs = (tag("p", paragraph) for paragraph in part.paragraphs)
     # Among several files, the place is part of the answer and not only evidence.
     placed = (
-        replace(one, summary=f"{one.summary} See {prose.listing(one.where, most=3)}.")
+        replace(one, summary=f"{one.summary} See {prose.listing(one.where, most=2)}.")
         for one in part.findings
     )
     return join([tag("h2", part.title) if part.title else None, *paragraphs, *map(_card, placed)])
