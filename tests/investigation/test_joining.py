@@ -139,6 +139,14 @@ def test_starts_go_by_their_clocks_and_not_their_names(dates, tmp_path):
     assert [(one.before, one.after) for one in found.findings] == [(4, 8)]
 
 
+def test_paths_of_one_name_are_told_apart_and_a_saved_log_joins_them(tmp_path):
+    filled(tmp_path, {"old/s.log": log("cold"), "new/s.log": log("config-changed")})
+    saved = wm.load(log("warm")).save(tmp_path / "warm.json")
+    found = wm.investigate(tmp_path / "new" / "s.log", tmp_path / "old" / "s.log", saved)
+    places = [["old/s.log", 1], ["warm.json", None], ["new/s.log", 1]]
+    assert found.starts[["file", "line"]].values.tolist() == places
+
+
 def test_where_clocks_tie_a_miss_comes_before_its_hit(tmp_path):
     contents = {"a.log": MADE_UP / "next-start.log", "z.log": MADE_UP / "died.log"}
     found = wm.investigate(filled(tmp_path, contents))

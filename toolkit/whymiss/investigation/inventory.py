@@ -68,6 +68,7 @@ class Inventory:
     def __init__(self, given: Sequence[files.PathLike], private: Path) -> None:
         self.dossier = Dossier()
         self.by_kind: dict[str, list[Item]] = defaultdict(list)
+        self._private = private
         self._folders = (private / str(number) for number in count())
         self._unpacker = archives.Unpacker()
         self._visits = 0
@@ -85,10 +86,14 @@ class Inventory:
     def _named(self, given: Sequence[files.PathLike]) -> list[Item]:
         """Each path under its last part, or under as many parts as tell the paths apart."""
         items = list(map(self._at_hand, given))
-        if len({item.name for item in items}) == len({item.path for item in items}):
+        paths = {item.path for item in items if item.path.parent != self._private}
+        if len({path.name for path in paths}) == len(paths):
             return items
-        shared = os.path.commonpath([item.path.parent for item in items])
-        return [Item(item.path.relative_to(shared).as_posix(), item.path) for item in items]
+        shared = os.path.commonpath([path.parent for path in paths])
+        return [
+            Item(path.relative_to(shared).as_posix() if path in paths else name, path)
+            for name, path in items
+        ]
 
     def _at_hand(self, given: files.PathLike) -> Item:
         """A path that can be read more than once."""

@@ -75,19 +75,9 @@ class Starting:
         rows = []
         for one in self.starts:
             start, baseline = one.start, self._baseline(one)
-            file, _, line = one.at(start.line).rpartition(":")
-            rows.append(
-                (
-                    *((one.log.name, None) if one.log.is_saved else (file, int(line))),
-                    *(
-                        one.began,
-                        start.seconds,
-                        start.came_up,
-                        start.verdict and str(start.verdict),
-                    ),
-                    *(self._history.key_of(start), baseline and baseline.name),
-                )
-            )
+            outcome = start.seconds, start.came_up, start.verdict and str(start.verdict)
+            joins = self.key_of(one), baseline and baseline.name
+            rows.append((*one.locate(start.line), one.began, *outcome, *joins))
         return pd.DataFrame(rows, columns=_COLUMNS, dtype=object).astype({"seconds": float})
 
     def key_of(self, one: DatedStart) -> str | None:
@@ -110,11 +100,10 @@ class Starting:
             is_first = charge.finding.cause == Cause.FIRST_COMPILE
             if charge.finding.cause not in _NEEDS_AN_EARLIER_RUN or self._baseline(one):
                 yield charge
-            elif is_first and (changes := self._since_an_older_entry(one)):
-                yield from (charge._replace(finding=finding) for finding in changes)
             # The start that filled the cache for the others had to compile.
             elif not self._is_a_baseline(one):
-                yield charge
+                changes = self._since_an_older_entry(one) if is_first else []
+                yield from [charge._replace(finding=finding) for finding in changes] or [charge]
 
     def _is_a_baseline(self, one: DatedStart) -> bool:
         return one.start in self._baselines

@@ -46,7 +46,11 @@ class DatedStart:
         return charge.priced(lambda outcome: self.at(outcome.line))
 
     def at(self, line: int) -> str:
-        return self.log.name if self.log.is_saved else place(*self.log.result._locate(line))
+        return place(*self.locate(line))
+
+    def locate(self, line: int) -> tuple[str, int | None]:
+        log: StartupLog = self.log.result
+        return (self.log.name, None) if self.log.is_saved else log._locate(line)
 
 
 def of(dossier: Dossier) -> list[DatedStart]:
