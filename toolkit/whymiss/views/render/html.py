@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import singledispatch
 from itertools import compress, repeat
 
@@ -11,6 +12,7 @@ from whymiss import prose
 from whymiss.findings import Finding, describe_cost
 from whymiss.quotes import OMITTED
 from whymiss.report import (
+    Chapter,
     Chip,
     Choice,
     Code,
@@ -82,6 +84,17 @@ def section(part: Section | str) -> Markup:
             f"A {type(part).__name__} has not been through redaction. Make it a section."
         )
     return join([part])
+
+
+@section.register
+def _chapter(part: Chapter) -> Markup:
+    paragraphs = (tag("p", paragraph) for paragraph in part.paragraphs)
+    # Among several files, the place is part of the answer and not only evidence.
+    placed = (
+        replace(one, summary=f"{one.summary} See {prose.listing(one.where, most=2)}.")
+        for one in part.findings
+    )
+    return join([tag("h2", part.title) if part.title else None, *paragraphs, *map(_card, placed)])
 
 
 @section.register

@@ -1,0 +1,207 @@
+"""The start-up side: each start against an earlier one and its cache entry, and torch's records."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import pandas as pd
+
+from whymiss import prose, quotes
+from whymiss.compiles.inductor.result import InductorCache
+from whymiss.compiles.recording import Recording
+from whymiss.deployments.startup import causes, sentences
+from whymiss.deployments.startup.history import StartHistory
+from whymiss.deployments.startup.model import Verdict
+from whymiss.deployments.startup.result import ANY_ONE_MAY_BE_ENOUGH, StartupLog, share_a_cost
+from whymiss.findings import Cause, Finding, Note, NoteKind, ranked
+from whymiss.investigation import entries, runs
+from whymiss.investigation.dossier import Dossier
+from whymiss.investigation.timeline import DatedStart
+from whymiss.keys import factors, key_findings
+from whymiss.keys.cache_folder import CacheFolder
+from whymiss.quotes import joined, say
+
+_MOST_DESCRIBED = 6
+_MOST_COMPARED = 8
+_CLEARLY_OLDER = 60
+"""Seconds. Files that were copied together differ by less."""
+_NEEDS_AN_EARLIER_RUN = (Cause.FIRST_COMPILE, Cause.UNKNOWN)
+_COLUMNS = ["file", "line", "began", "seconds", "came_up", "verdict", "entry", "compared_with"]
+
+
+class Starting:
+    def __init__(self, dossier: Dossier, starts: Sequence[DatedStart]) -> None:
+        self.starts = starts
+        self.caches = dossier.holding(CacheFolder)
+        self.recordings = sorted(dossier.holding(Recording), key=runs.began)
+        self.inductor_caches = dossier.holding(InductorCache)
+        self._logs = dossier.holding(StartupLog)
+        self._dated = {one.start: one for one in starts}
+        self._entries = {
+            entry.name: (entry, cache) for cache in self.caches for entry in cache.result._entries
+        }
+        self.factors = {
+            name: one for cache in self.caches for name, one in cache.result._known.items()
+        }
+        self._history = StartHistory({one.start: one.log for one in starts}, self.factors)
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        of_caches = [] if self._has_explained_a_key else list(self._of_caches())
+        of_inductor = [
+            cache.placed(found)
+            for cache in self.inductor_caches
+            for found in cache.result._findings
+        ]
+        return ranked([*self._of_starts, *of_caches, *runs.findings(self.recordings), *of_inductor])
+
+    def paragraphs(self) -> Iterator[str]:
+        described = self._worth_describing()
+        if len(described) < len(self.starts):
+            yield f"Of {len(self.starts):,} starts, these stand out."
+        yield from map(self._describe, described)
+        for one in [*self.caches, *self.recordings, *self.inductor_caches]:
+            yield say("{}: {}", prose.listing(one.files, 2), one.result._headline())
+
+    def notes(self) -> Iterator[Note]:
+        for log in [*self._logs, *self.caches]:
+            yield from (note for note in log.result._notes() if note.kind == NoteKind.DAMAGE)
+        for one in [*self.recordings, *self.inductor_caches]:
+            yield from one.result._notes()
+        yield from (Note(text) for one in self.starts for text in sentences.caveats(one.start))
+        yield from map(Note, self._remarks())
+
+    def table(self) -> pd.DataFrame:
+        rows = []
+        for one in self.starts:
+            start, baseline = one.start, self._baseline(one)
+            outcome = start.seconds, start.came_up, start.verdict and str(start.verdict)
+            joins = self.key_of(one), baseline and baseline.name
+            rows.append((*one.locate(start.line), one.began, *outcome, *joins))
+        return pd.DataFrame(rows, columns=_COLUMNS, dtype=object).astype({"seconds": float})
+
+    def key_of(self, one: DatedStart) -> str | None:
+        return self._history.key_of(one.start)
+
+    def _baseline(self, one: DatedStart) -> DatedStart | None:
+        start = self._history.baselines.get(one.start)
+        return self._dated[start] if start else None
+
+    @cached_property
+    def _of_starts(self) -> list[Finding]:
+        return causes.combined(
+            self._with_sources(one.priced(charge), one)
+            for one in self.starts
+            for charge in self._charges(one)
+        )
+
+    def _charges(self, one: DatedStart) -> Iterator[causes.StartCharge]:
+        for charge in self._history.charges(one.start):
+            is_first = charge.finding.cause == Cause.FIRST_COMPILE
+            if charge.finding.cause not in _NEEDS_AN_EARLIER_RUN or self._baseline(one):
+                yield charge
+            # The start that filled the cache for the others had to compile.
+            elif not self._is_a_baseline(one):
+                changes = self._since_an_older_entry(one) if is_first else []
+                yield from [charge._replace(finding=finding) for finding in changes] or [charge]
+
+    def _is_a_baseline(self, one: DatedStart) -> bool:
+        return one.start in self._baselines
+
+    @cached_property
+    def _baselines(self) -> set[object]:
+        return set(self._history.baselines.values())
+
+    def _since_an_older_entry(self, one: DatedStart) -> list[Finding]:
+        """For a start with no earlier log, what differs from the nearest entry before its own."""
+        if (own := self.factors.get(key := self.key_of(one) or "")) is None:
+            return []
+        latest = (self._entries[key][0].written or 0) - _CLEARLY_OLDER
+        logged = set(map(self.key_of, self.starts))
+        older = [
+            name
+            for name in self.factors
+            if name not in logged and 0 < (self._entries[name][0].written or 0) <= latest
+        ][-_MOST_COMPARED:]
+        if not older:
+            return []
+        nearest = older[factors.nearest(own, [self.factors[name] for name in older])]
+        source = f"{causes.SOURCES}entry {nearest}, whose files are older."
+        changes = key_findings.of_two_keys(self.factors[nearest], own)
+        return [replace(finding, summary=finding.summary + source) for finding in changes]
+
+    def _with_sources(self, finding: Finding, one: DatedStart) -> Finding:
+        """A finding with the start that it was compared with, and the line of its factor."""
+        baseline, key = self._baseline(one), self.key_of(one)
+        summary = finding.summary
+        if baseline:
+            summary += f"{causes.SOURCES}{baseline.name}."
+        if finding.cause in causes.OF_THE_KEY and key and key in self.factors:
+            (recorded,) = entries.places_of(self._entries[key][1], [key], finding)
+            summary += f" The factor is at {recorded}."
+        advice = finding.advice
+        if advice == causes.ADD_AN_EARLIER_LOG:
+            advice = f"{causes.KEEP_THE_CACHE} If it is, add an earlier start's log."
+        elif advice == causes.ADD_THE_CACHE:
+            keys = [self.key_of(start) for start in (baseline, one) if start]
+            missing = [causes.key_name(key) for key in keys if key and key not in self.factors]
+            advice = "Add the cache folder, whose cache_key_factors.json files have every factor"
+            advice += (
+                say(". These entries are needed: {}.", prose.listing(missing)) if missing else "."
+            )
+        return replace(finding, summary=summary, advice=advice)
+
+    @property
+    def _has_explained_a_key(self) -> bool:
+        return any(finding.cause in causes.OF_THE_KEY for finding in self._of_starts)
+
+    def _of_caches(self) -> Iterator[Finding]:
+        for cache in self.caches:
+            for finding in cache.result._findings:
+                if finding.cause == Cause.UNKNOWN and self._of_starts:
+                    continue
+                yield replace(finding, where=entries.places_of(cache, finding.where, finding))
+
+    def _worth_describing(self) -> list[DatedStart]:
+        """All of a few. Of many, the slowest, the last, and the last to die and to stall."""
+        if len(self.starts) <= _MOST_DESCRIBED:
+            return list(self.starts)
+        slowest = max(self.starts, key=lambda one: one.start.seconds or 0)
+        died = [one for one in self.starts if one.start.came_up is False]
+        stalled = [one for one in self.starts if one.start.stall()]
+        chosen = {slowest, *died[-1:], *stalled[-1:], self.starts[-1]}
+        return [one for one in self.starts if one in chosen]
+
+    def _describe(self, one: DatedStart) -> str:
+        start, baseline = one.start, self._baseline(one)
+        said = [
+            *sentences.on_ending(start, "This start", one.at),
+            *one.alone._outcome(),
+            *sentences.on_time(start, one.at),
+        ]
+        if not baseline and self._is_a_baseline(one) and start.verdict == Verdict.MISS:
+            said.append("It is the first start of its model here, so its compile is expected.")
+        if baseline:
+            said += sentences.on_growth(baseline.start, start, f" than {baseline.name}")
+        title = f"{one.name}, {one.began}: " if one.began else f"{one.name}: "
+        return title + (joined(" ", said) or "The log shows none of the start.")
+
+    def _remarks(self) -> Iterator[str]:
+        if repeated := sum(len(log.result._starts) for log in self._logs) - len(self.starts):
+            yield f"{prose.count(repeated, 'start')} in more than one log counted once."
+        if len(self._logs) > 1 and (
+            untimed := [one.name for one in self.starts if one.time is None]
+        ):
+            yield f"With no times to go by, {prose.listing(untimed, 3)} was taken to come first."
+        if share_a_cost(self._of_starts):
+            yield ANY_ONE_MAY_BE_ENOUGH
+        keys = dict.fromkeys(filter(None, map(self.key_of, self.starts)))
+        if self._entries and (missing := [key for key in keys if key not in self._entries]):
+            names = prose.listing(map(causes.key_name, missing))
+            yield say("The logs name entries that this cache lacks: {}.", names)
+        if self._has_explained_a_key and (unused := [n for n in self._entries if n not in keys]):
+            yield f"No log here is of these cache entries: {prose.listing(unused)}."
+        for cache in self.caches:
+            if pinned := cache.result._known and cache.result._pinned_to_a_host:
+                names = prose.listing(map(quotes.setting, pinned), 4)
+                yield say("These factors look specific to a host, so another may miss: {}.", names)
