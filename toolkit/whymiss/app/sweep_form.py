@@ -74,19 +74,28 @@ class SweepForm(ipywidgets.VBox):
         if not (states and variants):
             raise WhymissError(f"Tick at least one {'variant' if states else 'state'}.")
         model = variables.model(self.model.value.strip())
-        inputs = variables.inputs(self.inputs.value.strip(), model)
-        if inputs.shapes:
-            self.shapes.value = _written(_among(self.shapes.value, inputs.shapes))
+        inputs = self._read_inputs(model)
         return SweepRun(
             model,
             parse_shapes(self.shapes.value),
             states,
             self.device.value,
-            inputs.make,
+            inputs,
             self.dynamic.value,
             variants=variants,
             backward=self.training.value,
         )
+
+    def _read_inputs(self, model: object) -> object:
+        """The function that makes inputs. If they have shapes of their own, Shapes shows those."""
+        if not (text := self.inputs.value.strip()):
+            return None
+        from whymiss.runtime.sweep import written_inputs  # It imports torch.
+
+        inputs = written_inputs.read(text, model, variables.namespace())
+        if inputs.shapes:
+            self.shapes.value = _written(_among(self.shapes.value, inputs.shapes))
+        return inputs.make
 
 
 class _Shortcut(ipywidgets.Dropdown):

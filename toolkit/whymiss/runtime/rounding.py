@@ -5,9 +5,8 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from whymiss.runtime.internals.inputs import leaves
+from whymiss.runtime.internals.operators import OutputWatch
 
 # Each is a share of the largest value.
 _BY_BITS = {8: 0.25, 16: 0.03}
@@ -24,10 +23,15 @@ def of_type(dtype: torch.dtype) -> float:
 
 def of_run(run: Callable[[], object]) -> float:
     """The tolerance for the coarsest arithmetic in a run, which its output's type may hide."""
-    watch = _Coarsest()
-    with suppress(Exception), watch:  # A few operators refuse to be watched.
+    tolerances = {0.0}
+
+    def see(operator: str, output: torch.Tensor) -> None:
+        if output.is_floating_point():
+            tolerances.update([of_type(output.dtype), _of_cudnn(operator, output)])
+
+    with suppress(Exception), OutputWatch(see):  # A few operators refuse to be watched.
         run()
-    return watch.tolerance
+    return max(tolerances)
 
 
 def matmul_precision() -> str:
@@ -43,22 +47,9 @@ def _matmul_precisions() -> dict[str, str]:
     return {name: getattr(backends, name).matmul.fp32_precision for name in ("cuda", "mkldnn")}
 
 
-class _Coarsest(TorchDispatchMode):
-    tolerance = 0.0
-
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        output = func(*args, **(kwargs or {}))
-        for leaf in leaves(output):
-            if isinstance(leaf, torch.Tensor) and leaf.is_floating_point():
-                self.tolerance = max(self.tolerance, of_type(leaf.dtype), _of_cudnn(func, leaf))
-        return output
-
-
-def _of_cudnn(operator: Any, output: torch.Tensor) -> float:
+def _of_cudnn(operator: str, output: torch.Tensor) -> float:
     """Unlike products, cuDNN's convolutions use TF32 by default."""
-    if not (output.is_cuda and output.dtype == torch.float32 and "conv" in str(operator)):
+    if not (output.is_cuda and output.dtype == torch.float32 and "conv" in operator):
         return 0
     cudnn: Any = torch.backends.cudnn
     return _BY_FLOAT32_PRECISION.get(cudnn.conv.fp32_precision, 0)

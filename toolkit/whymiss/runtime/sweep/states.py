@@ -156,7 +156,7 @@ def _restart(bench: Bench, chain: Chain, state: State, folder: Path) -> Iterator
 def _first_call(
     bench: Bench, shape: Shape, state: State, call: Callable[[], object], folder: Path
 ) -> Measurement:
-    libraries, load = set(folder.rglob("*.so")), timing.Load()
+    libraries, load = set(folder.rglob("*.so")), timing.OtherWork()
     try:
         with record() as recording:
             seconds = _timed(bench, call)
@@ -199,7 +199,7 @@ def _aot_call(
     bench: Bench, chain: Chain, shape: Shape, inputs: Inputs, loaded: list[aot.Artifact]
 ) -> Measurement:
     file, model, phases = chain.aot_file(shape), inductor.uncompiled(bench.model), {}
-    load = timing.Load()
+    load = timing.OtherWork()
     with record() as recording:
         if file.exists():
             phases["cache_load"] = _timed(

@@ -36,14 +36,14 @@ def steady(call: Callable[[], object], device: str) -> Steady:
     """The best of several calls, and how much longer the median took."""
     for _ in range(_WARM_UP_CALLS):
         call()
-    load, times = Load(), list[float]()
+    load, times = OtherWork(), list[float]()
     until = time.perf_counter() + _FEWEST_SECONDS
     while len(times) < _FEWEST_CALLS or time.perf_counter() < until:
         times.append(once(call, device))
     return Steady(min(times), statistics.median(times) - min(times), load.was_busy())
 
 
-class Load:
+class OtherWork:
     """What other processes take of the machine, from now on."""
 
     def __init__(self) -> None:
