@@ -104,6 +104,29 @@ class Table(Section):
     header: Sequence[str]
     rows: Sequence[Sequence[Section | str]]
     rows_left_out: int = 0
+    from_row: "Callable[[int], Table] | None" = None
+    """The table as it goes on from a later row, for a view that can turn pages."""
+
+
+@dataclass(frozen=True)
+class Share(Section):
+    name: str
+    amount: int
+    colour: str
+    cause: str | None = None
+    """That of the findings that it leads to."""
+
+
+@dataclass(frozen=True)
+class Split(Section):
+    """A bar that splits some tokens into shares."""
+
+    title: str
+    shares: Sequence[Share]
+
+    @property
+    def total(self) -> int:
+        return sum(share.amount for share in self.shares)
 
 
 @dataclass(frozen=True)
@@ -122,7 +145,8 @@ class Tree(Section):
     """Its branches and steps, which hold no text but names."""
     description: str
     text: Callable[[int, int], str]
-    facts: Callable[[int, int], Mapping[str, str]]
+    facts: Callable[[int, int, int | None], Mapping[str, str]]
+    """A block as it was after a request, or for None at the end."""
     explain: Callable[[int], Sections] | None = None
     """What to show for the selected request."""
     examples: Sequence[int] = ()
@@ -167,6 +191,10 @@ class Report:
     tables: "Callable[[], Mapping[str, DataFrame]]" = dict
     """The body, for JSON."""
     is_redacted: bool = False
+    lead: Callable[[], Sections] = lambda: ()
+    """What stands between the headline and the findings."""
+    origin: str = ""
+    """The names of the files that it is about."""
 
     @property
     def warnings(self) -> list[str]:

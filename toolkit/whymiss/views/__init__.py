@@ -19,7 +19,12 @@ def whole_report(result: Result) -> Report:
 
         return pages.sections(result)
 
-    return replace(result._report(), sections=sections)
+    def lead() -> Sections:
+        from whymiss.views import pages
+
+        return pages.lead(result)
+
+    return replace(result._report(), sections=sections, lead=lead, origin=result._origin)
 
 
 def report_of(result: Result) -> Report:

@@ -71,6 +71,25 @@ CAUSES = dict.fromkeys(Cause, MISS) | {
     Cause.NO_CHECKPOINT: "#44aa99",
 }
 
+TOKENS = {cause.value: colour for cause, colour in CAUSES.items()} | {
+    "hit": HIT,
+    "other misses": NEUTRAL,
+    # Side by side in one bar, these must not pass for new text, an adapter's miss or a hit.
+    Cause.UNKNOWN: "#b58fd6",
+    Cause.UNCACHED: "#994455",
+    Cause.NO_CHECKPOINT: "#ee7733",
+}
+"""What became of a prompt's tokens."""
+
+REUSE = {0: "#cfd2d6", 1: "#a6dba0", 2: "#5ab769", 10: "#0d8a5f", 100: "#0072b2", 1000: "#5e3c99"}
+"""By the fewest hits that each colour stands for."""
+
+
+def ink_on(colour: str) -> str:
+    """Black or white, whichever reads better on a colour."""
+    red, green, blue = bytes.fromhex(colour.removeprefix("#"))
+    return "#000000" if 0.299 * red + 0.587 * green + 0.114 * blue > 135 else "#ffffff"
+
 
 def translucent(colour: str) -> str:
     """A colour faint enough to stand behind text, in either theme."""

@@ -13,7 +13,7 @@ from whymiss.prefix.causes.breaks import BreakFinder
 from whymiss.prefix.causes.conversations import Conversations
 from whymiss.prefix.causes.ladder import Ladder
 from whymiss.prefix.causes.model import Kind
-from whymiss.prefix.requests.model import Request
+from whymiss.prefix.requests.model import Request, common_length
 
 
 class Span(NamedTuple):
@@ -60,7 +60,26 @@ class Diagnosis:
         if found := self.breaks.get(index):
             return found.earlier
         earlier = self.ladder.shared[index].earlier
-        return earlier if earlier >= 0 else None
+        return self._under_own_key(index, earlier) if earlier >= 0 else None
+
+    def _under_own_key(self, index: int, earlier: int) -> int:
+        """A request whose blocks this one can use, if one shares as many as `earlier` does."""
+        requests, per_id = self.log.requests, self.log.tokens_per_id
+
+        def key(at: int) -> tuple[object, ...]:
+            one = requests[at]
+            return one.adapter, one.prompt_adapter_id, one.salt, self.simulation.pool_of(at)
+
+        def shared(at: int) -> int:
+            tokens = common_length(requests[index].tokens, requests[at].tokens) * per_id
+            return min(tokens, requests[index].prompt_length)
+
+        own = key(index)
+        if key(earlier) == own:
+            return earlier
+        best = max((at for at in reversed(range(index)) if key(at) == own), key=shared, default=-1)
+        enough = max(self.ladder.whole_blocks(index).tokens, 1)
+        return best if best >= 0 and shared(best) >= enough else earlier
 
     def near_miss(self, index: int) -> NearMiss | None:
         scheduling = self.simulation.services[index].scheduling

@@ -38,6 +38,14 @@ class Explanation(Result):
         """The id of the earlier request that shares the most with this one."""
         return self._earlier.id if self._earlier else None
 
+    @property
+    def _other_key(self) -> str:
+        """What the closest request's key has that this one's does not, in words."""
+        mine, theirs = self._request, self._earlier
+        if theirs and theirs.adapter != mine.adapter:
+            return f"on {theirs.adapter.name if theirs.adapter else 'the base model'}"
+        return "under another salt" if theirs and theirs.salt != mine.salt else ""
+
     @cached_property
     def first_difference(self) -> int | None:
         """The first token that differs from the closest request's, if any does."""

@@ -2,6 +2,7 @@
 
 import heapq
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import zip_longest
 from typing import cast
@@ -11,12 +12,16 @@ from whymiss.findings import Cause
 from whymiss.prefix.cache.history import RecordedRun
 from whymiss.prefix.cache.runs import Run
 from whymiss.prefix.cache.simulation import without_garbage_collection
-from whymiss.prefix.causes.diagnosis import Diagnosis
+from whymiss.prefix.causes.diagnosis import Diagnosis, Span
 from whymiss.prefix.results import assumptions
 from whymiss.prefix.results.tree import BlockTree, Branch, Lora, RequestStep
 
 _OTHER_KEY = (Cause.ADAPTER, Cause.SALT, Cause.MEDIA, Cause.OTHER_REPLICA)
 _NOTABLE_FOR_A_CAUSE = 20
+_MOST_MARKS = 50
+"""On one run of blocks."""
+
+_Loss = tuple[int, int, Cause]
 
 
 def tree_of(diagnosis: Diagnosis) -> BlockTree:
@@ -26,7 +31,14 @@ def tree_of(diagnosis: Diagnosis) -> BlockTree:
         notable = _costliest(diagnosis)
     size = diagnosis.simulation.setup.block_size
     notes = list(assumptions.limits(diagnosis.simulation))
-    return BlockTree(size, tree.branches, steps, tree.text, tree.facts, notes, notable)
+    why_empty = _why_empty(diagnosis)
+    return BlockTree(size, tree.branches, steps, tree.text, tree.facts, notes, notable, why_empty)
+
+
+def _why_empty(diagnosis: Diagnosis) -> str:
+    if any(service.status == "rejected" for service in diagnosis.simulation.services):
+        return "No prompt that fills a block fits in the pool, so there is no tree. Raise num_blocks."
+    return "No full block was stored, so there is no tree. Try a smaller block_size."
 
 
 def _costliest(diagnosis: Diagnosis) -> list[int]:
@@ -57,10 +69,15 @@ class _PoolTree:
         self._numbers: dict[Run | None, int] = {run: number for number, run in enumerate(runs)}
         self._resumes = simulation.resume_points()
         self.branches = [self._branch(run) for run in self._runs]
+        self._wrong_hits: dict[int, list[tuple[int, int, int]]] = {}
+        """By branch, each request that was wrongly served, and with which blocks."""
         for index, spans in diagnosis.wrong_hits.items():
             for run in simulation.services[index].last_run.lineage():
                 for span in spans:
-                    self._mark_wrong(run, span.start // self._size, span.end // self._size)
+                    self._mark_wrong(index, run, span.start // self._size, span.end // self._size)
+        for index, spans in enumerate(diagnosis.misses):
+            if lost := [span for span in spans if span.cause != Cause.NEW]:
+                self._mark_losses(index, lost)
 
     def step(self, index: int) -> RequestStep:
         diagnosis, size = self._diagnosis, self._size
@@ -88,21 +105,44 @@ class _PoolTree:
         owner = self._requests[self._runs[branch].owner]
         return self._simulation.log.text(owner, block * self._size, (block + 1) * self._size)
 
-    def facts(self, branch: int, block: int) -> dict[str, str]:
-        run = self._runs[branch]
-        facts = {}
+    def facts(self, branch: int, block: int, step: int | None = None) -> dict[str, str]:
+        run, requests = self._runs[branch], self._requests
+        last = len(requests) - 1 if step is None else step
+        owner = requests[run.owner]
+        facts = {"as of": "the end of the log" if step is None else f"request {requests[step].id}"}
         if not self._simulation.log.hash_only:
             hashes = self._hashes(run.owner)
-            facts = {"hash": hashes[block], "parent": hashes[block - 1] if block else "none"}
-        evictors = [self._requests[step].id for step in run.evictions(block)]
-        return facts | {
+            facts |= {"hash": hashes[block], "parent": hashes[block - 1] if block else "none"}
+        evictors = [requests[index].id for index in run.evictions(block) if index <= last]
+        facts |= {
+            "adapter": owner.adapter.name if owner.adapter else "none",
             "extra keys": ", ".join(map(repr, run.keys.at(block))) or "none",
             "tokens": f"{block * self._size:,} to {(block + 1) * self._size - 1:,}",
-            "stored by": self._requests[run.owner].id,
-            "hits": f"{run.hits:,}",
+            "stored by": owner.id + (", which comes later" if run.owner > last else ""),
+            "hits": f"{run.hits if step is None else self._hits_until(branch, step):,}",
             "evictions": f"{len(evictors):,}, by {prose.listing(evictors)}" if evictors else "0",
-            "text": self.text(branch, block),
         }
+        losses = self.branches[branch].losses
+        causes = dict.fromkeys(cause for start, end, cause in losses if start <= block < end)
+        if causes and step is None:
+            facts["missed for"] = prose.listing(causes)
+        if wronged := list(self._wrongly_served(branch, block, last)):
+            facts["wrongly served to"] = prose.listing(wronged)
+        return facts | {"text": self.text(branch, block)}
+
+    def _hits_until(self, branch: int, step: int) -> int:
+        below = {self._runs[branch]}
+        for run in self._runs[branch:]:
+            if run.parent in below:
+                below.add(run)
+        services, start = self._simulation.services[: step + 1], self.branches[branch].start
+        return sum(one.hit_blocks > start and one.last_run in below for one in services)
+
+    def _wrongly_served(self, branch: int, block: int, last: int) -> Iterator[str]:
+        for index, start, end in self._wrong_hits.get(branch, ()):
+            if index <= last and start <= block < end:
+                request = self._requests[index]
+                yield f"{request.id} ({request.adapter.name if request.adapter else 'base model'})"
 
     def _branch(self, run: RecordedRun) -> Branch:
         owner = self._requests[run.owner]
@@ -122,8 +162,38 @@ class _PoolTree:
             resumes=self._resumes.get(run),
         )
 
-    def _mark_wrong(self, run: Run, start: int, end: int) -> None:
+    def _mark_wrong(self, index: int, run: Run, start: int, end: int) -> None:
         if start < run.end and run.start < end:
             branch = self.branches[self._numbers[run]]
             so_far = run.end if branch.wrong_from is None else branch.wrong_from
             branch.wrong_from = min(so_far, max(start, run.start))
+            self._wrong_hits.setdefault(self._numbers[run], []).append((index, start, end))
+
+    def _mark_losses(self, index: int, spans: list[Span]) -> None:
+        """A block takes the cause that covers its middle."""
+        size, found = self._size, self._diagnosis.breaks.get(index)
+        is_charged = found and any(span.cause == found.cause for span in spans)
+        point = found.at / size if found and is_charged else None
+        earliest = spans[0].start / size if point is None else min(spans[0].start / size, point)
+        for run in self._simulation.services[index].last_run.lineage():
+            if run.end <= earliest:
+                break
+            branch = self.branches[self._numbers[run]]
+            if point is not None and run.start <= point < run.end and point not in branch.breaks:
+                branch.breaks = [*branch.breaks[-_MOST_MARKS:], point]
+            for span in spans:
+                start = max((span.start + size // 2) // size, run.start)
+                end = min((span.end + size // 2) // size, run.end)
+                if start < end:
+                    branch.losses = _with_loss(branch.losses, start, end, span.cause)
+
+
+def _with_loss(losses: Sequence[_Loss], start: int, end: int, cause: Cause) -> list[_Loss]:
+    """Losses with one more, which absorbs those of its cause that it touches."""
+    apart = []
+    for loss in losses:
+        if loss[2] == cause and loss[0] <= end and start <= loss[1]:
+            start, end = min(start, loss[0]), max(end, loss[1])
+        else:
+            apart.append(loss)
+    return [*apart, (start, end, cause)]

@@ -26,7 +26,7 @@ from whymiss.prefix.read.adapters import Adapters
 from whymiss.prefix.read.log import read_log
 from whymiss.prefix.requests.model import Log
 from whymiss.prefix.requests.tokenizers import SavedTokenizer
-from whymiss.prefix.results import assumptions, headline, storage, timeline, trends
+from whymiss.prefix.results import assumptions, headline, shares, storage, strips, timeline, trends
 from whymiss.prefix.results.explanation import Explanation
 from whymiss.prefix.results.pool_tree import tree_of
 from whymiss.prefix.results.tree import BlockTree
@@ -217,8 +217,30 @@ class Replay(Result):
 
     @cached_property
     def _findings(self) -> list[Finding]:
-        predicted = wording.findings(self._diagnosis, self._forecasts.sentence)
-        return ranked([*shortfalls.findings(self._simulation), *predicted])
+        return ranked([*self._shortfalls, *self._predicted])
+
+    @cached_property
+    def _predicted(self) -> list[Finding]:
+        return wording.findings(self._diagnosis, self._forecasts.sentence)
+
+    @cached_property
+    def _shortfalls(self) -> list[Finding]:
+        return shortfalls.findings(self._simulation)
+
+    @property
+    def _replayed_shares(self) -> shares.Shares:
+        return shares.of_replay(self._simulation.prompt_tokens, self._predicted)
+
+    @property
+    def _reported_shares(self) -> shares.Shares:
+        """Empty if the server reported nothing, or just what the replay gives."""
+        observed = self._observation
+        agrees = observed.is_exact and not observed.differing
+        return {} if agrees else shares.of_server(observed, self._shortfalls)
+
+    @cached_property
+    def _conversations(self) -> strips.Selection:
+        return strips.select(self._diagnosis, self._shortfalls)
 
     def _notes(self) -> list[Note]:
         notes = assumptions.notes(self._simulation)
@@ -237,7 +259,7 @@ class Replay(Result):
         return Explanation(self._diagnosis, self._index_of(id))
 
     def tree(self) -> BlockTree:
-        """Every block that was stored, as a tree coloured by adapter."""
+        """Every block that was stored, as a tree to colour by adapter, cause or reuse."""
         return self._tree
 
     def what_if(self) -> pd.DataFrame:
@@ -330,8 +352,8 @@ class Replay(Result):
 
     def _diff(self, after: Self) -> Comparison:
         """Compare shares of each log's prompt tokens, because logs seldom have one length."""
-        shares = {"share_before": self._shares(), "share_after": after._shares()}
-        table = pd.DataFrame(shares).fillna(0)
+        sides = {"share_before": self._shares(), "share_after": after._shares()}
+        table = pd.DataFrame(sides).fillna(0)
         table["change"] = table.share_after - table.share_before
         worse = {*table.index[table.change >= _NOTICEABLE], Cause.WRONG_HIT}
         return Comparison(

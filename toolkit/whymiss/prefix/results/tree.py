@@ -1,7 +1,7 @@
 """Blocks as a tree to draw, whether they come from a replay or from a server's events."""
 
 import hashlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -10,7 +10,8 @@ import msgspec
 import pandas as pd
 
 from whymiss import prose
-from whymiss.findings import Note
+from whymiss.findings import Cause, Note
+from whymiss.prefix.results.shares import ORDINARY
 from whymiss.results import Result
 
 
@@ -39,6 +40,25 @@ class Branch(msgspec.Struct):
     """What sets a root apart besides its adapter, such as its replica."""
     resumes: Sequence[int] | None = None
     """For a hybrid model, the boundaries in (start, end] that it could resume from at the end."""
+    losses: Sequence[tuple[int, int, Cause]] = ()
+    """The blocks that some request computed although they were not new, in the log's order."""
+    breaks: Sequence[float] = ()
+    """Where a prompt diverged from an earlier one that it went on to repeat."""
+
+    @property
+    def hit_blocks(self) -> int:
+        return self.hits * (self.end - self.start)
+
+    @property
+    def lost_blocks(self) -> Counter[Cause]:
+        """By fault, the blocks that it touched."""
+        lost = Counter[Cause]()
+        for start, end, cause in self.losses:
+            if cause not in ORDINARY:
+                lost[cause] += end - start
+        if self.wrong_from is not None:
+            lost[Cause.WRONG_HIT] = self.end - self.wrong_from
+        return lost
 
     @property
     def cached_end(self) -> int:
@@ -93,11 +113,16 @@ class BlockTree(Result):
         branches: list[Branch],
         steps: list[RequestStep],
         text: Callable[[int, int], str],
-        facts: Callable[[int, int], dict[str, str]],
+        facts: Callable[..., dict[str, str]],
         notes: Sequence[str] = (),
         notable: Sequence[int] = (),
+        why_empty: str = "No block has been stored yet.",
     ) -> None:
-        """`text` and `facts` describe a block, given its branch and its position."""
+        """`text` and `facts` describe a block, given its branch and its position.
+
+        `facts` may also be given a step, to describe the block as that request left it.
+        """
+        self._why_empty = why_empty
         self._outline = Outline(block_size, branches, steps, notable)
         self._text = text
         self._facts = facts
@@ -168,11 +193,12 @@ def from_blocks(
     def at(branch: int, position: int) -> TreeBlock:
         return members[branch][position - branches[branch].start]
 
-    def facts(branch: int, position: int) -> dict[str, str]:
+    def facts(branch: int, position: int, _step: int | None = None) -> dict[str, str]:
         block = at(branch, position)
         return {
             "hash": block.hash,
             "parent": block.parent or "none",
+            "adapter": block.adapter or "none",
             **block.facts,
             "text": block.text,
         }

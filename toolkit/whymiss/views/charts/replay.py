@@ -5,6 +5,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter, StrMethodFormatter
 
+from whymiss import credentials
 from whymiss.errors import check_choice
 from whymiss.findings import Cause
 from whymiss.prefix.results import trends
@@ -12,7 +13,8 @@ from whymiss.prefix.results.replay import Replay
 from whymiss.views import palette
 from whymiss.views.charts import figures
 from whymiss.views.charts.timeline import timeline
-from whymiss.views.tree.scene import colours_of
+from whymiss.views.tree import names
+from whymiss.views.tree.colouring import colours_of
 
 _MOST_ADAPTERS = 20
 
@@ -23,7 +25,7 @@ def causes(replay: Replay, model: Any = None) -> figures.Chart:
     width = table.index[1] if len(table) > 1 else 1
     stacked = 0
     for cause in sorted(table, key=lambda cause: (cause == Cause.NEW, -table[cause].sum())):
-        colour, middles = palette.CAUSES[Cause(cause)], table.index + (width - 1) / 2
+        colour, middles = palette.TOKENS[cause], table.index + (width - 1) / 2
         axes.bar(middles, table[cause], width * 0.9, stacked, color=colour, label=cause)
         stacked += table[cause]
     axes.set_xlabel("Requests, in order" + (f" ({width:,} to a bar)" if width > 1 else ""))
@@ -39,8 +41,10 @@ def capacity(replay: Replay, model: Any = None) -> figures.Chart:
     axes.plot(table.num_blocks, table.hit_rate, "o-", color=palette.HIT, markersize=4)
     setup = replay._simulation.setup
     if setup.num_blocks:
-        axes.plot(setup.num_blocks, replay.hit_rate, "o", color=figures.INK, label="this pool")
-        axes.legend(frameon=False, fontsize=9)
+        # A line and a word, since a legend's dot would pass for a measurement.
+        axes.axvline(setup.num_blocks, color=figures.FAINT, linewidth=1, linestyle="--")
+        label = f" this pool: {replay.hit_rate:.1%}"
+        axes.text(setup.num_blocks, 0.04, label, size=9, transform=axes.get_xaxis_transform())
     axes.set(xlabel=f"Pool size, in blocks of {setup.block_size} tokens", ylim=(0, None))
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
@@ -61,7 +65,9 @@ def adapters(replay: Replay, model: Any = None) -> figures.Chart:
     by_lora = colours_of(branch.lora for branch in replay.tree()._outline.branches)
     by_name = {lora.name: colour for lora, colour in by_lora.items() if lora}
     colours = [by_name.get(name, palette.NEUTRAL) for name in table.index]
-    bars = axes.barh([figures.literal(name) for name in table.index], table.hit_rate, color=colours)
+    short = names.distinct(map(credentials.hidden, table.index))
+    rows = [figures.literal(short[credentials.hidden(name)]) for name in table.index]
+    bars = axes.barh(range(len(rows)), table.hit_rate, color=colours, tick_label=rows)
     labels = [f"{row.hit_rate:.0%} of {row.prompt_tokens:,} tokens" for row in table.itertuples()]
     axes.bar_label(bars, labels, padding=4, fontsize=9, color=figures.INK)
     axes.set(xlim=(0, 1.3), xticks=[0, 0.25, 0.5, 0.75, 1])

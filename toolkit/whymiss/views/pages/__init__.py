@@ -32,6 +32,12 @@ def sections(result: Result) -> Sections:
 
 
 @singledispatch
+def lead(result: Result) -> Sections:
+    """What a report shows before its findings."""
+    return []
+
+
+@singledispatch
 def plot(result: Result, *arguments: Any) -> Any:
     raise TypeError(f"A {result._noun} has no chart.")
 
@@ -50,6 +56,7 @@ sections.register(replay.of_explanation)
 sections.register(replay.sections)
 sections.register(startup.sections)
 sections.register(sweep.sections)
+lead.register(replay.lead)
 plot.register(padding_charts.plot)
 plot.register(replay_charts.plot)
 plot.register(startup_charts.plot)

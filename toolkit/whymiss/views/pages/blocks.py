@@ -13,6 +13,7 @@ from whymiss.report import Remark, Section, Sections, Tree
 
 # A hash is private too, because it confirms a guess at the text.
 _PUBLIC_FACTS = {"tokens", "stored by", "hits", "evictions", "copies"}
+_PUBLIC_FACTS |= {"as of", "adapter", "missed for", "wrongly served to"}
 
 
 def of_tree(tree: BlockTree) -> Sections:
@@ -20,23 +21,20 @@ def of_tree(tree: BlockTree) -> Sections:
 
 
 def of_capture(capture: Capture) -> Sections:
-    tree = capture.tree()
-    return [section(tree) if len(tree.table) else Remark("No block has been stored yet.", "empty")]
+    return [section(capture.tree())]
 
 
 def section(
     tree: BlockTree, explain: Callable[[int], Sections] | None = None, examples: Sequence[int] = ()
 ) -> Section:
     if not tree._outline.branches:
-        return Remark(
-            "No full block was stored, so there is no tree. Try a smaller block size.", "empty"
-        )
+        return Remark(tree._why_empty, "empty")
 
     def text(branch: int, position: int) -> str:
         return Quote(tree._text(branch, position), "")
 
-    def facts(branch: int, position: int) -> dict[str, str]:
-        known = tree._facts(branch, position).items()
+    def facts(branch: int, position: int, step: int | None) -> dict[str, str]:
+        known = tree._facts(branch, position, step).items()
         return {name: fact if name in _PUBLIC_FACTS else Quote(fact) for name, fact in known}
 
     return Tree(

@@ -1,4 +1,4 @@
-"""A replay: its tree, a request beside its closest match, and its what-ifs, charts and tables."""
+"""A replay: where its tokens went, its conversations and tree, and its what-ifs and tables."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,6 +8,7 @@ import pandas as pd
 from whymiss import credentials, prose
 from whymiss.findings import Cause
 from whymiss.prefix.results import explanation as parts
+from whymiss.prefix.results import shares
 from whymiss.prefix.results.explanation import Explanation
 from whymiss.prefix.results.replay import Replay
 from whymiss.quotes import Quote
@@ -22,9 +23,12 @@ from whymiss.report import (
     Remark,
     Section,
     Sections,
+    Share,
+    Split,
     Table,
 )
 from whymiss.views import palette
+from whymiss.views.charts import strips
 from whymiss.views.charts.replay import plot
 from whymiss.views.pages import blocks, tables
 
@@ -32,12 +36,33 @@ _EXAMPLES = 3
 _EDGE = 240
 """A long span shows this many characters at each end."""
 _MOST_SPANS = 200
-_COLOURS: dict[str, str] = {cause.value: colour for cause, colour in palette.CAUSES.items()} | {
-    parts.HIT: palette.HIT,
+_COLOURS = palette.TOKENS | {
     parts.SAME: palette.HIT,
     parts.DIFFERS: palette.WRONG,
     parts.REPEATED: palette.MISS,
 }
+
+
+def lead(replay: Replay) -> Sections:
+    """One bar, or two where the server's own figures differ from the replay's."""
+    replayed, reported = replay._replayed_shares, replay._reported_shares
+    whole = f"{sum(replayed.values()):,} prompt tokens"
+    if not reported:
+        return [_split(f"All {whole}", replayed)]
+    return [
+        _split(f"What the server reported, of {sum(reported.values()):,} prompt tokens", reported),
+        _split(f"What the replay predicts, for all {whole}", replayed),
+    ]
+
+
+def _split(title: str, tokens: shares.Shares) -> Split:
+    def share(name: str) -> Share:
+        cause = None if name in (shares.HIT, shares.OTHER_MISSES) else name
+        is_part_of_the_hit = name == shares.HIT and Cause.WRONG_HIT in tokens
+        label = "right hit" if is_part_of_the_hit else name
+        return Share(label, tokens[name], palette.TOKENS[name], cause)
+
+    return Split(title, list(map(share, tokens)))
 
 
 def sections(replay: Replay) -> Sections:
@@ -59,8 +84,13 @@ def sections(replay: Replay) -> Sections:
             not replay._simulation.is_serial
         ):  # With the log's own times, it is worth the first look.
             panels = {"Timeline": panels["Timeline"]} | panels
+    conversations = replay._conversations
+    if conversations.strips and not conversations.broken:
+        panels["Conversations"] = lambda: _conversations(replay)
     return [
         *_disagreements(replay._exact_disagreements),
+        *(_conversations(replay) if conversations.broken else ()),
+        Heading("The blocks in the cache"),
         blocks.section(replay.tree(), explain, examples),
         Choice("panels", list(panels.items())),
     ]
@@ -72,6 +102,8 @@ def of_explanation(explanation: Explanation) -> Sections:
     columns = [_column(f"Request {explanation._request.id}", explanation.spans, at)]
     if explanation.closest is not None:
         title = f"Closest earlier request: {explanation.closest}"
+        if other_key := explanation._other_key:
+            title += f", {other_key}"
         columns.append(_column(title, explanation.closest_spans, at))
     return [Group("beside", columns)]
 
@@ -104,6 +136,15 @@ def _excerpt(start: int, end: int, outcome: str, text: str) -> Excerpt:
 
 def _is_marked(outcome: str) -> bool:
     return outcome not in (Cause.NEW, parts.REST)
+
+
+def _conversations(replay: Replay) -> Sections:
+    chosen, total, broken = replay._conversations
+    title = f"{broken:,} of {prose.count(total, 'conversation')} broke"
+    if len(chosen) < total:
+        title += f". The {'worst' if broken else 'longest'}:"
+    description = ". ".join(map(strips.describe, chosen))
+    return [Heading(title), Picture(partial(strips.draw, chosen), description)]
 
 
 def _disagreements(table: pd.DataFrame) -> Sections:

@@ -1,9 +1,10 @@
 """A DataFrame as a table. Its text is private, unless its column is known to hold names."""
 
+import re
 from collections.abc import Callable
 
 import pandas as pd
-from pandas.api.types import is_numeric_dtype
+from pandas.api.types import is_float_dtype, is_numeric_dtype
 
 from whymiss import quotes
 from whymiss.quotes import Quote
@@ -19,16 +20,30 @@ _PUBLIC_COLUMNS = {
 
 
 _SETTING_COLUMNS = {"factor", "setting", "follows_from"}
+_SHARE = re.compile(r"hit_rate|^share(_|$)")
 
 
 def of_frame(frame: pd.DataFrame, most: int = 50) -> Table:
     quoters = [_quoter(frame, name) for name in frame.columns]
-    rows = [
-        [_cell(value, quote) for value, quote in zip(row, quoters, strict=True)]
-        for row in frame.head(most).itertuples(index=False)
-    ]
     header = [str(name).replace("_", " ") for name in frame.columns]
-    return Table(header, rows, len(frame) - len(rows))
+
+    def from_row(first: int) -> Table:
+        rows = [
+            [_cell(value, quote) for value, quote in zip(row, quoters, strict=True)]
+            for row in _with_percentages(frame.iloc[first : first + most]).itertuples(index=False)
+        ]
+        turn = from_row if len(frame) > most else None
+        return Table(header, rows, len(frame) - first - len(rows), turn)
+
+    return from_row(0)
+
+
+def _with_percentages(frame: pd.DataFrame) -> pd.DataFrame:
+    shares = [name for name in frame if _SHARE.search(str(name)) and is_float_dtype(frame[name])]
+    written = {name: frame[name].map("{:.1%}".format, na_action="ignore") for name in shares}
+    if "share_before" in written and "change" in frame:
+        written["change"] = (100 * frame.change).map("{:+.1f} points".format)
+    return frame.assign(**written)
 
 
 def _quoter(frame: pd.DataFrame, column: str) -> Callable[[str], str]:

@@ -17,7 +17,7 @@ MOST_CHANGES = 50_000
 
 
 class TreeExcerpt:
-    """The paths of some requests and the most reused branches, numbered afresh.
+    """The paths of some requests and the branches that saved or lost most, numbered afresh.
 
     Requests come in this order: the `wanted` ones, the outline's notable ones, an even sample.
     """
@@ -33,7 +33,7 @@ class TreeExcerpt:
             return
         kept: set[int] = set()
         ranked = self._add_paths(kept, [*wanted, *outline.notable, *_spread(len(self.steps))])
-        self._add_most_reused(kept)
+        self._add_heaviest(kept)
         self.branch_numbers = sorted(kept)
         self._keep_steps(ranked)
         while ranked and _changes(self.branches) > MOST_CHANGES:
@@ -46,7 +46,7 @@ class TreeExcerpt:
         if len(self.branches) < branches:
             sentences.append(
                 f"This tree is large, so only {len(self.branches):,} of its {branches:,} runs of "
-                "blocks are here, including the most reused. Folds count only these."
+                "blocks are here, including those that hit or lost most. Folds count only these."
             )
         if stepping and len(self.steps) < steps:
             sentences.append(
@@ -56,7 +56,7 @@ class TreeExcerpt:
         return " ".join(sentences)
 
     def _add_paths(self, kept: set[int], requests: Iterable[int]) -> list[int]:
-        """Return the requests whose paths fit. Half of the room is left for reused branches."""
+        """Return the requests whose paths fit. Half of the room is left for heavy branches."""
         branches = self._outline.branches
         chosen: list[int] = []
         room = len(branches) if len(branches) <= MOST_BRANCHES else MOST_BRANCHES // 2
@@ -71,11 +71,11 @@ class TreeExcerpt:
                 chosen.append(index)
         return chosen
 
-    def _add_most_reused(self, kept: set[int]) -> None:
-        # No branch has more reuse than its parent, which wins a tie, so none is left hanging.
-        reuse = layout.reuse_within(self._outline.branches)
-        others = (number for number in range(len(reuse)) if number not in kept)
-        kept.update(heapq.nlargest(MOST_BRANCHES - len(kept), others, key=reuse.__getitem__))
+    def _add_heaviest(self, kept: set[int]) -> None:
+        # No branch is heavier than its parent, which wins a tie, so none is left hanging.
+        weight = layout.weight_within(self._outline.branches)
+        others = (number for number in range(len(weight)) if number not in kept)
+        kept.update(heapq.nlargest(MOST_BRANCHES - len(kept), others, key=weight.__getitem__))
 
     def _keep_steps(self, requests: list[int]) -> None:
         self.step_numbers = sorted(requests)

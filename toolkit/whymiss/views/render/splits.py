@@ -1,0 +1,76 @@
+"""A bar split into shares: as markup whose parts lead to their findings, and as a picture."""
+
+from markupsafe import Markup
+
+from whymiss.report import Share, Split
+from whymiss.views import palette
+from whymiss.views.charts import figures
+from whymiss.views.render.markup import tag
+
+# By cause and not by id, because one result may stand in a page twice.
+_SHOW_FINDINGS = """\
+const cards = [...this.closest('.wm-opening').querySelectorAll('.wm-finding')];
+const chosen = cards.filter((card) => card.dataset.cause === this.dataset.cause);
+for (const card of cards) card.classList.toggle('wm-chosen', chosen.includes(card));
+for (const card of chosen) card.closest('details')?.setAttribute('open', '');
+chosen[0]?.scrollIntoView({ block: 'nearest' });"""
+_NAMED_FROM = 0.17
+_NUMBERED_FROM = 0.06
+
+
+def markup(split: Split) -> Markup:
+    parts, keys = [], []
+    for share in split.shares:
+        label = f"{share.name} {percentage(share, split)}"
+        colours = f"background:{share.colour};color:{palette.ink_on(share.colour)}"
+        style, title = f"flex-grow:{share.amount};{colours}", f"{label}: {share.amount:,} tokens"
+        parts.append(_leading(share, _inside(share, split), style=style, title=title, tabindex=-1))
+        sign = tag("span", "■", style=f"color:{share.colour}", aria_hidden="true")
+        keys.append(_leading(share, sign, f" {label}", title=title))
+    return tag(
+        "div.wm-split",
+        tag("div.wm-label", split.title),
+        tag("div.wm-split-bar", *parts, aria_hidden="true"),
+        tag("div.wm-split-keys", *keys),
+    )
+
+
+def picture(split: Split) -> figures.Chart:
+    rows_of_keys = -(-len(split.shares) // figures.KEYS_IN_A_ROW)
+    chart = figures.Chart(0.7 + 0.2 * rows_of_keys)
+    axes, left = chart.subplots(), 0
+    for share in split.shares:
+        axes.barh(0, share.amount, 1, left, color=share.colour, edgecolor="white")
+        ink, middle = palette.ink_on(share.colour), left + share.amount / 2
+        axes.text(middle, 0, _inside(share, split), color=ink, size=9, ha="center", va="center")
+        left += share.amount
+    axes.set(xlim=(0, left), ylim=(-0.5, 0.5))
+    axes.set_axis_off()
+    axes.set_title(split.title, loc="left", fontsize=9, color=figures.FAINT, pad=3)
+    keys = [(f"{one.name} {percentage(one, split)}", one.colour) for one in split.shares]
+    figures.legend(chart, keys, "lower")
+    return chart
+
+
+def describe(split: Split) -> str:
+    parts = (f"{share.name} {percentage(share, split)}" for share in split.shares)
+    return f"{split.title}: {', '.join(parts)}"
+
+
+def percentage(share: Share, split: Split) -> str:
+    fraction = share.amount / split.total
+    return f"{fraction:.1%}" if fraction >= 0.0005 else "under 0.1%"
+
+
+def _inside(share: Share, split: Split) -> str:
+    """As much of its label as a share has room for."""
+    fraction, number = share.amount / split.total, percentage(share, split)
+    if fraction >= max(_NAMED_FROM, len(share.name) / 80):
+        return f"{share.name} {number}"
+    return number if fraction >= _NUMBERED_FROM else ""
+
+
+def _leading(share: Share, *children: object, **attributes: object) -> Markup:
+    if share.cause is None:
+        return tag("span", *children, **attributes)
+    return tag("button", *children, data_cause=share.cause, onclick=_SHOW_FINDINGS, **attributes)
