@@ -176,6 +176,8 @@ class Choice(Section):
     label: str = ""
     exported: int | None = None
     """How many of them a saved report holds. None is all."""
+    takes_long: bool = False
+    """Whether to work one out in the background, where it can be cancelled."""
 
 
 @dataclass(frozen=True)

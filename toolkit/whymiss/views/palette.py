@@ -71,7 +71,7 @@ CAUSES = dict.fromkeys(Cause, MISS) | {
     Cause.NO_CHECKPOINT: "#44aa99",
 }
 
-TOKENS = {cause.value: colour for cause, colour in CAUSES.items()} | {
+TOKENS: dict[str, str] = {cause.value: colour for cause, colour in CAUSES.items()} | {
     "hit": HIT,
     "other misses": NEUTRAL,
     # Side by side in one bar, these must not pass for new text, an adapter's miss or a hit.
@@ -81,8 +81,15 @@ TOKENS = {cause.value: colour for cause, colour in CAUSES.items()} | {
 }
 """What became of a prompt's tokens."""
 
-REUSE = {0: "#cfd2d6", 1: "#a6dba0", 2: "#5ab769", 10: "#0d8a5f", 100: "#0072b2", 1000: "#5e3c99"}
-"""By the fewest hits that each colour stands for."""
+REUSE = {
+    0: ("never hit", NEUTRAL),
+    1: ("hit once", "#b5de2b"),
+    2: ("hit 2 to 9 times", "#35b779"),
+    10: ("10 to 99 times", "#1f8fae"),
+    100: ("100 to 999 times", "#3b52c9"),
+    1000: ("1,000 times or more", "#9c27b0"),
+}
+"""A label and a colour, by the fewest hits that they stand for."""
 
 
 def ink_on(colour: str) -> str:

@@ -14,6 +14,7 @@ from whymiss.prefix.cache.runs import Run
 from whymiss.prefix.cache.simulation import without_garbage_collection
 from whymiss.prefix.causes.diagnosis import Diagnosis, Span
 from whymiss.prefix.results import assumptions
+from whymiss.prefix.results.shares import ORDINARY
 from whymiss.prefix.results.tree import BlockTree, Branch, Lora, RequestStep
 
 _OTHER_KEY = (Cause.ADAPTER, Cause.SALT, Cause.MEDIA, Cause.OTHER_REPLICA)
@@ -37,7 +38,7 @@ def tree_of(diagnosis: Diagnosis) -> BlockTree:
 
 def _why_empty(diagnosis: Diagnosis) -> str:
     if any(service.status == "rejected" for service in diagnosis.simulation.services):
-        return "No prompt that fills a block fits in the pool, so there is no tree. Raise num_blocks."
+        return "The pool is too small for the prompts, so there is no tree. Raise num_blocks."
     return "No full block was stored, so there is no tree. Try a smaller block_size."
 
 
@@ -76,7 +77,7 @@ class _PoolTree:
                 for span in spans:
                     self._mark_wrong(index, run, span.start // self._size, span.end // self._size)
         for index, spans in enumerate(diagnosis.misses):
-            if lost := [span for span in spans if span.cause != Cause.NEW]:
+            if lost := [span for span in spans if span.cause not in ORDINARY]:
                 self._mark_losses(index, lost)
 
     def step(self, index: int) -> RequestStep:

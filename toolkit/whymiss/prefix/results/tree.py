@@ -1,7 +1,7 @@
 """Blocks as a tree to draw, whether they come from a replay or from a server's events."""
 
 import hashlib
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -11,7 +11,6 @@ import pandas as pd
 
 from whymiss import prose
 from whymiss.findings import Cause, Note
-from whymiss.prefix.results.shares import ORDINARY
 from whymiss.results import Result
 
 
@@ -41,7 +40,7 @@ class Branch(msgspec.Struct):
     resumes: Sequence[int] | None = None
     """For a hybrid model, the boundaries in (start, end] that it could resume from at the end."""
     losses: Sequence[tuple[int, int, Cause]] = ()
-    """The blocks that some request computed although they were not new, in the log's order."""
+    """The blocks that some request computed because of a fault, in the log's order."""
     breaks: Sequence[float] = ()
     """Where a prompt diverged from an earlier one that it went on to repeat."""
 
@@ -50,12 +49,11 @@ class Branch(msgspec.Struct):
         return self.hits * (self.end - self.start)
 
     @property
-    def lost_blocks(self) -> Counter[Cause]:
+    def lost_blocks(self) -> dict[Cause, int]:
         """By fault, the blocks that it touched."""
-        lost = Counter[Cause]()
+        lost: dict[Cause, int] = {}
         for start, end, cause in self.losses:
-            if cause not in ORDINARY:
-                lost[cause] += end - start
+            lost[cause] = lost.get(cause, 0) + end - start
         if self.wrong_from is not None:
             lost[Cause.WRONG_HIT] = self.end - self.wrong_from
         return lost

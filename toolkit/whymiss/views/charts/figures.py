@@ -1,17 +1,26 @@
-"""matplotlib figures in one style, made without pyplot so that no global state changes."""
+"""matplotlib figures in one style, made without pyplot so that no global state changes.
 
+A picture outlives the theme that it was drawn under. So it has no background, and its ink is a grey
+that reads on white and on black.
+"""
+
+import base64
 import io
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
+from matplotlib.text import Text
 
 from whymiss import credentials, prose
+from whymiss.views.charts import fonts
 
-INK = "#202124"
-FAINT = "#5f6368"
+INK = "#72767c"
+FAINT = "#85898f"
 WIDTH_INCHES = 8.0
+KEYS_IN_A_ROW = 5
 
 _CSS_PIXELS_PER_INCH = 96
 _SHARPNESS = 2
@@ -24,9 +33,25 @@ class Chart(Figure):
         super().__init__(figsize=(width, height), layout="constrained", facecolor="white")
         FigureCanvasAgg(self)
 
+    def draw(self, renderer: Any) -> None:
+        for text in self.findobj(Text):
+            if text.get_color() == "black":  # matplotlib's default.
+                text.set_color(INK)
+            if not text.get_text().isascii():
+                text.set_fontfamily(fonts.families_for(text.get_text()))
+        super().draw(renderer)
+
     def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
         data, width = png(self)
         return data, {"width": width}
+
+    def _ipython_display_(self) -> None:
+        """Once pyplot is in use, it would draw any Figure itself, on white."""
+        from IPython.display import display
+
+        data, metadata = self._repr_png_()
+        bundle = {"image/png": base64.b64encode(data).decode(), "text/plain": repr(self)}
+        display(bundle, metadata={"image/png": metadata}, raw=True)
 
 
 def tidy(axes: Axes) -> Axes:
@@ -39,23 +64,24 @@ def tidy(axes: Axes) -> Axes:
 
 def literal(text: str) -> str:
     """A name as a label. matplotlib would read it as a formula between dollar signs."""
-    return prose.printable(credentials.hidden(f"{text}")).replace("$", r"\$")
+    shown = prose.printable(credentials.hidden(f"{text}"))
+    return fonts.drawable(shown, lambda missing: ascii(missing)[1:-1]).replace("$", r"\$")
 
 
 def png(figure: Figure) -> tuple[bytes, int]:
     """A figure as a PNG file, and its width in CSS pixels."""
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=_CSS_PIXELS_PER_INCH * _SHARPNESS)
+    figure.savefig(buffer, format="png", dpi=_CSS_PIXELS_PER_INCH * _SHARPNESS, transparent=True)
     return buffer.getvalue(), round(figure.get_figwidth() * _CSS_PIXELS_PER_INCH)
 
 
-def legend(chart: Chart, entries: list[tuple[str, str]]) -> None:
-    """Put a key of labels and colours above a chart."""
+def legend(chart: Chart, entries: list[tuple[str, str]], side: str = "upper") -> None:
+    """Put a key of labels and colours above a chart, or below it."""
     patches = [Patch(color=colour, label=label) for label, colour in entries]
     chart.legend(
         handles=patches,
-        loc="outside upper left",
-        ncols=5,
+        loc=f"outside {side} left",
+        ncols=KEYS_IN_A_ROW,
         frameon=False,
         fontsize=8.5,
         handlelength=1,

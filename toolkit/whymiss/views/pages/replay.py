@@ -36,6 +36,7 @@ _EXAMPLES = 3
 _EDGE = 240
 """A long span shows this many characters at each end."""
 _MOST_SPANS = 200
+_MANY_TOKENS = 1_000_000
 _COLOURS = palette.TOKENS | {
     parts.SAME: palette.HIT,
     parts.DIFFERS: palette.WRONG,
@@ -80,10 +81,10 @@ def sections(replay: Replay) -> Sections:
     if replay._simulation.setup.server:
         title = "Pool use, hits and preemptions over modelled time"
         panels["Timeline"] = lambda: [Picture(partial(plot, replay, "timeline"), title)]
-        if (
-            not replay._simulation.is_serial
-        ):  # With the log's own times, it is worth the first look.
+        # With the log's own times, it is worth the first look.
+        if not replay._simulation.is_serial:
             panels = {"Timeline": panels["Timeline"]} | panels
+    is_large = replay._simulation.prompt_tokens > _MANY_TOKENS
     conversations = replay._conversations
     if conversations.strips and not conversations.broken:
         panels["Conversations"] = lambda: _conversations(replay)
@@ -92,7 +93,7 @@ def sections(replay: Replay) -> Sections:
         *(_conversations(replay) if conversations.broken else ()),
         Heading("The blocks in the cache"),
         blocks.section(replay.tree(), explain, examples),
-        Choice("panels", list(panels.items())),
+        Choice("panels", list(panels.items()), takes_long=is_large),
     ]
 
 

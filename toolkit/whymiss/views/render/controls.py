@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+import anywidget
 import ipywidgets
 from markupsafe import Markup
 
@@ -28,6 +29,10 @@ def put(widget: ipywidgets.HTML, content: Markup | Section | str) -> None:
 def row(*children: ipywidgets.Widget) -> ipywidgets.HBox:
     """Controls side by side, which wrap in a narrow window."""
     return ipywidgets.HBox(children).add_class("wm-row")
+
+
+def reveal(widget: ipywidgets.Widget, is_shown: bool) -> None:
+    widget.layout.display = None if is_shown else "none"
 
 
 def replace(box: ipywidgets.Box, *children: ipywidgets.Widget) -> None:
@@ -96,9 +101,13 @@ class Silent(ipywidgets.VBox):
         return ""
 
 
+class _Script(anywidget.AnyWidget):
+    _esm = markup.SCRIPT
+
+
 def root(*children: ipywidgets.Widget) -> ipywidgets.VBox:
-    """The outermost box of a view, which carries the styles."""
-    box = Silent([text(markup.stylesheet()).add_class("wm-styles"), *children])
+    """The outermost box of a view, which carries the styles and the script."""
+    box = Silent([text(markup.stylesheet()).add_class("wm-styles"), _Script(), *children])
     for name in (*markup.ROOT_CLASSES, "wm-live"):
         box.add_class(name)
     return box

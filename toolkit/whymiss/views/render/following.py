@@ -9,7 +9,7 @@ from IPython.display import display
 
 from whymiss.deployments.events.listener import Listener
 from whymiss.report import Report
-from whymiss.views.render import controls, html, widgets
+from whymiss.views.render import controls, hosts, html, widgets
 
 _REFRESH_SECONDS = 1.0
 _REST_PER_SECOND_OF_DRAWING = 4
@@ -18,7 +18,8 @@ _REST_PER_SECOND_OF_DRAWING = 4
 def display_live(listener: Listener, report: Callable[[], Report]) -> None:
     follower = Follower(listener, report)
     display(follower.widget)
-    threading.Thread(target=follower.keep_up, name="whymiss-tree", daemon=True).start()
+    if hosts.follows_threads():
+        threading.Thread(target=follower.keep_up, name="whymiss-tree", daemon=True).start()
 
 
 class Follower:
@@ -29,8 +30,12 @@ class Follower:
         self._picture = ipywidgets.VBox()
         self._paused = ipywidgets.Checkbox(description="Pause the picture", indent=False)
         self._stop = ipywidgets.Button(description="Stop listening")
-        self._stop.on_click(lambda _: listener.stop())
-        buttons = controls.row(self._stop, self._paused)
+        self._stop.on_click(self._stop_listening)
+        refresh = ipywidgets.Button(description="Refresh")
+        refresh.on_click(lambda _: self._refresh())
+        controls.reveal(refresh, not hosts.follows_threads())
+        controls.reveal(self._paused, hosts.follows_threads())
+        buttons = controls.row(self._stop, self._paused, refresh)
         self.widget = controls.root(self._opening, buttons, self._picture, self._closing)
         self._refresh()
 
@@ -45,6 +50,11 @@ class Follower:
                     self._refresh()
                 drawing = time.monotonic() - began
                 rest = max(_REFRESH_SECONDS, drawing * _REST_PER_SECOND_OF_DRAWING)
+
+    def _stop_listening(self, _button: object) -> None:
+        self._listener.stop()
+        if not hosts.follows_threads():
+            self._refresh()
 
     def _refresh(self) -> None:
         running, messages = self._listener.running, self._listener.messages

@@ -1,9 +1,11 @@
 """A report as HTML: each section's markup, and the page that holds them all."""
 
 import base64
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import singledispatch
 from itertools import compress, repeat
+from typing import Any
+from weakref import WeakKeyDictionary
 
 from markupsafe import Markup
 
@@ -25,15 +27,16 @@ from whymiss.report import (
     Report,
     Section,
     Sections,
+    Split,
     Table,
     Tree,
     Value,
 )
 from whymiss.views import palette
 from whymiss.views.charts import figures
-from whymiss.views.render import markup
+from whymiss.views.render import markup, splits
 from whymiss.views.render.markup import join, tag
-from whymiss.views.tree import canvas
+from whymiss.views.tree import canvas, picture
 from whymiss.views.tree.scene import Scene
 
 _FINDINGS_IN_SIGHT = 5
@@ -41,6 +44,13 @@ _REDACTED = (
     f"This report is redacted. Prompts, source code, values and error messages are left out, or "
     f"shown as {OMITTED}. The names of files, functions, settings, adapters and requests remain."
 )
+_NO_SCRIPTS = (
+    "Scripts are off here, so this tree is a still picture. To zoom and step through it, open the "
+    "report in a browser, or press Trust HTML in JupyterLab."
+)
+
+# A cell shows each picture twice: in its still copy, and in its widget.
+_drawn: WeakKeyDictionary[Callable[[], Any], tuple[str, int]] = WeakKeyDictionary()
 
 
 def render(report: Report) -> str:
@@ -53,17 +63,42 @@ def render(report: Report) -> str:
     )
     notice = tag("div.wm-notice", _REDACTED) if report.is_redacted else None
     body = [tag("h1", report.title), notice, opening(report), sections(report.sections())]
-    page = tag("body.wm-page", markup.root(*body, closing(report)))
+    script = tag("script", Markup(markup.SCRIPT), type="module")
+    page = tag("body.wm-page", markup.root(*body, closing(report)), script)
     return f"<!doctype html>\n{tag('html', head, page, lang='en')}\n"
 
 
 def opening(report: Report) -> Markup:
-    """The warnings, the headline and the findings."""
+    """All that comes before a report's sections."""
+    return tag("div.wm-opening", headline(report), sections(report.lead()), findings(report))
+
+
+def headline(report: Report) -> Markup:
+    """With the files that it is about, and any warning."""
+    origin = tag("div.wm-origin", report.origin) if report.origin else None
+    warnings = (section(Remark(warning, "error")) for warning in report.warnings)
+    return join([origin, *warnings, tag("div.wm-headline", report.headline)])
+
+
+def findings(report: Report) -> Markup:
     cards = [_card(finding) for finding in report.findings]
     shown, rest = cards[:_FINDINGS_IN_SIGHT], cards[_FINDINGS_IN_SIGHT:]
-    more = _fold(prose.count(len(rest), "more finding"), *rest) if rest else None
-    warnings = (section(Remark(warning, "error")) for warning in report.warnings)
-    return join([*warnings, tag("div.wm-headline", report.headline), *shown, more])
+    return join([*shown, _fold(prose.count(len(rest), "more finding"), *rest) if rest else None])
+
+
+def png_of(part: Picture) -> tuple[str, int]:
+    """A picture in base64, and its width."""
+    if part.draw not in _drawn:
+        png, width = figures.png(part.draw())
+        _drawn[part.draw] = base64.b64encode(png).decode(), width
+    return _drawn[part.draw]
+
+
+def still_tree(tree: Tree, scene: Scene) -> Sections:
+    return [
+        scene.legend(scene.colourings[0]),
+        Picture(lambda: picture.draw(scene), tree.description),
+    ]
 
 
 def closing(report: Report) -> Markup:
@@ -145,16 +180,23 @@ def _table(part: Table) -> Markup:
 
 @section.register
 def _picture(part: Picture) -> Markup:
-    png, width = figures.png(part.draw())
-    source = "data:image/png;base64," + base64.b64encode(png).decode()
+    png, width = png_of(part)
+    source = f"data:image/png;base64,{png}"
     return tag("img.wm-figure", src=source, alt=part.description, width=width)
+
+
+@section.register
+def _split(part: Split) -> Markup:
+    return splits.markup(part)
 
 
 @section.register
 def _tree(part: Tree) -> Markup:
     scene = Scene(part)
     examples = [sections(part.explain(index)) for index in part.examples if part.explain]
-    return join([section(scene.legend(stepping=True)), canvas.embedded(scene), *examples])
+    still = tag("div.wm-notice", _NO_SCRIPTS) + sections(still_tree(part, scene))
+    guide = section(scene.guide(stepping=True))
+    return join([guide, canvas.embedded(scene, section, still), *examples])
 
 
 @section.register
@@ -195,7 +237,7 @@ def _listing(text: str, language: str | None) -> Markup:
 
 
 def _card(finding: Finding) -> Markup:
-    colour = palette.CAUSES[finding.cause]
+    colour = (palette.TOKENS if finding.unit == "tokens" else palette.CAUSES)[finding.cause]
     title = tag(
         "div",
         tag("span.wm-cost", describe_cost(finding), " ") if finding.cost else None,
@@ -210,6 +252,7 @@ def _card(finding: Finding) -> Markup:
         advice if finding.advice else None,
         _evidence(finding),
         style=f"border-left-color:{colour}",
+        data_cause=finding.cause,
     )
 
 

@@ -15,6 +15,8 @@ from whymiss import prose
 # MathJax would otherwise typeset whatever lies between two dollar signs in a prompt.
 ROOT_CLASSES = ("wm", "tex2jax_ignore", "mathjax_ignore")
 
+SCRIPT = (files(__package__) / "page.js").read_text("utf-8")
+
 _VOID_TAGS = {"img", "meta"}
 _MAX_HIGHLIGHTED = 200_000
 

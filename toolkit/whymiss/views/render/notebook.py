@@ -5,20 +5,18 @@ JupyterLab's HTML export also loses style attributes and prints most tags as tex
 styles, few kinds of tag, and its pictures as outputs of their own.
 """
 
-import base64
 import re
 from collections.abc import Iterator
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import ipywidgets
 from IPython.display import display
 from markupsafe import Markup
 
-from whymiss.report import Choice, Fold, Picture, Remark, Report, Section, Tree
-from whymiss.views.charts import figures
-from whymiss.views.render import html, markup, terminal, widgets
-from whymiss.views.tree import picture
+from whymiss.report import Choice, Fold, Picture, Remark, Report, Section, Split, Table, Tree
+from whymiss.views.render import hosts, html, markup, splits, terminal, widgets
 from whymiss.views.tree.scene import Scene
 
 _RUN_AGAIN = Remark("This is a still copy. Run the cell for the interactive view.")
@@ -42,15 +40,24 @@ class CellOutput(NamedTuple):
 
 def display_report(report: Report) -> None:
     parts = [part for part in report.sections() if part]
+    report = replace(report, sections=lambda: parts)
     is_interactive = report.findings or any(
-        isinstance(part, Choice | Fold | Picture | Tree) for part in parts
+        isinstance(part, Choice | Fold | Picture | Tree)
+        or (isinstance(part, Table) and part.from_row)
+        for part in parts
     )
     live = widgets.render(report) if is_interactive else None
     display_both(still_outputs(report, [_RUN_AGAIN] if live else []), live)
 
 
 def display_both(stills: list[CellOutput], live: ipywidgets.Widget | None) -> None:
-    """Display still outputs, and after them a widget that hides them for as long as it lives."""
+    """Display a widget, and still outputs that take its place when it cannot be shown."""
+    if live and not hosts.hides_outputs():
+        # Of the forms of one output, a front end shows the best that it can.
+        still = "".join(map(_as_markup, stills))
+        forms = {"text/html": still, "text/plain": stills[0].data["text/plain"]}
+        display(live._repr_mimebundle_() | forms, raw=True)
+        return
     for output in stills:
         display(output.data, metadata=output.metadata, raw=True)
     if live:
@@ -58,14 +65,17 @@ def display_both(stills: list[CellOutput], live: ipywidgets.Widget | None) -> No
 
 
 def still_outputs(report: Report, afterword: list[Remark]) -> list[CellOutput]:
-    outputs, pending = [], [html.opening(report)]
-    for part in report.sections():
-        for piece in _still(part):
-            if isinstance(piece, Markup):
-                pending.append(piece)
-                continue
-            outputs += [markup_output(markup.join(pending)), piece] if pending else [piece]
-            pending = []
+    lead, body = (
+        [piece for part in parts for piece in _still(part)]
+        for parts in (report.lead(), report.sections())
+    )
+    outputs, pending = [], [html.headline(report)]
+    for piece in (*lead, html.findings(report), *body):
+        if isinstance(piece, Markup):
+            pending.append(piece)
+            continue
+        outputs += [markup_output(markup.join(pending)), piece] if any(pending) else [piece]
+        pending = []
     if ending := markup.join([*pending, html.closing(report), html.sections(afterword)]):
         outputs.append(markup_output(ending))
     outputs[0].data["text/plain"] = terminal.render(report)
@@ -81,14 +91,25 @@ def _still(part: Section | None) -> Iterator[Markup | CellOutput]:
     """A section without a kernel or a script. What has to be opened first is left out."""
     if isinstance(part, Tree):
         scene = Scene(part)
-        yield html.section(scene.legend(stepping=False))
-        part = Picture(lambda: picture.draw(scene), part.description)
-    if isinstance(part, Picture):
-        png, width = figures.png(part.draw())
-        data = {"image/png": base64.b64encode(png).decode(), "text/plain": part.description}
+        for piece in (scene.guide(stepping=False), *html.still_tree(part, scene)):
+            yield from _still(piece)
+    elif isinstance(part, Split):
+        yield from _still(Picture(partial(splits.picture, part), splits.describe(part)))
+    elif isinstance(part, Picture):
+        png, width = html.png_of(part)
+        data = {"image/png": png, "text/plain": part.description}
         yield CellOutput(data, {"image/png": {"width": width}})
     elif part and not isinstance(part, Choice | Fold):
         yield html.section(part)
+
+
+def _as_markup(output: CellOutput) -> str:
+    if "image/png" not in output.data:
+        return output.data["text/html"]
+    source = f"data:image/png;base64,{output.data['image/png']}"
+    return markup.tag(
+        "img", src=source, alt=output.data["text/plain"], **output.metadata["image/png"]
+    )
 
 
 def _stand_in(tag: re.Match[str]) -> str:

@@ -7,13 +7,6 @@ from whymiss.views import palette
 from whymiss.views.charts import figures
 from whymiss.views.render.markup import tag
 
-# By cause and not by id, because one result may stand in a page twice.
-_SHOW_FINDINGS = """\
-const cards = [...this.closest('.wm-opening').querySelectorAll('.wm-finding')];
-const chosen = cards.filter((card) => card.dataset.cause === this.dataset.cause);
-for (const card of cards) card.classList.toggle('wm-chosen', chosen.includes(card));
-for (const card of chosen) card.closest('details')?.setAttribute('open', '');
-chosen[0]?.scrollIntoView({ block: 'nearest' });"""
 _NAMED_FROM = 0.17
 _NUMBERED_FROM = 0.06
 
@@ -40,7 +33,7 @@ def picture(split: Split) -> figures.Chart:
     chart = figures.Chart(0.7 + 0.2 * rows_of_keys)
     axes, left = chart.subplots(), 0
     for share in split.shares:
-        axes.barh(0, share.amount, 1, left, color=share.colour, edgecolor="white")
+        axes.barh(0, share.amount, 1, left, color=share.colour, linewidth=0)
         ink, middle = palette.ink_on(share.colour), left + share.amount / 2
         axes.text(middle, 0, _inside(share, split), color=ink, size=9, ha="center", va="center")
         left += share.amount
@@ -73,4 +66,4 @@ def _inside(share: Share, split: Split) -> str:
 def _leading(share: Share, *children: object, **attributes: object) -> Markup:
     if share.cause is None:
         return tag("span", *children, **attributes)
-    return tag("button", *children, data_cause=share.cause, onclick=_SHOW_FINDINGS, **attributes)
+    return tag("button", *children, data_cause=share.cause, **attributes)

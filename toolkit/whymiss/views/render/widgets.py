@@ -1,13 +1,14 @@
 """A report as widgets. Sections that need a kernel get one, and the rest are plain markup."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 
 import ipywidgets
 
-from whymiss.report import Choice, Report, Sections, Tree
-from whymiss.views.render import controls, html, markup
+from whymiss.report import Choice, Picture, Report, Section, Sections, Table, Tree
+from whymiss.views.render import controls, html, jobs, markup
 from whymiss.views.tree import canvas
 from whymiss.views.tree.scene import Scene
 
@@ -19,20 +20,21 @@ def render(report: Report) -> ipywidgets.Widget:
 
 def body(parts: Sections) -> ipywidgets.Widget:
     children: list[ipywidgets.Widget] = []
-    for kind, alike in groupby(filter(None, parts), type):
-        if kind in _LIVE:
-            children += map(_LIVE[kind], alike)
+    for make, alike in groupby(filter(None, parts), _live_form):
+        if make:
+            children += map(make, alike)
         else:
             children.append(controls.text(html.sections(list(alike))))
     return ipywidgets.VBox(children)
 
 
 def makers(choice: Choice) -> controls.Makers:
-    return [(title, partial(_made, make)) for title, make in choice.options]
+    made = _made_in_background if choice.takes_long else _made
+    return [(title, partial(made, make)) for title, make in choice.options]
 
 
 def in_place_of(count: int, live: ipywidgets.Box) -> ipywidgets.Box:
-    """Make a widget hide the `count` outputs before its own. Hosts other than Jupyter show both."""
+    """Make a widget hide the `count` outputs before its own."""
     name = f"wm-hides-{count}"
     outputs = (f".jp-OutputArea-child:has({'+ * ' * (back + 1)}.{name})" for back in range(count))
     rule = markup.tag("style", f"{', '.join(outputs)} {{ display: none; }}")
@@ -43,6 +45,54 @@ def in_place_of(count: int, live: ipywidgets.Box) -> ipywidgets.Box:
 
 def _made(make: Callable[[], Sections]) -> ipywidgets.Widget:
     return body(make())
+
+
+def _made_in_background(make: Callable[[], Sections]) -> ipywidgets.Widget:
+    job, box = jobs.Job(), ipywidgets.VBox()
+    again = ipywidgets.Button(description="Work it out")
+
+    def work(_say: jobs.Say) -> Sections:
+        parts = make()
+        for part in parts:
+            if isinstance(part, Picture):
+                html.png_of(part)
+        return parts
+
+    def start(_button: object = None) -> None:
+        job.start("Working it out", work, lambda parts: controls.replace(box, body(parts)))
+
+    again.on_click(start)
+    ipywidgets.dlink((job, "is_busy"), (again, "disabled"))
+    box.children = [again]
+    start()
+    return ipywidgets.VBox([job, box])
+
+
+def _live_form(part: Section) -> Callable[..., ipywidgets.Widget] | None:
+    if isinstance(part, Table) and part.from_row:
+        return _pages
+    return _LIVE.get(type(part))
+
+
+def _pages(table: Table) -> ipywidgets.Widget:
+    size, total = len(table.rows), len(table.rows) + table.rows_left_out
+    rows, place = controls.text(), ipywidgets.Label()
+    back, on = (ipywidgets.Button(description=f"{way} rows") for way in ("Previous", "Next"))
+    first = 0
+
+    def turn(by: int) -> None:
+        nonlocal first
+        assert table.from_row
+        first = min(max(first + by, 0), (total - 1) // size * size)
+        page = table.from_row(first)
+        controls.put(rows, html.section(replace(page, rows_left_out=0)))
+        place.value = f"Rows {first + 1:,} to {first + len(page.rows):,} of {total:,}"
+        back.disabled, on.disabled = not first, not page.rows_left_out
+
+    back.on_click(lambda _: turn(-size))
+    on.on_click(lambda _: turn(size))
+    turn(0)
+    return ipywidgets.VBox([controls.row(back, on, place), rows])
 
 
 def _choice(choice: Choice) -> ipywidgets.Widget:
@@ -67,8 +117,8 @@ def _tree(tree: Tree) -> ipywidgets.Widget:
             parts = tree.explain(index) if tree.explain and index >= 0 else []
             controls.put(selected, html.sections(parts))
 
-    legend = controls.text(scene.legend(stepping=True))
-    return ipywidgets.VBox([legend, canvas.live(scene, select), selected])
+    guide = controls.text(scene.guide(stepping=True))
+    return ipywidgets.VBox([guide, canvas.live(scene, html.section, select), selected])
 
 
 _LIVE: dict[type, Callable[..., ipywidgets.Widget]] = {Choice: _choice, Tree: _tree}

@@ -1,10 +1,12 @@
 // The block tree on a canvas. Python lays it out. Zooming, folding and stepping happen here, so
 // they work while the kernel is busy, and in a report that has no kernel.
 
-const MARGIN = { left: 14, right: 150, top: 24 };
+const MARGIN = { left: 14, top: 24 };
+const LABEL_GAP = 22;
+const WIDEST_BLOCK = 180;
 const MAX_HEIGHT = 720;
 const FOLD_HEIGHT = 18;
-const LINE = 11;
+const LINE = 11.5;
 const DIAMOND = 5;
 const STEM = "#9aa0a6";
 
@@ -14,17 +16,21 @@ function element(name, className, properties = {}, ...children) {
   return made;
 }
 
+function button(label, title, onclick) {
+  return element("button", "", { title, ariaLabel: title, onclick }, label);
+}
+
 /** What is on show: the open rows, the selected request and block, and the zoom. */
 class Scene {
   constructor(data) {
     Object.assign(this, data);
-    this.branches = data.branches.map(([parent, start, end, colour, wrongFrom, history], at) => (
-      { parent, start, end, colour: data.colours[colour], wrongFrom, history, resumes: data.resumes[at] }));
+    this.branches = data.branches.map(([parent, start, end, wrongFrom, history, breaks], at) => (
+      { parent, start, end, wrongFrom, history, breaks, resumes: data.resumes[at] }));
     this.rows = data.rows.map(([branches, start, parent, group, label, opens]) => (
       { branches, start, parent, group, label, opens, end: this.branches[branches.at(-1)]?.end }));
     for (const row of this.rows) for (const number of row.branches) this.branches[number].row = row;
     this.open = new Set([0]);
-    this.block = [];
+    [this.colouring] = this.colourings;
     this.zoom = 1;
     this.left = 0;
     this.select(-1);
@@ -60,13 +66,19 @@ class Scene {
     }
   }
 
+  /** The widest blocks with which each row and its label still fit. */
+  fit(widthOf) {
+    const room = (row) => Math.max(this.width - MARGIN.left - LABEL_GAP - widthOf(row.label), this.width / 2);
+    this.fitted = this.shown.reduce((most, row) => Math.min(most, room(row) / (row.end ?? row.start)), WIDEST_BLOCK);
+  }
+
   /** The block up to which a branch is cached at the selected step, or null before it is stored. */
   cachedEnd(branch) {
     const known = this.step ? branch.history.findLast(([step]) => step <= this.index) : branch.history.at(-1);
     return known ? Math.min(Math.max(known[1], branch.start), branch.end) : null;
   }
 
-  get scale() { return Math.min((this.width - MARGIN.left - MARGIN.right) / this.depth, 180) * this.zoom; }
+  get scale() { return this.fitted * this.zoom; }
   x(position) { return MARGIN.left + (position - this.left) * this.scale; }
   position(x) { return (x - MARGIN.left) / this.scale + this.left; }
 
@@ -107,7 +119,8 @@ class Painter {
     canvas.width = scene.width * devicePixelRatio;
     canvas.height = height * devicePixelRatio;
     pen.scale(devicePixelRatio, devicePixelRatio);
-    pen.font = `10px ${style.fontFamily}`;
+    pen.font = `11px ${style.fontFamily}`;
+    scene.fit((label) => pen.measureText(label).width);
     pen.textBaseline = "middle";
     pen.translate(0, -scroll);
     for (const row of scene.shown) if (row.parent !== null) this.stem(row);
@@ -144,6 +157,7 @@ class Painter {
     for (const number of row.branches) this.branch(number, row.top, row.height - 6);
     // They are known only for the pool as the last request left it.
     if (!scene.step) for (const number of row.branches) this.resumes(scene.branches[number], row);
+    if (!scene.step) for (const number of row.branches) this.breaks(scene.branches[number], row);
     const label = row.opens ? `▸ ${row.label}` : row.label;
     const x = Math.max(scene.x(row.end ?? row.start) + 7, 2);
     this.words(label, x, row.top + row.height / 2 - 2, row.opens ? 1 : 0.75);
@@ -156,17 +170,19 @@ class Painter {
     const onPath = scene.path.has(branch);
     const twinEnd = scene.twins.has(branch) && !onPath ? scene.step.twin_blocks : 0;
     const apart = scene.scale >= 5;
-    const marks = [branch.start, cachedEnd, branch.wrongFrom, twinEnd, branch.end];
+    const coat = scene.colouring.coats[number];
+    const marks = [...coat.map(([start]) => start), cachedEnd, branch.wrongFrom, twinEnd, branch.end];
     const cuts = marks.filter((at) => at !== null && at >= branch.start && at <= branch.end);
     const last = Math.min(branch.end, scene.position(scene.width));
     for (let from = Math.max(branch.start, Math.floor(scene.position(0))); from < last;) {
       const to = apart ? from + 1 : Math.min(...cuts.filter((at) => at > from));
       const box = [scene.x(from), top, Math.max((to - from) * scene.scale - (apart ? 2 : 0.5), 1), height];
+      const [, colour] = coat.findLast(([start]) => start <= from);
       const strength = !scene.step || onPath || from < twinEnd ? 1 : 0.35;
       if (cachedEnd === null) this.fill(this.ink, 0.04, ...box);
       else {
-        if (from < cachedEnd) this.fill(branch.colour, 0.55 * strength, ...box);
-        this.outline(branch.colour, strength, 1, box);
+        if (from < cachedEnd) this.fill(colour, 0.55 * strength, ...box);
+        this.outline(colour, strength, 1, box);
         if (from < twinEnd) this.outline(this.ink, 1, 1.5, box, [4, 3]);
         if (from >= (branch.wrongFrom ?? Infinity)) this.outline(scene.wrong, strength, 3, box);
         const text = scene.texts[number]?.[from - branch.start];
@@ -175,6 +191,18 @@ class Painter {
       from = to;
     }
     if (onPath) this.outcome(branch, top, height);
+  }
+
+  /** A line through the row, over a triangle, wherever a prompt broke its prefix. */
+  breaks(branch, row) {
+    const { pen, scene } = this;
+    const y = row.top + row.height - 9;
+    for (const x of branch.breaks.map((point) => scene.x(point))) {
+      this.fill(scene.wrong, 1, x - 1, scene.scale > 36 ? y : row.top, 2, scene.scale > 36 ? 2 : y - row.top + 2);
+      pen.beginPath();
+      for (const [right, down] of [[0, 0], [5, 8], [-5, 8]]) pen.lineTo(x + right, y + down);
+      pen.fill();
+    }
   }
 
   /** A diamond at each boundary from which a model with windows or state can resume. */
@@ -253,28 +281,60 @@ class TreeView {
     this.caption = element("div", "wm-tree-caption", { ariaLive: "polite" });
     this.hint = element("div", "wm-note wm-tree-hint", {}, this.scene.help);
     this.facts = element("div", "wm-tree-facts", { ariaLive: "polite" });
+    this.legend = element("div", "wm-tree-legend");
     // Otherwise JupyterLab takes Enter and the arrows for itself.
     root.dataset.lmSuppressShortcuts = "true";
-    root.append(this.toolbar(), this.caption, this.port, this.hint, this.facts);
+    root.append(this.stepper(), this.caption, this.toolbar(), this.legend, this.port, this.hint, this.facts);
     this.listen();
     this.showStep(model.get("step"));
   }
 
   toolbar() {
     const { scene } = this;
-    const button = (label, title, onclick) => element("button", "", { title, ariaLabel: title, onclick }, label);
     const zoom = (factor) => () => { scene.zoomAt(MARGIN.left, factor); this.redraw(); };
-    const count = scene.steps.length;
-    this.slider = element("input", "", { type: "range", max: count, value: count, ariaLabel: "Request" });
-    this.slider.oninput = () => this.chooseStep(this.slider.valueAsNumber < count ? this.slider.valueAsNumber : -1);
-    const finder = element("input", "", { placeholder: "request id", ariaLabel: "Find a request by id" });
-    finder.oninput = () => this.chooseStep(scene.steps.findIndex(({ id }) => id === finder.value.trim()));
+    this.colourButtons = scene.colourings.map((colouring) => button(colouring.name, `Colour by ${colouring.name}`, () => {
+      scene.colouring = colouring;
+      this.showLegend();
+      this.redraw();
+    }));
     const reset = button("Reset", "Fold the rows and zoom out", () => {
       Object.assign(scene, { zoom: 1, left: 0, open: new Set([0]) });
       this.chooseStep(-1);
     });
-    return element("div", "wm-tree-bar", {}, ...(count ? ["Request", this.slider, finder] : []),
+    const colours = scene.colourings.length > 1 ? ["Colour by", ...this.colourButtons] : [];
+    return element("div", "wm-tree-bar", {}, ...colours, element("span", "wm-tree-gap"),
       button("+", "Zoom in", zoom(2)), button("−", "Zoom out", zoom(0.5)), reset);
+  }
+
+  /** The slider's last place, after every request, stands for the whole log. */
+  stepper() {
+    const { scene } = this;
+    const count = scene.steps.length;
+    const go = (place) => this.chooseStep(place < count ? place : -1);
+    const move = (by) => go((this.slider.valueAsNumber + by + count + 1) % (count + 1));
+    this.slider = element("input", "", { type: "range", max: count, value: count, ariaLabel: "Request" });
+    this.slider.oninput = () => go(this.slider.valueAsNumber);
+    const finder = element("input", "", { placeholder: "request id", ariaLabel: "Find a request by id" });
+    finder.oninput = () => {
+      const wanted = finder.value.trim();
+      this.chooseStep(scene.steps.findIndex(({ id }) => id === wanted));
+      if (wanted && !scene.step) this.caption.textContent = `No request on this slider has the id ${wanted}.`;
+    };
+    const buttons = [button("◀", "Previous request", () => move(-1)), button("▶", "Next request", () => move(1))];
+    for (const each of buttons) {
+      each.onkeydown = (event) => {
+        const by = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+        if (by) move(by);
+      };
+    }
+    return count ? element("div", "wm-tree-bar", {}, "Request", ...buttons, this.slider, finder) : "";
+  }
+
+  showLegend() {
+    const { scene } = this;
+    // Python has escaped the names in it.
+    this.legend.innerHTML = scene.colouring.legend + (scene.step ? scene.stepLegend : "");
+    this.colourButtons.forEach((each, at) => { each.ariaPressed = scene.colourings[at] === scene.colouring; });
   }
 
   listen() {
@@ -327,7 +387,7 @@ class TreeView {
     const { scene } = this;
     this.canvas.style.cursor = picked ? "pointer" : "";
     if (!picked) this.hint.textContent = scene.help;
-    else if (picked.row.opens) this.hint.textContent = `Open the most reused of these ${picked.row.label}.`;
+    else if (picked.row.opens) this.hint.textContent = `${picked.row.label}. Click to open the next of them.`;
     else {
       const branch = scene.branches[picked.branch];
       const state = picked.block < scene.cachedEnd(branch) ? "cached" : "not cached";
@@ -365,8 +425,9 @@ class TreeView {
     const { scene } = this;
     scene.select(index);
     this.slider.value = scene.step ? index : scene.steps.length;
-    const idle = scene.steps.length ? "After the last request. Move the slider to step through them." : "";
+    const idle = scene.steps.length ? "The cache after the last request. Step back to see any other." : "";
     this.caption.textContent = scene.step ? `${scene.step.id}: ${scene.step.caption}` : idle;
+    this.showLegend();
     this.spacer.style.height = `${scene.height}px`;
     const row = scene.branches[scene.step?.branch]?.row;
     if (row) this.port.scrollTop = row.top - MAX_HEIGHT / 2;

@@ -11,6 +11,7 @@ import traitlets
 from markupsafe import Markup
 
 from whymiss import prose
+from whymiss.report import Chip, Group, Section
 from whymiss.views import palette
 from whymiss.views.render.markup import tag
 from whymiss.views.tree.scene import Scene
@@ -18,13 +19,22 @@ from whymiss.views.tree.scene import Scene
 _SCRIPT = (files(__package__) / "canvas.js").read_text("utf-8")
 _BEYOND_THE_REPORT = "A report describes only the blocks of its first rows. A notebook has all."
 _MOST_FACT_CHARACTERS = 1_500_000
+_STEP_KEYS = [
+    Chip("hit", palette.HIT, "▬"),
+    Chip("miss", palette.MISS, "▬"),
+    Chip("first difference", sign="▲"),
+    Chip("the same tokens under another key", sign="┅"),
+]
 _HELP = "Click a block, or use the arrow keys and Enter. Ctrl and the wheel zoom, and a drag pans."
 # A report has no kernel, so a plain object stands in for the widget's model.
 _START_IN_PAGE = """
 for (const el of document.querySelectorAll(".wm-tree-page")) {
   const state = JSON.parse(el.dataset.state);
+  el.replaceChildren();
   render({ el, model: { get: (name) => state[name], set() {}, save_changes() {}, on() {} } });
 }"""
+
+Drawer = Callable[[Section], Markup]
 
 
 class Canvas(anywidget.AnyWidget):
@@ -37,23 +47,24 @@ class Canvas(anywidget.AnyWidget):
     facts: Any = traitlets.Dict().tag(sync=True)
 
 
-def live(scene: Scene, on_step: Callable[[int], None]) -> Canvas:
-    canvas = Canvas(scene=_encoded(scene, "Waiting for the kernel."))
+def live(scene: Scene, draw: Drawer, on_step: Callable[[int], None]) -> Canvas:
+    canvas = Canvas(scene=_encoded(scene, draw, "Waiting for the kernel."))
 
-    def describe(change: Any) -> None:
-        if change.new:
-            canvas.facts = {change.new: _facts(scene, *map(int, change.new.split(":")))}
+    def describe(_change: object) -> None:
+        if canvas.block:
+            branch, position = map(int, canvas.block.split(":"))
+            canvas.facts = {canvas.block: _facts(scene, branch, position, canvas.step)}
 
-    canvas.observe(describe, "block")
+    canvas.observe(describe, ["block", "step"])
     canvas.observe(lambda change: on_step(scene.request_at(change.new)), "step")
     return canvas
 
 
-def embedded(scene: Scene) -> Markup:
-    """The canvas for a page with no kernel, with the facts of the blocks in its first rows."""
+def embedded(scene: Scene, draw: Drawer, still: Markup) -> Markup:
+    """The canvas for a page with no kernel. `still` stays in its place where scripts are off."""
     facts = dict(_first_facts(scene))
-    state = {"scene": _encoded(scene, _BEYOND_THE_REPORT), "step": -1, "facts": facts}
-    holder = tag("div.wm-tree-page", data_state=json.dumps(state, separators=(",", ":")))
+    state = {"scene": _encoded(scene, draw, _BEYOND_THE_REPORT), "step": -1, "facts": facts}
+    holder = tag("div.wm-tree-page", still, data_state=json.dumps(state, separators=(",", ":")))
     return holder + tag("script", Markup(_SCRIPT + _START_IN_PAGE), type="module")
 
 
@@ -68,15 +79,19 @@ def _first_facts(scene: Scene) -> Iterator[tuple[str, dict[str, str]]]:
             yield f"{number}:{position}", facts
 
 
-def _facts(scene: Scene, branch: int, position: int) -> dict[str, str]:
-    return {name: prose.printable(fact) for name, fact in scene.facts(branch, position).items()}
+def _facts(scene: Scene, branch: int, position: int, step: int = -1) -> dict[str, str]:
+    facts = scene.facts(branch, position, step)
+    return {name: prose.printable(fact) for name, fact in facts.items()}
 
 
-def _encoded(scene: Scene, pending: str) -> str:
-    numbers = {lora: number for number, lora in enumerate(scene.colours)}
+def _encoded(scene: Scene, draw: Drawer, pending: str) -> str:
     branches = [
-        (each.parent, each.start, each.end, numbers[each.lora], each.wrong_from, each.history)
+        (each.parent, each.start, each.end, each.wrong_from, each.history, each.breaks)
         for each in scene.branches
+    ]
+    colourings = [
+        {"name": one.name, "legend": str(draw(scene.legend(one))), "coats": one.coats}
+        for one in scene.colourings
     ]
     data = {
         "blockSize": scene.block_size,
@@ -86,7 +101,8 @@ def _encoded(scene: Scene, pending: str) -> str:
         "rowHeight": scene.row_height,
         "steps": scene.steps,
         "texts": scene.texts,
-        "colours": list(scene.colours.values()),
+        "colourings": colourings,
+        "stepLegend": str(draw(Group("legend", _STEP_KEYS))),
         "hit": palette.HIT,
         "miss": palette.MISS,
         "wrong": palette.WRONG,

@@ -112,7 +112,10 @@ class _Layout:
         ranked = sorted(self._members, key=self._rank)  # A row comes after the one above it.
         stories = grouped(filter(self._faults.get, ranked), self._story)
         repeats = {
-            first for alike in stories.values() if alike[_EXAMPLES + 1 :] for first in alike[_EXAMPLES:]
+            first
+            for alike in stories.values()
+            if alike[_EXAMPLES + 1 :]
+            for first in alike[_EXAMPLES:]
         }
         room = MOST_UNFOLDED if len(ranked) - len(repeats) <= MOST_UNFOLDED else _FIRST_ROWS
         chosen = [first for first in ranked if first not in repeats][:room]

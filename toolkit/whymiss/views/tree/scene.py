@@ -1,27 +1,16 @@
 """What the canvas and the still picture of a tree both draw from: rows, colours and text."""
 
-import colorsys
-import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from whymiss import prose
-from whymiss.prefix.results.tree import Lora, Outline
+from whymiss.prefix.results.tree import Outline
 from whymiss.report import Chip, Fold, Group, Remark, Section, Tree
 from whymiss.views import palette
-from whymiss.views.tree import layout
+from whymiss.views.tree import colouring, layout
 from whymiss.views.tree.excerpt import TreeExcerpt
 
-# From Paul Tol's sets, each with its hue. Two of one hue are on show together only in a crowd.
-ADAPTER_COLOURS = {
-    "#66ccee": "blue",
-    "#228833": "green",
-    "#ccbb44": "yellow",
-    "#ee8899": "red",
-    "#aa3377": "red",
-    "#cc5511": "orange",
-    "#4477aa": "blue",
-}
-
+_HOW_TO_READ = "A row is a prompt, from where it parts from a row above. Later partings come first."
+_WHAT_IS_FOLDED = "The rows that hit or lost most tokens are open, with a few of each fault."
 _MOST_TEXTS = 2_000
 _MOST_KEYS = 24
 _MOST_BLOCKS_WITH_ROOM_FOR_TEXT = 400
@@ -33,40 +22,41 @@ class Scene:
         self._tree, self._excerpt = tree, TreeExcerpt(outline, tree.examples)
         self.block_size = outline.block_size
         self.branches, self.steps = self._excerpt.branches, self._excerpt.steps
-        self.rows = layout.rows_of(self.branches)
-        self.colours = colours_of(branch.lora for branch in self.branches)
+        self.rows = layout.rows_of(self.branches, self.block_size)
+        self.colourings = colouring.offered(self.branches, bool(outline.steps))
         self.texts = self._first_texts()
         blocks = sum(branch.end - branch.start for branch in self.branches)
         roomy = blocks <= _MOST_BLOCKS_WITH_ROOM_FOR_TEXT and len(self.rows) <= layout.MOST_UNFOLDED
         self.row_height = 42 if roomy and any(map(any, self.texts.values())) else 22
 
-    def facts(self, branch: int, position: int) -> Mapping[str, str]:
-        return self._tree.facts(self._excerpt.branch_numbers[branch], position)
+    def facts(self, branch: int, position: int, step: int = -1) -> Mapping[str, str]:
+        request = self.request_at(step) if step >= 0 else None
+        return self._tree.facts(self._excerpt.branch_numbers[branch], position, request)
 
     def request_at(self, step: int) -> int:
         """The index in the log of a step's request, or -1 for no step."""
         return self._excerpt.step_numbers[step] if step >= 0 else -1
 
-    def legend(self, stepping: bool) -> Group:
-        """The adapters' colours and the marks, with those of a selected request if `stepping`."""
-        keys: list[Section] = [
-            Chip(f"{lora.name} {lora.digest}" if lora else "base model", colour)
-            for lora, colour in self.colours.items()
-        ]
+    def guide(self, stepping: bool) -> Remark:
+        """How to read the tree, and what it leaves out."""
+        folded = _WHAT_IS_FOLDED if any(row.opens for row in self.rows) else ""
+        sentences = [_HOW_TO_READ, folded, self._excerpt.left_out(stepping)]
+        return Remark(" ".join(filter(None, sentences)))
+
+    def legend(self, colours: colouring.Colouring) -> Group:
+        """A colouring's keys, and those of the marks that this tree has."""
+        keys: list[Section] = [*colours.keys]
         if rest := keys[_MOST_KEYS:]:
-            keys[_MOST_KEYS:] = [Fold(f"{len(rest):,} more adapters", rest)]
-        keys.append(Chip("evicted", sign="□"))
+            keys[_MOST_KEYS:] = [Fold(f"{len(rest):,} more", rest)]
+        if any(end < branch.end for branch in self.branches for _, end in branch.history):
+            keys.append(Chip("no longer cached", sign="□"))
+        if any(branch.breaks for branch in self.branches):
+            keys.append(Chip("where a prompt broke its prefix", palette.WRONG, "▲"))
         if any(branch.resumes is not None for branch in self.branches):
             keys.append(Chip("where a hit can end, as the last request left the pool", sign="◆"))
         if any(branch.wrong_from is not None for branch in self.branches):
             keys.append(Chip("wrong hit", palette.WRONG, "□"))
-        if stepping and self.steps:
-            keys += [Chip("hit", palette.HIT, "▬"), Chip("miss", palette.MISS, "▬")]
-            keys += [Chip("twin", sign="┅"), Chip("diverges", sign="▲")]
-        legend = Group("legend", keys)
-        if left_out := self._excerpt.left_out(stepping):
-            return Group("excerpt", [Remark(left_out, "note"), legend])
-        return legend
+        return Group("legend", keys)
 
     def _first_texts(self) -> dict[int, list[str]]:
         """The text of the blocks in the first rows to show. A click fetches any other's."""
@@ -80,33 +70,3 @@ class Scene:
                 if not room:
                     return texts
         return texts
-
-
-def colours_of(loras: Iterable[Lora | None]) -> dict[Lora | None, str]:
-    """Each adapter's colour, picked by its hash unless another on show has that hue.
-
-    The name alone is hashed for this, because KV events do not carry the path.
-    """
-    present, choices = set(loras), list(ADAPTER_COLOURS)
-    ordered = sorted(filter(None, present))
-    taken: dict[Lora | None, str] = {}
-
-    def hue_is_free(colour: str) -> bool:
-        return ADAPTER_COLOURS[colour] not in map(ADAPTER_COLOURS.get, taken.values())
-
-    for lora in ordered:
-        own = choices[zlib.crc32(lora.name.encode(errors="replace")) % len(choices)]
-        if hue_is_free(own):
-            taken[lora] = own
-    for lora in ordered:
-        if lora not in taken:
-            free = [colour for colour in choices if colour not in taken.values()]
-            taken[lora] = max(free, key=hue_is_free, default=_spare_colour(len(taken)))
-    base: dict[Lora | None, str] = {None: palette.NEUTRAL} if None in present else {}
-    return base | {lora: taken[lora] for lora in ordered}
-
-
-def _spare_colour(number: int) -> str:
-    """A hue by the golden angle. No palette keeps this many apart, so rows carry names too."""
-    channels = colorsys.hls_to_rgb(number * 0.382 % 1, (0.4, 0.55, 0.7)[number % 3], 0.6)
-    return "#" + "".join(f"{round(channel * 255):02x}" for channel in channels)

@@ -1,0 +1,20 @@
+"""What the notebook's front end can do, as far as its kernel can tell."""
+
+import sys
+
+from IPython.core.getipython import get_ipython
+
+
+def hides_outputs() -> bool:
+    """Whether a widget can hide the outputs before it, which takes Jupyter's own page."""
+    is_vs_code = "__vsc_ipynb_file__" in getattr(get_ipython(), "user_ns", {})
+    return not is_vs_code and not _is_colab()
+
+
+def follows_threads() -> bool:
+    """Whether a widget shows a change that a background thread made."""
+    return not _is_colab()
+
+
+def _is_colab() -> bool:
+    return "google.colab" in sys.modules
