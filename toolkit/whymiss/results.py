@@ -25,7 +25,7 @@ class Result(ABC):
     _also_diffs_with: ClassVar[tuple[str, ...]] = ()
     """The nouns of other kinds that `_diff` and `_diff_from` take."""
     _origin: str = ""
-    """The names of the files that it came from, for a report to show. Whoever opens them sets it."""
+    """The files that it came from, for a report to name. Whoever opens them sets it."""
 
     @property
     def findings(self) -> list[Finding]:
