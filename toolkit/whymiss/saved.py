@@ -49,7 +49,7 @@ def recognises(source: files.Source) -> bool:
     return bool(_MARK.search(source.text()) or _OUR_DATA.search(source.head))
 
 
-def write(path: files.PathLike, evidence: Evidence) -> Path:
+def write(path: files.PathLike, evidence: Evidence, *, warn: bool = True) -> Path:
     try:
         fields = msgspec.to_builtins(evidence, str_keys=True, enc_hook=repr)
         # Unlike msgspec's encoder, this one keeps NaN and takes lone surrogates.
@@ -60,7 +60,7 @@ def write(path: files.PathLike, evidence: Evidence) -> Path:
         limit = f"{files.MAX_DOCUMENT_BYTES // files.MIB:,} MiB"
         raise WhymissError.at(path, None, f"would pass the limit of {limit}, and not open again.")
     written = files.write_atomically(path, text.encode())
-    if evidence.holds_prompts:
+    if warn and evidence.holds_prompts:
         warn_of_prompts(written)
     return written
 

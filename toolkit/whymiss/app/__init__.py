@@ -4,16 +4,12 @@ from typing import Any
 
 import ipywidgets
 
-from whymiss.app import compile_tab, keys_tab, open_tab, prefix_tab
+from whymiss.app import compile_tab, keys_tab
+from whymiss.app.door.tab import OpenTab
 from whymiss.report import Remark
 from whymiss.views.render import controls, html, notebook
 
-_TABS = {
-    "Compile": compile_tab.tab,
-    "Prefix cache": prefix_tab.tab,
-    "Keys": keys_tab.tab,
-    "Open a file": open_tab.tab,
-}
+_TABS = {"Open a file": OpenTab, "Compile": compile_tab.tab, "Keys": keys_tab.tab}
 _WITHOUT_A_KERNEL = "The workbench needs a running kernel. Run this cell in JupyterLab to use it."
 
 
@@ -25,5 +21,5 @@ class Workbench(controls.Silent):
 
 
 def workbench() -> ipywidgets.Widget:
-    """Sweep a model, replay a request log, try a compile key or open a file, with no code."""
+    """Open any file, sweep a model or try a compile key, with no code."""
     return Workbench([controls.root(controls.lazy(ipywidgets.Tab, list(_TABS.items())))])

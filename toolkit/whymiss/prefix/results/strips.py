@@ -20,8 +20,9 @@ class Strip(NamedTuple):
 
     @property
     def broken(self) -> list[int]:
-        """The turns that lost tokens to a fault. The first has no turn before it to break from."""
-        return [at for at, turn in enumerate(self.turns) if at and shares.faults(turn)]
+        """The turns that lost tokens to a fault. The first counts only if the second did too."""
+        faulty = [at for at, turn in enumerate(self.turns) if shares.faults(turn)]
+        return [at for at in faulty if at or 1 in faulty]
 
     @property
     def losses(self) -> Counter[str]:

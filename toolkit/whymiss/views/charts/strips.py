@@ -19,7 +19,7 @@ def draw(strips: list[Strip]) -> figures.Chart:
     rows = chart.subplots(len(strips), squeeze=False)[:, 0]
     for axes, strip in zip(rows, strips, strict=True):
         _draw_strip(figures.tidy(axes), strip, slots)
-    rows[-1].set_xlabel("Turn", fontsize=9, color=figures.INK, labelpad=1)
+    rows[-1].set_xlabel("Turn", fontsize=9, color=figures.INK, labelpad=1, loc="left")
     outcomes = shares.ordered({name: 1 for one in strips for turn in one.turns for name in turn})
     figures.legend(chart, [(name, palette.TOKENS[name]) for name in outcomes])
     return chart
@@ -49,9 +49,12 @@ def _draw_strip(axes: Axes, strip: Strip, slots: int) -> None:
     axes.add_collection(PolyCollection(boxes, facecolors=colours, linewidths=0))
     heights = [sum(turn.values()) for turn in strip.turns]
     for at in strip.broken[:1]:
-        axes.plot(at + 1, heights[at] + 0.13 * max(heights), "v", color=figures.INK, clip_on=False)
+        axes.plot(
+            at + 1, heights[at] + 0.13 * max(heights), "v", color=palette.WRONG, clip_on=False
+        )
     axes.set(xlim=(0.4, slots + 0.6), ylim=(0, 1.25 * max(heights)))
     turns = MaxNLocator(20, integer=True, steps=[1, 2, 5, 10]).tick_values(1, len(heights))
+    axes.spines["bottom"].set_bounds(0.4, len(heights) + 0.6)
     axes.set_xticks([turn for turn in turns if 1 <= turn <= len(heights)])
     axes.yaxis.set_major_locator(MaxNLocator(2, integer=True))
     axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))

@@ -36,6 +36,7 @@ _EXAMPLES = 3
 _EDGE = 240
 """A long span shows this many characters at each end."""
 _MOST_SPANS = 200
+_PREDICTED_TREE = "The cache as the replay predicts it, not as the server reported it"
 _MANY_TOKENS = 1_000_000
 _COLOURS = palette.TOKENS | {
     parts.SAME: palette.HIT,
@@ -91,7 +92,7 @@ def sections(replay: Replay) -> Sections:
     return [
         *_disagreements(replay._exact_disagreements),
         *(_conversations(replay) if conversations.broken else ()),
-        Heading("The blocks in the cache"),
+        Heading(_PREDICTED_TREE if replay._reported_shares else "The blocks in the cache"),
         blocks.section(replay.tree(), explain, examples),
         Choice("panels", list(panels.items()), takes_long=is_large),
     ]

@@ -7,7 +7,6 @@ styles, few kinds of tag, and its pictures as outputs of their own.
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -39,12 +38,11 @@ class CellOutput(NamedTuple):
 
 
 def display_report(report: Report) -> None:
-    parts = [part for part in report.sections() if part]
-    report = replace(report, sections=lambda: parts)
+    report = widgets.prepared(report)
     is_interactive = report.findings or any(
         isinstance(part, Choice | Fold | Picture | Tree)
         or (isinstance(part, Table) and part.from_row)
-        for part in parts
+        for part in report.sections()
     )
     live = widgets.render(report) if is_interactive else None
     display_both(still_outputs(report, [_RUN_AGAIN] if live else []), live)

@@ -7,8 +7,7 @@ from whymiss.views import palette
 from whymiss.views.charts import figures
 from whymiss.views.render.markup import tag
 
-_NAMED_FROM = 0.17
-_NUMBERED_FROM = 0.06
+_CHARACTERS_IN_A_BAR = 80
 
 
 def markup(split: Split) -> Markup:
@@ -58,9 +57,8 @@ def percentage(share: Share, split: Split) -> str:
 def _inside(share: Share, split: Split) -> str:
     """As much of its label as a share has room for."""
     fraction, number = share.amount / split.total, percentage(share, split)
-    if fraction >= max(_NAMED_FROM, len(share.name) / 80):
-        return f"{share.name} {number}"
-    return number if fraction >= _NUMBERED_FROM else ""
+    labels = (f"{share.name} {number}", number)
+    return next((one for one in labels if len(one) < fraction * _CHARACTERS_IN_A_BAR), "")
 
 
 def _leading(share: Share, *children: object, **attributes: object) -> Markup:

@@ -18,6 +18,12 @@ def render(report: Report) -> ipywidgets.Widget:
     return controls.root(opening, body(report.sections()), closing)
 
 
+def prepared(report: Report) -> Report:
+    """A report with its slow parts worked out, so that `render` is quick."""
+    lead, parts = report.lead(), _with_pictures_drawn(report.sections())
+    return replace(report, lead=lambda: lead, sections=lambda: parts)
+
+
 def body(parts: Sections) -> ipywidgets.Widget:
     children: list[ipywidgets.Widget] = []
     for make, alike in groupby(filter(None, parts), _live_form):
@@ -51,21 +57,24 @@ def _made_in_background(make: Callable[[], Sections]) -> ipywidgets.Widget:
     job, box = jobs.Job(), ipywidgets.VBox()
     again = ipywidgets.Button(description="Work it out")
 
-    def work(_say: jobs.Say) -> Sections:
-        parts = make()
-        for part in parts:
-            if isinstance(part, Picture):
-                html.png_of(part)
-        return parts
+    def show(parts: Sections) -> None:
+        controls.replace(box, body(parts))
 
     def start(_button: object = None) -> None:
-        job.start("Working it out", work, lambda parts: controls.replace(box, body(parts)))
+        job.start("Working it out", lambda _: _with_pictures_drawn(make()), show)
 
     again.on_click(start)
-    ipywidgets.dlink((job, "is_busy"), (again, "disabled"))
+    job.observe(lambda change: again.comm and controls.reveal(again, not change.new), "is_busy")
     box.children = [again]
     start()
     return ipywidgets.VBox([job, box])
+
+
+def _with_pictures_drawn(parts: Sections) -> Sections:
+    for part in parts:
+        if isinstance(part, Picture):
+            html.png_of(part)
+    return parts
 
 
 def _live_form(part: Section) -> Callable[..., ipywidgets.Widget] | None:

@@ -46,7 +46,7 @@ class TreeExcerpt:
         if len(self.branches) < branches:
             sentences.append(
                 f"This tree is large, so only {len(self.branches):,} of its {branches:,} runs of "
-                "blocks are here, including those that hit or lost most. Folds count only these."
+                "blocks are here. Folds count only these."
             )
         if stepping and len(self.steps) < steps:
             sentences.append(

@@ -111,12 +111,8 @@ class _Layout:
         """The heaviest rows that do not repeat a story, and one for each cause that they lack."""
         ranked = sorted(self._members, key=self._rank)  # A row comes after the one above it.
         stories = grouped(filter(self._faults.get, ranked), self._story)
-        repeats = {
-            first
-            for alike in stories.values()
-            if alike[_EXAMPLES + 1 :]
-            for first in alike[_EXAMPLES:]
-        }
+        crowds = (alike for alike in stories.values() if len(alike) > _EXAMPLES + 1)
+        repeats = {first for alike in crowds for first in alike[_EXAMPLES:]}
         room = MOST_UNFOLDED if len(ranked) - len(repeats) <= MOST_UNFOLDED else _FIRST_ROWS
         chosen = [first for first in ranked if first not in repeats][:room]
         examples = {cause: first for first in reversed(ranked) for cause in self._faults[first]}
@@ -164,10 +160,18 @@ class _Layout:
         words: list[str] = []
         if parent is None or branch.lora != self._branches[branch.parent or 0].lora:
             words = [self._names[branch.lora] if len(self._names) > 1 else "", branch.remark]
-        words += self._faults[first][:2]
+        if faults := self._faults[first]:
+            words.append(_in_words(faults))
         if saved := sum(self._branches[number].hit_blocks for number in members):
-            words.append(f"{_rounded(saved * self._block_size)} tokens hit")
-        return Row(members, branch.start, parent, group, ", ".join(filter(None, words)))
+            words.append(f"{_rounded(saved * self._block_size)} tokens hit in all")
+        return Row(members, branch.start, parent, group, " · ".join(filter(None, words)))
+
+
+def _in_words(faults: list[Cause]) -> str:
+    """A bare "adapter" or "evicted" would read as what the row is."""
+    missed = [cause for cause in faults if cause != Cause.WRONG_HIT]
+    wrong = ["wrong hit"] * (Cause.WRONG_HIT in faults)
+    return ", ".join(wrong + [f"missed: {prose.listing(missed, 2)}"] * bool(missed))
 
 
 def _rounded(number: int) -> str:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from os.path import commonprefix
 
 from whymiss.prefix.results.tree import Lora
 
@@ -18,7 +17,7 @@ def distinct(names: Iterable[str]) -> dict[str, str]:
     labels = {}
     for at, name in enumerate(ordered):
         neighbours = ordered[max(at - 1, 0) : at] + ordered[at + 1 : at + 2]
-        shared = max((len(commonprefix([name, other])) for other in neighbours), default=0)
+        shared = max((_shared(name, other) for other in neighbours), default=0)
         labels[name] = _around(name, shared)
     uses = Counter(labels.values())
     return {name: label if uses[label] == 1 else name for name, label in labels.items()}
@@ -32,6 +31,11 @@ def of_adapters(loras: Iterable[Lora | None]) -> dict[Lora | None, str]:
     for lora in present:
         labels[lora] = short[lora.name] + (f" {lora.digest}" if uses[lora.name] > 1 else "")
     return labels
+
+
+def _shared(one: str, other: str) -> int:
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((at for at, pair in pairs if pair[0] != pair[1]), min(len(one), len(other)))
 
 
 def _around(name: str, difference: int) -> str:

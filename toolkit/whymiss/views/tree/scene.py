@@ -9,8 +9,8 @@ from whymiss.views import palette
 from whymiss.views.tree import colouring, layout
 from whymiss.views.tree.excerpt import TreeExcerpt
 
-_HOW_TO_READ = "A row is a prompt, from where it parts from a row above. Later partings come first."
-_WHAT_IS_FOLDED = "The rows that hit or lost most tokens are open, with a few of each fault."
+_HOW_TO_READ = "Each row is a prompt, drawn from where it parts from the row that it hangs from."
+_WHAT_IS_FOLDED = "Those that hit or lost most tokens are shown, and the rest are folded."
 _MOST_TEXTS = 2_000
 _MOST_KEYS = 24
 _MOST_BLOCKS_WITH_ROOM_FOR_TEXT = 400

@@ -1,0 +1,82 @@
+"""Buttons that save a result or its report beside the notebook, or download the report."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from importlib.resources import files as package_files
+from itertools import count
+from pathlib import Path
+
+import anywidget
+import ipywidgets
+
+from whymiss import files, saved, views
+from whymiss.report import Remark, for_showing
+from whymiss.results import Result
+from whymiss.views.render import controls, jobs
+
+_HOLDS_PROMPTS = " It holds prompts. To share the result without them, save a redacted report."
+
+
+class _Download(anywidget.AnyWidget):
+    _esm = (package_files(__package__) / "download.js").read_text("utf-8")
+
+
+class Exports(ipywidgets.VBox):
+    def __init__(self, result: Result, name: str) -> None:
+        """`name` is what the files are named after."""
+        self._result = result
+        self._stem = re.sub(r"[^\w-]+", "-", Path(name).name.lstrip(".").split(".")[0])[:60]
+        self._download = _Download()
+        self.job = jobs.Job()
+        self.redacted = ipywidgets.Checkbox(
+            description="redact the report",
+            tooltip="Leave out prompts, source code and values",
+            indent=False,
+            layout={"width": "auto"},
+        )
+        buttons = [
+            _button("Save result", "save", self._save),
+            _button("Save report", "file-text-o", partial(self._report, self._write)),
+            _button("Download report", "download", partial(self._report, self._send)),
+        ]
+        super().__init__([controls.row(*buttons, self.redacted, self._download), self.job])
+
+    def _save(self) -> None:
+        def write(evidence: saved.Evidence) -> None:
+            # The warning about prompts is given here, where it can be seen.
+            path = saved.write(_unused(self._stem, ".whymiss.json.gz"), evidence, warn=False)
+            self._say(f"Saved {path.resolve()}." + _HOLDS_PROMPTS * evidence.holds_prompts)
+
+        self.job.start("Saving", lambda _: self._result._evidence(), write)
+
+    def _report(self, deliver: Callable[[str, bytes], None]) -> None:
+        is_redacted = self.redacted.value
+
+        def page(_say: jobs.Say) -> bytes:
+            report = for_showing(views.whole_report(self._result), redact=is_redacted)
+            return views.page(report).encode()
+
+        stem = f"{self._stem}-{'redacted-' * is_redacted}report".lstrip("-")
+        self.job.start("Writing the report", page, partial(deliver, stem))
+
+    def _write(self, stem: str, page: bytes) -> None:
+        self._say(f"Saved {files.write_atomically(_unused(stem, '.html'), page).resolve()}.")
+
+    def _send(self, stem: str, page: bytes) -> None:
+        self._download.send({"name": f"{stem}.html"}, [page])
+        self._say(f"Sent {stem}.html to your browser.")
+
+    def _say(self, text: str) -> None:
+        controls.put(self.job.message, Remark(text))
+
+
+def _button(label: str, icon: str, press: Callable[[], None]) -> ipywidgets.Button:
+    button = ipywidgets.Button(description=label, icon=icon, layout={"width": "auto"})
+    button.on_click(lambda _: press())
+    return button
+
+
+def _unused(stem: str, suffix: str) -> Path:
+    stems = (f"{stem or 'result'}{f'-{number}' * (number > 1)}" for number in count(1))
+    return next(path for each in stems if not (path := Path(each + suffix)).exists())
