@@ -23,10 +23,9 @@ class _Download(anywidget.AnyWidget):
 
 
 class Exports(ipywidgets.VBox):
-    def __init__(self, result: Result, name: str) -> None:
-        """`name` is what the files are named after."""
-        self._result = result
-        self._stem = re.sub(r"[^\w-]+", "-", Path(name).name.lstrip(".").split(".")[0])[:60]
+    def __init__(self) -> None:
+        self._result: Result | None = None
+        self._stem = ""
         self._download = _Download()
         self.job = jobs.Job()
         self.redacted = ipywidgets.Checkbox(
@@ -36,28 +35,36 @@ class Exports(ipywidgets.VBox):
             layout={"width": "auto"},
         )
         buttons = [
-            _button("Save result", "save", self._save),
-            _button("Save report", "file-text-o", partial(self._report, self._write)),
-            _button("Download report", "download", partial(self._report, self._send)),
+            self._button("Save result", "save", self._save),
+            self._button("Save report", "file-text-o", partial(self._report, self._write)),
+            self._button("Download report", "download", partial(self._report, self._send)),
         ]
         super().__init__([controls.row(*buttons, self.redacted, self._download), self.job])
+        self.offer(None)
 
-    def _save(self) -> None:
+    def offer(self, result: Result | None, name: str = "") -> None:
+        """Act on this result from now on, and name its files after `name`. None hides all."""
+        self._result = result
+        self._stem = re.sub(r"[^\w-]+", "-", Path(name).name.split(".")[0])[:60] or "whymiss"
+        controls.put(self.job.message, "")
+        controls.reveal(self, result is not None)
+
+    def _save(self, result: Result, stem: str) -> None:
         def write(evidence: saved.Evidence) -> None:
             # The warning about prompts is given here, where it can be seen.
-            path = saved.write(_unused(self._stem, ".whymiss.json.gz"), evidence, warn=False)
+            path = saved.write(_unused(stem, ".whymiss.json.gz"), evidence, warn=False)
             self._say(f"Saved {path.resolve()}." + _HOLDS_PROMPTS * evidence.holds_prompts)
 
-        self.job.start("Saving", lambda _: self._result._evidence(), write)
+        self.job.start("Saving", lambda _: result._evidence(), write)
 
-    def _report(self, deliver: Callable[[str, bytes], None]) -> None:
+    def _report(self, deliver: Callable[[str, bytes], None], result: Result, stem: str) -> None:
         is_redacted = self.redacted.value
 
         def page(_say: jobs.Say) -> bytes:
-            report = for_showing(views.whole_report(self._result), redact=is_redacted)
+            report = for_showing(views.whole_report(result), redact=is_redacted)
             return views.page(report).encode()
 
-        stem = f"{self._stem}-{'redacted-' * is_redacted}report".lstrip("-")
+        stem = f"{stem}-{'redacted-' * is_redacted}report"
         self.job.start("Writing the report", page, partial(deliver, stem))
 
     def _write(self, stem: str, page: bytes) -> None:
@@ -70,13 +77,14 @@ class Exports(ipywidgets.VBox):
     def _say(self, text: str) -> None:
         controls.put(self.job.message, Remark(text))
 
-
-def _button(label: str, icon: str, press: Callable[[], None]) -> ipywidgets.Button:
-    button = ipywidgets.Button(description=label, icon=icon, layout={"width": "auto"})
-    button.on_click(lambda _: press())
-    return button
+    def _button(
+        self, label: str, icon: str, act: Callable[[Result, str], None]
+    ) -> ipywidgets.Button:
+        button = ipywidgets.Button(description=label, icon=icon, layout={"width": "auto"})
+        button.on_click(lambda _: self._result and act(self._result, self._stem))
+        return button
 
 
 def _unused(stem: str, suffix: str) -> Path:
-    stems = (f"{stem or 'result'}{f'-{number}' * (number > 1)}" for number in count(1))
+    stems = (f"{stem}{f'-{number}' * (number > 1)}" for number in count(1))
     return next(path for each in stems if not (path := Path(each + suffix)).exists())

@@ -61,10 +61,10 @@ _CONFIG: dict[str, dict[str, dict[str, Any]]] = {
         "absent, X": {"shift": None, "gain": _SECTION},
     },
 }
-_INVITATION = (
-    "Press Start to start a small model from an empty compile cache, in a new process. Then "
-    "change something and start again. For a wrong hit: drop the guards, leave the source out, "
-    "start, change the activation, and start."
+_INVITATION = "Press Start to start a small model from an empty compile cache, in a new process."
+_RECIPE = (
+    "Start, change something, and start again. For a wrong hit: drop the guards, leave the source "
+    "out, start, change the activation, and start."
 )
 
 
@@ -75,6 +75,7 @@ def tab() -> ipywidgets.Widget:
 class KeysTab(ipywidgets.VBox):
     def __init__(self) -> None:
         self.starts: list[Restart] = []
+        self._settings: Settings | None = None
         self._folder: tempfile.TemporaryDirectory[str] | None = None
         self.policy = {label: _dropdown(label, choices) for label, choices in _POLICY.items()}
         self.config = {label: _dropdown(label, choices) for label, choices in _CONFIG.items()}
@@ -95,6 +96,7 @@ class KeysTab(ipywidgets.VBox):
         super().__init__(
             [
                 controls.row(*boxes),
+                controls.text(Remark(_RECIPE)),
                 controls.row(buttons.run, buttons.cancel, self.empty, buttons.status),
                 buttons.problem,
                 self.report,
@@ -109,17 +111,18 @@ class KeysTab(ipywidgets.VBox):
         once = "" if self.starts else " The first one also probes the device."
         controls.put(self.buttons.status, f"Starting a new process…{once}")
         try:
-            restart = playground.restart(host, Path(self._folder.name), settings)
+            restart = playground.restart(host, Path(self._folder.name), settings, self._settings)
         except WorkerError as error:
             raise WhymissError(f"The start failed: {error}.") from error
         if restart:
             self.starts.append(restart)
+            self._settings = settings
             controls.put(self.report, _report(self.starts, settings))
 
     def _empty(self, _button: object) -> None:
         if self._folder:
             self._folder.cleanup()
-        self._folder, self.starts = None, []
+        self._folder, self._settings, self.starts = None, None, []
         controls.put(self.report, Remark(_INVITATION, "empty"))
 
 
@@ -127,8 +130,8 @@ def _dropdown(label: str, choices: Mapping[str, object]) -> ipywidgets.Dropdown:
     return ipywidgets.Dropdown(
         options=list(choices.items()),
         description=label,
-        style={"description_width": "12em"},
-        layout={"width": "25em"},
+        style={"description_width": "14em"},
+        layout={"width": "29em"},
     )
 
 

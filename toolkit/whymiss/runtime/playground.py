@@ -3,15 +3,17 @@
 It serves the workbench's Keys tab. Each start is a new process, so the caller needs no torch.
 """
 
+import hashlib
+import json
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from whymiss.findings import Finding
+from whymiss.findings import Cause, Finding
 from whymiss.runtime.workers.processes import Host
 
 SOURCE = """\
@@ -22,7 +24,7 @@ class Model(torch.nn.Module):
     def __init__(self, config):
         super().__init__()
         self.config = config
-        self.table = torch.linspace(-2, 2, 16 * 8).reshape(16, 8)
+        self.table = torch.linspace(-20, 20, 16 * 8).sin().reshape(16, 8)
 
     def forward(self, input_ids, inputs_embeds):
         hidden = self.table[input_ids] if inputs_embeds is None else inputs_embeds
@@ -33,6 +35,11 @@ class Model(torch.nn.Module):
             hidden = hidden * self.config["gain"]["amount"]
         return hidden
 """
+_NEW_POLICY: dict[str, Any] = {
+    "cause": Cause.SETTING,
+    "subject": "key policy",
+    "summary": "The key is now made of other factors, so no earlier entry can match it.",
+}
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,11 @@ class Settings:
     config: Mapping[str, Any]
     activation: str
     """Written into the model's source file."""
+
+    @property
+    def key_policy(self) -> dict[str, Any]:
+        """The arguments that decide what is hashed."""
+        return {name: value for name, value in self.cache.items() if name != "pending"}
 
 
 class Restart(NamedTuple):
@@ -56,9 +68,34 @@ class Restart(NamedTuple):
     findings: list[Finding]
 
 
-def restart(host: Host, folder: Path, settings: Settings) -> Restart | None:
-    """None if the host was cancelled."""
-    return next(iter(list(host.run(f"{__name__}:_start", folder, settings))), None)
+def restart(
+    host: Host, folder: Path, settings: Settings, earlier: Settings | None = None
+) -> Restart | None:
+    """None if the host was cancelled. `earlier` are the settings of the start before."""
+    start: Restart | None = next(iter(list(host.run(f"{__name__}:_start", folder, settings))), None)
+    if start is None or earlier is None or earlier.key_policy == settings.key_policy:
+        return start
+    findings = [
+        replace(found, **_NEW_POLICY) if found.cause == Cause.FIRST_COMPILE else found
+        for found in start.findings
+    ]
+    return start._replace(findings=findings)
+
+
+def _folder_for(settings: Settings, root: Path) -> Path:
+    """A folder for each key policy.
+
+    No entry of another policy can match, and beside one, a field that has only left the key would
+    pass for a field that has changed.
+    """
+    policy = json.dumps(settings.key_policy, sort_keys=True).encode()
+    folder = root / hashlib.sha256(policy).hexdigest()[:10]
+    if not folder.exists():
+        folder.mkdir(parents=True)
+        # The device is still probed only once.
+        (root / ".probes").mkdir(exist_ok=True)
+        (folder / ".probes").symlink_to(root / ".probes")
+    return folder
 
 
 def _start(folder: Path, settings: Settings) -> Iterator[Restart]:
@@ -74,7 +111,7 @@ def _start(folder: Path, settings: Settings) -> Iterator[Restart]:
         model, input_ids = import_module("keys_model").Model(settings.config), torch.arange(8)
     embeds = settings.config["enable_prompt_embeds"]
     inputs = (None, model.table[input_ids]) if embeds else (input_ids, None)
-    cache = CompileCache(folder, **settings.cache)
+    cache = CompileCache(_folder_for(settings, folder), **settings.cache)
     start = cache.compile(model, inputs, settings.config, capture_sizes=[4], verify=True)
     yield Restart(
         start.key,

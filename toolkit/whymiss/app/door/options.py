@@ -78,6 +78,11 @@ class ReplayOptions(ipywidgets.VBox):
         for name, field in self._fields.items():
             controls.reveal(field, name not in idle)
 
+    def unfold_if_named(self, message: str) -> None:
+        """Bring an option into sight when a message asks for it."""
+        if any(f"{name}=" in message for group in _MORE.values() for name in group):
+            self.more.selected_index = 0
+
     def summary(self) -> str:
         """The options that are set, in words."""
         given = self._given().items()

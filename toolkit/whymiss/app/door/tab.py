@@ -26,6 +26,7 @@ _INVITATION = (
 _ALONE = "nothing"
 _MOST_KEPT = 5
 _FOLDERS = (".", "data", "../data")
+_SAMPLE_FOLDERS = ("data/vllm", "../data/vllm")
 _SUFFIXES = {".jsonl", ".json", ".log", ".csv", ".gz", ".tgz", ".tar", ".zip"}
 _MOST_SUGGESTED = 50
 
@@ -57,12 +58,15 @@ class OpenTab(ipywidgets.VBox):
         self.options = ReplayOptions(self._open)
         self.earlier = _chooser("Compare with")
         self.job = jobs.Job()
+        self.exports = Exports()
         self.view = ipywidgets.VBox()
         self.button.on_click(lambda _: self._open() if self.way.value else self._choose())
         self.way.observe(lambda _: self._open(), "value")
         self.earlier.observe(lambda _: self._compare(), "index")
         self.file.children = [path, self.button, *self.file.children[1:]]
-        super().__init__([self.file, self.way, self.options, self.earlier, self.job, self.view])
+        self.job.message.observe(self._unfold_named_options, "value")
+        choices = [self.file, self.way, self.options, self.earlier]
+        super().__init__([*choices, self.job, self.exports, self.view])
         self._choose()
 
     def _choose(self) -> None:
@@ -121,20 +125,25 @@ class OpenTab(ipywidgets.VBox):
             result._origin = say("From {} to {}", earlier.result._origin, latest.result._origin)
             return _Opened("comparison", result, _worked_out(result, tell))
 
-        self.result = None
-        controls.replace(self.view)
+        self._hide_result()
         self.job.start("Comparing", compare, self._show)
 
     def _show(self, opened: _Opened) -> None:
         self.result = opened.result
-        controls.replace(
-            self.view, Exports(opened.result, opened.name), widgets.render(opened.report)
-        )
+        self.exports.offer(opened.result, opened.name)
+        controls.replace(self.view, widgets.render(opened.report))
+
+    def _hide_result(self) -> None:
+        self.result = None
+        self.exports.offer(None)
+        controls.replace(self.view)
 
     def _clear(self) -> None:
-        self.result = None
-        controls.replace(self.view)
+        self._hide_result()
         self._offer(self.earlier, [])
+
+    def _unfold_named_options(self, _change: object) -> None:
+        self.options.unfold_if_named(self.job.message.value)
 
     def _offer(self, chooser: ipywidgets.Dropdown, choices: list[str] | list[ReadAs]) -> None:
         """List some choices and take the first. A list of one is no choice, and stays hidden."""
@@ -166,13 +175,9 @@ def _chooser(label: str) -> ipywidgets.Dropdown:
 
 
 def _nearby() -> list[str]:
-    """Files to suggest. In the folders of samples, a folder is worth opening too."""
+    """Files to suggest, from beside the notebook and from the samples."""
     found = []
     for folder in map(Path, _FOLDERS):
-        paths = (
-            path
-            for path in folder.glob("[!.]*")
-            if path.suffix in _SUFFIXES or (folder.name and path.is_dir())
-        )
+        paths = (path for path in folder.glob("[!.]*") if path.suffix in _SUFFIXES)
         found += sorted(map(str, islice(paths, _MOST_SUGGESTED)))
-    return found
+    return found + [folder for folder in _SAMPLE_FOLDERS if Path(folder).is_dir()]

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import zip_longest
-from typing import cast
+from typing import NamedTuple, cast
 
 from whymiss import prose
 from whymiss.findings import Cause
@@ -22,7 +22,17 @@ _NOTABLE_FOR_A_CAUSE = 20
 _MOST_MARKS = 50
 """On one run of blocks."""
 
-_Loss = tuple[int, int, Cause]
+_HITS_FOR_A_MISS = 10
+"""Blocks that hit more often than this for each miss are not drawn as missed."""
+
+
+class _Lapse(NamedTuple):
+    """Blocks that some requests computed because of one fault."""
+
+    start: int
+    end: int
+    cause: Cause
+    times: int = 1
 
 
 def tree_of(diagnosis: Diagnosis) -> BlockTree:
@@ -76,9 +86,15 @@ class _PoolTree:
             for run in simulation.services[index].last_run.lineage():
                 for span in spans:
                     self._mark_wrong(index, run, span.start // self._size, span.end // self._size)
+        self._lapses: dict[int, list[_Lapse]] = {}
         for index, spans in enumerate(diagnosis.misses):
             if lost := [span for span in spans if span.cause not in ORDINARY]:
                 self._mark_losses(index, lost)
+        for number, lapses in self._lapses.items():
+            branch = self.branches[number]
+            branch.losses = [
+                one[:3] for one in lapses if branch.hits <= _HITS_FOR_A_MISS * one.times
+            ]
 
     def step(self, index: int) -> RequestStep:
         diagnosis, size = self._diagnosis, self._size
@@ -123,8 +139,8 @@ class _PoolTree:
             "hits": f"{run.hits if step is None else self._hits_until(branch, step):,}",
             "evictions": f"{len(evictors):,}, by {prose.listing(evictors)}" if evictors else "0",
         }
-        losses = self.branches[branch].losses
-        causes = dict.fromkeys(cause for start, end, cause in losses if start <= block < end)
+        lapses = self._lapses.get(branch, ())
+        causes = dict.fromkeys(one.cause for one in lapses if one.start <= block < one.end)
         if causes and step is None:
             facts["missed for"] = prose.listing(causes)
         if wronged := list(self._wrongly_served(branch, block, last)):
@@ -179,22 +195,24 @@ class _PoolTree:
         for run in self._simulation.services[index].last_run.lineage():
             if run.end <= earliest:
                 break
-            branch = self.branches[self._numbers[run]]
+            branch = self.branches[number := self._numbers[run]]
             if point is not None and run.start <= point < run.end and point not in branch.breaks:
                 branch.breaks = [*branch.breaks[-_MOST_MARKS:], point]
             for span in spans:
                 start = max((span.start + size // 2) // size, run.start)
                 end = min((span.end + size // 2) // size, run.end)
                 if start < end:
-                    branch.losses = _with_loss(branch.losses, start, end, span.cause)
+                    lapse = _Lapse(start, end, span.cause)
+                    self._lapses[number] = _with_lapse(self._lapses.get(number, ()), lapse)
 
 
-def _with_loss(losses: Sequence[_Loss], start: int, end: int, cause: Cause) -> list[_Loss]:
-    """Losses with one more, which absorbs those of its cause that it touches."""
+def _with_lapse(lapses: Sequence[_Lapse], new: _Lapse) -> list[_Lapse]:
+    """Lapses with one more, which absorbs those of its cause that it touches."""
     apart = []
-    for loss in losses:
-        if loss[2] == cause and loss[0] <= end and start <= loss[1]:
-            start, end = min(start, loss[0]), max(end, loss[1])
+    for old in lapses:
+        if old.cause == new.cause and old.start <= new.end and new.start <= old.end:
+            start, end = min(old.start, new.start), max(old.end, new.end)
+            new = _Lapse(start, end, new.cause, old.times + new.times)
         else:
-            apart.append(loss)
-    return [*apart, (start, end, cause)]
+            apart.append(old)
+    return [*apart, new]

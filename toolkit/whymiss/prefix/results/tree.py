@@ -40,7 +40,7 @@ class Branch(msgspec.Struct):
     resumes: Sequence[int] | None = None
     """For a hybrid model, the boundaries in (start, end] that it could resume from at the end."""
     losses: Sequence[tuple[int, int, Cause]] = ()
-    """The blocks that some request computed because of a fault, in the log's order."""
+    """The blocks that were computed because of a fault, unless their hits far outnumber that."""
     breaks: Sequence[float] = ()
     """Where a prompt diverged from an earlier one that it went on to repeat."""
 

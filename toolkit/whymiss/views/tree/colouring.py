@@ -57,7 +57,7 @@ def _by_adapter(branches: Sequence[Branch]) -> Colouring:
 def _by_cause(branches: Sequence[Branch]) -> Colouring:
     outcomes = list(map(_outcomes, branches))
     present = {outcome for own in outcomes for _, outcome in own}
-    labels = {"hit": "new, and hit later", Cause.NEW: "new, and never hit"}
+    labels = {"hit": "hit later", Cause.NEW: "new, and never hit"}
     labels |= {cause: f"missed: {cause}" for cause in sorted(present - labels.keys())}
     keys = [Chip(text, palette.TOKENS[name]) for name, text in labels.items() if name in present]
     coats = [[(start, palette.TOKENS[outcome]) for start, outcome in own] for own in outcomes]
