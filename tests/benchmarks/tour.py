@@ -33,6 +33,7 @@ def main():
         expect(tree).to_have_attribute("data-view", re.compile("rows"), timeout=PATIENCE)
         report("the first picture")
         workbench = page.locator(".wm-live", has_text="Open a file")
+        workbench.get_by_role("tab", name="Compile").click()
         run = workbench.get_by_role("button", name="Run")
         expect(run).to_be_enabled(timeout=PATIENCE)
         report("the last cell")

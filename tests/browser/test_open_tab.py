@@ -1,39 +1,80 @@
+"""The workbench's front door, in real JupyterLab."""
+
+import json
+
 import pytest
 from playwright.sync_api import expect
 
 from tests.paths import FIXTURES
+from tests.prefix.traffic import conversations, text
 
 pytestmark = pytest.mark.browser
 
+TRACES = FIXTURES / "traces" / "2.13"
+GROWING = """
+from whymiss import views
+from whymiss.views.render import controls, html
+opening = html.opening(views.report_of(wm.load("../data/multi-lora.jsonl")))
+box = controls.text(opening)
+controls.root(box)
+"""
 
-def test_any_file_opens_in_its_own_view(lab, page):
-    lab.new(page, "import whymiss as wm; wm.workbench()").run_all()
-    page.get_by_role("tab", name="Open a file").click()
-    workbench = page.locator(".wm-live").first
 
-    def open_typed(path):
-        workbench.get_by_label("File", exact=True).fill(str(path))
-        workbench.get_by_role("button", name="Open", exact=True).click()
+def upload(page, *paths):
+    with page.expect_file_chooser() as chooser:
+        page.get_by_role("button", name="Upload").first.click()
+    chooser.value.set_files(paths)
 
-    open_typed("nowhere.log")
+
+def test_any_file_opens_compares_and_is_saved(lab, page):
+    grow = "controls.put(box, opening + 'One more bar')"
+    notebook = lab.new(page, "import whymiss as wm; wm.workbench()", GROWING, grow)
+    notebook.run(0)
+    workbench = notebook.output(0)
+    file, origin = workbench.get_by_label("File", exact=True), workbench.locator(".wm-origin")
+
+    file.fill("nowhere.log")
+    file.press("Enter")
     expect(workbench.get_by_role("alert")).to_contain_text("nowhere.log: cannot be read")
 
-    open_typed("../data/multi-lora.jsonl")
-    expect(workbench.locator(".wm-tree-port canvas")).to_be_visible()
-
-    with page.expect_file_chooser() as chooser:
-        workbench.get_by_role("button", name="Upload").first.click()
-    chooser.value.set_files(FIXTURES / "traces" / "2.13" / "change_dtype.log.gz")
+    upload(page, TRACES / "cold.log.gz")
+    expect(origin).to_have_text("cold.log.gz")
+    expect(workbench.get_by_label("tokenizer")).to_be_hidden()
+    upload(page, TRACES / "change_dtype.log.gz")
+    expect(origin).to_have_text("change_dtype.log.gz")
     workbench.get_by_label("Details of").select_option(index=1)
     workbench.get_by_role("tab", name="FX graph").click()
     expect(workbench.locator("pre.wm-code:visible")).to_contain_text("f64[4, 16]")
 
-    workbench.get_by_label("Earlier").fill(str(FIXTURES / "traces" / "2.13" / "cold.log.gz"))
-    workbench.get_by_role("button", name="Open", exact=True).click()
+    workbench.get_by_label("Compare with").select_option("cold.log.gz")
     expect(workbench).to_contain_text("The dtype of x changed from float32 to float64")
-    workbench.get_by_text("Evidence").click()
-    expect(workbench.get_by_text("dtype=torch.float32 -> dtype=torch.float64")).to_be_visible()
+    with page.expect_download() as download:
+        workbench.get_by_role("button", name="Download report").click()
+    assert "From cold.log.gz to change_dtype.log.gz" in download.value.path().read_text()
 
+    notebook.run(1)
+    notebook.output(1).get_by_text("Evidence").nth(1).click()
+    notebook.run(2)
+    expect(notebook.output(1)).to_contain_text("One more bar")
+    expect(notebook.output(1).locator("details[open]")).to_contain_text("support-shipping")
+
+
+@pytest.mark.slow
+def test_a_50_mb_chat_log_is_uploaded_and_its_redacted_report_saved(lab, page, tmp_path):
+    prompt = "zebra " + text("system", 3000)
+    rows = conversations(240, 12, lambda n, turn: f"It is 10:{turn:02}. " * (n < 9) + prompt)
+    (log := tmp_path / "chats.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    assert log.stat().st_size > 50e6
+    notebook = lab.new(page, "import whymiss as wm; wm.workbench()")
+    notebook.run(0)
+    workbench = notebook.output(0)
+
+    upload(page, log)
+    expect(workbench.locator(".wm-headline")).to_contain_text("over 2,880 requests")
+    workbench.get_by_label("redact the report").check()
     workbench.get_by_role("button", name="Save report").click()
-    expect(workbench).to_contain_text("Saved ")
-    assert len(list(lab.folder.glob("notebooks/whymiss-report-*.html"))) == 1
+    expect(workbench).to_contain_text("chats-redacted-report.html")
+    report = (lab.folder / "notebooks" / "chats-redacted-report.html").read_text()
+    for kept in ("chats.jsonl", "over 2,880 requests", "volatile_text", "9 of 240 conversations"):
+        assert kept in report
+    assert "zebra" not in report

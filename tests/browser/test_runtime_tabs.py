@@ -37,6 +37,7 @@ def test_a_notebooks_model_is_swept_until_cancelled_and_its_compile_opens(lab, p
     notebook.run(0)
     notebook.run(1)
     tab = notebook.output(1)
+    tab.get_by_role("tab", name="Compile").click()
     run = tab.get_by_role("button", name="Run")
     expect(tab).to_contain_text("Press Run")
 
@@ -82,9 +83,11 @@ def test_the_keys_tab_shows_a_wrong_hit_and_then_its_cure(lab, page):
         return rows.first
 
     tab.get_by_label("Source", exact=True).select_option("left out")
-    expect(start(1)).to_contain_text(re.compile("miss.*equals eager.*first_compile"))
     tab.get_by_label("activation").select_option("relu")
+    expect(start(1)).to_contain_text(re.compile("miss.*equals eager.*first_compile"))
+    tab.get_by_label("activation").select_option("silu")
     expect(start(2)).to_contain_text(re.compile(r"hit.*wrong.*wrong_hit: keys_model\.py"))
     tab.get_by_label("Source", exact=True).select_option("traced files")
-    expect(start(3)).to_contain_text(re.compile("miss.*equals eager"))
+    expect(start(3)).to_contain_text(re.compile("miss.*equals eager.*setting: key policy$"))
+    expect(tab).to_contain_text("For a wrong hit")
     expect(tab).to_contain_text("code.files.keys_model.py")

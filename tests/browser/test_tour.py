@@ -32,6 +32,7 @@ def test_the_tour_from_run_all_to_bytecode(lab, page):
     expect(recording.locator("img.wm-figure")).to_have_count(2)
 
     workbench = page.locator(".wm-live", has_text="Open a file")
+    workbench.get_by_role("tab", name="Compile").click()
     workbench.get_by_label("Shapes", exact=True).fill("1x8")
     workbench.get_by_role("button", name="Run").click()
     chart = workbench.locator("img.wm-figure")

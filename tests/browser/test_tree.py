@@ -6,6 +6,7 @@ from playwright.sync_api import expect
 import whymiss as wm
 from tests.paths import SAMPLES
 from tests.prefix.traffic import ids
+from whymiss.views import palette
 from whymiss.views.tree import excerpt
 from whymiss.views.tree.layout import rows_of
 
@@ -46,7 +47,8 @@ def reported(page, result, folder):
 def test_a_report_answers_clicks_and_keys_without_a_kernel(page, tmp_path):
     replay = wm.replay(SAMPLE)
     tree = reported(page, replay.tree(), tmp_path)
-    row = [each.label for each in rows_of(replay.tree()._outline.branches)].index("french, 1 hit")
+    labels = [each.label for each in rows_of(replay.tree()._outline.branches, 8)]
+    row = labels.index("french · missed: adapter · 24 tokens hit in all")
     tree.click(row, 1)
     hashes = replay.block_hashes("french-shipping")
     expect(tree.facts).to_contain_text(f"hash{hashes[1]}parent{hashes[0]}")
@@ -55,6 +57,20 @@ def test_a_report_answers_clicks_and_keys_without_a_kernel(page, tmp_path):
     expect(tree.facts).to_contain_text(f"hash{hashes[2]}")
     page.get_by_role("slider").press("ArrowLeft")
     expect(tree.caption).to_contain_text("gift-wrap: hit 24 of 41 tokens")
+
+
+def test_a_share_leads_to_its_finding_and_the_tree_changes_colour(page, tmp_path):
+    tree = reported(page, wm.replay(SAMPLE), tmp_path)
+    page.get_by_role("button", name="volatile_text 8.7%").click()
+    expect(page.locator(".wm-chosen")).to_contain_text("a clock time changes")
+    view = tree.view
+    x, y = view["x"] + 1.5 * view["scale"], view["rows"][-1] - 18
+    pixel = f"c => [...c.getContext('2d').getImageData({x}, {y}, 1, 1).data]"
+    page.get_by_label("Colour by cause").click()
+    expect(page.locator(".wm-tree-legend")).to_contain_text("missed: volatile_text")
+    page.evaluate("new Promise(requestAnimationFrame)")
+    orange = list(bytes.fromhex(palette.TOKENS["volatile_text"][1:]))
+    assert tree.canvas.evaluate(pixel)[:3] == pytest.approx(orange, abs=3)
 
 
 def test_folds_open_and_a_selected_request_comes_out_of_its_fold(page, tmp_path):
@@ -66,7 +82,7 @@ def test_folds_open_and_a_selected_request_comes_out_of_its_fold(page, tmp_path)
     assert len(tree.after(lambda: finder.fill("150"))["rows"]) == 26
 
 
-def test_the_live_tree_asks_the_kernel_and_zooms_while_it_is_busy(lab, page):
+def test_the_live_tree_steps_by_keys_and_zooms_while_it_is_busy(lab, page):
     notebook = lab.new(
         page,
         "import whymiss as wm\nwm.replay('../data/multi-lora.jsonl')",
@@ -79,6 +95,18 @@ def test_the_live_tree_asks_the_kernel_and_zooms_while_it_is_busy(lab, page):
     page.keyboard.press("ArrowRight")
     page.keyboard.press("Enter")
     expect(tree.facts).to_contain_text("and Folio, a small bookshop")
+    # JupyterLab would take the arrow keys for itself.
+    output.get_by_role("slider").focus()
+    for key, shown in [("Home", "shipping"), ("ArrowRight", "returns"), ("ArrowLeft", "shipping")]:
+        page.keyboard.press(key)
+        expect(tree.caption).to_contain_text(f"{shown}: hit")
+        expect(tree.facts).to_contain_text(f"as ofrequest {shown}")
+    output.get_by_label("Next request").click()
+    expect(tree.caption).to_contain_text("returns: hit")
+    page.keyboard.press("ArrowLeft")
+    expect(tree.caption).to_contain_text("shipping: hit")
+    output.get_by_label("Find a request by id").fill("nobody")
+    expect(tree.caption).to_contain_text("No request on this slider has the id nobody")
     output.get_by_label("Find a request by id").fill("clock-2")
     expect(output).to_contain_text("Closest earlier request: clock-1")
     output.get_by_text("What if").click()
@@ -89,31 +117,6 @@ def test_the_live_tree_asks_the_kernel_and_zooms_while_it_is_busy(lab, page):
     scale = tree.view["scale"]
     assert tree.after(output.get_by_label("Zoom in").click)["scale"] == pytest.approx(2 * scale)
     assert notebook.errors() == []
-
-
-def test_the_prefix_tab_replays_an_upload_with_other_settings(lab, page, tmp_path):
-    imports = "from whymiss.views.render import controls\nfrom whymiss.app import prefix_tab"
-    notebook = lab.new(page, f"{imports}\ncontrols.root(prefix_tab.tab())")
-    notebook.run(0)
-    output = notebook.output(0)
-    output.get_by_role("button", name="Replay").click()
-    expect(output).to_contain_text("over 14 requests")
-
-    (log := tmp_path / "mine.jsonl").write_text(
-        2 * (json.dumps({"prompt_token_ids": ids(0, 100)}) + "\n")
-    )
-    with page.expect_file_chooser() as chooser:
-        output.get_by_role("button", name="Upload").click()
-    chooser.value.set_files(log)
-    expect(output).to_contain_text("64 of 200")
-    for label, value, shown in [
-        ("Block size", "16", "96 of 200"),
-        ("Blocks in the pool", "3", "did not fit in the pool"),
-        ("Blocks in the pool", "many", "must be a whole number"),
-    ]:
-        output.get_by_label(label).fill(value)
-        page.keyboard.press("Enter")
-        expect(output).to_contain_text(shown)
 
 
 def test_a_bounded_tree_says_so_and_steps_through_what_it_kept(page, tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ from tests.prefix.traffic import alarms, conversations, ids, replayed, text
 from whymiss.prefix.requests import sharing
 from whymiss.report import for_showing
 from whymiss.views.pages import blocks
+from whymiss.views.render import html
 from whymiss.views.tree import canvas, excerpt
 from whymiss.views.tree.scene import Scene
 
@@ -69,7 +70,7 @@ def test_a_large_tree_keeps_what_matters_and_says_what_it_left_out(crowded):
     assert len(scene.branches) == 60
     assert {"77", "211"} <= {step.id for step in scene.steps}
     assert sorted(branch.hits for branch in scene.branches)[-2] == 5
-    said = scene.legend(stepping=True).parts[0].text
+    said = scene.guide(stepping=True).text
     assert "only 60 of its 301 runs" in said
     assert "25 of the 305 requests" in said
 
@@ -94,7 +95,7 @@ def test_what_a_large_tree_keeps_is_true(crowded, monkeypatch, most_changes):
 
 def test_a_widget_explains_the_request_that_its_slider_shows(crowded):
     scene, selected = Scene(for_showing(blocks.section(crowded))), []
-    widget = canvas.live(scene, selected.append)
+    widget = canvas.live(scene, html.section, selected.append)
     widget.step = 7
     assert [str(index) for index in selected] == [json.loads(widget.scene)["steps"][7]["id"]]
 

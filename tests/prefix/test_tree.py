@@ -24,6 +24,30 @@ def test_a_block_has_vllms_hash_and_its_own_history():
     assert (table.hits * table.blocks).sum() * 8 == replay.requests.cached_tokens.sum()
 
 
+def test_a_block_is_described_as_a_request_left_it():
+    replay = wm.replay(SAMPLES / "multi-lora.jsonl", num_blocks=36)
+    steps = [replay.tree()._facts(0, 1, step) for step in range(len(replay.requests))]
+    assert (steps[0]["as of"], steps[0]["hits"], steps[0]["evictions"]) == (
+        "request shipping",
+        "0",
+        "0",
+    )
+    assert (steps[-1]["hits"], steps[-1]["evictions"]) == ("2", "1, by clock-2")
+
+
+def test_a_block_names_its_adapter_and_who_was_wrongly_served():
+    rows = [{"prompt_token_ids": ids(0, 9), "lora_name": name, "id": name} for name in "ab"]
+    tree = wm.replay(rows, 4, rules=wm.Rules(adapter="none")).tree()
+    assert (tree._facts(0, 0)["adapter"], tree._facts(0, 0)["wrongly served to"]) == ("a", "b (b)")
+    assert "wrongly served to" not in tree._facts(0, 0, 0)
+
+
+def test_the_closest_request_is_one_whose_blocks_can_be_used():
+    replay = wm.replay([{"prompt_token_ids": ids(0, 9), "lora_name": name} for name in "aba"], 4)
+    assert [replay.explain(index).closest for index in (1, 2)] == ["0", "0"]
+    assert [replay.explain(index)._other_key for index in (1, 2)] == ["on a", ""]
+
+
 def test_a_request_points_at_the_twin_that_another_adapter_holds():
     tree = wm.replay(SAMPLES / "multi-lora.jsonl").tree()
     step = next(step for step in tree._outline.steps if step.id == "french-returns")
@@ -33,17 +57,17 @@ def test_a_request_points_at_the_twin_that_another_adapter_holds():
 
 
 def test_a_small_tree_has_no_folds():
-    rows = layout.rows_of(fan(30).tree()._outline.branches)
+    rows = layout.rows_of(fan(30).tree()._outline.branches, 4)
     assert (len(rows), {row.group for row in rows}) == (30, {0})
 
 
 def test_a_large_tree_shows_what_was_reused_and_folds_the_rest():
     branches = fan(140).tree()._outline.branches
-    rows = layout.rows_of(branches)
+    rows = layout.rows_of(branches, 4)
     *shown, fold = [row for row in rows if row.group == 0]
     assert [branches[row.branches[-1]].hits for row in shown] == [2] * 14
-    assert fold.label == "126 more"
-    assert [row.label for row in rows if row.group == fold.opens] == [""] * 10 + ["116 more"]
+    assert fold.label == "126 more rows"
+    assert [row.label for row in rows if row.group == fold.opens] == [""] * 10 + ["116 more rows"]
     assert sorted(number for row in rows for number in row.branches) == list(range(len(branches)))
 
 
@@ -51,7 +75,7 @@ def test_a_very_deep_tree_needs_no_recursion():
     blocks = [
         TreeBlock(str(n), str(n - 1) if n else None, None, "", n % 2 == 0) for n in range(3000)
     ]
-    assert len(layout.rows_of(from_blocks(blocks, 16)._outline.branches)) == 1
+    assert len(layout.rows_of(from_blocks(blocks, 16)._outline.branches, 16)) == 1
 
 
 def test_a_tree_from_blocks_in_any_order():
@@ -67,8 +91,8 @@ def test_a_tree_from_blocks_in_any_order():
         [2, 1, 0],
         [0, 1, 1],
     ]
-    assert tree._facts(1, 2) == {"hash": "c", "parent": "b", "text": "three"}
-    assert layout.rows_of(tree._outline.branches)[-1].label == "base model, start not seen"
+    assert tree._facts(1, 2) == {"hash": "c", "parent": "b", "adapter": "sql", "text": "three"}
+    assert layout.rows_of(tree._outline.branches, 16)[-1].label == "base model · start not seen"
 
 
 def test_capacity_is_measured_and_sized_from_the_models_config():

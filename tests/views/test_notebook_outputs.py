@@ -2,19 +2,19 @@
 
 import html
 import re
+import sys
+from types import ModuleType
 
-import ipywidgets
 import pytest
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.utils.capture import capture_output
 from nbconvert.filters.strings import clean_html
 
 from tests import samples
-from tests.paths import SAMPLES
-from tests.views.widgets import find
 from whymiss import views
-from whymiss.app import prefix_tab
 from whymiss.views.render.notebook import still_outputs
 
-PICTURES = {"recording": 1, "sweep": 1, "replay": 1, "start-up log": 1, "capture": 1, "tree": 1}
+PICTURES = {"recording": 1, "sweep": 1, "replay": 2, "start-up log": 1, "capture": 1, "tree": 1}
 
 
 def outputs_of(kind):
@@ -40,13 +40,18 @@ def test_labels_and_marks_need_no_styles():
     assert "Advice: " in words(outputs_of("recordings")[0]["text/html"])
 
 
-def test_replaying_again_in_the_workbench_leaks_no_widget():
-    tab = prefix_tab.tab()
-    find(tab, ipywidgets.Combobox)[0].value = str(SAMPLES / "multi-lora.jsonl")
-    (button,) = (one for one in find(tab, ipywidgets.Button) if one.description == "Replay")
-    counts = []
-    for _ in range(3):
-        button.click()
-        counts.append(len(ipywidgets.widgets.widget._instances))
-    assert find(tab, ipywidgets.Accordion)
-    assert counts == counts[:1] * 3
+@pytest.mark.parametrize("host", ["VS Code", "Colab"])
+def test_a_host_that_cannot_hide_outputs_gets_one(host, monkeypatch):
+    shell = InteractiveShell.instance()
+    if host == "Colab":
+        monkeypatch.setitem(sys.modules, "google.colab", ModuleType("colab"))
+    else:
+        monkeypatch.setitem(shell.user_ns, "__vsc_ipynb_file__", "a.ipynb")
+    try:
+        with capture_output() as captured:
+            views.show(samples.sample("tree"))
+    finally:
+        InteractiveShell.clear_instance()
+    (output,) = captured.outputs
+    assert "application/vnd.jupyter.widget-view+json" in output.data
+    assert output.data["text/html"].count("<img") == 1

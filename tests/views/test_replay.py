@@ -9,7 +9,7 @@ from whymiss.prefix.results.tree import Lora
 from whymiss.views import palette
 from whymiss.views.render.notebook import still_outputs
 from whymiss.views.tree import canvas
-from whymiss.views.tree.scene import ADAPTER_COLOURS, colours_of
+from whymiss.views.tree.colouring import ADAPTER_COLOURS, colours_of
 
 
 def page(result):

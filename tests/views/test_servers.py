@@ -1,13 +1,9 @@
-"""What is shown of a server: its timeline, its resume points and its options."""
+"""What is shown of a server: its timeline and its resume points."""
 
-import ipywidgets
 import pytest
 
 import whymiss as wm
-from tests.paths import SAMPLES
 from tests.prefix.traffic import ids
-from tests.views.widgets import find, markup
-from whymiss.app import prefix_tab
 from whymiss.views.pages import blocks
 from whymiss.views.tree import picture
 from whymiss.views.tree.scene import Scene
@@ -47,19 +43,4 @@ def test_the_still_tree_marks_where_a_hybrid_model_can_resume(groups, points):
     scene = Scene(blocks.section(replay.tree()))
     marks = [x for line in picture.draw(scene).axes[0].lines for x in line.get_xdata()]
     assert sorted(map(round, marks)) == points
-    assert ("◆" in repr(scene.legend(stepping=False))) == bool(points)
-
-
-@pytest.mark.slow
-def test_the_workbench_replays_on_a_server():
-    tab = prefix_tab.tab()
-    boxes = {box.description: box for box in find(tab, ipywidgets.Text)}
-    boxes["Request log"].value = str(SAMPLES / "multi-lora.jsonl")
-    boxes["Start-up log or metrics"].value = str(SAMPLES / "vllm" / "metrics.txt")
-    boxes["Groups"].value = "full, recurrent"
-    (button,) = (one for one in find(tab, ipywidgets.Button) if one.description == "Replay")
-    button.click()
-    assert "Read from the metrics page" in markup(tab)
-    assert "Given: groups" in markup(tab)
-    boxes["Retention interval"].value = "often"
-    assert "must be a number of tokens" in markup(tab)
+    assert ("◆" in repr(scene.legend(scene.colourings[0]))) == bool(points)

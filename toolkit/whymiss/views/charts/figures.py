@@ -17,8 +17,8 @@ from matplotlib.text import Text
 from whymiss import credentials, prose
 from whymiss.views.charts import fonts
 
-INK = "#72767c"
-FAINT = "#85898f"
+INK = "#777b81"
+FAINT = "#868a90"
 WIDTH_INCHES = 8.0
 KEYS_IN_A_ROW = 5
 

@@ -18,7 +18,9 @@ from whymiss.report import Choice, Fold, Picture, Remark, Report, Section, Split
 from whymiss.views.render import hosts, html, markup, splits, terminal, widgets
 from whymiss.views.tree.scene import Scene
 
-_RUN_AGAIN = Remark("This is a still copy. Run the cell for the interactive view.")
+_RUN_AGAIN = Remark(
+    "This is a still copy. Its widget needs a kernel, so run the cell to get it back."
+)
 # Each tag that the export lacks, and what stands in for its opening and its closing.
 _STAND_INS = {
     "details": ("<div{}>", "</div>"),
