@@ -16,7 +16,7 @@ from tests.views.widgets import find, markup
 from whymiss.app.door.tab import OpenTab
 from whymiss.app.door.upload import Upload
 from whymiss.views.pages import replay as replay_page
-from whymiss.views.render.jobs import Job
+from whymiss.views.render.jobs import LongJob
 
 LOG = SAMPLES / "multi-lora.jsonl"
 
@@ -40,7 +40,7 @@ def set_option(tab, name, value):
 def press(widget, label):
     (button,) = (one for one in find(widget, ipywidgets.Button) if one.description == label)
     button.click()
-    for job in find(widget, Job):
+    for job in find(widget, LongJob):
         job.wait()
 
 
@@ -158,7 +158,7 @@ def test_an_upload_comes_in_pieces_and_one_too_large_is_refused():
 
 
 def test_cancel_stops_work_that_never_looks_up():
-    job, shown, began, unwound = Job(), [], threading.Event(), threading.Event()
+    job, shown, began, unwound = LongJob(), [], threading.Event(), threading.Event()
 
     def forever(_say):
         try:
@@ -179,7 +179,7 @@ def test_cancel_stops_work_that_never_looks_up():
 def test_where_threads_cannot_update_widgets_work_is_done_in_place(monkeypatch):
     monkeypatch.setitem(sys.modules, "google.colab", ModuleType("colab"))
     threads = []
-    Job().start("Adding", lambda _: 2, lambda _: threads.append(threading.current_thread()))
+    LongJob().start("Adding", lambda _: 2, lambda _: threads.append(threading.current_thread()))
     assert threads == [threading.current_thread()]
 
 
@@ -188,6 +188,6 @@ def test_a_large_logs_panels_are_worked_out_in_the_background(tab, tmp_path, mon
     choose(tab, write(tmp_path, [{"prompt_token_ids": ids(0, 100)}] * 2))
     (panels,) = find(tab.view, ipywidgets.Accordion)
     panels.selected_index = panels.titles.index("What if")
-    (job,) = find(panels, Job)
+    (job,) = find(panels, LongJob)
     job.wait()
     assert "use 16-token blocks" in markup(panels)

@@ -118,7 +118,7 @@ class Share(Section):
 
 
 @dataclass(frozen=True)
-class Split(Section):
+class SplitBar(Section):
     """A bar that splits some tokens into shares."""
 
     title: str

@@ -27,7 +27,7 @@ class Exports(ipywidgets.VBox):
         self._result: Result | None = None
         self._stem = ""
         self._download = _Download()
-        self.job = jobs.Job()
+        self.job = jobs.LongJob()
         self.redacted = ipywidgets.Checkbox(
             description="redact the report",
             tooltip="Leave out prompts, source code and values",

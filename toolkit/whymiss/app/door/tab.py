@@ -57,7 +57,7 @@ class OpenTab(ipywidgets.VBox):
         self.way = _chooser("Read as")
         self.options = ReplayOptions(self._open)
         self.earlier = _chooser("Compare with")
-        self.job = jobs.Job()
+        self.job = jobs.LongJob()
         self.exports = Exports()
         self.view = ipywidgets.VBox()
         self.button.on_click(lambda _: self._open() if self.way.value else self._choose())

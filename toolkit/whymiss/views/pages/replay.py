@@ -24,7 +24,7 @@ from whymiss.report import (
     Section,
     Sections,
     Share,
-    Split,
+    SplitBar,
     Table,
 )
 from whymiss.views import palette
@@ -57,14 +57,14 @@ def lead(replay: Replay) -> Sections:
     ]
 
 
-def _split(title: str, tokens: shares.Shares) -> Split:
+def _split(title: str, tokens: shares.Shares) -> SplitBar:
     def share(name: str) -> Share:
         cause = None if name in (shares.HIT, shares.OTHER_MISSES) else name
         is_part_of_the_hit = name == shares.HIT and Cause.WRONG_HIT in tokens
         label = "right hit" if is_part_of_the_hit else name
         return Share(label, tokens[name], palette.TOKENS[name], cause)
 
-    return Split(title, list(map(share, tokens)))
+    return SplitBar(title, list(map(share, tokens)))
 
 
 def sections(replay: Replay) -> Sections:

@@ -101,13 +101,13 @@ class Silent(ipywidgets.VBox):
         return ""
 
 
-class _Script(anywidget.AnyWidget):
+class _PageScript(anywidget.AnyWidget):
     _esm = markup.SCRIPT
 
 
 def root(*children: ipywidgets.Widget) -> ipywidgets.VBox:
     """The outermost box of a view, which carries the styles and the script."""
-    box = Silent([text(markup.stylesheet()).add_class("wm-styles"), _Script(), *children])
+    box = Silent([text(markup.stylesheet()).add_class("wm-styles"), _PageScript(), *children])
     for name in (*markup.ROOT_CLASSES, "wm-live"):
         box.add_class(name)
     return box

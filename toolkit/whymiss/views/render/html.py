@@ -27,7 +27,7 @@ from whymiss.report import (
     Report,
     Section,
     Sections,
-    Split,
+    SplitBar,
     Table,
     Tree,
     Value,
@@ -186,7 +186,7 @@ def _picture(part: Picture) -> Markup:
 
 
 @section.register
-def _split(part: Split) -> Markup:
+def _split(part: SplitBar) -> Markup:
     return splits.markup(part)
 
 

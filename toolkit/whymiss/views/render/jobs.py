@@ -24,7 +24,7 @@ _TICK_SECONDS = 0.25
 _ONE_AT_A_TIME = threading.Lock()
 
 
-class Job(ipywidgets.VBox):
+class LongJob(ipywidgets.VBox):
     """Runs one piece of work at a time. Starting another cancels the one before."""
 
     is_busy = traitlets.Bool(False)

@@ -14,7 +14,7 @@ import ipywidgets
 from IPython.display import display
 from markupsafe import Markup
 
-from whymiss.report import Choice, Fold, Picture, Remark, Report, Section, Split, Table, Tree
+from whymiss.report import Choice, Fold, Picture, Remark, Report, Section, SplitBar, Table, Tree
 from whymiss.views.render import hosts, html, markup, splits, terminal, widgets
 from whymiss.views.tree.scene import Scene
 
@@ -93,7 +93,7 @@ def _still(part: Section | None) -> Iterator[Markup | CellOutput]:
         scene = Scene(part)
         for piece in (scene.guide(stepping=False), *html.still_tree(part, scene)):
             yield from _still(piece)
-    elif isinstance(part, Split):
+    elif isinstance(part, SplitBar):
         yield from _still(Picture(partial(splits.picture, part), splits.describe(part)))
     elif isinstance(part, Picture):
         png, width = html.png_of(part)

@@ -2,7 +2,7 @@
 
 from markupsafe import Markup
 
-from whymiss.report import Share, Split
+from whymiss.report import Share, SplitBar
 from whymiss.views import palette
 from whymiss.views.charts import figures
 from whymiss.views.render.markup import tag
@@ -10,7 +10,7 @@ from whymiss.views.render.markup import tag
 _CHARACTERS_IN_A_BAR = 80
 
 
-def markup(split: Split) -> Markup:
+def markup(split: SplitBar) -> Markup:
     parts, keys = [], []
     for share in split.shares:
         label = f"{share.name} {percentage(share, split)}"
@@ -27,7 +27,7 @@ def markup(split: Split) -> Markup:
     )
 
 
-def picture(split: Split) -> figures.Chart:
+def picture(split: SplitBar) -> figures.Chart:
     rows_of_keys = -(-len(split.shares) // figures.KEYS_IN_A_ROW)
     chart = figures.Chart(0.7 + 0.2 * rows_of_keys)
     axes, left = chart.subplots(), 0
@@ -44,17 +44,17 @@ def picture(split: Split) -> figures.Chart:
     return chart
 
 
-def describe(split: Split) -> str:
+def describe(split: SplitBar) -> str:
     parts = (f"{share.name} {percentage(share, split)}" for share in split.shares)
     return f"{split.title}: {', '.join(parts)}"
 
 
-def percentage(share: Share, split: Split) -> str:
+def percentage(share: Share, split: SplitBar) -> str:
     fraction = share.amount / split.total
     return f"{fraction:.1%}" if fraction >= 0.0005 else "under 0.1%"
 
 
-def _inside(share: Share, split: Split) -> str:
+def _inside(share: Share, split: SplitBar) -> str:
     """As much of its label as a share has room for."""
     fraction, number = share.amount / split.total, percentage(share, split)
     labels = (f"{share.name} {number}", number)

@@ -54,7 +54,7 @@ def _made(make: Callable[[], Sections]) -> ipywidgets.Widget:
 
 
 def _made_in_background(make: Callable[[], Sections]) -> ipywidgets.Widget:
-    job, box = jobs.Job(), ipywidgets.VBox()
+    job, box = jobs.LongJob(), ipywidgets.VBox()
     again = ipywidgets.Button(description="Work it out")
 
     def show(parts: Sections) -> None:
