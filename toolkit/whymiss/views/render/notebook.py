@@ -14,7 +14,18 @@ import ipywidgets
 from IPython.display import display
 from markupsafe import Markup
 
-from whymiss.report import Choice, Fold, Picture, Remark, Report, Section, SplitBar, Table, Tree
+from whymiss.report import (
+    Chapter,
+    Choice,
+    Fold,
+    Picture,
+    Remark,
+    Report,
+    Section,
+    SplitBar,
+    Table,
+    Tree,
+)
 from whymiss.views.render import hosts, html, markup, splits, terminal, widgets
 from whymiss.views.tree.scene import Scene
 
@@ -42,7 +53,7 @@ class CellOutput(NamedTuple):
 def display_report(report: Report) -> None:
     report = widgets.prepared(report)
     is_interactive = report.findings or any(
-        isinstance(part, Choice | Fold | Picture | Tree)
+        isinstance(part, Chapter | Choice | Fold | Picture | Tree)
         or (isinstance(part, Table) and part.from_row)
         for part in report.sections()
     )
