@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import tarfile
 import threading
 from types import ModuleType
 
@@ -13,6 +14,7 @@ import whymiss as wm
 from tests.paths import SAMPLES
 from tests.prefix.traffic import ids, text
 from tests.views.widgets import find, markup
+from whymiss.app.door.reading import ReadAs
 from whymiss.app.door.tab import OpenTab
 from whymiss.app.door.upload import Upload
 from whymiss.views.pages import replay as replay_page
@@ -123,6 +125,21 @@ def test_a_log_is_replayed_on_a_server(tab):
     choose(tab, LOG)
     assert "Read from the metrics page" in markup(tab)
     assert "Given: groups" in markup(tab)
+
+
+def test_a_folder_or_an_archive_is_investigated(tab, tmp_path):
+    choose(tab, SAMPLES / "vllm" / "torch_compile_cache")
+    assert tab.result._noun == "investigation"
+    assert "block_size" not in in_sight(tab)
+    tab.way.value = ReadAs.ITSELF
+    tab.job.wait()
+    assert tab.result.findings == wm.load(SAMPLES / "vllm" / "torch_compile_cache").findings
+    with tarfile.open("all.tgz", "w:gz") as archive:
+        archive.add(LOG, LOG.name)
+    choose(tab, "all.tgz")
+    assert "block_size" in in_sight(tab)
+    set_option(tab, "num_blocks", "36")
+    assert tab.result.replay.hit_rate == wm.replay(LOG, num_blocks=36).hit_rate
 
 
 def test_a_pipe_is_refused_rather_than_waited_for(tab):

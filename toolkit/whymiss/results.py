@@ -63,6 +63,12 @@ class Result(ABC):
 
         return views.plot(self, *arguments)
 
+    def _diffs_with(self, other: "Result") -> bool:
+        return (
+            other._noun in (self._noun, *self._also_diffs_with)
+            or self._noun in other._also_diffs_with
+        )
+
     def _report(self) -> Report:
         """All of the report but its sections, which `views.pages` adds."""
         return Report(

@@ -9,6 +9,8 @@ from typing import Any
 from whymiss import files, loading, saved
 from whymiss.app.door.fields import Chosen
 from whymiss.errors import WhymissError
+from whymiss.files import archives
+from whymiss.investigation.result import investigate
 from whymiss.prefix.read.sources import rows
 from whymiss.prefix.results.replay import replay
 from whymiss.results import Result
@@ -16,7 +18,7 @@ from whymiss.views.render.jobs import Say
 
 
 class ReadAs(StrEnum):
-    EVIDENCE = "evidence to join"
+    EVIDENCE = "an investigation of all that it holds"
     ITSELF = "one trace, log or cache"
     REQUESTS = "requests to replay"
 
@@ -24,27 +26,34 @@ class ReadAs(StrEnum):
 def ways_to_read(chosen: Chosen) -> list[ReadAs]:
     """The likeliest comes first."""
     if files.is_folder(chosen.path):
-        return [ReadAs.ITSELF, ReadAs.REQUESTS]
+        return list(ReadAs)
     with _opened(chosen, lambda _: None) as source:
+        if archives.is_archive(chosen.path):
+            return [ReadAs.EVIDENCE]
         if saved.recognises(source):
             return [ReadAs.ITSELF]
-        reader = loading._reader_of(source)
-        if reader == loading._REQUEST_LOG:
-            return [ReadAs.REQUESTS]
+        kind = loading.kind_of(source)
         # Any JSON or table may be a request log, once `fields` says where its prompts are.
-        if rows.recognises(source) or (not reader and rows.is_json(source.head)):
-            return [ReadAs.ITSELF, ReadAs.REQUESTS] if reader else [ReadAs.REQUESTS]
-        return [ReadAs.ITSELF] if reader else [ReadAs.ITSELF, ReadAs.REQUESTS]
+        if kind == loading.Format.REQUEST_LOG or (not kind and rows.is_json(source.head)):
+            return [ReadAs.REQUESTS]
+        if not kind:
+            return [ReadAs.ITSELF, ReadAs.REQUESTS]
+        if rows.recognises(source):  # A server's log, with its requests in it.
+            return list(ReadAs)
+        return [ReadAs.ITSELF]
 
 
 def read(chosen: Chosen, way: ReadAs, options: dict[str, Any], say: Say) -> Result:
     def of(given: files.Readable) -> Result:
         return replay(given, **options) if way == ReadAs.REQUESTS else loading.load(given)
 
-    if files.is_folder(chosen.path):
-        return of(chosen.path)
-    with _opened(chosen, say, "replaying" if way == ReadAs.REQUESTS else "parsing") as source:
-        return of(source)
+    if way != ReadAs.EVIDENCE and not files.is_folder(chosen.path):
+        with _opened(chosen, say, "replaying" if way == ReadAs.REQUESTS else "parsing") as source:
+            return of(source)
+    try:
+        return investigate(chosen.path, **options) if way == ReadAs.EVIDENCE else of(chosen.path)
+    except WhymissError as error:  # Where an upload lies would mean nothing to its sender.
+        raise WhymissError(str(error).replace(str(chosen.path), chosen.name)) from None
 
 
 @contextmanager

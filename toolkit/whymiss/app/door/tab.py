@@ -12,6 +12,7 @@ from whymiss.app.door.fields import Chosen, FileField
 from whymiss.app.door.options import ReplayOptions
 from whymiss.app.door.reading import ReadAs
 from whymiss.app.exports import Exports
+from whymiss.investigation.result import Investigation
 from whymiss.prefix.results.replay import Replay
 from whymiss.quotes import say
 from whymiss.report import Remark, Report, for_showing
@@ -87,13 +88,15 @@ class OpenTab(ipywidgets.VBox):
         if self._is_arranging or not chosen or not way:
             return
         self._clear()
-        controls.reveal(self.options, way == ReadAs.REQUESTS)
+        # An investigation's options show once it is known to hold requests, or if any is set.
+        is_set = way == ReadAs.EVIDENCE and bool(self.options.summary())
+        controls.reveal(self.options, way == ReadAs.REQUESTS or is_set)
         self.job.start(
             f"Opening {chosen.name}", lambda say: self._read(chosen, way, say), self._keep
         )
 
     def _read(self, chosen: Chosen, way: ReadAs, tell: jobs.Say) -> _Opened:
-        has_options = way == ReadAs.REQUESTS
+        has_options = way != ReadAs.ITSELF
         summary = self.options.summary() if has_options else ""
         result = reading.read(chosen, way, self.options.arguments() if has_options else {}, tell)
         result._origin = say("{}, with {}", chosen.name, summary) if summary else chosen.name
@@ -101,13 +104,15 @@ class OpenTab(ipywidgets.VBox):
 
     def _keep(self, opened: _Opened) -> None:
         result = opened.result
-        self._comparable = [one for one in self._kept if _can_compare(one.result, result)]
+        self._comparable = [one for one in self._kept if one.result._diffs_with(result)]
         labels = [f"{for_showing(one.result._origin)}" for one in self._comparable]
         self._offer(self.earlier, [_ALONE, *labels])
         others = (one for one in self._kept if one.result._origin != result._origin)
         self._kept = [opened, *islice(others, _MOST_KEPT - 1)]
-        if isinstance(result, Replay):
-            self.options.fit(result)
+        replay = result.replay if isinstance(result, Investigation) else result
+        if isinstance(replay, Replay) and self.way.value != ReadAs.ITSELF:
+            self.options.fit(replay)
+            controls.reveal(self.options, True)
         self._show(opened)
 
     def _compare(self) -> None:
@@ -159,12 +164,6 @@ def _worked_out(result: Result, tell: jobs.Say) -> Report:
     report = views.report_of(result)
     tell(lambda: "drawing")
     return widgets.prepared(report)
-
-
-def _can_compare(before: Result, after: Result) -> bool:
-    return after._noun in (before._noun, *before._also_diffs_with) or (
-        before._noun in after._also_diffs_with
-    )
 
 
 def _chooser(label: str) -> ipywidgets.Dropdown:

@@ -51,7 +51,8 @@ def _starts(found: Investigation) -> Table | None:
 def _requests(found: Investigation) -> Sections:
     if not (longest := found._serving.longest_replay):
         return []
-    return [Heading(f"The requests in {longest.name}"), *replay.sections(longest.result)]
+    title = Heading(f"The requests in {longest.name}")
+    return [title, *replay.lead(longest.result), *replay.sections(longest.result)]
 
 
 def _files(dossier: Dossier) -> Sections:

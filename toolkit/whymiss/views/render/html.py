@@ -72,7 +72,7 @@ def render(report: Report) -> str:
 
 def opening(report: Report) -> Markup:
     """All that comes before a report's sections."""
-    return tag("div.wm-opening", headline(report), sections(report.lead()), findings(report))
+    return headline(report) + sections(report.lead()) + findings(report)
 
 
 def headline(report: Report) -> Markup:

@@ -4,7 +4,7 @@
 function showFindings(event) {
   const share = event.target.closest?.(".wm-split [data-cause]");
   if (!share) return;
-  const cards = [...share.closest(".wm-opening").querySelectorAll(".wm-finding")];
+  const cards = [...share.closest(".wm").querySelectorAll(".wm-finding")];
   const chosen = cards.filter((card) => card.dataset.cause === share.dataset.cause);
   for (const card of cards) card.classList.toggle("wm-chosen", chosen.includes(card));
   for (const card of chosen) card.closest("details")?.setAttribute("open", "");

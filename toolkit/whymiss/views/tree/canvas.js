@@ -284,6 +284,9 @@ class TreeView {
     this.legend = element("div", "wm-tree-legend");
     // Otherwise JupyterLab takes Enter and the arrows for itself.
     root.dataset.lmSuppressShortcuts = "true";
+    root.addEventListener("keydown", (event) => {
+      if (!event.ctrlKey && !event.metaKey && event.key !== "Escape") event.stopPropagation();
+    });
     root.append(this.stepper(), this.caption, this.toolbar(), this.legend, this.port, this.hint, this.facts);
     this.listen();
     this.showStep(model.get("step"));
