@@ -10,7 +10,7 @@ import ipywidgets
 from whymiss import prose
 from whymiss.app.door.upload import Upload
 
-_LABEL_WIDTH = {"description_width": "14em"}
+_LABEL_WIDTH = {"description_width": "13.5em"}
 
 
 class Chosen(NamedTuple):
@@ -25,13 +25,13 @@ def text_box(label: str, hint: str) -> ipywidgets.Text:
         placeholder=hint,
         continuous_update=False,
         style=_LABEL_WIDTH,
-        layout={"width": "30em"},
+        layout={"width": "28.5em"},
     )
 
 
 def dropdown(label: str, choices: Sequence[str]) -> ipywidgets.Dropdown:
     return ipywidgets.Dropdown(
-        description=label, options=choices, style=_LABEL_WIDTH, layout={"width": "30em"}
+        description=label, options=choices, style=_LABEL_WIDTH, layout={"width": "28.5em"}
     )
 
 

@@ -21,7 +21,7 @@ from whymiss.views.render import controls
 # Each option with a hint, or with its choices, of which the first is the default.
 _Options = dict[str, str | list[str]]
 _MAIN: _Options = {
-    "block_size": "the log's, or the release's",
+    "block_size": "default",
     "num_blocks": "unbounded",
     "tokenizer": "a Hugging Face name or folder",
 }
@@ -65,6 +65,8 @@ class ReplayOptions(ipywidgets.VBox):
         self._fields: dict[str, ipywidgets.Widget] = {}
         self._on_change = on_change
         main = self._row(_MAIN)
+        for box, width in zip(main.children, ("16em", "16em", "22em"), strict=True):
+            box.style.description_width, box.layout.width = "initial", width
         groups = [(controls.text(Heading(title)), self._row(one)) for title, one in _MORE.items()]
         self.more = ipywidgets.Accordion(
             [ipywidgets.VBox([part for group in groups for part in group])],
