@@ -9,20 +9,21 @@ from whymiss.deployments.events.capture import Capture
 from whymiss.deployments.metrics import NO_CAUSE_IN_METRICS, Metrics
 from whymiss.deployments.startup import causes, sentences
 from whymiss.deployments.startup.history import may_be_one_model
-from whymiss.findings import Finding, Note, grouped, merged, ranked
+from whymiss.findings import Cause, Finding, Note, grouped, merged, ranked
 from whymiss.investigation.dossier import Dossier, Exhibit
 from whymiss.investigation.timeline import DatedStart
 from whymiss.prefix.results.replay import Replay
 from whymiss.quotes import joined, say
 
 _MOST_SERVERS = 8
+_MUCH_AT_BLOCK_ENDS = 0.1
 
 
 class Serving:
     def __init__(self, dossier: Dossier, starts: Sequence[DatedStart]) -> None:
         self.replays = dossier.holding(Replay)
         self.captures = dossier.holding(Capture)
-        self.pages = dossier.holding(Metrics)
+        self.pages = sorted(dossier.holding(Metrics), key=lambda page: page.result._recency)
         self.servers = _latest_of_each_model(starts)
 
     @property
@@ -57,14 +58,26 @@ class Serving:
         # Until caching is on, no other cause matters.
         return [*self.caching_off, *ranked(placed)]
 
+    @property
+    def costliest_fault(self) -> Finding | None:
+        """Any cache loses what is new, and a little at the ends of blocks."""
+        tokens = sum(one.result._simulation.prompt_tokens for one in self.replays)
+
+        def is_a_fault(finding: Finding) -> bool:
+            is_little = finding.cost < _MUCH_AT_BLOCK_ENDS * tokens
+            is_usual = finding.cause == Cause.BLOCK_BOUNDARY and is_little
+            return finding.cause != Cause.NEW and not is_usual
+
+        return next(filter(is_a_fault, self.findings), None)
+
     def paragraphs(self) -> Iterator[str]:
         for one in self.servers:
             if said := list(sentences.on_serving(one.start, one.alone._facts_of_start)):
                 yield f"{one.name}: " + joined(" ", said)
-        for page in self.pages[:_MOST_SERVERS]:
+        for page in self.pages[-_MOST_SERVERS:]:
             yield say("{}: {}", page.name, page.result._headline())
-        if unshown := len(self.pages[_MOST_SERVERS:]):
-            yield f"And {prose.count(unshown, 'more metrics page')}."
+        if unshown := len(self.pages[:-_MOST_SERVERS]):
+            yield f"And {prose.count(unshown, 'earlier metrics page')}."
         for before, after in _first_and_last_of_each_process(self.pages):
             between = before.result._diff(after.result)._headline()
             yield f"{before.name} to {after.name}: {between}"
@@ -108,6 +121,6 @@ def _first_and_last_of_each_process(pages: Sequence[Exhibit]) -> Iterator[tuple[
     """Only the time that its counters were made shows that two pages are of one process."""
     counting = (one for one in pages if one.result._page.created and len(one.result.engines))
     for alike in grouped(counting, lambda one: tuple(one.result._page.created.items())).values():
-        first, *rest = sorted(alike, key=lambda one: one.result.engines["queries"].sum())
+        first, *rest = alike
         if rest and first.result.engines["hits"].sum() <= rest[-1].result.engines["hits"].sum():
             yield first, rest[-1]

@@ -73,7 +73,7 @@ def _starts(dossier: Dossier) -> list[_Witness]:
 
 
 def _pages(dossier: Dossier) -> list[_Witness]:
-    pages = dossier.holding(Metrics)
+    pages = sorted(dossier.holding(Metrics), key=lambda page: page.result._recency)
     return [_Witness(one.name, one.result, _names(one.result._model_names)) for one in pages]
 
 
@@ -109,8 +109,13 @@ def _replayed(
             f"The settings in {sources} cannot serve {name}, so it was replayed without them. "
             "Give replay both to see why."
         ]
+    log, size = result._simulation.log, result._simulation.setup.block_size
+    if not (witnesses or log.block_size or options.keys() & {"block_size", "server"}):
+        remarks.append(
+            f"Nothing here gives the server's block size, so {size} tokens, vLLM's default, was "
+            "assumed. Add its metrics page or start-up log."
+        )
     notes += map(Note, remarks)
-    log = result._simulation.log
     places = {
         request.id: place(_ITEM.sub("", file), line)
         for request, (file, line) in zip(log.requests, log.origins, strict=True)
