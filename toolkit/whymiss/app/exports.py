@@ -81,7 +81,7 @@ class Exports(ipywidgets.VBox):
         self, label: str, icon: str, act: Callable[[Result, str], None]
     ) -> ipywidgets.Button:
         button = ipywidgets.Button(description=label, icon=icon, layout={"width": "auto"})
-        button.on_click(lambda _: self._result and act(self._result, self._stem))
+        button.on_click(lambda _: act(self._result, self._stem) if self._result else None)
         return button
 
 

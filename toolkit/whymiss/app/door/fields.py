@@ -25,13 +25,13 @@ def text_box(label: str, hint: str) -> ipywidgets.Text:
         placeholder=hint,
         continuous_update=False,
         style=_LABEL_WIDTH,
-        layout={"width": "28.5em"},
+        layout={"width": "29.5em"},
     )
 
 
 def dropdown(label: str, choices: Sequence[str]) -> ipywidgets.Dropdown:
     return ipywidgets.Dropdown(
-        description=label, options=choices, style=_LABEL_WIDTH, layout={"width": "28.5em"}
+        description=label, options=choices, style=_LABEL_WIDTH, layout={"width": "29.5em"}
     )
 
 

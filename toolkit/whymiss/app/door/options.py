@@ -104,7 +104,8 @@ class ReplayOptions(ipywidgets.VBox):
         arguments |= {name: _pairs(name, given[name]) for name in {"fields", "adapters"} & {*given}}
         if "rules" in given or "key adapters by" in given:
             release = given.get("rules", Rules().release)
-            arguments["rules"] = Rules(release, adapter=given.get("key adapters by"))
+            adapter: Any = given.get("key adapters by")
+            arguments["rules"] = Rules(release, adapter=adapter)
         template, server = (self._fields[name].chosen for name in _FILES)
         arguments["server"] = as_server(
             [server.path] if server else [],

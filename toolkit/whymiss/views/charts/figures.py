@@ -75,12 +75,12 @@ def png(figure: Figure) -> tuple[bytes, int]:
     return buffer.getvalue(), round(figure.get_figwidth() * _CSS_PIXELS_PER_INCH)
 
 
-def legend(chart: Chart, entries: list[tuple[str, str]], side: str = "upper") -> None:
+def legend(chart: Chart, entries: list[tuple[str, str]], *, below: bool = False) -> None:
     """Put a key of labels and colours above a chart, or below it."""
     patches = [Patch(color=colour, label=label) for label, colour in entries]
     chart.legend(
         handles=patches,
-        loc=f"outside {side} left",
+        loc="outside lower left" if below else "outside upper left",
         ncols=KEYS_IN_A_ROW,
         frameon=False,
         fontsize=8.5,

@@ -40,7 +40,7 @@ def picture(split: SplitBar) -> figures.Chart:
     axes.set_axis_off()
     axes.set_title(split.title, loc="left", fontsize=9, color=figures.FAINT, pad=3)
     keys = [(f"{one.name} {percentage(one, split)}", one.colour) for one in split.shares]
-    figures.legend(chart, keys, "lower")
+    figures.legend(chart, keys, below=True)
     return chart
 
 

@@ -63,8 +63,12 @@ def _made_in_background(make: Callable[[], Sections]) -> ipywidgets.Widget:
     def start(_button: object = None) -> None:
         job.start("Working it out", lambda _: _with_pictures_drawn(make()), show)
 
+    def offer_again(_change: object) -> None:
+        if again.comm:  # The answer has not taken its place.
+            controls.reveal(again, not job.is_busy)
+
     again.on_click(start)
-    job.observe(lambda change: again.comm and controls.reveal(again, not change.new), "is_busy")
+    job.observe(offer_again, "is_busy")
     box.children = [again]
     start()
     return ipywidgets.VBox([job, box])

@@ -177,7 +177,7 @@ class Painter {
     for (let from = Math.max(branch.start, Math.floor(scene.position(0))); from < last;) {
       const to = apart ? from + 1 : Math.min(...cuts.filter((at) => at > from));
       const box = [scene.x(from), top, Math.max((to - from) * scene.scale - (apart ? 2 : 0.5), 1), height];
-      const [, colour] = coat.findLast(([start]) => start <= from);
+      const colour = scene.paints[coat.findLast(([start]) => start <= from)[1]];
       const strength = !scene.step || onPath || from < twinEnd ? 1 : 0.35;
       if (cachedEnd === null) this.fill(this.ink, 0.04, ...box);
       else {

@@ -89,8 +89,16 @@ def _encoded(scene: Scene, draw: Drawer, pending: str) -> str:
         (each.parent, each.start, each.end, each.wrong_from, each.history, each.breaks)
         for each in scene.branches
     ]
+    paints: dict[str, int] = {}
     colourings = [
-        {"name": one.name, "legend": str(draw(scene.legend(one))), "coats": one.coats}
+        {
+            "name": one.name,
+            "legend": str(draw(scene.legend(one))),
+            "coats": [
+                [(start, paints.setdefault(colour, len(paints))) for start, colour in coat]
+                for coat in one.coats
+            ],
+        }
         for one in scene.colourings
     ]
     data = {
@@ -102,6 +110,7 @@ def _encoded(scene: Scene, draw: Drawer, pending: str) -> str:
         "steps": scene.steps,
         "texts": scene.texts,
         "colourings": colourings,
+        "paints": list(paints),
         "stepLegend": str(draw(Group("legend", _STEP_KEYS))),
         "hit": palette.HIT,
         "miss": palette.MISS,
