@@ -32,7 +32,7 @@ _SUFFIXES = {".jsonl", ".json", ".log", ".csv", ".gz", ".tgz", ".tar", ".zip"}
 _MOST_SUGGESTED = 50
 
 
-class _Opened(NamedTuple):
+class _Viewing(NamedTuple):
     name: str
     result: Result
     report: Report
@@ -42,8 +42,8 @@ class OpenTab(ipywidgets.VBox):
     def __init__(self) -> None:
         self.result: Result | None = None
         """What is on show."""
-        self._kept: list[_Opened] = []
-        self._comparable: list[_Opened] = []
+        self._kept: list[_Viewing] = []
+        self._comparable: list[_Viewing] = []
         self._is_arranging = False
         path = ipywidgets.Combobox(
             description="File",
@@ -95,14 +95,14 @@ class OpenTab(ipywidgets.VBox):
             f"Opening {chosen.name}", lambda say: self._read(chosen, way, say), self._keep
         )
 
-    def _read(self, chosen: Chosen, way: ReadAs, tell: jobs.Say) -> _Opened:
+    def _read(self, chosen: Chosen, way: ReadAs, tell: jobs.Say) -> _Viewing:
         has_options = way != ReadAs.ITSELF
         summary = self.options.summary() if has_options else ""
         result = reading.read(chosen, way, self.options.arguments() if has_options else {}, tell)
         result._origin = say("{}, with {}", chosen.name, summary) if summary else chosen.name
-        return _Opened(chosen.name, result, _worked_out(result, tell))
+        return _Viewing(chosen.name, result, _worked_out(result, tell))
 
-    def _keep(self, opened: _Opened) -> None:
+    def _keep(self, opened: _Viewing) -> None:
         result = opened.result
         self._comparable = [one for one in self._kept if one.result._diffs_with(result)]
         labels = [f"{for_showing(one.result._origin)}" for one in self._comparable]
@@ -125,15 +125,15 @@ class OpenTab(ipywidgets.VBox):
             return
         earlier = self._comparable[self.earlier.index - 1]
 
-        def compare(tell: jobs.Say) -> _Opened:
+        def compare(tell: jobs.Say) -> _Viewing:
             result = loading.diff(earlier.result, latest.result)
             result._origin = say("From {} to {}", earlier.result._origin, latest.result._origin)
-            return _Opened("comparison", result, _worked_out(result, tell))
+            return _Viewing("comparison", result, _worked_out(result, tell))
 
         self._hide_result()
         self.job.start("Comparing", compare, self._show)
 
-    def _show(self, opened: _Opened) -> None:
+    def _show(self, opened: _Viewing) -> None:
         self.result = opened.result
         self.exports.offer(opened.result, opened.name)
         controls.replace(self.view, widgets.render(opened.report))
