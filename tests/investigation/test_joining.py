@@ -90,6 +90,13 @@ def test_without_the_cache_it_is_unknown_and_asks_for_the_entries(tmp_path):
     assert f"{COLD_KEY} and {CHANGED_KEY}" in found.advice
 
 
+def test_a_start_whose_entry_is_missing_does_not_hide_the_variable(tmp_path):
+    between = log("cold").replace(COLD_KEY, "0" * 10).replace("02:51:", "02:52:")
+    between = between.replace("8588cace", "0" * 8)
+    found = wm.investigate(filled(two_starts(tmp_path), {"between.log": between}))
+    assert sorted(causes(found)) == [("setting", VARIABLE), ("unknown", "the cache key")]
+
+
 def test_factors_that_were_copied_out_under_their_keys_still_join(tmp_path):
     loose = {f"{key}.json": next((CACHE / key).rglob("*.json")) for key in (COLD_KEY, CHANGED_KEY)}
     folder = filled(tmp_path, {"a.log": log("cold"), "b.log": log("env-changed"), **loose})
@@ -130,6 +137,14 @@ def test_starts_go_by_their_clocks_and_not_their_names(dates, tmp_path):
     found = wm.investigate(filled(tmp_path, {"z.log": first, "a.log": second}))
     assert list(found.starts.file) == ["z.log", "a.log"]
     assert [(one.before, one.after) for one in found.findings] == [(4, 8)]
+
+
+def test_paths_of_one_name_are_told_apart_and_a_saved_log_joins_them(tmp_path):
+    filled(tmp_path, {"old/s.log": log("cold"), "new/s.log": log("config-changed")})
+    saved = wm.load(log("warm")).save(tmp_path / "warm.json")
+    found = wm.investigate(tmp_path / "new" / "s.log", tmp_path / "old" / "s.log", saved)
+    places = [["old/s.log", 1], ["warm.json", None], ["new/s.log", 1]]
+    assert found.starts[["file", "line"]].values.tolist() == places
 
 
 def test_where_clocks_tie_a_miss_comes_before_its_hit(tmp_path):
@@ -207,6 +222,12 @@ def test_numbered_files_are_one_log_and_others_are_not(tmp_path):
     assert "other.jsonl: 0.0% of prompt tokens" in words(found)
 
 
+def test_two_logs_of_the_same_requests_give_their_findings_once(tmp_path):
+    reported = [row | {"cached_tokens": 0} for row in shared_prompts()]
+    found = wm.investigate(filled(tmp_path, {"a.jsonl": shared_prompts(), "b.jsonl": reported}))
+    assert skipped(found) == {"a.jsonl": "its requests are those of b.jsonl."}
+
+
 def test_caching_that_is_off_leads_and_no_predicted_rate_passes_for_the_real_one(tmp_path):
     text = (MADE_UP / "caching-off.log").read_text().partition("INFO 03-02 09:00:40")[0]
     found = wm.investigate(filled(tmp_path, {"s.log": text, "r.jsonl": shared_prompts()}))
@@ -222,11 +243,15 @@ def test_two_pages_of_one_process_give_the_rate_between_them(tmp_path):
     assert "hit rate is 45.7%, by a.txt" in said
 
 
-def test_a_trace_is_compared_with_the_run_before_it(tmp_path):
+def test_a_trace_is_compared_with_the_nearest_earlier_run(tmp_path):
     traces = FIXTURES / "traces" / "2.13"
     contents = {"z.log.gz": traces / "cold.log.gz", "a.log.gz": traces / "change_dtype.log.gz"}
-    (found,) = wm.investigate(filled(tmp_path, contents)).findings
-    assert (found.cause, found.where) == ("dtype", ("a.log.gz:1",))
+    contents["b.log.gz"] = traces / "change_threads.log.gz"
+    found = wm.investigate(filled(tmp_path, contents)).findings
+    assert {one.cause: one.where for one in found} == {
+        "dtype": ("a.log.gz:1",),
+        "global_state": ("b.log.gz:1",),
+    }
 
 
 def test_every_file_is_read_or_has_a_reason(tmp_path):

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from itertools import pairwise
 
+from whymiss.deployments.startup.causes import StartCharge
 from whymiss.deployments.startup.model import ServerStart, Verdict
 from whymiss.deployments.startup.result import StartupLog
-from whymiss.findings import grouped
+from whymiss.findings import Finding, grouped
 from whymiss.investigation.dossier import Dossier, Exhibit, place
 
 _YEAR = 366 * 86_400
@@ -41,8 +42,15 @@ class DatedStart:
             return None
         return f"{datetime(2000, 1, 1) + timedelta(seconds=self.time):%m-%d %H:%M:%S}"
 
+    def priced(self, charge: StartCharge) -> Finding:
+        return charge.priced(lambda outcome: self.at(outcome.line))
+
     def at(self, line: int) -> str:
-        return self.log.name if self.log.is_saved else place(*self.log.result._locate(line))
+        return place(*self.locate(line))
+
+    def locate(self, line: int) -> tuple[str, int | None]:
+        log: StartupLog = self.log.result
+        return (self.log.name, None) if self.log.is_saved else log._locate(line)
 
 
 def of(dossier: Dossier) -> list[DatedStart]:

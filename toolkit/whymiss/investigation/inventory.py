@@ -1,12 +1,13 @@
 """Going through folders and archives, and recognising each file by its content."""
 
 import filecmp
+import io
 import os
 import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from itertools import count
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -61,12 +62,13 @@ def opened_in_turn(items: Sequence[Item]) -> Iterator[files.Source]:
             yield source
 
 
-class Survey:
+class Inventory:
     """The files under some paths, by kind. Archives and pipes are copied into `private`."""
 
     def __init__(self, given: Sequence[files.PathLike], private: Path) -> None:
         self.dossier = Dossier()
         self.by_kind: dict[str, list[Item]] = defaultdict(list)
+        self._private = private
         self._folders = (private / str(number) for number in count())
         self._unpacker = archives.Unpacker()
         self._visits = 0
@@ -84,10 +86,14 @@ class Survey:
     def _named(self, given: Sequence[files.PathLike]) -> list[Item]:
         """Each path under its last part, or under as many parts as tell the paths apart."""
         items = list(map(self._at_hand, given))
-        if len({item.name for item in items}) == len({item.path for item in items}):
+        paths = {item.path for item in items if item.path.parent != self._private}
+        if len({path.name for path in paths}) == len(paths):
             return items
-        shared = os.path.commonpath([item.path.parent for item in items])
-        return [Item(item.path.relative_to(shared).as_posix(), item.path) for item in items]
+        shared = os.path.commonpath([path.parent for path in paths])
+        return [
+            Item(path.relative_to(shared).as_posix() if path in paths else name, path)
+            for name, path in items
+        ]
 
     def _at_hand(self, given: files.PathLike) -> Item:
         """A path that can be read more than once."""
@@ -97,12 +103,10 @@ class Survey:
         path = Path(os.path.abspath(os.path.expanduser(name)))  # noqa: PTH100, PTH111
         if os.path.isdir(path) or os.path.isfile(path):  # noqa: PTH112, PTH113
             return Item(path.name, path)
-        if os.path.exists(path) and os.access(path, os.R_OK):  # noqa: PTH110
-            with path.open("rb") as pipe:
-                return self._copied(name, pipe)
+        with suppress(OSError, ValueError), path.open("rb") as pipe:
+            return self._copied(name, pipe)
         with files.opened(name, warn=False) as source:  # Pasted text, or else an error.
-            (copy := next(self._folders)).write_text(source.text(), encoding="utf-8")
-            return Item(source.name, copy)
+            return self._copied(source.name, io.BytesIO(source.text().encode()))
 
     def _copied(self, name: str, stream: IO[bytes]) -> Item:
         try:
@@ -186,15 +190,17 @@ class Survey:
 
     def _recognise(self, item: Item) -> None:
         with item.opened() as source:
-            if saved.recognises(source):
-                kind: str | None = SAVED
-            elif _A_REPORT.match(source.head):
-                return self._skip(item, "it is a report, a web page or a notebook")
-            elif not (kind := loading.kind_of(source)):
-                return self._skip(item, loading.why_unknown(source.head))
-        if twin := self._twin_of(item):
-            return self._skip(item, f"it is a copy of {twin.name}")
-        return self.by_kind[kind].append(item)
+            if _A_REPORT.match(source.head):
+                kind, why = None, "it is a report, a web page or a notebook"
+            else:
+                kind = SAVED if saved.recognises(source) else loading.kind_of(source)
+                why = loading.why_unknown(source.head)
+        if kind is None:
+            self._skip(item, why)
+        elif twin := self._twin_of(item):
+            self._skip(item, f"it is a copy of {twin.name}")
+        else:
+            self.by_kind[kind].append(item)
 
     def _twin_of(self, item: Item) -> Item | None:
         """An earlier file of this name and content, as when a folder holds its own archive."""
