@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import ipywidgets
 
-from whymiss.views.render import controls
+from whymiss.views.render import controls, hosts
 
 
 class RunButtons:
@@ -33,8 +33,11 @@ class RunButtons:
         self._cancelled = False
         self.run.disabled, self.cancel.disabled = True, False
         controls.put(self.problem, "")
-        self.thread = threading.Thread(target=self._run, daemon=True)
-        self.thread.start()
+        if hosts.follows_threads():
+            self.thread = threading.Thread(target=self._run, daemon=True)
+            self.thread.start()
+        else:
+            self._run()
 
     def _run(self) -> None:
         try:

@@ -1,12 +1,11 @@
 """The workbench's Compile tab: run a sweep, watch its bars arrive, and open any compile."""
 
-import time
-
 import ipywidgets
 from IPython.core.getipython import get_ipython
 
 from whymiss import views
 from whymiss.app.background import RunButtons
+from whymiss.app.exports import Exports
 from whymiss.app.sweep_form import INPUTS_EXAMPLE, SweepForm
 from whymiss.compiles.sweeps.result import Sweep
 from whymiss.errors import WhymissError
@@ -46,8 +45,7 @@ class CompileTab(ipywidgets.VBox):
         self.result: Sweep | None = None
         self.form = SweepForm()
         self.buttons = RunButtons("Run", self._sweep)
-        self.save = ipywidgets.Button(description="Save", icon="save", disabled=True)
-        self.save.on_click(self._save)
+        self.exports = Exports()
         self.progress = ipywidgets.IntProgress(layout={"width": "10em", "display": "none"})
         self.picture = controls.text(Remark(_INVITATION, "empty"))
         self.details = ipywidgets.VBox()
@@ -56,9 +54,10 @@ class CompileTab(ipywidgets.VBox):
         super().__init__(
             [
                 self.form,
-                controls.row(buttons.run, buttons.cancel, self.save, self.progress, buttons.status),
+                controls.row(buttons.run, buttons.cancel, self.progress, buttons.status),
                 buttons.problem,
                 self.picture,
+                self.exports,
                 self.details,
                 self.remarks,
             ]
@@ -90,19 +89,14 @@ class CompileTab(ipywidgets.VBox):
                     self._show(so_far, picker)
 
     def _show(self, result: Sweep, picker: controls.Picker) -> None:
-        self.result, self.save.disabled = result, False
+        self.result = result
+        self.exports.offer(result, "sweep")
         report = views.report_of(result)
         controls.put(self.picture, html.sections(for_showing(sweep.overview(result))))
         controls.put(self.remarks, html.opening(report) + html.closing(report))
         picker.offer(widgets.makers(for_showing(sweep.compiles(result))))
         if picker not in self.details.children:
             controls.replace(self.details, picker)
-
-    def _save(self, _button: object) -> None:
-        with controls.reporting_errors(self.buttons.problem):
-            assert self.result
-            path = self.result.save(time.strftime("sweep-%Y%m%d-%H%M%S.json.gz"))
-            controls.put(self.buttons.status, f'Saved. Open it with wm.load("{path}").')
 
 
 def _has_a_time(result: Sweep) -> bool:
