@@ -10,6 +10,7 @@ from torch import nn
 
 import whymiss as wm
 from tests.runtime import quick
+from tests.runtime.gpu_path import stand_ins
 from whymiss.compiles.sweeps import recorded_inputs
 from whymiss.runtime import models
 from whymiss.runtime.internals.inputs import Inputs
@@ -99,6 +100,35 @@ def test_size_one_is_why_a_dynamic_sweep_compiles_twice():
     (found,) = sweep.findings
     assert "size 1" in found.summary and "dynamic" not in found.advice
     assert found.where == ("(8, 16) cold, traced",)
+
+
+def test_recompiles_after_the_first_call_are_found_and_each_call_has_its_own_objects():
+    class Counting(nn.Module):
+        calls = 0
+
+        def forward(self, x, cache):
+            assert not cache.filled
+            cache.filled = True
+            if torch.compiler.is_compiling():
+                self.calls = min(self.calls + 1, 2)
+            return x * self.calls
+
+    class Cache:
+        filled = False
+
+    with stand_ins.tf32():
+        sweep = wm.sweep(
+            Counting(),
+            [(4,)],
+            ["cold", "eager"],
+            inputs=lambda shape: (torch.ones(shape), Cache()),
+            variants=TRACED,
+        )
+    assert [(found.subject, found.where) for found in sweep.findings] == [
+        ("self.calls", ("(4,) memory, traced",))
+    ]
+    assert len(sweep.recording((4,), "memory").compiles) == 2
+    assert "matmul precision: cuda tf32" in sweep.notes[-1]
 
 
 def test_the_command_fails_when_its_worker_is_killed(tmp_path):

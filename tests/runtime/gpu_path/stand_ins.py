@@ -44,6 +44,17 @@ def in_workers(source, folder, monkeypatch):
     monkeypatch.syspath_prepend(folder)
 
 
+@contextmanager
+def tf32():
+    """The switch is real, though it changes no arithmetic on a CPU."""
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
+
+
 class Graph(TorchDispatchMode):
     """Like a CUDA graph, it runs the same operators again on the same memory."""
 
@@ -72,7 +83,13 @@ def cuda_graphs(monkeypatch):
         current.append(str(which))
         yield
 
-    for name in ("Stream", "current_stream", "graph_pool_handle"):
+    for name in (
+        "Stream",
+        "current_stream",
+        "graph_pool_handle",
+        "get_sync_debug_mode",
+        "set_sync_debug_mode",
+    ):
         monkeypatch.setattr(torch.cuda, name, MagicMock())
     monkeypatch.setattr(torch.cuda, "device", device)
     monkeypatch.setattr(torch.cuda, "stream", lambda stream: nullcontext())

@@ -31,10 +31,8 @@ def scalar_kernels():
 
 @pytest.fixture
 def tf32():
-    before = torch.backends.cuda.matmul.fp32_precision
-    torch.backends.cuda.matmul.fp32_precision = "tf32"
-    yield
-    torch.backends.cuda.matmul.fp32_precision = before
+    with stand_ins.tf32():
+        yield
 
 
 @pytest.fixture
@@ -84,6 +82,11 @@ def test_a_graph_updates_its_argument_and_refuses_weights_that_moved(monkeypatch
     assert graph.fits(Inputs.of(x))
     model.load_state_dict(Scaled(4, 4).state_dict(), assign=True)
     assert not graph.fits(Inputs.of(x))
+
+
+def test_a_tensor_on_another_device_is_not_captured():
+    with pytest.raises(wm.WhymissError, match="on another device"):
+        captured(Embedder(), (torch.ones(2, 4, device="meta"), torch.tensor(0.7)))
 
 
 def test_the_switch_for_tf32_is_in_the_key(tmp_path, request):

@@ -44,13 +44,15 @@ def load(name: str) -> nn.Module:
     return model.eval()
 
 
-def modules_behind(model: object, depth: int = 3) -> list[nn.Module]:
+def modules_behind(model: object, depth: int = 4) -> list[nn.Module]:
     """The model if it is a module, or else those that its method, closure or globals name."""
     if isinstance(model, nn.Module):
         return [model]
     held: list[object] = []
     if isinstance(model, partial):
         held = [model.func, *model.args, *model.keywords.values()]
+    elif isinstance(model, list | tuple | dict):
+        held = list(model.values() if isinstance(model, dict) else model)
     elif inspect.ismethod(model):
         held = [model.__self__]
     elif hasattr(model, "__wrapped__"):

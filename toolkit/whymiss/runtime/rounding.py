@@ -42,6 +42,15 @@ def matmul_precision() -> str:
         return ", ".join(map(" ".join, _matmul_precisions().items()))
 
 
+def set_matmul_precision(precision: str) -> None:
+    """Take on what `matmul_precision` returned in another process."""
+    if " " not in precision:
+        torch.set_float32_matmul_precision(precision)
+        return
+    for name, value in map(str.split, precision.split(", ")):
+        getattr(torch.backends, name).matmul.fp32_precision = value
+
+
 def _matmul_precisions() -> dict[str, str]:
     backends: Any = torch.backends
     return {name: getattr(backends, name).matmul.fp32_precision for name in ("cuda", "mkldnn")}

@@ -48,7 +48,8 @@ def _times(bars: Sequence[Bar], where: str = "") -> str:
 
 
 def _observed(bar: Bar) -> str:
-    return str(bar.measured and bar.measured.observed)
+    observed = bar.measured and bar.measured.observed
+    return bar.state if observed == bar.state else f"{bar.state} (observed: {observed})"
 
 
 def _verdict(bar: Bar) -> str:

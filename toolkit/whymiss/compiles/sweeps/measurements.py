@@ -70,7 +70,9 @@ class Measurement(Struct, omit_defaults=True):
     note: str = ""
     variant: str = DEFAULT_VARIANT
     spread: Seconds = 0
-    """For the best of several calls, how much longer the median took."""
+    """For the best of several calls, how far from it the fastest quarter reach."""
+    settling: Seconds = 0
+    """For a later call, what those between it and the first took beyond its own time."""
     busy: bool = False
     """Whether other processes took much of the machine meanwhile."""
 

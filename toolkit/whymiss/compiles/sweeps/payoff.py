@@ -29,8 +29,9 @@ def payoff(
     if not (first and later and eager and first.seconds and later.seconds and eager.seconds):
         return None
     if later.observed == "eager":
-        return Payoff(math.inf, True)
+        return None  # No compiled code ran, so there is nothing to judge.
     gain = eager.seconds - later.seconds
     is_clear = abs(gain) > max(later.spread, eager.spread)
-    calls = max(first.seconds - later.seconds, 0) / gain if gain > 0 else math.inf
+    spent = first.seconds + (later.settling if first.state == "cold" else 0)
+    calls = max(spent - later.seconds, 0) / gain if gain > 0 else math.inf
     return Payoff(max(math.ceil(calls), 1) if math.isfinite(calls) else calls, is_clear)

@@ -57,7 +57,8 @@ class Sweep(Result):
 
     @property
     def _findings(self) -> list[Finding]:
-        return ranked(sweep_findings.of_bars(bars.distinct(self._bars()), self._data.dynamic))
+        asked, later = bars.distinct(self._bars()), self._bars(["memory"])
+        return ranked(sweep_findings.of_bars(asked, later, self._data.dynamic))
 
     def _notes(self) -> list[Note]:
         machine, notes = self._data.machine, list(self._data.notes)

@@ -34,19 +34,25 @@ _SETTINGS = ("dynamic", "backward")
 _MACHINE_CAUSES = {"device": Cause.DEVICE, "threads": Cause.GLOBAL_STATE}
 
 
-def of_bars(bars: Sequence[Bar], dynamic: bool) -> list[Finding]:
-    found: list[Finding] = []
-    together = [bar for bar in bars if dynamic and bar.state == "cold" and bar.seconds]
-    for own in grouped(together, lambda bar: bar.variant).values():
-        found += _of_one_process(own)
-    apart = (bar for bar in bars if not (dynamic and bar.state == "cold" and bar.seconds))
+def of_bars(bars: Sequence[Bar], later: Sequence[Bar], dynamic: bool) -> list[Finding]:
+    """`later` are the memory bars, asked for or not, whose traces show any further compiles."""
+    recompiled = [bar for bar in later if bar.measured and _compiled(bar.measured)]
+    cold = [bar for bar in bars if bar.state == "cold" and bar.seconds is not None]
+    places = {bar.shape: place for place, bar in enumerate(bars)}
+    in_turn = sorted([*cold, *recompiled], key=lambda bar: places[bar.shape])
+    processes = grouped(in_turn, lambda bar: (bar.variant, None if dynamic else bar.shape))
+    found = [one for own in processes.values() for one in _of_one_process(own)]
     found += [
         replace(one, where=(_place(bar),))
-        for bar in apart
+        for bar in bars
         if bar.measured
         for one in _of_one(bar.measured)
     ]
     return merged(found)
+
+
+def _compiled(item: Measurement) -> bool:
+    return bool(item.trace and item.trace.compiles)
 
 
 def between(before: Measurements, after: Measurements) -> list[Finding]:
@@ -94,7 +100,7 @@ def _of_one(item: Measurement) -> Iterator[Finding]:
     if item.trace is None or item.state == "aot":
         return
     if item.state == "cold":
-        yield from _unexpected(item.trace)
+        yield from _unexpected(item.trace) if item.gap else ()
     elif item.observed in ("cold", "partial"):
         yield from _of_surprise(item, Recording(item.trace))
 
@@ -138,7 +144,7 @@ def _of_surprise(item: Measurement, recording: Recording) -> list[Finding]:
 
 
 def _of_one_process(bars: Sequence[Bar]) -> Iterator[Finding]:
-    """Findings of cold calls that ran in turn, where a recompile's cause is in an earlier one."""
+    """Findings of calls that ran in turn, where a recompile's cause is in an earlier one."""
     traces = [(bar, bar.measured.trace) for bar in bars if bar.measured and bar.measured.trace]
     places = {one.id: _place(bar) for bar, trace in traces for one in trace.compiles}
     whole = Trace(
@@ -148,13 +154,18 @@ def _of_one_process(bars: Sequence[Bar]) -> Iterator[Finding]:
     )
     # No record shows that the dimension was marked, since Dynamo ignores a mark on a size of 1.
     left_size_one = {
-        one.id for one in whole.compiles if "expected 1, actual" in "".join(one.failed_guards)
+        one.id
+        for bar, trace in traces
+        for one in trace.compiles
+        if bar.state == "cold"
+        and bar is not bars[0]
+        and "expected 1, actual" in "".join(one.failed_guards)
     }
     for found in _unexpected(whole):
         where = [places[place] for place in found.where if place in places]
         if found.cause == Cause.SHAPE and not left_size_one.isdisjoint(found.where):
             found = replace(found, summary=say(_SIZE_ONE, found.subject), advice=_SIZE_ONE_ADVICE)
-        yield replace(found, where=tuple(where or map(_place, bars)))
+        yield replace(found, where=tuple(dict.fromkeys(where or map(_place, bars))))
 
 
 def _unexpected(trace: Trace) -> list[Finding]:

@@ -113,6 +113,7 @@ def _checked_groups(groups: object) -> tuple[str, ...]:
             raise WhymissError(
                 f"The group {group!r:.60}{f' ({known})' if known else ''} is not modelled. A group "
                 'is "full", "recurrent" or "sliding:WINDOW", with a window of 2 tokens or more.'
+                + (" For a model's name or folder, pass model=." if "/" in group else "")
             )
     return listed
 

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from whymiss.changes import differing
 from whymiss.prefix.cache.server import FULL, RECURRENT, window_of
 
 _PRINTED_TO = 0.006
 """A log gives the concurrency to two decimals."""
+_OF_THE_POOL = ("tokens", "concurrency", "max_model_len")
 _FAMILIES = {
     "GptOss": ("gpt-oss", ("sliding:128", FULL)),
     "Gemma2": ("Gemma 2", ("sliding:4096", FULL)),
@@ -44,10 +46,20 @@ class ServerFacts:
     caches_prefixes: bool | None = None
     engines: int | None = None
     not_modelled: list[str] = field(default_factory=list)
+    disputed: list[str] = field(default_factory=list)
+    """What its sources disagree on. The last one prevailed."""
 
     def joined(self, later: "ServerFacts") -> "ServerFacts":
         known = {name: value for name, value in vars(later).items() if value is not None}
-        both = ServerFacts(**(vars(self) | known))
+        disputed = [
+            f"{name} ({was} and {now})"
+            for name, was, now in differing(self.arguments, later.arguments, in_both=True)
+        ]
+        # These only make sense together. Those of two starts would add up to a third pool.
+        is_replaced = disputed or (later.tokens and later.max_model_len)
+        forgotten = dict.fromkeys(_OF_THE_POOL) if is_replaced else {}
+        both = ServerFacts(**(vars(self) | forgotten | known))
+        both.disputed = [*self.disputed, *disputed]
         both.arguments = self.arguments | later.arguments
         both.not_modelled = list(dict.fromkeys([*self.not_modelled, *later.not_modelled]))
         return both

@@ -105,6 +105,11 @@ class _Settling:
         }
         yield " ".join(f"{title}: {'; '.join(items)}." for title, items in parts.items() if items)
         yield from self._warnings
+        if facts.disputed:
+            yield (
+                f"The sources disagree on {prose.listing(facts.disputed)}, so they may be of "
+                "different servers. The last one was used."
+            )
         if facts.caches_prefixes is False:
             yield (
                 "Prefix caching is off on this server, so it hits nothing. The replay shows what "

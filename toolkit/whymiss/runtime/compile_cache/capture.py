@@ -1,11 +1,14 @@
 """A CUDA graph for one size."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from whymiss.runtime.internals.inputs import Inputs, named_leaves
+from whymiss.errors import WhymissError
+from whymiss.runtime.internals.inputs import Inputs, leaves, named_leaves
 
 
 class Captured:
@@ -19,7 +22,11 @@ class Captured:
         pool: Any,
     ) -> None:
         """Graphs may share a memory `pool`, because no output is left in it."""
-        self._module, self._device = module, example.tensors()[0].device
+        self._device = example.tensors()[0].device
+        self._slots = list(_slots(module))
+        held = [holder[key] for holder, key, _ in self._slots]
+        if any(one.device != self._device for one in Inputs((example, held), {}).tensors()):
+            raise WhymissError("a tensor is on another device, and a graph would fix its value")
         # An inference tensor would not count its changes.
         with torch.inference_mode(False), torch.no_grad():
             self._inputs = example.mapped(torch.clone)
@@ -30,21 +37,27 @@ class Captured:
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
                 run(self._inputs)
+                # A wait for the GPU ruins a capture and much else, so look for one beforehand.
+                with _refusing_to_wait():
+                    run(self._inputs)
             torch.cuda.current_stream().wait_stream(stream)
             self._graph = torch.cuda.CUDAGraph()
-            # Left to itself, torch captures on one stream for all devices.
-            with torch.cuda.graph(self._graph, pool=pool, stream=stream):
+            # Left to itself, torch captures on one stream for all devices. After a failure it
+            # would also stay on that stream, but for the outer block.
+            with torch.cuda.stream(stream), torch.cuda.graph(self._graph, pool=pool, stream=stream):
                 self._output = Inputs((run(self._inputs),), {})
         self._mutates = [
             tensor._version != version
             for tensor, version in zip(self._inputs.tensors(), versions, strict=True)
         ]
-        self._addresses = _addresses(module)
 
     def fits(self, inputs: Inputs) -> bool:
         """Whether the inputs are like the example, and the weights are still where they were."""
         alike = _signature(inputs) == _signature(self._inputs)
-        return alike and _addresses(self._module) == self._addresses
+        try:
+            return alike and all(_identity(held[key]) == was for held, key, was in self._slots)
+        except LookupError:
+            return False
 
     def __call__(self, inputs: Inputs) -> Any:
         pairs = list(zip(self._inputs.tensors(), inputs.tensors(), strict=True))
@@ -58,10 +71,35 @@ class Captured:
         return self._output.mapped(torch.clone).args[0]
 
 
-def _addresses(module: torch.nn.Module) -> list[int]:
-    """Of its parameters, buffers and other tensors, which `vars` holds alone or in containers."""
-    held = Inputs(tuple(map(vars, module.modules())), {})
-    return [tensor.data_ptr() for tensor in held.tensors()]
+@contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    """Make whatever waits for the GPU raise, as `.item()` and `nonzero` do."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # torch calls this switch a prototype.
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+
+
+def _slots(module: torch.nn.Module) -> Iterator[tuple[Any, Any, int]]:
+    """Each place where a module keeps a tensor or a submodule, and what is there now."""
+    holders: list[Any] = [vars(one) for one in module.modules()]
+    seen = set(map(id, holders))
+    for holder in holders:
+        for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
+            if isinstance(value, torch.Tensor | torch.nn.Module):
+                yield holder, key, _identity(value)
+            elif isinstance(value, dict | list | tuple) and id(value) not in seen:
+                if any(isinstance(one, torch.Tensor) for one in leaves(value)):
+                    yield holder, key, _identity(value)
+                seen.add(id(value))
+                holders.append(value)
+
+
+def _identity(value: object) -> int:
+    return value.data_ptr() if isinstance(value, torch.Tensor) else id(value)
 
 
 def _signature(inputs: Inputs) -> dict[str, object]:

@@ -1,6 +1,8 @@
 """A model's arguments, and which of their dimensions are dynamic."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -37,6 +39,11 @@ class Inputs(NamedTuple):
         )
         return type(self)(args, kwargs)
 
+    def with_own_objects(self) -> Self:
+        """The same tensors, with copies of what a call may fill, such as a KV cache."""
+        args, kwargs = pytree.tree_map(_own_copy, tuple(self))
+        return type(self)(args, kwargs)
+
     def marked(self, dynamic: Dims) -> Self:
         """Aliases of the inputs, marked dynamic. A loaded artifact refuses a marked tensor."""
         remaining = iter(dynamic)
@@ -49,6 +56,13 @@ class Inputs(NamedTuple):
             return alias
 
         return self.mapped(mark)
+
+
+def _own_copy(leaf: Any) -> Any:
+    is_data = hasattr(leaf, "__dict__") and not (callable(leaf) or isinstance(leaf, torch.Tensor))
+    with suppress(Exception):  # Anything may refuse to be copied.
+        return copy.deepcopy(leaf) if is_data else leaf
+    return leaf
 
 
 def varying_dims(samples: Sequence[Inputs]) -> Dims:

@@ -4,18 +4,18 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from whymiss.compiles.sweeps.measurements import Shape
-from whymiss.runtime import devices, models
+from whymiss.runtime import devices, models, rounding
 from whymiss.runtime.internals import aot, inductor
 from whymiss.runtime.internals.inputs import Inputs, Model
 from whymiss.runtime.recorder import record
-from whymiss.runtime.sweep import training
+from whymiss.runtime.sweep import timing, training
 from whymiss.runtime.sweep.messages import SweepRequest, Variant
 
 
@@ -32,6 +32,8 @@ class Bench:
     def __init__(self, request: SweepRequest) -> None:
         self.request = request
         self.device = devices.resolve(request.device)
+        if request.matmul_precision:
+            rounding.set_matmul_precision(request.matmul_precision)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Bench, (self.request,)
@@ -60,13 +62,14 @@ class Bench:
         options: Any = {"dynamic": None if self.request.dynamic else False, **way}
         return torch.compile(self.model, **options)
 
-    def call(self, model: Model, inputs: Inputs) -> None:
-        """What is timed: a forward pass, or a training step."""
+    def time(self, model: Model, inputs: Inputs) -> float:
+        """Seconds for a forward pass, or for a training step."""
+        inputs = inputs.with_own_objects()
         with torch.set_grad_enabled(self.request.backward):
             if self.request.backward:
-                training.step(model, inputs, self._opened.parameters)
-            else:
-                inputs.fed_to(model)
+                call = partial(training.step, model, inputs, self._opened.parameters)
+                return timing.once(call, self.device)
+            return timing.once(partial(inputs.fed_to, model), self.device)
 
     def probe(self) -> None:
         if self.request.may_use_inductor:

@@ -22,6 +22,8 @@ class SweepRequest(NamedTuple):
     has_variants: bool
     """Whether any is more than plain `torch.compile`."""
     may_use_inductor: bool
+    matmul_precision: str | None
+    """The caller's, if it changed that. TF32 can decide whether compiling pays off."""
     is_compiled: bool = False
     """Whether the model compiles itself, which only running it shows."""
 

@@ -62,6 +62,7 @@ class SweepRun:
             data.variants,
             has_variants=list(ways.values()) != [{}],
             may_use_inductor=any(map(_may_use_inductor, ways.values())),
+            matmul_precision=_matmul_precision(),
         )
         # The states of a shape build on one folder, so they stay in one job. Dynamic shapes
         # share a graph, and local ones the one-time costs.
@@ -137,6 +138,14 @@ def _packed(model: object, inputs: object, variants: dict[str, Variant]) -> ship
     from whymiss.runtime.internals import compiled
 
     return shipping.pack(contents, "The model", compiled.reduced)
+
+
+def _matmul_precision() -> str | None:
+    if "torch" not in sys.modules:
+        return None
+    from whymiss.runtime import rounding
+
+    return None if (precision := rounding.matmul_precision()) == "highest" else precision
 
 
 def _may_use_inductor(variant: Variant) -> bool:

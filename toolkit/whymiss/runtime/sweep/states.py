@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -18,7 +19,19 @@ from whymiss.runtime.internals.inputs import Dims, Inputs, Model, varying_dims
 from whymiss.runtime.recorder import record
 from whymiss.runtime.sweep import timing
 from whymiss.runtime.sweep.bench import Bench
+from whymiss.runtime.sweep.timing import TimedCall
 from whymiss.runtime.workers.processes import reason
+
+# CUDA graphs are recorded on the second call. The default recompile limit is 8.
+_FEWEST_SETTLING_CALLS = 2
+_MOST_SETTLING_CALLS = 12
+
+
+class Settled(NamedTuple):
+    """The calls that follow the first, until one compiles nothing."""
+
+    seconds: list[float]
+    trace: Trace
 
 
 @dataclass(frozen=True)
@@ -45,10 +58,10 @@ def cold(bench: Bench, chain: Chain) -> Iterator[Measurement]:
     """Measure `cold`, and `memory`, which is the same process a moment later."""
     with _ready(bench, chain, chain.warm) as (samples, dynamic):
         for shape, call in _calls(bench, chain, samples, dynamic):
-            first = _first_call(bench, shape, "cold", call, chain.warm)
+            first, settled = _first_call(shape, "cold", call, chain.warm)
             yield first
-            if "memory" in bench.request.states and not first.gap:
-                yield _later_call(bench, shape, call)
+            if "memory" in bench.request.states and settled:
+                yield _later_call(shape, call, settled)
         if "portable" in bench.request.states and (saved := torch.compiler.save_cache_artifacts()):
             chain.portable_file.write_bytes(saved[0])
 
@@ -109,7 +122,7 @@ def _ready(bench: Bench, chain: Chain, folder: Path) -> Iterator[tuple[dict[Shap
         samples = {shape: bench.inputs(shape) for shape in chain.shapes}
         # The first pass of any kind pages in the weights and starts the threads.
         with torch.compiler.set_stance("force_eager"):
-            bench.call(bench.model, bench.inputs(chain.shapes[0]))
+            bench.time(bench.model, bench.inputs(chain.shapes[0]))
         first, *others = samples.values()
         dynamic: Dims = varying_dims([first, *others])
         if bench.request.dynamic and not others:
@@ -119,15 +132,15 @@ def _ready(bench: Bench, chain: Chain, folder: Path) -> Iterator[tuple[dict[Shap
 
 def _calls(
     bench: Bench, chain: Chain, samples: dict[Shape, Inputs], dynamic: Dims
-) -> Iterator[tuple[Shape, Callable[[], None]]]:
+) -> Iterator[tuple[Shape, TimedCall]]:
     """A call at each shape. The first applies the variant too, since that may compile at once."""
     model = cache(partial(bench.compiled, chain.variant))
 
-    def call(inputs: Inputs) -> None:
-        bench.call(model(), inputs)
+    def call(*args: object, **kwargs: object) -> object:
+        return model()(*args, **kwargs)
 
     for shape, inputs in samples.items():
-        yield shape, partial(call, inputs.marked(dynamic))
+        yield shape, partial(bench.time, call, inputs.marked(dynamic))
 
 
 def _obstacle_to_aot(bench: Bench, chain: Chain) -> str | None:
@@ -146,7 +159,7 @@ def _restart(bench: Bench, chain: Chain, state: State, folder: Path) -> Iterator
             torch.compiler.load_cache_artifacts(chain.portable_file.read_bytes())
         loading = devices.clock(bench.device) - began if state == "portable" else 0
         for shape, call in _calls(bench, chain, samples, dynamic):
-            item = _first_call(bench, shape, state, call, folder)
+            item, _ = _first_call(shape, state, call, folder)
             if loading and not item.gap:
                 item.phases["cache_load"] = item.phases.get("cache_load", 0) + loading
                 loading = 0
@@ -154,45 +167,63 @@ def _restart(bench: Bench, chain: Chain, state: State, folder: Path) -> Iterator
 
 
 def _first_call(
-    bench: Bench, shape: Shape, state: State, call: Callable[[], object], folder: Path
-) -> Measurement:
+    shape: Shape, state: State, call: TimedCall, folder: Path
+) -> tuple[Measurement, Settled | None]:
     libraries, load = set(folder.rglob("*.so")), timing.OtherWork()
     try:
         with record() as recording:
-            seconds = _timed(bench, call)
+            seconds = call()
+        busy, built = load.was_busy(), set(folder.rglob("*.so")) - libraries
+        settled = _settle(call)
     except Exception as error:
         gap = Gap("compile failed", reason(error))
-        return Measurement(shape, state, trace=recording._trace, gap=gap)
-    busy, trace = load.was_busy(), recording._trace
+        return Measurement(shape, state, trace=recording._trace, gap=gap), None
+    trace = recording._trace
     phases: Counter[str] = Counter()
     for one in trace.compiles:
         phases.update(one.phases)
     rest = max(seconds - phases.total(), 0)
-    # No span covers running the model, so a second call says how much of the rest that was.
-    run = min(rest, _timed(bench, call)) if trace.compiles else rest
-    return Measurement(
+    # No span covers running the model, so the next calls say how much of the rest that was.
+    run = min(rest, *settled.seconds) if trace.compiles else rest
+    spent = {**phases, "other": rest - run, "run": run}
+    measured = Measurement(
         shape,
         state,
         _observed(trace, state),
-        {
-            name: spent
-            for name, spent in {**phases, "other": rest - run, "run": run}.items()
-            if spent
-        },
+        {name: part for name, part in spent.items() if part},
         trace,
-        built_kernels=bool(set(folder.rglob("*.so")) - libraries),
+        built_kernels=bool(built),
         busy=busy,
     )
+    return measured, settled
 
 
-def _later_call(bench: Bench, shape: Shape, call: Callable[[], object]) -> Measurement:
+def _settle(call: TimedCall) -> Settled:
+    seconds: list[float] = []
+    with record() as recording:
+        for count in range(1, _MOST_SETTLING_CALLS + 1):
+            compiles = len(recording._trace.compiles)
+            seconds.append(call())
+            if count >= _FEWEST_SETTLING_CALLS and len(recording._trace.compiles) == compiles:
+                break
+    return Settled(seconds, recording._trace)
+
+
+def _later_call(shape: Shape, call: TimedCall, settled: Settled) -> Measurement:
     """The best of several, timed without the recorder, which would weigh on a call this short."""
-    seconds, spread, busy = timing.steady(call, bench.device)
+    seconds, spread, busy = timing.steady(call)
     with record() as recording:
         call()
-    trace = recording._trace
-    observed = _observed(trace, "memory")
-    return Measurement(shape, "memory", observed, {"run": seconds}, trace, spread=spread, busy=busy)
+    return Measurement(
+        shape,
+        "memory",
+        _observed(recording._trace, "memory"),
+        {"run": seconds},
+        settled.trace if settled.trace.compiles else recording._trace,
+        spread=spread,
+        settling=sum(max(one - seconds, 0) for one in settled.seconds),
+        busy=busy,
+    )
 
 
 def _aot_call(

@@ -9,6 +9,7 @@ import torch
 
 from whymiss.compiles.sweeps.measurements import Gap, Measurement, Shape
 from whymiss.errors import WhymissError
+from whymiss.runtime import rounding
 from whymiss.runtime.internals import compiled
 from whymiss.runtime.sweep import timing
 from whymiss.runtime.sweep.bench import Bench
@@ -43,12 +44,12 @@ def survey(bench: Bench, shapes: Sequence[Shape]) -> Iterator[Machine | Trying |
 def _tried(bench: Bench, shape: Shape) -> Tried:
     try:
         with torch.compiler.set_stance("force_eager"):
-            call = partial(bench.call, bench.model, bench.inputs(shape))
+            call = partial(bench.time, bench.model, bench.inputs(shape))
             with compiled.noting_calls() as parts:
-                timing.once(call, bench.device)
+                call()
             if "eager" not in bench.request.states:
                 return Tried(Measurement(shape, "eager"), parts)
-            seconds, spread, busy = timing.steady(call, bench.device)
+            seconds, spread, busy = timing.steady(call)
     except Exception as error:
         return Tried(Measurement(shape, "eager", gap=Gap("bad input", reason(error))), [])
     eager = Measurement(shape, "eager", "eager", {"run": seconds}, spread=spread, busy=busy)
@@ -74,4 +75,6 @@ def _machine(device: str) -> Machine:
         facts["threads"] = str(torch.get_num_threads())
     else:
         facts["hardware"] = torch.cuda.get_device_name(device)
+    if (precision := rounding.matmul_precision()) != "highest":
+        facts["matmul precision"] = precision
     return Machine(facts)

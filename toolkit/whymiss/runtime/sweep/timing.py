@@ -10,8 +10,9 @@ import psutil
 
 from whymiss.runtime import devices
 
-# CUDA graphs are recorded on the second call, and allocators settle about then too.
-_WARM_UP_CALLS = 2
+TimedCall = Callable[[], float]
+"""Makes a call, and returns its seconds."""
+
 _FEWEST_CALLS = 5
 _FEWEST_SECONDS = 0.25
 
@@ -32,15 +33,13 @@ def once(call: Callable[[], object], device: str) -> float:
     return devices.clock(device) - began
 
 
-def steady(call: Callable[[], object], device: str) -> Steady:
-    """The best of several calls, and how much longer the median took."""
-    for _ in range(_WARM_UP_CALLS):
-        call()
+def steady(timed_call: TimedCall) -> Steady:
+    """The best of several calls, and how far from it the fastest quarter reach."""
     load, times = OtherWork(), list[float]()
     until = time.perf_counter() + _FEWEST_SECONDS
     while len(times) < _FEWEST_CALLS or time.perf_counter() < until:
-        times.append(once(call, device))
-    return Steady(min(times), statistics.median(times) - min(times), load.was_busy())
+        times.append(timed_call())
+    return Steady(min(times), statistics.quantiles(times)[0] - min(times), load.was_busy())
 
 
 class OtherWork:

@@ -17,8 +17,8 @@ def unfreeze(parameters: Sequence[torch.Tensor]) -> None:
 
 
 def step(model: Model, inputs: Inputs, parameters: Sequence[torch.Tensor]) -> None:
-    for parameter in parameters:
-        parameter.grad = None
+    for tensor in (*parameters, *inputs.tensors()):
+        tensor.grad = None
     _loss(inputs.fed_to(model)).backward()
 
 
