@@ -166,3 +166,16 @@ def test_the_command_takes_a_server_and_its_options(tmp_path):
     assert cached(*hybrid, "--retention-interval", "all") == [0, 64, 64]
     assert cached("--groups", "full,sliding:32", "--retention-interval", 64) == [0, 64, 64]
     assert "number of tokens" in str(run(*hybrid, "--retention-interval", "often").exception)
+
+
+def test_the_pools_of_two_starts_are_not_mixed():
+    assert "windows or recurrent state" not in served([COLD, METRICS])[1]
+    server, notes = served([COLD, page(block_size=16, num_gpu_blocks=4000)])
+    assert server.num_blocks == 4000
+    assert "disagree on num_blocks (64 and 4000)" in notes
+    assert "windows or recurrent state" not in notes
+
+
+def test_a_block_size_that_is_unlikely_with_recurrent_state_is_noted():
+    assert "Give the server's own block_size" in served(wm.Server(["full", "recurrent"]))[1]
+    assert "own block_size" not in served(wm.Server(["full", "recurrent"], block_size=528))[1]

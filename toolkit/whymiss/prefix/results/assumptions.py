@@ -5,10 +5,11 @@ from statistics import median
 
 from whymiss.findings import Note, NoteKind
 from whymiss.prefix.cache.rules import Rules
-from whymiss.prefix.cache.server import is_hybrid
+from whymiss.prefix.cache.server import RECURRENT, is_hybrid
 from whymiss.prefix.cache.simulation import Simulation
 
 _LONG_WAIT_SECONDS = 30
+_SMALL_FOR_STATE = 128
 _FULL_ONLY = (
     "The replay models full attention only. Sliding-window and hybrid models follow other rules: "
     "for those, pass server=wm.Server(...)."
@@ -46,6 +47,12 @@ def limits(simulation: Simulation) -> Iterator[str]:
             f"{server.token_seconds * 1e3:g} ms more for each token in it.{serial} {_NOT_MODELLED}"
         )
         yield from _overload(simulation)
+    if server and RECURRENT in server.groups and simulation.setup.block_size < _SMALL_FOR_STATE:
+        yield (
+            f"Blocks hold {simulation.setup.block_size} tokens here. With recurrent state vLLM "
+            "usually makes them several hundred, which hits less. Give the server's own "
+            "block_size, or model=."
+        )
     if is_hybrid(server) and simulation.setup.rules.release != Rules().release:
         yield "The rules for windows and recurrent state are vLLM 0.35's, whatever the release."
     if simulation.is_serial and any(service.evicted_blocks for service in simulation.services):
