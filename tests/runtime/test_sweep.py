@@ -135,7 +135,7 @@ def test_with_caches_off_disk_is_observed_as_cold(monkeypatch):
 def test_cancel_keeps_what_finished_and_leaves_nothing_behind(scratch):
     run = SweepRun(wave, [(4,), (5,)], ["cold"])
     for activity in run.steps():
-        if activity.startswith("(5,)"):
+        if activity == "(5,): cold":
             assert working_under(scratch)
             canceller = threading.Thread(target=run.cancel)
             canceller.start()

@@ -76,9 +76,8 @@ class Bench:
             with inductor.cache_folder(_primer_folder()):
                 inductor.warm_up(self.device)
 
-    def prime(self) -> None:
+    def prime(self, backward: bool) -> None:
         """Take a trivial function through each path, so that no measured call is the first."""
-        backward = self.request.backward
         inputs = Inputs((torch.ones(32, device=self.device, requires_grad=backward),), {})
         backend = "inductor" if self.request.may_use_inductor else "aot_eager"
         with (

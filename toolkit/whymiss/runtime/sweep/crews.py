@@ -29,14 +29,15 @@ class ForkedCrew:
         """Run steps that need the model, but no compiler."""
         with on_one_thread():
             yield from _load(self._bench)
-        yield from self.run(steps, *arguments)
+        yield from in_child(steps, self._bench, *arguments, fork=True)
 
     def prepare(self, workers: int) -> Iterator[object]:
         with on_one_thread():
-            yield from _warm_compiler(self._bench)
+            # After a backward pass, a CUDA build of torch refuses another in any fork.
+            yield from _warm_compiler(self._bench, backward=False)
 
     def run(self, steps: Steps, *arguments: object) -> Iterator[Any]:
-        return in_child(steps, self._bench, *arguments, fork=True)
+        return in_child(_forked, self._bench, steps, arguments, fork=True)
 
 
 class _Waiting(NamedTuple):
@@ -85,8 +86,16 @@ class SpawnedCrew:
         return [cost for paid in costs for cost in paid]
 
 
+def _forked(bench: Bench, steps: Steps, arguments: tuple[object, ...]) -> Iterator[object]:
+    if bench.request.backward:
+        bench.prime(backward=True)
+    yield from steps(bench, *arguments)
+
+
 def _on_call(bench: Bench, inbox: Connection) -> Iterator[object]:
-    yield [step for step in _warm_compiler(bench) if isinstance(step, OneTime)]
+    yield [
+        step for step in _warm_compiler(bench, bench.request.backward) if isinstance(step, OneTime)
+    ]
     steps, arguments = inbox.recv()
     yield from steps(bench, *arguments)
 
@@ -100,10 +109,10 @@ def _load(bench: Bench) -> Iterator[object]:
     yield from _once("loading the model", lambda: bench.model)
 
 
-def _warm_compiler(bench: Bench) -> Iterator[object]:
+def _warm_compiler(bench: Bench, backward: bool) -> Iterator[object]:
     try:
         yield from _once("probing the device", bench.probe)
-        yield from _once("starting the compiler", bench.prime)
+        yield from _once("starting the compiler", lambda: bench.prime(backward))
     except Exception as error:
         raise WhymissError(
             f"torch.compile does not work on {bench.device} here, even for sin(x) + 1: "
