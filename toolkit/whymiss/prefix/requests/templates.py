@@ -3,7 +3,7 @@
 import inspect
 import json
 from collections.abc import Callable
-from functools import cache
+from functools import cache, cached_property
 from importlib import import_module
 from typing import Any, NoReturn
 
@@ -79,9 +79,11 @@ class ChatRenderer:
     ) -> str | None:
         """None on any failure, which transformers then reports in its own words."""
         if max(map(len, turns), default=0) > 2:  # More than a role and its content.
-            turns = [
-                {key: value for key, value in turn.items() if value is not None} for turn in turns
-            ]
+            if self._drops_nulls:
+                turns = [
+                    {key: value for key, value in turn.items() if value is not None}
+                    for turn in turns
+                ]
             turns = getattr(self._helpers, "_alias_reasoning_fields", list)(turns)
         given = {"messages": turns, "tools": tools}
         defaults = {"documents": None, "add_generation_prompt": False}
@@ -91,6 +93,13 @@ class ChatRenderer:
             )
         except Exception:
             return None
+
+    @cached_property
+    def _drops_nulls(self) -> bool:
+        """Whether this release of transformers removes a message's fields that are None."""
+        turn = {"role": "user", "content": "", "name": None}
+        counting = "{{ messages[0] | length }}"
+        return str(self._apply([turn], chat_template=counting, tokenize=False)) == "2"
 
     def _compile(self, template: str) -> jinja2.Template:
         sandbox = self._helpers._compile_jinja_template(template).environment
