@@ -372,15 +372,17 @@ def passing_on(function):
 
 @pytest.mark.parametrize("decorator", [torch.no_grad(), torch.inference_mode(), passing_on])
 def test_any_decorator_may_wrap_two_functions(decorator):
+    @decorator
     def up(x):
         return x + 1
 
+    @decorator
     def down(y):
         return y - 1
 
     def program():
         for function, x in ((up, X), (down, X[0]), (down, X[0].half())):
-            compiled(decorator(function))(x)
+            compiled(function)(x)
 
     found = only(recorded(program))
     assert (found.cause, found.subject, found.where) == ("dtype", "y", ("0/2",))
