@@ -12,6 +12,7 @@ from whymiss.errors import WhymissError
 
 _DEFAULT_FOLDER = "whymiss-lab"
 _TOUR = "notebooks/00-tour.ipynb"
+_STARTER_FILES = ("notebooks/*.ipynb", "notebooks/course/*.py", "data/**/*")
 _PACKAGE = Path(__file__).parent.parent
 
 
@@ -45,7 +46,7 @@ def copy_starter_files(target: Path) -> None:
     # A wheel carries them inside the package, and a checkout beside it.
     source = _PACKAGE / "starter" if (_PACKAGE / "starter").is_dir() else _PACKAGE.parent.parent
     try:
-        for file in [*source.glob("notebooks/*.ipynb"), *source.glob("data/**/*")]:
+        for file in (file for pattern in _STARTER_FILES for file in source.glob(pattern)):
             copy = target / file.relative_to(source)
             if file.is_file() and not os.path.lexists(copy):
                 copy.parent.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,99 @@
+"""The checkers of lessons 1 to 4. Each runs the answer, and none holds one."""
+
+import os
+import re
+from collections.abc import Callable, Iterable
+from functools import cache
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+import whymiss as wm
+from course.scratch import empty_folder
+from course.verdicts import checker, require
+
+_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+_TEMPERATURES = (0.5, 0.7, 0.9, 1.2, 1.5)
+_SETTINGS = {"seed": 0, "bias": True, "training": False, "port": 8000}
+_OTHER_VALUES = {"seed": 1, "bias": False, "training": True, "port": 8001}
+
+
+@checker
+def check_sampler(probabilities: Callable[[torch.Tensor, float], Any]) -> str:
+    """Lesson 1: five temperatures give the right values, from one compile."""
+    logits = torch.linspace(-2, 2, 32, device=_DEVICE).reshape(4, 8)
+    torch.compiler.reset()
+    with wm.record() as run:
+        results = [probabilities(logits.clone(), each) for each in _TEMPERATURES]
+    for temperature, result in zip(_TEMPERATURES, results, strict=True):
+        require(
+            _is_close(result, (logits / temperature).softmax(-1)),
+            f"the probabilities are wrong at a temperature of {temperature}.",
+        )
+    graphs = list(run.compiles["graph"].dropna())
+    require(
+        any(re.search(r"softmax|\bexp\b", graph) for graph in graphs),
+        "the softmax has to run in a compiled graph.",
+    )
+    require(len(graphs) == 1, f"five calls needed {len(graphs)} compiles.")
+    served = (run.calls["served_by"] != "eager").sum()
+    require(served >= len(results), f"only {served} of the five calls ran the graph.")
+    return "five temperatures, and one compile."
+
+
+@checker
+def check_compile_sizes(compile_sizes: Iterable[int]) -> str:
+    """Lesson 2: the faulty cache is written, and no size could be left out."""
+    captured, sizes = [2, 4], list(compile_sizes)
+    start = wm.CompileCache(empty_folder(), pending="all_sizes").compile(
+        torch.nn.Linear(64, 64, bias=False, device=_DEVICE),
+        torch.ones(8, 64, device=_DEVICE),
+        compile_sizes=sizes,
+        capture_sizes=captured,
+    )
+    require(start.saved, "nothing was saved, so every start is cold.")
+    require(len(sizes) <= len(captured), "it is written, but a shorter list will do.")
+    return "with every captured size compiled too, the fault hides."
+
+
+@checker
+def check_key(build: Callable[[Any], Any], needed: Iterable[str]) -> str:
+    """Lesson 3: the key holds each setting that changes the graph, and no other."""
+    names = {needed} if isinstance(needed, str) else set(needed)
+    require(names, "the key is empty.")
+    require(names <= _SETTINGS.keys(), f"the settings are {', '.join(_SETTINGS)}.")
+    deciding = _deciding_settings(build)
+    require(deciding <= names, "a setting outside the key changes the graph.")
+    require(names <= deciding, "a setting in the key leaves the graph as it is.")
+    return "weights are inputs of the graph, so the seed stays out."
+
+
+@checker
+def check_cache(model: Any, open_cache: Callable[[Path], wm.CompileCache]) -> str:
+    """Lesson 4: a start is right for either value, and hits when that value returns."""
+    folder, x = empty_folder(), torch.linspace(1, 2, 32, device=_DEVICE).reshape(8, 4)
+    for number, value in enumerate(["sum", "product"] * 2, 1):
+        with mock.patch.dict(os.environ, ACCUMULATE=value):
+            start = open_cache(folder).compile(model, x, verify=True)
+        described = f"start {number}, with ACCUMULATE={value},"
+        require(start.equals_eager, f"{described} was a wrong hit.")
+        require(start.hit or number <= 2, f"{described} compiled again for nothing.")
+    return "each value has an entry of its own, and finds it again."
+
+
+@cache
+def _deciding_settings(build: Callable[[Any], Any]) -> set[str]:
+    """Under a key that holds nothing, each of them is a wrong hit."""
+    audit = wm.audit(build, _SETTINGS, _OTHER_VALUES, lambda config: None)
+    require(set(audit.table["verdict"]) <= {"wrong_hit", "harmless"}, repr(audit))
+    return {found.subject for found in audit.findings if found.cause == "wrong_hit"}
+
+
+def _is_close(result: object, wanted: torch.Tensor) -> bool:
+    return (
+        isinstance(result, torch.Tensor)
+        and result.shape == wanted.shape
+        and torch.allclose(result.to(wanted), wanted, atol=1e-5)
+    )

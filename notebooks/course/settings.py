@@ -1,0 +1,37 @@
+"""Settings for a lesson's kernel. Each can be made again without harm."""
+
+import os
+import re
+
+import pandas as pd
+from IPython import get_ipython
+
+# JupyterLab's HTML export prints these tags as text, and pandas' stylesheet with them.
+_STAND_INS = {
+    r"(?s)<style.*?</style>|</?t(head|body)>": "",
+    r"<th\b([^>]*)>": r"<td\1><b>",
+    r"</th>": "</b></td>",
+    r"<(/?)p>": r"<\1div>",
+}
+
+
+def use_plain_tables() -> None:
+    """Show each DataFrame in markup that survives an export, with its text whole."""
+    formatter = get_ipython().display_formatter.formatters["text/html"]
+    formatter.for_type(pd.DataFrame, _plain_table)
+
+
+def use_scalar_kernels() -> None:
+    """Build CPU kernels without vector instructions, which takes far less time.
+
+    It counts only before the kernel's first compile.
+    """
+    os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+
+
+def _plain_table(table: pd.DataFrame) -> str:
+    with pd.option_context("display.max_colwidth", None):
+        markup = table._repr_html_()
+    for pattern, stand_in in _STAND_INS.items():
+        markup = re.sub(pattern, stand_in, markup)
+    return markup

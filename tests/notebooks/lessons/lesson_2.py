@@ -1,0 +1,77 @@
+from tests.notebooks.claims import causes, claim
+
+SLOW = {"five-states", "dynamic"}
+ATTEMPTS = {
+    "compile_sizes = (4, 2)": "Right",
+    "compile_sizes = [4]": "Not yet: nothing was saved",
+    "compile_sizes = [2, 3, 4]": "Not yet: a shorter list will do",
+    "compile_sizes = [-1]": "Not yet: compile_sizes",
+}
+
+
+@claim(
+    "five-states",
+    "all but `aot` and `memory` run Dynamo",
+    "`portable` hits",
+    "the C++ compiler builds them again",
+    "`disk` has the built kernels",
+    "each shape had a graph of its own",
+)
+def each_state_keeps_other_stages(static, states, device):
+    assert list(static.table.observed) == states * 2
+    phases = static.table[: len(states)].set_index("state").phases
+    assert [state for state in states if "dynamo" in phases[state]] == states[:3]
+    recordings = {state: static.recording((8, 64), state) for state in ("portable", "disk")}
+    assert [list(each.compiles.fx_cache) for each in recordings.values()] == [["hit"], ["hit"]]
+    if device == "cpu":
+        built = [
+            any(subject == "built C++ kernels" for _, subject in causes(each))
+            for each in recordings.values()
+        ]
+        assert built == [True, False]
+
+
+@claim("portable", "such as this hit")
+def the_recording_shows_a_hit(shown):
+    assert " hit " in shown
+
+
+@claim("dynamic", "One graph serves 8, 32 and 128. It does not serve 1")
+def size_one_compiles_apart(dynamic):
+    assert list(dynamic.table.observed) == ["cold", "memory", "memory", "cold"]
+
+
+@claim("unpadded", "After 8 graphs", "Most of them.")
+def most_calls_run_uncompiled(unpadded):
+    assert (unpadded.calls.served_by == "compile").sum() == 8
+    assert (unpadded.calls.served_by == "eager").mean() > 0.5
+
+
+@claim("buckets", "the second graph saves far more than the sixth")
+def the_curve_flattens(wm, lengths):
+    waste = {graphs: wm.buckets(lengths, graphs).waste for graphs in (1, 2, 5, 6)}
+    assert waste[1] - waste[2] > 5 * (waste[5] - waste[6])
+
+
+@claim("padded", "No call runs uncompiled now, and the plan wastes less with no more graphs.")
+def the_plan_beats_powers_of_two(padding, plan):
+    planned, usual = padding.loc["the plan"], padding.loc["powers of two"]
+    assert not padding["uncompiled calls"].any()
+    assert planned["graphs"] == plan.graphs <= usual["graphs"]
+    assert round(100 * plan.waste, 1) == planned["padding (%)"] < usual["padding (%)"]
+
+
+@claim("never-written", "It is cold again", "8 and 16 stay in it for good")
+def nothing_is_saved(restarted):
+    assert not restarted.hit and not restarted.saved
+    assert restarted.findings[0].after == [8, 16]
+
+
+@claim("written", "Now the first start saves, and the second hits.")
+def the_default_saves(cold, warm):
+    assert (cold.hit, cold.saved, warm.hit) == (False, True, True)
+
+
+@claim("any-size", "picks an artifact by the size of each call")
+def no_call_runs_uncompiled(shown, warm):
+    assert shown.count("True") == 3 and not warm.findings

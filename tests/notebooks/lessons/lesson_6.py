@@ -1,0 +1,57 @@
+from tests.notebooks.claims import claim
+
+SLOW = {"decoding"}
+ATTEMPTS = {
+    "def salt_for(step, user): return step": "Right",
+    "def salt_for(step, user): return f'{step} {user}'": "Not yet: no longer share",
+    "def salt_for(step, user): return user": "Not yet: other weights",
+    "def salt_for(step, user): return 'new' if step == 2 else None": "Not yet: other weights",
+}
+
+
+@claim(
+    "no-adapter-key",
+    "The second request hit four blocks of its prompt, and its logits are wrong.",
+    "The third request is right",
+)
+def the_second_adapter_gets_a_wrong_hit(broken):
+    assert list(broken.requests.cached_tokens) == [0, 4 * 16, 4 * 16]
+    assert list(broken.requests.matches) == [True, False, True]
+    assert broken.findings[0].cause == "wrong_hit"
+
+
+@claim("adapter-key", "The hit rate falls, and the answers come right.")
+def the_key_parts_the_adapters(fixed, broken):
+    assert fixed.requests.cached_tokens.sum() == broken.requests.cached_tokens.sum() / 2
+    assert fixed.requests.matches.all()
+
+
+@claim("decoding", "two blocks of the reply are wrongly reused. With it, none is.")
+def replies_need_the_key_too(decoded):
+    assert outcomes(decoded) == [(2 * 16, False), (0, True)]
+
+
+@claim("adapter-zero", "Only on the second, where the adapter takes the base model's blocks")
+def zero_collides_and_none_does_not(zeros):
+    assert outcomes(zeros) == [(0, True), (64, False)]
+
+
+@claim(
+    "three-keys",
+    "it misses needlessly and can be reused",
+    "The name survives a reload, and also survives a new version.",
+    "Name and path get all but the last row right.",
+)
+def each_key_fails_somewhere(table):
+    assert list(table["id"]) == ["miss", "miss", "WRONG HIT", "WRONG HIT"]
+    assert list(table["name"]) == ["hit", "WRONG HIT", "miss", "WRONG HIT"]
+    assert list(table["name_and_path"]) == ["hit", "miss", "miss", "WRONG HIT"]
+
+
+@claim("salts", "Only the first block collides", "enough to spoil the answer")
+def a_bare_salt_passes_for_a_name(salted):
+    assert outcomes(salted) == [(16, False), (0, True)]
+
+
+def outcomes(table):
+    return list(zip(table.cached_tokens, table.matches, strict=True))

@@ -1,0 +1,96 @@
+"""Each notebook runs in one kernel, as it would in a class, and is then exported."""
+
+import html
+import re
+import shutil
+
+import pytest
+from nbconvert import HTMLExporter
+from nbconvert.filters.strings import clean_html
+
+from tests.notebooks import claims, kernel
+from tests.paths import NOTEBOOKS, ROOT, SAMPLES
+from tests.runtime import quick
+
+pytestmark = pytest.mark.slow
+
+TEMPLATES = sorted(set(NOTEBOOKS.glob("*.ipynb")) - set(claims.LESSONS))
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """A copy of notebooks/. Kernels get no download, and must leave torch's own cache empty."""
+    shutil.copytree(SAMPLES, tmp_path / "data")
+    shutil.copytree(NOTEBOOKS / "course", tmp_path / "notebooks" / "course")
+    (temporary := tmp_path / "tmp").mkdir()
+    for name, value in {"HF_HUB_OFFLINE": "1", "TMPDIR": temporary, **quick.ENVIRONMENT}.items():
+        monkeypatch.setenv(name, str(value))
+    for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
+        monkeypatch.delenv(name)  # torch then keeps its cache under TMPDIR.
+    yield tmp_path / "notebooks"
+    assert [path for path in temporary.glob("torchinductor_*/**/*") if path.is_file()] == []
+
+
+@pytest.mark.parametrize("path", claims.LESSONS, ids=lambda path: path.stem)
+def test_a_lesson_says_what_happens_whichever_cells_run_again(path, folder):
+    lesson = claims.module_of(path)
+    with kernel.session(path, folder) as session:
+        for id in session.cells:
+            run_and_check(session, id, lesson)
+        check_export(session.notebook)
+        check_outputs_read_well(session.notebook)
+        if "exercise" in session.cells:
+            check_exercise(session, lesson.ATTEMPTS)
+        # Backwards, so that each cell meets what it and all the later ones left behind.
+        for id in reversed(session.cells):
+            if id not in getattr(lesson, "SLOW", ()):
+                run_and_check(session, id, lesson)
+
+
+@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
+def test_a_template_runs_and_keeps_its_pictures(path, folder):
+    with kernel.session(path, folder) as session:
+        for id in session.cells:
+            session.run(id)
+    check_export(session.notebook)
+
+
+def run_and_check(session, id, lesson):
+    shown = session.run(id)
+    session.execute(
+        f"__import__('site').addsitedir({str(ROOT)!r})\n"
+        f"__import__('importlib').import_module({claims.__name__!r})"
+        f".check_in_kernel({lesson.__name__!r}, {id!r}, {shown!r}, globals());"
+    )
+
+
+def check_exercise(session, attempts):
+    assert kernel.text_of(session.cells["check"].outputs).startswith("Not yet: ")
+    for attempt, expected in ({kernel.answer_in(session.notebook): "Right: "} | attempts).items():
+        session.run("exercise")
+        session.execute(attempt)
+        verdict, (word, _, reason) = session.run("check"), expected.partition(": ")
+        assert verdict.startswith(word) and reason in verdict, f"{attempt}\ngot: {verdict}"
+
+
+def check_export(notebook):
+    """JupyterLab's dialog sanitises by default."""
+    page, _ = HTMLExporter(sanitize_html=True).from_notebook_node(notebook)
+    pictures = [data for data in outputs(notebook, "data") if "image/png" in data]
+    assert len(re.findall(r'<img [^>]*src="data:image/png', page)) == len(pictures) > 0
+
+
+def check_outputs_read_well(notebook):
+    """The export prints each tag that it does not allow, be it a picture or a stylesheet."""
+    for data in outputs(notebook, "data"):
+        assert words(clean_html(markup := data.get("text/html", ""))) == words(markup)
+    assert "stderr" not in outputs(notebook, "name")
+
+
+def outputs(notebook, field):
+    found = (output for cell in notebook.cells for output in cell.get("outputs", []))
+    return [output[field] for output in found if field in output]
+
+
+def words(markup):
+    return html.unescape(re.sub(r"<[^>]*>", "", markup)).split()
