@@ -55,6 +55,21 @@ def test_an_untagged_salt_passes_for_an_adapter_in_one_block():
     assert outcome(BLUE, {"cache_salt": "blue"}, "vllm-0.35") == "miss"
 
 
+@pytest.mark.parametrize(
+    ("rules", "second", "advice", "followed"),
+    [
+        (wm.Rules(adapter="none"), {"lora_name": "red"}, "own cache_salt", {"cache_salt": "red"}),
+        ("vllm-0.11", BLUE | {"lora_path": "v2"}, "own id", {"lora_int_id": 2}),
+        ("vllm-0.20", BLUE | {"lora_path": "v2"}, "own name", {"lora_name": "blue-2"}),
+        ("vllm-0.20", {"cache_salt": "blue"}, "start every salt", {"cache_salt": "salt:blue"}),
+    ],
+)
+def test_the_advice_on_a_wrong_hit_mends_it_under_the_same_key(rules, second, advice, followed):
+    rows = [{"prompt_token_ids": PROMPT} | each for each in (BLUE, second)]
+    assert advice in wm.replay(rows, 16, rules=rules).findings[0].advice
+    assert outcome(BLUE, second | followed, rules) == "miss"
+
+
 def test_a_hit_is_wrong_from_the_first_block_of_another_image():
     rows = [
         {"prompt_token_ids": PROMPT, "mm": [{"identifier": name, "offset": 20, "length": 8}]}

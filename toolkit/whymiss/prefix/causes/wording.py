@@ -9,6 +9,7 @@ from typing import Any
 
 from whymiss import prose, quotes
 from whymiss.findings import Cause, Finding
+from whymiss.prefix.cache.rules import RELEASES, Rules
 from whymiss.prefix.cache.server import is_hybrid
 from whymiss.prefix.causes import break_wording
 from whymiss.prefix.causes.diagnosis import Diagnosis, Span
@@ -99,20 +100,35 @@ def _wrong_hit(group: _Losses) -> Words:
             "after": _media_names(mine),
         }
     names = dict.fromkeys(each.adapter.name for pair in pairs for each in pair if each.adapter)
-    hidden = any(one.adapter == two.adapter or _reloaded(one, two) for one, two in pairs)
     return {
         "subject": prose.listing(names, most=4) or "weights",
         "summary": f"{group.share} reused blocks that other weights had computed, so their "
         + say("answers may be wrong. Request {} ({}) ", mine.id, _weights(mine))
         + say("took them from {} ({}).", theirs.id, _weights(theirs)),
-        "advice": "The key does not see this change. Load new weights from a new path, or reset "
-        "the cache or change the salt when they change."
-        if hidden
-        else "Key each block on the adapter's name and path, as vLLM 0.35 does. Until then, give "
-        "new weights a new name and id.",
+        "advice": _parting_weights(pairs, group.diagnosis.simulation.setup.rules),
         "before": _weights(theirs),
         "after": _weights(mine),
     }
+
+
+def _parting_weights(pairs: list[tuple[Request, Request]], rules: Rules) -> str:
+    """Advice that changes something which this key holds."""
+    if any(one.adapter == two.adapter or _reloaded(one, two) for one, two in pairs):
+        return (
+            "The key does not see this change. Load new weights from a new path, or reset the "
+            "cache or change the salt when they change."
+        )
+    if rules.salt and any(one.salt != two.salt for one, two in pairs):
+        return (
+            "A salt passed for an adapter's name. Tag each part of the key with its kind, as "
+            "vLLM 0.35 does. Until then, start every salt with text that no adapter's name has."
+        )
+    held = rules.adapter or RELEASES[rules.release].adapter_key
+    label = held if held in ("id", "name") else "cache_salt"
+    return (
+        "Key each block on the adapter's name and path, as vLLM 0.35 does. Until then, give each "
+        f"set of weights its own {label}."
+    )
 
 
 def _evicted(group: _Losses) -> Words:
