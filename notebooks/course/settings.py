@@ -1,5 +1,6 @@
 """Settings for a lesson's kernel. Each can be made again without harm."""
 
+import logging
 import os
 import re
 
@@ -27,6 +28,11 @@ def use_scalar_kernels() -> None:
     It counts only before the kernel's first compile.
     """
     os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+
+
+def hide_dynamo_warnings() -> None:
+    """Keep Dynamo's long warnings out of cells that provoke them on purpose."""
+    logging.getLogger("torch._dynamo").setLevel(logging.ERROR)
 
 
 def _plain_table(table: pd.DataFrame) -> str:

@@ -82,7 +82,7 @@ def the_edit_gives_the_same_sums(sums, add_rows, x):
     assert all(total.allclose(add_rows(x[:rows])) for rows, total in enumerate(sums, 2))
 
 
-@claim("decompiling", "Four times the layers make about four times the bytecode")
+@claim("decompiling", "From 16 layers to 64, the bytecode and its source grow three to four times.")
 def bytecode_grows_with_the_model(costs):
     for column in ("lines of bytecode", "characters of source"):
-        assert 3 < costs[column][64] / costs[column][16] < 5
+        assert 3 < costs[column][64] / costs[column][16] < 4.5

@@ -56,7 +56,7 @@ def a_cycle_evicts_everything(tight):
     assert tight.hit_rate == 0
 
 
-@claim("capacity", "three blocks short of the eleven with which every second request hits")
+@claim("capacity", "three blocks short of the eleven with which the whole second round hits")
 def eleven_blocks_are_the_fewest_that_do(evicted, serve, rounds, cached):
     hits = {pool: sum(cached(serve(rounds, num_blocks=pool)).values()) for pool in (10, 11)}
     assert evicted.after == 8 + 3 and hits[10] < hits[11] == 36

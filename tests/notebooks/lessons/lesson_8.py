@@ -1,3 +1,5 @@
+from pytest import approx
+
 from tests.notebooks.claims import claim
 
 ATTEMPTS = {
@@ -30,7 +32,7 @@ def the_second_miss_has_no_checkpoint(two):
 
 @claim("pairs", "every second question hits its document. The hybrid models hit nothing.")
 def pairs_hit_only_with_full_attention(rates):
-    assert list(rates) == [320 / (2 * 390), 0, 0]
+    assert list(rates) == approx([320 / (2 * 390), 0, 0])
 
 
 @claim("interval", "The window resumes from 256", "The recurrent model gains nothing.")

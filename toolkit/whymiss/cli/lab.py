@@ -11,7 +11,10 @@ import typer
 from whymiss.errors import WhymissError
 
 _DEFAULT_FOLDER = "whymiss-lab"
-_TOUR = "notebooks/00-tour.ipynb"
+_SETTINGS = (
+    "--LabApp.default_url=/lab/tree/notebooks/00-tour.ipynb",
+    "--TemplateExporter.filters=clean_html=whymiss.cli.lab_export.sanitize",
+)
 _STARTER_FILES = ("notebooks/*.ipynb", "notebooks/course/*.py", "data/**/*")
 _PACKAGE = Path(__file__).parent.parent
 
@@ -35,7 +38,7 @@ def lab(
         options.append("--allow-root")
     typer.echo(f"Notebooks and samples are in {target}")
     os.chdir(target)
-    sys.argv = ["jupyter-lab", f"--LabApp.default_url=/lab/tree/{_TOUR}", *options]
+    sys.argv = ["jupyter-lab", *_SETTINGS, *options]
 
     from jupyterlab.labapp import main
 
