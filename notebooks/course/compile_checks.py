@@ -72,7 +72,7 @@ def check_key(build: Callable[[Any], Any], needed: Iterable[str]) -> str:
 
 @checker
 def check_cache(model: Any, open_cache: Callable[[Path], wm.CompileCache]) -> str:
-    """Lesson 4: a start is right for either value, and hits when that value returns."""
+    """Lesson 4: a start is right for either value, and hits when it returns."""
     folder, x = empty_folder(), torch.linspace(1, 2, 32, device=_DEVICE).reshape(8, 4)
     for number, value in enumerate(["sum", "product"] * 2, 1):
         with mock.patch.dict(os.environ, ACCUMULATE=value):

@@ -29,7 +29,7 @@ def check_order(prompts: Mapping[str, str], order: Iterable[str]) -> str:
 
 @checker
 def check_salts(salt_for: Callable[[int, str], object]) -> str:
-    """Lesson 6: over many steps no hit is wrong, and each step's users share blocks."""
+    """Lesson 6: no hit is wrong, and the users of each step share blocks."""
     rows = [
         {
             "id": f"step {step}, {user}",

@@ -22,7 +22,7 @@ def write_module(name: str, source: str) -> ModuleType:
     """Write a module's file in a scratch project, and import it again."""
     file = _project() / f"{name}.py"
     file.write_text(source)
-    # Python's own cache is keyed on size and whole seconds, so it misses a quick edit.
+    # Python's own cache goes by size and whole seconds, so it misses a quick edit.
     Path(importlib.util.cache_from_source(str(file))).unlink(missing_ok=True)
     importlib.invalidate_caches()
     return importlib.reload(importlib.import_module(name))

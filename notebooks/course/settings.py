@@ -7,7 +7,7 @@ import re
 import pandas as pd
 from IPython import get_ipython
 
-# JupyterLab's HTML export prints these tags as text, and pandas' stylesheet with them.
+# nbconvert's sanitiser prints these tags as text, and pandas' stylesheet with them.
 _STAND_INS = {
     r"(?s)<style.*?</style>|</?t(head|body)>": "",
     r"<th\b([^>]*)>": r"<td\1><b>",

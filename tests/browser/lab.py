@@ -35,6 +35,17 @@ class Notebook:
     def cell(self, index):
         return self.page.locator(".jp-Notebook .jp-Cell").nth(index)
 
+    def index_of(self, id):
+        return self.page.evaluate(f"[...{PANEL}.content.model.cells].map(c => c.id)").index(id)
+
+    def export(self, file):
+        """Export as HTML, with the dialog at its defaults."""
+        self.command("notebook:export-to-format", wait=False, format="html")
+        with self.page.expect_download() as download:
+            self.page.locator(".jp-Dialog .jp-mod-accept").click()
+        download.value.save_as(file)
+        return file
+
     def output(self, index):
         return self.cell(index).locator(".jp-OutputArea")
 

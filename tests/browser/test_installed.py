@@ -51,5 +51,6 @@ def test_whymiss_lab_opens_a_tour_that_runs(programs, source, page, tmp_path):
         page.get_by_role("button", name="Show source").click()
         expect(page.locator(".wm-live .wm-decompiled")).to_contain_text("def forward")
         lab.stop_kernels()
-    shipped = {path.name for path in (ROOT / "notebooks").glob("*.ipynb")}
-    assert {path.name for path in (lab.folder / "notebooks").glob("*.ipynb")} == shipped
+    for pattern in ("notebooks/*.ipynb", "notebooks/course/*.py"):
+        shipped = {path.name for path in ROOT.glob(pattern)}
+        assert {path.name for path in lab.folder.glob(pattern)} == shipped

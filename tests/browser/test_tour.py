@@ -5,8 +5,11 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.browser.lab import MINUTE
+from tests.notebooks.kernel import read
 
 pytestmark = pytest.mark.browser
+
+TOUR = "notebooks/00-tour.ipynb"
 
 
 def click_first_block(page):
@@ -18,8 +21,8 @@ def click_first_block(page):
 
 
 @pytest.mark.slow
-def test_the_tour_from_run_all_to_bytecode(lab, page):
-    tour = lab.open(page, "notebooks/00-tour.ipynb")
+def test_the_tour_from_run_all_to_its_export(lab, page, tmp_path):
+    tour = lab.open(page, TOUR)
     tour.run_all()
     assert tour.errors() == []
 
@@ -31,18 +34,35 @@ def test_the_tour_from_run_all_to_bytecode(lab, page):
     expect(recording).to_contain_text("The shape of input_ids changed from (1, 8) to (1, 32)")
     expect(recording.locator("img.wm-figure")).to_have_count(2)
 
-    workbench = page.locator(".wm-live", has_text="Open a file")
+    workbench = tour.output(tour.index_of("workbench"))
     workbench.get_by_label("Shapes", exact=True).fill("1x8")
     workbench.get_by_role("button", name="Run").click()
     chart = workbench.locator("img.wm-figure")
     expect(chart).to_be_visible(timeout=10 * MINUTE)
+    tour.run(tour.index_of("model"))
+    assert "waiting" in chart.get_attribute("alt"), "The sweep ended before the cell ran again."
     expect(workbench.get_by_role("button", name="Run")).to_be_enabled(timeout=10 * MINUTE)
     bars = chart.get_attribute("alt")
-    assert "waiting" not in bars
-    assert all(state in bars for state in ("cold", "portable", "disk", "aot", "memory"))
+    measured = re.findall(r"(\w+): [\d.]+ m?s", bars)
+    assert measured == ["cold", "portable", "disk", "aot", "memory"] and "observed" not in bars
+    assert tour.errors() == []
 
     workbench.get_by_label("Compile", exact=True).last.select_option(index=0)
     workbench.get_by_role("tab", name="Bytecode").click()
     expect(workbench.locator(".wm-listings")).to_contain_text("__compiled_fn")
     workbench.get_by_role("button", name="Show source").click()
     expect(workbench.locator(".wm-decompiled")).to_contain_text("def forward(self, input_ids")
+
+    check_export(page, tour.export(tmp_path / "tour.html"), lab.folder / TOUR)
+
+
+def check_export(page, exported, saved):
+    outputs = [output for cell in read(saved).cells for output in cell.get("outputs", [])]
+    pictures = sum("image/png" in output.get("data", {}) for output in outputs)
+    # From disk, the page would ask other hosts for MathJax and the widgets' scripts.
+    page.evaluate(
+        "markup => document.body.innerHTML = markup", exported.read_text().partition("</head>")[2]
+    )
+    assert page.locator("img[src^='data:image/png']").count() == pictures >= 4
+    expect(page.get_by_role("heading", name="A tour of whymiss")).to_be_visible()
+    assert re.findall(r"</?[a-z]\w*[ >]|\{\s*[a-z-]+: .*;", page.inner_text("body")) == []

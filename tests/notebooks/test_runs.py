@@ -2,15 +2,15 @@
 
 import html
 import re
-import shutil
 
 import pytest
 from nbconvert import HTMLExporter
 from nbconvert.filters.strings import clean_html
 
 from tests.notebooks import claims, kernel
-from tests.paths import NOTEBOOKS, ROOT, SAMPLES
+from tests.paths import NOTEBOOKS, ROOT
 from tests.runtime import quick
+from whymiss.cli.lab import copy_starter_files
 
 pytestmark = pytest.mark.slow
 
@@ -19,9 +19,8 @@ TEMPLATES = sorted(set(NOTEBOOKS.glob("*.ipynb")) - set(claims.LESSONS))
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    """A copy of notebooks/. Kernels get no download, and must leave torch's own cache empty."""
-    shutil.copytree(SAMPLES, tmp_path / "data")
-    shutil.copytree(NOTEBOOKS / "course", tmp_path / "notebooks" / "course")
+    """As `whymiss lab` makes it. Kernels get no download, and must leave torch's cache empty."""
+    copy_starter_files(tmp_path)
     (temporary := tmp_path / "tmp").mkdir()
     for name, value in {"HF_HUB_OFFLINE": "1", "TMPDIR": temporary, **quick.ENVIRONMENT}.items():
         monkeypatch.setenv(name, str(value))
@@ -74,7 +73,7 @@ def check_exercise(session, attempts):
 
 
 def check_export(notebook):
-    """JupyterLab's dialog sanitises by default."""
+    """With nbconvert's own sanitiser, which is stricter than that of `whymiss lab`."""
     page, _ = HTMLExporter(sanitize_html=True).from_notebook_node(notebook)
     pictures = [data for data in outputs(notebook, "data") if "image/png" in data]
     assert len(re.findall(r'<img [^>]*src="data:image/png', page)) == len(pictures) > 0

@@ -24,11 +24,8 @@ def each_state_keeps_other_stages(static, states, device):
     recordings = {state: static.recording((8, 64), state) for state in ("portable", "disk")}
     assert [list(each.compiles.fx_cache) for each in recordings.values()] == [["hit"], ["hit"]]
     if device == "cpu":
-        built = [
-            any(subject == "built C++ kernels" for _, subject in causes(each))
-            for each in recordings.values()
-        ]
-        assert built == [True, False]
+        assert [state for state in states if phases[state].get("cpp")] == ["cold", "portable"]
+        assert ("absent", "built C++ kernels") in causes(static)
 
 
 @claim("portable", "such as this hit")
@@ -47,17 +44,17 @@ def most_calls_run_uncompiled(unpadded):
     assert (unpadded.calls.served_by == "eager").mean() > 0.5
 
 
-@claim("buckets", "the second graph saves far more than the sixth")
+@claim("buckets", "the second graph saves far more than the fifth")
 def the_curve_flattens(wm, lengths):
-    waste = {graphs: wm.buckets(lengths, graphs).waste for graphs in (1, 2, 5, 6)}
-    assert waste[1] - waste[2] > 5 * (waste[5] - waste[6])
+    waste = {graphs: wm.buckets(lengths, graphs).waste for graphs in (1, 2, 4, 5)}
+    assert waste[1] - waste[2] > 4 * (waste[4] - waste[5])
 
 
-@claim("padded", "No call runs uncompiled now, and the plan wastes less with no more graphs.")
+@claim("padded", "No call runs uncompiled now, and the plan wastes less with as many graphs.")
 def the_plan_beats_powers_of_two(padding, plan):
     planned, usual = padding.loc["the plan"], padding.loc["powers of two"]
     assert not padding["uncompiled calls"].any()
-    assert planned["graphs"] == plan.graphs <= usual["graphs"]
+    assert planned["graphs"] == plan.graphs == usual["graphs"] == 5
     assert round(100 * plan.waste, 1) == planned["padding (%)"] < usual["padding (%)"]
 
 

@@ -51,7 +51,9 @@ def the_forecast_comes_true(fixed, unsorted):
     assert faults(fixed) == [] and fixed.hit_rate == unsorted.what_if().hit_rate[0]
 
 
-@claim("template", "None of it.", "Only the last reply is lost each time", "price of longer prompts")
+@claim(
+    "template", "None of it.", "Only the last reply is lost each time", "price of longer prompts"
+)
 def a_template_loses_the_last_reply(templated, healthy):
     assert templated.requests.prompt_tokens.sum() < healthy.requests.prompt_tokens.sum()
     assert templated.hit_rate < healthy.hit_rate
