@@ -32,7 +32,8 @@ def main():
         tree = page.locator(".wm-live .wm-tree-port canvas").first
         expect(tree).to_have_attribute("data-view", re.compile("rows"), timeout=PATIENCE)
         report("the first picture")
-        workbench = page.locator(".wm-live", has_text="Open a file")
+        workbench = tour.output(tour.index_of("workbench"))
+        workbench.get_by_role("tab", name="Compile").click(timeout=PATIENCE)
         run = workbench.get_by_role("button", name="Run")
         expect(run).to_be_enabled(timeout=PATIENCE)
         report("the last cell")
