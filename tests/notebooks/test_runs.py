@@ -22,7 +22,8 @@ def folder(tmp_path, monkeypatch):
     """As `whymiss lab` makes it. Kernels get no download, and must leave torch's cache empty."""
     copy_starter_files(tmp_path)
     (temporary := tmp_path / "tmp").mkdir()
-    for name, value in {"HF_HUB_OFFLINE": "1", "TMPDIR": temporary, **quick.ENVIRONMENT}.items():
+    settings = {"HF_HUB_OFFLINE": 1, "OMP_NUM_THREADS": 1, "TMPDIR": temporary}
+    for name, value in (settings | quick.ENVIRONMENT).items():
         monkeypatch.setenv(name, str(value))
     for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
         monkeypatch.delenv(name)  # torch then keeps its cache under TMPDIR.

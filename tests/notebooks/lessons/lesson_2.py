@@ -1,4 +1,4 @@
-from tests.notebooks.claims import causes, claim
+from tests.notebooks.claims import claim
 
 SLOW = {"five-states", "dynamic"}
 ATTEMPTS = {
@@ -24,8 +24,9 @@ def each_state_keeps_other_stages(static, states, device):
     recordings = {state: static.recording((8, 64), state) for state in ("portable", "disk")}
     assert [list(each.compiles.fx_cache) for each in recordings.values()] == [["hit"], ["hit"]]
     if device == "cpu":
-        assert [state for state in states if phases[state].get("cpp")] == ["cold", "portable"]
-        assert ("absent", "built C++ kernels") in causes(static)
+        (rebuilt,) = static.findings
+        assert rebuilt.subject == "built C++ kernels"
+        assert rebuilt.where == ("(8, 64) portable", "(32, 64) portable")
 
 
 @claim("portable", "such as this hit")

@@ -1,5 +1,3 @@
-from pytest import approx
-
 from tests.notebooks.claims import claim
 
 ATTEMPTS = {
@@ -31,8 +29,9 @@ def the_second_miss_has_no_checkpoint(two):
 
 
 @claim("pairs", "every second question hits its document. The hybrid models hit nothing.")
-def pairs_hit_only_with_full_attention(rates):
-    assert list(rates) == approx([320 / (2 * 390), 0, 0])
+def pairs_hit_only_with_full_attention(rates, serve, pairs):
+    assert list(serve(pairs, "full attention").requests.cached_tokens) == [0, 320] * 20
+    assert list(rates > 0) == [True, False, False]
 
 
 @claim("interval", "The window resumes from 256", "The recurrent model gains nothing.")
