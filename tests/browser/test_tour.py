@@ -45,7 +45,8 @@ def test_the_tour_from_run_all_to_its_export(lab, page, tmp_path):
     expect(workbench.get_by_role("button", name="Run")).to_be_enabled(timeout=10 * MINUTE)
     bars = chart.get_attribute("alt")
     measured = re.findall(r"(\w+): [\d.]+ m?s", bars)
-    assert measured == ["cold", "portable", "disk", "aot", "memory"] and "observed" not in bars
+    assert measured[:5] == ["cold", "portable", "disk", "aot", "memory"]
+    assert "observed" not in bars and "waiting" not in bars
     assert tour.errors() == []
 
     workbench.get_by_label("Compile", exact=True).last.select_option(index=0)

@@ -45,17 +45,17 @@ def most_calls_run_uncompiled(unpadded):
     assert (unpadded.calls.served_by == "eager").mean() > 0.5
 
 
-@claim("buckets", "the second graph saves far more than the fifth")
+@claim("buckets", "the second graph saves far more than the sixth")
 def the_curve_flattens(wm, lengths):
-    waste = {graphs: wm.buckets(lengths, graphs).waste for graphs in (1, 2, 4, 5)}
-    assert waste[1] - waste[2] > 4 * (waste[4] - waste[5])
+    waste = {graphs: wm.buckets(lengths, graphs).waste for graphs in (1, 2, 5, 6)}
+    assert waste[1] - waste[2] > 5 * (waste[5] - waste[6])
 
 
 @claim("padded", "No call runs uncompiled now, and the plan wastes less with as many graphs.")
 def the_plan_beats_powers_of_two(padding, plan):
     planned, usual = padding.loc["the plan"], padding.loc["powers of two"]
     assert not padding["uncompiled calls"].any()
-    assert planned["graphs"] == plan.graphs == usual["graphs"] == 5
+    assert planned["graphs"] == plan.graphs == usual["graphs"] == 6
     assert round(100 * plan.waste, 1) == planned["padding (%)"] < usual["padding (%)"]
 
 

@@ -8,8 +8,8 @@ from turbohtml.clean import DEFAULT_ATTRIBUTES, DEFAULT_TAGS, Policy, Sanitizer
 
 _TAGS = "div span pre p br hr h1 h2 h3 h4 h5 h6 details summary table thead tbody tr th td"
 _STYLES = (
-    "color background-color border-left font-family font-size float margin margin-left "
-    "margin-right max-height overflow padding text-align white-space word-break"
+    "color background-color border-left border-left-color font-family font-size float margin "
+    "margin-left margin-right max-height overflow padding text-align white-space word-break"
 )
 _SANITIZER = Sanitizer(
     Policy(
