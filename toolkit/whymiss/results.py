@@ -24,6 +24,8 @@ class Result(ABC):
     """What a sentence calls this result, such as "start-up log"."""
     _also_diffs_with: ClassVar[tuple[str, ...]] = ()
     """The nouns of other kinds that `_diff` and `_diff_from` take."""
+    _origin: str = ""
+    """The files that it came from, for a report to name. Whoever opens them sets it."""
 
     @property
     def findings(self) -> list[Finding]:
@@ -60,6 +62,12 @@ class Result(ABC):
         from whymiss import views
 
         return views.plot(self, *arguments)
+
+    def _diffs_with(self, other: "Result") -> bool:
+        return (
+            other._noun in (self._noun, *self._also_diffs_with)
+            or self._noun in other._also_diffs_with
+        )
 
     def _report(self) -> Report:
         """All of the report but its sections, which `views.pages` adds."""

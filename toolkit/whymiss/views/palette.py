@@ -71,6 +71,32 @@ CAUSES = dict.fromkeys(Cause, MISS) | {
     Cause.NO_CHECKPOINT: "#44aa99",
 }
 
+TOKENS: dict[str, str] = {cause.value: colour for cause, colour in CAUSES.items()} | {
+    "hit": HIT,
+    "other misses": NEUTRAL,
+    # Side by side in one bar, these must not pass for new text, an adapter's miss or a hit.
+    Cause.UNKNOWN: "#b58fd6",
+    Cause.UNCACHED: "#994455",
+    Cause.NO_CHECKPOINT: "#ee7733",
+}
+"""What became of a prompt's tokens."""
+
+REUSE = {
+    0: ("never hit", NEUTRAL),
+    1: ("hit once", "#b5de2b"),
+    2: ("hit 2 to 9 times", "#35b779"),
+    10: ("10 to 99 times", "#1f8fae"),
+    100: ("100 to 999 times", "#3b52c9"),
+    1000: ("1,000 times or more", "#9c27b0"),
+}
+"""A label and a colour, by the fewest hits that they stand for."""
+
+
+def ink_on(colour: str) -> str:
+    """Black or white, whichever reads better on a colour."""
+    red, green, blue = bytes.fromhex(colour.removeprefix("#"))
+    return "#000000" if 0.299 * red + 0.587 * green + 0.114 * blue > 135 else "#ffffff"
+
 
 def translucent(colour: str) -> str:
     """A colour faint enough to stand behind text, in either theme."""

@@ -16,6 +16,7 @@ from whymiss.views.pages import (
     cache_folder,
     generation,
     inductor_cache,
+    investigation,
     padding,
     recording,
     replay,
@@ -32,6 +33,12 @@ def sections(result: Result) -> Sections:
 
 
 @singledispatch
+def lead(result: Result) -> Sections:
+    """What a report shows before its findings."""
+    return []
+
+
+@singledispatch
 def plot(result: Result, *arguments: Any) -> Any:
     raise TypeError(f"A {result._noun} has no chart.")
 
@@ -44,12 +51,14 @@ sections.register(bytecode.sections)
 sections.register(cache_folder.sections)
 sections.register(generation.sections)
 sections.register(inductor_cache.sections)
+sections.register(investigation.sections)
 sections.register(padding.sections)
 sections.register(recording.sections)
 sections.register(replay.of_explanation)
 sections.register(replay.sections)
 sections.register(startup.sections)
 sections.register(sweep.sections)
+lead.register(replay.lead)
 plot.register(padding_charts.plot)
 plot.register(replay_charts.plot)
 plot.register(startup_charts.plot)

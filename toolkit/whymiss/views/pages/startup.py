@@ -5,12 +5,13 @@ from functools import partial
 import pandas as pd
 
 from whymiss import prose
+from whymiss.deployments.startup import sentences
 from whymiss.deployments.startup.result import StartupLog
 from whymiss.report import Chip, Heading, Picture, Remark, Sections, Table, Value
 from whymiss.views import palette
 from whymiss.views.charts.startup import plot
 
-_VERDICTS = {
+VERDICTS = {
     "hit": palette.HIT,
     "miss": palette.MISS,
     "load failure": palette.WRONG,
@@ -24,13 +25,14 @@ _MOST_SILENCES = 3
 def sections(log: StartupLog) -> Sections:
     picture = Picture(partial(plot, log), "Seconds spent in each phase of the start")
     pauses = [
-        f"{seconds:,.0f} s after line {after:,}"
-        for seconds, after, _ in log.silences.head(_MOST_SILENCES).itertuples(index=False)
+        Remark(sentences.on_silence(log._start, silence, sentences.by_number) + ".")
+        for silence in log._start.silences()[:_MOST_SILENCES]
     ]
     return [
         Heading("Where the time went"),
         Remark("No line of this log gives a time.", "empty") if log.phases.empty else picture,
-        Remark(f"The longest unexplained pauses: {prose.listing(pauses)}.") if pauses else None,
+        Heading("The longest pauses that no line accounts for") if pauses else None,
+        *pauses,
         *_verdicts(log.verdicts),
     ]
 
@@ -43,7 +45,7 @@ def _verdicts(verdicts: pd.DataFrame) -> Sections:
         (
             f"start {row['start']}, {row['process']}" if several else row["process"],
             row["part"],
-            Chip(row["verdict"], _VERDICTS[row["verdict"]]),
+            Chip(row["verdict"], VERDICTS[row["verdict"]]),
             prose.seconds(row["seconds"]).replace(" ", "\xa0") if row["seconds"] else "–",
             Value(prose.shorten(row["evidence"], 110)),
         )
