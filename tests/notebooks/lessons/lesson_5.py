@@ -16,7 +16,7 @@ def a_first_word_changes_every_block(told, cached):
     assert set(told.block_hashes("cat")).isdisjoint(told.block_hashes("one"))
 
 
-@claim("hashers", "The first hashes over 200 times as much, and the chain 16 times.")
+@claim("hashers", "The first hashes over 200 times as many bytes, and the chain 16 times.")
 def only_the_chain_is_linear(whole_prefix, chained, tokens, pickle):
     def growth(hasher):
         return bytes_hashed(hasher, 32_000) / bytes_hashed(hasher, 2_000)
