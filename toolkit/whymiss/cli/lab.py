@@ -11,7 +11,11 @@ import typer
 from whymiss.errors import WhymissError
 
 _DEFAULT_FOLDER = "whymiss-lab"
-_TOUR = "notebooks/00-tour.ipynb"
+_SETTINGS = (
+    "--LabApp.default_url=/lab/tree/notebooks/00-tour.ipynb",
+    "--TemplateExporter.filters=clean_html=whymiss.cli.lab_export.sanitize",
+)
+_STARTER_FILES = ("notebooks/*.ipynb", "notebooks/course/*.py", "data/**/*")
 _PACKAGE = Path(__file__).parent.parent
 
 
@@ -34,7 +38,7 @@ def lab(
         options.append("--allow-root")
     typer.echo(f"Notebooks and samples are in {target}")
     os.chdir(target)
-    sys.argv = ["jupyter-lab", f"--LabApp.default_url=/lab/tree/{_TOUR}", *options]
+    sys.argv = ["jupyter-lab", *_SETTINGS, *options]
 
     from jupyterlab.labapp import main
 
@@ -45,7 +49,7 @@ def copy_starter_files(target: Path) -> None:
     # A wheel carries them inside the package, and a checkout beside it.
     source = _PACKAGE / "starter" if (_PACKAGE / "starter").is_dir() else _PACKAGE.parent.parent
     try:
-        for file in [*source.glob("notebooks/*.ipynb"), *source.glob("data/**/*")]:
+        for file in (file for pattern in _STARTER_FILES for file in source.glob(pattern)):
             copy = target / file.relative_to(source)
             if file.is_file() and not os.path.lexists(copy):
                 copy.parent.mkdir(parents=True, exist_ok=True)
