@@ -1,6 +1,6 @@
 from tests.notebooks.claims import claim
 
-SLOW = {"five-states", "dynamic"}
+SLOW = {"five-states", "dynamic", "variants"}
 ATTEMPTS = {
     "compile_sizes = (4, 2)": "Right",
     "compile_sizes = [4]": "Not yet: nothing was saved",
@@ -37,6 +37,18 @@ def the_recording_shows_a_hit(shown):
 @claim("dynamic", "One graph serves 8, 32 and 128. It does not serve 1")
 def size_one_compiles_apart(dynamic):
     assert list(dynamic.table.observed) == ["cold", "memory", "memory", "cold"]
+
+
+@claim("variants", "One graph serves both layers, and it is smaller than the whole model's.")
+def blocks_share_one_smaller_graph(ways):
+    whole, blocks = (ways.recording((1, 32), variant=name) for name in ("whole", "blocks"))
+    assert list(blocks.calls.served_by) == ["compile", "memory"]
+    assert len(blocks.compiles.graph[0]) < len(whole.compiles.graph[0])
+
+
+@claim("variants", "Each first call is labelled with its break-even")
+def each_cold_start_has_a_break_even(ways):
+    assert ways.table.break_even.notna().tolist() == [True, False] * 2
 
 
 @claim("unpadded", "After 8 graphs", "Most of them.")

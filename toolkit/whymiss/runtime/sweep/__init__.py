@@ -5,12 +5,11 @@ from concurrent.futures import Executor
 from contextlib import closing, suppress
 from typing import Any
 
-from tqdm.auto import tqdm
-
 from whymiss import files
 from whymiss.compiles.sweeps.result import Sweep
 from whymiss.runtime.sweep.messages import Variant
 from whymiss.runtime.sweep.run import SweepRun
+from whymiss.runtime.workers.progress import progress_bar
 
 
 def sweep(
@@ -39,7 +38,7 @@ def sweep(
     run = SweepRun(model, shapes, states, device, inputs, dynamic, executor, variants, backward)
     with (
         suppress(KeyboardInterrupt),
-        tqdm(total=run.total, leave=False, disable=None, unit="bar") as progress,
+        progress_bar(run.total, "bar") as progress,
         closing(run.steps()) as steps,
     ):
         for activity in steps:

@@ -2,8 +2,6 @@
 
 from contextlib import closing
 
-from tqdm.auto import tqdm
-
 from whymiss import prose
 from whymiss.compiles import counts
 from whymiss.compiles.model import Trace
@@ -14,6 +12,7 @@ from whymiss.runtime.trials.work import Surroundings, Work
 from whymiss.runtime.workers import shipping
 from whymiss.runtime.workers.executors import Job, JobFailure, Runner
 from whymiss.runtime.workers.patience import Patience
+from whymiss.runtime.workers.progress import progress_bar
 
 _HOST = "whymiss.runtime.trials.host:try_fixes"
 _LONGEST_COLD_START = 3600
@@ -59,7 +58,7 @@ def _collected(job: Job) -> Trials:
     trials, activity = Trials(), AS_IT_IS
     try:
         with (
-            tqdm(desc="Starting a worker", total=1, leave=False, disable=None, unit="run") as bar,
+            progress_bar(1, "run") as bar,
             closing(Runner().run([job])) as events,
         ):
             for _, event in events:

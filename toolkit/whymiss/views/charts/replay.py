@@ -44,7 +44,9 @@ def capacity(replay: Replay, model: Any = None) -> figures.Chart:
         # A line and a word, since a legend's dot would pass for a measurement.
         axes.axvline(setup.num_blocks, color=figures.FAINT, linewidth=1, linestyle="--")
         label = f" this pool: {replay.hit_rate:.1%}"
-        axes.text(setup.num_blocks, 0.04, label, size=9, transform=axes.get_xaxis_transform())
+        # The curve rises to the right, so the label goes on the side of it that is clear.
+        height = 0.04 if replay.hit_rate > table.hit_rate.max() / 4 else 0.9
+        axes.text(setup.num_blocks, height, label, size=9, transform=axes.get_xaxis_transform())
     axes.set(xlabel=f"Pool size, in blocks of {setup.block_size} tokens", ylim=(0, None))
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
