@@ -31,7 +31,7 @@ SPAWNING = """
 # A sitecustomize: a sweep's host spawns its workers. torch's own interpreters are left alone.
 import sys
 
-if "whymiss" in " ".join(sys.orig_argv):
+if "whymiss.runtime" in " ".join(sys.orig_argv):
     from whymiss.runtime.sweep import host
 
     host._forks = lambda bench: False

@@ -57,7 +57,7 @@ class ServerFacts:
         ]
         # These only make sense together. Those of two starts would add up to a third pool.
         is_replaced = disputed or (later.tokens and later.max_model_len)
-        forgotten = dict.fromkeys(_OF_THE_POOL) if is_replaced else {}
+        forgotten: dict[str, Any] = dict.fromkeys(_OF_THE_POOL) if is_replaced else {}
         both = ServerFacts(**(vars(self) | forgotten | known))
         both.disputed = [*self.disputed, *disputed]
         both.arguments = self.arguments | later.arguments
