@@ -18,6 +18,7 @@ from whymiss.compiles.sweeps.measurements import (
     Gap,
     Measurement,
     Measurements,
+    Quartiles,
     parse_shapes,
 )
 from whymiss.compiles.sweeps.result import Sweep
@@ -100,9 +101,13 @@ def race(later_by_variant, shapes=((1, 8),), spread=0.0, busy=False):
     items = [Measurement(shape, "eager", "eager", {"run": 1 / 8}, busy=busy) for shape in shapes]
     for shape in shapes:
         for name, later in later_by_variant.items():
+            ratio = 1 / 8 / later
+            paired = Quartiles(ratio - spread, ratio, ratio + spread)
             items += [
                 Measurement(shape, "cold", "cold", {"cpp": 10}, variant=name),
-                Measurement(shape, "memory", "memory", {"run": later}, variant=name, spread=spread),
+                Measurement(
+                    shape, "memory", "memory", {"run": later}, variant=name, over_eager=paired
+                ),
             ]
     variants = list(later_by_variant)
     return Sweep(
@@ -117,15 +122,32 @@ def test_the_break_even_is_the_first_count_of_calls_that_is_no_slower(tmp_path):
     assert cold.break_even.to_dict() == {"fast": calls, "slow": math.inf}
     assert labels(sweep) == ["10.0 s   pays off after 160 calls", "10.0 s   never pays off"]
     later = [text.get_text() for text in sweep.plot().axes[1].texts]
-    assert later == ["125 ms", "62 ms   2.00× eager's speed", "250 ms   0.50× eager's speed"]
+    assert later == ["62 ms   2.00× eager's speed", "250 ms   0.50× eager's speed"]
     assert wm.diff(sweep, sweep).table.variant.tolist() == ["fast", "fast", "slow", "slow"]
 
 
+def test_a_saved_sweep_of_variants_keeps_its_verdicts():
+    cold = wm.load(SAVED.with_name("variants.json.gz")).table.query("state == 'cold'")
+    assert cold.variant.tolist() == ["whole", "blocks"] * 2
+    assert cold.break_even.tolist() == [5205, 931, 1476, 338]
+    assert cold.note.tolist()[:2] == ["no clear gain over eager", "pays off after 930 calls"]
+
+
 def test_a_gain_within_the_noise_and_a_busy_machine_are_flagged():
-    sweep = race({"default": 0.12}, spread=0.01, busy=True)
+    sweep = race({"default": 0.12}, spread=0.05, busy=True)
     assert sweep.table.note.tolist() == ["no clear gain over eager", "machine busy"]
     assert sweep.table.busy.tolist() == [False, True]
     assert "busy during 1 of 3 measurements" in sweep.notes[0]
+
+
+def test_the_verdict_does_not_follow_a_machine_that_was_faster_when_eager_was_timed():
+    steady = race({"default": 1 / 16})
+    eager, *compiled = steady._data.items
+    drifted = Sweep(replace(steady._data, items=[replace(eager, phases={"run": 0.01}), *compiled]))
+    assert drifted.table.break_even[0] == steady.table.break_even[0] == 159
+    assert "a later call takes 62 ms (2.00× eager's speed)" in " ".join(str(drifted).split())
+    (mark,) = drifted.plot().axes[1].collections
+    assert mark.get_segments()[0][0][0] == 125
 
 
 def test_many_shapes_are_drawn_as_time_against_size():

@@ -1,5 +1,6 @@
 """Sweeps of what people choose between. Most use a backend that builds no kernel, for speed."""
 
+import itertools
 import subprocess
 import sys
 from functools import partial
@@ -129,6 +130,12 @@ def test_recompiles_after_the_first_call_are_found_and_each_call_has_its_own_obj
     ]
     assert len(sweep.recording((4,), "memory").compiles) == 2
     assert "matmul precision: cuda tf32" in sweep.notes[-1]
+
+
+def test_calls_that_take_turns_keep_their_ratio_while_the_machine_slows():
+    slowness = itertools.count(100)
+    ratio = timing.in_turns(lambda: 3 * next(slowness), lambda: 2 * next(slowness))
+    assert 1.48 < ratio.low <= ratio.median <= ratio.high < 1.5
 
 
 def test_the_command_fails_when_its_worker_is_killed(tmp_path):

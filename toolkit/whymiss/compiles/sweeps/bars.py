@@ -34,6 +34,11 @@ class Bar(NamedTuple):
         return self.measured.seconds if self.measured else None
 
     @property
+    def eager_seconds(self) -> float | None:
+        """For a later call, what eager takes on the machine as it was then."""
+        return self.seconds * self.over_eager if self.seconds and self.over_eager else None
+
+    @property
     def name(self) -> str:
         """The state, and the variant if it has one."""
         return name_of(Cell.of(self.shape, self.variant, self.state))
@@ -45,6 +50,10 @@ class Bar(NamedTuple):
         if item.gap:
             return ": ".join(filter(None, [item.gap.kind, item.gap.reason]))
         return "; ".join(filter(None, [item.note, str(self.payoff or ""), self._warning]))
+
+    @property
+    def against_eager(self) -> str:
+        return f"{self.over_eager:.2f}× eager's speed" if self.over_eager else ""
 
     def describe(self) -> str:
         """The bar in a few words."""
@@ -61,7 +70,7 @@ class Bar(NamedTuple):
         if self.payoff:
             return str(self.payoff)
         if self.over_eager:
-            return f"{self.over_eager:.2f}× eager's speed"
+            return self.against_eager
         # A later call has nothing to do with how long a compile takes.
         if self.over_cold and self.state in FIRST_CALL_STATES[1:]:
             ratio = self.over_cold
@@ -81,8 +90,8 @@ def bars(data: Measurements, states: Iterable[State], absence: str) -> Iterator[
     """A bar for each shape, variant and state, in that order."""
     by_cell = {item.cell: item for item in data.items}
     for shape, variant, state in product(data.shapes, data.variants, states):
-        item, cold, later, eager = (
-            by_cell.get(Cell.of(shape, variant, one)) for one in (state, "cold", "memory", "eager")
+        item, cold, later = (
+            by_cell.get(Cell.of(shape, variant, one)) for one in (state, "cold", "memory")
         )
         compiled_cold = cold if cold and cold.observed == "cold" and state != "eager" else None
         yield Bar(
@@ -91,8 +100,8 @@ def bars(data: Measurements, states: Iterable[State], absence: str) -> Iterator[
             state,
             item,
             _ratio(compiled_cold, item),
-            _ratio(eager, item) if state == "memory" else None,
-            payoff(item, later, eager) if state in FIRST_CALL_STATES else None,
+            item.over_eager.median if item and item.over_eager else None,
+            payoff(item, later) if state in FIRST_CALL_STATES else None,
             absence,
         )
 

@@ -39,7 +39,7 @@ def _times(bars: Sequence[Bar], where: str = "") -> str:
         starts = [f"{took[bar.state]} {_observed(bar)}" for bar in first]
         clauses.append(f"the first call takes {prose.listing(starts)}")
     if "memory" in took:
-        against = f" against eager's {took['eager']}" if "eager" in took else ""
+        against = "".join(f" ({bar.against_eager})" for bar in bars if bar.over_eager)
         clauses.append(f"a later call takes {took['memory']}{against}")
     elif "eager" in took:
         clauses.append(f"an eager call takes {took['eager']}")

@@ -13,6 +13,7 @@ from whymiss.errors import WhymissError
 Shape = tuple[int, ...]
 State = Literal["cold", "portable", "disk", "aot", "memory", "eager"]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
+Ratio = Annotated[float, Meta(ge=0, le=1e18)]
 
 STATES: dict[State, str] = {
     "cold": "a new process and an empty cache folder",
@@ -55,6 +56,12 @@ class Gap(Struct, frozen=True):
     reason: str = ""
 
 
+class Quartiles(Struct, frozen=True):
+    low: Ratio
+    median: Ratio
+    high: Ratio
+
+
 class Measurement(Struct, omit_defaults=True):
     """A call at one shape, in one state."""
 
@@ -69,8 +76,8 @@ class Measurement(Struct, omit_defaults=True):
     """Whether the C++ compiler wrote a library. Its span appears in a trace even when not."""
     note: str = ""
     variant: str = DEFAULT_VARIANT
-    spread: Seconds = 0
-    """For the best of several calls, how far from it the fastest quarter reach."""
+    over_eager: Quartiles | None = None
+    """For a later call, how many times as fast it was as the eager calls it took turns with."""
     settling: Seconds = 0
     """For a later call, what those between it and the first took beyond its own time."""
     busy: bool = False

@@ -71,6 +71,11 @@ class Sweep(Result):
                 f"{prose.count(len(self._data.items), 'measurement')}, which may be too slow. "
                 "Run it again on a quiet machine before you rely on them."
             )
+        if any(item.over_eager for item in self._data.items):
+            notes.append(
+                "Each speed against eager, and each break-even, comes from compiled and eager "
+                "calls that took turns. Eager's own row was timed earlier."
+            )
         if machine:
             notes.append(f"Measured with {'; '.join(map(': '.join, machine.items()))}.")
         if machine.get("device", "").startswith("cuda"):

@@ -56,12 +56,13 @@ class Chain:
 
 def cold(bench: Bench, chain: Chain) -> Iterator[Measurement]:
     """Measure `cold`, and `memory`, which is the same process a moment later."""
+    races = "eager" in bench.request.states
     with _ready(bench, chain, chain.warm) as (samples, dynamic):
-        for shape, call in _calls(bench, chain, samples, dynamic):
+        for shape, call, eager in _calls(bench, chain, samples, dynamic):
             first, settled = _first_call(shape, "cold", call, chain.warm)
             yield first
             if "memory" in bench.request.states and settled:
-                yield _later_call(shape, call, settled)
+                yield _later_call(shape, call, settled, eager if races else None)
         if "portable" in bench.request.states and (saved := torch.compiler.save_cache_artifacts()):
             chain.portable_file.write_bytes(saved[0])
 
@@ -121,8 +122,7 @@ def _ready(bench: Bench, chain: Chain, folder: Path) -> Iterator[tuple[dict[Shap
         inductor.start_compile_workers(bench.device)
         samples = {shape: bench.inputs(shape) for shape in chain.shapes}
         # The first pass of any kind pages in the weights and starts the threads.
-        with torch.compiler.set_stance("force_eager"):
-            bench.time(bench.model, bench.inputs(chain.shapes[0]))
+        _eagerly(bench, bench.model, bench.inputs(chain.shapes[0]))
         first, *others = samples.values()
         dynamic: Dims = varying_dims([first, *others])
         if bench.request.dynamic and not others:
@@ -132,15 +132,26 @@ def _ready(bench: Bench, chain: Chain, folder: Path) -> Iterator[tuple[dict[Shap
 
 def _calls(
     bench: Bench, chain: Chain, samples: dict[Shape, Inputs], dynamic: Dims
-) -> Iterator[tuple[Shape, TimedCall]]:
-    """A call at each shape. The first applies the variant too, since that may compile at once."""
+) -> Iterator[tuple[Shape, TimedCall, TimedCall]]:
+    """A compiled and an eager call at each shape.
+
+    The first call applies the variant too, since that may compile at once.
+    """
     model = cache(partial(bench.compiled, chain.variant))
 
     def call(*args: object, **kwargs: object) -> object:
         return model()(*args, **kwargs)
 
+    # A function may have changed the model, so that only what it returned still takes the inputs.
+    plain = call if callable(bench.variants[chain.variant]) else bench.model
     for shape, inputs in samples.items():
-        yield shape, partial(bench.time, call, inputs.marked(dynamic))
+        compiled_call = partial(bench.time, call, inputs.marked(dynamic))
+        yield shape, compiled_call, partial(_eagerly, bench, plain, inputs)
+
+
+def _eagerly(bench: Bench, model: Model, inputs: Inputs) -> float:
+    with torch.compiler.set_stance("force_eager"):
+        return bench.time(model, inputs)
 
 
 def _obstacle_to_aot(bench: Bench, chain: Chain) -> str | None:
@@ -158,8 +169,8 @@ def _restart(bench: Bench, chain: Chain, state: State, folder: Path) -> Iterator
         if state == "portable":
             torch.compiler.load_cache_artifacts(chain.portable_file.read_bytes())
         loading = devices.clock(bench.device) - began if state == "portable" else 0
-        for shape, call in _calls(bench, chain, samples, dynamic):
-            item, _ = _first_call(shape, state, call, folder)
+        for shape, call, _ in _calls(bench, chain, samples, dynamic):
+            item = _first_call(shape, state, call, folder)[0]
             if loading and not item.gap:
                 item.phases["cache_load"] = item.phases.get("cache_load", 0) + loading
                 loading = 0
@@ -209,18 +220,21 @@ def _settle(call: TimedCall) -> Settled:
     return Settled(seconds, recording._trace)
 
 
-def _later_call(shape: Shape, call: TimedCall, settled: Settled) -> Measurement:
+def _later_call(
+    shape: Shape, call: TimedCall, settled: Settled, eager: TimedCall | None
+) -> Measurement:
     """The best of several, timed without the recorder, which would weigh on a call this short."""
-    seconds, spread, busy = timing.steady(call)
+    seconds, busy = timing.steady(call)
     with record() as recording:
         call()
+    observed = _observed(recording._trace, "memory")
     return Measurement(
         shape,
         "memory",
-        _observed(recording._trace, "memory"),
+        observed,
         {"run": seconds},
         settled.trace if settled.trace.compiles else recording._trace,
-        spread=spread,
+        over_eager=timing.in_turns(eager, call) if eager and observed != "eager" else None,
         settling=sum(max(one - seconds, 0) for one in settled.seconds),
         busy=busy,
     )

@@ -49,10 +49,10 @@ def _tried(bench: Bench, shape: Shape) -> Tried:
                 call()
             if "eager" not in bench.request.states:
                 return Tried(Measurement(shape, "eager"), parts)
-            seconds, spread, busy = timing.steady(call)
+            seconds, busy = timing.steady(call)
     except Exception as error:
         return Tried(Measurement(shape, "eager", gap=Gap("bad input", reason(error))), [])
-    eager = Measurement(shape, "eager", "eager", {"run": seconds}, spread=spread, busy=busy)
+    eager = Measurement(shape, "eager", "eager", {"run": seconds}, busy=busy)
     return Tried(eager, parts)
 
 

@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 import psutil
 
+from whymiss.compiles.sweeps.measurements import Quartiles
 from whymiss.runtime import devices
 
 TimedCall = Callable[[], float]
 """Makes a call, and returns its seconds."""
 
 _FEWEST_CALLS = 5
+_FEWEST_PAIRS = 11
 _FEWEST_SECONDS = 0.25
 
 _BUSY_SHARE = 1 / 3
@@ -23,7 +25,6 @@ _NOTICEABLE_SECONDS = 0.05
 
 class Steady(NamedTuple):
     seconds: float
-    spread: float
     busy: bool
 
 
@@ -34,12 +35,23 @@ def once(call: Callable[[], object], device: str) -> float:
 
 
 def steady(timed_call: TimedCall) -> Steady:
-    """The best of several calls, and how far from it the fastest quarter reach."""
-    load, times = OtherWork(), list[float]()
+    """The best of several calls."""
+    load = OtherWork()
+    return Steady(min(_repeated(timed_call, _FEWEST_CALLS)), load.was_busy())
+
+
+def in_turns(baseline: TimedCall, timed_call: TimedCall) -> Quartiles:
+    """How many times as fast as `baseline` a call is. Taking turns cancels the machine's drift."""
+    ratios = _repeated(lambda: baseline() / timed_call(), _FEWEST_PAIRS)
+    return Quartiles(*statistics.quantiles(ratios))
+
+
+def _repeated(measure: Callable[[], float], fewest: int) -> list[float]:
+    values: list[float] = []
     until = time.perf_counter() + _FEWEST_SECONDS
-    while len(times) < _FEWEST_CALLS or time.perf_counter() < until:
-        times.append(timed_call())
-    return Steady(min(times), statistics.quantiles(times)[0] - min(times), load.was_busy())
+    while len(values) < fewest or time.perf_counter() < until:
+        values.append(measure())
+    return values
 
 
 class OtherWork:

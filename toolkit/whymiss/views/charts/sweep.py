@@ -16,6 +16,7 @@ _ROW_INCHES = 0.24
 _AXIS_ROWS = 2
 _INCHES_A_LETTER = 0.068
 _AXES_INCHES = 6.3
+_EAGER_MARK = "#cc79a7"
 
 
 def plot(sweep: Sweep) -> figures.Chart:
@@ -46,6 +47,9 @@ def _draw_panel(axes: Axes, bars: Sequence[Bar], step: str) -> None:
     is_later = not any(bar.state in FIRST_CALL_STATES for bar in bars)
     scale = 1000 if is_later else 1
     states = list(dict.fromkeys(bar.state for bar in bars))
+    # Eager's own bar comes from another minute, and would contradict the marks.
+    raced = {bar.shape for bar in bars if bar.over_eager}
+    bars = [bar for bar in bars if not (bar.state == "eager" and bar.shape in raced)]
     ticks: list[str] = []
     for shape, own in grouped(bars, lambda bar: bar.shape).items():
         ticks.append(f"shape {shape}")
@@ -59,7 +63,8 @@ def _draw_panel(axes: Axes, bars: Sequence[Bar], step: str) -> None:
     axes.tick_params(axis="y", length=0)
     axes.set(xlim=(0, _room_for_labels(bars) * scale or 1), ylim=(len(ticks) - 0.3, -0.6))
     if is_later:
-        axes.set_xlabel(f"Milliseconds for each later {step}", fontsize=9)
+        marks = " (| marks eager, timed in turns with it)" * bool(raced)
+        axes.set_xlabel(f"Milliseconds for each later {step}{marks}", fontsize=9)
     else:
         ratios = " (× is the speed-up over cold)" * any("×" in bar.describe() for bar in bars)
         axes.set_xlabel(f"Seconds for the first {step}{ratios}", fontsize=9)
@@ -68,7 +73,7 @@ def _draw_panel(axes: Axes, bars: Sequence[Bar], step: str) -> None:
 def _room_for_labels(bars: Sequence[Bar]) -> float:
     """The shortest axis on which each bar's label fits after it."""
     return max(
-        (bar.seconds or 0)
+        max(bar.seconds or 0, bar.eager_seconds or 0)
         / max(1 - (len(bar.describe()) + 3) * _INCHES_A_LETTER / _AXES_INCHES, 0.3)
         for bar in bars
     )
@@ -76,9 +81,13 @@ def _room_for_labels(bars: Sequence[Bar]) -> float:
 
 def _draw(axes: Axes, row: int, bar: Bar, scale: float) -> None:
     spent = bar.measured.phases if bar.measured else {}
+    end = phases.draw_bar(axes, row, {name: part * scale for name, part in spent.items()})
+    if bar.eager_seconds:
+        axes.vlines(bar.eager_seconds * scale, row - 0.45, row + 0.45, color=_EAGER_MARK)
+        end = max(end, bar.eager_seconds * scale)
     axes.annotate(
         figures.literal(bar.describe()),
-        (phases.draw_bar(axes, row, {name: part * scale for name, part in spent.items()}), row),
+        (end, row),
         xytext=(5, 0),
         textcoords="offset points",
         va="center",
