@@ -126,10 +126,10 @@ def test_a_trace_has_no_bytecode_and_says_how_to_get_it(tmp_path):
         load(tmp_path, LIMIT).bytecode("0/0")
 
 
-def test_reading_and_explaining_need_no_torch():
+def test_reading_and_explaining_need_neither_torch_nor_numpy():
     script = (
         "import sys, whymiss as wm\n"
-        "sys.modules['torch'] = None\n"
+        "sys.modules['torch'] = sys.modules['numpy'] = None\n"
         "print(wm.load(sys.argv[1]).findings[1].subject)"
     )
     path = FIXTURES / "traces" / "2.13" / "recompile_limit.log.gz"

@@ -4,7 +4,8 @@ import hashlib
 import json
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -80,8 +81,7 @@ def _is_a_trace(path: Path) -> bool:
 
 def _feed(source: files.Source, assembler: Assembler) -> None:
     """Give a file's records to the assembler, and note what is wrong with the file."""
-    unreadable: list[int] = []
-    altered: list[int] = []
+    unreadable = altered = first_unreadable = first_altered = 0
     # The name also covers the records from before the process learnt its rank.
     rank = re.search(r"torch_trace_rank_(\d{1,6})[^/]*$", source.name)
     assembler.begin_file(rank=int(rank[1]) if rank else None)
@@ -92,40 +92,46 @@ def _feed(source: files.Source, assembler: Assembler) -> None:
             continue
         payload, intact = parsed.payload() if parsed else ("", False)
         if is_last and not intact and _START_OF_HEADER.match(record):
-            source.note_cut(line, "this record")
+            source.note_cut(line(), "this record")
         elif parsed is None or not assembler.add(parsed.metadata, payload, parsed.process):
-            unreadable.append(line)
+            unreadable, first_unreadable = unreadable + 1, first_unreadable or line()
         elif not intact:
-            altered.append(line)
+            altered, first_altered = altered + 1, first_altered or line()
     if unreadable:
-        skipped = prose.count(len(unreadable), "unreadable record")
+        skipped = prose.count(unreadable, "unreadable record")
         source.damage.append(
-            f"{source}, line {unreadable[0]}: skipped {skipped}, of which this is the first."
+            f"{source}, line {first_unreadable}: skipped {skipped}, of which this is the first."
         )
     if altered:
-        failed = prose.count(len(altered), "payload")
+        failed = prose.count(altered, "payload")
         source.damage.append(
-            f"{source}, line {altered[0]}: {failed} failed the checksum, and may be damaged."
+            f"{source}, line {first_altered}: {failed} failed the checksum, and may be damaged."
         )
 
 
-def _records(source: files.Source) -> Iterator[tuple[int, bytes, bool]]:
-    """Each record with its line number, and whether it is the last."""
-    line, unfinished = 1, bytearray()
-    for _, block in source.blocks(keep_lone_cr=True):  # A pickle in a payload may hold one.
+def _records(source: files.Source) -> Iterator[tuple[Callable[[], int], bytes, bool]]:
+    """Each record, with a function for its line number, and whether it is the last.
+
+    Counting every record's lines would take a tenth of the time, and only a fault needs one.
+    """
+    line, pieces = partial(_line_of, 1, [], 0), list[bytes]()
+    for first_line, block in source.blocks(keep_lone_cr=True):  # A payload's pickle may hold one.
         # With the newline before it, a block's first line is judged like any other.
-        continuation, *records = _RECORD_END.split(b"\n" + block.removesuffix(b"\n"))
-        unfinished += continuation
-        if len(unfinished) > files.MAX_DOCUMENT_BYTES // 4:
-            raise WhymissError.at(source, line, "the record is larger than the limit of 256 MiB.")
-        if records:
-            records, unfinished = [bytes(unfinished), *records[:-1]], bytearray(records[-1])
-        for record in records:
-            if record.strip():
-                yield line - 1, record, False
-            line += record.count(b"\n") + 1
-    if unfinished.strip():
-        yield line - 1, bytes(unfinished), True
+        parts = _RECORD_END.split(b"\n" + block.removesuffix(b"\n"))
+        pieces.append(parts[0])
+        if sum(map(len, pieces)) > files.MAX_DOCUMENT_BYTES // 4:
+            raise WhymissError.at(source, line(), "the record is larger than the limit of 256 MiB.")
+        for index in range(1, len(parts)):
+            if (record := b"".join(pieces)).strip():
+                yield line, record, False
+            line, pieces = partial(_line_of, first_line, parts, index), [parts[index]]
+    if (record := b"".join(pieces)).strip():
+        yield line, record, True
+
+
+def _line_of(first_line: int, parts: Sequence[bytes], index: int) -> int:
+    """The line on which a block's part starts. Part 0 continues the block before."""
+    return first_line + b"\n".join(parts[:index]).count(b"\n")
 
 
 class _Parsed(msgspec.Struct, gc=False):

@@ -10,7 +10,6 @@ from whymiss.compiles.causes.cases.story import (
     changed_dims,
     describe_pin,
 )
-from whymiss.compiles.padding.estimate import padding_for
 from whymiss.findings import Cause
 from whymiss.quotes import say
 
@@ -141,8 +140,12 @@ def other_device(story: Story) -> Account:
 def _cost_of_padding(story: Story) -> str:
     """A sentence on the best padding within the recompile limit, if the calls passed that limit."""
     compiled, trace = story.first.compiled, story.trace
-    if not any(one.limit and one.frame == compiled.frame for one in trace.compiles):
+    is_at_limit = any(one.limit and one.frame == compiled.frame for one in trace.compiles)
+    if not (is_at_limit and trace.calls):
         return ""
+    # Most traces never get here, and are spared the import of NumPy.
+    from whymiss.compiles.padding.estimate import padding_for
+
     callers = (call.function for call in trace.calls if compiled.id in call.compiles)
     if not (best := padding_for(trace, next(callers, ""))):
         return ""
