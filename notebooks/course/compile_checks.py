@@ -40,7 +40,21 @@ def check_sampler(probabilities: Callable[[torch.Tensor, float], Any]) -> str:
     require(len(graphs) == 1, f"five calls needed {len(graphs)} compiles.")
     served = (run.calls["served_by"] != "eager").sum()
     require(served >= len(results), f"only {served} of the five calls ran the graph.")
+    torch.compiler.reset()
+    with torch.compiler.set_stance(force_backend=_returning_zeros):
+        without_the_graph = probabilities(logits.clone(), _TEMPERATURES[0])
+    torch.compiler.reset()
+    require(
+        not _is_close(without_the_graph, results[0]),
+        "the result ignores the graph's output.",
+    )
     return "five temperatures, and one compile."
+
+
+def _returning_zeros(
+    graph: Callable[..., Any], _examples: object
+) -> Callable[..., Any]:
+    return lambda *inputs: [output * 0 for output in graph(*inputs)]
 
 
 @checker

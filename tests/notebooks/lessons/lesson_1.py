@@ -20,6 +20,11 @@ def probabilities(logits, temperature): return softmax(logits / temperature)
 def probabilities(logits, temperature):
     return (compiled_cool if temperature == 0.5 else cool)(logits, temperature)
 """: "Not yet: only 1 of the five calls",
+    """
+def probabilities(logits, temperature):
+    compiled_cool(logits, 1.0)
+    return cool(logits, temperature)
+""": "Not yet: ignores the graph's output",
     "def probabilities(logits, temperature): pass": "Not yet: wrong",
 }
 
