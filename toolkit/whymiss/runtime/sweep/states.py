@@ -27,7 +27,7 @@ _FEWEST_SETTLING_CALLS = 2
 _MOST_SETTLING_CALLS = 12
 
 
-class Settled(NamedTuple):
+class NextCalls(NamedTuple):
     """The calls that follow the first, until one compiles nothing."""
 
     seconds: list[float]
@@ -179,7 +179,7 @@ def _restart(bench: Bench, chain: Chain, state: State, folder: Path) -> Iterator
 
 def _first_call(
     shape: Shape, state: State, call: TimedCall, folder: Path
-) -> tuple[Measurement, Settled | None]:
+) -> tuple[Measurement, NextCalls | None]:
     libraries, load = set(folder.rglob("*.so")), timing.OtherWork()
     try:
         with record() as recording:
@@ -209,7 +209,7 @@ def _first_call(
     return measured, settled
 
 
-def _settle(call: TimedCall) -> Settled:
+def _settle(call: TimedCall) -> NextCalls:
     seconds: list[float] = []
     with record() as recording:
         for count in range(1, _MOST_SETTLING_CALLS + 1):
@@ -217,11 +217,11 @@ def _settle(call: TimedCall) -> Settled:
             seconds.append(call())
             if count >= _FEWEST_SETTLING_CALLS and len(recording._trace.compiles) == compiles:
                 break
-    return Settled(seconds, recording._trace)
+    return NextCalls(seconds, recording._trace)
 
 
 def _later_call(
-    shape: Shape, call: TimedCall, settled: Settled, eager: TimedCall | None
+    shape: Shape, call: TimedCall, settled: NextCalls, eager: TimedCall | None
 ) -> Measurement:
     """The best of several, timed without the recorder, which would weigh on a call this short."""
     seconds, busy = timing.steady(call)
