@@ -46,7 +46,7 @@ def test_a_notebooks_two_argument_model_is_swept_until_cancelled_and_its_compile
     expect(tab.get_by_role("alert")).to_contain_text("Write shapes like 1x8")
 
     tab.get_by_label("or a variable").select_option("net")
-    expect(tab.get_by_label("Model")).to_have_value("net")
+    expect(tab.get_by_role("combobox", name="Model")).to_have_value("net")
     tab.get_by_label("Shapes", exact=True).fill("4, 5")
     for state in ("portable", "aot"):
         tab.get_by_label(state, exact=True).uncheck()

@@ -22,4 +22,7 @@ class Workbench(controls.Silent):
 
 def workbench() -> ipywidgets.Widget:
     """Open any file, sweep a model or try a compile key, with no code."""
-    return Workbench([controls.root(controls.lazy(ipywidgets.Tab, list(_TABS.items())))])
+    tabs = controls.lazy(ipywidgets.Tab, list(_TABS.items()))
+    if compile_tab.running():
+        tabs.selected_index = list(_TABS).index("Compile")
+    return Workbench([controls.root(tabs)])

@@ -28,10 +28,14 @@ def tab() -> ipywidgets.Widget:
     """A new tab, or the one whose sweep is still running, so that Cancel stays within reach."""
     if not _tabs and (shell := get_ipython()):
         shell.events.register("post_run_cell", _refresh)
-    if running := [one for one in _tabs if one.comm and one.buttons.run.disabled]:
-        return running[-1]
+    if sweeping := running():
+        return sweeping
     _tabs.append(CompileTab())
     return _tabs[-1]
+
+
+def running() -> "CompileTab | None":
+    return next((one for one in reversed(_tabs) if one.comm and one.buttons.run.disabled), None)
 
 
 def _refresh(_cell: object) -> None:
