@@ -77,6 +77,16 @@ def test_a_result_names_its_file_and_goes_when_another_is_chosen(tab):
     assert "prompt tokens" not in markup(tab)
 
 
+def test_a_redacted_report_names_its_file_without_the_folders(tab, tmp_path):
+    (folder := tmp_path / "acme-merger").mkdir()
+    choose(tab, write(folder, [{"prompt_token_ids": [1, 2]}]))
+    press(tab, "Open")
+    tab.exports.redacted.value = True
+    press(tab, "Save report")
+    (page,) = tmp_path.glob("*-redacted-report.html")
+    assert ".jsonl" in page.read_text() and "acme-merger" not in page.read_text()
+
+
 def test_two_settings_are_compared_and_the_comparison_is_saved(tab, tmp_path):
     choose(tab, LOG)
     set_option(tab, "key adapters by", "none")

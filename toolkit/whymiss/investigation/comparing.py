@@ -7,6 +7,7 @@ import pandas as pd
 from whymiss.deployments.startup import causes
 from whymiss.errors import WhymissError
 from whymiss.findings import Finding
+from whymiss.investigation import timeline
 from whymiss.investigation.serving import Serving
 from whymiss.investigation.starting import Starting
 from whymiss.keys import key_findings
@@ -20,8 +21,11 @@ def between(before: Sides, after: Sides) -> tuple[str, list[Finding], pd.DataFra
     said, found, rows = [], list[Finding](), list[tuple[str, float | None, float | None]]()
     if before[0].starts and after[0].starts:
         old, new = before[0].starts[-1], after[0].starts[-1]
-        said.append(old.alone._diff(new.alone)._headline())
-        found += _of_last_starts(before[0], after[0])
+        if timeline.are_one_start(old, new):
+            said.append(f"Both end with the same start, {new.name}.")
+        else:
+            said.append(old.alone._diff(new.alone)._headline())
+            found += _of_last_starts(before[0], after[0])
         rows.append(("seconds to start", old.start.seconds, new.start.seconds))
     if (old_rate := before[1].hit_rate()) and (new_rate := after[1].hit_rate()):
         said.append(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from whymiss.errors import WhymissError
 from whymiss.findings import Finding, damage_notes
 from whymiss.investigation.dossier import Dossier, Exhibit, Skipped, place
-from whymiss.investigation.inventory import Item
+from whymiss.investigation.items import Item
 from whymiss.keys import folder_reader, key_findings, listing
 from whymiss.keys.cache_folder import CacheFolder, Entry, FolderContents
 from whymiss.keys.factors import TRACED_FILES

@@ -7,16 +7,19 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO
 
 from whymiss import files, loading, saved
+from whymiss.deployments.startup import reader as log_reader
 from whymiss.errors import WhymissError
 from whymiss.files import archives
 from whymiss.findings import damage_notes
+from whymiss.investigation import rotations
 from whymiss.investigation.dossier import Dossier, Skipped
+from whymiss.investigation.items import Item
 from whymiss.keys import folder_reader
 
 MAX_FILES = 20_000
@@ -41,25 +44,8 @@ _NEVER_EVIDENCE = {
 _OF_INDUCTOR = re.compile(r"fxgraph|aotautograd|triton|locks|cache|precompiled_headers|[a-z2-7]{2}")
 # A report quotes the lines that it was made from, so it would pass for a log.
 _A_REPORT = re.compile(r'\s*(?:<!doctype html|<html|\{\s*"(?:summary|cells)"\s*:\s*["\[])', re.I)
+_A_PRINTED_REPORT = re.compile(r"^(?:Files\n-----\n|    Advice: )", re.M)
 _MOST_TWINS_COMPARED = 8
-
-
-class Item(NamedTuple):
-    name: str
-    """What the report calls it."""
-    path: Path
-
-    def opened(self) -> AbstractContextManager[files.Source]:
-        return files.opened(self.path, warn=False, name=self.name)
-
-    def child(self, name: str) -> "Item":
-        return Item(f"{self.name}/{name}" if self.name else name, self.path / name)
-
-
-def opened_in_turn(items: Sequence[Item]) -> Iterator[files.Source]:
-    for item in items:
-        with item.opened() as source:
-            yield source
 
 
 class Inventory:
@@ -76,12 +62,18 @@ class Inventory:
         self._twins: dict[tuple[str, int], list[Item]] = defaultdict(list)
         self._is_alone = len(given) == 1
         # All is listed first, so that too many files are refused before any is read.
-        found = [one for item in self._named(given) for one in self._files_of(item, 0, True)]
+        named = self._named(given)
+        found = [one for item in named for one in self._files_of(item, 0, True)]
         for item in found:
             try:
-                self._recognise(item)
+                self._recognise(item, is_given=item in named)
             except WhymissError as error:
                 self.dossier.skipped.append(Skipped.for_error(item.name, error))
+        for kind, items in self.by_kind.items():
+            copies = {} if kind in (CACHE_ENTRY, INDUCTOR_CACHE) else rotations.copies(items)
+            for copy, whole in copies.items():
+                self._skip(copy, f"{whole.name} holds all of it")
+            items[:] = [item for item in items if item not in copies]
 
     def _named(self, given: Sequence[files.PathLike]) -> list[Item]:
         """Each path under its last part, or under as many parts as tell the paths apart."""
@@ -188,13 +180,22 @@ class Inventory:
             else:
                 yield from self._files_of(item, depth)
 
-    def _recognise(self, item: Item) -> None:
+    def _recognise(self, item: Item, is_given: bool) -> None:
         with item.opened() as source:
-            if _A_REPORT.match(source.head):
+            if _A_REPORT.match(source.head) or _A_PRINTED_REPORT.search(source.head):
                 kind, why = None, "it is a report, a web page or a notebook"
             else:
                 kind = SAVED if saved.recognises(source) else loading.kind_of(source)
                 why = loading.why_unknown(source.head)
+            if (
+                kind == loading.Format.STARTUP_LOG
+                and not is_given
+                and log_reader.may_be_prose(source)
+            ):
+                kind, why = (
+                    None,
+                    "it has no times and few of a start's lines. If it is a log, give its path",
+                )
         if kind is None:
             self._skip(item, why)
         elif twin := self._twin_of(item):

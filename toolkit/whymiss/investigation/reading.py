@@ -17,26 +17,21 @@ from whymiss.deployments.startup import reader as log_reader
 from whymiss.deployments.startup.result import StartupLog
 from whymiss.errors import WhymissError
 from whymiss.findings import grouped
-from whymiss.investigation import entries, traffic
+from whymiss.investigation import entries, rotations, traffic
 from whymiss.investigation.dossier import Dossier, Exhibit, Skipped, place
 from whymiss.investigation.inventory import (
     CACHE_ENTRY,
     INDUCTOR_CACHE,
     SAVED,
     Inventory,
-    Item,
-    opened_in_turn,
 )
+from whymiss.investigation.items import Item, opened_in_turn
 from whymiss.keys.cache_folder import CacheFolder
 from whymiss.loading import Format
 from whymiss.prefix.read.sources import server_log
 from whymiss.prefix.results.replay import Replay
 
 _JOINED_WHEN_SAVED = (StartupLog, CacheFolder, Recording, InductorCache, Replay, Metrics, Capture)
-# logrotate numbers its older files, and it and the kubelet may date them instead.
-_ROTATED = re.compile(
-    r"(.*\.(?:log|out|txt))(?:\.(\d{1,3})|[.-](\d{4}-?\d\d-?\d\d[-_\d]*))?(?:\.gz)?"
-)
 _COMPILE_ID = re.compile(
     r'"frame_id": (\d+), "frame_compile_id": (\d+)|\[(\d+)/(\d+)(?:_\d+)?\] \[__recompiles'
 )
@@ -55,7 +50,7 @@ def dossier_of(inventory: Inventory, options: Mapping[str, Any]) -> Dossier:
     logs = by_kind[Format.STARTUP_LOG]
     with_requests = [item for item in logs if _holds(item, server_log.PROMPT_LINE)]
     with_recompiles = [item for item in logs if _holds(item, recompile_log.RECOMPILING)]
-    each(Format.STARTUP_LOG, _rotations(logs), _start_up_log)
+    each(Format.STARTUP_LOG, rotations.of(logs), _start_up_log)
     without_a_start = set(dossier.skipped)
     each(Format.TRACE, _runs(by_kind[Format.TRACE]), _trace)
     each(Format.RECOMPILES, _singly(by_kind[Format.RECOMPILES] + with_recompiles), _recompiles)
@@ -63,7 +58,7 @@ def dossier_of(inventory: Inventory, options: Mapping[str, Any]) -> Dossier:
     for kind in (Format.INDUCTOR_ENTRY, Format.METRICS, Format.EVENTS, SAVED):
         each(kind, _singly(by_kind[kind]), _alone)
     entries.add(dossier, by_kind[CACHE_ENTRY], by_kind[Format.FACTORS], by_kind[Format.LISTING])
-    traffic.add(dossier, by_kind[Format.REQUEST_LOG], _rotations(with_requests), options)
+    traffic.add(dossier, by_kind[Format.REQUEST_LOG], rotations.of(with_requests), options)
     # A server's log may have given its requests instead.
     read = {name for one in dossier.exhibits for name in one.files}
     dossier.skipped = [
@@ -82,20 +77,6 @@ def _skipping_on_error(dossier: Dossier, group: Sequence[Item]) -> Iterator[None
 
 def _singly(items: Sequence[Item]) -> list[list[Item]]:
     return [[item] for item in items]
-
-
-def _rotations(items: Sequence[Item]) -> list[list[Item]]:
-    """The files of each rotated log, oldest first."""
-
-    def parts(item: Item) -> tuple[str, str | None, str | None]:
-        match = _ROTATED.fullmatch(item.name)
-        return (match[1], match[2], match[3]) if match else (item.name, None, None)
-
-    def age(item: Item) -> tuple[bool, int, str]:
-        _, number, date = parts(item)
-        return not (number or date), -int(number or 0), date or ""
-
-    return [sorted(one, key=age) for one in grouped(items, lambda item: parts(item)[0]).values()]
 
 
 def _runs(traces: Sequence[Item]) -> list[list[Item]]:

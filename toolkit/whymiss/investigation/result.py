@@ -149,7 +149,10 @@ class Investigation(Result):
             yield "No compile-cache miss needs explaining."
 
     def _on_serving(self) -> Iterator[str]:
-        if rate := self._serving.hit_rate():
+        if len(rates := self._serving.rates_of_processes()) > 1:
+            low, high = (f"{share:.1%} in {name}" for share, name in (rates[0], rates[-1]))
+            yield f"The prefix cache's hit rate ranges from {low} to {high}."
+        elif rate := self._serving.hit_rate():
             yield f"The prefix cache's hit rate is {rate[0]:.1%}, by {rate[1]}."
         if off := self._serving.caching_off:
             yield f"Prefix caching is off in {prose.listing(off[0].where, 3)}."

@@ -1,5 +1,6 @@
 """The serving side: what the logs and metrics report, and what the replays explain."""
 
+import posixpath
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -25,6 +26,7 @@ class Serving:
         self.captures = dossier.holding(Capture)
         self.pages = sorted(dossier.holding(Metrics), key=lambda page: page.result._recency)
         self.servers = _latest_of_each_model(starts)
+        self._starts = starts
 
     @property
     def longest_replay(self) -> Exhibit | None:
@@ -41,8 +43,18 @@ class Serving:
             *((one.start.prefix_hit_rate, one.name) for one in reversed(self.servers)),
         ]
         if longest and len(self.replays) == 1 and not self.caching_off:
-            reported.append((longest.result.hit_rate, f"a replay of {longest.name}"))
+            reported.append(
+                (longest.result.hit_rate, f"a replay of {prose.listing(longest.files, 2)}")
+            )
         return next(((rate, source) for rate, source in reported if rate is not None), None)
+
+    def rates_of_processes(self) -> list[tuple[float, str]]:
+        """The rate and name of each process's last metrics page, lowest first."""
+        by_process = grouped(self.pages, lambda one: tuple(one.result._page.created.items()))
+        last = (pages[-1] for pages in by_process.values())
+        return sorted(
+            (one.result.hit_rate, one.name) for one in last if one.result.hit_rate is not None
+        )
 
     @cached_property
     def caching_off(self) -> list[Finding]:
@@ -85,6 +97,11 @@ class Serving:
             yield say("{}: {}", prose.listing(one.files, 2), one.result._headline())
 
     def notes(self) -> Iterator[Note]:
+        if replaced := list(self._replaced_while_off()):
+            yield Note(
+                f"Prefix caching was off in {prose.listing(replaced, 3)}. A later start was taken "
+                "to replace it, which is wrong if they are replicas."
+            )
         for one in [*self.pages, *self.replays, *self.captures]:
             is_answered = bool(self.replays)
             for note in one.result._notes():
@@ -93,8 +110,22 @@ class Serving:
                     prefix = f"{one.name}: " if is_one_of_several else ""
                     yield note._replace(text=prefix + note.text)
 
+    @cached_property
+    def _replicas(self) -> list[DatedStart]:
+        """The last start of each model in each folder and container, since each may still run."""
+        places = grouped(
+            self._starts, lambda one: (posixpath.dirname(one.log.name), one.start.container)
+        )
+        return [one for starts in places.values() for one in _latest_of_each_model(starts)]
+
+    def _replaced_while_off(self) -> Iterator[str]:
+        """The logs whose last start had caching off, and which no finding covers."""
+        for *_, last in grouped(self._starts, lambda one: id(one.log)).values():
+            if last.start.prefix_cache_switch and last not in self._replicas:
+                yield last.name
+
     def _switches(self) -> Iterator[Finding]:
-        for one in self.servers:
+        for one in self._replicas:
             for finding in causes.prefix_caching_off(one.start):
                 yield replace(finding, where=(one.at(one.start.line_of_setting(finding.subject)),))
         for page in self.pages:
@@ -108,7 +139,7 @@ def _latest_of_each_model(starts: Sequence[DatedStart]) -> list[DatedStart]:
     dead_first = sorted(starts, key=lambda one: one.start.came_up is not False)
     for one in reversed(dead_first):
         is_known = (
-            may_be_one_model(one.start.model, other.start.model)
+            may_be_one_model(one.start, other.start)
             and one.start.is_sglang == other.start.is_sglang
             for other in latest
         )

@@ -160,7 +160,15 @@ class Starting:
             for finding in cache.result._findings:
                 if finding.cause == Cause.UNKNOWN and self._of_starts:
                     continue
-                yield replace(finding, where=entries.places_of(cache, finding.where, finding))
+                summary = finding.summary
+                if finding.cause != Cause.UNKNOWN and not self._are_oldest_first(finding.where):
+                    summary += " The files' times do not show which came first."
+                places = entries.places_of(cache, finding.where, finding)
+                yield replace(finding, summary=summary, where=places)
+
+    def _are_oldest_first(self, names: Sequence[str]) -> bool:
+        times = [self._entries[name][0].written or 0 for name in names[:2]]
+        return 0 < times[0] <= times[-1] - _CLEARLY_OLDER
 
     def _worth_describing(self) -> list[DatedStart]:
         """All of a few. Of many, the slowest, the last, and the last to die and to stall."""

@@ -60,6 +60,10 @@ def of(dossier: Dossier) -> list[DatedStart]:
     return _in_order([one for one in every if one not in copies])
 
 
+def are_one_start(one: DatedStart, other: DatedStart) -> bool:
+    return one.time == other.time and (_is_part_of(one, other) or _is_part_of(other, one))
+
+
 def _copies(starts: Sequence[DatedStart]) -> set[DatedStart]:
     """Those that another file holds too, as when a log was collected twice."""
     copies = set()
@@ -68,7 +72,8 @@ def _copies(starts: Sequence[DatedStart]) -> set[DatedStart]:
         # The fullest is kept, and of equals the one that has a file to itself.
         alike.sort(key=lambda one: (-len(one.start.moments), len(one.log.result._starts)))
         for one in alike:
-            if any(_is_part_of(one, other) for other in kept[-_MOST_COMPARED:]):
+            elsewhere = (other for other in kept[-_MOST_COMPARED:] if other.log is not one.log)
+            if any(_is_part_of(one, other) for other in elsewhere):
                 copies.add(one)
             else:
                 kept.append(one)
@@ -85,8 +90,7 @@ def _is_part_of(part: DatedStart, whole: DatedStart) -> bool:
     one, other = part.start, whole.start
     is_another_container = one.container and other.container not in ("", one.container)
     return (
-        part.log is not whole.log
-        and not is_another_container
+        not is_another_container
         and bool(one.compiles or one.moments)
         and times(other)[: len(one.moments)] == times(one)
         and said(one) <= said(other)

@@ -12,9 +12,9 @@ from whymiss.deployments.metrics import Metrics
 from whymiss.deployments.startup.history import short_name
 from whymiss.errors import WhymissError
 from whymiss.findings import Note, grouped
-from whymiss.investigation import timeline
+from whymiss.investigation import rotations, timeline
 from whymiss.investigation.dossier import Dossier, Exhibit, Skipped, place
-from whymiss.investigation.inventory import Item, opened_in_turn
+from whymiss.investigation.items import Item, opened_in_turn
 from whymiss.loading import Format
 from whymiss.prefix.results.replay import Replay, replay
 
@@ -97,7 +97,8 @@ def _logs(items: Sequence[Item]) -> list[list[Item]]:
             is_a_batch = '"custom_id"' in source.head
         return folder, "batch" if is_a_batch else _ROTATION.sub("", _SERIAL.sub("#", name), count=1)
 
-    return list(grouped(items, log_of).values())
+    in_order = [item for log in rotations.of(items) for item in log]
+    return list(grouped(in_order, log_of).values())
 
 
 def _starts(dossier: Dossier) -> list[_Witness]:
@@ -142,6 +143,9 @@ def _replayed(
             f"The settings in {sources} cannot serve {name}, so it was replayed without them. "
             "Give replay both to see why."
         ]
+    if len(rotations.of(group)) > 1:
+        names = prose.listing((item.name for item in group), 3)
+        remarks.append(f"{names} were replayed as one log. If they are separate runs, use diff.")
     log, size = result._simulation.log, result._simulation.setup.block_size
     if not (witnesses or log.block_size or options.keys() & {"block_size", "server"}):
         remarks.append(

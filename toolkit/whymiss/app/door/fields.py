@@ -9,6 +9,7 @@ import ipywidgets
 
 from whymiss import prose
 from whymiss.app.door.upload import Upload
+from whymiss.quotes import Quote, say
 
 _LABEL_WIDTH = {"description_width": "13.5em"}
 
@@ -17,6 +18,12 @@ class Chosen(NamedTuple):
     name: str
     """As the user knows it, which for an upload is not where it lies."""
     path: Path
+
+    @property
+    def title(self) -> str:
+        """The name, with any folders before it as text that a redacted report leaves out."""
+        folders, slash, last = self.name.rstrip("/").rpartition("/")
+        return say("{}/{}", Quote(folders), last) if folders else slash + last
 
 
 def text_box(label: str, hint: str) -> ipywidgets.Text:

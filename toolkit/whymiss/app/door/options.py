@@ -22,7 +22,7 @@ from whymiss.views.render import controls
 _Options = dict[str, str | list[str]]
 _MAIN: _Options = {
     "block_size": "default",
-    "num_blocks": "unbounded",
+    "num_blocks": "as logged, or unbounded",
     "tokenizer": "a Hugging Face name or folder",
 }
 _MORE: dict[str, _Options] = {

@@ -99,7 +99,7 @@ class OpenTab(ipywidgets.VBox):
         has_options = way != ReadAs.ITSELF
         summary = self.options.summary() if has_options else ""
         result = reading.read(chosen, way, self.options.arguments() if has_options else {}, tell)
-        result._origin = say("{}, with {}", chosen.name, summary) if summary else chosen.name
+        result._origin = say("{}, with {}", chosen.title, summary) if summary else chosen.title
         return _Viewing(chosen.name, result, _worked_out(result, tell))
 
     def _keep(self, opened: _Viewing) -> None:

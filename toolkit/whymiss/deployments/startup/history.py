@@ -20,7 +20,6 @@ class StartHistory:
     ) -> None:
         """`logs` has each start, oldest first, with the log that it is from."""
         self._logs, self._entries = logs, entries or {}
-        self._models = {start: start.model for start in logs}
         self._folders: dict[str, str] = {}
         self._differences: dict[tuple[str, str], list[Finding]] = {}
         for one in (one for start in logs for one in start.compiles):
@@ -47,7 +46,7 @@ class StartHistory:
     def _is_related(self, one: ServerStart, other: ServerStart) -> bool:
         """Whether one start could have been meant to fill the cache for the other."""
         is_a_restart = self._logs[one] is self._logs[other] and one.container == other.container
-        return is_a_restart or may_be_one_model(self._models[one], self._models[other])
+        return is_a_restart or may_be_one_model(one, other)
 
     def _nearest(self, start: ServerStart, related: Sequence[ServerStart]) -> ServerStart:
         """One with the same key, or else the fewest changes. `related` has the latest first."""
@@ -84,9 +83,11 @@ class StartHistory:
         return self._differences[old, new]
 
 
-def may_be_one_model(one: str | None, other: str | None) -> bool:
-    """By the last part of each name, since a model that moves to another folder is the same."""
-    return one is None or other is None or short_name(one) == short_name(other)
+def may_be_one_model(one: ServerStart, other: ServerStart) -> bool:
+    """By architecture and the last part of each name, since a model may move to another folder."""
+    if one.architecture and other.architecture and one.architecture != other.architecture:
+        return False
+    return not (one.model and other.model) or short_name(one.model) == short_name(other.model)
 
 
 def short_name(model: str) -> str:

@@ -11,6 +11,8 @@ from whymiss.files import loglines
 
 MAX_COMPILES = 20_000
 
+_FEWEST_KINDS_OF_A_BARE_LOG = 3
+
 
 def recognises(source: files.Source) -> bool:
     """Whether this is a server's log, other than one with requests and no start."""
@@ -21,6 +23,14 @@ def recognises(source: files.Source) -> bool:
     return any(record.has_header for record in found) and not messages.QUOTES_A_PROMPT.search(
         source.head
     )
+
+
+def may_be_prose(source: files.Source) -> bool:
+    """Whether this could be someone's notes, which only mention what a server prints."""
+    found = list(records.from_lines(loglines.of_head(source)))
+    kinds = {message.kind for record in found for message in messages.found_in(record)}
+    has_times = any(record.time is not None for record in found)
+    return not has_times and len(kinds) < _FEWEST_KINDS_OF_A_BARE_LOG
 
 
 def read(source: files.Source) -> StartupLog:
