@@ -73,17 +73,17 @@ def test_a_large_tree_shows_what_was_reused_and_folds_the_rest():
 
 def test_a_very_deep_tree_needs_no_recursion():
     blocks = [
-        TreeBlock(str(n), str(n - 1) if n else None, None, "", n % 2 == 0) for n in range(3000)
+        TreeBlock(str(n), str(n - 1) if n else None, None, (), n % 2 == 0) for n in range(3000)
     ]
     assert len(layout.rows_of(from_blocks(blocks, 16)._outline.branches, 16)) == 1
 
 
 def test_a_tree_from_blocks_in_any_order():
     blocks = [
-        TreeBlock("c", "b", "sql", "three", cached=False),
-        TreeBlock("a", None, "sql", "one"),
-        TreeBlock("b", "a", "sql", "two"),
-        TreeBlock("z", "unseen", None, "stray"),
+        TreeBlock("c", "b", "sql", [3, 4], cached=False),
+        TreeBlock("a", None, "sql", [1]),
+        TreeBlock("b", "a", "sql", [2]),
+        TreeBlock("z", "unseen", None, [9]),
     ]
     tree = from_blocks(blocks, 16)
     assert tree.table[["start", "blocks", "cached_blocks"]].to_numpy().tolist() == [
@@ -91,7 +91,7 @@ def test_a_tree_from_blocks_in_any_order():
         [2, 1, 0],
         [0, 1, 1],
     ]
-    assert tree._facts(1, 2) == {"hash": "c", "parent": "b", "adapter": "sql", "text": "three"}
+    assert tree._facts(1, 2) == {"hash": "c", "parent": "b", "adapter": "sql", "text": "3 4"}
     assert layout.rows_of(tree._outline.branches, 16)[-1].label == "base model · start not seen"
 
 

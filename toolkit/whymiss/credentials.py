@@ -74,6 +74,17 @@ def sealed(value: Any) -> Any:
     return _replaced(value, "", _seal, 0)
 
 
+def spans(text: str) -> list[tuple[int, int]]:
+    """Where each credential in a text starts and ends, in order. They may overlap."""
+    if not _MAY_HOLD_ONE.search(text):
+        return []
+    found = [match.span("secret") for shape in _SHAPES for match in shape.finditer(text)]
+    if _HAS_A_CLUE.search(text):
+        assignments = _ASSIGNMENT.finditer(text)
+        found += [match.span(group) for match in assignments if (group := _secret_group(match))]
+    return sorted(found)
+
+
 @lru_cache(maxsize=4096)
 def is_secret(name: str) -> bool:
     """Whether a setting, header or variable of this name holds a credential."""
@@ -153,14 +164,19 @@ def _in_text(text: str, cover: Callable[[str], str], depth: int) -> str:
         )
 
     def cover_assigned(match: re.Match[str]) -> str:
-        group, name = "quoted" if match["quoted"] else "bare", match["name"]
-        is_one = is_secret(name) and _could_be_secret(name, match[group])
-        return cover_group(match, group) if is_one and not _is_prose(match) else match[0]
+        return cover_group(match, group) if (group := _secret_group(match)) else match[0]
 
     text = _SEAL.sub(lambda seal: cover(seal[0]), text)
     for shape in _SHAPES:
         text = shape.sub(cover_group, text)
     return _ASSIGNMENT.sub(cover_assigned, text) if _HAS_A_CLUE.search(text) else text
+
+
+def _secret_group(match: re.Match[str]) -> str | None:
+    """The group of an assignment that holds a credential, if it assigns one."""
+    group, name = "quoted" if match["quoted"] else "bare", match["name"]
+    is_one = is_secret(name) and _could_be_secret(name, match[group])
+    return group if is_one and not _is_prose(match) else None
 
 
 def _is_prose(match: re.Match[str]) -> bool:

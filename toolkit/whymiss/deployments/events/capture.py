@@ -123,9 +123,8 @@ class Capture(Result):
         held = self._snapshot().every_block
         sizes = Counter(len(block.tokens) for block in held if block.tokens)
         size = max(sizes, key=lambda size: sizes[size], default=0)
-        return tree.from_blocks(
-            (_for_the_tree(block, words) for block in held), size, ["Events do not report hits."]
-        )
+        notes = ["Events do not report hits."]
+        return tree.from_blocks(map(_for_the_tree, held), size, words, notes)
 
     def save(self, path: files.PathLike) -> Path:
         """Write the messages, one a line. They hold prompts, as token ids."""
@@ -187,7 +186,7 @@ def reopen(data: object, source: files.Source) -> Capture:
     return Capture(stream)
 
 
-def _for_the_tree(block: blocks.CachedBlock, words: tokenizers.Tokenizer | None) -> tree.TreeBlock:
+def _for_the_tree(block: blocks.CachedBlock) -> tree.TreeBlock:
     (topic, rank), group, medium = block.place
     place = (
         f"rank {rank}, group {group}, {medium or 'GPU'}, topic {topic.decode(errors='replace')!r}"
@@ -201,7 +200,7 @@ def _for_the_tree(block: blocks.CachedBlock, words: tokenizers.Tokenizer | None)
         place + block.hash,
         block.parent and place + block.parent,
         block.adapter,
-        words.decode(list(block.tokens)) if words else " ".join(map(str, block.tokens)),
+        block.tokens,
         cached=bool(block.copies),
         facts=facts,
     )

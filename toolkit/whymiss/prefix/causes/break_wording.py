@@ -57,8 +57,8 @@ def words(
         "subject": subject,
         "summary": summary,
         "advice": advice,
-        "before": log.text(theirs, start, their_end),
-        "after": log.text(mine, start, my_end),
+        "before": log.shown_text(theirs, start, their_end),
+        "after": log.shown_text(mine, start, my_end),
         "evidence": {"example": f"request {mine.id}, after request {theirs.id}"},
     }
 

@@ -142,6 +142,12 @@ class Log:
             return " ".join(f"#{number}" for number in dict.fromkeys(ids))
         return self.tokenizer.decode(ids) if self.tokenizer else " ".join(map(str, ids))
 
+    def shown_text(self, request: Request, start: int, end: int) -> str:
+        """Like `text`, with credentials hidden, even one that starts or ends outside it."""
+        if self.hash_only or self.tokenizer is None:
+            return self.text(request, start, end)
+        return self.tokenizer.for_showing.text(request.ids(), start, end)
+
 
 def common_length(one: bytes, other: bytes) -> int:
     """How many ids two packed sequences share at their start."""

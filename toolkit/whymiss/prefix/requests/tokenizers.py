@@ -19,6 +19,7 @@ from whymiss.prefix.requests import templates
 from whymiss.prefix.requests.memo import Memo
 from whymiss.prefix.requests.packing import pack, unpack
 from whymiss.prefix.requests.piecewise import Piecewise
+from whymiss.prefix.requests.showing import ShowingDecoder
 
 PLACEHOLDER_ID = (1 << 31) + 1
 """Stands for a token of an image. No vocabulary reaches this far."""
@@ -62,6 +63,10 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def decode(self, ids: list[int]) -> str: ...
+
+    @cached_property
+    def for_showing(self) -> ShowingDecoder:
+        return ShowingDecoder(self.decode, self._piece)
 
     def vocabulary(self, ids: list[int]) -> Vocabulary:
         pieces = {number: self._piece(number) for number in ids}

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import pandas as pd
 
-from whymiss import credentials, prose
+from whymiss import prose
 from whymiss.prefix.causes.diagnosis import Diagnosis
 from whymiss.prefix.causes.fields import quoted_path
 from whymiss.prefix.requests.model import Request, common_length
@@ -78,7 +78,7 @@ class Explanation(Result):
 
     def _table(self, request: Request, parts: Iterator[_Part]) -> pd.DataFrame:
         cut = _cut(parts, self.first_difference)
-        rows = [(*part, self._log.text(request, *part[:2])) for part in cut]
+        rows = [(*part, self._log.shown_text(request, *part[:2])) for part in cut]
         return pd.DataFrame(rows, columns=["start", "end", "outcome", "text"])
 
     def _headline(self) -> str:
@@ -113,7 +113,6 @@ class Explanation(Result):
 
 
 def _both_ends(text: str) -> str:
-    text = credentials.hidden(text)
     return text if len(text) <= 2 * _EDGE else f"{text[:_EDGE]}…{text[-_EDGE:]}"
 
 

@@ -120,7 +120,7 @@ class _PoolTree:
 
     def text(self, branch: int, block: int) -> str:
         owner = self._requests[self._runs[branch].owner]
-        return self._simulation.log.text(owner, block * self._size, (block + 1) * self._size)
+        return self._simulation.log.shown_text(owner, block * self._size, (block + 1) * self._size)
 
     def facts(self, branch: int, block: int, step: int | None = None) -> dict[str, str]:
         run, requests = self._runs[branch], self._requests
