@@ -37,6 +37,9 @@ LIMIT = log("recompile_limit")
         lambda data: gzip.compress(data, 1),
         lambda data: b"\n\n" + data.replace(b"\nV1", b"\n\nV1") + b"\n\n",
         lambda data: data.rstrip(b"\n"),
+        lambda data: data.replace(b"\n", b"  \n"),
+        lambda data: data.replace(b"\n", b" \t\r\n"),
+        lambda data: b"\n".join(line.ljust(200) for line in data.splitlines()),
     ],
 )
 def test_a_trace_reads_the_same_however_it_was_saved(tmp_path, saved):

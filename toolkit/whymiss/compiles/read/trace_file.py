@@ -138,6 +138,8 @@ class _Parsed(msgspec.Struct, gc=False):
     metadata: dict[str, object]
     process: int
     indented: bytes
+    padding: bytes
+    """The blanks after its first line. torch writes none, so a terminal or an editor did."""
 
     @property
     def is_wanted(self) -> bool:
@@ -148,9 +150,19 @@ class _Parsed(msgspec.Struct, gc=False):
         checksum = self.metadata.get("has_payload")
         if checksum is None and not self.indented:
             return "", True
-        payload = self.indented.rstrip(b"\n").replace(b"\n\t", b"\n")[1:]
-        intact = checksum in (None, hashlib.md5(payload, usedforsecurity=False).hexdigest())
-        return files.decode(payload), intact
+        for indented in self._unpadded():
+            payload = indented.rstrip(b"\n").replace(b"\n\t", b"\n")[1:]
+            if checksum in (None, hashlib.md5(payload, usedforsecurity=False).hexdigest()):
+                return files.decode(payload), True
+        return files.decode(payload), False
+
+    def _unpadded(self) -> Iterator[bytes]:
+        """The payload's lines as torch may have written them, the likeliest first."""
+        yield self.indented
+        lines = self.indented.split(b"\n")
+        if self.padding:
+            yield b"\n".join(line.removesuffix(self.padding) for line in lines)
+        yield b"\n".join(line.rstrip(b" ") for line in lines)
 
 
 def _parse(record: bytes) -> _Parsed | None:
@@ -158,7 +170,8 @@ def _parse(record: bytes) -> _Parsed | None:
     if not (header := _HEADER.search(first_line, 0, _LONGEST_PREFIX)):
         return None
     try:
-        return _Parsed(_decode(first_line[header.end() :]), int(header[1]), indented)
+        padding = first_line[len(first_line.rstrip()) :]
+        return _Parsed(_decode(first_line[header.end() :]), int(header[1]), indented, padding)
     except (ValueError, RecursionError):
         return None
 
