@@ -34,7 +34,8 @@ class ShowingDecoder:
     def text(self, ids: NDArray[np.uint32], start: int, end: int) -> str:
         """The text of `ids[start:end]`, with "(hidden)" for the tokens of each credential."""
         first, last = self._surroundings(ids, start, end)
-        parts, done = [], start
+        parts: list[str] = []
+        done = start
         for low, high in self._secrets_in(ids[first:last].tobytes()):
             if first + high > done and first + low < end:
                 if first + low > done or not parts:
