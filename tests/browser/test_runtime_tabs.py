@@ -104,3 +104,18 @@ def test_the_keys_tab_shows_a_wrong_hit_and_then_its_cure(lab, page):
     expect(start(3)).to_contain_text(re.compile("miss.*equals eager.*setting: key policy$"))
     expect(tab).to_contain_text("For a wrong hit")
     expect(tab).to_contain_text("code.files.keys_model.py")
+
+    def report(name):
+        with page.expect_download() as download:
+            tab.get_by_role("button", name="Download report").click()
+        assert download.value.suggested_filename == name
+        return download.value.path().read_text()
+
+    expect(tab.get_by_role("button", name="Save result")).to_have_count(0)
+    whole = report("keys-report.html")
+    tab.get_by_role("checkbox", name="redact the report").check()
+    redacted = report("keys-redacted-report.html")
+    assert "wrong_hit: keys_model.py" in whole
+    assert "wrong_hit: keys_model.py" in redacted
+    assert "silu" in whole
+    assert "silu" not in redacted

@@ -11,7 +11,7 @@ import anywidget
 import ipywidgets
 
 from whymiss import files, saved, views
-from whymiss.report import Remark, for_showing
+from whymiss.report import Remark, Report, for_showing
 from whymiss.results import Result
 from whymiss.views.render import controls, jobs
 
@@ -24,7 +24,7 @@ class _Download(anywidget.AnyWidget):
 
 class Exports(ipywidgets.VBox):
     def __init__(self) -> None:
-        self._result: Result | None = None
+        self._result: Result | Report | None = None
         self._stem = ""
         self._download = _Download()
         self.job = jobs.LongJob()
@@ -34,22 +34,30 @@ class Exports(ipywidgets.VBox):
             indent=False,
             layout={"width": "auto"},
         )
+        self._save_result = self._button("Save result", "save", self._save)
         buttons = [
-            self._button("Save result", "save", self._save),
+            self._save_result,
             self._button("Save report", "file-text-o", partial(self._report, self._write)),
             self._button("Download report", "download", partial(self._report, self._send)),
         ]
         super().__init__([controls.row(*buttons, self.redacted, self._download), self.job])
         self.offer(None)
 
-    def offer(self, result: Result | None, name: str = "") -> None:
-        """Act on this result from now on, and name its files after `name`. None hides all."""
+    def offer(self, result: Result | Report | None, name: str = "") -> None:
+        """Act on this result from now on, and name its files after `name`. None hides all.
+
+        A report alone has no evidence to save, so only its page is offered.
+        """
         self._result = result
         self._stem = re.sub(r"[^\w-]+", "-", Path(name).name.split(".")[0])[:60] or "whymiss"
         controls.put(self.job.message, "")
         controls.reveal(self, result is not None)
+        controls.reveal(self._save_result, isinstance(result, Result))
 
-    def _save(self, result: Result, stem: str) -> None:
+    def _save(self, result: Result | Report, stem: str) -> None:
+        if isinstance(result, Report):
+            return
+
         def write(evidence: saved.Evidence) -> None:
             # The warning about prompts is given here, where it can be seen.
             path = saved.write(_unused(stem, ".whymiss.json.gz"), evidence, warn=False)
@@ -57,12 +65,14 @@ class Exports(ipywidgets.VBox):
 
         self.job.start("Saving", lambda _: result._evidence(), write)
 
-    def _report(self, deliver: Callable[[str, bytes], None], result: Result, stem: str) -> None:
+    def _report(
+        self, deliver: Callable[[str, bytes], None], result: Result | Report, stem: str
+    ) -> None:
         is_redacted = self.redacted.value
 
         def page(_say: jobs.Say) -> bytes:
-            report = for_showing(views.whole_report(result), redact=is_redacted)
-            return views.page(report).encode()
+            report = result if isinstance(result, Report) else views.whole_report(result)
+            return views.page(for_showing(report, redact=is_redacted)).encode()
 
         stem = f"{stem}-{'redacted-' * is_redacted}report"
         self.job.start("Writing the report", page, partial(deliver, stem))
@@ -78,7 +88,7 @@ class Exports(ipywidgets.VBox):
         controls.put(self.job.message, Remark(text))
 
     def _button(
-        self, label: str, icon: str, act: Callable[[Result, str], None]
+        self, label: str, icon: str, act: Callable[[Result | Report, str], None]
     ) -> ipywidgets.Button:
         button = ipywidgets.Button(description=label, icon=icon, layout={"width": "auto"})
         button.on_click(lambda _: act(self._result, self._stem) if self._result else None)

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import ipywidgets
-from markupsafe import Markup
 
 from whymiss import prose
 from whymiss.app.background import RunButtons
+from whymiss.app.exports import Exports
 from whymiss.errors import WhymissError
 from whymiss.report import (
     Chip,
@@ -85,6 +85,7 @@ class KeysTab(ipywidgets.VBox):
         self.empty.on_click(self._empty)
         ipywidgets.dlink((buttons.run, "disabled"), (self.empty, "disabled"))
         self.report = controls.text(Remark(_INVITATION, "empty"))
+        self.exports = Exports()
         columns = {
             "Key policy": self.policy.values(),
             "Config and code": [*self.config.values(), self.activation],
@@ -99,6 +100,7 @@ class KeysTab(ipywidgets.VBox):
                 controls.text(Remark(_RECIPE)),
                 controls.row(buttons.run, buttons.cancel, self.empty, buttons.status),
                 buttons.problem,
+                self.exports,
                 self.report,
             ]
         )
@@ -117,12 +119,16 @@ class KeysTab(ipywidgets.VBox):
         if restart:
             self.starts.append(restart)
             self._settings = settings
-            controls.put(self.report, _report(self.starts, settings))
+            report = _report(self.starts, settings)
+            shown = for_showing(report)
+            controls.put(self.report, html.opening(shown) + html.sections(shown.sections()))
+            self.exports.offer(report, "keys")
 
     def _empty(self, _button: object) -> None:
         if self._folder:
             self._folder.cleanup()
         self._folder, self._settings, self.starts = None, None, []
+        self.exports.offer(None)
         controls.put(self.report, Remark(_INVITATION, "empty"))
 
 
@@ -139,7 +145,7 @@ def _merged(boxes: Mapping[str, ipywidgets.Dropdown]) -> dict[str, Any]:
     return {name: value for box in boxes.values() for name, value in box.value.items()}
 
 
-def _report(starts: list[Restart], settings: Settings) -> Markup:
+def _report(starts: list[Restart], settings: Settings) -> Report:
     latest = starts[-1]
     history = [_history_row(number, start) for number, start in enumerate(starts, 1)]
     # torch's own settings and files run to hundreds.
@@ -157,8 +163,7 @@ def _report(starts: list[Restart], settings: Settings) -> Markup:
         Fold(f"{len(rest):,} more, about torch and the machine", [_factors(rest)]),
         Fold("The model's source", [Code(source, "python")]),
     ]
-    report = for_showing(Report("start", latest.headline, latest.findings, sections=lambda: parts))
-    return html.opening(report) + html.sections(report.sections())
+    return Report("whymiss: starts", latest.headline, latest.findings, sections=lambda: parts)
 
 
 def _history_row(number: int, start: Restart) -> list[Section | str]:
