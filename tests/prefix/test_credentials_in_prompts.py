@@ -1,5 +1,6 @@
 """A credential in a prompt stays hidden where a block, a span or an excerpt cuts it."""
 
+import json
 import random
 import re
 import string
@@ -56,6 +57,24 @@ def test_a_credential_that_breaks_the_prefix_is_in_no_block_span_or_excerpt(form
     outputs = outputs_of(replayed(rotating(FORMS[form]), tokenizer=tokenizer))
     assert [output for output in outputs if _LEAK.search(output)] == []
     assert any("(hidden)" in output for output in outputs)
+
+
+@pytest.mark.parametrize(
+    "holder",
+    [
+        {"a": ["--api-key", secret(0, 20)]},
+        {"name": "DB_PASSWORD", "value": secret(0, 20)},
+        {"api_keys": [secret(0, 20), secret(1, 20)]},
+    ],
+)
+def test_one_known_by_its_place_in_json_is_hidden_before_a_span_is_shortened(holder, tmp_path):
+    prompt = json.dumps({**holder, "rows": [{"n": [n]} for n in range(200)], "end": "." * 300})
+    replay = replayed([{"prompt": prompt}], tokenizer="bytes")
+    explained = replay.explain(replay.requests.id[0])
+    assert not _LEAK.search(repr(explained))
+    page = explained.to_html(tmp_path / "report.html").read_text()
+    assert not _LEAK.search(page)
+    assert "(hidden)" in page
 
 
 def test_it_stays_hidden_in_a_report_and_after_saving(tmp_path):

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import pandas as pd
 
-from whymiss import prose
+from whymiss import credentials, prose
 from whymiss.prefix.causes.diagnosis import Diagnosis
 from whymiss.prefix.causes.fields import quoted_path
 from whymiss.prefix.requests.model import Request, common_length
@@ -113,6 +113,7 @@ class Explanation(Result):
 
 
 def _both_ends(text: str) -> str:
+    text = credentials.hidden(text)  # Some are known by their place in JSON, which a cut breaks.
     return text if len(text) <= 2 * _EDGE else f"{text[:_EDGE]}…{text[-_EDGE:]}"
 
 
