@@ -3,7 +3,7 @@ import pytest
 import whymiss as wm
 from tests.paths import SAMPLES
 from tests.prefix.traffic import ids
-from whymiss.prefix.results.tree import TreeBlock, from_blocks
+from whymiss.prefix.results.linked_tree import TreeBlock, from_blocks
 from whymiss.views.tree import layout
 
 

@@ -19,7 +19,8 @@ from whymiss.deployments.events.stream import Stream
 from whymiss.errors import WhymissError
 from whymiss.findings import Cause, Finding, Note, damage_notes, ranked
 from whymiss.prefix.requests import tokenizers
-from whymiss.prefix.results import tree
+from whymiss.prefix.results.linked_tree import TreeBlock, from_blocks
+from whymiss.prefix.results.tree import BlockTree
 from whymiss.results import Comparison, Result
 
 _EVICTED_IN_THE_TREE = 2_000
@@ -117,14 +118,14 @@ class Capture(Result):
             damage = damage_notes([*self._damage, *self._stream.warnings()])
             return [*damage, *map(Note, self._stream.remarks())]
 
-    def tree(self, *, tokenizer: object = None) -> tree.BlockTree:
+    def tree(self, *, tokenizer: object = None) -> BlockTree:
         """Blocks show their token ids, or their text if a tokenizer is given."""
         words = None if tokenizer is None else tokenizers.load(tokenizer, None)
         held = self._snapshot().every_block
         sizes = Counter(len(block.tokens) for block in held if block.tokens)
         size = max(sizes, key=lambda size: sizes[size], default=0)
         notes = ["Events do not report hits."]
-        return tree.from_blocks(map(_for_the_tree, held), size, words, notes)
+        return from_blocks(map(_for_the_tree, held), size, words, notes)
 
     def save(self, path: files.PathLike) -> Path:
         """Write the messages, one a line. They hold prompts, as token ids."""
@@ -186,7 +187,7 @@ def reopen(data: object, source: files.Source) -> Capture:
     return Capture(stream)
 
 
-def _for_the_tree(block: blocks.CachedBlock) -> tree.TreeBlock:
+def _for_the_tree(block: blocks.CachedBlock) -> TreeBlock:
     (topic, rank), group, medium = block.place
     place = (
         f"rank {rank}, group {group}, {medium or 'GPU'}, topic {topic.decode(errors='replace')!r}"
@@ -196,7 +197,7 @@ def _for_the_tree(block: blocks.CachedBlock) -> tree.TreeBlock:
         "copies": str(block.copies),
         "extra keys": repr(block.extra_keys) if block.extra_keys else "none",
     }
-    return tree.TreeBlock(
+    return TreeBlock(
         place + block.hash,
         block.parent and place + block.parent,
         block.adapter,
