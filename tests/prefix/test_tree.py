@@ -3,6 +3,7 @@ import pytest
 import whymiss as wm
 from tests.paths import SAMPLES
 from tests.prefix.traffic import ids
+from whymiss.prefix.requests import tokenizers
 from whymiss.prefix.results.linked_tree import TreeBlock, from_blocks
 from whymiss.views.tree import layout
 
@@ -110,3 +111,14 @@ def test_capacity_is_measured_and_sized_from_the_models_config():
 def test_an_unknown_id_lists_the_known_ones():
     with pytest.raises(wm.WhymissError, match="The ids are 0, 1, 2"):
         fan(9).explain("x")
+
+
+@pytest.mark.parametrize("impossible", [-1, 2**32, 2**40])
+@pytest.mark.parametrize("name", ["bytes", "words"])
+def test_an_id_that_no_vocabulary_has_spoils_only_its_own_place(name, impossible):
+    tokenizer = tokenizers.load(name, None)
+    before, after = tokenizer.encode("one two "), tokenizer.encode("three")
+    blocks = [TreeBlock("a", None, None, before), TreeBlock("b", "a", None, [impossible, *after])]
+    tree = from_blocks(blocks, 16, tokenizer)
+    assert tree._text(0, 0) == "one two "
+    assert tree._text(0, 1)[1:] == "three"

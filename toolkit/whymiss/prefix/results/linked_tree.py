@@ -10,8 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from whymiss.prefix.requests import showing
-from whymiss.prefix.requests.packing import pack
-from whymiss.prefix.requests.tokenizers import Tokenizer
+from whymiss.prefix.requests.tokenizers import PLACEHOLDER_ID, Tokenizer
 from whymiss.prefix.results.tree import BlockTree, Branch, Lora
 
 
@@ -74,7 +73,9 @@ def from_blocks(
         before, after = _within_reach(run[0], above)[::-1], _within_reach(run[-1], first_below)
         tokens = [block.tokens for block in (*before, *run, *after)]
         starts = list(accumulate(map(len, tokens), initial=0))[len(before) :]
-        return np.frombuffer(pack(list(chain.from_iterable(tokens))), "<u4"), starts
+        # Events are not checked against a vocabulary, and one odd id should not cost the tree.
+        ids = [n if 0 <= n < 2**32 else PLACEHOLDER_ID for n in chain.from_iterable(tokens)]
+        return np.array(ids, "<u4"), starts
 
     def text(branch: int, position: int) -> str:
         if tokenizer is None:
