@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from whymiss.loading import diff, load
     from whymiss.prefix.cache.rules import Rules
     from whymiss.prefix.cache.server import Server
-    from whymiss.prefix.results.replay import replay
+    from whymiss.prefix.results.replaying import replay
     from whymiss.runtime.audit import audit
     from whymiss.runtime.compile_cache import CompileCache
     from whymiss.runtime.gate import expect
@@ -59,7 +59,7 @@ _HOMES = {
     "listen": "deployments.events.listener",
     "load": "loading",
     "record": "runtime.trials",
-    "replay": "prefix.results.replay",
+    "replay": "prefix.results.replaying",
     "sweep": "runtime.sweep",
     "workbench": "app",
 }

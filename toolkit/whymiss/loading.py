@@ -39,7 +39,7 @@ _READERS = {
     Format.FACTORS: "keys.folder_reader",
     Format.METRICS: "deployments.metrics",
     Format.STARTUP_LOG: "deployments.startup.reader",
-    Format.REQUEST_LOG: "prefix.results.replay",
+    Format.REQUEST_LOG: "prefix.results.replaying",
     Format.RECOMPILES: "compiles.read.recompile_log",
     Format.LISTING: "keys.listing",
 }

@@ -84,7 +84,7 @@ def replay(
 ) -> None:
     """Replay requests through vLLM's prefix cache, and say why each token missed."""
     from whymiss.prefix.configured import options
-    from whymiss.prefix.results import replay as replaying
+    from whymiss.prefix.results import replaying
 
     inputs = [*logs, *(server or ())]
     if sum(str(path) == "-" for path in inputs) > 1:

@@ -21,7 +21,8 @@ from whymiss.investigation.dossier import Dossier
 from whymiss.investigation.inventory import Inventory
 from whymiss.investigation.serving import Serving
 from whymiss.investigation.starting import Starting
-from whymiss.prefix.results.replay import Replay, replay
+from whymiss.prefix.results.replay import Replay
+from whymiss.prefix.results.replaying import replay
 from whymiss.quotes import joined, say
 from whymiss.report import Chapter, Report
 from whymiss.results import Comparison, Result

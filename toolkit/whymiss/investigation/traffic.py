@@ -16,7 +16,8 @@ from whymiss.investigation import rotations, timeline
 from whymiss.investigation.dossier import Dossier, Exhibit, Skipped, place
 from whymiss.investigation.items import Item, opened_in_turn
 from whymiss.loading import Format
-from whymiss.prefix.results.replay import Replay, replay
+from whymiss.prefix.results.replay import Replay
+from whymiss.prefix.results.replaying import replay
 
 MAX_REPLAYS = 16
 

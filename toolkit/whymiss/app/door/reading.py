@@ -12,7 +12,7 @@ from whymiss.errors import WhymissError
 from whymiss.files import archives
 from whymiss.investigation.result import investigate
 from whymiss.prefix.read.sources import rows
-from whymiss.prefix.results.replay import replay
+from whymiss.prefix.results.replaying import replay
 from whymiss.results import Result
 from whymiss.views.render.jobs import Say
 
