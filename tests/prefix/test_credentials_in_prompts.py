@@ -71,6 +71,7 @@ def test_one_known_by_its_place_in_json_is_hidden_before_a_span_is_shortened(hol
     prompt = json.dumps({**holder, "rows": [{"n": [n]} for n in range(200)], "end": "." * 300})
     replay = replayed([{"prompt": prompt}], tokenizer="bytes")
     explained = replay.explain(replay.requests.id[0])
+    assert not _LEAK.search("".join(explained.spans.text))
     assert not _LEAK.search(repr(explained))
     page = explained.to_html(tmp_path / "report.html").read_text()
     assert not _LEAK.search(page)

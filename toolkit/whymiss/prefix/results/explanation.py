@@ -78,7 +78,11 @@ class Explanation(Result):
 
     def _table(self, request: Request, parts: Iterator[_Part]) -> pd.DataFrame:
         cut = _cut(parts, self.first_difference)
-        rows = [(*part, self._log.shown_text(request, *part[:2])) for part in cut]
+        # Some credentials are known by their place in JSON, which a shortened span has lost.
+        rows = [
+            (start, end, outcome, credentials.hidden(self._log.shown_text(request, start, end)))
+            for start, end, outcome in cut
+        ]
         return pd.DataFrame(rows, columns=["start", "end", "outcome", "text"])
 
     def _headline(self) -> str:
@@ -113,7 +117,6 @@ class Explanation(Result):
 
 
 def _both_ends(text: str) -> str:
-    text = credentials.hidden(text)  # Some are known by their place in JSON, which a cut breaks.
     return text if len(text) <= 2 * _EDGE else f"{text[:_EDGE]}…{text[-_EDGE:]}"
 
 

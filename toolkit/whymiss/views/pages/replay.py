@@ -5,7 +5,7 @@ from functools import partial
 
 import pandas as pd
 
-from whymiss import credentials, prose
+from whymiss import prose
 from whymiss.findings import Cause
 from whymiss.prefix.results import explanation as parts
 from whymiss.prefix.results import shares
@@ -125,7 +125,6 @@ def _column(title: str, spans: pd.DataFrame, difference: int | None) -> Group:
 
 
 def _excerpt(start: int, end: int, outcome: str, text: str) -> Excerpt:
-    text = credentials.hidden(text)  # Some are known by their place in JSON, which a cut breaks.
     if len(text) > 3 * _EDGE:
         text = f"{text[:_EDGE]} [… {len(text) - 2 * _EDGE:,} characters …] {text[-_EDGE:]}"
     return Excerpt(
