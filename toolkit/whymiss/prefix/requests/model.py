@@ -94,6 +94,8 @@ class Request(msgspec.Struct, gc=False):
     """Its last output token, if borrowed `tokens` have another there. `ids` puts it back."""
     unseen_output: Annotated[int, msgspec.Meta(ge=0, le=MAX_UNSEEN_OUTPUT)] = 0
     """The output tokens that a hash-only trace counts, but does not show."""
+    settings: dict[str, str] | None = None
+    """What it was sent with besides its prompt, such as `tool_choice`, each as short text."""
 
     @property
     def fed_length(self) -> int:
