@@ -77,17 +77,17 @@ def test_sorting_keys_is_an_edit():
 
 
 def test_a_changed_model_salt_or_adapter_takes_effect():
-    def labels(change):
-        log = edited(read([{"model": m, "prompt": "a"} for m in ("a/m-8b", "sql")]), change)
+    def labels(change, second=None):
+        rows = [{"model": "a"}, second or {"model": "sql", "lora_name": "sql"}]
+        log = edited(read([row | {"prompt": "a"} for row in rows]), change)
         return [(r.base_model, r.adapter and r.adapter.name, r.salt) for r in log.requests]
 
-    assert labels(lambda b: b | {"model": "a/m-8b", "cache_salt": "s"}) == [(None, None, "s")] * 2
+    assert labels(lambda b: b | {"model": "a", "cache_salt": "s"}) == [(None, None, "s")] * 2
     assert labels(lambda b: b | {"model": "sql"}) == [(None, "sql", None)] * 2
     assert labels(lambda b: b | {"lora_name": "new"}) == [(None, "new", None)] * 2
-    assert labels(lambda b: b | {"model": b["model"].replace("sql", "gpt-4o")}) == [
-        ("a/m-8b", None, None),
-        ("gpt-4o", None, None),
-    ]
+    assert labels(lambda b: b | {"model": "b"}) == [(None, "b", None)] * 2
+    apart = labels(lambda b: b | {"model": b.get("user", "a")}, {"model": "a", "user": "b"})
+    assert apart == [("a", None, None), ("b", None, None)]
 
 
 @pytest.mark.parametrize(

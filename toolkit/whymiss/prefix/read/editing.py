@@ -11,7 +11,6 @@ from msgspec.structs import replace
 
 from whymiss import prose
 from whymiss.errors import WhymissError
-from whymiss.prefix.read.adapters import whole_models
 from whymiss.prefix.read.exchange import Answer, Api, Exchange, Labels, Reply
 from whymiss.prefix.read.log import BAD_INPUT, explained
 from whymiss.prefix.read.serving import openai
@@ -80,6 +79,7 @@ class _Editor:
         # Which API and release a body was read for shows in the chat that it gave.
         self._builders = [Builder(log, strips, Remarks()) for strips in (True, False)]
         self._adapters = {each.adapter.name: each.adapter for each in log.requests if each.adapter}
+        self._has_adapters = bool(self._adapters)
         bases = [_base_of(request) for request in log.requests if not request.adapter]
         self._bases = dict.fromkeys(filter(None, bases))
         self.usual_base = next(iter(self._bases), "base")
@@ -165,7 +165,8 @@ class _Editor:
         names_adapter = any(getattr(old, name) != getattr(new, name) for name in _IDENTITY[1:])
         lora = new.lora_request or new
         name = (lora.lora_name or word(new.adapter) or None) if names_adapter else new.model
-        is_base = name is None or name in self._bases or whole_models([name])
+        # A new name is an adapter's only in a log that shows adapters.
+        is_base = name is None or name in self._bases or not self._has_adapters
         if not names_adapter and is_base and name not in self._adapters:
             request.adapter, request.base_model = None, name or request.base_model
         else:
