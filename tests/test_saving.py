@@ -12,12 +12,12 @@ import whymiss as wm
 from tests import samples
 from tests.paths import FIXTURES
 from tests.prefix.traffic import chat, replayed, text
-from whymiss import files, views
+from whymiss import files, saved, views
 from whymiss.errors import HoldsPromptsWarning
 from whymiss.loading import _SAVED_KINDS
 
 SAVABLE = [*samples.FILES, *samples.PAIRS, *samples.MADE]
-KEPT = sorted((FIXTURES / "saved").glob("*-v1.json.gz"))
+KEPT = sorted((FIXTURES / "saved").glob("*-v?.json.gz"))
 
 
 def reordered(value):
@@ -93,8 +93,18 @@ def test_a_part_of_a_result_says_what_to_save(kind, tmp_path):
 def test_a_sample_of_every_kind_is_kept():
     documents = [json.loads(files.read_text(path)) for path in KEPT]
     # A capture is saved as its messages, and a sweep's sample has a folder of its own.
-    kinds = {document["kind"] for document in documents} | {"capture", "sweep"}
-    assert kinds == {*_SAVED_KINDS, "comparison"}
+    for version in range(1, saved.VERSION + 1):
+        kinds = {one["kind"] for one in documents if one["version"] == version}
+        assert kinds | {"capture", "sweep"} == {*_SAVED_KINDS, "comparison"}
+
+
+@pytest.mark.parametrize(
+    "old", sorted((FIXTURES / "saved").glob("*-v1.json.gz")), ids=lambda one: one.name
+)
+def test_format_1_opens_as_format_2_does(old, tmp_path):
+    result = wm.load(old)
+    for new in (old.with_name(old.name.replace("v1", "v2")), result.save(tmp_path / "new.json")):
+        assert views.json(wm.load(new)) == views.json(result)
 
 
 @pytest.mark.parametrize(

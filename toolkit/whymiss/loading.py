@@ -126,7 +126,9 @@ def reopen(evidence: saved.Evidence, source: files.Source) -> Result:
     try:
         result: Result = _module(_SAVED_KINDS[evidence.kind]).reopen(evidence.data, source)
         result._report()  # Fields of the right types can still contradict each other.
-    except (LookupError, ValueError, ArithmeticError) as error:
+    except MemoryError:
+        raise WhymissError.at(source, None, "needs more memory than is free.") from None
+    except (LookupError, ValueError, ArithmeticError, TypeError, StopIteration) as error:
         raise saved.damaged(source, f"its parts do not fit together ({error!r})") from error
     return result
 

@@ -11,7 +11,7 @@ import msgspec
 from whymiss import files
 from whymiss.errors import HoldsPromptsWarning, WhymissError
 
-VERSION = 1
+VERSION = 2
 
 Data = TypeVar("Data")
 
@@ -56,9 +56,9 @@ def write(path: files.PathLike, evidence: Evidence, *, warn: bool = True) -> Pat
         text = json.dumps({"format": "whymiss", "version": VERSION} | fields, separators=(",", ":"))
     except (TypeError, ValueError, RecursionError) as error:
         raise WhymissError.at(path, None, f"the result cannot be saved: {error}.") from None
-    if len(text) > files.MAX_DOCUMENT_BYTES:
+    if len(text) > files.MAX_DOCUMENT_BYTES and str(path).endswith(".gz"):
         limit = f"{files.MAX_DOCUMENT_BYTES // files.MIB:,} MiB"
-        raise WhymissError.at(path, None, f"would pass the limit of {limit}, and not open again.")
+        raise WhymissError.at(path, None, f"would unpack to over {limit}. Leave out the .gz.")
     written = files.write_atomically(path, text.encode())
     if warn and evidence.holds_prompts:
         warn_of_prompts(written)
@@ -72,7 +72,9 @@ def warn_of_prompts(path: Path) -> None:
 
 def read(source: files.Source) -> Evidence:
     """The evidence in a file, with its data still to `convert`."""
-    document = files.parse_json(source.text(), source)
+    # The limit is against small files that unpack to huge ones.
+    size = source.path.stat().st_size if source.path else 0
+    document = files.parse_json(source.text(max(files.MAX_DOCUMENT_BYTES, size)), source)
     envelope = convert(document, _Envelope, source)
     if envelope.version > VERSION:
         raise WhymissError.at(

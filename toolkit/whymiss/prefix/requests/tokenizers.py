@@ -102,13 +102,18 @@ class Words(Tokenizer):
     def packed(self, text: str, add_special_tokens: bool = False) -> bytes:
         return self._lines.joined(files.well_formed(text).split("\n"), self._words["\n"])
 
+    @staticmethod
+    def id_of(piece: bytes) -> int:
+        """Return a piece's id. Saved replays depend on it, so it never changes."""
+        return zlib.crc32(piece) >> 1
+
     def _line(self, line: str) -> bytes:
         *words, last = line.split(" ")
         return self._spaced_words.joined(words) + self._words[last]
 
     def _whole(self, text: str) -> bytes:
         pieces = self._PIECE.findall(text)
-        ids = [zlib.crc32(piece.encode()) >> 1 for piece in pieces]
+        ids = [self.id_of(piece.encode()) for piece in pieces]
         self._pieces.update(zip(ids, pieces, strict=True))
         return pack(ids)
 
