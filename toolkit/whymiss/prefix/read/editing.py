@@ -262,7 +262,7 @@ def _given(row: Row) -> Row:
 
 def _body_of(request: Request, log: Log) -> Row:
     """The body that a user's function is given."""
-    if request.body is not None:
+    if request.body is not None and (request.chat or request.text):
         # A body of a client's own has had its extra_body merged into it.
         return {key: value for key, value in request.body.items() if key != "extra_body"}
     labels = {"model": request.base_model, "cache_salt": request.salt}

@@ -96,6 +96,8 @@ class Request(msgspec.Struct, gc=False):
     """The output tokens that a hash-only trace counts, but does not show."""
     settings: dict[str, str] | None = None
     """What it was sent with besides its prompt, such as `tool_choice`, each as short text."""
+    model: str | None = None
+    """The name that it asked for, as the log has it."""
 
     @property
     def fed_length(self) -> int:

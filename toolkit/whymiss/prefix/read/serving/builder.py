@@ -96,7 +96,7 @@ class Builder:
                 prompt = self._tokenizer().packed(prompt, sampling.add_special_tokens)
             request = self._request(reply.prompt_ids or prompt, reply, None, is_made)
             request.text = text
-            if text is not None and exchange.is_logged:
+            if exchange.is_logged:
                 request.body = exchange.body if given is text else exchange.body | {"prompt": text}
             requests.append(request)
         return requests
@@ -233,6 +233,7 @@ def _label(request: Request, labels: Labels) -> None:
     if labels.cache_salt:
         request.salt = files.well_formed(labels.cache_salt)
     request.prompt_adapter_id = labels.prompt_adapter_id
+    request.model = labels.model and files.well_formed(labels.model)
     if labels.session_id is not None:
         request.session = files.well_formed(str(labels.session_id))
     if labels.replica is not None:
