@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from whymiss import files, prose, saved
+from whymiss import files, prose, provenance, saved
 from whymiss.errors import WhymissError
 from whymiss.files import archives
 from whymiss.results import Comparison, Result
@@ -70,6 +70,7 @@ _MOST_FILES_COUNTED = 10_000
 _MOST_FILES_TRIED = 50
 
 
+@provenance.tracked
 def load(path: files.Readable) -> Any:
     """Open a trace, a log, a cache folder, an event capture or a saved result.
 
@@ -89,6 +90,7 @@ def load(path: files.Readable) -> Any:
         raise WhymissError.at(source, None, f"{_describe(source.head)}. whymiss reads {_READABLE}.")
 
 
+@provenance.tracked
 def diff(before: files.PathLike | Result, after: files.PathLike | Result) -> Comparison:
     """Say why `after` missed what `before` had cached. Each is a path or a result."""
     if all(not isinstance(side, Result) and str(side) == "-" for side in (before, after)):

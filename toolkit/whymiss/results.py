@@ -1,11 +1,14 @@
 """What every result can do: list findings, print, show itself in a cell, export and save."""
 
+import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from whymiss import files, saved
+from whymiss import files, provenance, saved
 from whymiss.errors import WhymissError
 from whymiss.findings import Finding, Note, NoteKind, ranked
 from whymiss.report import Report, for_showing
@@ -13,8 +16,10 @@ from whymiss.report import Report, for_showing
 if TYPE_CHECKING:
     from pandas import DataFrame
 
+_OUR_REPORT = re.compile(r"<!doctype html>\n<html.*?<title>whymiss", re.S)
 
-class Result(ABC):
+
+class Result(provenance.HasSources, ABC):
     """A member with no underscore is public for good. The others are for whymiss's own use.
 
     `whymiss.views` is imported on first use, so that reading a file loads no drawing library.
@@ -41,12 +46,29 @@ class Result(ABC):
         """Write a report that works offline. `redact` leaves out all input but its names."""
         from whymiss import views
 
+        self._check_destination(path)
         report = for_showing(views.whole_report(self), redact=redact)
         return files.write_atomically(path, views.page(report).encode())
 
     def save(self, path: files.PathLike) -> Path:
         """Write a file that `load` opens without torch. A name ending in .gz is compressed."""
-        return saved.write(path, self._evidence())
+        return self._save(path)
+
+    def _save(self, path: files.PathLike) -> Path:
+        evidence = self._evidence()
+        self._check_destination(path, evidence.kind)
+        return saved.write(path, evidence)
+
+    def _check_destination(self, path: files.PathLike, kind: str = "") -> None:
+        """Refuse to write over a source. `kind` is that of the saved result to be written."""
+        if not isinstance(path, str | os.PathLike) or not self._was_read_from(path):
+            return
+        with suppress(WhymissError), files.opened(Path(path), warn=False) as source:
+            # A folder's earlier report is only looked at, and a reopened result loses nothing.
+            if _OUR_REPORT.match(source.head) or (kind and saved.kind_of(source) == kind):
+                return
+        cause = f"the {self._noun} was read from this file. Write to another name."
+        raise WhymissError.at(path, None, cause)
 
     def __repr__(self) -> str:
         from whymiss import views

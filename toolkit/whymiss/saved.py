@@ -49,6 +49,12 @@ def recognises(source: files.Source) -> bool:
     return bool(_MARK.search(source.text()) or _OUR_DATA.search(source.head))
 
 
+def kind_of(source: files.Source) -> str | None:
+    """Return the kind of a saved result that starts as `write` left it."""
+    start = re.match(r'{"format":"whymiss","version":\d+,"kind":"(\w+)"', source.head)
+    return start[1] if start else None
+
+
 def write(path: files.PathLike, evidence: Evidence, *, warn: bool = True) -> Path:
     try:
         fields = msgspec.to_builtins(evidence, str_keys=True, enc_hook=repr)
@@ -61,13 +67,13 @@ def write(path: files.PathLike, evidence: Evidence, *, warn: bool = True) -> Pat
         raise WhymissError.at(path, None, f"would unpack to over {limit}. Leave out the .gz.")
     written = files.write_atomically(path, text.encode())
     if warn and evidence.holds_prompts:
-        warn_of_prompts(written)
+        warn_of_prompts(written, stacklevel=5)
     return written
 
 
-def warn_of_prompts(path: Path) -> None:
+def warn_of_prompts(path: Path, stacklevel: int = 3) -> None:
     message = f"{path} holds prompts. To share the result without them, write a redacted report."
-    warnings.warn(message, HoldsPromptsWarning, stacklevel=4)
+    warnings.warn(message, HoldsPromptsWarning, stacklevel=stacklevel)
 
 
 def read(source: files.Source) -> Evidence:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
-from whymiss import credentials, files, prose, saved
+from whymiss import credentials, files, prose, provenance, saved
 from whymiss.compiles import headlines, names, regressions
 from whymiss.compiles.bytecode.result import Bytecode
 from whymiss.compiles.causes import diagnosis, wording
@@ -116,6 +116,7 @@ class Recording(Result):
             *([Note(_QUEUED)] if on_gpu else []),
         ]
 
+    @provenance.tracked
     def bytecode(self, id: str) -> Bytecode:
         """The bytecode of a compile such as "0/1": of the last, if a reset reused the id."""
         return self._bytecode_at(self._position(id))

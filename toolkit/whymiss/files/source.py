@@ -14,6 +14,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO, Self, TypeAlias
 
+from whymiss import provenance
 from whymiss.errors import DamagedInputWarning, WhymissError
 from whymiss.files import decoding, wrappers
 from whymiss.files.decoding import MIB
@@ -169,7 +170,7 @@ def opened(given: Readable, *, warn: bool = True, name: str = "") -> Iterator[So
         source = _open(given, stack, name)
         yield source
     for damage in source.damage if warn else ():
-        warnings.warn(damage, DamagedInputWarning, stacklevel=4)
+        warnings.warn(damage, DamagedInputWarning, stacklevel=5)
 
 
 def is_folder(given: Readable) -> bool:
@@ -196,11 +197,13 @@ def _open(given: PathLike, stack: ExitStack, alias: str) -> Source:
     if name == "-":
         if not hasattr(sys.stdin, "buffer"):
             raise WhymissError("There is no standard input here.")
+        provenance.note("/dev/stdin")
         return Source("standard input", sys.stdin.buffer)
     is_text = "\n" in name.strip() or name.lstrip().startswith(('{"', "[{", "vllm:"))
     if is_text and not os.path.exists(name):  # noqa: PTH110 (it may be too long for a Path)
         return Source.of_bytes("pasted text", name.encode(errors="replace"))
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises for an unknown user)
+    provenance.note(path)
     try:
         file = stack.enter_context(path.open("rb"))
     except (OSError, ValueError) as error:

@@ -2,7 +2,6 @@
 
 import gzip
 import os
-import secrets
 import stat
 import tempfile
 from contextlib import suppress
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from whymiss.errors import WhymissError
 from whymiss.files.source import PathLike
+from whymiss.scratch import scratch_file
 
 
 def write_atomically(path: PathLike, data: bytes) -> Path:
@@ -49,21 +49,13 @@ def check_writable(path: PathLike) -> None:
 
 def _replace(target: Path, data: bytes, earlier: os.stat_result | None) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
-    scratch = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.tmp")
     # A private file's new contents are private from their first byte.
-    mode = 0o600 if earlier else 0o666
-    try:
-        with open(scratch, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
+    with scratch_file(target.parent, data, 0o600 if earlier else 0o666) as scratch:
         if earlier:
             with suppress(OSError, AttributeError):  # Only root may give a file away.
                 os.chown(scratch, earlier.st_uid, earlier.st_gid)
             scratch.chmod(stat.S_IMODE(earlier.st_mode))
         scratch.replace(target)
-    finally:
-        scratch.unlink(missing_ok=True)
 
 
 def _as_path(path: object) -> Path:

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import pandas as pd
 
-from whymiss import files, prose, saved
+from whymiss import files, prose, provenance, saved
 from whymiss.deployments.startup import sentences
 from whymiss.errors import DamagedInputWarning, WhymissError, check_choice
 from whymiss.findings import Cause, Finding, Note, NoteKind, describe_cost
@@ -33,6 +33,7 @@ _REPLAY_OPTIONS = list(inspect.signature(replay).parameters)[1:]
 _MOST_PRINTED = 20
 
 
+@provenance.tracked
 def investigate(
     paths: files.PathLike | Iterable[files.PathLike], *more: files.PathLike, **options: Any
 ) -> "Investigation":
@@ -58,7 +59,7 @@ def investigate(
     result = Investigation(found)
     for note in result._notes():
         if note.kind == NoteKind.DAMAGE:
-            warnings.warn(str(note.text), DamagedInputWarning, stacklevel=2)
+            warnings.warn(str(note.text), DamagedInputWarning, stacklevel=3)
     return result
 
 

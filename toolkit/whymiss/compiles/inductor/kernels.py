@@ -11,7 +11,7 @@ from pathlib import Path
 
 import xxhash
 
-from whymiss import files
+from whymiss import files, provenance
 from whymiss.compiles.inductor.contents import Kernels
 
 _BINDINGS = b"// Python bindings to call"
@@ -44,6 +44,7 @@ class KernelIndex:
         for path in self._root.glob("??/c*.cpp"):
             with suppress(OSError):
                 if path.is_file() and path.stat().st_size <= _MOST_BYTES:
+                    provenance.note(path)
                     digest = _digest(path.read_bytes().partition(_BINDINGS)[0])
                     built[digest] = built.get(digest) or _has_a_library(path)
         return built

@@ -7,7 +7,7 @@ import warnings
 from itertools import islice
 from pathlib import Path
 
-from whymiss import files, prose
+from whymiss import files, prose, provenance
 from whymiss.compiles.inductor import entry_file
 from whymiss.compiles.inductor.contents import GraphEntry, InductorContents
 from whymiss.compiles.inductor.entry_file import UnreadableEntry
@@ -101,7 +101,7 @@ def _read(paths: list[Path], kernels: KernelIndex, notes: list[str], given: Path
     damage = _first_few(damage, "more entry", "more entries", "could not be read in full")
     foreign = _first_few(foreign, "more file", "more files", "had no entry")
     for note in damage:
-        warnings.warn(note, DamagedInputWarning, stacklevel=5)
+        warnings.warn(note, DamagedInputWarning, stacklevel=6)
     return InductorCache(InductorContents(entries, list(places), [*notes, *foreign], damage))
 
 
@@ -121,6 +121,7 @@ def _entry(
     """A file's entry, or None if it is something else, and what is wrong with it."""
     if not path.is_file():
         return None, "it is not a file, and was skipped"
+    provenance.note(path)
     status = path.stat()
     entry = GraphEntry(path.parent.name, status.st_size, status.st_mtime)
     # torch names an entry by its checksum, so a file of such a name was one.

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from whymiss import credentials, files, loading, prose, saved
+from whymiss import credentials, files, loading, prose, provenance, saved
 from whymiss.compiles.padding import given, recorded, wording
 from whymiss.compiles.padding.demand import Demand, Tie
 from whymiss.compiles.padding.plans import PaddingPlan, Planner
@@ -33,6 +33,7 @@ class _Question(Struct):
     max_graphs: int
 
 
+@provenance.tracked
 def buckets(sizes_or_recording: Any, max_graphs: int = 8) -> "Buckets":
     """Choose the sizes to pad to, so that at most `max_graphs` graphs waste the least padding.
 

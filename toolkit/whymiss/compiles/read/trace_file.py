@@ -57,7 +57,7 @@ def read_folder(folder: Path, notes: list[str]) -> Recording:
 
     recording = read_run(sources(), notes)
     for note in recording._trace.damage:
-        warnings.warn(note, DamagedInputWarning, stacklevel=4)
+        warnings.warn(note, DamagedInputWarning, stacklevel=5)
     return recording
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from whymiss import files, prose, saved
+from whymiss import files, prose, provenance, saved
 from whymiss.compiles.recording import Recording
 from whymiss.compiles.sweeps import bars, headline, sweep_findings
 from whymiss.compiles.sweeps.bars import Bar
@@ -86,6 +86,7 @@ class Sweep(Result):
         """A matplotlib figure: bars stacked by phase or, for many shapes, time against size."""
         return self._plot()
 
+    @provenance.tracked
     def recording(
         self, shape: Sequence[int], state: str = "cold", variant: str | None = None
     ) -> Recording:

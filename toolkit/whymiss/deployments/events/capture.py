@@ -12,7 +12,7 @@ from typing import Self
 import msgspec
 import pandas as pd
 
-from whymiss import files, prose, saved
+from whymiss import files, prose, provenance, saved
 from whymiss.deployments.events import blocks, wire
 from whymiss.deployments.events.pools import ObservedPool, Place
 from whymiss.deployments.events.stream import Stream
@@ -118,6 +118,7 @@ class Capture(Result):
             damage = damage_notes([*self._damage, *self._stream.warnings()])
             return [*damage, *map(Note, self._stream.remarks())]
 
+    @provenance.tracked
     def tree(self, *, tokenizer: object = None) -> BlockTree:
         """Blocks show their token ids, or their text if a tokenizer is given."""
         words = None if tokenizer is None else tokenizers.load(tokenizer, None)
@@ -129,6 +130,7 @@ class Capture(Result):
 
     def save(self, path: files.PathLike) -> Path:
         """Write the messages, one a line. They hold prompts, as token ids."""
+        self._check_destination(path)
         lines = msgspec.json.Encoder().encode_lines(self._evidence().data)
         written = files.write_atomically(path, lines)
         saved.warn_of_prompts(written)

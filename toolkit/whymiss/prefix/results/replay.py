@@ -10,7 +10,7 @@ from typing import Any, Self
 import msgspec
 import pandas as pd
 
-from whymiss import files, prose, saved
+from whymiss import files, prose, provenance, saved
 from whymiss.errors import WhymissError
 from whymiss.findings import Cause, Finding, Note, ranked
 from whymiss.prefix.cache.simulation import Simulation
@@ -139,10 +139,12 @@ class Replay(Result):
             raise WhymissError("A hash-only trace has no tokens to make vLLM's hashes from.")
         return self._simulation.block_hashes(self._index_of(id))
 
+    @provenance.tracked
     def explain(self, id: str | int) -> Explanation:
         """One request beside the closest earlier one, with what hit and what was lost."""
         return Explanation(self._diagnosis, self._index_of(id))
 
+    @provenance.tracked
     def tree(self) -> BlockTree:
         """Every block that was stored, as a tree to colour by adapter, cause or reuse."""
         return self._tree
@@ -158,6 +160,7 @@ class Replay(Result):
         """
         return pd.DataFrame(self._forecasts.stacked, columns=Forecast._fields)
 
+    @provenance.tracked
     def edited(self, function: Callable[[dict[str, Any]], Any] | str | Iterable[str]) -> "Replay":
         """Another replay, with `function(body) -> body` applied to each request.
 
@@ -178,7 +181,8 @@ class Replay(Result):
     def save(self, path: files.PathLike, *, as_log: bool = False) -> Path:
         """Write a file that `load` opens. `as_log` writes just the requests, as JSON Lines."""
         if not as_log:
-            return saved.write(path, self._evidence())
+            return self._save(path)
+        self._check_destination(path)
         rows = editing.rows_of(_as_served(self._simulation))
         lines = "".join(f"{json.dumps(row, ensure_ascii=False, default=str)}\n" for row in rows)
         return files.write_atomically(path, lines.encode(errors="replace"))

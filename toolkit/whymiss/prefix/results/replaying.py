@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from whymiss import files, prose
+from whymiss import files, prose, provenance
 from whymiss.errors import WhymissError, check_choice
 from whymiss.findings import Note
 from whymiss.prefix.cache.routing import LOGGED, ROUTINGS
@@ -26,6 +26,7 @@ class _Unspecified(str):
 DEFAULT_RULES: str = _Unspecified("vllm-0.35")
 
 
+@provenance.tracked
 def replay(
     path_or_rows: Any,
     block_size: int | None = None,

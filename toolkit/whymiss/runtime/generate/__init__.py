@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from whymiss import files
+from whymiss import files, provenance
 from whymiss.errors import WhymissError
 from whymiss.prefix.cache.rules import RELEASES, Rules, as_rules
 from whymiss.prefix.cache.simulation import Setup, Simulation
@@ -19,6 +19,7 @@ from whymiss.runtime.generate import engines
 from whymiss.runtime.generate.server import ModelServer
 
 
+@provenance.tracked
 def generate(
     model: Any,
     requests: Any,
