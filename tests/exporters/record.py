@@ -31,6 +31,7 @@ ENVIRONMENT = {
     "LITELLM_LOCAL_BLOG_POSTS": "True",
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
     "LITELLM_LOCAL_POLICY_TEMPLATES": "True",
+    "LITELLM_LOG": "ERROR",
     "LITELLM_MODE": "PRODUCTION",  # otherwise it loads a .env file
     "OTEL_SERVICE_NAME": "tool-library",
     "TZ": "UTC",

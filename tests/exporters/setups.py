@@ -3,7 +3,7 @@
 from functools import partial
 from importlib import import_module
 
-from tests.exporters import clients
+from tests.exporters import clients, litellm_proxy
 from tests.exporters.clients import KEY
 from tests.exporters.traffic import CALLS
 
@@ -118,3 +118,10 @@ for name, send in CHAINS.items():
     SETUPS[f"openinference-twice-{name}"] = openinference(send, "langchain", name)
 SETUPS["langsmith-nested"] = partial(langsmith, clients.openai_chat, "wrap_openai", parent=True)
 SETUPS["langfuse-nested"] = partial(langfuse, clients.openai_chat, "openai", parent=True)
+for name in ("openai", "anthropic", "gemini", "bedrock"):
+    SETUPS[f"litellm-{name}"] = partial(litellm_proxy.rows, name)
+    SETUPS[f"litellm-spend-{name}"] = partial(litellm_proxy.rows, name, spend=True)
+SETUPS["truncated-litellm-spend"] = partial(
+    litellm_proxy.rows, "openai", spend=True, truncated=True
+)
+SETUPS["redacted-litellm"] = partial(litellm_proxy.rows, "openai", redacted=True)
