@@ -67,7 +67,12 @@ def test_a_fix_that_moves_text_keeps_every_word_of_each_request(fault, seed):
     assert best.fix.startswith(ONLY_MOVE_TEXT)
     before, after = (one._simulation.log.requests for one in (replay, replay.edited(best.fix)))
     assert [one.chat for one in before] != [one.chat for one in after]
-    assert list(map(words_of, before)) == list(map(words_of, after))
+    sent = set()
+    for old, new in zip(map(words_of, before), map(words_of, after), strict=True):
+        # A later turn keeps what was moved into its history.
+        sent |= old.keys()
+        assert old <= new and new.keys() <= sent
+    assert words_of(before[0]) == words_of(after[0])
 
 
 @pytest.mark.parametrize("fault", logs.CLIENT_FAULTS)

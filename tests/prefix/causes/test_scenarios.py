@@ -328,7 +328,7 @@ def test_a_repeat_counts_from_one_block(repeated, found):
 
 
 def test_a_log_too_large_to_index_in_full_still_gets_its_cause(monkeypatch):
-    monkeypatch.setattr("whymiss.prefix.causes.repeats._FULLY_INDEXED", 10)
+    monkeypatch.setattr("whymiss.prefix.causes.alignment.repeats._FULLY_INDEXED", 10)
     rows = [{"prompt_token_ids": ids(n, 4) + ids(("app", n % 3), 400)} for n in range(30)]
     [found] = [found for found in wm.replay(rows, 16).findings if found.cause == "volatile_text"]
     assert found.cost == 27 * 400
@@ -342,9 +342,46 @@ def test_the_placeholders_of_different_images_are_no_repeat():
     assert alarms(replayed(map(row, range(6)))) == []
 
 
-def test_a_fix_that_gains_nothing_alone_says_so():
+def test_a_fix_that_helps_only_with_another_is_one_step_with_it():
     rows = [chat(f"It is 10:{10 + n}. {SYSTEM}", "Hi", cache_salt=f"s{n}") for n in range(6)]
-    assert "the log gains nothing" in replayed(rows).findings[0].advice
+    replay = replayed(rows)
+    assert 'helps together with "share one salt"' in replay.findings[0].advice
+    assert replay.what_if().empty
+    [step] = replay.plan().itertuples()
+    assert step.fix == "move the volatile text to the end, then share one salt"
+    assert replay.edited(step.fix).hit_rate == step.hit_rate > 0.7
+
+
+def test_a_fix_that_gains_nothing_is_not_advice():
+    rows = [chat(f"It is 10:{10 + n}. {SYSTEM}", "Hi", lora_name=f"a{n}") for n in range(6)]
+    replay = replayed(rows)
+    [finding] = [found for found in replay.findings if found.cause == "volatile_text"]
+    assert (finding.advice, len(replay.what_if()), len(replay.plan())) == ("", 0, 0)
+
+
+def test_salts_that_keep_weights_apart_are_not_shared():
+    def fixes(version):
+        labels = ({"cache_salt": f"s{n}", "weights_version": version(n)} for n in range(4))
+        return list(replayed(chat(SYSTEM, "Hi", **each) for each in labels).what_if().fix)
+
+    assert (fixes(lambda n: "v1"), fixes(lambda n: f"v{n}")) == (["share one salt"], [])
+
+
+@pytest.mark.parametrize(
+    ("usage", "options", "fixes"),
+    [
+        (None, {}, ["use 16-token blocks"]),
+        ({"prompt_tokens": 999, "cached_tokens": 0}, {}, []),
+        ({"prompt_tokens": 999, "cached_tokens": 0}, {"num_blocks": 99}, ["use 16-token blocks"]),
+        ({"input_tokens": 9, "cache_creation_input_tokens": 990}, {"num_blocks": 99}, []),
+    ],
+    ids=["no counts", "counted another way", "own pool", "cache writes"],
+)
+def test_a_setting_of_vllms_is_no_advice_for_a_hosted_api(usage, options, fixes):
+    rows = [{"request": chat(SYSTEM, question(n)), "usage": usage} for n in range(6)]
+    replay = replayed(rows, 512, **options)
+    [finding] = [found for found in replay.findings if found.cause == "block_boundary"]
+    assert (list(replay.what_if().fix), bool(finding.advice)) == (fixes, bool(fixes))
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Seeded logs of one application each, healthy or with faults put in, and how they are scored."""
 
+import copy
 import json
 import random
 import uuid
@@ -32,6 +33,13 @@ CLIENT_FAULTS = {
     "recalled notes": ("edited", "a block of the system prompt"),
     "swapped system": ("edited", "swaps its conversation's system prompt"),
     "later system": ("edited", "merges a later system message"),
+    "clock in a tool": ("volatile_text", "changes"),
+    "shuffled description": ("reordered", "another order"),
+    "shuffled enum": ("reordered", "another order"),
+    "shuffled names": ("reordered", "another order"),
+    "sorted arguments": ("reordered", "another order"),
+    "shuffled results": ("reordered", "another order"),
+    "refreshed results": ("volatile_text", "changes"),
 }
 SERVER_FAULTS = {
     "expired": ("expired", "idle"),
@@ -40,9 +48,9 @@ SERVER_FAULTS = {
     "other replica": ("other_replica", "replica"),
 }
 FAULTS = CLIENT_FAULTS | SERVER_FAULTS
+_IN_TOOLS = {"clock in a tool", "shuffled description", "shuffled enum"}
+_IN_CALLS = {"sorted arguments", "shuffled results", "refreshed results"}
 _CLASHES = [
-    {"clock", "session id"},
-    {"shuffled tools", "shuffled keys"},
     {"passages", "question first"},
     {"window", "blanked turns"},
     {"window", "later system"},
@@ -51,7 +59,7 @@ _CLASHES = [
 
 def can_combine(one, other):
     """Two faults that have one name, or that edit the same text, cannot be told apart."""
-    return {one, other} not in _CLASHES
+    return FAULTS[one] != FAULTS[other] and {one, other} not in _CLASHES
 
 
 class Application:
@@ -61,9 +69,12 @@ class Application:
         pick = self.random.choice
         self.write = write = Writer(self.random, pick(LANGUAGES))
         self.work = pick(["chat", "code", "JSON"])
+        if self.faults & _IN_CALLS:
+            self.work = "JSON"
         self.rules = [write.paragraph(3, 6) for _ in range(self.random.randint(4, 7))]
         self.place = pick([0, 1])
         has_tools = self.work == "JSON" or any("tool" in fault for fault in faults)
+        has_tools |= bool(self.faults & _IN_TOOLS)
         self.tools = [write.tool(f"tool_{n}") for n in range(6)] if has_tools else []
         self.profile = {f"field_{n}": write.sentence()[:12] for n in range(5)}
         # Passages that one conversation left behind would outlast the idle gap of the next.
@@ -76,13 +87,17 @@ class Application:
         self.clock = pick(["Current time: %Y-%m-%d %H:%M:%S", "It is %H:%M.", "<now>%FT%TZ</now>"])
         self.has_replies, self.has_sessions = (self.random.random() < 0.6 for _ in range(2))
         self.summary = write.paragraph(2)
+        self.has_replies |= "sorted arguments" in faults
+        self.names = [f"name_{letter}" for letter in "abcdefg"]
+        self.lines = [f"- {name}: {rule[:70]}" for name, rule in zip(self.names, self.rules)]  # noqa: B905
 
-    def rows(self):
+    def rows(self, api=None):
         rows = [row for number in range(CONVERSATIONS) for row in self._conversation(number)]
         rows.sort(key=lambda row: row["start_time"])
         # Only this API merges later system messages.
         is_anthropic = "later system" in self.faults or self.random.random() < 0.25
-        return list(map(_for_anthropic, rows)) if is_anthropic else rows
+        api = api or ("anthropic" if is_anthropic else "chat")
+        return list(map(APIS[api], rows))
 
     def _conversation(self, number):
         past, session = [], str(uuid.UUID(int=self.random.getrandbits(128)))
@@ -95,8 +110,8 @@ class Application:
                 past.append({"role": "system", "content": self.write.paragraph(2)})
             is_result = bool(past) and "tool_calls" in past[-1]
             past.append(self._result() if is_result else self._question(turn))
-            body = {"messages": [self._system(start, session), *self._history(past)]}
-            if tools := self._tools(turn):
+            body = {"messages": [self._system(start, session), *self._history(past, start)]}
+            if tools := self._tools(turn, start):
                 body["tools"] = tools
             past.append(self._answer(is_result))
             row = {"start_time": 1.7e9 + start, "end_time": 1.7e9 + start + 5, "request": body}
@@ -110,15 +125,16 @@ class Application:
             if "swapped system" in self.faults and turn == 4 and number % 2:
                 system = {"role": "system", "content": self.summary}
                 ask = {"role": "user", "content": "Summarise the conversation so far."}
-                messages = [system, *self._history(past[:-1]), past[-1], ask]
+                messages = [system, *self._history(past[:-1], start), past[-1], ask]
                 later = {"start_time": row["end_time"] + 1, "end_time": row["end_time"] + 4}
                 yield {**row, **later, "request": {"messages": messages}, "response": {}}
 
     def _system(self, seconds, session):
         lines = []
         if "clock" in self.faults:
-            now = datetime(2026, 3, 1, 9, tzinfo=UTC) + timedelta(seconds=seconds)
-            lines.append(now.strftime(self.clock))
+            lines.append(self._now(seconds))
+        if "shuffled names" in self.faults:
+            lines.append(f"Modes: {', '.join(self._shuffled(self.names))}.")
         if "session id" in self.faults:
             lines.append(f"Session: {session}")
         rules = [*self.rules[: self.place], *lines, *self.rules[self.place :]]
@@ -129,8 +145,22 @@ class Application:
             rules.insert(-1, f"Recalled notes: {self.write.paragraph(2, 4)}")
         return {"role": "system", "content": "\n\n".join(rules)}
 
-    def _tools(self, turn):
-        tools = self.tools[:4]
+    def _now(self, seconds):
+        now = datetime(2026, 3, 1, 9, tzinfo=UTC) + timedelta(seconds=seconds)
+        return now.strftime(self.clock)
+
+    def _shuffled(self, items):
+        return self.random.sample(list(items), len(items))
+
+    def _tools(self, turn, seconds):
+        tools = copy.deepcopy(self.tools[:4])
+        if "clock in a tool" in self.faults:
+            tools[0]["function"]["description"] += "\n" + self._now(seconds)
+        if "shuffled description" in self.faults:
+            tools[2]["function"]["description"] += "\n".join(["", *self._shuffled(self.lines)])
+        if "shuffled enum" in self.faults:
+            mode = {"type": "string", "enum": self._shuffled(self.names)}
+            tools[3]["function"]["parameters"]["properties"]["mode"] = mode
         if "added tool" in self.faults and turn >= 2:
             tools = [*tools, self.tools[4]]
         if "removed tool" in self.faults and turn >= 4:
@@ -153,18 +183,39 @@ class Application:
         return {"role": "user", "content": text}
 
     def _result(self):
-        return {"role": "tool", "tool_call_id": "call", "content": self.write.table()}
+        content = self.write.table()
+        if self.faults & _IN_CALLS:
+            result = {"as_of": "-", "page": 1, "note": self.write.paragraph(4), "ok": True}
+            content = json.dumps(result, ensure_ascii=False)
+        return {"role": "tool", "tool_call_id": "call", "content": content}
 
     def _answer(self, follows_a_result):
         if self.work == "JSON" and not follows_a_result:
-            arguments = json.dumps({"order": f"W{self.random.randrange(10**7)}"})
-            function = {"name": "tool_0", "arguments": arguments}
+            arguments = {"order": f"W{self.random.randrange(10**7)}"}
+            if self.faults & _IN_CALLS:
+                arguments["note"] = self.write.paragraph(12)
+            function = {"name": "tool_0", "arguments": json.dumps(arguments, ensure_ascii=False)}
             call = {"id": "call", "type": "function", "function": function}
             return {"role": "assistant", "content": "", "tool_calls": [call]}
         code = "\n\n" + self.write.code() if self.work == "code" else ""
         return {"role": "assistant", "content": self.write.paragraph(2, 5) + code}
 
-    def _history(self, past):
+    def _sent_back(self, message, seconds):
+        message = copy.deepcopy(message)
+        for call in message.get("tool_calls", ()) if "sorted arguments" in self.faults else ():
+            arguments = json.loads(call["function"]["arguments"])
+            call["function"]["arguments"] = json.dumps(arguments, sort_keys=True)
+        if message["role"] == "tool" and self.faults & _IN_CALLS:
+            result = json.loads(message["content"])
+            if "refreshed results" in self.faults:
+                result["as_of"] = self._now(seconds)
+            if "shuffled results" in self.faults:
+                result = dict(self._shuffled(result.items()))
+            message["content"] = json.dumps(result, ensure_ascii=False)
+        return message
+
+    def _history(self, past, seconds):
+        past = [self._sent_back(message, seconds) for message in past]
         if "window" in self.faults:
             return past[-5:]
         if "blanked turns" not in self.faults:
@@ -195,6 +246,31 @@ def _for_anthropic(row):
     if row.get("response"):
         row["response"] = {"type": "message", **converted(row["response"]["choices"][0]["message"])}
     return row | {"request": body}
+
+
+def _for_responses(row):
+    def items(message):
+        for call in message.get("tool_calls", ()):
+            yield {"type": "reasoning", "summary": [], "encrypted_content": "gAAAA"}
+            yield {"type": "function_call", "call_id": "call", **call["function"]}
+        if message["role"] == "tool":
+            yield {"type": "function_call_output", "call_id": "call", "output": message["content"]}
+        elif message["content"]:
+            kind = "output_text" if message["role"] == "assistant" else "input_text"
+            content = [{"type": kind, "text": message["content"]}]
+            yield {"type": "message", "role": message["role"], "content": content}
+
+    system, *messages = row["request"]["messages"]
+    body = {"instructions": system["content"], "input": [i for one in messages for i in items(one)]}
+    for tool in row["request"].get("tools", ()):
+        body.setdefault("tools", []).append({"type": "function", **tool["function"]})
+    if row.get("response"):
+        output = list(items(row["response"]["choices"][0]["message"]))
+        row["response"] = {"object": "response", "output": output}
+    return row | {"request": body}
+
+
+APIS = {"chat": lambda row: row, "anthropic": _for_anthropic, "responses": _for_responses}
 
 
 def replayed(seed, faults=(), tokenizer="words"):

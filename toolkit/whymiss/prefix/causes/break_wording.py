@@ -37,7 +37,7 @@ def words(
         subject = place = quoted_path(_common_path(names))
     elif len(names) > 1:
         place += f" and {prose.count(len(names) - 1, 'other field')}"
-    event, advice = _KINDS[example.kind]
+    event, advice = _KINDS[example.kind][0], _KINDS[example.mended_as][1]
     event = event if isinstance(event, str) else event(diagnosis, breaks)
     first, last = min(found.at for found in breaks), max(found.at for found in breaks)
     position = f"at token {first:,}" if last - first < 16 else f"from token {first:,} to {last:,}"
@@ -126,7 +126,10 @@ def _left_history(diagnosis: Diagnosis, breaks: Sequence[Break]) -> str:
 
 
 _KINDS: dict[Kind, tuple[_Event, str]] = {
-    Kind.VOLATILE: (_volatile, "Move it to the end of the last message, or leave it out."),
+    Kind.VOLATILE: (
+        _volatile,
+        "Move it to the end of the last message and keep it there in later turns, or leave it out.",
+    ),
     Kind.SHUFFLED: (
         "the same items come in another order",
         "Send them in one order every time: sort the keys, the tools or the passages.",
@@ -146,7 +149,7 @@ _KINDS: dict[Kind, tuple[_Event, str]] = {
     ),
     Kind.REWRITTEN: (
         "the client sends an earlier turn in another form",
-        "Keep history as it was sent and generated, and only add to it.",
+        "Keep history as it was sent and generated, down to the order of keys, and only add to it.",
     ),
     Kind.RENDERED: (
         "an earlier turn is dropped or rendered differently",
@@ -174,7 +177,7 @@ _KINDS: dict[Kind, tuple[_Event, str]] = {
     Kind.SYSTEM_BLOCK: (
         _system_block,
         "Move it out of the system prompt: to the first message if it is fixed for a conversation, "
-        "and otherwise to the end of the last.",
+        "and otherwise to the end of the last, where later turns keep it.",
     ),
     Kind.SYSTEM_SWAPPED: (
         _system_swapped,

@@ -5,18 +5,20 @@ from bisect import bisect
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 
-from whymiss.prefix.causes import passages, repeats
-from whymiss.prefix.causes.conversations import Conversations, key_of, turns_of
+from whymiss.prefix.causes import passages
+from whymiss.prefix.causes.alignment import repeats
+from whymiss.prefix.causes.alignment.repeats import Match
+from whymiss.prefix.causes.conversations import SYSTEM_ROLES, Conversations, key_of, turns_of
 from whymiss.prefix.causes.fields import Field, field_at
 from whymiss.prefix.causes.ladder import Reach
 from whymiss.prefix.causes.model import FOOTHOLD, Break, Kind
-from whymiss.prefix.causes.repeats import Match
 from whymiss.prefix.requests.chat import text_of
 from whymiss.prefix.requests.model import Chat, Log, Request, common_length
 
 _PHRASE = 16
 """In tokens. Repeats this long add up towards a block, however large blocks are."""
 _LONGEST_CLOSING = 64
+_LONGEST_SHUFFLE = 1024
 _TURNS_COMPARED = 8
 
 
@@ -45,8 +47,9 @@ class BreakFinder:
             found = None if log.is_estimate else self._retokenized(index, reach)
             if not found and (link := self._links.get(index)):
                 found = self._from_previous(index, reach, link.previous)
-            elif not found and index in voted:
-                found = self._closest(index, reach, voted[index])
+            elif not found:
+                found = self._closest(index, reach, voted[index]) if index in voted else None
+                found = found or self._shuffled(index, reach)
             if found:
                 yield found
 
@@ -85,7 +88,11 @@ class BreakFinder:
         return max(min(self._block_size, _PHRASE), 4)
 
     def _from_previous(self, index: int, reach: Reach, previous: int) -> Break | None:
-        if reach.tokens >= self._log.requests[previous].fed_length - FOOTHOLD:
+        mine, theirs = self._log.requests[index], self._log.requests[previous]
+        # Another conversation may share more, if it has already made the same change.
+        is_longest = reach.earlier == previous
+        shared = reach.tokens if is_longest else common_length(mine.tokens, theirs.tokens)
+        if shared >= theirs.fed_length - FOOTHOLD:
             return None
         found = self._aligned(index, previous)
         return found if self._lost(found, reach) >= self._least(index) else None
@@ -109,6 +116,20 @@ class BreakFinder:
         if self._lost(best, reach) < self._least(index) or (extends and best.at < reach.tokens):
             return None
         return best
+
+    def _shuffled(self, index: int, reach: Reach) -> Break | None:
+        """The break, if a prompt goes on with its longest match's ids too shuffled to align."""
+        mine, at = self._log.requests[index], reach.tokens
+        if reach.earlier < 0 or not (mine.chat or mine.text):
+            return None
+        end = min(at + _LONGEST_SHUFFLE, mine.prompt_length)
+        theirs = self._log.requests[reach.earlier]
+        end = at + repeats.level_until(mine.ids(at, end), theirs.ids(at, end))
+        if end - at < self._least(index):
+            return None
+        matches, where = [Match(at, end, at, end)], field_at(self._log, mine, theirs, at)
+        found = Break(index, reach.earlier, at, matches, matches, Kind.SHUFFLED, where)
+        return found if where.reordered or where.role in (None, *SYSTEM_ROLES) else None
 
     def _least(self, index: int) -> int:
         return max(self._block_size, self._shortest(self._log.requests[index]))

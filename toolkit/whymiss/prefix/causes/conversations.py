@@ -1,5 +1,6 @@
 """Which earlier request each chat continues, whether or not the log names its conversations."""
 
+import re
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
@@ -108,6 +109,8 @@ class Conversations:
         yield "last", keys[-1]
         if keys[1:]:
             yield "before", keys[-2]
+        if request.chat and (call := request.chat.messages[-1].extras.get("tool_call_id")):
+            yield "call", call
         if request.reply:
             yield "reply", key_of(request.reply)
         if request.session:
@@ -147,6 +150,7 @@ class Conversations:
             return None
         clues = [("last", key_of(turns[end - 1])), ("reply", key_of(turns[end]))]
         clues += [("before", key_of(turns[end - 2]))] if end > 1 else []
+        clues += [("call", turns[end - 1].extras.get("tool_call_id"))]
         for index in self._having(*clues, ("session", request.session)):
             other = self._requests[index]
             if (other.session, other.base_model) != (request.session, request.base_model):
@@ -157,7 +161,7 @@ class Conversations:
             is_gathered = end > len(theirs) and not _is_alike(theirs[0], turns[0])
             if (
                 not is_gathered
-                and _is_alike(theirs[-1], turns[end - 1])
+                and (_is_alike(theirs[-1], turns[end - 1]) or _ends_one_call(theirs, turns[:end]))
                 and (request.session or _is_one_conversation(turns[:end], theirs))
             ):
                 return Link(index, end)
@@ -165,11 +169,26 @@ class Conversations:
 
 
 def _is_alike(one: Message, other: Message) -> bool:
-    """Whether two messages are the same, or one is the other with something added."""
+    """Whether two messages are the same, or one is the other reordered or added to."""
     if one.role != other.role:
         return False
     shorter, longer = sorted((text_of(one).strip(), text_of(other).strip()), key=len)
-    return shorter == longer or (len(shorter) >= _DISTINCTIVE // 2 and shorter in longer)
+    if shorter == longer or len(shorter) < _DISTINCTIVE // 2:
+        return shorter == longer
+    if len(shorter) < len(longer):
+        return shorter in longer
+    return sorted(re.findall(r"\w+", shorter)) == sorted(re.findall(r"\w+", longer))
+
+
+def _ends_one_call(*histories: list[Message]) -> bool:
+    """Whether two histories end with a result of the same call, whatever each result says."""
+    if any(turns[-1].role != "tool" for turns in histories):
+        return False
+    mine, theirs = (
+        [turns[-1].extras, *[one.extras for one in turns if "tool_calls" in one.extras][-1:]]
+        for turns in histories
+    )
+    return len(mine) > 1 and mine == theirs
 
 
 def _is_one_conversation(mine: list[Message], theirs: list[Message]) -> bool:

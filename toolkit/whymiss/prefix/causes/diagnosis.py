@@ -1,6 +1,7 @@
 """Every prompt cut into spans, each of which hit or has exactly one cause."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple, cast
 
 import pandas as pd
@@ -37,7 +38,24 @@ class Diagnosis:
             self.breaks = {one.request: one for one in breaks if one.kind != Kind.INCIDENTAL}
             self.misses = [self._misses(index) for index in range(len(log.requests))]
             """For each request, spans that cover all that follows its hit."""
-            self.wrong_hits = dict(self._wrong_hits())
+            self.wrong_hits = dict(wrong_hits(simulation))
+
+    @cached_property
+    def may_be_hosted(self) -> bool:
+        """Whether the log has marks of a hosted API, and nothing says that the server is vLLM.
+
+        Those marks are counts of cache writes, `cache_control`, and prompts counted another way.
+        """
+        log, setup = self.log, self.simulation.setup
+        if log.release or setup.server or any(one.adapter or one.salt for one in log.requests):
+            return False
+        return any(one.observed_written for one in log.requests) or (
+            setup.num_blocks is None
+            and any(
+                one.asks_for_caching or one.observed_prompt not in (None, one.prompt_length)
+                for one in log.requests
+            )
+        )
 
     def table(self) -> pd.DataFrame:
         rows = [
@@ -125,18 +143,20 @@ class Diagnosis:
                 yield found.cause, match.end, found.earlier
         yield Cause.NEW, request.prompt_length, -1
 
-    def _wrong_hits(self) -> Iterator[tuple[int, list[Span]]]:
-        requests, size = self.log.requests, self.simulation.setup.block_size
-        weights = [request.weights for request in requests]
-        for index, service in enumerate(self.simulation.services):
-            spans = []
-            for start, end, maker, _ in service.reused:
-                if weights[maker] == weights[index]:
-                    start = max(start, _same_media_until(requests[index], requests[maker]) // size)
-                if start < end:
-                    spans.append(Span(start * size, end * size, Cause.WRONG_HIT, maker))
-            if spans:
-                yield index, spans
+
+def wrong_hits(simulation: Simulation) -> Iterator[tuple[int, list[Span]]]:
+    """Yield each request that hit blocks of other weights or media, with those blocks."""
+    requests, size = simulation.log.requests, simulation.setup.block_size
+    weights = [request.weights for request in requests]
+    for index, service in enumerate(simulation.services):
+        spans = []
+        for start, end, maker, _ in service.reused:
+            if weights[maker] == weights[index]:
+                start = max(start, _same_media_until(requests[index], requests[maker]) // size)
+            if start < end:
+                spans.append(Span(start * size, end * size, Cause.WRONG_HIT, maker))
+        if spans:
+            yield index, spans
 
 
 def _same_media_until(one: Request, other: Request) -> int:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from whymiss import files
@@ -65,15 +66,39 @@ def quoted_path(path: str) -> str:
 
 
 def sorted_json(value: Any) -> Any:
-    """The same JSON with its keys, and the names under `required`, in order."""
+    """The same JSON with its keys, and the names under `required` and `enum`, in order."""
     if isinstance(value, list):
         return [sorted_json(item) for item in value]
     if not isinstance(value, dict):
         return value
     ordered = {key: sorted_json(value[key]) for key in sorted(value, key=str)}
-    if isinstance(ordered.get("required"), list):
-        ordered["required"].sort(key=str)
+    for key in ("required", "enum"):
+        if isinstance(ordered.get(key), list):
+            ordered[key].sort(key=str)
     return ordered
+
+
+def descriptions(value: Any) -> Iterator[str]:
+    """Yield the description of each tool and of each of its parameters."""
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from [item] if _is_description(key, item) else descriptions(item)
+
+
+def with_descriptions(value: Any, edit: Callable[[str], str]) -> Any:
+    """Copy tools, with each of their descriptions edited."""
+    if isinstance(value, list):
+        return [with_descriptions(item, edit) for item in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: edit(item) if _is_description(key, item) else with_descriptions(item, edit)
+        for key, item in value.items()
+    }
+
+
+def _is_description(key: object, value: object) -> bool:
+    return key == "description" and isinstance(value, str)
 
 
 def as_json(text: str) -> Any:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 
 from whymiss.prefix.causes import passages
+from whymiss.prefix.causes.alignment.repeats import Match
 from whymiss.prefix.causes.conversations import (
     SYSTEM_ROLES,
     as_sent,
@@ -13,8 +14,8 @@ from whymiss.prefix.causes.conversations import (
 )
 from whymiss.prefix.causes.model import FOOTHOLD, Kind
 from whymiss.prefix.causes.parting import PHRASE_WORDS, Parting, phrases, tool_names
-from whymiss.prefix.causes.repeats import Match
 from whymiss.prefix.requests.chat import text_of
+from whymiss.prefix.requests.model import Message
 
 _QUESTION_WORDS = 4
 
@@ -73,11 +74,19 @@ def _same_json(parting: Parting) -> Kind | None:
 def _changed_reply(parting: Parting) -> Kind | None:
     if not parting.in_reply:
         return None
+    written, sent = _arguments(parting.theirs.reply), _arguments(parting.answer)
+    if sent and written and repr(sent) != repr(written):
+        return Kind.SHUFFLED if sent == written else Kind.REWRITTEN
     gaps = parting.added, parting.removed
     if not parting.gap and min(gaps) and max(gaps) <= FOOTHOLD:
         # Other ids for the same text look just like a small edit, until they are decoded.
         return Kind.UNCLEAR_IDS
     return Kind.SHUFFLED if _is_reordered(parting) else None
+
+
+def _arguments(reply: Message | None) -> list[object]:
+    calls = reply.extras.get("tool_calls", ()) if reply else ()
+    return [call["function"]["arguments"] for call in calls]
 
 
 def _changed_history(parting: Parting) -> Kind | None:
@@ -91,8 +100,8 @@ def _changed_history(parting: Parting) -> Kind | None:
     turns, theirs = map(turns_of, parting.chats)
     mine = turns[: parting.link.history]
     if len(mine) < len(theirs):
-        is_only_cut = set(map(key_of, mine[:-1])) <= set(map(key_of, theirs))
-        return Kind.WINDOW if is_only_cut else Kind.TRIMMED
+        kept = {key_of(one) for one in mine[:-1] if one.role != "tool"}
+        return Kind.WINDOW if kept <= set(map(key_of, theirs)) else Kind.TRIMMED
     reply = parting.theirs.reply
     sent = [(turn.parts, turn.extras) for turn in turns[: len(theirs)]]
     if sent != [(turn.parts, turn.extras) for turn in theirs]:
@@ -116,7 +125,9 @@ def _moved_passages(parting: Parting) -> Kind | None:
     first = next((pair for pair in zip(mine, theirs, strict=False) if pair[0] != pair[1]), ())
     # The first passage that differs must be part of it, or something else broke the prefix.
     is_first = any(text in in_both for text in first) or displaced > len(parting.fields[0]) / 3
-    return Kind.PASSAGES if displaced and is_first else None
+    if not (displaced and is_first):
+        return None
+    return Kind.SHUFFLED if parting.found.field.name.startswith("tools") else Kind.PASSAGES
 
 
 def _moved_items(parting: Parting) -> Kind | None:

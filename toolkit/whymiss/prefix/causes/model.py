@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from whymiss.findings import Cause
+from whymiss.prefix.causes.alignment.repeats import Match
 from whymiss.prefix.causes.fields import Field
-from whymiss.prefix.causes.repeats import Match
 
 FOOTHOLD = 8
 """Tokens in common that show two prompts to be back in step."""
@@ -59,8 +59,8 @@ _CAUSES = {
 }
 
 
-def cause_of(kind: Kind) -> Cause:
-    return _CAUSES.get(kind, Cause.EDITED)
+SERVER_SETTINGS = {Cause.BLOCK_BOUNDARY, Cause.EVICTED, Cause.REJECTED}
+"""The causes whose only remedy is a setting of vLLM's, which a hosted API does not offer."""
 
 
 @dataclass
@@ -78,10 +78,19 @@ class Break:
     field: Field = Field("")  # noqa: RUF009 (a tuple)
     stamp: str | None = None
     """What the changed text looks like, such as "a clock time"."""
+    in_history: bool = False
+    """Whether it lies among past turns that are all still there, in some form."""
+
+    @property
+    def mended_as(self) -> Kind:
+        """The kind whose remedy it needs. A past reply or result is to be left as it first came."""
+        was_given = self.in_history and self.field.role in ("assistant", "tool")
+        is_changed = self.cause in (Cause.REORDERED, Cause.VOLATILE_TEXT, Cause.EDITED)
+        return Kind.REWRITTEN if was_given and is_changed else self.kind
 
     @property
     def cause(self) -> Cause:
-        return cause_of(self.kind)
+        return _CAUSES.get(self.kind, Cause.EDITED)
 
     @property
     def rejoin(self) -> Match:

@@ -7,15 +7,17 @@ from functools import cached_property
 from itertools import accumulate
 
 from whymiss.prefix.causes import passages
+from whymiss.prefix.causes.alignment.repeats import Match
 from whymiss.prefix.causes.conversations import (
     SYSTEM_ROLES,
     Conversations,
     as_sent,
+    turns_of,
 )
+from whymiss.prefix.causes.fields import descriptions
 from whymiss.prefix.causes.model import Break
-from whymiss.prefix.causes.repeats import Match
 from whymiss.prefix.requests.chat import text_of
-from whymiss.prefix.requests.model import Chat, Log
+from whymiss.prefix.requests.model import Chat, Log, Message
 
 PHRASE_WORDS = 5
 _CONTEXT = 6
@@ -65,6 +67,17 @@ class Parting:
         where = self.found.field
         return where.role in SYSTEM_ROLES or where.name.startswith("tools")
 
+    @property
+    def answer(self) -> Message | None:
+        """The earlier request's reply as this one sends it back."""
+        return turns_of(self.mine.chat)[self.link.history] if self.link and self.mine.chat else None
+
+    @property
+    def in_history(self) -> bool:
+        if not (self.link and self.theirs.chat) or self.in_preamble:
+            return False
+        return self.link.history == len(turns_of(self.theirs.chat))
+
     def texts_until(self, rejoin: Match) -> tuple[str, str]:
         """Both prompts' text at the break, with enough context to complete a cut character."""
         start, reach = max(self.found.at - _CONTEXT, 0), min(_CONTEXT, rejoin.end - rejoin.start)
@@ -79,11 +92,9 @@ def texts_at(log: Log, found: Break) -> tuple[str, str] | None:
     mine, theirs = log.requests[found.request], log.requests[found.earlier]
     if not (mine.chat and theirs.chat):
         return (mine.text, theirs.text) if mine.text and theirs.text else None
-    if tool := re.fullmatch(r"tools\[(\d+)\]\.function\.description", found.field.name):
-        one, two = (
-            (chat.tools or [])[int(tool[1])]["function"] for chat in (mine.chat, theirs.chat)
-        )
-        return one["description"] or "", two["description"] or ""
+    if found.field.name.startswith("tools") and found.field.name.endswith(".description"):
+        pairs = zip(descriptions(mine.chat.tools), descriptions(theirs.chat.tools), strict=False)
+        return next((pair for pair in pairs if pair[0] != pair[1]), None)
     at = found.field.message
     if not 0 <= at < len(theirs.chat.messages):
         return None

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from whymiss.prefix.causes.fields import descriptions
 from whymiss.prefix.requests.chat import text_of
 from whymiss.prefix.requests.model import Log, Message
 
@@ -126,11 +127,13 @@ def joined(run: list[Message]) -> Message:
 
 
 def texts_in(log: Log, roles: set[str | None]) -> list[str]:
-    """Each distinct text in these roles, in the order that they first appear."""
+    """Each distinct text in these roles, in the order that they first appear. Tools have None."""
     texts: dict[str, None] = {}
     for request in log.requests:
         runs = runs_of(request.chat.as_sent or request.chat.messages) if request.chat else ()
         texts |= dict.fromkeys(text_of(joined(run)) for run in runs if run[0].role in roles)
+        if request.chat and None in roles:
+            texts |= dict.fromkeys(descriptions(request.chat.tools))
         texts[request.text or ""] = None
     return list(texts)
 

@@ -4,9 +4,11 @@ import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from whymiss.findings import grouped
 from whymiss.prefix.causes import passages
+from whymiss.prefix.causes.alignment.gaps import Gaps
 from whymiss.prefix.causes.conversations import (
     SYSTEM_ROLES,
     Conversations,
@@ -21,6 +23,8 @@ from whymiss.prefix.requests.model import Log
 
 _SAME_PLACE = 24
 """A value that changes may start with the same few tokens, so its divergence wanders."""
+_SENTENCE = 48
+"""In tokens. So little after a user's own words is a stamp or a sign-off, and no document."""
 _LIST_LENGTH = 3
 _WORTH_A_FINDING = 256
 """In tokens. A shorter repeat among new text is a closing instruction or an idiom."""
@@ -47,18 +51,22 @@ def judge(log: Log, conversations: Conversations, breaks: Sequence[Break]) -> li
         parting = Parting(log, conversations, found)
         found.stamp = stamp_of(parting)
         found.kind = kind_of(parting)
+        found.in_history = parting.in_history
         sites.add(parting)
     volatile = sites.settle()
     _settle_windows(log, conversations, breaks)
     for in_one_field in grouped(breaks, lambda found: found.field.role).values():
-        _settle_lists(log, in_one_field)
+        _settle_lists(log, conversations, in_one_field)
         _settle_blocks(log, in_one_field)
+    gaps = Gaps(log)
     for found in breaks:
         is_first_turn = found.request not in conversations.links
         # Two agents that both go on from one history each keep a prefix of their own.
         is_agent = found.kind == Kind.SYSTEM_SWAPPED and conversations.forks_at(found.request)
         if is_agent or (is_first_turn and _is_incidental(log, found)):
             found.kind = Kind.INCIDENTAL
+        elif not log.hash_only:
+            found.repeats = gaps.filled(found, not is_first_turn)
     return volatile
 
 
@@ -121,13 +129,15 @@ def _settle_windows(log: Log, conversations: Conversations, breaks: Sequence[Bre
             found.kind = Kind.TRIMMED
 
 
-def _settle_lists(log: Log, breaks: Sequence[Break]) -> None:
+def _settle_lists(log: Log, conversations: Conversations, breaks: Sequence[Break]) -> None:
     """Judge the lists that start with another passage, by what the rest of the log's lists do."""
     unsure = (Kind.EDITED, Kind.QUESTION_FIRST, Kind.SHUFFLED)
     pairs = [
         (found, passages.passages_of(both[0]), passages.passages_of(both[1]))
         for found in breaks
-        if found.kind in unsure and not found.field.reordered and (both := texts_at(log, found))
+        if found.kind in unsure
+        and not (found.field.reordered or found.field.name.startswith("tools"))
+        and (both := texts_at(log, found))
     ]
     lists = [pair for pair in pairs if _starts_with_a_passage(*pair[1:])]
     out_of_order = sum(found.kind == Kind.PASSAGES for found in breaks)
@@ -138,9 +148,20 @@ def _settle_lists(log: Log, breaks: Sequence[Break]) -> None:
     texts = passages.texts_in(log, {breaks[0].field.role}) if lists else []
     placed = {(one.text, at) for text in texts for at, one in enumerate(passages.passages_of(text))}
     places = Counter(text for text, _ in placed)
-    if 2 * sum(_is_another_pick(mine, theirs, places) for _, mine, theirs in lists) >= len(lists):
+    are_picks = 2 * sum(_is_another_pick(*pair[1:], places) for pair in lists) >= len(lists)
+    # Another pick is a fault only if it stands before something else that is shared.
+    closing = _closing_words([side for pair in lists for side in pair[1:]])
+    if are_picks and closing < _WORTH_A_FINDING:
         for found, _, _ in lists:
-            found.kind = Kind.INCIDENTAL
+            if found.request not in conversations.links:
+                found.kind = Kind.INCIDENTAL
+
+
+def _closing_words(lists: Sequence[list[Passage]]) -> int:
+    """Count the words of the passages with which every list ends."""
+    columns = zip(*([one.text for one in reversed(each)] for each in lists), strict=False)
+    shared = takewhile(lambda column: len(set(column)) == 1, columns)
+    return sum(len(passages.WORD.findall(column[0])) for column in shared)
 
 
 def _first_difference(mine: list[Passage], theirs: list[Passage]) -> int | None:
@@ -192,7 +213,8 @@ def _is_incidental(log: Log, found: Break) -> bool:
         return False
     lengths = [match.end - match.start for match in found.repeats]
     missed = request.prompt_length - found.at
-    return max(lengths) < min(_WORTH_A_FINDING, missed / 2) and sum(lengths) < missed * 3 / 4
+    is_sparse = max(lengths) < min(_WORTH_A_FINDING, missed / 2) and sum(lengths) < missed * 3 / 4
+    return is_sparse or sum(lengths) < _SENTENCE
 
 
 def families(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:

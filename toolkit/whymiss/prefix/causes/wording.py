@@ -14,7 +14,7 @@ from whymiss.prefix.cache.server import is_hybrid
 from whymiss.prefix.causes import break_wording
 from whymiss.prefix.causes.diagnosis import Diagnosis, Span
 from whymiss.prefix.causes.hybrid import checkpoints
-from whymiss.prefix.causes.model import Break, Kind
+from whymiss.prefix.causes.model import SERVER_SETTINGS, Break, Kind
 from whymiss.prefix.requests.model import Request
 from whymiss.quotes import Quote, say
 
@@ -47,8 +47,13 @@ class _Losses:
         return [sum(span.end - span.start for span in own) for own in self.spans.values()]
 
 
-def findings(diagnosis: Diagnosis, forecast: Callable[[Cause, Kind | None], str]) -> list[Finding]:
-    """The findings of a replay. `forecast` says what the fix for a cause was measured to gain."""
+def findings(
+    diagnosis: Diagnosis, forecast: Callable[[Cause, Kind | None], str | None]
+) -> list[Finding]:
+    """The findings of a replay.
+
+    `forecast` says what the fix for a cause was measured to gain, or None if it gains nothing.
+    """
     topics: defaultdict[tuple[Cause, object], dict[int, list[Span]]] = defaultdict(dict)
     for index, misses in enumerate(diagnosis.misses):
         for span in (*diagnosis.wrong_hits.get(index, ()), *misses):
@@ -58,8 +63,14 @@ def findings(diagnosis: Diagnosis, forecast: Callable[[Cause, Kind | None], str]
     for (cause, _), by_request in topics.items():
         group = _Losses(diagnosis, by_request)
         words = _WRITERS.get(cause, _broken_prefix)(group)
-        kind = None if cause in _WRITERS else group.breaks[0].kind
-        words["advice"] = f"{words.get('advice', '')} {forecast(cause, kind)}".strip()
+        kind = None if cause in _WRITERS else group.breaks[0].mended_as
+        needs_vllm = cause in SERVER_SETTINGS or kind in (Kind.RENDERED, Kind.RETOKENIZED)
+        if needs_vllm and diagnosis.may_be_hosted:
+            words["advice"] = ""
+        elif (gain := forecast(cause, kind)) is not None:
+            words["advice"] = f"{words.get('advice', '')} {gain}".strip()
+        elif words.pop("advice", ""):
+            words["summary"] += " No fix that was replayed saves any of them."
         where = tuple(diagnosis.log.requests[index].id for index in group.spans)
         cost = sum(group.tokens())
         findings.append(Finding(cause=cause, cost=cost, unit="tokens", where=where, **words))
@@ -82,6 +93,8 @@ def _topic(diagnosis: Diagnosis, index: int, span: Span) -> object:
     stem = re.split(r"[\[.]", where.name)[0]
     if span.cause in (Cause.HISTORY_REWRITTEN, Cause.RETOKENIZED):
         return kind, stem
+    if diagnosis.breaks[index].mended_as != kind:
+        return Kind.REWRITTEN, where.role
     if kind in (Kind.TOOLS, Kind.SYSTEM_SWAPPED, Kind.SYSTEM_MERGED):
         return kind
     return kind, where.name if where.role == "system" else (stem, where.role)

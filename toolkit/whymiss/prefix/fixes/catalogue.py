@@ -3,15 +3,16 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from statistics import mode
 from typing import NamedTuple
 
 from msgspec.structs import replace as changed
 
-from whymiss.findings import Cause
+from whymiss.findings import Cause, grouped
 from whymiss.prefix.cache.server import RECURRENT, Server, window_of
 from whymiss.prefix.cache.simulation import Setup, Simulation
 from whymiss.prefix.causes.diagnosis import Diagnosis
-from whymiss.prefix.causes.model import Kind, cause_of
+from whymiss.prefix.causes.model import SERVER_SETTINGS, Kind
 from whymiss.prefix.fixes import chat_edits, moving, sorting, steadying, token_edits
 from whymiss.prefix.requests.model import Log
 
@@ -79,6 +80,8 @@ def name_of_remedy(kind: Kind) -> str | None:
 def suggested(diagnosis: Diagnosis) -> Iterator[Fix]:
     yield from _edits(diagnosis)
     causes = {span.cause for spans in diagnosis.misses for span in spans}
+    if diagnosis.may_be_hosted:
+        causes -= SERVER_SETTINGS
     yield from (fix for fix in _server_changes(diagnosis, causes) if fix.cause in causes)
 
 
@@ -86,12 +89,15 @@ def _edits(diagnosis: Diagnosis) -> Iterator[Fix]:
     def replayed(edit: _Edit) -> Simulation:
         return diagnosis.simulation.varied(edit(diagnosis))
 
-    kinds = {found.kind for found in diagnosis.breaks.values()}
-    has_text = bool(kinds) and chat_edits.is_editable(diagnosis.log)
+    breaks = grouped(diagnosis.breaks.values(), lambda found: found.mended_as)
+    has_text = bool(breaks) and chat_edits.is_editable(diagnosis.log)
     for kind, remedy in _REMEDIES.items():
-        edit = remedy.of_text if has_text and remedy.of_text else remedy.of_ids
-        if edit and kind in kinds:
-            yield Fix(remedy.name, cause_of(kind), partial(replayed, edit))
+        # A hosted API takes no token ids.
+        of_ids = None if diagnosis.may_be_hosted else remedy.of_ids
+        edit = remedy.of_text if has_text and remedy.of_text else of_ids
+        if edit and kind in breaks:
+            cause = mode(found.cause for found in breaks[kind])
+            yield Fix(remedy.name, cause, partial(replayed, edit))
 
 
 def _server_changes(diagnosis: Diagnosis, causes: set[Cause]) -> Iterator[Fix]:
@@ -146,6 +152,4 @@ def _with_more_checkpoints(server: Server, size: int) -> Iterator[tuple[str, Ser
 
 
 def _unsalted(log: Log) -> Log:
-    return replace(
-        log, requests=[changed(request, salt=None, body=None) for request in log.requests]
-    )
+    return replace(log, requests=[changed(request, salt=None) for request in log.requests])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from itertools import groupby, starmap, takewhile
+from itertools import groupby, pairwise, starmap, takewhile
 
 from msgspec.structs import replace as changed
 
@@ -19,6 +19,8 @@ Prompt = Chat | str | None
 """A request's chat or its text. None stands for a request that stays as it is."""
 
 _SAMPLE = 5
+_LANDMARK = 60
+"""The characters by which the start or the end of a piece of text is found again."""
 
 
 def is_editable(log: Log) -> bool:
@@ -76,7 +78,22 @@ def with_text(message: Message, text: str) -> Message:
         return message
     before = list(takewhile(chats.is_media, message.parts))
     after = list(filter(chats.is_media, message.parts[len(before) :]))
-    return changed(message, parts=[*before, *filter(None, [text]), *after])
+    own = message.parts[len(before) : len(message.parts) - len(after)]
+    return changed(message, parts=[*before, *filter(None, spread(text, own, "\n")), *after])
+
+
+def spread(text: str, pieces: list[str], joiner: str) -> list[str]:
+    """Cut an edited text where its pieces met, as far as that still shows. Some may be empty."""
+    cut = []
+    for piece, following in pairwise(pieces):
+        opening, ending = joiner + following[:_LANDMARK], piece.strip()[-_LANDMARK:] + joiner
+        if text.startswith(piece + joiner):
+            end = len(piece)
+        elif (end := text.find(opening)) < 0 and ending in text + joiner:
+            end = (text + joiner).find(ending) + len(ending) - len(joiner)
+        cut.append(text[: max(end, 0)])
+        text = text[end + len(joiner) :] if end > 0 else text
+    return [*cut, text]
 
 
 def with_ending(messages: list[Message], at: int, ending: str) -> list[Message]:
@@ -84,7 +101,9 @@ def with_ending(messages: list[Message], at: int, ending: str) -> list[Message]:
     if not ending:
         return messages
     if not messages or messages[at].role in ("assistant", *SYSTEM_ROLES):
-        return [*messages, Message("user", [ending], f"messages[{len(messages)}].content")]
+        at = at + 1 if at >= 0 else len(messages)
+        added = Message("user", [ending], f"messages[{len(messages)}].content")
+        return [*messages[:at], added, *messages[at:]]
     parts = messages[at].parts
     if parts and not chats.is_media(parts[-1]):
         parts, ending = parts[:-1], f"{parts[-1]}\n\n{ending}"

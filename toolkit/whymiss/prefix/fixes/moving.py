@@ -1,20 +1,21 @@
 """Moving the text that varies between requests to after the text that they share.
 
 The versions of a message are compared to learn its steady parts. What lies between those is
-widened to a whole paragraph, line or sentence, and moved. No word is added or lost.
+widened to a whole paragraph, line or sentence, and moved. No word is lost.
 """
 
 import re
 from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
 from itertools import groupby, islice, takewhile
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace as changed
 
 from whymiss.prefix.causes import parting, passages, patterns
-from whymiss.prefix.causes.conversations import SYSTEM_ROLES
+from whymiss.prefix.causes.conversations import SYSTEM_ROLES, system_of, turns_of
 from whymiss.prefix.causes.diagnosis import Diagnosis
+from whymiss.prefix.causes.fields import descriptions, with_descriptions
 from whymiss.prefix.causes.model import Kind
 from whymiss.prefix.fixes import chat_edits, units
 from whymiss.prefix.requests.chat import text_of
@@ -28,6 +29,10 @@ _SAMPLE = 8
 _FAMILIES_TRIED = 50
 # What invites the answer has to stay at the end of a text prompt.
 _CUE = re.compile(r"(?:\s*<\|[\w-]+\|>[\w\s]{0,12})+\Z|\n+[\w ]{1,20}: ?\Z")
+
+
+_Carried = list[tuple[int, list[str]]]
+"""What was moved to the end of each turn so far, with the number of replies that follow it."""
 
 
 class _Split(NamedTuple):
@@ -51,18 +56,24 @@ def with_varying_text_last(diagnosis: Diagnosis, faults: Container[Kind]) -> Log
                 for piece in split.varying
             }
             fixed[first[index]] = fixed.get(first[index], pieces) & pieces
-    return chat_edits.with_each(
-        log,
-        lambda index, chat: _moved_in_chat(chat, dissector, fixed[first[index]]),
-        lambda text: _moved_in_text(text, dissector),
-    )
+    carried: dict[int, _Carried] = {}
+
+    def in_chat(index: int, chat: Chat) -> Chat:
+        past, sent = [], log.requests[index].chat
+        if sent and (link := diagnosis.conversations.links.get(index)):
+            since = sum(one.role == "assistant" for one in turns_of(sent)[link.history :])
+            past = [(replies + since, pieces) for replies, pieces in carried[link.previous]]
+        chat, carried[index] = _moved_in_chat(chat, dissector, fixed[first[index]], past)
+        return chat
+
+    return chat_edits.with_each(log, in_chat, lambda text: _moved_in_text(text, dissector))
 
 
 class _Dissector:
     def __init__(self, diagnosis: Diagnosis, faults: Container[Kind]) -> None:
         pairs, self._refreshed = [], set[str]()
         for found in diagnosis.breaks.values():
-            if found.kind in faults and (texts := parting.texts_at(diagnosis.log, found)):
+            if found.mended_as in faults and (texts := parting.texts_at(diagnosis.log, found)):
                 pairs.append(texts)
                 if found.request in diagnosis.conversations.links:
                     self._refreshed.update(texts)
@@ -89,8 +100,8 @@ class _Dissector:
 
     def splits(self, chat: Chat) -> Iterator[tuple[int | None, _Split]]:
         """Each split in a chat, with its message's number, or None for a tool's description."""
-        for tool in chat.tools or ():
-            if split := self.split(tool["function"].get("description") or ""):
+        for description in descriptions(chat.tools):
+            if split := self.split(description):
                 yield None, split
         for at, message in enumerate(chat.messages):
             is_the_clients = message.role in ("user", *SYSTEM_ROLES)
@@ -181,10 +192,14 @@ def _moved_in_text(text: str, dissector: _Dissector) -> str:
     return "\n\n".join([split.steady.removesuffix(cue.rstrip()), *split.varying]) + cue
 
 
-def _moved_in_chat(chat: Chat, dissector: _Dissector, fixed: set[str]) -> Chat:
+def _moved_in_chat(
+    chat: Chat, dissector: _Dissector, fixed: set[str], past: _Carried
+) -> tuple[Chat, _Carried]:
+    """Move a chat's varying text. Past turns keep what was moved to them, as history must."""
     messages = list(chat.messages)
     first_user = next((at for at, one in enumerate(messages) if one.role == "user"), -1)
     endings: defaultdict[int, list[str]] = defaultdict(list)
+    latest: list[str] = []
     for at, split in dissector.splits(chat):
         is_the_users = at is not None and messages[at].role == "user"
         if at is not None:
@@ -192,14 +207,19 @@ def _moved_in_chat(chat: Chat, dissector: _Dissector, fixed: set[str]) -> Chat:
         for piece in split.varying:
             if at is not None and is_the_users and (piece in fixed or not split.is_refreshed):
                 endings[at].append(piece)
+            elif piece in fixed and first_user >= 0:
+                endings[first_user].append(piece)
             else:
-                endings[first_user if piece in fixed else -1].append(piece)
-    for at in sorted(endings, key=lambda at: at == -1):
+                latest.append(piece)
+    ends = [at - 1 for at, one in enumerate(messages) if one.role == "assistant"]
+    ends = [*(at for at in ends if at >= len(system_of(chat))), len(messages) - 1][::-1]
+    carried = [turn for turn in [*past, (0, latest)] if turn[1] and turn[0] < len(ends)]
+    for replies, pieces in carried:
+        endings[ends[replies]] += pieces
+    for at in sorted(endings, reverse=True):
         messages = chat_edits.with_ending(messages, at, "\n\n".join(endings[at]))
-    tools = chat.tools and [_steady_tool(tool, dissector) for tool in chat.tools]
-    return changed(chat, messages=messages, tools=tools)
 
+    def steady(text: str) -> str:
+        return split.steady if (split := dissector.split(text)) else text
 
-def _steady_tool(tool: dict[str, Any], dissector: _Dissector) -> dict[str, Any]:
-    split = dissector.split(tool["function"].get("description") or "")
-    return tool | {"function": tool["function"] | {"description": split.steady}} if split else tool
+    return changed(chat, messages=messages, tools=with_descriptions(chat.tools, steady)), carried

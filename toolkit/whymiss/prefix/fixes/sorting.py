@@ -2,6 +2,7 @@
 
 import json
 import re
+import string
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from functools import cache
@@ -11,7 +12,7 @@ from msgspec.structs import replace as changed
 
 from whymiss.prefix.causes import parting
 from whymiss.prefix.causes.diagnosis import Diagnosis
-from whymiss.prefix.causes.fields import sorted_json
+from whymiss.prefix.causes.fields import sorted_json, with_descriptions
 from whymiss.prefix.causes.model import Kind
 from whymiss.prefix.causes.passages import Passage, is_balanced, passages_of, texts_in
 from whymiss.prefix.fixes import chat_edits
@@ -22,22 +23,46 @@ _OBJECT = re.compile(r'\{\s*"')
 _SPANS_ITEMS = re.compile(r"```|^</|>$|[{\[]$")
 """Signs that a passage may be only a piece of a code block, an element or an object."""
 _MOST_FALSE_STARTS = 20
+_IN_A_NAME = string.ascii_letters + string.digits + "_-"
 
 
 def with_sorted_json(diagnosis: Diagnosis) -> Log:
-    """The log with its tools, its documents and the keys of all its JSON in order."""
-    in_text = cache(_with_sorted_objects)
+    """The log with its tools, its documents, its shuffled lists and its JSON keys in order."""
+    log, pairs = diagnosis.log, _faulty_texts(diagnosis, Kind.SHUFFLED)
+    models: dict[str, str] = {}
+    for mine, theirs in pairs:
+        lengths = {len(one) for one in _lists_in(mine) - _lists_in(theirs)}
+        for one in sorted(_lists_in(theirs) - _lists_in(mine)):
+            if len(one) in lengths:
+                models.setdefault("".join(sorted(one)), one)
+    lengths = set(map(len, models))
+    order = _Order({text for pair in pairs for text in pair}, texts_in(log, {None}))
+
+    def as_first_sent(text: str) -> str:
+        model = models.get("".join(sorted(text)), text) if len(text) in lengths else text
+        return model if _is_shuffle(text, model) else text
+
+    @cache
+    def in_text(text: str) -> str:
+        return _with_sorted_objects("\n".join(map(as_first_sent, as_first_sent(text).split("\n"))))
+
+    @cache
+    def in_description(text: str) -> str:
+        return (
+            _with_sorted_objects(lines) if (lines := order.applied(text)) != text else in_text(text)
+        )
 
     def in_message(message: Message) -> Message:
         # What the model wrote is cached as it wrote it.
-        parts = message.parts if message.role == "assistant" else list(map(in_text, message.parts))
-        return changed(message, parts=parts, extras=sorted_json(message.extras))
+        if message.role == "assistant":
+            return message
+        return changed(message, parts=list(map(in_text, message.parts)))
 
     def in_chat(_: int, chat: Chat) -> Chat:
         tools = chat.tools and [
             tool | {"function": function | {"parameters": sorted_json(function["parameters"])}}
             for tool in sorted(chat.tools, key=lambda tool: tool["function"]["name"])
-            for function in [tool["function"]]
+            for function in [with_descriptions(tool["function"], in_description)]
         ]
         options = dict(chat.options)
         if documents := options.get("documents"):
@@ -46,18 +71,14 @@ def with_sorted_json(diagnosis: Diagnosis) -> Log:
             chat, messages=list(map(in_message, chat.messages)), tools=tools, options=options
         )
 
-    return chat_edits.with_each(diagnosis.log, in_chat, in_text)
+    return chat_edits.with_each(log, in_chat, in_text)
 
 
 def with_sorted_passages(diagnosis: Diagnosis) -> Log:
     """The log with each list of passages in one order: the most used first."""
-    log = diagnosis.log
-    faulty = [found for found in diagnosis.breaks.values() if found.kind == Kind.PASSAGES]
-    roles = {found.field.role for found in faulty}
-    order = _Order(
-        {text for found in faulty for text in parting.texts_at(log, found) or ()},
-        texts_in(log, roles),
-    )
+    log, pairs = diagnosis.log, _faulty_texts(diagnosis, Kind.PASSAGES)
+    roles = {one.field.role for one in diagnosis.breaks.values() if one.mended_as == Kind.PASSAGES}
+    order = _Order({text for pair in pairs for text in pair}, texts_in(log, roles))
     sort: Callable[[str], str] = cache(order.applied)
 
     def in_chat(_: int, chat: Chat) -> Chat:
@@ -68,6 +89,27 @@ def with_sorted_passages(diagnosis: Diagnosis) -> Log:
         return changed(chat, messages=messages)
 
     return chat_edits.with_each(log, in_chat, sort)
+
+
+def _faulty_texts(diagnosis: Diagnosis, kind: Kind) -> list[tuple[str, str]]:
+    faulty = (found for found in diagnosis.breaks.values() if found.mended_as == kind)
+    return list(filter(None, (parting.texts_at(diagnosis.log, found) for found in faulty)))
+
+
+def _lists_in(text: str) -> set[str]:
+    """What may be a shuffled list: any line, or all of them."""
+    return {text, *text.split("\n")}
+
+
+def _is_shuffle(text: str, other: str) -> bool:
+    """Whether two texts differ only in the order of a list's items."""
+    if len(text) != len(other) or text == other:
+        return False
+    differing = [at for at, pair in enumerate(zip(text, other, strict=True)) if pair[0] != pair[1]]
+    start = len(text[: differing[0]].rstrip(_IN_A_NAME))
+    end = len(text) - len(text[differing[-1] + 1 :].lstrip(_IN_A_NAME))
+    mine, theirs = (sorted(re.split(r"\s*[,;|\n]\s*", one[start:end])) for one in (text, other))
+    return mine == theirs
 
 
 class _Order:

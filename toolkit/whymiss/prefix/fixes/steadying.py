@@ -41,22 +41,27 @@ class _LaterTurn(NamedTuple):
 
 
 def with_all_tools(diagnosis: Diagnosis) -> Log:
-    """The log with every tool that a conversation uses declared from its first turn."""
+    """The log with every tool declared from the first turn.
+
+    Conversations that start with the same tools get the same list, so that they still share it.
+    """
     log, first = diagnosis.log, diagnosis.conversations.first
-    faulty = {first[index] for index, found in diagnosis.breaks.items() if found.kind == Kind.TOOLS}
-    tools: defaultdict[int, dict[str, Any]] = defaultdict(dict)
-    for index, request in enumerate(log.requests):
-        if request.chat and first[index] in faulty:
-            tools[first[index]] |= _by_name(request.chat)
 
-    def declared(chat: Chat, every: dict[str, Any]) -> Chat:
-        return changed(chat, tools=list((every | _by_name(chat)).values()))
+    def group_of(index: int) -> object:
+        chat = log.requests[first[index]].chat
+        return chat and (frozenset(_by_name(chat)) or system_text(chat))
 
+    groups = list(map(group_of, range(len(log.requests))))
+    faulty = {groups[at] for at, found in diagnosis.breaks.items() if found.kind == Kind.TOOLS}
+    tools: defaultdict[object, dict[str, Any]] = defaultdict(dict)
+    for request, group in zip(log.requests, groups, strict=True):
+        if request.chat and group in faulty:
+            tools[group] |= _by_name(request.chat)
     prompts = (
-        declared(request.chat, tools[first[index]])
-        if request.chat and first[index] in faulty
+        changed(request.chat, tools=list((tools[group] | _by_name(request.chat)).values()))
+        if request.chat and group in faulty
         else None
-        for index, request in enumerate(log.requests)
+        for request, group in zip(log.requests, groups, strict=True)
     )
     return chat_edits.with_prompts(log, prompts)
 
@@ -91,14 +96,23 @@ def with_history_as_sent(diagnosis: Diagnosis) -> Log:
             return turn.chat
         answer, *rest = turn.new_turns
         reply = turn.previous.reply
-        if reply and answer.role == "assistant" and turn.fault == Kind.REWRITTEN:
-            # The calls stay as the client has them, since later results refer to their ids.
-            answer = changed(answer, parts=reply.parts, extras=reply.extras | answer.extras)
+        if reply and answer.role == "assistant":
+            answer = _as_generated(answer, reply)
         return changed(
             turn.chat, messages=[*system_of(turn.chat), *turns_of(turn.edited), answer, *rest]
         )
 
     return _turn_by_turn(diagnosis, edit)
+
+
+def _as_generated(answer: Message, reply: Message) -> Message:
+    """Restore a reply. Its calls keep the client's ids, since later results refer to those."""
+    extras = answer.extras | {k: v for k, v in reply.extras.items() if k not in answer.extras}
+    sent, written = extras.get("tool_calls", ()), reply.extras.get("tool_calls", ())
+    if sent and len(sent) == len(written):
+        calls = zip(sent, written, strict=True)
+        extras["tool_calls"] = [call | {"function": own["function"]} for call, own in calls]
+    return changed(answer, parts=reply.parts, extras=extras)
 
 
 def with_window_in_steps(diagnosis: Diagnosis) -> Log:
@@ -138,10 +152,21 @@ def _turn_by_turn(diagnosis: Diagnosis, edit: Callable[[_LaterTurn], Chat]) -> L
     for index, (previous, history) in diagnosis.conversations.links.items():
         chat, logged, edited = chats[index], requests[previous].chat, chats[previous]
         assert chat and logged and edited
-        fault = found.kind if (found := diagnosis.breaks.get(index)) else None
+        fault = found.mended_as if (found := diagnosis.breaks.get(index)) else None
         result = edit(_LaterTurn(chat, history, fault, requests[previous], logged, edited))
-        chats[index] = chat if result is chat else changed(result, as_sent=None)
+        chats[index] = chat if result is chat else _unmerged(result, chat)
     return chat_edits.with_prompts(diagnosis.log, chats)
+
+
+def _unmerged(edited: Chat, chat: Chat) -> Chat:
+    """Put each later system message back into what was sent, as far from the end as it stood."""
+    if not chat.as_sent or system_of(edited) != system_of(chat):
+        return changed(edited, as_sent=None)
+    turns, sent = turns_of(edited), turns_of(as_sent(chat))
+    for at, message in enumerate(reversed(sent)):
+        if message.role == "system":
+            turns.insert(max(len(turns) - at, 0), message)
+    return changed(edited, as_sent=[*system_of(as_sent(chat)), *turns])
 
 
 def _by_name(chat: Chat) -> dict[str, Any]:

@@ -36,7 +36,7 @@ def with_earlier_version(diagnosis: Diagnosis, kinds: Container[Kind]) -> Log:
     for index, request in enumerate(old):
         found = diagnosis.breaks.get(index)
         shared, earlier = diagnosis.ladder.shared[index]
-        if found and found.kind in kinds and _loses_nothing(found, old):
+        if found and found.mended_as in kinds and _loses_nothing(found, old):
             earlier, (end, their_end) = found.earlier, _extent(found)
         elif earlier in rewritten_until and shared >= rewritten_until[earlier] - _SMALL_GAP:
             # It carries on from a request that was rewritten, and must follow suit.

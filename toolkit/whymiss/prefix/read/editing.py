@@ -1,27 +1,28 @@
-"""Changing a log's requests, as a client could, and writing the log out as rows."""
+"""Changing a log's requests, as a client could."""
 
 import copy
 import dataclasses
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import product
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from whymiss import prose
 from whymiss.errors import WhymissError
-from whymiss.prefix.read.exchange import Answer, Api, Exchange, Labels, Reply
+from whymiss.prefix.read.exchange import Answer, Api, Exchange, Labels
 from whymiss.prefix.read.log import BAD_INPUT, explained
-from whymiss.prefix.read.serving import openai
+from whymiss.prefix.read.serving import anthropic, openai
 from whymiss.prefix.read.serving.builder import Builder
 from whymiss.prefix.read.shapes.bodies import Bodies
 from whymiss.prefix.read.shapes.survey import Survey
-from whymiss.prefix.read.values import Remarks, Row, Store, shaped, word
+from whymiss.prefix.read.values import Remarks, Row, Store, objects, shaped, word
 from whymiss.prefix.requests import chat as chats
 from whymiss.prefix.requests import tokenizers
 from whymiss.prefix.requests.model import Adapter, Chat, Log, Media, Message, Request
-from whymiss.prefix.requests.packing import ID_BYTES, pack, unpack
+from whymiss.prefix.requests.packing import ID_BYTES, pack
 from whymiss.prefix.requests.sharing import shared
 
 _UNOBSERVED: Row = {"observed": None, "observed_prompt": None, "observed_written": None}
@@ -54,38 +55,50 @@ def edited(log: Log, function: Callable[[Row], Row | None]) -> Log:
     return dataclasses.replace(log, requests=requests, resets={*log.resets}, notes=[*log.notes])
 
 
-def rows_of(log: Log) -> Iterator[Row]:
-    """The log as rows of JSON Lines, which read back as the same tokens in the same order."""
-    tokenizer = log.tokenizer
-    is_built_in = isinstance(tokenizer, tuple(tokenizers.BUILT_IN.values()))
-    settings = {
-        "tokenizer": tokenizer.name if tokenizer and is_built_in and not log.is_estimate else None,
-        "block_size": log.block_size,
-        "release": log.release,
-    }
-    yield {"op": "settings", "order": "file", **_given(settings)}
-    for index in range(len(log.requests) + 1):
-        if index in log.resets:
-            yield {"op": "reset"}
-        if index < len(log.requests):
-            request = log.requests[index]
-            yield _labels_of(request) | _content_of(request, log)
+class BodyReader:
+    """Reads a body as a request's own was read. Its API and release show in the chat it gave."""
+
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self._builders = [Builder(log, strips, Remarks()) for strips in (True, False)]
+
+    def api_of(self, request: Request) -> Api:
+        return self._way_of(request)[1]
+
+    def chat_like(self, request: Request, body: Row) -> Chat:
+        builder, api = self._way_of(request)
+        return builder.converter.chat_of(api, body, self._log.tokenizer)
+
+    def requests_like(self, request: Request, exchange: Exchange) -> list[Request]:
+        builder, api = self._way_of(request)
+        if exchange.api == "chat" and api == "anthropic":
+            exchange.api = api
+        return builder.requests_of(exchange)
+
+    def _way_of(self, request: Request) -> tuple[Builder, Api]:
+        body, chat, tokenizer = request.body, request.chat, self._log.tokenizer
+        if chat is None or body is None:
+            return self._builders[0], "chat" if chat else "completions"
+        apis: list[Api] = ["chat", "anthropic"] if "messages" in body else ["responses"]
+        has_own_blocks = any(map(anthropic.shows_in, objects(body.get("messages"))))
+        if "messages" in body and (has_own_blocks or anthropic.shows_in_body(body)):
+            apis = ["anthropic"]
+        for api, builder in product(apis, self._builders):
+            with suppress(*BAD_INPUT):
+                if words_of(builder.converter.chat_of(api, body, tokenizer)) == words_of(chat):
+                    return builder, api
+        return self._builders[0], apis[0]
 
 
 class _Editor:
     def __init__(self, log: Log) -> None:
-        self._log = log
-        self._bodies = Bodies(Store())
-        # Which API and release a body was read for shows in the chat that it gave.
-        self._builders = [Builder(log, strips, Remarks()) for strips in (True, False)]
+        self._log, self._bodies, self._reader = log, Bodies(Store()), BodyReader(log)
         self._adapters = {each.adapter.name: each.adapter for each in log.requests if each.adapter}
-        self._has_adapters = bool(self._adapters)
-        bases = [_base_of(request) for request in log.requests if not request.adapter]
-        self._bases = dict.fromkeys(filter(None, bases))
+        self._has_adapters, self._bases = bool(self._adapters), bases_of(log)
         self.usual_base = next(iter(self._bases), "base")
 
     def apply(self, function: Callable[[Row], Row | None], request: Request) -> Request:
-        before = _body_of(request, self._log)
+        before = body_of(request, self._log)
         given = copy.deepcopy(before)
         place = f"request {prose.shorten(request.id, 60)}"
         try:
@@ -108,15 +121,18 @@ class _Editor:
             prompt = pack(after["prompt_token_ids"], "prompt_token_ids")
             if not prompt:
                 raise WhymissError("the prompt is empty.")
-            media = _moved_media(request, prompt)
-            reads_cache = after.get("prompt_logprobs") is None
-            return replace(_with_prompt(request, prompt), media=media, reads_cache=reads_cache)
-        builder, api = self._reader_of(request, before)
-        exchange = self._exchange(after, api)
+            body = request.body and {k: v for k, v in after.items() if k != "prompt_token_ids"}
+            media, reads_cache = _moved_media(request, prompt), after.get("prompt_logprobs") is None
+            request = replace(_with_prompt(request, prompt), chat=None, text=None, body=body)
+            return replace(request, media=media, reads_cache=reads_cache)
+        if (found := Survey(after).prompt()) is None:
+            raise WhymissError("the edited body has neither messages nor a prompt.")
+        api, body, *_ = self._bodies.of(found, {}, "/responses")
+        exchange = Exchange(api, body, Labels(), Answer())
         if _is_same(_prompt_part(before), _prompt_part(after)):
             return replace(request, body=request.body and exchange.body)
         _tokenizer_of(self._log)
-        built, *others = builder.requests_of(exchange)
+        built, *others = self._reader.requests_like(request, exchange)
         if others:
             raise WhymissError("the function gave several prompts for one.")
         if built.chat == request.chat and built.text == request.text and request.media:
@@ -131,31 +147,10 @@ class _Editor:
         }
         return replace(_with_prompt(request, prompt), **kept)
 
-    def _reader_of(self, request: Request, body: Row) -> tuple[Builder, Api | None]:
-        if request.chat is None or "messages" not in body:
-            return self._builders[0], None
-        apis: tuple[Api, ...] = ("chat", "anthropic")
-        kept = self._exchange(body, None).body
-        for api in apis:
-            for builder in self._builders:
-                try:
-                    chat = builder.converter.chat_of(api, kept, self._log.tokenizer)
-                except BAD_INPUT:
-                    continue
-                if _words_of(chat) == _words_of(request.chat):
-                    return builder, api
-        return self._builders[0], None
-
-    def _exchange(self, body: Row, api: Api | None) -> Exchange:
-        if (prompt := Survey(body).prompt()) is None:
-            raise WhymissError("the edited body has neither messages nor a prompt.")
-        found = self._bodies.of(prompt, {}, "/responses")
-        return Exchange(
-            api if api and found.api == "chat" else found.api, found.body, Labels(), Answer()
-        )
-
     def _relabelled(self, request: Request, before: Row, after: Row) -> Request:
         old, new = (shaped(_with_extra(body), Labels) for body in (before, after))
+        if new.model != old.model:
+            request.model = new.model
         if new.cache_salt != old.cache_salt:
             request.salt = new.cache_salt or None
         if new.session_id != old.session_id:
@@ -182,8 +177,9 @@ class _Editor:
         return known._replace(id=known.id if number is None else number, path=path or known.path)
 
 
-def _base_of(request: Request) -> str:
-    return request.base_model or (word(request.body.get("model")) if request.body else "")
+def bases_of(log: Log) -> dict[str, None]:
+    names = (request.base_model or request.model for request in log.requests if not request.adapter)
+    return dict.fromkeys(filter(None, names))
 
 
 def _tokenizer_of(log: Log) -> tokenizers.Tokenizer:
@@ -251,23 +247,26 @@ def _prompt_part(body: Row) -> Row:
     return {key: value for key, value in body.items() if key not in Labels.__struct_fields__}
 
 
-def _words_of(chat: Chat) -> object:
+def words_of(chat: Chat) -> object:
     messages = [(each.role, each.parts, each.extras) for each in chat.messages]
     return messages, chat.tools, chat.options
 
 
-def _given(row: Row) -> Row:
+def without_none(row: Row) -> Row:
     return {key: value for key, value in row.items() if value is not None}
 
 
-def _body_of(request: Request, log: Log) -> Row:
+def body_of(request: Request, log: Log) -> Row:
     """The body that a user's function is given."""
-    if request.body is not None and (request.chat or request.text):
+    if request.body is not None:
         # A body of a client's own has had its extra_body merged into it.
-        return {key: value for key, value in request.body.items() if key != "extra_body"}
-    labels = {"model": request.base_model, "cache_salt": request.salt}
+        body = {key: value for key, value in request.body.items() if key != "extra_body"}
+        if request.chat or request.text:
+            return body
+        return {key: body[key] for key in body if key != "prompt"} | _plain_body(request, log)
+    labels = {"model": request.model or request.base_model, "cache_salt": request.salt}
     labels["lora_name"] = request.adapter.name if request.adapter else None
-    return _plain_body(request, log) | _given(labels)
+    return _plain_body(request, log) | without_none(labels)
 
 
 def _plain_body(request: Request, log: Log) -> Row:
@@ -282,7 +281,7 @@ def _plain_body(request: Request, log: Log) -> Row:
             "continue_final_message": chat.options.get("continue_final_message"),
             "add_special_tokens": chat.add_special_tokens or None,
         }
-        return {"messages": list(map(_as_sent, chat.messages)), **_given(options), **body}
+        return {"messages": list(map(as_logged, chat.messages)), **without_none(options), **body}
     if request.text is None:
         return {"prompt_token_ids": request.ids(0, request.prompt_length).tolist(), **body}
     if log.tokenizer and not _has_special_tokens(request, log.tokenizer):
@@ -290,24 +289,16 @@ def _plain_body(request: Request, log: Log) -> Row:
     return {"prompt": request.text, **body}
 
 
-def _as_sent(message: Message) -> Row:
+def as_logged(message: Message) -> Row:
+    """Write a message in OpenAI's form."""
     parts = [_as_part(message, part) for part in message.parts]
     is_text = len(parts) <= 1 and all("text" in part for part in parts)
     row = {"role": message.role, "content": "".join(message.parts) if is_text else parts}
     extras = {key: value for key, value in message.extras.items() if key != "reasoning_content"}
     if "tool_calls" in extras:
-        extras["tool_calls"] = [
-            call
-            | {
-                "function": call["function"]
-                | {
-                    "arguments": json.dumps(
-                        call["function"]["arguments"], ensure_ascii=False, default=str
-                    )
-                }
-            }
-            for call in extras["tool_calls"]
-        ]
+        extras["tool_calls"] = copy.deepcopy(extras["tool_calls"])
+        for function in (call["function"] for call in extras["tool_calls"]):
+            function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
     return row | extras
 
 
@@ -315,66 +306,3 @@ def _as_part(message: Message, part: str) -> Row:
     for identifier in chats.media_in(Chat([Message(message.role, [part], "")])):
         return {"type": "image_url", "image_url": {"url": openai.IDENTIFIED + identifier}}
     return {"type": "text", "text": part}
-
-
-def _labels_of(request: Request) -> Row:
-    labels = {
-        "id": request.id,
-        "start_time": request.start,
-        "end_time": request.end,
-        "session_id": request.session,
-        "replica": request.replica,
-        "base_model": request.base_model,
-        "cache_salt": request.salt,
-        "prompt_adapter_id": request.prompt_adapter_id,
-        "weights_version": request.weights_version,
-    }
-    if adapter := request.adapter:
-        labels |= {"lora_name": adapter.name, "lora_int_id": adapter.id, "lora_path": adapter.path}
-        labels["lora_reloads"] = adapter.reloads or None
-    counts = {"prompt_tokens": request.observed_prompt, "cached_tokens": request.observed}
-    counts["cache_write_tokens"] = request.observed_written
-    return _given({**labels, "usage": _given(counts) or None})
-
-
-def _content_of(request: Request, log: Log) -> Row:
-    if log.hash_only:
-        lengths = {"block_size": log.tokens_per_id, "input_length": request.prompt_length}
-        if request.unseen_output:
-            lengths["output_length"] = request.unseen_output
-        return {**lengths, "hash_ids": unpack(request.tokens)}
-    request = replace(request, tokens=request.ids().tobytes())
-    body, cut = _plain_body(request, log), request.prompt_length * ID_BYTES
-    prompt, output = request.tokens[:cut], request.tokens[cut:]
-    media = {"mm": [item._asdict() for item in request.media]} if request.media else {}
-    if "prompt_token_ids" in body:
-        return body | ({"output_token_ids": unpack(output)} if output else {}) | media
-    choice: Row = {"message": _as_sent(request.reply)} if request.reply else {}
-    if request.reply and not output.endswith(pack([tokenizers.STOP_ID])):
-        choice["finish_reason"] = "length"
-    made = _remade(request, body, log) if log.tokenizer else None
-    response: Row = {"choices": [choice]}
-    if made is None or made.tokens[: made.prompt_length * ID_BYTES] != prompt or request.media:
-        response["prompt_token_ids"] = unpack(prompt)
-        if output:
-            choice["token_ids"] = unpack(output)
-    elif made.tokens != request.tokens:
-        choice["token_ids"] = unpack(output)
-    if not output:
-        choice.pop("message", None)
-    return {"request": body, "response": response, **media}
-
-
-def _remade(request: Request, body: Row, log: Log) -> Request | None:
-    """The request that a row's text alone would give."""
-    reply = Reply(cut_short=not request.tokens.endswith(pack([tokenizers.STOP_ID])))
-    if request.reply:
-        said = _as_sent(request.reply)
-        reply.text, reply.reasoning = "".join(request.reply.parts), said.get("reasoning", "")
-        reply.calls = dict(enumerate(said.get("tool_calls", ())))
-    api: Api = "chat" if request.chat else "completions"
-    builder = Builder(log, True, Remarks())
-    try:
-        return builder.requests_of(Exchange(api, body, Labels(), Answer({0: reply})))[0]
-    except (WhymissError, msgspec.ValidationError):
-        return None

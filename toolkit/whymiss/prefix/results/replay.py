@@ -17,6 +17,7 @@ from whymiss.prefix.cache.simulation import Simulation
 from whymiss.prefix.causes import shortfalls, wording
 from whymiss.prefix.causes.diagnosis import Diagnosis
 from whymiss.prefix.fixes.forecasts import Forecast, Forecasts
+from whymiss.prefix.fixes.rows import rows_of
 from whymiss.prefix.read import editing
 from whymiss.prefix.requests.model import Log
 from whymiss.prefix.requests.tokenizers import SavedTokenizer
@@ -150,8 +151,8 @@ class Replay(Result):
         return self._tree
 
     def what_if(self) -> pd.DataFrame:
-        """The log replayed with each fix that its findings suggest, best first."""
-        return pd.DataFrame(self._forecasts.alone, columns=Forecast._fields)
+        """The log replayed with each suggested fix that saves tokens, best first."""
+        return pd.DataFrame(self._forecasts.helpful, columns=Forecast._fields)
 
     def plan(self) -> pd.DataFrame:
         """The fixes to make, in order, with the hit rate after each.
@@ -183,7 +184,7 @@ class Replay(Result):
         if not as_log:
             return self._save(path)
         self._check_destination(path)
-        rows = editing.rows_of(_as_served(self._simulation))
+        rows = rows_of(_as_served(self._simulation))
         lines = "".join(f"{json.dumps(row, ensure_ascii=False, default=str)}\n" for row in rows)
         return files.write_atomically(path, lines.encode(errors="replace"))
 

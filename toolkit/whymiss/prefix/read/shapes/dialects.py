@@ -154,7 +154,7 @@ def _kind_of(part: Any) -> tuple[str, Row]:
         return ("text", {"text": part}) if isinstance(part, str) else ("", {"value": part})
     part = _inner(part, "message_content")
     if kind := plain_name(word(part.get("type"))):
-        return "text" if kind in ("input_text", "output_text") else kind, part
+        return "text" if kind.endswith("_text") else kind, part
     for key, inner in part.items():
         if plain_name(key) in _CALLS | _RESULTS and isinstance(inner, dict):
             return plain_name(key), inner

@@ -50,7 +50,7 @@ def candidates(
 
     pieces = []
     for first, texts in _batches(requests, known):
-        hashes = _stretches(np.concatenate(texts), width)
+        hashes = stretches(np.concatenate(texts), width)
         places = np.flatnonzero(hashes <= sampled_below)
         ends = np.cumsum([len(text) for text in texts])
         owners = np.repeat(np.arange(len(texts)), np.diff(places.searchsorted(ends), prepend=0))
@@ -83,7 +83,7 @@ def align(mine: Ids, theirs: Ids, start: int, width: int) -> list[Match]:
     In a long text of very few distinct ids, stretches so short recur by chance and are passed over.
     """
     width = _beyond_chance([theirs[start:]], len(theirs) - start, width)
-    my_hashes, their_hashes = _stretches(mine[start:], width), _stretches(theirs[start:], width)
+    my_hashes, their_hashes = stretches(mine[start:], width), stretches(theirs[start:], width)
     order = their_hashes.argsort(kind="stable")
     their_hashes = their_hashes[order]
     firsts = their_hashes.searchsorted(my_hashes)
@@ -106,6 +106,13 @@ def align(mine: Ids, theirs: Ids, start: int, width: int) -> list[Match]:
             shift = place - position
         position += max(length, 1)
     return matches
+
+
+def level_until(mine: Ids, theirs: Ids) -> int:
+    """Find the greatest length at which two sequences have had the same ids, in any order."""
+    length = min(len(mine), len(theirs))
+    one, two = (np.cumsum(stretches(ids[:length], 1) ** np.uint64(3)) for ids in (mine, theirs))
+    return int(np.flatnonzero(one == two).max(initial=-1)) + 1
 
 
 def _batches(requests: Sequence[Request], known: Sequence[int]) -> Iterator[tuple[int, list[Ids]]]:
@@ -136,7 +143,7 @@ def _beyond_chance(texts: Iterable[Ids], length: int, width: int) -> int:
     return width
 
 
-def _stretches(ids: Ids, width: int) -> NDArray[np.uint64]:
+def stretches(ids: Ids, width: int) -> NDArray[np.uint64]:
     """A hash of the ids from each position on, as many as the largest power of two in `width`."""
     hashes = ids.astype(np.uint64)
     hashes += np.uint64(1)

@@ -1,0 +1,1 @@
+"""Lining a prompt up with an earlier one, to tell the text that repeats from what is new."""

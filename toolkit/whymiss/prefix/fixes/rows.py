@@ -1,0 +1,109 @@
+"""Writing a log as rows, each with a body that can be sent again and what is known about it."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from whymiss.prefix.read.editing import BodyReader, as_logged, bases_of, body_of, without_none
+from whymiss.prefix.read.exchange import Answer, Exchange, Labels, Reply
+from whymiss.prefix.read.log import BAD_INPUT
+from whymiss.prefix.read.shapes.survey import fact_named
+from whymiss.prefix.read.values import Row
+from whymiss.prefix.requests import tokenizers
+from whymiss.prefix.requests.model import Log, Request
+from whymiss.prefix.requests.packing import ID_BYTES, pack, unpack
+
+_PATHS = {"anthropic": "/v1/messages", "responses": "/v1/responses"}
+
+
+def rows_of(log: Log) -> Iterator[Row]:
+    """The log as rows of JSON Lines, which read back as the same tokens in the same order."""
+    tokenizer = log.tokenizer
+    is_built_in = isinstance(tokenizer, tuple(tokenizers.BUILT_IN.values()))
+    settings = {
+        "tokenizer": tokenizer.name if tokenizer and is_built_in and not log.is_estimate else None,
+        "block_size": log.block_size,
+        "release": log.release,
+    }
+    reader, model = BodyReader(log), next(iter(bases_of(log)), None)
+    yield {"op": "settings", "order": "file", **without_none(settings)}
+    for index in range(len(log.requests) + 1):
+        if index in log.resets:
+            yield {"op": "reset"}
+        if index < len(log.requests):
+            request = log.requests[index]
+            yield _labels_of(request, model) | _content_of(request, log, reader)
+
+
+def _labels_of(request: Request, usual_model: str | None) -> Row:
+    labels = {
+        "id": request.id,
+        "model": None if request.adapter else request.base_model or usual_model,
+        "start_time": request.start,
+        "end_time": request.end,
+        "session_id": request.session,
+        "replica": request.replica,
+        "base_model": request.base_model,
+        "cache_salt": request.salt,
+        "prompt_adapter_id": request.prompt_adapter_id,
+        "weights_version": request.weights_version,
+    }
+    if adapter := request.adapter:
+        labels |= {"lora_name": adapter.name, "lora_int_id": adapter.id, "lora_path": adapter.path}
+        labels["lora_reloads"] = adapter.reloads or None
+    counts = {"prompt_tokens": request.observed_prompt, "cached_tokens": request.observed}
+    counts["cache_write_tokens"] = request.observed_written
+    return without_none({**labels, "usage": without_none(counts) or None})
+
+
+def _content_of(request: Request, log: Log, reader: BodyReader) -> Row:
+    if log.hash_only:
+        lengths = {"block_size": log.tokens_per_id, "input_length": request.prompt_length}
+        if request.unseen_output:
+            lengths["output_length"] = request.unseen_output
+        return {**lengths, "hash_ids": unpack(request.tokens)}
+    request = replace(request, tokens=request.ids().tobytes())
+    body, cut = body_of(request, log), request.prompt_length * ID_BYTES
+    prompt, output = request.tokens[:cut], request.tokens[cut:]
+    media = {"mm": [item._asdict() for item in request.media]} if request.media else {}
+    if "prompt_token_ids" in body and request.body is None:
+        return body | ({"output_token_ids": unpack(output)} if output else {}) | media
+    if "prompt_token_ids" in body:
+        body["prompt"] = body.pop("prompt_token_ids")
+    api = reader.api_of(request)
+    choice: Row = {"message": as_logged(request.reply)} if request.reply and output else {}
+    if request.reply and not output.endswith(pack([tokenizers.STOP_ID])):
+        choice["finish_reason"] = "length"
+    response: Row = {"choices": [choice]}
+    has_text = bool(request.chat or request.text)
+    made = _remade(request, body, reader) if log.tokenizer and has_text else b""
+    if has_text and (request.media or not made.startswith(prompt)):
+        response["prompt_token_ids"] = unpack(prompt)
+    if output and (made != request.tokens or request.media):
+        choice["token_ids"] = unpack(output)
+    path = {"path": _PATHS[api]} if api in _PATHS else {}
+    return {**path, "request": _as_sent(body, request), "response": response, **media}
+
+
+def _as_sent(body: Row, request: Request) -> Row:
+    """A body without what a log put beside it of the answer, and with its extra_body apart."""
+    sent = {key: value for key, value in body.items() if fact_named(key) not in ("usage", "reply")}
+    if isinstance(extra := (request.body or {}).get("extra_body"), dict):
+        sent["extra_body"] = {key: sent.pop(key) for key in extra if key in sent}
+    return {key: value for key, value in sent.items() if request.body or key != "lora_name"}
+
+
+def _remade(request: Request, body: Row, reader: BodyReader) -> bytes:
+    """The tokens that a row's text alone would give, or none if its prompt has another length."""
+    reply = Reply(cut_short=not request.tokens.endswith(pack([tokenizers.STOP_ID])))
+    if request.reply and request.output_length:
+        said = as_logged(request.reply)
+        reply.text, reply.reasoning = "".join(request.reply.parts), said.get("reasoning", "")
+        reply.calls = dict(enumerate(said.get("tool_calls", ())))
+    exchange = Exchange(reader.api_of(request), body, Labels(), Answer({0: reply}))
+    with suppress(*BAD_INPUT):
+        made = reader.requests_like(request, exchange)[0]
+        if made.prompt_length == request.prompt_length:
+            return made.tokens
+    return b""
