@@ -1,9 +1,9 @@
-"""Load and explain a large trace, beside tlparse.
+"""Load a large trace and read its `.compiles` and `.findings`, beside tlparse.
 
     python -m tests.benchmarks.trace_loading TRACE.log.gz [TLPARSE]
 
-The trace is repeated 128 times. Both are timed as whole processes, start-up included. tlparse also
-writes its report in that time, so it does more than read.
+The trace is repeated 128 times. whymiss is timed in process, after its imports, and as a whole
+process. tlparse also writes its report in its time, so it does more than read.
 """
 
 import gzip
@@ -16,14 +16,23 @@ from pathlib import Path
 
 COPIES = 128
 ROUNDS = 5
-EXPLAIN = "import sys, whymiss; assert whymiss.load(sys.argv[1]).findings"
+EXPLAIN = """
+import sys, time, pandas, whymiss.compiles.read.trace_file
+began = time.process_time()
+run = whymiss.load(sys.argv[1])
+assert len(run.compiles) and run.findings
+print(time.process_time() - began)
+"""
 
 
 def measure(command):
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    """Return a process's CPU seconds, its peak memory in MB, and what it printed."""
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    with process.stdout:
+        printed = process.stdout.read()
     _, process.returncode, usage = os.wait4(process.pid, 0)
     assert process.returncode == 0, command
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6, printed
 
 
 def main(trace, tlparse="tlparse"):
@@ -31,24 +40,19 @@ def main(trace, tlparse="tlparse"):
         log, once = Path(folder, "big.log"), gzip.decompress(Path(trace).read_bytes())
         with log.open("wb") as file:
             file.writelines([once] * COPIES)
-        commands = {
-            "whymiss": [sys.executable, "-c", EXPLAIN, log],
-            "tlparse -p": [
-                tlparse,
-                "-p",
-                "--no-browser",
-                "--overwrite",
-                log,
-                "-o",
-                f"{folder}/out",
-            ],
-        }
-        rounds = [{name: measure(run) for name, run in commands.items()} for _ in range(ROUNDS)]
+        ours = [sys.executable, "-c", EXPLAIN, log]
+        theirs = [tlparse, "-p", "--no-browser", "--overwrite", log, "-o", f"{folder}/out"]
+        rounds = [(measure(ours), measure(theirs)) for _ in range(ROUNDS)]
         print(f"{log.stat().st_size / 1e6:.1f} MB, median of {ROUNDS} rounds")
-    seconds = {name: statistics.median(one[name][0] for one in rounds) for name in commands}
-    for name in commands:
-        print(f"{name}: {seconds[name]:.2f} CPU s, {max(one[name][1] for one in rounds):.0f} MB")
-    print(f"ratio: {seconds['tlparse -p'] / seconds['whymiss']:.1f}")
+    rows = {
+        "tlparse -p": [theirs[:2] for _, theirs in rounds],
+        "whymiss, in process": [(float(ours[2]), ours[1]) for ours, _ in rounds],
+        "whymiss, whole process": [ours[:2] for ours, _ in rounds],
+    }
+    medians = {name: statistics.median(one[0] for one in row) for name, row in rows.items()}
+    for name, row in rows.items():
+        ratio, memory = medians["tlparse -p"] / medians[name], max(one[1] for one in row)
+        print(f"{name}: {medians[name]:.2f} CPU s, {ratio:.1f} times faster, {memory:.0f} MB")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 
 from whymiss import credentials, quotes
 
-_LONGEST_CREDENTIAL = 500
 # They would restyle a terminal, reverse the direction of a line, or fail to encode.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -43,8 +42,8 @@ def shorten(text: str, width: int = 80) -> str:
         if len(line) <= width:
             return line
         # Half a credential would no longer be recognised as one.
-        start: str = credentials.hidden(line[: width + _LONGEST_CREDENTIAL])
-        return start[: width - 1] + "…"
+        line = " ".join(credentials.hidden(whole).split())
+        return line[: width - 1] + "…"
 
     return quotes.derived(cut, text)
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from whymiss import files
+from whymiss import credentials, files
 from whymiss.errors import HoldsPromptsWarning, WhymissError
 
 VERSION = 2
@@ -57,9 +57,14 @@ def kind_of(source: files.Source) -> str | None:
 
 def write(path: files.PathLike, evidence: Evidence, *, warn: bool = True) -> Path:
     try:
-        fields = msgspec.to_builtins(evidence, str_keys=True, enc_hook=repr)
+        fields = msgspec.to_builtins(evidence, str_keys=True, enc_hook=repr, builtin_types=[bytes])
+        # These keys are our own. What only a user's name gives away was masked when it was read.
+        secrets = credentials.Secrets(fields, by_name=False)
+        if secrets.count:
+            fields = secrets.covered(fields, credentials.seal, by_name=False)
+        document = {"format": "whymiss", "version": VERSION} | fields
         # Unlike msgspec's encoder, this one keeps NaN and takes lone surrogates.
-        text = json.dumps({"format": "whymiss", "version": VERSION} | fields, separators=(",", ":"))
+        text = json.dumps(document, separators=(",", ":"), default=msgspec.to_builtins)
     except (TypeError, ValueError, RecursionError) as error:
         raise WhymissError.at(path, None, f"the result cannot be saved: {error}.") from None
     if len(text) > files.MAX_DOCUMENT_BYTES and str(path).endswith(".gz"):

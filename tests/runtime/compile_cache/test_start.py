@@ -28,6 +28,11 @@ class Net(torch.nn.Module):
         return self.activation(self.linear(x)) * SCALE
 
 
+class Keyed(Net):
+    def forward(self, x):
+        return self.linear(x) + bool(self.api_key) + len(self.config["db"])
+
+
 @pytest.fixture(scope="module", autouse=True)
 def scalar_kernels():
     with torch._inductor.config.patch({"cpp.vec_isa_ok": False}):
@@ -66,6 +71,22 @@ def test_the_size_picks_the_artifact_and_new_weights_are_used(cache, monkeypatch
     assert used == [start._ready[size].artifact for size in ["1", "general", "general"]]
     assert start.findings == []
     assert any("none was captured" in note for note in start.notes)
+
+
+def test_the_folder_holds_no_credential_and_its_change_is_a_miss(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "s3cret-one")
+    config = {"db": {"password": "s3cret-two"}, "args": ["--api-key", "s3cret-three"]}
+    cache, model = wm.CompileCache(tmp_path, env=["HF_TOKEN"]), Keyed()
+    model.config, model.api_key = config, "s3cret-five"
+    assert cache.compile(model, inputs, config).saved
+    start = cache.compile(model, inputs, config)
+    assert start.hit
+    model.api_key = ""
+    torch.testing.assert_close(start(x := inputs(3)), model(x))
+    assert [found.subject for found in start.findings] == ["model.api_key"]
+    assert cache.key(config | {"db": {"password": "s3cret-four"}}) != cache.key(config)
+    stored = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert [path.name for path in stored if b"s3cret" in path.read_bytes()] == []
 
 
 def test_a_call_that_the_guards_refuse_runs_uncompiled_and_is_reported(cache, monkeypatch):

@@ -34,6 +34,7 @@ class Recording(Result):
     def __init__(self, trace: Trace | Callable[[], Trace]) -> None:
         """`trace` is a function while the recording is still growing."""
         self._source = trace
+        self._sealed: tuple[Trace, Trace] | None = None
         self._diagnosed: tuple[Trace, list[Finding]] | None = None
         self._bytecodes: dict[int, Bytecode] = {}
         self._try_fixes: Callable[[Trace], Trials] | None = None
@@ -43,6 +44,9 @@ class Recording(Result):
     @property
     def compiles(self) -> "DataFrame":
         """A row a compile."""
+        import pandas as pd
+
+        compiles = self._trace.compiles
         rows = [
             (
                 compiled.id,
@@ -52,18 +56,22 @@ class Recording(Result):
                 compiled.fx_cache,
                 compiled.seconds if compiled.phases else None,
                 dict(compiled.phases),
-                credentials.hidden(compiled.guards),
-                compiled.graph,
-                "\n\n".join(compiled.code),
                 compiled.process,
                 compiled.rank,
             )
-            for compiled in self._trace.compiles
+            for compiled in compiles
         ]
-        columns = (
-            "id function shapes aot_cache fx_cache seconds phases guards graph code process rank"
-        )
-        return _frame(rows, columns).astype({"seconds": float, "rank": "Int64"})
+        table = _frame(rows, "id function shapes aot_cache fx_cache seconds phases process rank")
+        texts = {
+            "guards": [one.guards for one in compiles],
+            "graph": [one.graph for one in compiles],
+            "code": ["\n\n".join(one.code) for one in compiles],
+        }
+        hidden = credentials.Secrets().covered(texts, credentials.hide, by_name=False)
+        for name, column in hidden.items():
+            # As objects, so that pandas makes no copy of most of the trace.
+            table.insert(len(table.columns) - 2, name, pd.Series(column, dtype=object))
+        return table.astype({"seconds": float, "rank": "Int64"})
 
     @property
     def calls(self) -> "DataFrame":
@@ -127,7 +135,10 @@ class Recording(Result):
 
     @property
     def _trace(self) -> Trace:
-        return self._source if isinstance(self._source, Trace) else self._source()
+        trace = self._source if isinstance(self._source, Trace) else self._source()
+        if self._sealed is None or self._sealed[0] is not trace:
+            self._sealed = trace, _with_arguments_sealed(trace)
+        return self._sealed[1]
 
     def _settle(self) -> None:
         self._source = self._trace
@@ -201,6 +212,22 @@ def reopen(data: Any, source: files.Source) -> Recording:
     return recording
 
 
+def _with_arguments_sealed(trace: Trace) -> Trace:
+    """Mask each argument that is a credential, also where a guard or a graph has it unnamed."""
+    arguments = {pair for call in trace.calls for pair in call.values.items()}
+    # A number may be a size or a token's id, which the diagnosis needs.
+    texts = {pair: dict([pair]) for pair in arguments if pair[1].endswith(("'", '"'))}
+    secrets = credentials.Secrets(list(texts.values()))
+    if not secrets.count:
+        return trace
+    plain = msgspec.to_builtins(trace)
+    for call in plain["calls"]:
+        for name, value in call.get("values", {}).items():
+            if (name, value) in texts:
+                call["values"][name] = secrets.covered(value, credentials.seal, name)
+    return msgspec.convert(secrets.covered(plain, credentials.seal, by_name=False), type(trace))
+
+
 def shapes_of(compiled: Compile) -> dict[str, tuple[int | str, ...]]:
     return {
         names.of_source(tensor.source, compiled): tensor.shape
@@ -218,4 +245,6 @@ def _table_of(trials: Trials) -> "DataFrame":
 def _frame(rows: list[Any], columns: str) -> "DataFrame":
     import pandas as pd  # It takes longer to import than most traces take to read.
 
-    return pd.DataFrame(rows, columns=columns.split())
+    # pandas may keep text in Arrow, which takes no lone surrogate.
+    cells = [[files.well_formed(one) if type(one) is str else one for one in row] for row in rows]
+    return pd.DataFrame(cells, columns=columns.split())

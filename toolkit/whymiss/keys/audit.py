@@ -1,7 +1,7 @@
 """The result of `audit`: which settings change the graph but not the key, and the reverse."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from whymiss import credentials, files, prose, saved
@@ -72,11 +72,19 @@ class Audit(Result):
     _noun = "audit"
 
     def __init__(self, trials: Sequence[Trial]) -> None:
+        secrets = credentials.Secrets([{one.field: [one.before, one.after]} for one in trials])
+
+        def sealed(traced: Traced | None) -> Traced | None:
+            return traced and Traced(*secrets.covered(astuple(traced), credentials.seal))
+
         self._trials = [
             replace(
                 trial,
-                before=credentials.hidden(trial.before, trial.field),
-                after=credentials.hidden(trial.after, trial.field),
+                before=secrets.covered(trial.before, credentials.hide, trial.field),
+                after=secrets.covered(trial.after, credentials.hide, trial.field),
+                baseline=sealed(trial.baseline),
+                variant=sealed(trial.variant),
+                problem=secrets.covered(trial.problem, credentials.hide),
             )
             for trial in trials
         ]

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import product
 from typing import NamedTuple
 
-from whymiss import prose
+from whymiss import credentials, prose
 from whymiss.compiles.sweeps.measurements import (
     DEFAULT_VARIANT,
     FIRST_CALL_STATES,
@@ -48,7 +48,7 @@ class Bar(NamedTuple):
         if not (item := self.measured):
             return ""
         if item.gap:
-            return ": ".join(filter(None, [item.gap.kind, item.gap.reason]))
+            return ": ".join(filter(None, [item.gap.kind, credentials.hidden(item.gap.reason)]))
         return "; ".join(filter(None, [item.note, str(self.payoff or ""), self._warning]))
 
     @property

@@ -12,7 +12,7 @@ from typing import Self
 import msgspec
 import pandas as pd
 
-from whymiss import files, prose, provenance, saved
+from whymiss import credentials, files, prose, provenance, saved
 from whymiss.deployments.events import blocks, wire
 from whymiss.deployments.events.pools import ObservedPool, Place
 from whymiss.deployments.events.stream import Stream
@@ -80,7 +80,10 @@ class _Snapshot:
             for (topic, rank), group, medium in [block.place]
             if block.copies
         ]
-        return pd.DataFrame(rows, columns=_COLUMNS + _PLACE_COLUMNS)
+        table = pd.DataFrame(rows, columns=_COLUMNS + _PLACE_COLUMNS)
+        for name in ("adapter", "extra_keys"):  # An adapter may be named by a URL.
+            table[name] = pd.Series(credentials.each_sealed(table[name]), dtype=table[name].dtype)
+        return table
 
 
 class Capture(Result):
@@ -139,7 +142,10 @@ class Capture(Result):
     def _evidence(self) -> saved.Evidence:
         with self._lock:
             messages = list(self._stream.kept)
-        lines = [_Line(topic=topic, seq=seq, payload=payload) for topic, seq, payload in messages]
+        lines = [
+            _Line(topic=topic, seq=seq, payload=wire.sealed(payload))
+            for topic, seq, payload in messages
+        ]
         return saved.Evidence("capture", lines, holds_prompts=True)
 
     def _snapshot(self) -> _Snapshot:

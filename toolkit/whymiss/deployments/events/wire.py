@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from whymiss import credentials
+from whymiss.credential_patterns import has_a_clue
 from whymiss.errors import WhymissError
 
 Hash = int | bytes
@@ -134,6 +136,15 @@ def unpacked(raw: msgspec.Raw, shape: Any) -> Any:
         return msgspec.msgpack.decode(raw, type=shape)
     except _UNREADABLE:
         return None
+
+
+def sealed(payload: bytes) -> bytes:
+    """Mask the credentials in a message's texts, such as an adapter that is named by a URL."""
+    if not has_a_clue(payload):  # Most are ids and hashes alone.
+        return payload
+    batch = unpacked(msgspec.Raw(payload), Any)
+    masked = credentials.sealed(batch)
+    return payload if masked == batch else msgspec.msgpack.encode(masked)
 
 
 def as_hex(block_hash: Hash) -> str:

@@ -91,11 +91,14 @@ def _tools(diagnosis: Diagnosis, breaks: Sequence[Break]) -> str:
 
 
 def _system_block(diagnosis: Diagnosis, breaks: Sequence[Break]) -> str:
-    mine, theirs = parting.texts_at(diagnosis.log, breaks[0]) or ("", "")
+    # Masked whole, since one line of a credential may not look like one.
+    mine, theirs = (
+        diagnosis.log.secrets.covered(text, credentials.seal)
+        for text in parting.texts_at(diagnosis.log, breaks[0]) or ("", "")
+    )
     known = set(theirs.splitlines())
     changed = next((line for line in mine.splitlines() if line not in known), "")
     is_its_own_line = changed and changed != mine
-    # Hidden first, since a credential that is cut short no longer looks like one.
     opening = prose.shorten(credentials.hidden(changed), 40)
     which = Quote(f" (“{opening}”)", "") if is_its_own_line else ""
     return say("a block of the system prompt keeps changing{}", which)

@@ -2,12 +2,14 @@
 
 import posixpath
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, cast
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from whymiss.credentials import Secrets
 from whymiss.findings import Note
 from whymiss.prefix.requests.packing import ID_BYTES as ID_BYTES
 from whymiss.prefix.requests.packing import pack as pack
@@ -150,7 +152,21 @@ class Log:
         """Like `text`, with credentials hidden, even one that starts or ends outside it."""
         if self.hash_only or self.tokenizer is None:
             return self.text(request, start, end)
-        return self.tokenizer.for_showing.text(request.ids(), start, end)
+        whole = cast("bytes", memoryview(request.tokens).obj)
+        return self.tokenizer.for_showing.text(request.ids(), start, end, self.secrets, whole)
+
+    @cached_property
+    def secrets(self) -> Secrets:
+        """The credentials in the requests' texts. A prompt may repeat one with no clue to it."""
+        parts: dict[int, Any] = {}  # Turns share their messages.
+        for request in self.requests:
+            chat = request.chat or Chat([])
+            own = [*chat.messages, request.reply, request.text, chat.tools, chat.options]
+            parts.update(zip(map(id, own), own, strict=True))
+        found = Secrets()
+        for part in parts.values():
+            found.add([part.parts, part.extras] if isinstance(part, Message) else part)
+        return found
 
 
 def common_length(one: bytes, other: bytes) -> int:

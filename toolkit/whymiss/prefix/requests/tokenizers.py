@@ -151,7 +151,7 @@ class SavedTokenizer(Tokenizer):
 
     def _piece(self, number: int) -> bytes:
         piece = self._vocabulary.pieces.get(number)
-        return _unknown([number]).encode() if piece is None else piece
+        return unknown_piece(number) if piece is None else piece
 
 
 class HuggingFace(Tokenizer):
@@ -263,6 +263,10 @@ def _spelled_bytes(token: str) -> bytes | None:
     if max(codes) >= 256 + len(invisible):
         return None
     return bytes(code if code < 256 else invisible[code - 256] for code in codes)
+
+
+def unknown_piece(number: int) -> bytes:
+    return _unknown([number]).encode()
 
 
 def _unknown(ids: Iterable[int]) -> str:

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import pandas as pd
 
-from whymiss import credentials, prose
+from whymiss import prose
 from whymiss.prefix.causes.diagnosis import Diagnosis
 from whymiss.prefix.causes.fields import quoted_path
 from whymiss.prefix.requests.model import Request, common_length
@@ -78,9 +78,8 @@ class Explanation(Result):
 
     def _table(self, request: Request, parts: Iterator[_Part]) -> pd.DataFrame:
         cut = _cut(parts, self.first_difference)
-        # Some credentials are known by their place in JSON, which a shortened span has lost.
         rows = [
-            (start, end, outcome, credentials.hidden(self._log.shown_text(request, start, end)))
+            (start, end, outcome, self._log.shown_text(request, start, end))
             for start, end, outcome in cut
         ]
         return pd.DataFrame(rows, columns=["start", "end", "outcome", "text"])

@@ -1,5 +1,6 @@
 """A replay that a real model served, with each output checked against an uncached pass."""
 
+from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 import pandas as pd
 from msgspec import Struct
 
-from whymiss import files, prose, saved
+from whymiss import credentials, files, prose, saved
 from whymiss.findings import Cause, Finding, Note, NoteKind
 from whymiss.prefix.cache.simulation import Simulation
 from whymiss.prefix.results import storage
@@ -67,7 +68,10 @@ class Generation(Replay):
         return [*map(Note, self._model_notes), *kept]
 
     def _evidence(self) -> saved.Evidence:
-        data = _StoredGeneration(super()._evidence().data, self._outputs, self._model_notes)
+        outputs = deepcopy(self._outputs)
+        replies = [ids for output in outputs if output for ids in (output.ids, output.uncached_ids)]
+        replay = storage.stored(self._simulation, self._forecasts, replies)
+        data = _StoredGeneration(replay, outputs, self._model_notes)
         return saved.Evidence("generation", data, holds_prompts=True)
 
     def _row(self, output: Output) -> dict[str, object]:
@@ -82,8 +86,9 @@ class Generation(Replay):
         }
 
     def _text(self, ids: list[int]) -> str:
-        tokenizer = self._simulation.log.tokenizer
-        return tokenizer.decode(ids) if tokenizer else " ".join(map(str, ids))
+        log = self._simulation.log
+        text = log.tokenizer.decode(ids) if log.tokenizer else " ".join(map(str, ids))
+        return str(log.secrets.covered(text, credentials.hide))
 
     def _measured(self, found: Finding) -> Finding:
         rows = self.requests[self.requests.id.isin(found.where)]

@@ -10,7 +10,7 @@ from typing import Any, Self
 import msgspec
 import pandas as pd
 
-from whymiss import files, prose, provenance, saved
+from whymiss import credentials, files, prose, provenance, saved
 from whymiss.errors import WhymissError
 from whymiss.findings import Cause, Finding, Note, ranked
 from whymiss.prefix.cache.simulation import Simulation
@@ -68,13 +68,15 @@ class Replay(Result):
         table = pd.DataFrame(
             {
                 "id": [request.id for request in requests],
-                "adapter": pd.Series(names, dtype=object),
+                "adapter": pd.Series(credentials.each_sealed(names), dtype=object),
                 "prompt_tokens": [request.prompt_length for request in requests],
                 "cached_tokens": [service.hit_blocks * size for service in services],
                 "output_tokens": [request.output_length for request in requests],
                 "evicted_blocks": [service.evicted_blocks for service in services],
                 "status": [service.status for service in services],
-                "replica": list(map(simulation.replica_name, range(len(requests)))),
+                "replica": credentials.each_sealed(
+                    map(simulation.replica_name, range(len(requests)))
+                ),
             }
         )
         if scheduled := [service.scheduling for service in services if service.scheduling]:

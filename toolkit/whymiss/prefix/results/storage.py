@@ -17,9 +17,10 @@ from whymiss.findings import Note
 from whymiss.prefix.cache.simulation import Setup, Simulation
 from whymiss.prefix.fixes.forecasts import Forecast, Forecasts
 from whymiss.prefix.requests import prefixes
+from whymiss.prefix.requests.masking import Masker
 from whymiss.prefix.requests.model import ID_BYTES, Chat, Log, Message, Request
 from whymiss.prefix.requests.packing import pack, unpack
-from whymiss.prefix.requests.tokenizers import SavedTokenizer, Vocabulary, Words
+from whymiss.prefix.requests.tokenizers import STOP_ID, SavedTokenizer, Vocabulary, Words
 
 Row = TypeVar("Row", Request, Chat)
 Columns = dict[str, tuple[list[Any], list[int]]]
@@ -92,14 +93,13 @@ class _Distinct:
         return numbers
 
 
-def stored(simulation: Simulation, forecasts: Forecasts) -> StoredReplay:
+def stored(
+    simulation: Simulation, forecasts: Forecasts, outputs: Sequence[list[int]] = ()
+) -> StoredReplay:
+    """Pack a replay. `outputs` are further ids to be saved, which are masked in place."""
     log = simulation.log
-    tables, tokens = _tables_of(log)
-    text = json.dumps(
-        msgspec.to_builtins(tables, str_keys=True, enc_hook=str),
-        separators=(",", ":"),
-        ensure_ascii=False,
-    )
+    tables, tokens = _tables_of(log, outputs)
+    text = json.dumps(_plain(tables), separators=(",", ":"), ensure_ascii=False)
     return StoredReplay(
         setup=simulation.setup,
         resets=log.resets,
@@ -135,7 +135,7 @@ def restored(data: StoredReplay, source: files.Source) -> Simulation:
     return Simulation(log, data.setup)
 
 
-def _tables_of(log: Log) -> tuple[_Tables, bytes]:
+def _tables_of(log: Log, outputs: Sequence[list[int]]) -> tuple[_Tables, bytes]:
     requests, messages = log.requests, _Distinct()
     lists = [each for request in requests for each in _message_lists(request)]
     numbered = [pack(messages.numbers(each or ())) for each in lists]
@@ -146,21 +146,35 @@ def _tables_of(log: Log) -> tuple[_Tables, bytes]:
     needed = [len(one.tokens) // ID_BYTES - bool(one.output_length) for one in requests]
     paths, holders = prefixes.paths_through([one.tokens for one in requests], needed)
     last_ids = [_last_id(one, paths[at].ids) for one, at in zip(requests, holders, strict=True)]
-    own = b"".join([*prefixes.own_ids(paths), pack([n for n in last_ids if n is not None])])
-    indexes, distinct = pd.factorize(np.frombuffer(own, "<u4"))
+    columns = _columns(requests, "tokens", "chat", "reply", "body", "last_id")
+    chats = _columns([one.chat for one in requests if one.chat], "messages", "as_sent")
+    fields = [values for values, _ in (*columns.values(), *chats.values())]
+
+    every_path = [*paths, *(prefixes.Path(0, 0, pack(output)) for output in outputs)]
+    own: list[Any] = list(prefixes.own_ids(every_path))
+    masker = Masker(log, every_path, chain.from_iterable(fields))
+    if masker.found_any:
+        own = list(map(masker.own_ids, every_path))
+        last_ids = [None if number is None else STOP_ID for number in last_ids]
+        for values in (messages.values, *fields):
+            values[:] = map(masker.covered, _plain(values))
+        for output, masked in zip(outputs, own[len(paths) :], strict=True):
+            output[:] = unpack(masked)
+    columns["last_id"] = _column(last_ids)
+    own.append(pack([number for number in last_ids if number is not None]))
+
+    indexes, distinct = pd.factorize(np.frombuffer(b"".join(own), "<u4"))
     ids: list[int] = distinct.tolist()
     vocabulary = log.tokenizer.vocabulary(ids) if log.tokenizer else None
-    pieces = [vocabulary.pieces[number] if vocabulary else b"" for number in ids]
-
-    columns = _columns(requests, "tokens", "chat", "reply", "body", "last_id")
-    columns["last_id"] = _column(last_ids)
+    known = vocabulary.pieces | masker.pieces if vocabulary else {}
+    pieces = [known.get(number, b"") for number in ids]
     tables = _Tables(
         messages.values,
         [piece.decode(errors="surrogateescape") for piece in pieces],
         vocabulary and msgspec.structs.replace(vocabulary, pieces={}),
         [number ^ Words.id_of(piece) for number, piece in zip(ids, pieces, strict=True)],
         columns,
-        _columns([one.chat for one in requests if one.chat], "messages", "as_sent"),
+        chats,
         _shapes(paths),
         _shapes(message_paths),
         unpack(b"".join(prefixes.own_ids(message_paths))),
@@ -211,6 +225,10 @@ def _from_format_1(
         if chat:
             request.chat = saved.convert(files.parse_json(chat, source), Chat, source)
     return data.requests, data.vocabulary
+
+
+def _plain(value: object) -> Any:
+    return msgspec.to_builtins(value, str_keys=True, enc_hook=str)
 
 
 def _message_lists(request: Request) -> Iterable[Sequence[Message] | None]:

@@ -20,7 +20,7 @@ from pathlib import Path
 import msgspec
 from filelock import FileLock
 
-from whymiss import files
+from whymiss import credentials, files
 from whymiss.errors import WhymissError
 from whymiss.keys.factors import GROUPS
 from whymiss.runtime.compile_cache.hashing import digest
@@ -72,7 +72,11 @@ def scan(folder: Path) -> tuple[list[StoredEntry], dict[str, str]]:
             continue
         with suppress(KeyError, TypeError):
             if key_of(stored) == path.name:
-                sound.append(StoredEntry(path, {group: stored[group] for group in GROUPS}))
+                # An older entry may hold credentials as they are.
+                settings = {group: credentials.sealed(stored[group]) for group in ("env", "config")}
+                sound.append(
+                    StoredEntry(path, {group: stored[group] for group in GROUPS} | settings)
+                )
                 continue
         damaged[path.name] = f"{path / FACTORS_FILE}: its factors do not give the entry's key."
     return sound, damaged

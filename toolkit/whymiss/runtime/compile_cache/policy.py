@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from whymiss import credentials
 from whymiss.errors import WhymissError, check_choice
 from whymiss.keys.configs import fields_of
 from whymiss.runtime import rounding
@@ -33,19 +34,20 @@ class Policy:
     guards: bool
 
     def settings(self, config: object) -> Factors:
-        """The `env` and `config` groups."""
+        """The `env` and `config` groups, with a checksum in each credential's place."""
         if config is not None and fields_of(config) is None:
             raise WhymissError(
                 f"config must be a dict or a dataclass, not {type(config).__name__}."
             )
         for name in self.only or ():
             _check_field(config, name)
-        hashed = self._selected({} if config is None else config, "")
+        hashed = credentials.sealed(self._selected({} if config is None else config, ""))
         hashed.pop(hashing.CLASS, None)
         if not self.placeholders:
             # As vLLM once did: a list that each section joins only if it is there.
             hashed = {"sections": [value for value in hashed.values() if value is not None]}
-        return {"env": {name: os.environ.get(name) for name in self.env}, "config": hashed}
+        env = credentials.sealed({name: os.environ.get(name) for name in self.env})
+        return {"env": env, "config": hashed}
 
     def code(self, model: Model) -> Factors:
         """The `code` group, less the traced files, which only a compile can list."""
@@ -100,7 +102,8 @@ def every_field(value: object, name: str = "", depth: int = 0) -> Iterator[tuple
             yield from every_field(item, f"{name}.{key}" if name else key, depth + 1)
     elif name:
         try:
-            yield name, hashing.digest(hashing.plain(value, name))
+            # A quick hash would let a weak password be guessed.
+            yield name, hashing.digest(credentials.sealed(hashing.plain(value, name), name))
         except WhymissError:
             return
 

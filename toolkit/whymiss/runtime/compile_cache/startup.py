@@ -149,7 +149,7 @@ class Startup:
             if self.start.hit or entry.factors["config"] != self._known["config"]:
                 continue
             now = self._factors(sources.again(self._model, code.get("files", ())))
-            if entries.key_of(now) == entry.folder.name:
+            if entries.key_of(now) == entries.key_of(entry.factors):
                 yield entry
 
     def _load(self, entry: StoredEntry) -> Iterator[Finding]:

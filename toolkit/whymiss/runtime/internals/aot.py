@@ -4,6 +4,7 @@ import inspect
 import io
 import logging
 import pickle
+import pickletools
 import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +19,7 @@ import torch
 import torch._dynamo
 from torch._dynamo.guards import CheckFunctionManager
 
+from whymiss import credentials
 from whymiss.runtime import code_objects
 from whymiss.runtime.internals.inputs import Dims, Inputs, Model
 
@@ -71,7 +73,8 @@ class Artifact:
         scopes = {"L": scope, "G": self._function.fn.__globals__}
         for source, expression, value in self._expected:
             with suppress(Exception):
-                if _portable(eval(expression, scopes)) == value:
+                now = _portable(eval(expression, scopes))
+                if value in (now, credentials.sealed(now, source)):
                     continue
             return _in_own_names(f"{source} == {value}", model)
         return None
@@ -118,7 +121,7 @@ class _Chooser:
             if isinstance(guard.value, ModuleType):
                 self.modules.add(guard.value.__name__)
             elif not kept and any(keep) and _pins_a_value(guard):
-                self.expected[guard.orig_guard.name] = _portable(guard.value)
+                self.expected[guard.orig_guard.name] = _sealed(guard)
                 self.kept += 1
         return keep
 
@@ -129,14 +132,38 @@ def _build(model: Model, inputs: Inputs, chooser: _Chooser) -> Built:
     ):
         compiler: Any = torch.compile(_call, fullgraph=True, options={"guard_filter_fn": chooser})
         function = compiler.aot_compile(((model, *inputs), {}))
+    sources = function.source_info().inlined_sources
+    modules = {source.module for source in sources}
+    # torch would save the text of each traced file, and every attribute of a guarded object.
+    sources.clear()
+    saved = function._artifacts
+    saved.guards_state = _without_credentials(saved.guards_state)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "artifact")
         function.save_compiled_function(str(path))
         parts = path.read_bytes(), _installed_globals(function.fn), list(chooser.expected.items())
     data = cloudpickle.dumps(parts)
-    modules = {source.module for source in function.source_info().inlined_sources}
     traced = frozenset((modules | chooser.modules) - {__name__})
     return Built(data, chooser.kept, chooser.total, traced)
+
+
+def _without_credentials(pickled: bytes) -> bytes:
+    """Overwrite each credential in a pickle with as many stars, so that it still loads."""
+    secrets, memo, pushed = credentials.Secrets(), [], list[object]([None] * 2)
+    for operation, argument, _ in pickletools.genops(pickled):
+        if operation.name == "MEMOIZE":
+            memo.append(pushed[-1])
+        elif operation.name.endswith("BINGET") and argument < len(memo):  # type: ignore[operator]
+            pushed.append(memo[argument])  # type: ignore[index]
+        elif operation.name != "FRAME":
+            if isinstance(argument, str):
+                name = pushed[-2] if pushed[-1] == "value" else pushed[-1]
+                secrets.add({name if isinstance(name, str) else "": argument})
+            pushed.append(argument)
+    for secret in secrets.known:
+        spelled = secret.encode(errors="surrogatepass")
+        pickled = pickled.replace(spelled, b"*" * len(spelled))
+    return pickled
 
 
 def _installed_globals(function: FunctionType) -> dict[str, ModuleType | type]:
@@ -163,6 +190,8 @@ def _inputs_only(guards: Sequence[Any]) -> list[bool]:
 
 def _can_be_saved(guard: Any) -> bool:
     kinds = [guard.guard_type, *guard.derived_guard_types]
+    if guard.has_value and type(guard.value) is str and _sealed(guard) != _portable(guard.value):
+        return False  # Its checksum is checked instead.
     return not guard.is_global and not _is_on_local_class(guard) and _UNSAVEABLE.isdisjoint(kinds)
 
 
@@ -178,6 +207,13 @@ def _pins_a_value(guard: Any) -> bool:
     by_value = guard.guard_type in ("CONSTANT_MATCH", "EQUALS_MATCH")
     pinned = by_value or not _UNSAVEABLE.isdisjoint([guard.guard_type, *guard.derived_guard_types])
     return bool(pinned and guard.has_value and _portable(guard.value))
+
+
+def _sealed(guard: Any) -> str:
+    text = _portable(guard.value)
+    return (
+        str(credentials.sealed(text, guard.orig_guard.name)) if type(guard.value) is str else text
+    )
 
 
 def _portable(value: object) -> str:

@@ -1,0 +1,217 @@
+"""Where a text holds passwords, tokens and signed URLs: by shape, by name, or by place in JSON."""
+
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+
+Span = tuple[int, int]
+
+KEY_PREFIX = re.compile(r"hf_|sk-|gh[pousr]_|github_pat_|AKIA|xox[abp]-|AIza|eyJ|")
+"""The start that all keys of one kind share, if any."""
+MOST_VALUES = 8
+"""That one flag of a command line may take."""
+SCHEMA_WORDS = {"type", "title", "description", "format", "required", "minLength", "maxLength"}
+"""Under a credential's name, these describe it and do not hold it."""
+
+_LONGEST = 4000
+_SECRET_NAME = re.compile(
+    r"(?:^|_)(?:secrets?|credentials?|passwords?)(?:_|$)"
+    r"|(?:api|access|account|private|secret|license|master|subscription|functions|ssh|signing"
+    r"|encryption|openai|anthropic)_?keys?(?:_id)?$"
+    r"|(?:password|passwd|passphrase|secret|token)(?:_\d+|_value)?$"
+    r"|(?:^|_)(?:auth|authorization|cookies?|(?:auth|api|access)_tokens)$|_pwd$"
+)
+# In code these endings are harmless, but not in an environment variable.
+_SECRET_VARIABLE = re.compile(r"(?<![a-z])[A-Z][A-Z\d_]*(?<!CACHE)(?<!PUBLIC)_(?:KEY|PASS)$")
+# A model's own tokens are words of its vocabulary.
+_VOCABULARY = re.compile(
+    r"(?:^|_)(?:[be]os|eo[td]|pad|unk|sep|cls|mask|start|end|stop|special|image|video|audio|vision"
+    r"|first|last|next|new|per|max|min|num|n)_token$"
+)
+_WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|[^A-Za-z\d]+")
+# An attribute, a call, a tensor's type in a graph, or a special token.
+_CODE = re.compile(r"(?:self|torch)\.[\w.(]+|\w+\d\[.*|<.*>|\[.*\]|[lL]_\w+_|Bearer|Basic")
+
+# Each pattern is tried only where its clue stands in the lowered text, which is quick to search.
+_START = r"(?:(?<![\w-])|(?<=\\[nrt]))"
+_SHAPES = [
+    (re.compile(clue), re.compile(pattern, re.ASCII))
+    for clue, pattern in {
+        # A login in a URL: a user and a password, or a token alone.
+        b"://": r"""://((?:[^/\s"':@]*:(?!\d+/)[^\s"']{1,500}|[\w-]{16,500}))@(?=[\w\[])""",
+        b"authorization: ": r"""(?i)\w+: +(?:[a-z]+ +)?+((?!Bearer )[^\n"'\\]{4,})""",
+        b"cookie: ": r"""\w+: +([^\n"'\\]{4,})""",
+        b"bearer": _START + r"[Bb]earer\s+((?![a-zA-Z][a-z]{0,14}\b(?![.-]\w))[\w.~+/=-]{4,})",
+        b"basic": _START + r"Basic\s+((?=\w*[a-z]\w*[A-Z\d])[A-Za-z\d+/]{8,}=*)",
+        b"private key-----": r"PRIVATE KEY-----(?<!END PRIVATE KEY-----)(?=\s|\\+[nr])([^-]+)",
+        b"hf_": _START + r"(hf_[A-Za-z\d]{20,})",
+        b"sk-": _START + r"(sk-[\w-]{16,})",
+        b"gh[pousr]_": _START + r"(gh[pousr]_\w{20,})",
+        b"github_pat_": _START + r"(github_pat_\w{20,})",
+        b"akia": _START + r"(AKIA[A-Z\d]{16})",
+        b"xox": _START + r"(xox[abp]-[\w-]{10,})",
+        b"aiza": _START + r"(AIza[\w-]{30,})",
+        b"eyj": _START + r"(eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]+)",
+    }.items()
+]
+_NAME_CLUES = [
+    re.compile(clue)
+    for clue in (
+        rb"key(?=s?(?:id)?[^a-z])",
+        rb"token(?=(?:s|value)?[^a-z])",
+        rb"pass(?=w|phrase|[^a-z])",
+        rb"auth(?=(?:orization)?[^a-z])",
+        rb"sig(?=(?:nature)?=)",
+        *(b"secret", b"credential", b"cookie", b"pwd"),
+    )
+]
+_ANY_CLUE = re.compile(b"|".join(clue.pattern for clue in [*dict(_SHAPES), *_NAME_CLUES]))
+_SHORT = 400
+"""Up to this length, one search for any clue is quicker than one for each."""
+_NAME = re.compile(r"[\w-]{0,80}", re.ASCII)
+_IN_A_QUERY = re.compile(
+    r"(?<=[?&;])(?i:[\w-]{0,20}(?:signature|credential|token|key-pair-id|secret)|sig|key)="
+    r"""([^&\s"'\\]+)"""
+)
+
+# JSON may be cut short, indented, written as Python does, or escaped inside other JSON.
+_QUOTE = r"""\\*+["']"""
+_GAP = r"(?:\s|\\+[nrt])*+"
+_STRING = rf"(?P<quote>{_QUOTE})(?P<quoted>(?:(?!(?<!\\)(?P=quote)).){{0,{_LONGEST}}})(?P=quote)?"
+# What follows the name in `name='value'`, `"name": [...]`, `L['name'] == 'value'`, `"name": 12`,
+# `NAME=value` and `--name value`.
+_ASSIGNED = re.compile(
+    rf"(?:{_QUOTE})?\]?\s*+(?:==?|:){_GAP}(?:{_STRING}|(?P<opening>[\[{{]))"
+    rf"|{_QUOTE}\s*:\s*(?P<number>\d+)"
+    r"""|\]?(?P<link>=|: | )(?P<bare>[^\s,;&'"()\[\]{}\\][^\s,;&'")\]}\\]*)"""
+)
+_NEXT_ITEM = re.compile(rf"{_GAP},{_GAP}{_STRING}(?P<closing>{_GAP}[\])])?")
+_JSON_PART = re.compile(rf"{_STRING}(?P<colon>\s*:)?|(?P<number>\d+)|(?P<bracket>[\[\]{{}}])")
+_AFTER_A_WORD = re.compile(rf"(?P<words>{_QUOTE}[\w .-]*?[ .])\Z")
+_OPENS_A_PAIR = re.compile(rf"(?<!required\W: )(?<!required\W:)[\[(]{_GAP}{_QUOTE}\Z")
+_IS_THE_NAME = re.compile(rf"\bname(?:{_QUOTE})?\s*:\s*(?:{_QUOTE})?\Z")
+_THE_VALUE = re.compile(rf"\bvalue(?=(?:{_QUOTE})?\s*:)")
+_END_OF_NAME = re.compile(_QUOTE)
+
+
+def spans(text: str) -> list[Span]:
+    """Find where each credential in a text starts and ends, in no order. They may overlap."""
+    lowered = text.encode("ascii", "replace").lower()
+    if len(text) < _SHORT and not has_a_clue(lowered):
+        return []
+    found = [
+        match.span(1)
+        for clue, shape in _SHAPES
+        for hit in clue.finditer(lowered)
+        if (match := shape.match(text, hit.start()))
+    ]
+    for at in [hit.start() for clue in _NAME_CLUES for hit in clue.finditer(lowered)]:
+        start = at - len(_word(text[max(at - 60, 0) : at][::-1], 0))
+        found += _named(text, start, _word(text, start))
+    return [(start, end) for start, end in found if not text.startswith("(hidden", start)]
+
+
+def has_a_clue(data: bytes) -> bool:
+    """Tell whether some bytes are worth searching."""
+    return _ANY_CLUE.search(data.lower()) is not None
+
+
+@lru_cache(maxsize=4096)
+def is_secret(name: str) -> bool:
+    """Tell whether a setting, header or variable of this name holds a credential."""
+    words = _WORD_BREAK.sub("_", name).strip("_").lower()
+    return bool(
+        _SECRET_NAME.search(words) or _SECRET_VARIABLE.search(name)
+    ) and not _VOCABULARY.search(words)
+
+
+def could_be_secret(name: str, text: str) -> bool:
+    """Rule out a switch, code, and what may be one of a model's tokens or its id."""
+    word = text.strip("'\"")
+    if word.lower() in ("", "0", "1", "none", "null", "true", "false") or _CODE.fullmatch(word):
+        return False
+    return "token" not in name.lower() or len(word) > (6 if word.isdecimal() else 4)
+
+
+def _word(text: str, start: int) -> str:
+    return match[0] if (match := _NAME.match(text, start)) else ""
+
+
+def _named(text: str, start: int, name: str) -> Iterator[Span]:
+    """Yield the credentials that a name gives away, if it is a credential's."""
+    if query := _IN_A_QUERY.match(text, start):
+        yield query.span(1)
+    end, before = start + len(name), text[max(start - 80, 0) : start]
+    closing = _END_OF_NAME.match(text, end)
+    if closing and (longer := _AFTER_A_WORD.search(before)):
+        name = longer["words"] + name
+    if not is_secret(name):
+        return
+    values = list(_assigned(text, end, name))
+    if _IS_THE_NAME.search(before):
+        values += _beside(text, start, name)
+    elif closing and name.startswith("--"):
+        values += _arguments(text, closing.end())
+    elif closing and _OPENS_A_PAIR.search(before):
+        item = _NEXT_ITEM.match(text, closing.end())
+        values += [item.span("quoted")] if item and item["closing"] else []
+    yield from (span for span in values if could_be_secret(name, text[slice(*span)]))
+
+
+def _assigned(text: str, end: int, name: str) -> Iterator[Span]:
+    if not (match := _ASSIGNED.match(text, end)):
+        return
+    if match["opening"]:
+        yield from _contents(text, match.start("opening"))
+    elif match["quote"] or match["number"]:
+        yield match.span("quoted" if match["quote"] else "number")
+    elif not _is_prose(name, match["link"], match["bare"]):
+        yield match.span("bare")
+
+
+def _contents(text: str, start: int) -> Iterator[Span]:
+    """Yield the strings and numbers in an array or an object, apart from its keys."""
+    depth, key = 0, ""
+    for part in _JSON_PART.finditer(text, start, start + 5 * _LONGEST):
+        if part["bracket"]:
+            depth += 1 if part["bracket"] in "[{" else -1
+            if not depth:
+                return
+        elif part["colon"]:
+            key = part["quoted"]
+        elif key not in SCHEMA_WORDS and (part["quote"] or len(part[0]) > 3):
+            yield part.span("quoted" if part["quote"] else "number")
+
+
+def _beside(text: str, start: int, name: str) -> Iterator[Span]:
+    """Yield the `value` that goes with a `name`, as Kubernetes lists a variable."""
+    low, high = max(start - _LONGEST, 0), start + _LONGEST
+    # In YAML, the next item ends it as a brace does in JSON.
+    ending = re.compile(r"[{}]|(?:\n|\\n) *- ").search(text, start, high)
+    opening = text.rfind("{", low, start)
+    is_inside = opening >= 0 and "}" not in text[opening:start]
+    for value in _THE_VALUE.finditer(
+        text, opening if is_inside else start, ending.start() if ending else high
+    ):
+        yield from _assigned(text, value.end(), name)
+
+
+def _arguments(text: str, end: int) -> Iterator[Span]:
+    """Yield the items that follow a flag in a list, up to the next flag."""
+    for _ in range(MOST_VALUES):
+        item = _NEXT_ITEM.match(text, end)
+        if not item or item["quoted"].startswith("--"):
+            return
+        yield item.span("quoted")
+        if item["closing"]:
+            return
+        end = item.end()
+
+
+def _is_prose(name: str, link: str, value: str) -> bool:
+    """Tell whether what follows a credential's name is a variable or a sentence's next word."""
+    if link == " ":
+        return not name.startswith("--") or value.startswith("-")
+    if link == "=":
+        return value == name or value.startswith("=")
+    return len(value) < 6 or value.rstrip(".").isalpha()
