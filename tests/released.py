@@ -33,8 +33,20 @@ def members(result):
     return {name: described(getattr(result, name)) for name in dir(result) if name[0] != "_"}
 
 
+def with_todays_default(entry):
+    """These two of replay's defaults are None since CHANGELOG.md's step for them."""
+    if entry[0] in ("rules", "skip_bad_lines"):
+        return [*entry[:2], "None"]
+    return (
+        [entry[0], "None", entry[2]] if entry[0] in (["--rules"], ["--skip-bad-lines"]) else entry
+    )
+
+
 def assert_takes_the_same_calls(now, then):
     """Parameters may be added, with defaults, where no released call would reach them."""
+    then = (
+        list(map(with_todays_default, then)) if then[:1] and then[0][0] == "path_or_rows" else then
+    )
     positional = [one for one in then if one[1] != "KEYWORD_ONLY"]
     assert now[: len(positional)] == positional
     assert [one for one in then if one not in now] == []

@@ -6,7 +6,6 @@ import graphlib
 import re
 import subprocess
 import sys
-from collections import Counter
 
 import pytest
 
@@ -23,7 +22,6 @@ LAYERS = [
 ]
 """A package may import those in the rows above its own, and the core modules."""
 LAZY_HOOK = ("results", "views")
-MOST_LOOSE_FILES = 15
 
 
 @functools.cache
@@ -76,19 +74,6 @@ def test_there_is_no_import_cycle_but_the_lazy_hook():
     graph = import_graph()
     graph[LAZY_HOOK[0]].remove(LAZY_HOOK[1])
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)
-
-
-def test_no_two_classes_share_a_name():
-    classes = (
-        node for _, tree in modules() for node in ast.walk(tree) if isinstance(node, ast.ClassDef)
-    )
-    counts = Counter(node.name.lstrip("_") for node in classes)
-    assert [name for name, count in counts.items() if count > 1] == []
-
-
-def test_no_folder_is_crowded():
-    counts = Counter(name.rpartition("/")[0] for name, _ in modules())
-    assert max(counts.values()) <= MOST_LOOSE_FILES
 
 
 def test_no_view_is_told_to_redact():

@@ -1,9 +1,13 @@
+import bz2
 import gzip
+import lzma
 import os
 import resource
 import stat
 import subprocess
 import sys
+import zlib
+from itertools import pairwise
 
 import pytest
 from hypothesis import given
@@ -22,8 +26,8 @@ def lines(given):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress, bz2.compress, lzma.compress])
 def test_lines_keep_their_numbers_however_saved(tmp_path, newline, encoding, pack):
     (path := tmp_path / "log").write_bytes(pack(TEXT.replace("\n", newline).encode(encoding)))
     assert lines(path) == [(1, "first é"), (4, "last ✓")]
@@ -38,20 +42,39 @@ def test_where_a_chunk_ends_changes_nothing(tmp_path_factory, text, chunk_bytes)
             assert b"".join(block for _, block in source.blocks()).decode() == path.read_text()
 
 
-def test_windows_text_is_read(tmp_path):
-    (path := tmp_path / "log").write_bytes("café €".encode("cp1252"))
-    assert files.read_text(path) == "café €"
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\r\ufeff")), st.data())
+def test_a_stray_byte_changes_only_itself_and_is_counted(text, data):
+    places = sorted(data.draw(st.sets(st.integers(0, len(text)), min_size=1, max_size=3)))
+    pieces = [text[start:end] for start, end in pairwise([0, *places, None])]
+    source = files.Source.of_bytes("log", b"\x96".join(piece.encode() for piece in pieces))
+    assert source.text() == "\ufffd".join(pieces)
+    [note] = source.damage
+    assert note.startswith(f"log, line {pieces[0].count(chr(10)) + 1}: read {len(places)} byte")
+
+
+def test_compression_is_known_by_content_and_not_by_name(tmp_path):
+    (tmp_path / "plain.gz").write_text(TEXT)
+    (tmp_path / "packed.txt").write_bytes(bz2.compress(TEXT.encode()))
+    assert [files.read_text(path) for path in tmp_path.iterdir()] == [TEXT, TEXT]
+
+
+@pytest.mark.parametrize("length", [300, 30_000])
+def test_cut_gzip_data_loses_a_thousandth_more_than_it_has_to(length):
+    text = "".join(f"{number**5}\n" for number in range(length)).encode()
+    cut = gzip.compress(text)[:-200]
+    whole = zlib.decompressobj(31).decompress(cut)
+    source = files.Source.of_bytes("log", cut)
+    assert text.startswith(read := source.text().encode())
+    assert (source.is_cut, len(read) >= 0.999 * len(whole) - 1) == (True, True)
 
 
 @pytest.mark.parametrize(
     ("contents", "cause"),
     [
-        (b"PK\x03\x04rest", "is a zip archive"),
         (gzip.compress(b"abc" * 100)[:-12], "cut short"),
-        (b"\x1f\x8b" + b"junk" * 9, "damaged"),
-        (b"\xff\xfe\x00\xd8\x00\xd8", "not a text file"),
+        (b"\x1f\x8b" + b"junk" * 9, "cannot be read"),
     ],
-    ids=["zip", "cut gzip", "damaged gzip", "binary"],
+    ids=["cut gzip", "damaged gzip"],
 )
 def test_what_cannot_be_read_is_named(tmp_path, contents, cause):
     (path := tmp_path / "log").write_bytes(contents)

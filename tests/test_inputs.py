@@ -172,12 +172,12 @@ def test_a_request_log_cut_anywhere_keeps_only_whole_requests(name):
         assert kept.prompt_tokens.equals(whole.prompt_tokens[: len(kept)])
 
 
-def test_a_cut_last_line_is_a_warning_and_any_other_bad_line_an_error():
+def test_a_cut_last_line_is_a_warning_even_when_bad_lines_are_errors():
     lines = [json.dumps(row) for row in ROWS]
     with pytest.warns(DamagedInputWarning, match="line 6: the file is truncated"):
-        assert len(wm.replay("\n".join(lines)[:-20]).requests) == 5
+        assert len(wm.replay("\n".join(lines)[:-20], skip_bad_lines=False).requests) == 5
     with pytest.raises(wm.WhymissError, match="line 6: is not valid JSON"):
-        wm.replay("\n".join(lines)[:-20] + "\n")
+        wm.replay("\n".join(lines)[:-20] + "\n", skip_bad_lines=False)
 
 
 @pytest.mark.filterwarnings("ignore::whymiss.errors.DamagedInputWarning")

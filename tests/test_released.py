@@ -79,7 +79,9 @@ def test_a_listener_keeps_its_members():
 @pytest.mark.parametrize("command", released("commands"))
 def test_commands_keep_their_flags(command):
     now = options(command)
-    assert [one for one in released("commands", command) if one not in now] == []
+    then = released("commands", command)
+    then = map(with_todays_default, then) if command == "replay" else then
+    assert [one for one in then if one not in now] == []
 
 
 @pytest.mark.parametrize("kind", released("json"))

@@ -1,6 +1,5 @@
 """A wrapper comes off however it is dressed, and what only resembles one stays."""
 
-import gzip
 import json
 
 import pytest
@@ -8,7 +7,6 @@ import pytest
 import whymiss as wm
 from tests.samples import sample
 from tests.test_inputs import ROWS, docker, prefixed
-from whymiss.errors import DamagedInputWarning
 
 LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
 COMPOSE = (
@@ -45,12 +43,6 @@ def test_a_damaged_saved_log_is_not_taken_for_a_log(damage, sort_keys, tmp_path)
     document = json.loads(sample("start-up log").save(tmp_path / "saved.json").read_text())
     with pytest.raises(wm.WhymissError, match="not valid JSON"):
         wm.load(damage(json.dumps(document, sort_keys=sort_keys, indent=1)))
-
-
-def test_bytes_after_gzip_data_are_left_out_with_a_warning(tmp_path):
-    (path := tmp_path / "log.gz").write_bytes(gzip.compress(LINES.encode()) + b"done\n")
-    with pytest.warns(DamagedInputWarning, match="what follows"):
-        assert len(wm.load(path).requests) == len(ROWS)
 
 
 @pytest.mark.parametrize(

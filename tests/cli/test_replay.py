@@ -37,9 +37,9 @@ def test_an_old_release_fails_on_a_reloaded_adapter():
 
 def test_a_bad_line_is_refused_or_skipped(tmp_path):
     (log := tmp_path / "log.jsonl").write_text('{"prompt_token_ids": [1]}\n{oops\n')
-    refused = whymiss(log)
+    refused = whymiss(log, "--strict")
     assert (refused.returncode, "log.jsonl, line 2" in refused.stderr) == (2, True)
-    assert "Skipped 1 bad line" in whymiss(log, "--skip-bad-lines").stdout
+    assert "Skipped 1 bad line" in whymiss(log).stdout
 
 
 def test_a_piped_log_is_saved_with_a_word_about_its_prompts(tmp_path):

@@ -19,7 +19,7 @@ import whymiss as wm
 from tests.investigation.evidence import MADE_UP, filled, skipped
 from tests.mutation import mutations
 from whymiss.errors import DamagedInputWarning
-from whymiss.files import archives
+from whymiss.files import archives, decoding
 from whymiss.investigation import inventory
 
 LOG = (MADE_UP / "hidden-stall.log").read_bytes()
@@ -90,14 +90,14 @@ def test_links_and_devices_are_never_made(investigate, tmp_path):
     [
         ({"MAX_MEMBERS": 2}, "limit of 2 files"),
         ({"MAX_UNPACKED_BYTES": 1 << 20}, "limit of 1 MiB"),
-        ({"MAX_LINE_BYTES": 1 << 20, "MAX_EXPANSION": 20}, "over 20 times its size"),
+        ({"MAX_LINE_BYTES": 2 << 20, "MAX_EXPANSION": 20}, "over 20 times its size"),
     ],
 )
 def test_past_a_limit_it_is_refused(pack, limits, message, investigate, monkeypatch):
     for name, value in limits.items():
-        monkeypatch.setattr(archives, name, value)
+        monkeypatch.setattr(archives if hasattr(archives, name) else decoding, name, value)
     with pytest.raises(wm.WhymissError, match=f"^given: .*{message}"):
-        investigate(pack({"a.log": LOG, "b": bytes(1 << 20), "c": b""}))
+        investigate(pack({"a.log": LOG, "b": bytes(3 << 20), "c": b""}))
 
 
 def test_a_header_counts_towards_the_limit(investigate, monkeypatch):

@@ -115,7 +115,7 @@ def why_unknown(head: str) -> str:
     if not head.strip():
         return "the file is empty"
     if "\x00" in head or head.count("\ufffd") > len(head) / 10:
-        return "this is not a text file"
+        return files.NOT_TEXT
     return _UNKNOWN_TEXT
 
 

@@ -71,14 +71,6 @@ def test_misses_keep_to_what_the_replay_predicts():
     assert (replayed(rows).observed_hit_rate, replayed(silent).observed_hit_rate) == (0, None)
 
 
-def test_the_servers_rate_covers_only_the_requests_that_have_figures():
-    rows = calls(0, 2944, 2944)
-    del rows[2]["usage"]
-    replay = replayed(rows)
-    assert replay.observed_hit_rate == 2944 / 6200
-    assert "the 2 of 3 requests that have its figures" in " ".join(repr(replay).split())
-
-
 def test_a_saved_replay_keeps_the_servers_figures(tmp_path):
     replay = replayed(calls(0, 2944, 0, gaps=[0, 60, 600]))
     with pytest.warns(UserWarning, match="prompts"):

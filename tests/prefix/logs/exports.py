@@ -1,7 +1,9 @@
-"""One agent's two calls to a model, as each of many tools would log them."""
+"""One agent's two calls, in the shapes of tools that cannot be run to record a fixture."""
 
+import gzip
 import json
 
+from tests.paths import FIXTURES
 from whymiss.prefix.cache.rules import Rules
 from whymiss.prefix.read.log import read_log
 
@@ -34,15 +36,6 @@ ITEMS = [
     {"type": "function_call_output", "call_id": "c", "output": RESULT},
     {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": ANSWER}]},
 ]
-_PARTS = [
-    {"role": "user", "parts": [{"type": "text", "content": QUESTION}]},
-    {
-        "role": "assistant",
-        "parts": [{"type": "tool_call", "name": "check", "arguments": ARGUMENTS}],
-    },
-    {"role": "tool", "parts": [{"type": "tool_call_response", "response": RESULT}]},
-    {"role": "assistant", "parts": [{"type": "text", "content": ANSWER}]},
-]
 EPOCH = 1_772_442_000
 STARTS = [EPOCH, EPOCH + 10]
 PROMPT_TOKENS, CACHED_TOKENS = [100, 150], [0, 96]
@@ -50,6 +43,12 @@ PROMPT_TOKENS, CACHED_TOKENS = [100, 150], [0, 96]
 
 def read(source, tokenizer="bytes", template=TEMPLATE, **options):
     return read_log(source, Rules(), tokenizer, template, **options)
+
+
+def recorded(name):
+    """The rows that a real exporter wrote."""
+    with gzip.open(FIXTURES / "exporters" / f"{name}.jsonl.gz") as file:
+        return list(map(json.loads, file))
 
 
 def texts(log):
@@ -85,27 +84,6 @@ def anthropic_usage(n):
     }
 
 
-def flattened(value, prefix):
-    if not isinstance(value, dict | list):
-        return {} if value is None else {prefix: value}
-    items = value.items() if isinstance(value, dict) else enumerate(value)
-    return {k: v for key, item in items for k, v in flattened(item, f"{prefix}.{key}").items()}
-
-
-def litellm(n):
-    return {
-        "call_type": "acompletion",
-        "status": "success",
-        "startTime": STARTS[n] + 0.0,
-        "endTime": STARTS[n] + 2.0,
-        "prompt_tokens": PROMPT_TOKENS[n],
-        "messages": body(n)["messages"],
-        "model_parameters": {"tools": TOOLS},
-        "metadata": {"session_id": "s", "url": "https://example.com/page", "status": 404},
-        "response": completion(n),
-    }
-
-
 def helicone(n):
     return {
         "request_created_at": iso(STARTS[n]),
@@ -118,126 +96,6 @@ def helicone(n):
     }
 
 
-def langfuse(n):
-    counts = {"input": PROMPT_TOKENS[n] - CACHED_TOKENS[n], "input_cached_tokens": CACHED_TOKENS[n]}
-    return {
-        "type": "GENERATION",
-        "startTime": iso(STARTS[n]),
-        "endTime": iso(STARTS[n] + 2),
-        "input": json.dumps({"tools": TOOLS, "messages": body(n)["messages"]}),
-        "output": CHAT[2 + 2 * n],
-        "usageDetails": counts,
-    }
-
-
-def langsmith(n):
-    def saved(message):
-        kind = {"user": "Human", "assistant": "AI"}.get(message["role"], message["role"].title())
-        calls = [{"name": "check", "args": ARGUMENTS}] if "tool_calls" in message else []
-        fields = {"content": message["content"] or "", "tool_calls": calls}
-        return {
-            "lc": 1,
-            "type": "constructor",
-            "id": ["schema", f"{kind}Message"],
-            "kwargs": fields,
-        }
-
-    said = saved(CHAT[2 + 2 * n])
-    said["kwargs"]["usage_metadata"] = {
-        "input_tokens": PROMPT_TOKENS[n],
-        "input_token_details": {"cache_read": CACHED_TOKENS[n]},
-    }
-    return {
-        "run_type": "llm",
-        "start_time": iso(STARTS[n]).removesuffix("Z"),
-        "end_time": iso(STARTS[n] + 2).removesuffix("Z"),
-        "inputs": {"messages": [list(map(saved, body(n)["messages"]))]},
-        "outputs": {"generations": [[{"text": "", "message": said}]]},
-        "extra": {"metadata": {"thread_id": "s"}, "invocation_params": {"tools": TOOLS}},
-    }
-
-
-def openinference(n):
-    def wrapped(message):
-        calls = [{"tool_call": call} for call in message.get("tool_calls", ())]
-        return {"message": message | {"tool_calls": calls}}
-
-    llm = {
-        "input_messages": list(map(wrapped, body(n)["messages"])),
-        "output_messages": [wrapped(CHAT[2 + 2 * n])],
-        "tools": [{"tool": {"json_schema": json.dumps(TOOLS[0])}}],
-        "token_count": {
-            "prompt": PROMPT_TOKENS[n],
-            "prompt_details": {"cache_read": CACHED_TOKENS[n]},
-        },
-    }
-    return {
-        "context": {"span_id": f"span-{n}"},
-        "start_time": STARTS[n] * 10**6,
-        "end_time": (STARTS[n] + 2) * 10**6,
-        "attributes": {"openinference.span.kind": "LLM", "session.id": "s"} | flattened(llm, "llm"),
-    }
-
-
-def otlp(n):
-    attributes = {
-        "gen_ai.conversation.id": "s",
-        "gen_ai.system_instructions": json.dumps([{"type": "text", "content": SYSTEM}]),
-        "gen_ai.tool.definitions": json.dumps([{"type": "function", **FUNCTION}]),
-        "gen_ai.input.messages": json.dumps(_PARTS[: 1 + 2 * n]),
-        "gen_ai.output.messages": json.dumps([_PARTS[1 + 2 * n]]),
-        "gen_ai.usage.input_tokens": PROMPT_TOKENS[n],
-        "gen_ai.usage.cache_read.input_tokens": CACHED_TOKENS[n],
-    }
-    return {
-        "spanId": f"span-{n}",
-        "startTimeUnixNano": str(STARTS[n] * 10**9),
-        "endTimeUnixNano": str((STARTS[n] + 2) * 10**9),
-        "attributes": [
-            {"key": key, "value": {"intValue" if value == 0 else "stringValue": str(value)}}
-            for key, value in attributes.items()
-        ],
-    }
-
-
-def openllmetry(n):
-    def flat(message):
-        return message | {"tool_calls": [c["function"] for c in message.get("tool_calls", ())]}
-
-    gen_ai = {
-        "prompt": list(map(flat, body(n)["messages"])),
-        "completion": [flat(CHAT[2 + 2 * n])],
-        "usage": {"prompt_tokens": PROMPT_TOKENS[n], "cache_read_input_tokens": CACHED_TOKENS[n]},
-    }
-    function = FUNCTION | {"parameters": json.dumps(FUNCTION["parameters"])}
-    return {
-        "startTime": [STARTS[n], 0],
-        "endTime": [STARTS[n] + 2, 0],
-        "attributes": flattened(gen_ai, "gen_ai")
-        | flattened([function], "llm.request.functions")
-        | {"traceloop.association.properties.session_id": "s"},
-    }
-
-
-def anthropic_stream(n):
-    [block] = BLOCKS[1 + 2 * n]["content"]
-    deltas = [{"partial_json": '{"part": '}, {"partial_json": '"pump"}'}]
-    events = [
-        {"type": "message_start", "message": {"role": "assistant", "usage": anthropic_usage(n)}},
-        {"type": "content_block_start", "content_block": block | {"input": {}, "text": ""}},
-        *({"delta": delta} for delta in ([{"text": ANSWER}] if n else deltas)),
-        {"type": "message_delta", "delta": {}, "usage": {"input_tokens": 0, "output_tokens": 5}},
-    ]
-    tool = {"name": "check", "description": "Look.", "input_schema": FUNCTION["parameters"]}
-    request = {"system": SYSTEM, "tools": [tool], "messages": BLOCKS[: 1 + 2 * n]}
-    return {
-        "ts": STARTS[n] * 1000,
-        "elapsed": "2s",
-        "request": {"headers": {"x-session-id": "s"}, "body": json.dumps(request)},
-        "response": {"body": "".join(f"event: e\ndata: {json.dumps(e)}\n\n" for e in events)},
-    }
-
-
 def responses_chain(n):
     usage = {
         "input_tokens": PROMPT_TOKENS[n],
@@ -245,7 +103,7 @@ def responses_chain(n):
     }
     request = {
         "instructions": SYSTEM,
-        "tools": [{"type": "function", **FUNCTION}, {"type": "web_search"}],
+        "tools": [{"type": "function", **FUNCTION}],
         "input": [ITEMS[2 * n]],
         "previous_response_id": "resp-0" if n else None,
     }
@@ -263,27 +121,6 @@ def responses_chain(n):
     }
 
 
-def gemini(n):
-    turns = [
-        {"role": "user", "parts": [{"text": QUESTION}]},
-        {"role": "model", "parts": [{"functionCall": {"name": "check", "args": ARGUMENTS}}]},
-        {"role": "user", "parts": [{"functionResponse": {"name": "check", "response": RESULT}}]},
-        {"role": "model", "parts": [{"text": ANSWER}]},
-    ]
-    usage = {"promptTokenCount": PROMPT_TOKENS[n], "cachedContentTokenCount": CACHED_TOKENS[n]}
-    return {
-        "time": f"Mon, 02 Mar 2026 09:00:{10 * n:02} GMT",
-        "duration_us": 2_000_000,
-        "sessionId": "s",
-        "request": {
-            "systemInstruction": {"parts": [{"text": SYSTEM}]},
-            "tools": [{"functionDeclarations": [FUNCTION]}],
-            "contents": turns[: 1 + 2 * n],
-        },
-        "response": {"candidates": [{"content": turns[1 + 2 * n]}], "usageMetadata": usage},
-    }
-
-
 def _step(n):
     times = {"start": STARTS[n], "end": STARTS[n] + 2}
     return {"messages": body(n)["messages"], "response": completion(n), **times}
@@ -293,18 +130,9 @@ def _both(export):
     return [export(0), export(1)]
 
 
-_AROUND = {"type": "SPAN", "input": CHAT[:2], "output": ANSWER}
 EXPORTS = {
-    **{
-        export.__name__: _both(export)
-        for export in (litellm, helicone, langsmith, openinference, openllmetry, gemini)
-    },
-    "anthropic stream": _both(anthropic_stream),
+    "helicone": _both(helicone),
     "responses chain": _both(responses_chain),
-    "langfuse": [
-        {"sessionId": "s", "input": QUESTION, "observations": [_AROUND, *_both(langfuse)]}
-    ],
-    "otlp": [{"resourceSpans": [{"scopeSpans": [{"spans": [{"name": "db"}, *_both(otlp)]}]}]}],
     "steps": [{"session": "s", "tools": TOOLS, "history": CHAT, "trajectory": _both(_step)}],
     "wrapped twice": [
         {"log": json.dumps({"event": {"data": helicone(n)}}), "stream": "stdout"} for n in (0, 1)

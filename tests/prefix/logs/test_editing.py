@@ -176,4 +176,4 @@ def test_rows_read_back_as_the_same_log(seed):
 def test_hashes_read_back_and_text_is_written_without_ids():
     log = read(OTHERS["conversation of hashes"] * 2)
     assert facts(read(list(rows_of(log)))) == facts(log)
-    assert "token_ids" not in json.dumps(list(rows_of(read(EXPORTS["litellm"]))))
+    assert "token_ids" not in json.dumps(list(rows_of(read(EXPORTS["helicone"]))))

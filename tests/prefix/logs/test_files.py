@@ -93,10 +93,10 @@ def test_a_bad_line_is_named_or_skipped(bad, cause, place, tmp_path):
     lines = LINES.split("\n")
     lines.insert(place, bad)
     with pytest.raises(wm.WhymissError, match=f"log.txt, line {place + 1}: {cause}"):
-        read(tmp_path, "\n".join(lines))
-    replay = read(tmp_path, "\n".join(lines), skip_bad_lines=True)
+        read(tmp_path, "\n".join(lines), skip_bad_lines=False)
+    replay = read(tmp_path, "\n".join(lines))
     assert len(replay.requests) == 3
-    assert "Skipped 1 bad line" in " ".join(replay.notes)
+    assert f"Skipped 1 bad line ({place + 1})" in " ".join(replay.notes)
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def test_a_bad_line_is_named_or_skipped(bad, cause, place, tmp_path):
 )
 def test_a_bad_file_is_named(data, message, tmp_path):
     with pytest.raises(wm.WhymissError, match=message):
-        read(tmp_path, data)
+        read(tmp_path, data, skip_bad_lines=False)
 
 
 @pytest.mark.parametrize(

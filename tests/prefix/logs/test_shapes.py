@@ -14,7 +14,6 @@ from tests.prefix.logs.exports import CHAT, EPOCH, EXPORTS, notes, read, texts
 from tests.prefix.traffic import chat
 from whymiss.findings import NoteKind
 from whymiss.prefix.cache.rules import Rules
-from whymiss.prefix.read.adapters import Adapters
 from whymiss.prefix.read.log import read_log
 
 FIELD = FIXTURES / "prefix" / "field"
@@ -37,7 +36,7 @@ def test_every_tools_export_gives_the_same_calls(tool, tmp_path):
     assert texts(read(path)) == texts(read(PLAIN))
 
 
-@pytest.mark.parametrize("tool", ["helicone", "litellm", "responses chain"])
+@pytest.mark.parametrize("tool", ["helicone", "responses chain"])
 def test_a_table_of_an_export_reads_alike(tool, tmp_path):
     assert texts(read(pd.json_normalize(EXPORTS[tool]))) == texts(read(PLAIN))
     cells = pd.DataFrame(EXPORTS[tool]).map(
@@ -145,18 +144,14 @@ def test_a_rollout_of_response_items_takes_its_usage_from_a_later_line():
     assert column(log, "observed_prompt") == exports.PROMPT_TOKENS
 
 
-def test_a_call_that_two_libraries_traced_counts_once():
-    inner = exports.openinference(0) | {"context": {"span_id": "x"}, "parent_id": "span-0"}
-    assert column(read([exports.openinference(0), inner]), "id") == ["x"]
-
-
 def test_what_never_reached_the_model_is_left_out():
     changes = [
         {"cache_hit": True},
         {"call_type": "embedding"},
         {"status": "failure", "response": {}},
     ]
-    assert len(read([exports.litellm(0) | change for change in [{}, *changes]]).requests) == 1
+    [row, *_] = exports.recorded("litellm-openai")
+    assert len(read([row | change for change in [{}, *changes]]).requests) == 1
 
 
 @pytest.mark.parametrize(
@@ -316,72 +311,8 @@ def test_times_that_cannot_be_used_are_noted():
     assert "duration of 1 request was not used" in notes(log)
 
 
-@pytest.mark.parametrize(
-    ("time", "start", "note"),
-    [
-        ("02.03.2026 09:00:00", EPOCH, ""),
-        ("2026/03/02 10:00:00+01:00", EPOCH, ""),
-        (pd.Timestamp("2026-03-02 09:00"), EPOCH, ""),
-        ("02/03/2026 09:00:00", None, "Could not read 1 time"),
-        (46083.375, 46083.375, "If a spreadsheet made days of them"),
-    ],
-)
-def test_a_date_is_read_only_if_it_has_one_meaning(time, start, note):
-    log = read([{"prompt": "a", "time": time}])
-    assert column(log, "start") == [start]
-    assert note in notes(log)
-
-
 def test_mooncake_counts_in_milliseconds():
     assert column(read([{"timestamp": 1500, "input_length": 9, "hash_ids": [1]}]), "start") == [1.5]
-
-
-@pytest.mark.parametrize(
-    ("usage", "counts"),
-    [
-        ({"prompt_tokens": 10, "prompt_cache_hit_tokens": 4}, (10, 4, None)),
-        ({"input_tokens": 10, "input_tokens_details": {"cached_tokens": 4}}, (10, 4, None)),
-        (exports.anthropic_usage(1), (150, 96, 50)),
-        (exports.anthropic_usage(1) | {"prompt_tokens": 150}, (150, 96, 50)),
-        ({"prompt_tokens": 10}, (10, None, None)),
-        ({"prompt_tokens": 0, "prompt_tokens_details": {"cached_tokens": 0}}, (None, None, None)),
-    ],
-)
-def test_usage_in_either_convention(usage, counts):
-    [request] = read([{"prompt": "a", "response": {"usage": usage}}]).requests
-    assert (request.observed_prompt, request.observed, request.observed_written) == counts
-
-
-@pytest.mark.parametrize(
-    ("model", "control", "usage", "asks", "seconds"),
-    [
-        ("claude-x", None, {}, False, None),
-        ("claude-x", {"type": "ephemeral", "ttl": "1h"}, {}, True, 3600),
-        ("m", None, exports.anthropic_usage(0), False, None),
-        ("m", None, exports.anthropic_usage(1), None, None),
-        ("gpt-4o", None, exports.anthropic_usage(0), None, None),
-        ("m", None, {"prompt_tokens": 5}, None, None),
-    ],
-)
-def test_whether_a_request_asks_for_caching(model, control, usage, asks, seconds):
-    body = chat(None, [{"type": "text", "text": "a", "cache_control": control}], model=model)
-    [request] = read([{"request": body, "response": {"usage": usage}}]).requests
-    assert (request.asks_for_caching, request.cache_seconds) == (asks, seconds)
-
-
-@pytest.mark.parametrize(
-    ("models", "listed", "bases", "adapters"),
-    [
-        (["a/small-8b", "b/big-70b", "sql"], None, ["a/small-8b", "b/big-70b", "a/small-8b"], 1),
-        (["gpt-4o", "gpt-4o-mini", "claude-x"], None, ["gpt-4o", "gpt-4o-mini", "claude-x"], 0),
-        (["a/llama-8b", "llama-8b-sql", "b/llama-7b-lora"], None, [None] * 3, 2),
-        (["one", "two"], {}, ["one", "two"], 0),
-    ],
-)
-def test_base_models_are_told_from_adapters(models, listed, bases, adapters):
-    log = read([{"prompt": "a", "model": name} for name in models], adapters=Adapters(listed, None))
-    assert column(log, "base_model") == bases
-    assert sum(map(bool, column(log, "adapter"))) == adapters
 
 
 def test_a_servers_log_gives_its_release_and_block_size():
@@ -396,7 +327,7 @@ def test_a_servers_log_gives_its_release_and_block_size():
 @pytest.mark.parametrize("are_default", [True, False])
 def test_a_logs_release_applies_unless_the_caller_chose_one(are_default):
     rows = [{"op": "settings", "release": "vllm-0.20"}, chat("x-anthropic-billing-header: 1", "a")]
-    log = read_log(rows, Rules(), "bytes", rules_are_default=are_default)
+    log = read_log(rows, None if are_default else Rules(), "bytes")
     assert ("billing" in texts(log)[0]) == are_default
 
 

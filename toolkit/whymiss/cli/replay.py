@@ -19,13 +19,15 @@ def _server_option(description: str, **settings: Any) -> Any:
 
 
 def replay(
-    context: typer.Context,
     logs: Annotated[
         list[Path], typer.Argument(metavar="FILE...", help="Request logs or folders, or -.")
     ],
     block_size: Annotated[int | None, _option("By default the file's, or the release's.")] = None,
     num_blocks: Annotated[int | None, _option("Counts the null block. Unbounded if unset.")] = None,
-    rules: Annotated[str, _option("vllm-0.35, vllm-0.20 or vllm-0.11.")] = "vllm-0.35",
+    rules: Annotated[
+        str | None,
+        _option("vllm-0.35, vllm-0.20 or vllm-0.11. By default the log's, or the latest."),
+    ] = None,
     tokenizer: Annotated[str | None, _option("A Hugging Face name or folder, or words.")] = None,
     chat_template: Annotated[str | None, _option("A path, or the template's text.")] = None,
     replicas: Annotated[int, _option("How many servers share the traffic.")] = 1,
@@ -35,8 +37,13 @@ def replay(
     ] = None,
     base_model: Annotated[str | None, _option("The model that is not an adapter.")] = None,
     skip_bad_lines: Annotated[
-        bool, typer.Option("--skip-bad-lines", help="Count unreadable lines, and go on.")
-    ] = False,
+        bool | None,
+        typer.Option(
+            "--skip-bad-lines/--strict",
+            help="Go on even if most lines are bad, or stop at the first.",
+            show_default=False,
+        ),
+    ] = None,
     what_if: Annotated[
         bool, typer.Option("--what-if", help="Also replay with each suggested fix.")
     ] = False,
@@ -92,12 +99,11 @@ def replay(
     destination = output.Destination(as_json, html, redact, save, fail_on, inputs)
     if fixed_log:
         output.check_outputs([fixed_log, html, save], inputs)
-    is_default = getattr(context.get_parameter_source("rules"), "name", "") == "DEFAULT"
     result = replaying.replay(
         logs[0] if len(logs) == 1 else logs,
         block_size,
         num_blocks,
-        replaying.DEFAULT_RULES if is_default else rules,
+        rules,
         tokenizer,
         chat_template,
         replicas,
@@ -127,7 +133,7 @@ def replay(
     if fixed_log:
         result.edited(result.plan()).save(fixed_log, as_log=True)
     destination.deliver(result, shown=None if explain is None else result.explain(explain))
-    rate = result.hit_rate if result.observed_hit_rate is None else result.observed_hit_rate
+    rate = result.hit_rate if result.observed_hit_rate is None else result._observation.bounds[0]
     if min_hit_rate is not None and rate < min_hit_rate:
         typer.echo(
             f"whymiss: failing on a hit rate of {rate:.1%}, under {min_hit_rate:.1%}", err=True

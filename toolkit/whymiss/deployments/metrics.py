@@ -269,8 +269,10 @@ class Metrics(Result):
 
     def _server_facts(self) -> ServerFacts:
         if self._page.is_sglang:
-            return server_facts.of_sglang()
-        return server_facts.of_metrics(self._page.configs, self.block_size, self.num_blocks)
+            return server_facts.of_sglang(self.hit_rate)
+        facts = server_facts.of_metrics(self._page.configs, self.block_size, self.num_blocks)
+        facts.hit_rate = self.hit_rate
+        return facts
 
     @property
     def _config_line(self) -> int | None:

@@ -24,7 +24,7 @@ _NOT_MODELLED = {
 def of_start(start: ServerStart, block_size: int | None, num_blocks: int | None) -> ServerFacts:
     """`block_size` and `num_blocks` are those that the log gives outright."""
     if start.is_sglang:
-        return of_sglang()
+        return of_sglang(start.prefix_hit_rate)
     given, sizes, release = start.in_force, start.sizes, start.release
     arguments = {
         "block_size": block_size,
@@ -56,6 +56,9 @@ def of_start(start: ServerStart, block_size: int | None, num_blocks: int | None)
         else None,
         caches_prefixes=caches if isinstance(caches, bool) else None,
         engines=_count(given.get("data_parallel_size")),
+        model_names=start.model_names or None,
+        adapters=_adapters(given.get("lora_modules")) or None,
+        hit_rate=start.prefix_hit_rate,
         not_modelled=_not_modelled(given),
     )
 
@@ -88,8 +91,18 @@ def of_metrics(
     )
 
 
-def of_sglang() -> ServerFacts:
-    return ServerFacts(not_modelled=["own cache, which is SGLang's, and follows vLLM's rules"])
+def of_sglang(hit_rate: float | None) -> ServerFacts:
+    own_cache = "own cache, which is SGLang's, and follows vLLM's rules"
+    return ServerFacts(hit_rate=hit_rate, not_modelled=[own_cache])
+
+
+def _adapters(modules: object) -> dict[str, str]:
+    listed = modules if isinstance(modules, list) else []
+    return {
+        str(one["name"]): str(one.get("path") or f"adapters/{one['name']}")
+        for one in listed
+        if isinstance(one, dict) and "name" in one
+    }
 
 
 def _interval(given: Mapping[str, Any]) -> dict[str, int | None]:

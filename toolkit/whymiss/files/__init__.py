@@ -1,6 +1,6 @@
 """The one way in for bytes, and the one way out."""
 
-from whymiss.files.decoding import MAX_LINE_BYTES, MIB, decode, well_formed
+from whymiss.files.decoding import MAX_LINE_BYTES, MIB, NOT_TEXT, well_formed
 from whymiss.files.json_text import MAX_NESTING, json_items, parse_json
 from whymiss.files.source import (
     MAX_DOCUMENT_BYTES,
@@ -19,11 +19,11 @@ __all__ = [
     "MAX_LINE_BYTES",
     "MAX_NESTING",
     "MIB",
+    "NOT_TEXT",
     "PathLike",
     "Readable",
     "Source",
     "check_writable",
-    "decode",
     "in_natural_order",
     "is_folder",
     "json_items",

@@ -1,78 +1,84 @@
-"""From stored bytes to UTF-8 lines: gzip, encodings and line ends, a piece at a time."""
+"""Turning stored bytes into UTF-8 lines, a piece at a time."""
 
 import codecs
-import gzip
-import json
-from collections.abc import Iterable, Iterator
-from itertools import chain
-from typing import Any, BinaryIO
+import io
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
+import webencodings
+from xopen import xopen
+
+from whymiss import prose
 from whymiss.errors import WhymissError
 
 MIB = 1 << 20
 MAX_LINE_BYTES = 64 * MIB
 MAX_EXPANSION = 500
-"""How many times its size a gzip file may unpack to, once past `MAX_LINE_BYTES`."""
+"""How many times its size a compressed file may unpack to, once past `MAX_LINE_BYTES`."""
+
+NOT_TEXT = "this is not a text file (an archive has to be unpacked, and UTF-16 needs its BOM)"
 
 _CHUNK_BYTES = MIB
-_GZIP_MAGIC = b"\x1f\x8b"
-_OTHER_ARCHIVES = {
-    b"PK\x03\x04": "zip",
-    b"BZh9": "bzip2",
-    b"\xfd7zXZ": "xz",
-    b"\x28\xb5\x2f\xfd": "zstd",
-}
+_STRAY = "\udcff"
+"""Marks a byte that is not text. Unlike U+FFFD, no valid file holds it."""
+codecs.register_error("whymiss", lambda bad: (_STRAY * (bad.end - bad.start), bad.end))
 
 
-class _Rewound:
-    """A stream with its first bytes put back, since a pipe cannot seek. It counts what is read."""
+class PieceStream(io.RawIOBase):
+    """A stream of what `read(size)` returns. It counts the bytes, and has no file name."""
 
-    def __init__(self, start: bytes, stream: BinaryIO) -> None:
-        self._start, self._stream = start, stream
-        self.count = 0
+    def __init__(self, read: Callable[[int], bytes]) -> None:
+        self._read, self._rest, self.count = read, memoryview(b""), 0
 
-    def read(self, size: int) -> bytes:
-        start, self._start = self._start[:size], self._start[size:]
-        data = start + self._stream.read(size - len(start))
-        self.count += len(data)
-        return data
+    def readable(self) -> bool:
+        return True
 
-
-def unpacked(stream: BinaryIO, name: str) -> Iterator[bytes]:
-    """A stream in pieces, gunzipped if need be. Cut gzip data raises EOFError after the last."""
-    magic = stream.read(8)
-    for signature, archive in _OTHER_ARCHIVES.items():
-        if magic.startswith(signature):
-            raise WhymissError.at(name, None, f"is a {archive} archive. Unpack it first.")
-    file: Any = _Rewound(magic, stream)
-    if not magic.startswith(_GZIP_MAGIC):
-        yield from iter(lambda: file.read(_CHUNK_BYTES), b"")
-        return
-    size = 0
-    with gzip.GzipFile(fileobj=file, mode="rb") as unzipped:
-        # Unlike read, read1 hands over what it has before it meets a cut.
-        while chunk := unzipped.read1(_CHUNK_BYTES):
-            size += len(chunk)
-            if size > MAX_LINE_BYTES and size > MAX_EXPANSION * file.count:
-                limit = f"unpacks to over {MAX_EXPANSION} times its size, which is the limit."
-                raise WhymissError.at(name, None, f"{limit} If it is genuine, gunzip it.")
-            yield chunk
+    def readinto(self, buffer: Any) -> int:
+        rest = self._rest or memoryview(self._read(len(buffer)))
+        size = min(len(rest), len(buffer))
+        buffer[:size], self._rest, self.count = rest[:size], rest[size:], self.count + size
+        return size
 
 
-def as_utf8(pieces: Iterator[bytes], name: str) -> Iterator[bytes]:
-    """The pieces without a BOM, and recoded if they are UTF-16 or UTF-32."""
-    first = next(pieces, b"")
-    encoding = json.detect_encoding(first)
-    if encoding.startswith("utf-8"):
-        yield first.removeprefix(codecs.BOM_UTF8)
-        yield from pieces
-        return
-    decoder = codecs.getincrementaldecoder(encoding)()
+def decompressed(read: Callable[[int], bytes], name: str) -> Iterator[bytes]:
+    """Yield a stream's contents. Compressed data that is cut raises EOFError after the last."""
+    stored, piece, size = PieceStream(read), bytearray(), 0
+    stream: Any = xopen(file := io.BufferedReader(stored), "rb", threads=0)
     try:
-        for piece in chain([first], pieces):
-            yield decoder.decode(piece).encode()
-    except UnicodeError:
-        raise WhymissError.at(name, None, "is not a text file.") from None
+        # The read that meets a cut is lost, so each is a thousandth of what came before it.
+        while part := stream.read1(_CHUNK_BYTES if stream is file else min(size >> 10, MIB) + 1):
+            piece += part
+            size += len(part)
+            if size > MAX_LINE_BYTES and size > MAX_EXPANSION * stored.count:
+                raise ValueError(f"it unpacks to over {MAX_EXPANSION} times its size, the limit")
+            if len(piece) >= _CHUNK_BYTES:
+                yield bytes(piece)
+                piece.clear()
+    except EOFError:
+        yield bytes(piece)
+        raise
+    except Exception as error:  # Each decompressor has its own.
+        reason = getattr(error, "strerror", None) or error
+        raise WhymissError.at(name, None, f"cannot be read: {reason}.") from None
+    yield bytes(piece)
+
+
+class Decoder:
+    """Recodes text as UTF-8, with U+FFFD for each byte that is not text."""
+
+    def __init__(self) -> None:
+        self._strays, self._line = 0, 1
+
+    def as_utf8(self, pieces: Iterable[bytes]) -> Iterator[bytes]:
+        for text in webencodings.iter_decode(pieces, "utf-8", "whymiss")[0]:
+            self._line += 0 if self._strays else text.partition(_STRAY)[0].count("\n")
+            self._strays += text.count(_STRAY)
+            yield text.replace(_STRAY, "\ufffd").encode()
+
+    def damage(self, name: str) -> list[str]:
+        strays = prose.count(self._strays, "byte that is", "bytes that are")
+        cause = f"read {strays} not UTF-8 as \ufffd, the first here. Save the file as UTF-8."
+        return [f"{name}, line {self._line}: {cause}"] if self._strays else []
 
 
 def with_plain_newlines(pieces: Iterable[bytes], lone_cr: bytes) -> Iterator[bytes]:
@@ -106,14 +112,6 @@ def line_blocks(pieces: Iterable[bytes], name: str) -> Iterator[tuple[int, bytes
         pending_bytes += len(rest)
     if pending_bytes:
         yield number, b"".join(pending)
-
-
-def decode(data: bytes | bytearray) -> str:
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        # What Windows programs write when they do not write Unicode.
-        return data.decode("cp1252", errors="replace")
 
 
 def well_formed(text: str) -> str:

@@ -15,7 +15,10 @@ MAX_NESTING = 100
 
 _BETWEEN_ITEMS = re.compile(r"[\s,\ufeff]*")
 _OPENS_A_DOCUMENT = re.compile(r"\s*(\{|\[\s*[{\]])")
-_ONE_A_LINE = re.compile(r"\s*\{[^\n]*\},?[ \t]*(\n|\Z)|\s*\{[^\n]*(\n\{|\Z)")
+# The first line is a whole object, or it is damaged and the second starts an object.
+_ONE_A_LINE = re.compile(
+    r"\s*+(\{[^\n]*(\},?[ \t]*\n|\n\{|\Z)|[^\n]*[^\s,\[][ \t]*\n\{)",
+)
 
 
 class JsonItem(NamedTuple):
@@ -73,11 +76,11 @@ def _items_of_document(source: Source) -> Iterator[JsonItem]:
         end = _end_of(text, start)
         if end is None and count > 1 and _runs_out(text, start):
             break
-        # There is no telling where a broken item ends, so the rest is one bad item.
-        yield JsonItem(
-            source.name if line > 1 else f"{source}, item {count}", line, text[start:end]
-        )
-        if end is None:
+        if end is None:  # A broken item ends where a line opens as its own did.
+            end = text.find(text[max(text.rfind("\n", 0, start), 0) : start + 1], start + 1)
+        place = source.name if line > 1 else f"{source}, item {count}"
+        yield JsonItem(place, line, text[start:end] if end > 0 else text[start:])
+        if end < 0:
             return
         start = _skip(text, end)
     if text[start:] != ("]" if is_array else ""):

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
 from typing import NamedTuple
 
 import msgspec
@@ -22,6 +24,7 @@ _CONTAINER = re.compile(rf"\s*{wrappers.CONTAINER}")
 _RUNTIME_PREFIX = re.compile(wrappers.TIMESTAMP)
 _MESSAGE_KEYS = ("log", "message", "msg", "textPayload", "MESSAGE")
 _TIME_KEYS = ("time", "timestamp", "asctime", "@timestamp")
+_DAY = 86_400
 
 
 class LogLine(NamedTuple):
@@ -33,10 +36,46 @@ class LogLine(NamedTuple):
     """Each prefix that names a process or a rank, outermost first, without its brackets."""
     start: int
     """Where the program's own text begins."""
+    stamp: str
+    """The time, with its zone, that a collector put before it."""
 
     @property
     def message(self) -> str:
         return self.text[self.start :]
+
+
+class Clock:
+    """Gives each line's time: its collector's stamp, or else the time that its program wrote.
+
+    A program's stamp has no zone, and vLLM's has no year, so only the steps between them count.
+    """
+
+    def __init__(self) -> None:
+        self.now: float | None = None
+        """In seconds since 1970. With no collector, the year is taken for 2000, a leap year."""
+        self._collected, self._written = "", ""
+
+    def advance(self, line: LogLine, written: str = "") -> float | None:
+        """Take the next line, and its own stamp as `MM-DD HH:MM:SS` if it has one."""
+        with suppress(ValueError):
+            if line.stamp and line.stamp != self._collected:
+                self.now = datetime.fromisoformat(line.stamp).timestamp()
+            elif written and self.now is None:
+                self.now = _in_2000(written)
+            elif self.now and written and self._written not in ("", written):
+                step = _in_2000(written) - _in_2000(self._written)
+                # The year may have turned, and most years have no 29 February.
+                days = 366 * ((step < -183 * _DAY) - (step > 365 * _DAY))
+                skipped = {"02-2803-01": -1, "03-0102-28": 1}.get(
+                    self._written[:5] + written[:5], 0
+                )
+                self.now += step + (days + skipped) * _DAY
+            self._collected, self._written = line.stamp or self._collected, written or self._written
+        return self.now
+
+
+def _in_2000(stamp: str) -> float:
+    return datetime.fromisoformat(f"2000-{stamp}").replace(tzinfo=UTC).timestamp()
 
 
 def read(source: Source) -> Iterator[LogLine]:
@@ -52,13 +91,15 @@ def cleaned(number: int, line: str) -> LogLine:
     header = _OWN_HEADER.search(text, 0, _MAX_PREFIX)
     front = text[: header.start() if header else _MAX_PREFIX]
     container, processes = _CONTAINER.match(front), list(_PROCESS.finditer(front))
-    marks = [container, _RUNTIME_PREFIX.match(front), *processes]
+    stamp = _RUNTIME_PREFIX.match(front, container.end() if container else 0)
+    marks = [container, stamp, *processes]
     return LogLine(
         number,
         text,
         (container["service"] or container["pod"]) if container else "",
         [process[0].strip("()[]") for process in processes],
         max((mark.end() for mark in marks if mark), default=0),
+        stamp[0].partition(" ")[0] if stamp else "",
     )
 
 

@@ -1,13 +1,11 @@
 """`Source`: a file, a pipe or pasted text, read once from start to end however it was saved."""
 
-import gzip
 import io
 import os
 import re
 import stat
 import sys
 import warnings
-import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
@@ -28,7 +26,7 @@ _HEAD_BYTES = 256 * 1024
 
 
 class Source:
-    """Text without its gzip, BOM, UTF-16, CRLF or wrapper. It prints as its name.
+    """Text without its compression, BOM, UTF-16, CRLF or wrapper. It prints as its name.
 
     Nothing seeks, so a pipe reads as a file does: `head` is kept, and the rest passes once.
     """
@@ -44,9 +42,10 @@ class Source:
         self.open_line: int | None = None
         """The number of the last line, once it is read, if no newline ends it."""
         self.is_cut = False
-        """Whether the gzip data or the wrapper ended early, which `damage` then says."""
+        """Whether the compressed data or the wrapper ended early, which `damage` then says."""
         self._size = size
-        self._unread = self._decoded(stream)
+        self._decoder = decoding.Decoder()
+        self._unread = self._decoder.as_utf8(self._decompressed(stream))
         self._kept: list[bytes] = []
         self._document: bytes | None = None
 
@@ -83,7 +82,7 @@ class Source:
         for first, block in self.blocks(keep_prefixes=keep_prefixes):
             for number, line in enumerate(block.split(b"\n"), first):
                 if line and not line.isspace():
-                    yield number, decoding.decode(line)
+                    yield number, line.decode()
 
     def text(self, limit: int = MAX_DOCUMENT_BYTES) -> str:
         """The whole text, which is then kept."""
@@ -101,7 +100,7 @@ class Source:
             self._document = bytes(document)
         if len(self._document) > limit:
             raise too_large
-        return decoding.decode(self._document)
+        return self._document.decode()
 
     def note_cut(self, line: int | None, part: str) -> None:
         """Say that the input ends early, unless that has been said."""
@@ -124,6 +123,7 @@ class Source:
             blocks = (block for _, block in decoding.line_blocks(pieces, self.name))
             pieces = decoding.with_plain_newlines(wrapper.unwrap(blocks, keep_prefixes), lone_cr)
         yield from pieces
+        self.damage += [] if keep else self._decoder.damage(self.name)
         if any(wrapper.was_cut for wrapper in around):
             self.note_cut(None, "its last line")
 
@@ -134,23 +134,11 @@ class Source:
                 self._kept.append(piece)
             yield piece
 
-    def _decoded(self, stream: BinaryIO) -> Iterator[bytes]:
-        has_content = False
+    def _decompressed(self, stream: BinaryIO) -> Iterator[bytes]:
         try:
-            for piece in decoding.as_utf8(decoding.unpacked(stream, self.name), self.name):
-                has_content = True
-                yield piece
+            yield from decoding.decompressed(stream.read, self.name)
         except EOFError:
-            if not has_content:
-                raise WhymissError.at(self, None, "the gzip data is cut short.") from None
-            self.note_cut(None, "its gzip data")
-        except (gzip.BadGzipFile, zlib.error) as error:
-            if has_content and str(error).startswith("Not a gzipped file"):
-                self.damage.append(f"{self}: what follows its gzip data was left out.")
-                return
-            raise WhymissError.at(self, None, f"the gzip data is damaged ({error}).") from None
-        except OSError as error:
-            raise _unreadable(self, error) from None
+            self.note_cut(None, "its compressed data")
 
 
 Readable: TypeAlias = PathLike | Source
@@ -207,7 +195,8 @@ def _open(given: PathLike, stack: ExitStack, alias: str) -> Source:
     try:
         file = stack.enter_context(path.open("rb"))
     except (OSError, ValueError) as error:
-        raise _unreadable(alias or name, error) from None
+        reason = getattr(error, "strerror", error)
+        raise WhymissError.at(alias or name, None, f"cannot be read: {reason}.") from None
     status = os.fstat(file.fileno())
     is_regular = stat.S_ISREG(status.st_mode)
     return Source(alias or name, file, status.st_size, path if is_regular else None)
@@ -218,7 +207,3 @@ def _start_of(pieces: Iterator[bytes]) -> bytes:
     while len(start) < _HEAD_BYTES and (piece := next(pieces, None)) is not None:
         start += piece
     return start[:_HEAD_BYTES]
-
-
-def _unreadable(name: object, error: Exception) -> WhymissError:
-    return WhymissError.at(name, None, f"cannot be read: {getattr(error, 'strerror', error)}.")

@@ -9,18 +9,21 @@ from whymiss.findings import grouped
 from whymiss.investigation.items import Item
 
 # logrotate numbers its older files, and it and the kubelet may date them instead.
-_ROTATED = re.compile(r"(.*\.[a-z]{3,6})(?:\.(\d{1,3})|[.-](\d{4}-?\d\d-?\d\d[-_\d]*))?(?:\.gz)?")
+_ROTATED = re.compile(r"(.*\.[a-z]{3,6})(?:\.(\d{1,3})|[.-](\d{4}-?\d\d-?\d\d[-_\d]*))?")
 _MOST_COMPARED = 8
+
+
+def uncompressed(name: str) -> str:
+    """Return a file's name without the ending that compression added."""
+    return re.sub(r"\.(gz|bz2|xz|zst)$", "", name)
 
 
 def of(items: Sequence[Item]) -> list[list[Item]]:
     """The files of each log, oldest first."""
 
     def parts(item: Item) -> tuple[str, str | None, str | None]:
-        match = _ROTATED.fullmatch(item.name)
-        return (
-            (match[1], match[2], match[3]) if match else (item.name.removesuffix(".gz"), None, None)
-        )
+        match = _ROTATED.fullmatch(name := uncompressed(item.name))
+        return (match[1], match[2], match[3]) if match else (name, None, None)
 
     def age(item: Item) -> tuple[bool, int, str]:
         _, number, date = parts(item)
@@ -35,7 +38,9 @@ def copies(items: Sequence[Item]) -> dict[Item, Item]:
     for log in (log for log in of(items) if len(log) > 1):
         for alike in grouped(log, _first_line).values():
             # Of two equal files, the one that needs no unpacking stays.
-            few = sorted(alike, key=lambda item: not item.name.endswith(".gz"))[-_MOST_COMPARED:]
+            few = sorted(alike, key=lambda item: item.name == uncompressed(item.name))[
+                -_MOST_COMPARED:
+            ]
             for part in few:
                 others = (one for one in few if one != part and one not in found)
                 if whole := next((one for one in others if _starts_with(one, part)), None):

@@ -4,6 +4,7 @@ import posixpath
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 from whymiss import prose
 from whymiss.deployments.events.capture import Capture
@@ -37,12 +38,13 @@ class Serving:
         longest = self.longest_replay
         if len(self.servers) > 1:
             return None
+        observed: Any = longest and longest.result._observation
         reported = [
             *((page.result.hit_rate, page.name) for page in reversed(self.pages)),
-            *([(longest.result.observed_hit_rate, longest.name)] if longest else []),
+            *([(observed.hit_rate, longest.name)] if longest and not observed.unreported else []),
             *((one.start.prefix_hit_rate, one.name) for one in reversed(self.servers)),
         ]
-        if longest and len(self.replays) == 1 and not self.caching_off:
+        if longest and len(self.replays) == 1 and not (self.caching_off or observed.requests):
             reported.append(
                 (longest.result.hit_rate, f"a replay of {prose.listing(longest.files, 2)}")
             )

@@ -24,7 +24,7 @@ MAX_REPLAYS = 16
 _FEWEST_CALLS = 3
 """JSON files in a folder, before each is taken for one call of a log."""
 _SERIAL = re.compile(r"[0-9a-f]{8}[0-9a-f-]*|\d+")
-_ROTATION = re.compile(r"(?:[.-]#[-_#]*)?(?:\.gz)?$")
+_ROTATION = re.compile(r"[.-]#[-_#]*$")
 _MODEL = re.compile(r'"model\\*"\s*:\s*\\*"([^"\\]{1,300})')
 _ITEM = re.compile(r", item \d+$")
 
@@ -85,13 +85,13 @@ def _logs(items: Sequence[Item]) -> list[list[Item]]:
     """Files are one log if only serial numbers tell them apart, or each holds one call or batch."""
 
     def series(item: Item) -> str | None:
-        is_a_document = item.name.removesuffix(".gz").endswith(".json")
+        is_a_document = rotations.uncompressed(item.name).endswith(".json")
         return _SERIAL.sub("#", posixpath.dirname(item.name)) if is_a_document else None
 
     documents = Counter(map(series, items))
 
     def log_of(item: Item) -> tuple[str, str]:
-        folder, name = posixpath.split(item.name)
+        folder, name = posixpath.split(rotations.uncompressed(item.name))
         if (calls := series(item)) is not None and documents[calls] >= _FEWEST_CALLS:
             return calls, "calls"
         with item.opened() as source:

@@ -28,7 +28,7 @@ _MAIN: _Options = {
 _MORE: dict[str, _Options] = {
     "Reading the log": {
         "fields": "prompt=body.text, replica=pod",
-        "skip_bad_lines": ["no", "yes"],
+        "skip_bad_lines": ["unless most are bad", "yes", "no"],
         "order": list(ORDERS),
         "chat_template": "the tokenizer's own",
     },
@@ -116,7 +116,9 @@ class ReplayOptions(ipywidgets.VBox):
             **numbers(_SERVER_TIMES, float),
         )
         arguments["chat_template"] = template and template.path
-        return arguments | numbers(_COUNTS, int) | {"skip_bad_lines": "skip_bad_lines" in given}
+        if "skip_bad_lines" in given:
+            arguments["skip_bad_lines"] = given["skip_bad_lines"] == "yes"
+        return arguments | numbers(_COUNTS, int)
 
     def _given(self) -> dict[str, str]:
         return {

@@ -28,7 +28,8 @@ _ALONE = "nothing"
 _MOST_KEPT = 5
 _FOLDERS = (".", "data", "../data")
 _SAMPLE_FOLDERS = ("data/vllm", "../data/vllm")
-_SUFFIXES = {".jsonl", ".json", ".log", ".csv", ".gz", ".tgz", ".tar", ".zip"}
+_SUFFIXES = {".jsonl", ".json", ".log", ".csv", ".parquet", ".tar", ".zip"}
+_SUFFIXES |= {".gz", ".tgz", ".bz2", ".xz", ".zst"}
 _MOST_SUGGESTED = 50
 
 

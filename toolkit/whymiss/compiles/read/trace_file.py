@@ -153,8 +153,8 @@ class _Parsed(msgspec.Struct, gc=False):
         for indented in self._unpadded():
             payload = indented.rstrip(b"\n").replace(b"\n\t", b"\n")[1:]
             if checksum in (None, hashlib.md5(payload, usedforsecurity=False).hexdigest()):
-                return files.decode(payload), True
-        return files.decode(payload), False
+                return payload.decode(), True
+        return payload.decode(), False
 
     def _unpadded(self) -> Iterator[bytes]:
         """The payload's lines as torch may have written them, the likeliest first."""

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import UTC, datetime
 
-from whymiss.files.loglines import LEVEL, LogLine
+from whymiss.files.loglines import LEVEL, Clock, LogLine
 
 MAIN = "main process"
 
@@ -13,7 +13,8 @@ _MAX_PREFIX = 400
 _MAX_LINE = 100_000
 _MAX_RECORD = 200_000
 
-_CLOCK = r"(\d\d)-(\d\d)[ T](\d\d):(\d\d):(\d\d)"
+_CLOCK = r"(\d\d-\d\d[ T]\d\d:\d\d:\d\d)"
+_YEAR_2000 = 946_684_800
 _HEADER = re.compile(rf"{LEVEL} {_CLOCK}(?:[.,]\d+)? (?:\[?[\w./-]+:\d+\] ?)?")
 _OTHER_CLOCK = re.compile(rf"\d{{4}}-{_CLOCK}")
 _SGLANG_HEADER = re.compile(r"\[\d{4}-[\d-]{5} [\d:.]{8,15}((?: [A-Z_]{2,8}\d{1,4}){0,6})\] ")
@@ -57,7 +58,8 @@ def from_lines(lines: Iterable[LogLine]) -> Iterator[LogRecord]:
 
 class _Splitter:
     def __init__(self) -> None:
-        self._clocks = {True: _Clock(), False: _Clock()}
+        self._clocks = {True: Clock(), False: Clock()}
+        self._origins: dict[Clock, int] = {}
         self._waiting: list[str] = []
 
     def split(self, line: LogLine) -> tuple[LogRecord, str]:
@@ -71,7 +73,7 @@ class _Splitter:
         record = LogRecord(
             line.container,
             self._process(names, bool(header)),
-            self._clocks[bool(header)].seconds(clock) if clock else None,
+            self._time(line, header) if header or line.stamp else clock and self._time(line, clock),
             bool(header),
             int(dated[0][:4]) if dated else None,
             # People mark lines in bold before they paste them.
@@ -79,6 +81,17 @@ class _Splitter:
             [line.number],
         )
         return record, "".join([line.container, *names, clock[0] if clock else ""])
+
+    def _time(self, line: LogLine, written: re.Match[str] | None) -> float | None:
+        """Return whole seconds, counted as if the log began in the year 2000."""
+        # With no collector, other loggers' stamps may be in another zone than vLLM's.
+        clock = self._clocks[bool(line.stamp or (written and written.re is _HEADER))]
+        if (now := clock.advance(line, written[1] if written else "")) is None:
+            return None
+        if clock not in self._origins:
+            in_2000 = datetime.fromtimestamp(int(now), UTC).replace(year=2000).timestamp()
+            self._origins[clock] = int(now) - int(in_2000) + _YEAR_2000
+        return float(int(now) - self._origins[clock])
 
     def _process(self, names: list[str], has_header: bool) -> str:
         """The innermost name. When two ranks' prefixes land on one line, the next line has none."""
@@ -88,28 +101,3 @@ class _Splitter:
         kind = re.sub(r"\d+", "", name)
         self._waiting = [one for one in outer if one != name and re.sub(r"\d+", "", one) == kind]
         return name
-
-
-class _Clock:
-    """Seconds on one scale, from dates that have no year."""
-
-    def __init__(self) -> None:
-        self._last: datetime | None = None
-        self._shift = timedelta()
-        self._known: tuple[tuple[str, ...], float] | None = None
-
-    def seconds(self, match: re.Match[str]) -> float | None:
-        if self._known and self._known[0] == match.groups():
-            return self._known[1]
-        month, day, hour, minute, second = map(int, match.groups())
-        try:
-            now = datetime(2000, month, day, hour, minute, second)  # A leap year.
-        except ValueError:
-            return None
-        if last := self._last:
-            step = (last.month, last.day, month, day)
-            days = {(12, 31, 1, 1): 366, (1, 1, 12, 31): -366, (2, 28, 3, 1): -1, (3, 1, 2, 28): 1}
-            self._shift += timedelta(days.get(step, 0))
-        self._last = now
-        self._known = match.groups(), (now - datetime(2000, 1, 1) + self._shift).total_seconds()
-        return self._known[1]

@@ -141,6 +141,9 @@ class Diagnosis:
             for match in found.repeats:
                 yield Cause.NEW, match.start, -1
                 yield found.cause, match.end, found.earlier
+        if request.logged_length is not None:
+            yield Cause.NEW, request.logged_length, -1
+            yield Cause.UNKNOWN, request.prompt_length, -1
         yield Cause.NEW, request.prompt_length, -1
 
 

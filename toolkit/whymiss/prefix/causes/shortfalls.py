@@ -5,20 +5,26 @@ compares shares of each prompt, with a tolerance, and never exact counts.
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from statistics import median_high
 from typing import Any, NamedTuple
 
-from whymiss import prose
+from whymiss import prose, quotes
 from whymiss.findings import Cause, Finding, grouped
 from whymiss.prefix.cache.simulation import Simulation
-from whymiss.prefix.requests.model import Request
+from whymiss.prefix.read.serving.openai import BILLING_HEADER
+from whymiss.prefix.requests.model import Request, common_length
+from whymiss.quotes import Quote, say
 
 USUAL_LIFE_SECONDS = 300
 """Hosted entries last at least this long, so a shorter gap explains nothing."""
 
 _TOLERANCE = 0.15
 _ROUNDING_TOKENS = 256
+_CLOSING_TOKENS = 8
+_MOST_SETTINGS = 5
+"""Findings that name a setting. The rest of such misses are one finding."""
 _HOSTED_MINIMUM = 1024
 _LARGEST_HOSTED_MINIMUM = 4096
 _TOGETHER_SECONDS = 2
@@ -59,6 +65,12 @@ class _Chance(NamedTuple):
         )
 
     @property
+    def changed(self) -> list[str]:
+        """The settings that differ from those of the last request to use the prefix."""
+        now, before = self.request.settings or {}, self.last_user.settings or {}
+        return [name for name in now | before if now.get(name) != before.get(name)]
+
+    @property
     def is_stale(self) -> bool:
         return (self.idle or 0) > (self.last_user.cache_seconds or USUAL_LIFE_SECONDS)
 
@@ -69,24 +81,36 @@ def reported_tokens(request: Request) -> int:
 
 
 def findings(simulation: Simulation) -> list[Finding]:
-    requests = simulation.log.requests
-    by_model = grouped(requests, lambda request: request.base_model)
+    log = simulation.log
+    by_model = grouped(log.requests, lambda request: request.base_model)
     chances = grouped(_chances(simulation), lambda chance: chance.request.base_model)
-    judges = {model: _Judge(by_model[model], group) for model, group in chances.items()}
+    is_vllm = bool(simulation.setup.server or log.release)
+    judges = {model: _Judge(by_model[model], group, is_vllm) for model, group in chances.items()}
     missed = [
         chance
         for model, group in chances.items()
         for chance in group
         if chance.lost and not judges[model].is_too_short(chance)
     ]
-    verdicts = grouped(missed, lambda chance: judges[chance.request.base_model].verdict(chance))
-    reported = sum(request.observed is not None for request in requests)
+
+    def topic(chance: _Chance) -> tuple[Cause, _Writer, tuple[str, ...]]:
+        judge = judges[chance.request.base_model]
+        cause, write = judge.verdict(chance)
+        return cause, write, judge.suspects(chance) if write is _unknown else ()
+
+    reported = sum(request.observed is not None for request in log.requests)
+    topics = grouped(missed, topic)
+    for key in [key for key in topics if key[2]][_MOST_SETTINGS:]:
+        topics[(*key[:2], ())] += topics.pop(key)
     found = []
-    for (cause, write), group in verdicts.items():
+    for (cause, write, names), group in topics.items():
         share = f"{len(group):,} of {prose.count(reported, 'request')}"
-        opening = f"The server missed a prefix that was there to reuse in {share}."
-        words = write(group)
-        words["summary"] = f"{opening} {words['summary']}"
+        words = _after_a_change(group, names) if names else write(group)
+        summary = f"The server missed a prefix that was there to reuse in {share}. "
+        words["summary"] = summary + words["summary"]
+        first = group[0]
+        if not names and (changed := judges[first.request.base_model].suspects(first)):
+            words["summary"] += " " + _changes(first, changed)
         cost, where = sum(one.lost for one in group), tuple(one.request.id for one in group)
         found.append(Finding(cause=cause, cost=cost, unit="tokens", where=where, **words))
     return found
@@ -95,27 +119,62 @@ def findings(simulation: Simulation) -> list[Finding]:
 def _chances(simulation: Simulation) -> Iterator[_Chance]:
     requests, size = simulation.log.requests, simulation.setup.block_size
     remade: dict[int, Request] = {}
+    last_turns: dict[str | None, Request] = {}
     for request, service in zip(requests, simulation.services, strict=True):
-        if request.observed is None or not service.reused:
+        if request.observed is None:
+            continue
+        earlier = last_turns.get(request.session) if request.session else None
+        last_turns[request.session] = request
+        if earlier and _is_beyond_the_replay(request, earlier):
+            if reusable := earlier.observed:
+                fall = reusable - request.observed
+                yield _Chance(request, reusable, fall * (fall > _ROUNDING_TOKENS), earlier, earlier)
+            continue
+        if not service.reused:
             continue
         scale = reported_tokens(request) / request.prompt_length
         # Hosted caches keep a reply only once it has been sent back.
         ends = (min(end * size, requests[user].prompt_length) for _, end, _, user in service.reused)
         ours = max(ends)
-        reusable = round(ours * scale)
+        reusable, least = round(ours * scale), _at_least(request, ours)
         tolerance = max(_ROUNDING_TOKENS, _TOLERANCE * reported_tokens(request))
+        earlier = earlier or requests[service.reused[-1][3]]
+        is_a_later_turn = ours + size >= earlier.prompt_length and _continues(request, earlier)
+        if is_a_later_turn and earlier.observed_prompt and ours <= earlier.prompt_length:
+            # The server's own count of that prompt includes what the log leaves out of it.
+            reusable = least = earlier.observed_prompt - (earlier.prompt_length - ours)
         if reusable <= tolerance:
             continue
-        is_short = not request.observed or _at_least(request, ours) - request.observed > tolerance
-        lost = reusable - request.observed if is_short else 0
+        fall = (earlier.observed or 0) - request.observed if is_a_later_turn else 0
+        is_short = not request.observed or least - request.observed > tolerance
+        lost = reusable - request.observed if is_short or fall > _ROUNDING_TOKENS else 0
         position = (request.observed + tolerance if lost else reusable - tolerance) / scale
-        _, _, maker, user = next(run for run in service.reused if run[1] * size >= position - 1)
+        deep_enough = (run for run in service.reused if run[1] * size >= position - 1)
+        _, _, maker, user = next(deep_enough, service.reused[-1])
         chance = _Chance(
-            request, reusable, lost, remade.get(maker, requests[maker]), requests[user]
+            request,
+            reusable,
+            max(lost, 0),
+            remade.get(maker, requests[maker]),
+            requests[user],
         )
         if lost and chance.is_stale:
             remade[maker] = request
         yield chance
+
+
+def _continues(request: Request, earlier: Request) -> bool:
+    """Tell whether a prompt starts with all of an earlier one, but for a template's last words."""
+    shared = common_length(request.tokens, earlier.tokens)
+    is_longer = reported_tokens(request) >= reported_tokens(earlier)
+    return is_longer and shared >= max(earlier.prompt_length - _CLOSING_TOKENS, 1)
+
+
+def _is_beyond_the_replay(request: Request, earlier: Request) -> bool:
+    """Tell whether a turn goes on from the last in a way that only its usage can judge."""
+    if request.logged_length is not None or earlier.logged_length is not None:
+        return reported_tokens(request) >= reported_tokens(earlier)
+    return request.base_model != earlier.base_model and _continues(request, earlier)
 
 
 def _at_least(request: Request, ours: int) -> float:
@@ -133,7 +192,20 @@ _Writer = Callable[[Sequence[_Chance]], dict[str, Any]]
 class _Judge:
     """Decides each cause from the rest of one model's traffic."""
 
-    def __init__(self, requests: Sequence[Request], chances: Sequence[_Chance]) -> None:
+    def __init__(
+        self, requests: Sequence[Request], chances: Sequence[_Chance], is_vllm: bool
+    ) -> None:
+        self._is_vllm = is_vllm
+        unasked = (one for one in requests if one.asks_for_caching is False)
+        # A server that cached for a request with no marker needs none.
+        self._needs_markers = not is_vllm and not any(
+            one.observed or one.observed_written for one in unasked
+        )
+        changes = Counter(name for one in chances if not one.lost for name in one.changed)
+        missed = Counter(name for one in chances if one.lost for name in one.changed)
+        self._harmless = {
+            name for name, hits in changes.items() if hits * _MISSES_FOR_A_FLUKE > missed[name]
+        }
         stale = grouped(
             (one for one in chances if one.is_stale), lambda one: one.last_user.cache_seconds
         )
@@ -151,25 +223,36 @@ class _Judge:
     def is_too_short(self, chance: _Chance) -> bool:
         """Whether a hosted cache's minimum length may be all that is wrong."""
         request = chance.request
-        if request.observed or self._cached_nothing or request.asks_for_caching is False:
+        is_unasked = self._needs_markers and request.asks_for_caching is False
+        if request.observed or self._cached_nothing or is_unasked:
             return False
         wrote_nothing = request.asks_for_caching and request.observed_written == 0
         minimum = _LARGEST_HOSTED_MINIMUM if wrote_nothing else _HOSTED_MINIMUM
         return chance.reusable < min(minimum, self._shortest_cached)
 
+    def suspects(self, chance: _Chance) -> tuple[str, ...]:
+        """Return the settings that changed at a miss, but for those that change at hits too."""
+        return tuple(name for name in chance.changed if name not in self._harmless)
+
     def verdict(self, chance: _Chance) -> tuple[Cause, _Writer]:
         request, earlier = chance.request, chance.last_user
-        if False in (request.asks_for_caching, earlier.asks_for_caching):
+        if request.base_model != earlier.base_model:
+            return Cause.SETTING, _other_model
+        if self._needs_markers and False in (request.asks_for_caching, earlier.asks_for_caching):
             return Cause.UNCACHED, _never_asked
+        if not self._is_vllm and BILLING_HEADER in self.suspects(chance):
+            return Cause.VOLATILE_TEXT, _billing_line
         if chance.overlaps and (chance.head_start or 0) < self._quickest_hit:
             return Cause.CONCURRENT, _concurrent
         if self._is_off:
-            return Cause.UNCACHED, _off
-        if earlier.asks_for_caching and _was_never_written(chance):
+            return Cause.UNCACHED, _off_in_vllm if self._is_vllm else _off
+        if self._needs_markers and earlier.asks_for_caching and _was_never_written(chance):
             return Cause.UNCACHED, _past_the_marker
         if request.replica != earlier.replica:
             return Cause.OTHER_REPLICA, _other_replica
-        if chance.is_stale and (chance.idle or 0) > self._longest_survived[earlier.cache_seconds]:
+        # vLLM's entries are evicted, and never expire.
+        is_stale = chance.is_stale and not self._is_vllm
+        if is_stale and (chance.idle or 0) > self._longest_survived[earlier.cache_seconds]:
             return Cause.EXPIRED, _expired
         return Cause.UNKNOWN, _unknown
 
@@ -204,17 +287,18 @@ def _duration(seconds: float) -> str:
 
 def _never_asked(group: Sequence[_Chance]) -> dict[str, Any]:
     return {
-        "subject": "cache_control",
-        "summary": "This API caches only on request, and nothing in these asks for caching.",
-        "advice": "Put cache_control on the last block of each prompt.",
+        "subject": (marker := group[0].request.cache_marker),
+        "summary": "Their usage or options are those of an API that caches only on request, and "
+        "nothing in them asks for caching.",
+        "advice": f"Put {marker} on the last block of each prompt.",
     }
 
 
 def _past_the_marker(group: Sequence[_Chance]) -> dict[str, Any]:
     return {
-        "subject": "cache_control",
+        "subject": (marker := group[0].last_user.cache_marker),
         "summary": "It had never stored that part, as happens to all that follows the last marker.",
-        "advice": "Put cache_control on the last block of each prompt too.",
+        "advice": f"Put {marker} on the last block of each prompt too.",
     }
 
 
@@ -224,9 +308,59 @@ def _off(group: Sequence[_Chance]) -> dict[str, Any]:
         "subject": "prefix caching",
         "summary": "It reported no cached token for that model in the whole log."
         + (" A hosted API may not cache prompts this short." if is_short else ""),
-        "advice": "Check that prefix caching is on (--enable-prefix-caching), that the API needs "
-        "no marker such as cache_control, and that no gateway replaces its usage with zeros.",
+        "advice": "The log does not say which server this is. Check that its caching is on, "
+        "whether a request has to ask for it, and that no gateway replaces its usage with zeros.",
     }
+
+
+def _off_in_vllm(group: Sequence[_Chance]) -> dict[str, Any]:
+    return {
+        "subject": "prefix caching",
+        "summary": "It reported no cached token for that model in the whole log.",
+        "advice": "Check that it runs with --enable-prefix-caching and "
+        "--enable-prompt-tokens-details, and that no gateway replaces its usage with zeros.",
+    }
+
+
+def _billing_line(group: Sequence[_Chance]) -> dict[str, Any]:
+    return {
+        "subject": BILLING_HEADER,
+        "summary": "Each system prompt opens with a billing line that changes. Some servers drop "
+        "it, as the replay did, but nothing shows that this one does.",
+        "advice": "Remove the line in the client or in a gateway.",
+    }
+
+
+def _other_model(group: Sequence[_Chance]) -> dict[str, Any]:
+    return {
+        "subject": "model",
+        "summary": "The conversation moved to another model, which has its own cache.",
+        "advice": "Keep a conversation on one model.",
+    }
+
+
+def _after_a_change(group: Sequence[_Chance], names: Sequence[str]) -> dict[str, Any]:
+    return {
+        "subject": prose.listing(map(quotes.setting, names), 3),
+        "summary": f"Request {group[0].request.id} hit {group[0].request.observed:,} tokens of "
+        f"about {group[0].reusable:,}, which the prompts do not explain. "
+        + _changes(group[0], names),
+        "advice": "The log does not show that the change caused the miss. To find out, keep it "
+        "the same from one turn to the next.",
+    }
+
+
+def _changes(chance: _Chance, names: Sequence[str]) -> str:
+    before, now = chance.last_user.settings or {}, chance.request.settings or {}
+    changes = (
+        say(
+            "{} went from {} to {}",
+            quotes.setting(name),
+            *(Quote(side[name]) if name in side else "unset" for side in (before, now)),
+        )
+        for name in names
+    )
+    return say("In request {}, {}.", chance.request.id, prose.listing(changes, 4))
 
 
 def _concurrent(group: Sequence[_Chance]) -> dict[str, Any]:
@@ -246,9 +380,8 @@ def _expired(group: Sequence[_Chance]) -> dict[str, Any]:
     return {
         "subject": f"{_duration(median_high(gaps))} idle",
         "summary": f"It had been idle for {span}, longer than prefixes last in this log.",
-        "advice": "Ask for a longer life where the API has one, such as a cache_control with a ttl "
-        "of 1h, or send a small request before the entry expires. On your own server, other "
-        "traffic may have evicted it meanwhile.",
+        "advice": "Ask for a longer life, if the API takes a ttl, or send a small request before "
+        "the entry expires. On your own server, other traffic may have evicted it meanwhile.",
     }
 
 
@@ -270,6 +403,6 @@ def _unknown(group: Sequence[_Chance]) -> dict[str, Any]:
         "summary": f"Nothing in the log says why. Request {first.request.id} hit "
         f"{first.request.observed:,} tokens of about {first.reusable:,}{after}.",
         "advice": "It may have been evicted or gone to another replica, or the prompt may have "
-        "changed in a way that the log does not show. Log each request's time and replica, and "
-        "give the replay the server's num_blocks.",
+        "changed in a way that the log does not show. Log each request whole, with its time and "
+        "replica. If the server is your own, give the replay the size of its pool.",
     }

@@ -60,10 +60,11 @@ def findings(
             by_request = topics[span.cause, _topic(diagnosis, index, span)]
             by_request.setdefault(index, []).append(span)
     findings = []
-    for (cause, _), by_request in topics.items():
+    for (cause, topic), by_request in topics.items():
         group = _Losses(diagnosis, by_request)
-        words = _WRITERS.get(cause, _broken_prefix)(group)
-        kind = None if cause in _WRITERS else group.breaks[0].mended_as
+        write = _unlogged if topic is _unlogged else _WRITERS.get(cause, _broken_prefix)
+        words = write(group)
+        kind = group.breaks[0].mended_as if write is _broken_prefix else None
         needs_vllm = cause in SERVER_SETTINGS or kind in (Kind.RENDERED, Kind.RETOKENIZED)
         if needs_vllm and diagnosis.may_be_hosted:
             words["advice"] = ""
@@ -88,6 +89,8 @@ def _topic(diagnosis: Diagnosis, index: int, span: Span) -> object:
         return checkpoints.lacking_group(diagnosis, index)
     if span.cause in _WRITERS:
         return None
+    if span.cause == Cause.UNKNOWN and span.earlier < 0:
+        return _unlogged
     # One habit of a client breaks messages[2], then messages[4], and so on.
     kind, where = diagnosis.breaks[index].kind, diagnosis.breaks[index].field
     stem = re.split(r"[\[.]", where.name)[0]
@@ -266,6 +269,14 @@ def _new(group: _Losses) -> Words:
     return {
         "subject": "prompt",
         "summary": f"{group.share} had text that was new, which any cache has to compute.",
+    }
+
+
+def _unlogged(group: _Losses) -> Words:
+    return {
+        "subject": "prompt",
+        "summary": f"{group.share} had text that the log leaves out, so it may or may not be new.",
+        "advice": "Log whole prompts: turn off the exporter's truncation and redaction.",
     }
 
 

@@ -45,6 +45,11 @@ class ServerFacts:
     speculative_tokens: int | None = None
     caches_prefixes: bool | None = None
     engines: int | None = None
+    model_names: list[str] | None = None
+    """What a request may call the base model."""
+    adapters: dict[str, str] | None = None
+    """The path of each adapter that it started with."""
+    hit_rate: float | None = None
     not_modelled: list[str] = field(default_factory=list)
     disputed: list[str] = field(default_factory=list)
     """What its sources disagree on. The last one prevailed."""

@@ -31,6 +31,7 @@ class Settled(NamedTuple):
     release: str | None = None
     """The nearest to the server's own, if that is known."""
     notes: Sequence[Note] = ()
+    facts: ServerFacts | None = None
 
 
 def settle(given: Any, block_size: int | None, num_blocks: int | None) -> Settled:
@@ -56,7 +57,7 @@ def settle(given: Any, block_size: int | None, num_blocks: int | None) -> Settle
         return Settled(Server(**stated))
     settling = _Settling(facts, stated)
     notes = map(Note, settling.notes(prose.listing(nouns)))
-    return Settled(settling.server, settling.release, [*damage, *notes])
+    return Settled(settling.server, settling.release, [*damage, *notes], facts)
 
 
 def _opened(part: Any) -> Any:

@@ -1,45 +1,39 @@
 """Working out which model and adapter each request ran on, when a body names only a `model`."""
 
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import count
 from typing import NamedTuple
 
 from whymiss import files, prose
 from whymiss.errors import WhymissError
-from whymiss.prefix.read.exchange import Labels
+from whymiss.findings import grouped
+from whymiss.prefix.read.exchange import AdapterLoad, Labels
 from whymiss.prefix.read.values import word
 from whymiss.prefix.requests.model import Adapter, Request
 from whymiss.quotes import Quote, say
 
-_HOSTED = re.compile(
-    r"(^|[/.:])(gpt-\d|chatgpt-|o\d($|-)|claude-|gemini-|grok-|deepseek-(chat|rea))"
-)
-_OPEN_WEIGHTS = re.compile(
-    r"[\W_]\d+(\.\d+|x\d+)?[bm]($|[\W_])|(^|/)(deepseek|glm|kimi|minimax|mi[sx]tral|phi|qwen)[-\d]"
-)
-_TUNED = re.compile(r"lora|adapter|(^|[\W_])(s?ft|dpo|tuned|finetuned?)($|[\W_])")
+_Names = tuple[str | None, str | None]
 
 
-class _Ask(NamedTuple):
-    model: str
+class ModelUse(NamedTuple):
     request: Request
-
-
-class _Load(NamedTuple):
-    name: str
-    path: str
-    in_place: bool
+    asked: str | None
+    served: str | None
+    """The model that the reply names."""
 
 
 class Adapters:
     def __init__(self, paths: Mapping[str, object] | None, base_model: str | None) -> None:
         if paths is not None and not isinstance(paths, Mapping):
             raise WhymissError('adapters must map names to paths, as in {"sql": "adapters/sql"}.')
+        self.events: list[ModelUse | AdapterLoad] = []
+        self.aliases: Sequence[str] = ()
+        """The names of the base model, if a server's log gives them."""
+        self.share_a_pool = False
+        """Whether the requests went to one server, on which all but one model are adapters."""
         self._listed = paths is not None
         self._paths = {name: str(path) for name, path in (paths or {}).items()}
         self._base_model = base_model
-        self._events: list[_Ask | _Load] = []
         self._named: dict[object, Adapter] = {}
         self._ids: dict[str, int] = {}
         self._assumed: list[str] = []
@@ -58,32 +52,42 @@ class Adapters:
             self._named[name, number, path] = adapter
         return adapter._replace(reloads=labels.lora_reloads) if labels.lora_reloads else adapter
 
-    def ask_for(self, model: str, request: Request) -> None:
-        self._events.append(_Ask(model, request))
-
-    def load(self, name: str, path: str, in_place: bool) -> None:
-        self._events.append(_Load(name, path, in_place))
-
     def settle(self, requests: list[Request], tokenizer_name: str) -> list[str]:
         """Give each request that named a model its adapter or base, and return what was assumed."""
-        models = list(dict.fromkeys(ask.model for ask in self._events if isinstance(ask, _Ask)))
-        bases, guessed = self._bases(models, tokenizer_name)
+        known = {one.lora_name for one in self.events if isinstance(one, AdapterLoad)}
+        known |= self._paths.keys() | self._ids.keys()
+        uses = [one for one in self.events if isinstance(one, ModelUse)]
+        served = _served_models({one[1:] for one in uses})
+
+        def model_of(use: ModelUse) -> str | None:
+            if use.request.adapter or use.request.base_model == (name := use.asked or use.served):
+                return None
+            if name not in known and self._base_model is None:
+                name = served[use[1:]]
+            return name and files.well_formed(self.aliases[0] if name in self.aliases else name)
+
+        models = list(dict.fromkeys(filter(None, map(model_of, uses))))
+        # vLLM's reply names the model that was asked for, and counts no cache writes.
+        is_hosted = any(all(pair) and pair[0] != pair[1] for pair in served)
+        is_hosted |= any(request.observed_written for request in requests)
+        others = [model for model in models if model not in known]
+        bases, guessed = self._bases(others, tokenizer_name, is_hosted)
         ids = count(len(self._ids) + 1)
         loaded: dict[str, Adapter] = {}
         reloads: dict[str, int] = {}
-        for event in self._events:
-            if isinstance(event, _Load):
-                name, path, in_place = event
-                earlier = loaded.get(name) if in_place else None
+        for event in self.events:
+            if isinstance(event, AdapterLoad):
+                name, path = event.lora_name, event.lora_path
+                earlier = loaded.get(name) if event.load_inplace else None
                 reloads[path] = reloads.get(path, 0) + bool(earlier and earlier.path == path)
                 number = earlier.id if earlier else next(ids)
                 loaded[name] = Adapter(name, number, path, reloads[path])
-            elif event.model not in bases:
-                if event.model not in loaded:
-                    loaded[event.model] = Adapter(event.model, next(ids), self._path(event.model))
-                event.request.adapter = loaded[event.model]
-            else:
-                event.request.base_model = event.model
+            elif (model := model_of(event)) in bases:
+                event.request.base_model = model
+            elif model:
+                if model not in loaded:
+                    loaded[model] = Adapter(model, next(ids), self._path(model))
+                event.request.adapter = loaded[model]
         # An adapter, and a request that names no model, is taken to run on the first.
         in_use = list(dict.fromkeys(filter(None, [*bases, *(one.base_model for one in requests)])))
         for request in requests if in_use else ():
@@ -99,11 +103,8 @@ class Adapters:
             sentence = "No request names base_model={}, so {} ran as adapters."
             notes.append(say(sentence, Quote(repr(self._base_model)), names(models)))
         if len(bases) > 1:
-            sentence = "Took {} for different base models, each with its own cache"
-            if guessed and set(models) - set(bases):
-                sentence += ", and every other model for a LoRA adapter of the first"
-            advice = ". Pass base_model= if all but one are adapters."
-            notes.append(say(sentence + advice, names(bases)))
+            sentence = "Took {} for different base models, each with its own cache. "
+            notes.append(say(sentence + "Pass base_model= if the rest are adapters.", names(bases)))
         elif guessed and len(models) > 1:
             sentence = (
                 "Assumed that {} is the base model, and that every other model is a LoRA adapter. "
@@ -118,21 +119,19 @@ class Adapters:
             notes.append(say(sentence, Quote(prose.listing(dict.fromkeys(self._assumed)))))
         return notes
 
-    def _bases(self, models: list[str], tokenizer_name: str) -> tuple[list[str], bool]:
-        """The names of the base models, and whether they are a guess."""
+    def _bases(self, names: list[str], tokenizer: str, is_hosted: bool) -> tuple[list[str], bool]:
+        """Pick the base models among names that are no known adapter's. Say if it is a guess."""
         if self._base_model is not None:
             return [self._base_model], False
-        known = {event.name for event in self._events if isinstance(event, _Load)}
-        known |= self._paths.keys() | self._ids.keys()
-        others = [model for model in models if model not in known]
-        if self._listed or not others:
-            return others, False
-        if len(whole := whole_models(others)) > 1:
-            return whole, True
-        short_name = tokenizer_name.rstrip("/").rpartition("/")[2]
-        likely = [model for model in others if model in ("base", short_name) or "/" in model]
-        likely.sort(key=lambda model: "/" in model and model not in whole)
-        return (likely or whole or others)[:1], True
+        if self.aliases and self.share_a_pool:
+            return [self.aliases[0]], False
+        if self._listed or self.aliases or (is_hosted and not self.share_a_pool):
+            return names, False
+        own = ("base", tokenizer.rstrip("/").rpartition("/")[2])
+        likely = [name for name in names if name in own] or [name for name in names if "/" in name]
+        if len(likely) == 1 or self.share_a_pool:
+            return (likely or names)[:1], True
+        return names, False
 
     def _path(self, name: str) -> str:
         if name not in self._paths:
@@ -140,27 +139,15 @@ class Adapters:
         return self._paths.get(name, f"adapters/{name}")
 
 
-def is_hosted(model: str) -> bool:
-    """Whether a name is that of a model which only its maker serves."""
-    return _HOSTED.search(model.lower()) is not None
+def _served_models(pairs: set[_Names]) -> dict[_Names, str | None]:
+    """Name the model behind each pair of the name that was asked for and the one in the reply.
 
-
-def whole_models(names: list[str]) -> list[str]:
-    """The names that are plainly a model's: a hosted one's, or with a size or a family in them.
-
-    An adapter is often named for its model, with a word added.
+    A reply may give the version, or a router's choice. A gateway's may give only its own alias.
     """
-    short = {name: name.lower().rpartition("/")[2] for name in names}
-    sized = [
-        name
-        for name in names
-        if _OPEN_WEIGHTS.search(name.lower()) and not _TUNED.search(short[name])
-    ]
-    stems = {short[name] for name in sized}
-
-    def extends_another(name: str) -> bool:
-        cuts = (found.start() for found in re.finditer(r"[\W_](?!(instruct|it|chat)$)", name[:200]))
-        return any(name[:cut] in stems for cut in cuts)
-
-    plain = {name for name in sized if not extends_another(short[name])}
-    return [name for name in names if name in plain or is_hosted(name)]
+    replies = grouped((pair for pair in pairs if pair[1]), lambda pair: pair[0])
+    models = {}
+    for asked, served in pairs:
+        names = [str(name) for _, name in replies[asked]]
+        is_version = len(names) == 1 and (asked or "") in names[0]
+        models[asked, served] = names[0] if is_version else (len(names) > 1 and served) or asked
+    return models

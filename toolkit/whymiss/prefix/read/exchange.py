@@ -9,7 +9,7 @@ from whymiss.prefix.cache.server import MAX_BLOCK_SIZE
 from whymiss.prefix.read.values import Count, Row
 
 BlockSize = Annotated[int, msgspec.Meta(ge=1, le=MAX_BLOCK_SIZE)]
-Api = Literal["tokens", "hashes", "completions", "chat", "anthropic", "responses"]
+Api = Literal["tokens", "hashes", "unlogged", "completions", "chat", "anthropic", "responses"]
 """The form of a body. A "chat" is OpenAI's or Anthropic's, whichever its content shows."""
 
 
@@ -59,7 +59,9 @@ class Usage(msgspec.Struct, frozen=True, gc=False):
     """All of them, the cached ones included."""
     cached: int | None = None
     written: int | None = None
-    is_anthropic: bool = False
+    prompt_name: str = ""
+    """What the log calls `prompt`, if that was taken to include the cached tokens."""
+    written_name: str = ""
 
 
 class Reply(msgspec.Struct, gc=False):
@@ -118,6 +120,11 @@ class Exchange(Occurrence, gc=False):
     """What the log calls the list of messages, or where it holds each one."""
     time_is_vague: bool = False
     """Whether the row has a duration, and does not say if its time is the start or the end."""
+    recorder: str = ""
+    """What wrote the record, as far as a span's name and shape tell."""
+    settings: dict[str, str] | None = None
+    cache_marks: list[Row] | None = None
+    """What the body says of caching, such as each `cache_control`. None if the log drops that."""
 
 
 class Reset(Occurrence, gc=False):

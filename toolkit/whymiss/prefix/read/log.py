@@ -14,10 +14,10 @@ from whymiss.errors import WhymissError, check_choice
 from whymiss.findings import Note, NoteKind
 from whymiss.prefix.cache.rules import RELEASES, Rules
 from whymiss.prefix.cache.simulation import without_garbage_collection
-from whymiss.prefix.read import ordering
-from whymiss.prefix.read.adapters import Adapters
-from whymiss.prefix.read.exchange import AdapterLoad, Exchange, FileSettings, Labels, Occurrence
-from whymiss.prefix.read.serving.builder import Builder
+from whymiss.prefix.read import accounting, ordering
+from whymiss.prefix.read.adapters import Adapters, ModelUse
+from whymiss.prefix.read.exchange import AdapterLoad, Exchange, FileSettings, Occurrence
+from whymiss.prefix.read.serving.builder import CUT_WORDS, Builder
 from whymiss.prefix.read.serving.responses import Chains
 from whymiss.prefix.read.shapes.fields import NamedFields
 from whymiss.prefix.read.shapes.finder import Finder
@@ -27,13 +27,14 @@ from whymiss.prefix.read.values import Remarks
 from whymiss.prefix.requests import tokenizers
 from whymiss.prefix.requests.model import Log, Request
 from whymiss.prefix.requests.sharing import TokenSharing
+from whymiss.quotes import Quote, say
 
 BAD_INPUT = (WhymissError, msgspec.ValidationError, RecursionError)
 
 
 def read_log(
     source: Any,
-    rules: Rules,
+    rules: Rules | None,
     tokenizer: Any = None,
     chat_template: files.PathLike | None = None,
     *,
@@ -41,11 +42,10 @@ def read_log(
     adapters: Adapters | None = None,
     fields: Mapping[str, str] | None = None,
     order: str = "time",
-    skip_bad_lines: bool = False,
+    skip_bad_lines: bool | None = None,
     progress: bool = False,
-    rules_are_default: bool = False,
 ) -> Log:
-    """Read a source. With `rules_are_default`, a release that the log names outranks `rules`."""
+    """Read a source. Without `rules`, those of the release that the log names apply."""
     check_choice("order", order, ordering.ORDERS)
     named, template = NamedFields(fields), tokenizers.read_template(chat_template)
     log = Log(tokenizer=None if tokenizer is None else tokenizers.load(tokenizer, template))
@@ -55,8 +55,9 @@ def read_log(
         log.block_size, log.release = settings.block_size, settings.release
         if log.tokenizer is None and settings.tokenizer:
             log.tokenizer = tokenizers.load(settings.tokenizer, template)
-        release = RELEASES[(rules_are_default and log.release) or rules.release]
+        release = RELEASES[rules.release if rules else log.release or Rules().release]
         builder = Builder(log, release.strips_billing_header, reading.remarks, template)
+        builder.looks_for_cuts = reading.may_hold_cuts
         reading.serve(entries, builder, "file" if settings.order == "file" else order)
     reading.finish(rows.name_of(source))
     return log
@@ -72,13 +73,14 @@ def explained(error: Exception, place: object, line: int | None) -> WhymissError
 
 
 class _Reading:
-    def __init__(self, log: Log, adapters: Adapters, skip_bad_lines: bool) -> None:
+    def __init__(self, log: Log, adapters: Adapters, skip_bad_lines: bool | None) -> None:
         self.remarks = Remarks()
+        self.may_hold_cuts = False
         self._log = log
         self._adapters = adapters
         self._skips = skip_bad_lines
-        self._skipped = 0
-        self._first_problem: tuple[WhymissError, str] | None = None
+        self._skipped: list[int | None] = []
+        self._first_problem: WhymissError | None = None
         self._refusal: WhymissError | None = None
 
     def find(
@@ -88,16 +90,22 @@ class _Reading:
         finder = Finder(named, self.remarks, block_size)
         for place, line, row in rows.rows_of(source, self._log.notes, named.columns, progress):
             if isinstance(row, WhymissError):
-                self._fail(row, place, line)
+                self._fail(row, line)
                 continue
             try:
                 finder.add(row, place, line)
             except BAD_INPUT as error:
-                self._fail(explained(error, place, line), place, line)
-        named.check_all_were_met()
+                self._fail(explained(error, place, line), line)
+        if self._first_problem is None:
+            named.check_all_were_met()
         self._log.notes += finder.notes()
         self._refusal = finder.first_refusal
-        return self._expanded(finder), finder.settings
+        self.may_hold_cuts = finder.store.holds(*CUT_WORDS)
+        entries = self._expanded(finder)
+        accounting.settle_usage([entry for entry in entries if isinstance(entry, Exchange)])
+        if finder.settings.order != "file":  # Then whymiss wrote it, with each call once.
+            entries = accounting.once_each(entries, finder.parents, self.remarks)
+        return entries, finder.settings
 
     def serve(self, entries: list[Occurrence], builder: Builder, order: str) -> None:
         """Fill the log with requests. `entries` is emptied, so that each is freed once used."""
@@ -107,22 +115,19 @@ class _Reading:
         indexes, notes = ordering.in_order(entries, order)
         log.notes += map(Note, notes)
         chains = Chains([each for each in exchanges if each.api == "responses"], self.remarks)
-        names_no_model = not any(each.labels.model for each in exchanges)
         log.hash_only = bool(exchanges) and exchanges[0].api == "hashes"
         del exchanges
         entries.reverse()
-        built: list[Occurrence | list[tuple[Request, str | None]]] = []
+        built: list[Occurrence | list[ModelUse]] = []
         origins: dict[int, tuple[str, int | None]] = {}
         count, sharing = 0, TokenSharing()
         while entries:
             entry = entries.pop()
             if isinstance(entry, Exchange):
-                if names_no_model and entry.answer.model:
-                    entry.labels.model = entry.answer.model
                 origins[len(built)] = str(entry.place), entry.line
                 built.append(requests := self._requests(entry, count, builder, chains))
                 count += len(requests)
-                for request, _ in requests:
+                for request, *_ in requests:
                     sharing.add(request)
             else:
                 built.append(entry)
@@ -133,20 +138,22 @@ class _Reading:
 
     def finish(self, name: object) -> None:
         log = self._log
+        # Where most lines fail, the fault is in how the log is read and not in a line.
+        is_mostly_bad = self._skips is None and len(self._skipped) > len(log.requests)
+        if self._first_problem and (is_mostly_bad or not log.requests):
+            raise self._first_problem
         if not log.requests:
-            if self._first_problem:
-                raise self._first_problem[0]
             reasons = (str(note.text) for note in self.remarks.notes())
             cause = " ".join(["holds no requests.", *reasons])
             raise self._refusal or WhymissError.at(name, None, cause)
         assumed = self._adapters.settle(log.requests, log.tokenizer.name if log.tokenizer else "")
         log.notes += [*map(Note, assumed), *self.remarks.notes()]
         if self._first_problem:
-            skipped = prose.count(self._skipped, "bad line")
-            warning = f"Skipped {skipped}. The first is {self._first_problem[1]}."
+            lines = prose.listing(sorted(filter(None, self._skipped)))
+            skipped = prose.count(len(self._skipped), "bad line") + f" ({lines})" * bool(lines)
+            warning = say("Skipped {}. {}", skipped, Quote(self._first_problem, ""))
             log.notes.insert(0, Note(warning, NoteKind.DAMAGE))
         _make_ids_unique(log.requests)
-        _believe_unasked_hits(log.requests)
 
     def _expanded(self, finder: Finder) -> list[Occurrence]:
         found = finder.occurrences()
@@ -162,13 +169,12 @@ class _Reading:
                 else:
                     entries.append(entry)
             except BAD_INPUT as error:
-                self._fail(explained(error, entry.place, entry.line), entry.place, entry.line)
+                self._fail(explained(error, entry.place, entry.line), entry.line)
         return entries
 
     def _requests(
         self, exchange: Exchange, number: int, builder: Builder, chains: Chains
-    ) -> list[tuple[Request, str | None]]:
-        """An exchange's requests, each with the model that it asks for if it names no adapter."""
+    ) -> list[ModelUse]:
         try:
             if (exchange.api == "hashes") != self._log.hash_only:
                 raise WhymissError("a hash-only trace cannot be mixed with other requests.")
@@ -176,39 +182,29 @@ class _Reading:
                 chains.complete(exchange)
             requests = builder.requests_of(exchange)
         except BAD_INPUT as error:
-            place, line = exchange.place, exchange.line
-            self._fail(explained(error, place, line), place, line)
+            self._fail(explained(error, exchange.place, exchange.line), exchange.line)
             return []
         labels, name = exchange.labels, exchange.labels.name
-        asked = []
         for index, request in enumerate(requests, number):
             request.id = str(index) if name is None else files.well_formed(name)
-            asked.append((request, self._model_asked(request, labels)))
-        return asked
+            request.base_model = labels.base_model and files.well_formed(labels.base_model)
+            request.adapter = self._adapters.of(labels)
+        return [ModelUse(request, labels.model, exchange.answer.model) for request in requests]
 
-    def _model_asked(self, request: Request, labels: Labels) -> str | None:
-        request.base_model = labels.base_model and files.well_formed(labels.base_model)
-        request.adapter = self._adapters.of(labels)
-        is_settled = request.adapter or not labels.model or labels.model == labels.base_model
-        return None if is_settled else files.well_formed(labels.model or "")
-
-    def _happen(self, event: Occurrence | list[tuple[Request, str | None]]) -> None:
+    def _happen(self, event: Occurrence | list[ModelUse]) -> None:
         if isinstance(event, list):
-            for request, model in event:
-                self._log.requests.append(request)
-                if model:
-                    self._adapters.ask_for(model, request)
+            self._log.requests += [use.request for use in event]
+            self._adapters.events += event
         elif isinstance(event, AdapterLoad):
-            self._adapters.load(event.lora_name, event.lora_path, event.load_inplace)
+            self._adapters.events.append(event)
         else:
             self._log.resets.add(len(self._log.requests))
 
-    def _fail(self, problem: WhymissError, place: object, line: int | None) -> None:
-        if not self._skips:
+    def _fail(self, problem: WhymissError, line: int | None) -> None:
+        if self._skips is False:
             raise problem from problem.__cause__
-        self._skipped += 1
-        if self._first_problem is None:
-            self._first_problem = problem, f"{place}, line {line}" if line else str(place)
+        self._skipped.append(line)
+        self._first_problem = self._first_problem or problem
 
 
 def _make_ids_unique(requests: list[Request]) -> None:
@@ -223,12 +219,3 @@ def _make_ids_unique(requests: list[Request]) -> None:
             while (numbered := f"{given}#{seen[given]}") in taken:
                 seen[given] += 1
             request.id = numbered
-
-
-def _believe_unasked_hits(requests: list[Request]) -> None:
-    """A server that hit for a request with no `cache_control` needs none, as vLLM does not."""
-    unasked = [request for request in requests if request.asks_for_caching is False]
-    generous = {request.base_model for request in unasked if request.observed}
-    for request in unasked:
-        if request.base_model in generous:
-            request.asks_for_caching = None

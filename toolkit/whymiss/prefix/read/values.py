@@ -4,12 +4,13 @@ import json
 import math
 import re
 from collections import Counter
+from contextlib import suppress
 from functools import lru_cache
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from whymiss import files, prose
+from whymiss import prose
 from whymiss.findings import Note, NoteKind
 from whymiss.quotes import say
 
@@ -21,6 +22,7 @@ Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 MISSING = {"", "-", "n/a", "#n/a", "na", "<na>", "nan", "none", "null", "\\n"}
 """How exports write an empty cell, in lower case."""
+_GROUPED = re.compile(r"[1-9]\d{0,2}([,.'\s])\d{3}(?:\1\d{3})*(?:(?!\1)[,.]\d+)?")
 
 
 def shaped(value: Any, shape: type[Shape], at: str = "") -> Shape:
@@ -34,10 +36,6 @@ def shaped(value: Any, shape: type[Shape], at: str = "") -> Shape:
         # Text that was cut in the middle of an emoji holds half a surrogate pair.
         mended = json.dumps(value, ensure_ascii=False, default=str).encode(errors="replace")
         return shaped(json.loads(mended), shape, at)
-    except msgspec.ValidationError:
-        pass
-    try:
-        return msgspec.convert(_without_gaps(value), shape, strict=False)
     except msgspec.ValidationError as error:
         if not at:
             raise
@@ -45,21 +43,25 @@ def shaped(value: Any, shape: type[Shape], at: str = "") -> Shape:
         raise msgspec.ValidationError(f"{problem} - at `{at}{inner or '`'}") from None
 
 
-def _without_gaps(value: Any, name: str = "", depth: int = 0) -> Any:
-    """A value with None for each NaN, and for each count of tokens that says N/A."""
-    if isinstance(value, dict) and depth < files.MAX_NESTING:
-        return {key: _without_gaps(item, str(key), depth + 1) for key, item in value.items()}
-    if isinstance(value, list) and depth < files.MAX_NESTING:
-        return [_without_gaps(item, "", depth + 1) for item in value]
-    is_blank = name.endswith("tokens") and str(value).strip().lower() in MISSING
-    return None if is_blank or (isinstance(value, float) and math.isnan(value)) else value
-
-
 @lru_cache(maxsize=4096)
 def plain_name(key: object) -> str:
     """`Lora Name`, `lora-name` and `loraName` as `lora_name`."""
     words = re.sub(r"(?<=[A-Za-z][a-z]{2})(?=[A-Z])", " ", str(key)).lower()
     return "_".join(re.findall(r"[^\W_]+", words))
+
+
+def number_in(value: Any, is_whole: bool = False) -> float | None:
+    """Read a number as a spreadsheet may write it. "1,024" has one meaning only if `is_whole`."""
+    if isinstance(value, str):
+        value = value.strip()
+        if (found := _GROUPED.fullmatch(value)) and (is_whole or value.count(found[1]) > 1):
+            value = value.replace(found[1], "")
+        elif not (found and found[1] == ","):
+            value = value.replace(",", ".")
+    if isinstance(value, int | float | str) and not isinstance(value, bool):
+        with suppress(ValueError, OverflowError):
+            return number if math.isfinite(number := float(value)) else None
+    return None
 
 
 def objects(items: Any) -> list[Row]:
@@ -97,6 +99,9 @@ class Store:
         elif known != value:
             return self._copy(value)
         return known
+
+    def holds(self, *words: str) -> bool:
+        return any(word in text for text in self._texts for word in words)
 
     def _copy(self, value: Any) -> Any:
         if isinstance(value, str):

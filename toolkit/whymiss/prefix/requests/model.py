@@ -98,6 +98,10 @@ class Request(msgspec.Struct, gc=False):
     """The output tokens that a hash-only trace counts, but does not show."""
     settings: dict[str, str] | None = None
     """What it was sent with besides its prompt, such as `tool_choice`, each as short text."""
+    cache_marker: str = "cache_control"
+    """What its API calls the marker that `asks_for_caching` is about."""
+    logged_length: int | None = None
+    """How many tokens of the prompt the log shows, if not all. The rest are stand-ins."""
     model: str | None = None
     """The name that it asked for, as the log has it."""
 

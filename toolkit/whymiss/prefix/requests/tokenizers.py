@@ -24,7 +24,10 @@ from whymiss.prefix.requests.showing import ShowingDecoder
 PLACEHOLDER_ID = (1 << 31) + 1
 """Stands for a token of an image. No vocabulary reaches this far."""
 STOP_ID = PLACEHOLDER_ID + 1
-"""Stands for the stop token. The last token is never cached, so its value does not matter."""
+"""Stands for the stop token. The last token is never cached, so its value does not matter.
+
+Each id above it stands for what the log does not show of one prompt.
+"""
 
 _PLAIN_TEMPLATE = """\
 {% for message in messages %}
@@ -270,4 +273,5 @@ def unknown_piece(number: int) -> bytes:
 
 
 def _unknown(ids: Iterable[int]) -> str:
-    return "".join({PLACEHOLDER_ID: "▒", STOP_ID: ""}.get(number, f"<{number}>") for number in ids)
+    known = {PLACEHOLDER_ID: "▒", STOP_ID: ""}
+    return "".join("░" if one > STOP_ID else known.get(one, f"<{one}>") for one in ids)

@@ -1,67 +1,41 @@
 """A replay's first sentence, which leads with the server's own figures if the log has them."""
 
 from collections import Counter
-from typing import NamedTuple
 
 from whymiss import prose
 from whymiss.prefix.cache.routing import LOGGED
 from whymiss.prefix.cache.rules import describe
 from whymiss.prefix.cache.simulation import Simulation
-from whymiss.prefix.causes.shortfalls import reported_tokens
-
-
-class Observation(NamedTuple):
-    """Totals over the requests for which the server gave cached tokens."""
-
-    requests: int
-    cached: int
-    total: int
-    reusable_share: float
-    differing: int
-    is_exact: bool
-    """Whether the server's prompts are ours to the token, so that exact counts compare."""
-
-    @property
-    def hit_rate(self) -> float | None:
-        return self.cached / self.total if self.total else None
-
-
-def observation_of(simulation: Simulation) -> Observation:
-    log, size = simulation.log, simulation.setup.block_size
-    served = zip(log.requests, simulation.services, strict=True)
-    pairs = [
-        (one, service.hit_blocks * size) for one, service in served if one.observed is not None
-    ]
-    same_lengths = all(one.observed_prompt in (None, one.prompt_length) for one, _ in pairs)
-    return Observation(
-        requests=len(pairs),
-        cached=sum(one.observed or 0 for one, _ in pairs),
-        total=sum(reported_tokens(one) for one, _ in pairs),
-        reusable_share=sum(hit for _, hit in pairs)
-        / max(sum(one.prompt_length for one, _ in pairs), 1),
-        differing=sum(one.observed != hit for one, hit in pairs),
-        is_exact=same_lengths and not log.is_estimate,
-    )
+from whymiss.prefix.results.reported import Observation
 
 
 def of(simulation: Simulation, observed: Observation) -> str:
     log, server = simulation.log, _server(simulation)
     count = prose.count(len(log.requests), "request")
-    estimated = "An estimated " if log.is_estimate else ""
+    cut = sum(request.logged_length is not None for request in log.requests)
+    share = f"{simulation.hit_rate:.1%}"
+    share = f"At least {share}" if cut else f"An estimated {share}" if log.is_estimate else share
     if observed.hit_rate is None:
         return (
-            f"{estimated}{simulation.hit_rate:.1%} of prompt tokens hit the cache: "
-            f"{simulation.cached_tokens:,} of {simulation.prompt_tokens:,}, over {count} "
-            f"({server})."
+            f"{share} of prompt tokens hit the cache: {simulation.cached_tokens:,} of "
+            f"{simulation.prompt_tokens:,}, over {count} ({server})."
         )
-    if observed.requests < len(log.requests):
-        count = f"the {observed.requests:,} of {count} that have its figures"
-    verdict = f"{observed.differing:,} of them differ" if observed.differing else "all match"
+    reusable = f"{share} were reusable ({server})."
+    if cut == len(log.requests) and not simulation.cached_tokens:
+        reusable = "Without the prompts, what was reusable is unknown."
+    if observed.is_exact:
+        verdict = f"{observed.differing:,} of them differ" if observed.differing else "all match"
+        reusable += f" Compared with the replay request by request, {verdict}."
+    if not observed.unreported:
+        return (
+            f"The server reported {observed.hit_rate:.1%} of prompt tokens as cached: "
+            f"{observed.cached:,} of {observed.total:,}, over {count}. {reusable}"
+        )
+    least, most = observed.bounds
     return (
-        f"The server reported {observed.hit_rate:.1%} of prompt tokens as cached: "
-        f"{observed.cached:,} of {observed.total:,}, over {count}. "
-        f"{estimated}{observed.reusable_share:.1%} were reusable ({server})."
-    ) + (f" Compared with the replay request by request, {verdict}." if observed.is_exact else "")
+        f"The server cached between {least:.1%} and {most:.1%} of prompt tokens: it reported no "
+        f"count for {len(log.requests) - observed.requests:,} of {count}. {reusable}"
+    )
 
 
 def _server(simulation: Simulation) -> str:

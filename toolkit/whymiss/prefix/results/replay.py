@@ -21,7 +21,16 @@ from whymiss.prefix.fixes.rows import rows_of
 from whymiss.prefix.read import editing
 from whymiss.prefix.requests.model import Log
 from whymiss.prefix.requests.tokenizers import SavedTokenizer
-from whymiss.prefix.results import assumptions, headline, shares, storage, strips, timeline, trends
+from whymiss.prefix.results import (
+    assumptions,
+    headline,
+    reported,
+    shares,
+    storage,
+    strips,
+    timeline,
+    trends,
+)
 from whymiss.prefix.results.explanation import Explanation
 from whymiss.prefix.results.pool_tree import tree_of
 from whymiss.prefix.results.tree import BlockTree
@@ -232,8 +241,8 @@ class Replay(Result):
         return self._indexes[str(id)]
 
     @cached_property
-    def _observation(self) -> headline.Observation:
-        return headline.observation_of(self._simulation)
+    def _observation(self) -> reported.Observation:
+        return reported.observation_of(self._simulation)
 
     @property
     def _exact_disagreements(self) -> pd.DataFrame:

@@ -59,7 +59,7 @@ def lead(replay: Replay) -> Sections:
 
 def _split(title: str, tokens: shares.Shares) -> SplitBar:
     def share(name: str) -> Share:
-        cause = None if name in (shares.HIT, shares.OTHER_MISSES) else name
+        cause = None if name in shares.NO_CAUSE else name
         is_part_of_the_hit = name == shares.HIT and Cause.WRONG_HIT in tokens
         label = "right hit" if is_part_of_the_hit else name
         return Share(label, tokens[name], palette.TOKENS[name], cause)

@@ -8,30 +8,18 @@ import jinja2.sandbox
 import msgspec
 
 from whymiss.prefix.read.serving.openai import BILLING_HEADER
-from whymiss.prefix.read.shapes.dialects import tool_call
+from whymiss.prefix.read.shapes import dialects
 from whymiss.prefix.read.values import Row, objects, shaped, word
 from whymiss.prefix.requests.model import Message
 
 TOOL_CHANGES = ("tool_addition", "tool_removal")
 _OWN_BLOCKS = ("tool_use", "tool_result", "redacted_thinking", *TOOL_CHANGES)
-
-
-class ContentBlock(msgspec.Struct):
-    type: str
-    text: str | None = None
-    thinking: str | None = None
-    id: str | None = None
-    name: str | None = None
-    tool_name: str | None = None
-    input: Any = None
-    tool_use_id: str | None = None
-    content: "str | list[ContentBlock] | dict[str, Any] | None" = None
-    source: Any = None
+_NO_CONTENT = (*_OWN_BLOCKS, "thinking", "tool_reference")
 
 
 class _AnthropicMessage(msgspec.Struct):
     role: str
-    content: str | list[ContentBlock] | None = None
+    content: str | list[Row] | None = None
 
 
 class _AnthropicTool(msgspec.Struct):
@@ -63,7 +51,7 @@ def messages_of(given: Any, at: str, strip_billing_header: bool) -> Iterator[Row
     message = shaped(given, _AnthropicMessage, at)
     blocks = _blocks(message.content)
     if message.role == "system":
-        texts = [block.text or "" for block in blocks]
+        texts = [word(block.get("text")) for block in blocks]
         if strip_billing_header and isinstance(message.content, list):
             texts = [text for text in texts if not text.startswith(BILLING_HEADER)]
         if any(texts):
@@ -73,9 +61,10 @@ def messages_of(given: Any, at: str, strip_billing_header: bool) -> Iterator[Row
         yield from _results(result)
     parts = _parts(blocks)
     calls = [
-        tool_call(block.name, block.input or {}, block.id) for block in _of_type(blocks, "tool_use")
+        dialects.tool_call(block.get("name"), block.get("input") or {}, block.get("id"))
+        for block in _of_type(blocks, "tool_use")
     ]
-    reasoning = "".join(block.thinking or "" for block in blocks) or None
+    reasoning = "".join(word(block.get("thinking")) for block in blocks) or None
     if parts or message.role != "user":
         yield {"role": message.role, "content": parts, "tool_calls": calls, "reasoning": reasoning}
 
@@ -83,7 +72,9 @@ def messages_of(given: Any, at: str, strip_billing_header: bool) -> Iterator[Row
 def tools_of(tools: Any) -> list[Row]:
     """Tools in OpenAI's form, which some already have."""
     return [
-        tool if "function" in tool else _function(shaped(tool, _AnthropicTool, f"tools[{index}]"))
+        tool
+        if "function" in tool or "name" not in tool
+        else _function(shaped(tool, _AnthropicTool, f"tools[{index}]"))
         for index, tool in enumerate(shaped(tools, list[Row], "tools"))
     ]
 
@@ -145,15 +136,17 @@ def _is_openais(message: Row) -> bool:
     )
 
 
-def _results(result: ContentBlock) -> Iterator[Row]:
-    inner = _blocks(result.content)
-    answer = {"role": "tool", "tool_call_id": result.tool_use_id or ""}
-    text = "\n".join(block.text or "" for block in _of_type(inner, "text"))
-    names = [block.tool_name or block.name for block in _of_type(inner, "tool_reference")]
+def _results(result: Row) -> Iterator[Row]:
+    inner = _blocks(result.get("content"))
+    answer = {"role": "tool", "tool_call_id": word(result.get("tool_use_id"))}
+    text = "\n".join(word(block.get("text")) for block in _of_type(inner, "text"))
+    names = [
+        block.get("tool_name") or block.get("name") for block in _of_type(inner, "tool_reference")
+    ]
     if text or not any(names):
         yield answer | {"content": text}
-    if images := _parts(_of_type(inner, "image")):
-        yield {"role": "user", "content": images}
+    if others := _parts([block for block in inner if block.get("type") != "text"]):
+        yield {"role": "user", "content": others}
     if any(names):
         yield {**answer, "content": list(filter(None, names))}
 
@@ -165,21 +158,19 @@ def _function(tool: _AnthropicTool) -> Row:
     return {"function": msgspec.structs.asdict(tool) | {"parameters": schema}}
 
 
-def _parts(blocks: list[ContentBlock]) -> list[str | Row]:
+def _parts(blocks: list[Row]) -> list[Row]:
     return [
-        block.text or ""
-        if block.type == "text"
-        else {"type": "image_url", "image_url": block.source}
+        {"type": "image_url", "image_url": block.get("source")}
+        if block.get("type") == "image"
+        else block
         for block in blocks
-        if block.type in ("text", "image")
+        if block.get("type") not in _NO_CONTENT
     ]
 
 
-def _blocks(content: str | list[ContentBlock] | Row | None) -> list[ContentBlock]:
-    if isinstance(content, str):
-        return [ContentBlock("text", content)]
-    return content if isinstance(content, list) else []
+def _blocks(content: Any) -> list[Row]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else objects(content)
 
 
-def _of_type(blocks: list[ContentBlock], kind: str) -> list[ContentBlock]:
-    return [block for block in blocks if block.type == kind]
+def _of_type(blocks: list[Row], kind: str) -> list[Row]:
+    return [block for block in blocks if block.get("type") == kind]

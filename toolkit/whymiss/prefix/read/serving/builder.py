@@ -1,5 +1,6 @@
 """`Builder`: exchanges as requests, with the tokens that vLLM would have made of them."""
 
+import re
 from itertools import groupby
 from typing import Annotated, Any
 
@@ -8,16 +9,30 @@ import msgspec
 from whymiss import files
 from whymiss.errors import WhymissError
 from whymiss.findings import NoteKind
-from whymiss.prefix.read import adapters
 from whymiss.prefix.read.exchange import Exchange, Labels, MediaItem, Reply, Usage
 from whymiss.prefix.read.serving import openai
-from whymiss.prefix.read.serving.chats import Converter, seconds_asked
+from whymiss.prefix.read.serving.chats import Converter
 from whymiss.prefix.read.values import Remarks, Row, shaped, word
 from whymiss.prefix.requests import chat as chats
 from whymiss.prefix.requests import tokenizers
-from whymiss.prefix.requests.model import Chat, Log, Media, Message, Request
+from whymiss.prefix.requests.model import Chat, Log, Media, Message, Request, common_length
 from whymiss.prefix.requests.packing import ID_BYTES, pack, unpack
 
+CUT_WORDS = ("runcated", "RUNCATED", "edacted", "EDACTED")
+"""Each mark of a cut holds one of these."""
+
+_EXPORTERS_CUT = re.compile(
+    r"[. (]{0,5}litellm_truncated skipped \d|redacted-by-litellm|__REDACTED__|<truncated due to"
+)
+_ANY_CUT = re.compile(rf"{_EXPORTERS_CUT.pattern}|(?i:[\[<(][^\])>\n]{{0,40}}(truncat|redact)ed)")
+_MOST_UNLOGGED = 1 << 21
+_SECONDS = {"s": 1, "m": 60, "h": 3600}
+_MARKERS = {
+    "cache_creation_input_tokens": "cache_control",
+    "cache_write_input_tokens": "cachePoint",
+}
+"""The APIs that count writes under these names cache only up to such a marker."""
+_BREAKPOINTS = {*_MARKERS.values(), "prompt_cache_breakpoint"}
 _STOP = pack([tokenizers.STOP_ID])
 
 
@@ -41,6 +56,8 @@ class Builder:
     ) -> None:
         """`template` is for the stand-in tokenizer, should the log need one."""
         self.converter = Converter(strips_billing_header)
+        self.looks_for_cuts = False
+        self._cuts = 0
         self._log = log
         self._remarks = remarks
         self._template = template
@@ -56,10 +73,14 @@ class Builder:
             requests = [_joined(reply.prompt_ids, reply.output_ids)]
         elif exchange.api == "hashes":
             requests = [self._hashed(body)]
+        elif exchange.api == "unlogged":
+            requests = [self._cut_at(_joined(b"", b""), 0, usage)]
         elif exchange.api == "completions":
             requests = self._completions(exchange, sampling)
         else:
             requests = [self._chat(exchange)]
+        if self.looks_for_cuts and exchange.recorder:
+            requests = [self._without_cut(request, exchange) for request in requests]
         for request in requests:
             if usage and len(requests) == 1:
                 self._observe(request, usage, exchange)
@@ -126,7 +147,6 @@ class Builder:
         request.media = media
         if exchange.is_logged:
             request.body = body
-            self._ask_for_caching(request, exchange)
         return request
 
     def _request(self, prompt: bytes, reply: Reply, chat: Chat | None, is_made: bool) -> Request:
@@ -177,37 +197,53 @@ class Builder:
                 NoteKind.DAMAGE,
             )
 
+    def _without_cut(self, request: Request, exchange: Exchange) -> Request:
+        """Keep only what comes before the place where an exporter cut or redacted a prompt."""
+        tokenizer, usage = self._log.tokenizer, exchange.answer.usage
+        if tokenizer is None or exchange.answer.reply().prompt_ids:
+            return request
+        text = chats.render(request.chat, tokenizer) if request.chat else request.text or ""
+        # Tools cut their output too. Only the server's count shows that the model saw more.
+        is_short = usage and (usage.prompt or 0) > 2 * request.prompt_length
+        if not (mark := (_ANY_CUT if is_short else _EXPORTERS_CUT).search(text)):
+            return request
+        before = tokenizer.packed(text[: mark.start()], request.chat is None)
+        return self._cut_at(request, common_length(before, request.tokens), usage)
+
+    def _cut_at(self, request: Request, shown: int, usage: Usage | None) -> Request:
+        self._remarks.add(
+            "The prompts of {} were truncated, redacted or not logged. What is missing from them "
+            "cannot hit in the replay, and its cause is unknown.",
+            NoteKind.DAMAGE,
+        )
+        length = max((usage and usage.prompt) or request.prompt_length, shown + 1)
+        self._cuts += 1
+        filler = pack([tokenizers.STOP_ID + self._cuts]) * min(length - shown, _MOST_UNLOGGED)
+        cut = _joined(request.tokens[: shown * ID_BYTES] + filler, b"")
+        cut.prompt_field, cut.logged_length = "prompt", shown
+        return cut
+
     def _observe(self, request: Request, usage: Usage, exchange: Exchange) -> None:
         request.observed, request.observed_prompt = usage.cached, usage.prompt
-        request.observed_written = usage.written
-        if usage.prompt not in (None, request.prompt_length) and self._should_agree(exchange):
+        request.observed_written, request.settings = usage.written, exchange.settings
+        if line := openai.billing_header(exchange.body):
+            request.settings = (request.settings or {}) | {openai.BILLING_HEADER: line}
+        is_estimate = isinstance(self._log.tokenizer, tuple(tokenizers.BUILT_IN.values()))
+        is_whole = exchange.is_logged and not exchange.body.get("truncate_prompt_tokens")
+        if usage.prompt not in (None, request.prompt_length) and is_whole and not is_estimate:
             self._remarks.add(
                 "The server counted another number of prompt tokens for {}. "
                 "Check the tokenizer and the chat template."
             )
-
-    def _should_agree(self, exchange: Exchange) -> bool:
-        """Whether our count of a prompt's tokens is meant to be the server's, not a stand-in's."""
-        tokenizer, usage = self._log.tokenizer, exchange.answer.usage
-        return exchange.is_logged and not (
-            isinstance(tokenizer, tuple(tokenizers.BUILT_IN.values()))
-            or (usage and usage.is_anthropic)
-            or adapters.is_hosted(_model_of(exchange))
-            or exchange.body.get("truncate_prompt_tokens")
-        )
-
-    def _ask_for_caching(self, request: Request, exchange: Exchange) -> None:
-        model, usage = _model_of(exchange), exchange.answer.usage
-        is_claude = "claude" in model.lower()
-        # Gateways report in Anthropic's fields for other makers' models too.
-        if is_claude or (usage and usage.is_anthropic and not adapters.is_hosted(model)):
-            controls = self.converter.cache_controls(exchange.body)
-            request.asks_for_caching = bool(controls)
-            request.cache_seconds = seconds_asked(controls)
-
-
-def _model_of(exchange: Exchange) -> str:
-    return exchange.labels.model or word(exchange.answer.model)
+        if (marks := exchange.cache_marks) is None:
+            return
+        lives = (re.fullmatch(r"(\d{1,9})([smh])", word(mark.get("ttl"))) for mark in marks)
+        seconds = (float(life[1]) * _SECONDS[life[2]] for life in lives if life)
+        request.cache_seconds = max(seconds, default=None)
+        is_explicit = any(mark.get("mode") == "explicit" for mark in marks)
+        if marker := "prompt_cache_breakpoint" if is_explicit else _MARKERS.get(usage.written_name):
+            request.cache_marker = marker
+            request.asks_for_caching = any(mark["name"] in _BREAKPOINTS for mark in marks)
 
 
 def _joined(prompt: bytes, output: bytes) -> Request:

@@ -1,17 +1,14 @@
 """`Converter`: the body of any API as the chat that vLLM gives to the template."""
 
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from whymiss.errors import WhymissError
 from whymiss.prefix.read.exchange import Api
 from whymiss.prefix.read.serving import anthropic, openai, responses
-from whymiss.prefix.read.values import Row, objects, word
+from whymiss.prefix.read.values import Row, objects
 from whymiss.prefix.requests.model import Chat, Message
 from whymiss.prefix.requests.tokenizers import Tokenizer
-
-_SECONDS = {"s": 1, "m": 60, "h": 3600}
 
 
 class _Converted(NamedTuple):
@@ -31,7 +28,6 @@ class Converter:
         self._tools: dict[tuple[Api, int], tuple[Any, list[Row] | None]] = {}
         self._fields: dict[str, list[str]] = {}
         self._signs: dict[int, tuple[Any, bool]] = {}
-        self._marks: dict[int, tuple[Any, list[Row]]] = {}
         self._usual_options = openai.options_of({})
 
     def chat_of(
@@ -66,16 +62,6 @@ class Converter:
         if api == "anthropic" and tokenizer and _must_merge(chat, tokenizer):
             chat.messages, chat.as_sent = anthropic.with_one_system_message(messages), messages
         return chat
-
-    def cache_controls(self, body: Row) -> list[Row]:
-        """Each `cache_control` in a body."""
-        found = objects([body.get("cache_control")])
-        messages = body.get("messages") or ()
-        for part in (body.get("system"), body.get("tools"), *messages):
-            if (known := self._marks.get(id(part))) is None:
-                known = self._marks[id(part)] = part, _cache_controls(part)
-            found += known[1]
-        return found
 
     def _is_anthropic(self, body: Row) -> bool:
         if anthropic.shows_in_body(body):
@@ -137,23 +123,9 @@ class Converter:
         return known[1]
 
 
-def seconds_asked(controls: list[Row]) -> float | None:
-    """The longest `ttl` among some cache controls."""
-    written = (re.fullmatch(r"(\d{1,9})([smh])", word(each.get("ttl"))) for each in controls)
-    return max((float(ttl[1]) * _SECONDS[ttl[2]] for ttl in written if ttl), default=None)
-
-
 def _must_merge(chat: Chat, tokenizer: Tokenizer) -> bool:
     has_later = any(message.role == "system" for message in chat.messages[1:])
     return has_later and not anthropic.takes_later_system_messages(tokenizer.template(chat.tools))
-
-
-def _cache_controls(value: Any) -> list[Row]:
-    found = []
-    for holder in objects(value if isinstance(value, list) else [value]):
-        found += objects([holder.get("cache_control") or holder.get("cachePoint")])
-        found += _cache_controls(holder.get("content")) + _cache_controls(holder.get("function"))
-    return found
 
 
 def _tool_changes(messages: list[Any]) -> list[Row]:

@@ -8,7 +8,8 @@ import msgspec
 
 from whymiss import files
 from whymiss.errors import WhymissError
-from whymiss.prefix.read.values import Row, shaped, word
+from whymiss.prefix.read.shapes import dialects
+from whymiss.prefix.read.values import Row, objects, shaped, word
 from whymiss.prefix.requests.chat import media_part
 from whymiss.prefix.requests.model import Message
 
@@ -81,7 +82,19 @@ def message_of(message: Row, field: str = "", strip_billing_header: bool = False
 
 
 def tools_of(tools: Any) -> list[Row] | None:
-    return [_tool(tool) for tool in shaped(tools, list[_Tool], "tools")] or None
+    listed = [
+        tool if tool.get("type", "function") == "function" else dialects.other_tool(tool)
+        for tool in shaped(tools, list[Row], "tools")
+    ]
+    return [_tool(tool) for tool in shaped(listed, list[_Tool], "tools")] or None
+
+
+def billing_header(body: Row) -> str:
+    """Return the billing line that opens a body's system prompt, if one does."""
+    first = objects(body.get("messages"))[:1] if "system" not in body else ()
+    system = first[0].get("content") if first else body.get("system")
+    text = word(next(iter(objects(system)), {}).get("text") or system)
+    return text.partition("\n")[0][:200] if text.startswith(BILLING_HEADER) else ""
 
 
 def options_of(body: Row) -> tuple[Row, bool]:
@@ -119,7 +132,7 @@ def _part(part: str | Row) -> str:
     if kind in _TEXT_PARTS:
         return shaped(part.get(_TEXT_PARTS[kind]) or "", str)
     if not any(word in kind for word in _MEDIA_WORDS):
-        raise WhymissError(f"has a content part of type {kind!r}, which vLLM does not take.")
+        return _part(dialects.other_part(part))
     # vLLM hashes the decoded item. Its address or its data is the nearest that a log has.
     source = part.get("uuid") or part.get(kind) or part.get("image_url") or part
     if isinstance(source, dict):
@@ -131,7 +144,7 @@ def _part(part: str | Row) -> str:
 
 def _call(call: Row) -> Row:
     """A tool call with its arguments as an object, which is empty if they are anything else."""
-    function = shaped(call, _ToolCall).function
+    function = shaped(dialects.call_of(call) if "custom" in call else call, _ToolCall).function
     arguments = function.get("arguments")
     if isinstance(arguments, str):
         try:

@@ -11,8 +11,8 @@ from whymiss.prefix.requests.model import Message
 
 
 def messages_of(item: Any) -> Iterator[Row]:
-    """An item as an OpenAI message, unless it is a hosted tool's, which leaves no text."""
-    if not dialects.is_item(item) or "role" in item:
+    """Translate an item as an OpenAI message."""
+    if not isinstance(item, dict) or "role" in item or not word(item.get("type")):
         yield item
     elif item["type"] == "reasoning":
         if text := dialects.text_in(item.get("content") or item.get("summary")):
@@ -20,8 +20,10 @@ def messages_of(item: Any) -> Iterator[Row]:
     elif item["type"].endswith("_output"):
         text = dialects.text_in(item.get("output"))
         yield {"role": "tool", "tool_call_id": item.get("call_id"), "content": text}
-    elif item.get("name"):
+    elif item["type"].endswith("_call"):
         yield {"role": "assistant", "tool_calls": [dialects.call_of(item)]}
+    else:
+        yield {"role": "user", "content": [dialects.other_part(item)]}
 
 
 def joined(messages: list[Message]) -> list[Message]:
@@ -31,8 +33,8 @@ def joined(messages: list[Message]) -> list[Message]:
         last = turns[-1] if turns else None
         if last and last.role == message.role == "assistant" and _continues(last, message):
             calls = [*last.extras.get("tool_calls", ()), *message.extras.get("tool_calls", ())]
-            extras = ({"tool_calls": calls} if calls else {}) | last.extras
-            extras |= {"tool_calls": calls} if calls else {}
+            called = {"tool_calls": calls} if calls else {}
+            extras = called | last.extras | called
             field = message.field if message.parts else last.field
             turns[-1] = Message("assistant", last.parts + message.parts, field, extras)
         else:
@@ -41,11 +43,10 @@ def joined(messages: list[Message]) -> list[Message]:
 
 
 def tools_of(tools: Any) -> list[Row]:
-    """The functions. The server runs tools of other types itself, and tells no template of them."""
+    """Put each function under `function`, as in a chat."""
     return [
-        tool if "function" in tool else {"function": tool}
+        tool if "function" in tool or tool.get("type") != "function" else {"function": tool}
         for tool in objects(tools)
-        if tool.get("type", "function") == "function"
     ]
 
 

@@ -14,16 +14,23 @@ from whymiss.prefix.read.values import Row, objects, plain_name, word
 
 _ROLES = {
     **dict.fromkeys(("user", "human", "human_message"), "user"),
-    **dict.fromkeys(("assistant", "ai", "model", "aimessage", "aimessage_chunk"), "assistant"),
+    **dict.fromkeys(
+        ("assistant", "ai", "model", "gemini", "aimessage", "aimessage_chunk"), "assistant"
+    ),
     **dict.fromkeys(("system", "system_message"), "system"),
     **dict.fromkeys(("tool", "tool_result", "tool_message"), "tool"),
     "developer": "developer",
 }
+_REMARKS = ("info", "warning", "error")
+"""The types of what an agent tells its user and no model."""
+_SPEAKERS = {*_ROLES, *_REMARKS}
 _CALLS = {"tool_call", "tool_use", "function_call"}
 _RESULTS = {"tool_call_response", "tool_result", "function_response"}
 _OWN_SPELLINGS = {"tool_call", "toolCall", "tool-call", "tool-result", "tool_call_response"}
-_OWN_KEYS = {"message_content", "toolUse", "toolResult", "cachePoint"}
-_MEDIA = re.compile(r"image|audio|video|blob|uri|file|document|inline_?data", re.I)
+MEDIA = re.compile(r"image|audio|video|blob|uri|file|document|inline_?data", re.I)
+CACHE_MARK = re.compile(r"cache_?(control|point)|prompt_cache_(breakpoint|options|retention)", re.I)
+_GEMINI_SCHEMA = ("parametersJsonSchema", "parameters_json_schema")
+_PART_AS_TEXT = re.compile(r'\{"cachePoint"|\{".*"type": "tool_use"')
 _RESPONSES_ITEMS = ("_call", "_call_output", "reasoning", "item_reference")
 
 
@@ -31,9 +38,8 @@ def is_message(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
     message = _unwrapped(value)
-    return isinstance(message.get("role"), str) or (
-        plain_name(word(message.get("type"))) in _ROLES and "content" in message
-    )
+    is_typed = plain_name(word(message.get("type"))) in _SPEAKERS and "content" in message
+    return isinstance(message.get("role"), str) or is_typed or message.keys() == {"parts"}
 
 
 def is_item(value: Any) -> bool:
@@ -52,11 +58,11 @@ def is_native(message: Any) -> bool:
         return False
     if role == "toolResult" or (content is None and ("parts" in message or "contents" in message)):
         return False
-    if any(
-        word(part.get("type")) in _OWN_SPELLINGS or not _OWN_KEYS.isdisjoint(part)
-        for part in objects(content)
-    ):
-        return False
+    for part in objects(content):
+        if word(part.get("type")) in _OWN_SPELLINGS or part.keys().isdisjoint(
+            ("type", "image_url")
+        ):
+            return False
     calls = message.get("tool_calls")
     return not calls or all("function" in call for call in objects(calls))
 
@@ -64,28 +70,30 @@ def is_native(message: Any) -> bool:
 def messages_of(given: Row) -> Iterator[Row]:
     """One message as OpenAI's, in which the result of a call is a message of its own."""
     message = _unwrapped(given)
-    speaker = word(message.get("role")) or word(message.get("type"))
+    speaker = word(message.get("role")) or word(message.get("type")) or "user"
+    if speaker in _REMARKS:
+        return
     role = _ROLES.get(plain_name(speaker), speaker)
     content = _first(message, "content", "parts", "contents")
     parts: list[Any] = []
-    calls = [call_of(call) for call in objects(message.get("tool_calls"))]
+    made = objects(_first(message, "tool_calls", "toolCalls"))
+    calls = list(map(call_of, made))
     reasoning, results = word(_first(message, "reasoning", "reasoning_content")), 0
     for whole in content if isinstance(content, list) else [content] if content else []:
         kind, part = _kind_of(whole)
         if kind in _CALLS:
-            calls.append(call_of(part))
+            # LangChain lists a call both among the parts and apart from them.
+            is_known = _call_id(part) and _call_id(part) in [call["id"] for call in calls]
+            calls += [] if is_known else [call_of(part)]
         elif kind in _RESULTS:
-            result = _first(part, "response", "result", "output", "content")
             results += 1
-            yield {"role": "tool", "content": text_in(result), "tool_call_id": _call_id(part)}
+            yield _result(part)
         elif kind in ("reasoning", "thinking"):
             reasoning += text_in(_first(part, "thinking", "text", "content"))
         elif kind == "text":
             parts.append({"type": "text", "text": text_in(_first(part, "text", "content"))})
-        elif _MEDIA.search(kind or " ".join(map(str, part))):
-            parts.append({"type": "image_url", "image_url": part})
-        elif kind not in ("redacted_thinking", "step_start") and "cachePoint" not in part:
-            parts.append({"type": "text", "text": text_in(whole)})
+        elif kind not in ("redacted_thinking", "step_start", "cache_point"):
+            parts.append(other_part(part))
     if parts or calls or not results:
         extras = {
             "tool_calls": calls,
@@ -93,13 +101,40 @@ def messages_of(given: Row) -> Iterator[Row]:
             "tool_call_id": role == "tool" and _call_id(message),
         }
         yield {"role": role, "content": parts} | {key: at for key, at in extras.items() if at}
+        yield from (_result(call) for call in made if call.get("result") is not None)
+
+
+def other_part(part: Row) -> Row:
+    """Translate a part of any other type: as media if it is a file, and otherwise as text."""
+    own = {key: value for key, value in part.items() if not CACHE_MARK.fullmatch(str(key))}
+    source = _inner(own, "source")
+    if source.get("type") == "text":
+        return {"type": "text", "text": text_in(_first(source, "data", "text"))}
+    if MEDIA.search(word(own.get("type")) or " ".join(map(str, own))):
+        return {"type": "image_url", "image_url": own}
+    return {"type": "text", "text": json.dumps(own, ensure_ascii=False, default=str)}
+
+
+def other_tool(tool: Row) -> Row:
+    """Translate a tool that is no function as one, with all that it says as its parameters."""
+    own = {key: value for key, value in tool.items() if not CACHE_MARK.fullmatch(str(key))}
+    kind = word(own.get("type")) or next(map(str, own), "")
+    return {"function": {"name": word(_inner(own, kind).get("name")) or kind, "parameters": own}}
+
+
+def _result(part: Row) -> Row:
+    result = text_in(_first(part, "response", "result", "output", "content"))
+    return {"role": "tool", "content": result, "tool_call_id": _call_id(part)}
 
 
 def call_of(given: Row) -> Row:
     call = _inner(given, "tool_call")
-    function = _inner(call, "function")
-    arguments = _first(function, "arguments", "args", "input")
-    return tool_call(word(_first(function, "name", "toolName")), arguments or "", _call_id(call))
+    function = _inner(call, "function", "custom")
+    arguments = _first(function, "arguments", "args", "input", "action")
+    if "custom" in word(call.get("type")):  # Its input is free text.
+        arguments = {"input": arguments}
+    name = word(_first(function, "name", "toolName", "type"))
+    return tool_call(name, arguments or "", _call_id(call))
 
 
 def tool_call(name: object, arguments: object, call_id: object = None) -> Row:
@@ -116,15 +151,17 @@ def tools_of(given: Any) -> list[Row]:
         tool = _inner(item, "tool", "json_schema", "function", "toolSpec")
         declared = _first(tool, "functionDeclarations", "function_declarations")
         for function in objects(declared) or [tool]:
-            schema = _first(function, "parameters", "input_schema", "inputSchema")
+            schema = _first(function, "parameters", "input_schema", "inputSchema", *_GEMINI_SCHEMA)
             if isinstance(name := function.get("name"), str):
                 fields: Row = {
                     "name": name,
                     "description": word(function.get("description")) or None,
                 }
                 schema = wrapping.opened(schema) if word(schema) else schema
-                fields["parameters"] = schema if isinstance(schema, dict) else None
+                fields["parameters"] = _inner(schema, "json") if isinstance(schema, dict) else None
                 tools.append({"type": "function", "function": fields})
+            elif "cachePoint" not in function:
+                tools.append(other_tool(function))
     return tools
 
 
@@ -135,8 +172,10 @@ def text_in(value: Any) -> str:
     if isinstance(value, dict) and "parts" in value:
         value = value["parts"]
     parts = [_kind_of(part) for part in (value if isinstance(value, list) else [value])]
-    if all(kind == "text" for kind, _ in parts):
-        return "\n".join(text_in(_first(part, "text", "content")) for _, part in parts)
+    if all(kind in ("text", "cache_point") for kind, _ in parts):
+        return "\n".join(
+            filter(None, (text_in(_first(one, "text", "content")) for _, one in parts))
+        )
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
@@ -153,6 +192,10 @@ def _kind_of(part: Any) -> tuple[str, Row]:
     if not isinstance(part, dict):
         return ("text", {"text": part}) if isinstance(part, str) else ("", {"value": part})
     part = _inner(part, "message_content")
+    if _PART_AS_TEXT.match(word(part.get("content"))) and part.get("type") == "text":
+        part = _inner(part, "content")  # OpenLLMetry writes a part that it does not know as JSON.
+    if "cachePoint" in part:
+        return "cache_point", {}
     if kind := plain_name(word(part.get("type"))):
         return "text" if kind.endswith("_text") else kind, part
     for key, inner in part.items():

@@ -1,11 +1,13 @@
 """Coding agents' transcripts, which have a line for each message or other event."""
 
+import re
 from dataclasses import dataclass
 
 import msgspec
 
 from whymiss.prefix.read.exchange import Answer, Exchange, Labels
-from whymiss.prefix.read.shapes import dialects, transcripts, usage
+from whymiss.prefix.read.shapes import dialects, times, transcripts, usage
+from whymiss.prefix.read.shapes.records import SurveyedRow
 from whymiss.prefix.read.values import Remarks, Row, Store, word
 
 _PARENT_KEYS = ("parentUuid", "parentId", "parent_id")
@@ -36,85 +38,92 @@ class EventLog:
         self._by_line: dict[str, _Said | None] = {}
         self._by_reply: dict[str, _Said] = {}
         self._last_call: Exchange | None = None
+        self._settings: dict[str, str] = {}
 
-    def note(self, record: Row, labels: Labels, counts: dict[str, int]) -> None:
+    def note(self, line: SurveyedRow) -> None:
         """Take in a line that has no message."""
+        record, labels = line.row, line.labels()
         kind = word(record.get("type"))
         if kind in ("session", "session_meta"):
             self._session = labels.name or f"{self._session}+"
+        if re.search("context$|_change$", kind):  # It holds for the calls that follow.
+            self._settings |= line.settings()
         thread = self._thread(record, labels)
         before = self._before(record, thread)
         if "compact" in kind:
             before = self._latest[thread] = self._compacted(record, before)
         self._by_line[_line_id(record)] = before
-        if counts and self._last_call and self._last_call.answer.usage is None:
-            self._last_call.answer.usage = usage.of(counts)
+        if self._last_call and self._last_call.answer.usage is None:
+            self._last_call.answer.usage = line.found.counts.usage()
 
-    def add(
-        self, record: Row, message: Row, labels: Labels, time: float | None, counts: dict[str, int]
-    ) -> Exchange | None:
+    def add(self, line: SurveyedRow, message: Row) -> Exchange | None:
         """Take in a message, and return the call that it starts to answer, if it does."""
+        record, labels, stamp = line.row, line.labels(), line.stamps(self._remarks).start
+        time = times.moment(*stamp) if stamp else None
         thread = self._thread(record, labels)
         messages = [self._store.kept(each) for each in _translated(message)]
         roles = {each["role"] for each in messages}
         # The results of calls that were made together each name their own call as the parent.
         before = self._latest.get(thread) if roles == {"tool"} else self._before(record, thread)
         said, exchange = _Said(before, messages, time), None
-        if roles == {"assistant"} and message.get("model") != _NOT_A_MODEL:
-            reply_id = word(message.get("id")) if "role" in message else ""
+        if messages and messages[0]["role"] == "assistant" and message.get("model") != _NOT_A_MODEL:
+            reply_id = "" if dialects.is_item(message) else word(message.get("id"))
             begun = self._by_reply.get(reply_id) if reply_id else None
-            if not begun and before and before.exchange and not message.get("usage"):
-                begun = before
+            if not begun and before and before.exchange and not transcripts.has_usage(message):
+                begun = before if len(before.messages) == 1 else None
             if begun:
-                self._continue(begun, messages[0], message, time)
+                self._continue(begun, messages, message, time)
                 self._by_line[_line_id(record)] = before
                 return None
             self._by_reply[reply_id] = said
             if not reply_id or reply_id not in self._replies_seen:
-                exchange = said.exchange = self._call(said, message, labels, thread, counts)
+                exchange = said.exchange = self._call(said, message, line, thread)
             self._replies_seen.add(reply_id)
         self._latest[thread] = self._by_line[_line_id(record)] = said
         return exchange
 
-    def _call(
-        self, said: _Said, message: Row, labels: Labels, thread: str, counts: dict[str, int]
-    ) -> Exchange | None:
-        history = _history(said.before)
-        if not history:
-            return None
+    def _call(self, said: _Said, message: Row, line: SurveyedRow, thread: str) -> Exchange | None:
+        history, labels = _history(said.before), line.labels()
         answer = self._answer(said.messages[0], message)
-        answer.usage = answer.usage or usage.of(counts)
+        answer.usage = answer.usage or line.found.counts.usage()
+        if not (history or answer.usage):
+            return None
         self._remarks.add(
             "The log is a transcript, read as {}: one before each reply. What it leaves out, as a "
             "rule the system prompt and the tools, is missing from the prompts."
         )
-        model = word(message.get("model")) or labels.model
+        model = word(message.get("model")) or labels.model or self._settings.get("model")
         self._last_call = Exchange(
-            "chat",
+            "chat" if history else "unlogged",
             {"messages": history},
             msgspec.structs.replace(labels, session_id=thread, model=model),
             answer,
             start=said.before.time if said.before else None,
             end=said.time,
             is_logged=False,
+            settings=self._store.kept(self._settings | line.settings() | {"model": model or ""}),
         )
         return self._last_call
 
-    def _continue(self, said: _Said, more: Row, logged: Row, time: float | None) -> None:
-        """Add a further line to a reply. No call has been sent the reply without it."""
-        first = said.messages[0]
-        whole = dict(first)
+    def _continue(self, said: _Said, added: list[Row], logged: Row, time: float | None) -> None:
+        """Add a further line to a reply, which no later request holds yet."""
+        # A line with a type and no role is the whole reply, written again.
+        is_whole = "role" not in logged and not dialects.is_item(logged)
+        first, (more, *results) = {} if is_whole else said.messages[0], added
+        whole = first | {"role": "assistant"}
         for key in ("content", "tool_calls", "reasoning"):
             if key in more:
                 whole[key] = first[key] + more[key] if key in first else more[key]
-        said.messages = [self._store.kept(whole)]
+        said.messages = [self._store.kept(whole), *results]
         if exchange := said.exchange:
             answer = self._answer(said.messages[0], logged)
             answer.usage = answer.usage or exchange.answer.usage
             exchange.answer, exchange.end = answer, time
 
     def _answer(self, said: Row, logged: Row) -> Answer:
-        return transcripts.answer_in(said | {"usage": logged.get("usage")}, self._store)
+        return transcripts.answer_in(
+            said | {k: v for k, v in logged.items() if usage.is_counted(str(k))}, self._store
+        )
 
     def _thread(self, record: Row, labels: Labels) -> str:
         session = self._session if labels.session_id is None else str(labels.session_id)

@@ -1,5 +1,6 @@
 """`Finder`: from rows of any shape to exchanges, resets and loads of adapters."""
 
+import sys
 from typing import Any, Literal
 
 import msgspec
@@ -18,13 +19,30 @@ from whymiss.prefix.read.exchange import (
     Reply,
     Reset,
 )
-from whymiss.prefix.read.shapes import dialects, fields, records, survey, transcripts, wrapping
+from whymiss.prefix.read.shapes import (
+    dialects,
+    fields,
+    records,
+    survey,
+    times,
+    transcripts,
+    wrapping,
+)
 from whymiss.prefix.read.shapes.bodies import Bodies, FoundBody
 from whymiss.prefix.read.shapes.events import EventLog
 from whymiss.prefix.read.shapes.hashes import HashTrace
 from whymiss.prefix.read.shapes.records import Facts, SurveyedRow
 from whymiss.prefix.read.shapes.survey import Spot
-from whymiss.prefix.read.values import Remarks, Row, Store, objects, plain_name, shaped
+from whymiss.prefix.read.values import (
+    Remarks,
+    Row,
+    Store,
+    number_in,
+    objects,
+    plain_name,
+    shaped,
+    word,
+)
 from whymiss.prefix.requests.packing import pack
 from whymiss.prefix.requests.tokenizers import BUILT_IN
 from whymiss.quotes import Quote, say
@@ -57,11 +75,13 @@ class Finder:
         self._remarks = remarks
         self._bodies = Bodies(self.store)
         self._hashes = HashTrace(block_size)
-        self._batch: dict[str, Exchange | None] = {}
-        """Each request of a batch, until its output comes. None if it was left out."""
+        self._dated: list[tuple[Occurrence, times.Stamps]] = []
         self._events: dict[str, EventLog] = {}
         self._replies_seen: set[str] = set()
-        self._children: dict[str, Exchange] = {}
+        self.parents: dict[str, str] = {}
+        """The parent of each span, whether or not it is a call."""
+        self._left_out: set[object] = set()
+        """The ids in a batch whose request or result was left out."""
         self._prompt_paths: dict[str, None] = {}
         self._hints: dict[str, set[str]] = {}
         self._place: object = None
@@ -92,9 +112,13 @@ class Finder:
 
     def occurrences(self) -> list[Occurrence]:
         """What happened, in the order of the rows."""
-        if not self._children:
-            return self._found
-        return [each for each in self._found if not self._is_traced_twice(each)]
+        times.assign(self._dated, self._remarks)
+        self._dated.clear()
+        return [
+            each
+            for each in self._found
+            if not (isinstance(each, Exchange) and each.labels.custom_id in self._left_out)
+        ]
 
     def notes(self) -> list[Note]:
         notes = []
@@ -109,7 +133,7 @@ class Finder:
     def _operate(self, record: SurveyedRow) -> None:
         operation = shaped(record.row, _Operation)
         if operation.op == "reset":
-            self._append(Reset(start=record.times(self._remarks)[0]))
+            self._append(Reset(), record)
             return
         if operation.tokenizer is not None:
             # A file may not name any other, or opening it would start a download.
@@ -121,7 +145,7 @@ class Finder:
 
     def _pass_over(self, row: Row) -> None:
         """Refuse a row with no request, unless it is a span or an event of some other kind."""
-        if row.get("type") in ("session", "session_meta"):
+        if row.get("type") in ("session", "session_meta") or row.keys() & {"$set", "projectHash"}:
             return
         if _MARKS_OF_A_RECORD.isdisjoint(map(plain_name, row)):
             raise WhymissError(self._named.missing_prompt(row) or fields.refusal(row))
@@ -135,19 +159,18 @@ class Finder:
     def _read(self, record: SurveyedRow) -> bool:
         """Read a record, and return whether it held anything."""
         if turn := record.turn():
-            time = record.times(self._remarks)[0]
-            events, counts = self._event_log(), record.found.counts
-            if call := events.add(record.row, turn, record.labels(), time, counts):
+            if call := self._event_log().add(record, turn):
                 self._append(call)
             return True
+        if "parent" in record.facts and "id" in record.facts:
+            self.parents[str(record.value("id"))] = str(record.value("parent"))
         has_steps = record.found.lists and not (record.is_body or record.is_event)
         if has_steps and self._read_steps(record):
             return True
-        is_top = not (record.depth or record.is_event)
-        if record.prompt or (is_top and {"path", "custom_id"} & record.facts.keys()):
-            return self._read_call(record)
+        if (record.prompt or record.is_a_call) and self._read_call(record):
+            return True
         if "type" in record.row and not record.depth:
-            self._event_log().note(record.row, record.labels(), record.found.counts)
+            self._event_log().note(record)
         return False
 
     def _read_steps(self, record: SurveyedRow) -> bool:
@@ -170,50 +193,47 @@ class Finder:
         return self._events[file]
 
     def _read_call(self, record: SurveyedRow) -> bool:
-        prompt, path, answer = record.prompt, record.endpoint(), record.answer(self.store)
-        batch_id = str(record.value("custom_id")) if "custom_id" in record.facts else None
-        if batch_id is not None and not prompt and not path and "body" not in record.row:
-            self._answer_batch(batch_id, answer)
-            return True
-        exchange = None
+        prompt, answer, exchange = record.prompt, record.answer(self.store), None
+        path = record.endpoint() if prompt or not record.depth else ""
+        is_named = answer.model or "model" in record.facts
+        is_result = "custom_id" in record.facts and bool(record.found.replies)
+        if not (prompt or path or is_result or (is_named and answer.usage)):
+            return False
         if answer.failed:
             self._remarks.add("Left out {} that the server refused.")
         elif path and not records.GENERATES.search(path):
             self._read_other_endpoint(path, record)
-        elif prompt is None:
-            return False
         elif "call_type" in record.row and record.row.get("cache_hit") in (True, "True"):
             self._remarks.add("Left out {} that the gateway answered from its own cache.")
-        else:
+        elif prompt:
             exchange = self._exchange(record, prompt, answer, path)
-            self._append(_as_transcript(exchange, record, prompt) or exchange)
-        if batch_id is not None:
-            self._batch[batch_id] = exchange
+            self._append(_as_transcript(exchange, record, prompt) or exchange, record)
+        elif answer.usage or is_result:
+            self._append(exchange := Exchange("unlogged", {}, record.labels(), answer), record)
+        else:
+            return False
+        if exchange:
+            recorder = f"{word(record.row.get('name'))} {prompt and prompt.dotted}"
+            exchange.recorder = sys.intern(recorder)
+            exchange.settings = self.store.kept(record.settings()) if answer.usage else None
+        elif "custom_id" in record.facts:
+            self._left_out.add(record.value("custom_id"))
         return True
 
     def _read_other_endpoint(self, path: str, record: SurveyedRow) -> None:
-        start = record.times(self._remarks)[0]
         if path.endswith("/reset_prefix_cache"):
             if not any(_body_in(spot.value) == {"success": False} for spot in record.found.replies):
-                self._append(Reset(start=start))
+                self._append(Reset(), record)
         elif path.endswith("/load_lora_adapter"):
             load = shaped(_body_in(record.row), _LoadBody)
-            self._append(AdapterLoad(*msgspec.structs.astuple(load), start=start))
+            self._append(AdapterLoad(*msgspec.structs.astuple(load)), record)
         elif not path.endswith("/unload_lora_adapter"):
             if record.prompt is None:
                 self._remember_refusal(record.row)
             self._remarks.add("Left out {} to other endpoints, such as embeddings.")
 
-    def _answer_batch(self, batch_id: str, answer: Answer) -> None:
-        if batch_id not in self._batch:
-            raise WhymissError(
-                "is a batch's output, with no input before it. Pass both files: [input, output]."
-            )
-        if (exchange := self._batch[batch_id]) and exchange.api != "tokens" and not answer.failed:
-            exchange.answer = answer
-
     def _exchange(self, record: SurveyedRow, prompt: Spot, answer: Answer, path: str) -> Exchange:
-        labels, holder, per_second = record.labels(), prompt.holder, 1
+        labels, holder = record.labels(), prompt.holder
         if prompt.name == "prompt_token_ids" and not prompt.path:
             body = FoundBody("tokens", {"prompt_logprobs": holder.get("prompt_logprobs")})
             is_named = "output_token_ids" in record.facts
@@ -225,18 +245,18 @@ class Finder:
             body = FoundBody("hashes", self._hashed(record, prompt))
             if holder.get("chat_id") is not None and labels.id is None:
                 labels.id = shaped({"id": holder["chat_id"]}, Labels).id
-            elif holder.get("chat_id") is None and "timestamp" in holder:
-                per_second = 1000  # As in Mooncake's trace. Bailian's has seconds.
+            time = record.facts.get("time")
+            if time and "chat_id" not in holder and "timestamp" in holder:
+                # As in Mooncake's trace. Bailian's has seconds.
+                is_relative = (number_in(time.value) or 0) < 1e9
+                record.facts["time"] = time._replace(name="timestamp_ms" if is_relative else "")
         else:
             body = self._bodies.of(prompt, record.facts, path)
             if not (record.is_body or body.api == "responses" or self._named.names_the_prompt):
                 self._prompt_paths[prompt.dotted] = None
-        start, end, is_vague = record.times(self._remarks, per_second)
-        exchange = Exchange(body.api, body.body, labels, answer, end, body.is_logged, body.field)
-        exchange.start, exchange.time_is_vague = start, is_vague
-        exchange.place, exchange.line = self._place, self._line
-        if "parent" in record.facts:
-            self._children[str(record.value("parent"))] = exchange
+        exchange = Exchange(body.api, body.body, labels, answer, None, body.is_logged, body.field)
+        if answer.usage or labels.custom_id is not None:
+            exchange.cache_marks = self._bodies.cache_marks(prompt, body)
         if "hint" in record.facts and labels.replica is None:
             values = self._hints.setdefault(record.facts["hint"].dotted, set())
             if len(values) < 2:
@@ -254,20 +274,12 @@ class Finder:
         session = str(record.value("session_id")) if is_local else None
         return self._hashes.body_of(prompt.holder | sizes | {"hash_ids": prompt.value}, session)
 
-    def _is_traced_twice(self, occurrence: Occurrence) -> bool:
-        """Whether a span has a child with its prompt, as when two libraries trace one call."""
-        span = occurrence.whole if isinstance(occurrence, transcripts.Transcript) else occurrence
-        if not isinstance(span, Exchange) or span.labels.name is None:
-            return False
-        child = self._children.get(span.labels.name, span)
-        messages = span.body.get("messages")
-        if child is span or not messages or messages != child.body.get("messages"):
-            return False
-        self._remarks.add("Left out {} with the same call traced inside.", noun="span")
-        return True
-
-    def _append(self, occurrence: Occurrence) -> None:
-        occurrence.place, occurrence.line = self._place, self._line
+    def _append(self, occurrence: Occurrence, record: SurveyedRow | None = None) -> None:
+        """Add what happened. `record` gives its times."""
+        dated = occurrence.whole if isinstance(occurrence, transcripts.Transcript) else occurrence
+        occurrence.place, occurrence.line = dated.place, dated.line = self._place, self._line
+        if record and any((stamps := record.stamps(self._remarks))[:2]):
+            self._dated.append((dated, stamps))
         self._found.append(occurrence)
 
 
@@ -277,6 +289,9 @@ def _as_transcript(
     """The exchange as a transcript, if its messages may be a whole conversation."""
     if exchange.api != "chat":
         return None
+    has_usage = any(map(transcripts.has_usage, objects(exchange.body["messages"][-3:])))
+    if has_usage and not (record.found.replies or exchange.answer.usage or prompt.path):
+        return transcripts.Transcript(exchange, is_certain=True)
     if prompt.name == "conversations" or not (survey.is_sent(prompt) or exchange.answer.replies):
         return transcripts.Transcript(exchange, is_certain=True)
     is_one_call = (

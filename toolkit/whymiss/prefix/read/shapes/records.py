@@ -1,9 +1,11 @@
 """A record, which is a row or one step or span of it, and what it says about its call."""
 
 import re
+import zlib
 from typing import Any
+from urllib.parse import unquote
 
-from whymiss.prefix.read.exchange import Answer, Labels
+from whymiss.prefix.read.exchange import Answer, Labels, Usage
 from whymiss.prefix.read.shapes import dialects, fields, survey, times, usage, wrapping
 from whymiss.prefix.read.shapes.replies import ResponseReader
 from whymiss.prefix.read.shapes.survey import Spot, Survey
@@ -19,7 +21,8 @@ GENERATES = re.compile(
 )
 _ONLY_READS = re.compile(r"/(embeddings|count_tokens|tokenize|pooling|classify|moderations)$")
 _REFUSED = re.compile(r"[45](\d\d|xx)\b")
-_EMBEDDINGS = {"embedding", "embeddings", "aembedding"}
+_FAILED = re.compile(r"^(status_code_)?(error|errored|failure|failed|expired|canceled)$")
+_MODEL_IN_PATH = re.compile(r"/(?:models?|deployments)/([^/]+?)(?::[a-z]\w+$|/)")
 _NOT_CALLS = {
     *("span", "event", "chain", "tool", "agent", "retriever", "reranker", "guardrail", "parser"),
     *("evaluator", "execute_tool", "invoke_agent", "create_agent", "invoke_workflow", "workflow"),
@@ -27,7 +30,7 @@ _NOT_CALLS = {
 }
 """The kinds of span that wrap a call to a model or stand beside it, and may repeat its text."""
 _INHERITED = ("session_id", "replica", "model", "block_size", "hash_id_scope", "tools")
-_NO_ANSWER = Answer()
+_LONGEST_SETTING = 60
 
 
 class SurveyedRow:
@@ -59,7 +62,9 @@ class SurveyedRow:
         if self.found.message and not (self.is_event and self.found.message.path):
             message: Row = self.found.message.value
             return message
-        return self.row if "role" in self.row and dialects.is_message(self.row) else None
+        # A line of type "system" is an agent's remark to its user.
+        is_said = "role" in self.row or not (self.is_event or self.row.get("type") == "system")
+        return self.row if is_said and dialects.is_message(self.row) else None
 
     def inheritance(self, number: int) -> Facts:
         """What is also true of the steps that it lists. `number` tells it from other records."""
@@ -74,6 +79,8 @@ class SurveyedRow:
         # A logger's thread has a number, and a conversation's has a name.
         if labels.session_id is None and not (thread := word(self.value("thread"))).isdigit():
             labels.session_id = thread or None
+        if labels.model is None and (named := _MODEL_IN_PATH.search(word(self.value("path")))):
+            labels.model = unquote(named[1])
         return labels
 
     def endpoint(self) -> str:
@@ -90,50 +97,48 @@ class SurveyedRow:
     def answer(self, store: Store) -> Answer:
         found, prompt = self.found, self.prompt
         if not (found.replies or found.counts or self._named or "status" in self.facts):
-            return _NO_ANSWER
-        reader = ResponseReader()
+            return Answer(model=word(self.value("served")) or None)
+        reader = ResponseReader(found.counts)
         if "response" in self._named:
             reader.add(self.value("response"), is_http=False)
         else:
             is_http = not self.depth and (prompt is None or survey.is_http(prompt))
             for spot in found.replies:
                 reader.add(spot.value, is_http and spot.key in survey.HTTP_REPLIES)
-        # An API's own usage is whole, and a wrapper's may be a part of it under other names.
-        own = usage.of(reader.counts) if reader.counts else None
-        if own is None or own.cached is None or "cached_tokens" in found.counts:
-            reader.counts |= found.counts
-        if self._named:
-            if "usage" in self.facts:
-                reader.counts = usage.counts_in(shaped(wrapping.opened(self.value("usage")), Row))
-            reader.counts |= usage.counts_in({name: self.value(name) for name in fields.COUNTS})
-        answer = reader.answer(store, own is None and bool(prompt and "gen_ai" in prompt.path))
+        if "usage" in self._named or any(name in self._named for name in fields.COUNTS):
+            known, reader.counts = reader.counts.usage() or Usage(), usage.Counts()
+            given = {name: self.value(name) for name in fields.COUNTS if name in self.facts}
+            earlier = {"prompt_tokens": known.prompt, "cached_tokens": known.cached}
+            named = wrapping.opened(self.value("usage")) if "usage" in self.facts else earlier
+            reader.counts.add("usage", shaped(named, Row) | given, is_strict=True)
+        answer = reader.answer(store, found.is_traced)
+        answer.model = answer.model or word(self.value("served")) or None
         if status := str(self.value("status") or reader.status or "").lower():
             # A data set may have such a word for a task that went wrong.
-            is_error = status in ("error", "failure", "failed") and not reader.has_reply
+            is_error = _FAILED.search(status) and not reader.has_reply
             answer.failed |= _REFUSED.match(status) is not None
-            answer.failed |= is_error and ("kind" in self.facts or bool(found.replies))
+            answer.failed |= bool(is_error and ("kind" in self.facts or found.replies))
         return answer
 
-    def times(
-        self, remarks: Remarks, per_second: int = 1
-    ) -> tuple[float | None, float | None, bool]:
-        """The start, the end, and whether the record leaves open which of them its time is."""
-
-        def moment(spot: Spot | None) -> float | None:
-            seconds = times.moment(spot.value, spot.name, per_second) if spot else None
-            if spot and seconds is None:
-                remarks.add("Could not read {}, as a date or as a number.", noun="time")
-            return seconds
-
+    def stamps(self, remarks: Remarks) -> times.Stamps:
         facts = self.facts
-        start, end = moment(facts.get("start") or facts.get("time")), moment(facts.get("end"))
-        if "duration" in facts and (start is None) != (end is None):
-            seconds = self._duration(facts["duration"], remarks)
-            if seconds is not None and start is not None:
-                return start, start + seconds, "start" not in facts
-            if seconds is not None and end is not None:
-                return end - seconds, end, False
-        return end if start is None else start, end, False
+        spots = facts.get("start") or facts.get("time"), facts.get("end")
+        start, end = (spot and (spot.value, spot.name) for spot in spots)
+        is_needed = "duration" in facts and bool(start) != bool(end)
+        seconds = self._duration(facts["duration"], remarks) if is_needed else None
+        return times.Stamps(start, end, seconds, is_vague=bool(start) and "start" not in facts)
+
+    def settings(self) -> dict[str, str]:
+        """Return what else the record says of the call, each value as short text."""
+        spots = [*self.found.others, *filter(None, [self.facts.get("model")])]
+        return {survey.setting_name(spot): _short(spot.value) for spot in spots}
+
+    @property
+    def is_a_call(self) -> bool:
+        """Whether its kind allows it to be a call to a model, rather than a tool or a chain."""
+        kind = plain_name(word(self.value("kind")))
+        is_embedding = "embed" in kind or "embed" in word(self.value("model"))
+        return not (kind in _NOT_CALLS or is_embedding or self.is_event)
 
     def _duration(self, spot: Spot, remarks: Remarks) -> float | None:
         seconds = times.duration(spot.value, spot.name)
@@ -150,21 +155,26 @@ class SurveyedRow:
         """Whether a model was given this, rather than a tool or a chain around the model."""
         if self._named.names_the_prompt:
             return True
-        kind = plain_name(word(self.value("kind"))) if "kind" in self.facts else ""
+        kind = word(self.value("kind"))
         if self.is_body:
-            return kind not in _EMBEDDINGS or "call_type" not in self.row
-        if kind in _NOT_CALLS or kind in _EMBEDDINGS or self.is_event:
+            return "embed" not in kind or "call_type" not in self.row
+        if not self.is_a_call:
             return False
         if not isinstance(prompt.value, str):
             return True
         # Beside an instruction, as in Alpaca's rows, an input is only a part of the prompt.
-        model = word(self.value("model"))
-        if "instruction" in prompt.holder or "embed" in model:
+        if "instruction" in prompt.holder:
             return False
         is_traced = bool(self.depth or kind or prompt.path) and prompt.name != "prompt"
-        has_call = model or self.found.counts or "path" in self.facts
+        has_call = "model" in self.facts or self.found.counts or "path" in self.facts
         is_body = not survey.RESPONSES_KEYS.isdisjoint(prompt.holder)
         return bool(has_call or is_body or (self.found.replies and not is_traced))
+
+
+def _short(value: Any) -> str:
+    if len(text := str(value)) <= _LONGEST_SETTING:
+        return text
+    return f"{len(text):,} characters with the checksum {zlib.crc32(ascii(text).encode()):08x}"
 
 
 def _is_event(row: Row) -> bool:

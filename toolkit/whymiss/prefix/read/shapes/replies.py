@@ -15,9 +15,10 @@ from whymiss.prefix.requests.model import pack
 _WRAPPERS = {
     *("body", "response", "message", "messages", "output", "data", "value", "text", "content"),
     *("completion", "generations", "candidates", "chunks", "events", "ws_events", "sse_events"),
-    *("output_text", "generated_text", "streamed_data", "llm_output", "meta_info"),
+    *("output_text", "generated_text", "streamed_data", "output_body_json", "content_block_delta"),
 }
 """The keys under which a reply is looked for, in an object that is not one itself."""
+_NO_RESULT = ("errored", "expired", "canceled")
 
 
 class _FunctionDelta(msgspec.Struct):
@@ -55,8 +56,8 @@ class _ReplyChoice(msgspec.Struct):
 class ResponseReader:
     """Gathers one answer from the values of a row that may hold it."""
 
-    def __init__(self) -> None:
-        self.counts: dict[str, int] = {}
+    def __init__(self, counts: usage.Counts | None = None) -> None:
+        self.counts = usage.Counts(counts or {})
         self.status: object = None
         self._replies: defaultdict[int, Reply] = defaultdict(Reply)
         self._answer = Answer()
@@ -71,29 +72,31 @@ class ResponseReader:
         if earlier:  # A tracer may give the reply twice, and the usage only the second time.
             self._replies = defaultdict(Reply)
         if is_http and isinstance(response, str) and response.lstrip().startswith("{"):
-            response = files.parse_json(response, "response")
+            response = wrapping.events(response) or files.parse_json(response, "response")
         self._answer.failed |= is_http and _is_error(response)
         try:
             self._take(response, 0)
         except (WhymissError, msgspec.ValidationError):
             if is_http:
                 raise
-        if isinstance(response, str) and not (is_http or self.has_reply or self.counts):
+        if not any(usage.meaning(name) == "cached" for one in self.counts.values() for name in one):
+            self.counts.search(response if is_http or not isinstance(response, str) else None)
+        if isinstance(response, str) and not (is_http or self.has_reply or self._answer.id):
             self._replies[0].text = response
         self._replies = earlier or self._replies
 
-    def answer(self, store: Store, input_is_whole: bool = False) -> Answer:
+    def answer(self, store: Store, is_traced: bool = False) -> Answer:
         for reply in self._replies.values():
             reply.text, reply.reasoning = store.kept(reply.text), store.kept(reply.reasoning)
         self._answer.replies = dict(self._replies)
-        self._answer.usage = usage.of(self.counts, input_is_whole) if self.counts else None
+        self._answer.usage = self.counts.usage(is_traced)
         return self._answer
 
     def _take(self, value: Any, depth: int) -> None:
         if depth > wrapping.MAX_DEPTH:
             return
         if isinstance(value, str):
-            value = _events(value) or wrapping.opened(value)
+            value = wrapping.events(value) or wrapping.opened(value)
         if isinstance(value, str):
             self._replies[0].text += value
         elif isinstance(value, list | tuple):
@@ -131,14 +134,18 @@ class ResponseReader:
             self._take_wrapped(chunk, depth)
 
     def _take_wrapped(self, wrapper: Row, depth: int) -> None:
-        keys = [key for key, value in wrapper.items() if value and plain_name(key) in _WRAPPERS]
+        keys = [
+            key
+            for key, value in wrapper.items()
+            if value and (plain_name(key) in _WRAPPERS or wrapping.events(value))
+        ]
         # The fullest form first: an object may also give its text alone.
         keys.sort(key=lambda key: isinstance(wrapper[key], str))
         before = self._size()
         for key in keys:
             if key == "body":
                 self._answer.failed |= _is_error(wrapper[key])
-            if self._size() == before or plain_name(key) in ("llm_output", "meta_info"):
+            if self._size() == before:
                 self._take(wrapper[key], depth + 1)
 
     def _size(self) -> int:
@@ -147,21 +154,15 @@ class ResponseReader:
     def _take_facts(self, chunk: Row) -> None:
         answer = self._answer
         for key, value in chunk.items():
-            if value is None or key == "choices":
+            if value is None or self.counts.add(name := plain_name(key), value, is_strict=True):
                 continue
-            if (name := plain_name(key)) in usage.HOLDERS and isinstance(value, dict):
-                counts = usage.counts_in(value).items()
-                # A stream's last event may give zero for what its first one counted.
-                self.counts |= {name: count or self.counts.get(name, 0) for name, count in counts}
-            elif name in usage.LOOSE:
-                self.counts |= usage.counts_in({name: value})
-            elif name == "prompt_token_ids" and value:
+            if name == "prompt_token_ids" and value:
                 self._replies[0].prompt_ids = pack(value, name)
             elif name == "id":
                 answer.id = answer.id or word(value)
-            elif name == "model":
+            elif name in ("model", "model_version"):
                 answer.model = answer.model or word(value)
-            elif name in ("status", "status_code"):
+            elif name in ("status", "status_code") or (name == "type" and value in _NO_RESULT):
                 self.status = self.status or value
             if name in ("status", "stop_reason") and value in ("incomplete", "max_tokens"):
                 self._replies[0].cut_short = True
@@ -217,16 +218,6 @@ def _is_error(response: Any) -> bool:
     return isinstance(response, dict) and bool(
         response.get("error") or response.get("object") == "error"
     )
-
-
-def _events(text: str) -> list[Any]:
-    """The events in a stream's text."""
-    if "data:" not in text:
-        return []
-    events = [line[5:].strip() for line in text.split("\n") if line.startswith("data:")]
-    if not any(event.startswith("{") or event == "[DONE]" for event in events):
-        return []
-    return [files.parse_json(event, "response") for event in events if event != "[DONE]"] or [{}]
 
 
 def _without_history(items: Any) -> Any:

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from whymiss import files
+from whymiss import credentials, files
 from whymiss.prefix.read.exchange import Labels
 from whymiss.prefix.read.shapes import dialects, times, usage, wrapping
 from whymiss.prefix.read.values import Row, objects, plain_name, shaped
 
 Path = tuple[str, ...]
 
-HTTP_WRAPPERS = {"request", "request_json", "request_body", "body"}
+HTTP_WRAPPERS = {"request", "request_json", "request_body", "body", "params"}
 HTTP_REPLIES = {"response", "response_json"}
 API_PROMPTS = {"prompt_token_ids", "messages", "prompt", "hash_ids", "conversations"}
 RESPONSES_KEYS = {"instructions", "previous_response_id", "max_output_tokens"}
@@ -24,13 +24,15 @@ _PROMPTS = (
 _REPLIES = {
     *HTTP_REPLIES,
     *("response_body", "output", "outputs", "output_messages", "output_text", "completion"),
-    *("reply", "generated_text"),
+    *("reply", "generated_text", "result", "response_raw", "raw_response", "response_chunks"),
 }
-_OPAQUE = {
-    *("chat_template_kwargs", "documents", "response_format", "logit_bias", "tool_choice"),
-    *("output_token_ids", "structured_outputs", "guided_json", "tool_use_result"),
-    *("cost_details", "cost"),
+_OPAQUE = {"documents", "output_token_ids", "tool_use_result", "cost_details", "cost", "content"}
+_WHOLE_SETTINGS = {
+    *("chat_template_kwargs", "response_format", "logit_bias", "tool_choice", "thinking"),
+    *("structured_outputs", "guided_json"),
 }
+# These differ from call to call without being a choice, or are no one else's business.
+_NO_SETTING = re.compile(r"(^|_)(uu)?ids?$|time|date|_at$|length|cost|spend|^(text|system)$")
 _UNIT = times.UNIT_SUFFIX
 # These names mean the same anywhere in a record. They are tried with the parent's name in front
 # too, so `session.id` is a `session_id`.
@@ -39,7 +41,8 @@ _ANYWHERE = {
     "thread": r"thread_id",
     "replica": r"replica(_id|_name)?|upstream_(pod|addr|address|host)|served_by|data_parallel_rank",
     "id": r"span_id",
-    "model": r"(request|llm|params|parameters)_model(_name)?",
+    "model": r"(request|llm|params|parameters|observation|ls)_model(_name)?|model_info_model_id",
+    "served": r"response_model",
     "start": rf"(start_time|started_at|request_(created_at|time_?stamp)|arrival_time){_UNIT}",
     "end": rf"(end_time|(ended|finished|completed)_at|response_created_at){_UNIT}",
     "kind": r"span_kind|operation_name|run_type|call_type|observation_type",
@@ -51,7 +54,7 @@ _ANYWHERE = {
 _NEARBY = {
     **{name: name for name in Labels.__struct_fields__},
     "session_id": r"session|conversation",
-    "model": r"model(_name)?",
+    "model": r"model(_name|_id)?",
     "start": rf"(start|sent_at|received_at){_UNIT}",
     "end": rf"end{_UNIT}",
     "time": rf"(time_?stamp|time|ts|t|created(_at)?|date_?time|started_date_time){_UNIT}",
@@ -68,7 +71,7 @@ _LABELS = frozenset(Labels.__struct_fields__)
 _STRICT = {"id", "session_id", "model"}
 _FITS: dict[str, Callable[[Any], bool]] = {
     **dict.fromkeys(("id", "session_id", "replica"), lambda value: _is_name(value)),
-    **dict.fromkeys(("model", "base_model"), lambda value: isinstance(value, str)),
+    **dict.fromkeys(("model", "base_model", "served"), lambda value: isinstance(value, str)),
     "mm": lambda value: bool(objects(value)),
 }
 _OBJECT_FACTS = {"lora_request", "mm", "tools", "system", "start", "end", "time"}
@@ -91,8 +94,6 @@ class Spot(NamedTuple):
 class Survey:
     """What a record holds. Of two values for one fact, the outer comes first."""
 
-    __slots__ = ("_facts", "counts", "lists", "message", "prompts", "record", "replies")
-
     def __init__(self, record: Row) -> None:
         self.record = record
         self.prompts: list[Spot] = []
@@ -100,7 +101,11 @@ class Survey:
         self.lists: list[Spot] = []
         """Lists of objects, which may be steps or spans."""
         self.message: Spot | None = None
-        self.counts: dict[str, int] = {}
+        self.others: list[Spot] = []
+        """Values of no known meaning, which may be settings."""
+        self.counts = usage.Counts()
+        self.is_traced = False
+        """Whether the counts are OpenTelemetry's, whose input should include the cached tokens."""
         self._facts: list[tuple[str, bool, Spot]] = []
         queue: list[tuple[Row, Path]] = [(record, ())]
         for holder, path in queue:
@@ -135,10 +140,10 @@ class Survey:
             elif role == "prompt" and (prompt := _as_prompt(spot)):
                 self.prompts.append(prompt)
             elif role == "usage":
-                counted = wrapping.opened(value) if name in usage.HOLDERS else {name: value}
-                if isinstance(counted, dict):
-                    is_strict = name == "cached_tokens" and is_http(spot)
-                    self.counts = usage.counts_in(counted, is_strict) | self.counts
+                self.counts.add(name, value, is_strict=name == "cached_tokens" and is_http(spot))
+                self.is_traced |= "gen_ai" in path
+            elif role == "setting":
+                self.others.append(spot)
             elif role not in ("", "prompt") and (
                 role in _OBJECT_FACTS or not isinstance(value, dict | list)
             ):
@@ -161,6 +166,10 @@ class Survey:
             self.prompts.append(spot._replace(value=value))
         elif isinstance(value, list) and value and isinstance(value[0], dict):
             self.lists.append(spot._replace(value=value))
+        elif wrapping.events(value):
+            self.replies.append(spot)
+        elif _may_be_a_setting(spot.name):
+            self.others.append(spot)
 
 
 def is_http(spot: Spot) -> bool:
@@ -176,6 +185,17 @@ def is_sent(spot: Spot) -> bool:
 def is_traced(spot: Spot) -> bool:
     """Whether messages are a tracer's copy, which leaves out such things as `cache_control`."""
     return "gen_ai" in spot.path or "llm" in spot.path
+
+
+def setting_name(spot: Spot) -> str:
+    """Name a value by its key, and the key above it unless that only wraps the request."""
+    is_wrapped = not spot.path or spot.path[-1] in (*HTTP_WRAPPERS, "payload")
+    return str(spot.key) if is_wrapped else f"{spot.path[-1]}.{spot.key}"
+
+
+@lru_cache(maxsize=4096)
+def _may_be_a_setting(name: str) -> bool:
+    return not (_NO_SETTING.search(name) or credentials.is_secret(name))
 
 
 def fact_named(name: str) -> str:
@@ -202,7 +222,9 @@ def _layout(keys: tuple[Any, ...], parent: object) -> list[tuple[Any, str, str, 
 def _role(name: str, parent: str) -> tuple[str, bool]:
     if name in _REPLIES or name in _PROMPTS:
         return "reply" if name in _REPLIES else "prompt", True
-    if name in usage.HOLDERS or name in usage.LOOSE:
+    if name in _WHOLE_SETTINGS:
+        return "setting", True
+    if usage.is_counted(name):
         return "usage", True
     for fact, pattern in _ANYWHERE.items():
         if re.fullmatch(pattern, f"{parent}_{name}"[-80:]):
@@ -223,6 +245,8 @@ def _as_prompt(spot: Spot) -> Spot | None:
     if name == "prompt" and is_http(spot) and not isinstance(value, dict):
         return spot
     inner = wrapping.opened(value)
+    if name == "contents" and (is_http(spot) or "model" in spot.holder) and not _is_messages(inner):
+        inner = [inner if dialects.is_message(inner) else {"parts": inner}]
     if isinstance(inner, list) and len(inner) == 1 and _is_messages(inner[0]):
         inner = inner[0]  # LangChain logs a batch of one.
     if _is_messages(inner) or (name == "messages" and is_http(spot) and inner != {}):
@@ -250,12 +274,7 @@ def _is_turn(value: Any) -> bool:
 
 
 def _is_messages(value: Any) -> bool:
-    return (
-        isinstance(value, list)
-        and bool(value)
-        and _is_turn(value[0])
-        and (len(value) == 1 or _is_turn(value[-1]))
-    )
+    return isinstance(value, list) and bool(value) and _is_turn(value[0]) and _is_turn(value[-1])
 
 
 def _rank(spot: Spot) -> tuple[object, ...]:

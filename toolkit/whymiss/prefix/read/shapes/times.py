@@ -1,13 +1,15 @@
 """Times and durations as logs write them, in seconds."""
 
-import math
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from email.utils import parsedate_to_datetime
-from typing import Any
+from typing import Any, NamedTuple
 
-from whymiss.prefix.read.values import Row
+from dateutil import parser
+
+from whymiss.prefix.read.exchange import Exchange, Occurrence
+from whymiss.prefix.read.values import Remarks, number_in
 
 _UNITS = {
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
@@ -20,31 +22,63 @@ UNIT_SUFFIX = rf"(?:_(?:unix|epoch|in))?(?:_(?:{'|'.join(_UNITS)}))?"
 # Since 1970, each of these is 1973 in the finer unit and the year 5138 in the coarser.
 _MAGNITUDES = ((1e17, 10**9), (1e14, 10**6), (1e11, 10**3))
 _WITH_UNIT = re.compile(r"([\d.]+) ?([a-zµ]+)")
+_DAY_AND_MONTH = re.compile(r"\s*(\d\d?)([-/.])(\d\d?)\2\d\d")
+_DATE_OR_CLOCK = re.compile(r"\d{4}|\d\D\d\d?\D\d\d")
+# What Kibana, nginx and JavaScript add, and dateutil refuses or misreads.
+_DECORATION = re.compile(r"@|(?<=/\d{4}):|(?:GMT|UTC)(?=[+-])|\(.*\)")
 
 
-def moment(value: Any, name: str = "", per_second: int = 1) -> float | None:
-    """A time in seconds, or None if it is not one. `per_second` is for small bare numbers."""
-    if (number := _number(value)) is not None:
+class Stamps(NamedTuple):
+    """A record's times as it gives them, each with its key's name."""
+
+    start: tuple[Any, str] | None
+    end: tuple[Any, str] | None
+    seconds: float | None
+    is_vague: bool
+    """Whether the name of `start` leaves open that it is the end."""
+
+
+def assign(dated: Sequence[tuple[Occurrence, Stamps]], remarks: Remarks) -> None:
+    """Give each occurrence its times, with the day and the month settled by all the dates."""
+    values = (stamp[0] for _, stamps in dated for stamp in stamps[:2] if stamp)
+    day_first = _is_day_first({one for one in values if isinstance(one, str)}, remarks)
+    for occurrence, stamps in dated:
+        start, end = (stamp and moment(*stamp, day_first) for stamp in stamps[:2])
+        if (stamps.start and start is None) or (stamps.end and end is None):
+            remarks.add("Could not read {}, as a date or as a number.", noun="time")
+        is_derived = stamps.seconds is not None and (start is None) != (end is None)
+        if is_derived and stamps.seconds is not None:
+            start = (end or 0) - stamps.seconds if start is None else start
+            end = start + stamps.seconds
+        occurrence.start = end if start is None else start
+        if isinstance(occurrence, Exchange):
+            occurrence.end, occurrence.time_is_vague = end, is_derived and stamps.is_vague
+
+
+def moment(value: Any, name: str = "", day_first: bool | None = None) -> float | None:
+    """Read a time in seconds. Without `day_first`, a date such as 01/02/2026 is not one."""
+    if (number := number_in(value)) is not None:
         by_size = next((unit for least, unit in _MAGNITUDES if number >= least), None)
-        return number / (by_size or _unit_in(name) or (per_second if number < 1e9 else 1))
+        return number / (by_size or _unit_in(name) or 1)
     if isinstance(value, list) and len(value) == 2:
         value = {"seconds": value[0], "nanos": value[1]}
-    if isinstance(value, dict):
-        return _of_parts(value)
+    if isinstance(value, dict) and (seconds := number_in(value.get("seconds"))) is not None:
+        return seconds + (number_in(value.get("nanos")) or 0) / 1e9
     with suppress(ValueError, OverflowError, TypeError):
-        when = _parsed(value.strip()) if isinstance(value, str) else value
+        when = _parsed(value[:100], day_first) if isinstance(value, str) else value
         if isinstance(when, datetime):
             return (when if when.tzinfo else when.replace(tzinfo=UTC)).timestamp()
     return None
 
 
 def duration(value: Any, name: str) -> float | None:
-    """A duration in seconds, or None unless it or its name gives the unit."""
+    """Read a duration in seconds, or None unless it or its name gives the unit."""
     if isinstance(value, timedelta):
         return value.total_seconds()
     if isinstance(value, str) and (written := _WITH_UNIT.fullmatch(value.strip())):
         value, name = written.groups()
-    number, unit = _number(value), _unit_in(name)
+    unit = _unit_in(name)
+    number = number_in(value, is_whole=unit != 1 and "." not in str(value))
     return None if number is None or unit is None or number < 0 else number / unit
 
 
@@ -52,22 +86,33 @@ def _unit_in(name: str) -> int | None:
     return _UNITS.get(name.rpartition("_")[2])
 
 
-def _number(value: Any) -> float | None:
-    if isinstance(value, int | float | str) and not isinstance(value, bool):
-        with suppress(ValueError, OverflowError):
-            return number if math.isfinite(number := float(value)) else None
-    return None
+def _parsed(text: str, day_first: bool | None) -> datetime | None:
+    with suppress(ValueError):
+        return datetime.fromisoformat(text)  # Most are, and this is 200 times as fast.
+    has_order = bool(_DAY_AND_MONTH.match(text))
+    if (has_order and day_first is None) or not _DATE_OR_CLOCK.search(text):
+        return None
+    when: datetime = parser.parse(
+        _DECORATION.sub(" ", text),
+        default=datetime(2000, 1, 1),
+        dayfirst=has_order and day_first,
+        tzinfos=lambda _, offset: offset or 0,  # A zone's name may mean several zones.
+    )
+    return when
 
 
-def _of_parts(parts: Row) -> float | None:
-    seconds = _number(parts.get("seconds"))
-    return None if seconds is None else seconds + (_number(parts.get("nanos")) or 0) / 1e9
+def _is_day_first(texts: set[str], remarks: Remarks) -> bool:
+    dates = {found.groups(): text for text in texts if (found := _DAY_AND_MONTH.match(text))}
+    has_day_first = any(int(first) > 12 or mark == "." for first, mark, _ in dates)
+    if has_day_first != any(int(second) > 12 for *_, second in dates) or not dates:
+        return has_day_first
 
+    def span(day_first: bool) -> float:
+        moments = [moment(text, "", day_first) or 0 for text in dates.values()]
+        return round((max(moments) - min(moments)) / 86_400)
 
-def _parsed(text: str) -> datetime:
-    # With dots the day comes first. With slashes it may be the month, so those are not read.
-    text = re.sub(r"^(\d\d)\.(\d\d)\.(\d{4})\b", r"\3-\2-\1", text)
-    try:
-        return datetime.fromisoformat(text.removesuffix(" UTC").replace("/", "-", 2))
-    except ValueError:
-        return parsedate_to_datetime(text)
+    order = "day, month" if (day_first := span(True) < span(False)) else "month, day"
+    remarks.add(
+        f"The log's dates are ambiguous, and were read as {order}. Write them as 2026-01-31."
+    )
+    return day_first

@@ -102,7 +102,7 @@ class Expansion:
             answer = answer_in(said, self._store) if said else Answer()
             if len(turns) == 1:
                 answer.usage = whole.answer.usage or answer.usage
-            start = _time_of(messages[index - 1])
+            start = _time_of(messages[index - 1]) or _time_of(said)
             self._remarks.add(_EXPANDED if start is not None else _EXPANDED + _IN_TURN)
             yield msgspec.structs.replace(
                 whole,
@@ -113,6 +113,8 @@ class Expansion:
                 end=None if start is None else _time_of(said),
                 is_logged=False,
                 time_is_vague=False,
+                recorder="",
+                cache_marks=None,
             )
 
 
@@ -120,11 +122,11 @@ def answer_in(message: Row, store: Store) -> Answer:
     """What a turn of the assistant said, and the usage that it may carry."""
     reader = ResponseReader()
     reader.add(message, is_http=False)
-    extra = message.get("extra")
-    response = extra.get("response") if isinstance(extra, dict) else None
-    if isinstance(response, dict) and isinstance(response.get("usage"), dict):
-        reader.counts |= usage.counts_in(response["usage"])
     return reader.answer(store)
+
+
+def has_usage(message: Row) -> bool:
+    return any(usage.is_counted(str(key)) and value for key, value in message.items())
 
 
 def _role(message: object) -> object:
@@ -161,4 +163,4 @@ def _repeat_turns(rows: list[list[Row]]) -> bool:
 
 
 def _time_of(message: Row) -> float | None:
-    return times.moment(message.get("timestamp") or message.get("created_at"))
+    return times.moment(message.get("timestamp") or message.get("created_at") or message.get("ts"))

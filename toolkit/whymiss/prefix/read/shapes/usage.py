@@ -1,88 +1,123 @@
-"""The server's count of prompt tokens, under the names that APIs and tracers give it."""
+"""The server's count of prompt tokens, by the words that APIs and tracers name it with."""
 
+import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
-import msgspec
-
+from whymiss.errors import WhymissError
 from whymiss.prefix.read.exchange import Usage
-from whymiss.prefix.read.values import MISSING, Count, Row, plain_name, shaped
+from whymiss.prefix.read.shapes import wrapping
+from whymiss.prefix.read.values import MISSING, Row, number_in, plain_name
 
-# A nested count is named by its path, so `prompt_tokens_details.cached_tokens` has one name.
-_WHOLE = ("prompt_tokens", "prompt_token_count", "prompt", "num_prompt_tokens")
-_INPUT = ("input_tokens", "input")
-_CACHED_WITHIN = (
-    *("cached_tokens", "prompt_tokens_details_cached_tokens", "input_tokens_details_cached_tokens"),
-    *("prompt_cache_hit_tokens", "cached_content_token_count", "cached_input_tokens"),
-    *("input_token_details_cache_read", "prompt_details_cache_read", "num_cached_tokens"),
-)
-_CACHED_BESIDE = (
-    *("cache_read_input_tokens", "cache_read", "cache_read_tokens", "prompt_cache_read_tokens"),
-    *("input_cached_tokens", "input_cache_read"),
-)
-_WRITTEN = (
-    *("cache_creation_input_tokens", "cache_write", "cache_write_tokens", "cache_creation_tokens"),
-    *("cache_write_input_tokens", "prompt_cache_write_tokens", "input_cache_creation"),
-    *("input_token_details_cache_creation", "prompt_details_cache_write"),
-    "prompt_tokens_details_cache_write_tokens",
-)
-_COUNTS = {*_WHOLE, *_INPUT, *_CACHED_WITHIN, *_CACHED_BESIDE, *_WRITTEN}
-_READ = {*_COUNTS, "total", "total_tokens", "output", "output_tokens"}
+HOLDER = re.compile(r"(?!total_)(\w+_)?(usage(_\w+)?|metrics)|tokens|token_counts?")
+"""Matches the name of an object that holds counts."""
 
-HOLDERS = {
-    *("usage", "usage_details", "usage_metadata", "usage_object", "token_usage", "token_count"),
-    "last_token_usage",
+_TOKENS = r"(tokens?_)?(total_|num_|native_tokens_)?({})(_tokens?)?(_count|_total)?"
+_LIFE = re.compile(r"\d+_?[mh](_|$)")
+# A nested count is named by its path. The first pattern that is found in a name gives its meaning.
+_MEANINGS = {
+    "": r"audio|image|video|text|cost|price|rate|miss|uncached|no_?cache|non_cached|^cache_hit$",
+    "written": r"cache\w*(creation|writ)|ephemeral",
+    "cached": r"^(?!output|completion)\w*(cached|cache_?(read|hit))",
+    "prompt": f"^{_TOKENS.format('prompt|input')}$|^tokens_in$",
+    "output": f"^{_TOKENS.format('completion|output')}$",
+    "total": f"^{_TOKENS.format('total')}$",
 }
-"""The names of objects that hold counts."""
-LOOSE = {name for name in _COUNTS if "token" in name and "details" not in name}
-"""The counts whose names mean the same outside such an object."""
+_BESIDE_THE_INPUT = re.compile(r"(?!\w*details|input_tokens_)(input_cache|\w*cache_?read)")
+_WORDS_OF_THE_MODEL = {"content", "text", "arguments", "args", "input", "logprobs", "messages"}
 
 
-def counts_in(holder: Row, is_strict: bool = True) -> dict[str, int]:
-    """The counts in an object of usage, by their plain names.
+class Counts(dict[str, dict[str, int]]):
+    """A record's counts, by the object that holds them. Two objects may mean different things."""
 
-    `is_strict` refuses a count of cached tokens that is no number, rather than leaving it out.
-    """
-    counts: dict[str, int] = {}
-    for name, value in _flat(holder):
-        if name not in _READ or str(value)[:20].strip().lower() in MISSING:
-            continue
-        try:
-            counts[name] = shaped(value, Count, name)
-        except msgspec.ValidationError:
-            # Names as short as `input` may hold anything.
-            if is_strict and name.endswith("cached_tokens"):
-                raise
-    return counts
+    def add(self, name: str, value: Any, is_strict: bool = False) -> bool:
+        """Take in an object of counts or a lone count, and return whether `value` is either.
+
+        `is_strict` refuses a count of cached tokens that is no number.
+        """
+        if not is_counted(name):
+            return False
+        holder = wrapping.opened(value)
+        if not isinstance(holder, dict) or "details" in name.split("_")[2:]:
+            name, holder = "", {name: holder}
+        for key, item in _flat(holder):
+            if (name or "token" in key) and meaning(key):
+                count = number_in(item, is_whole=True)
+                if count is not None and 0 <= count < 2**31:
+                    known = self.setdefault(name, {})
+                    # A stream's last event may give zero for what its first one counted.
+                    known[key] = int(count) or known.get(key, 0)
+                elif is_strict and key.endswith("cached_tokens") and _is_given(item):
+                    raise WhymissError(f"{key} must be a count of tokens, not {item!r:.40}.")
+        return True
+
+    def search(self, value: Any, depth: int = 0) -> None:
+        """Take in the counts anywhere in a response, except in what the model wrote."""
+        value = wrapping.events(value) or wrapping.opened(value)
+        if isinstance(value, list) and value and isinstance(value[0], dict | list | str):
+            for item in value if depth < wrapping.MAX_DEPTH else ():
+                self.search(item, depth + 1)
+        for key, item in value.items() if isinstance(value, dict) else ():
+            name = plain_name(key)
+            is_words = name in _WORDS_OF_THE_MODEL and not wrapping.events(item)
+            if not (is_words or self.add(name, item)) and depth < wrapping.MAX_DEPTH:
+                self.search(item, depth + 1)
+
+    def usage(self, is_traced: bool = False) -> Usage | None:
+        """Return what the fullest object says, or None for the zeros of an aborted call."""
+        lone = self.get("", {})
+        found = [
+            usage
+            for counts in self.values()
+            if (usage := _usage(counts, is_traced)) and usage.prompt and usage.cached is not None
+        ] or [usage for counts in self.values() if (usage := _usage(lone | counts, is_traced))]
+        return max(found, key=lambda one: (one.cached or 0, one.written is not None), default=None)
 
 
-def of(counts: dict[str, int], input_is_whole: bool = False) -> Usage | None:
-    """What some counts say, or None if they say nothing, as the zeros of an aborted call do.
+@lru_cache(maxsize=4096)
+def meaning(name: str) -> str:
+    return next((kind for kind, pattern in _MEANINGS.items() if re.search(pattern, name)), "")
 
-    `input_is_whole` is for tracers, which add the cached tokens to the input that an API gave.
-    """
-    whole, given, within, beside, written = (
-        next((counts[name] for name in names if name in counts), None)
-        for names in (_WHOLE, _INPUT, _CACHED_WITHIN, _CACHED_BESIDE, _WRITTEN)
+
+@lru_cache(maxsize=4096)
+def is_counted(name: str) -> bool:
+    """Tell whether a name is a count's, or that of an object of counts, wherever it stands."""
+    is_lone = "token" in name and meaning(name.removesuffix("_details"))
+    return bool(HOLDER.fullmatch(name) or is_lone)
+
+
+def _usage(counts: dict[str, int], is_traced: bool) -> Usage | None:
+    names: dict[str, str] = {}
+    for name in sorted(counts, key=counts.__getitem__):
+        names[meaning(name)] = name  # A gateway may leave another API's field at zero.
+    prompt, cached, written, output, total = (
+        counts.get(names.get(kind, ""))
+        for kind in ("prompt", "cached", "written", "output", "total")
     )
-    # A gateway may fill in one convention's field and leave the other's at zero.
-    cached = beside if within is None else within or beside or 0
-    prompt = given if whole is None else whole
-    if prompt is not None:
-        apart = (cached or 0) + (written or 0)
-        total = counts.get("total_tokens", counts.get("total"))
-        adds_up = total == prompt + counts.get("output_tokens", counts.get("output", 0))
-        is_whole = whole is not None or within is not None or input_is_whole or adds_up
-        if not is_whole or prompt < (cached or 0):
-            prompt += apart
-    if prompt == 0 or (prompt is None and cached is None):
+    if written is not None:  # Writes may be given only by how long they last.
+        written = max(written, sum(counts[name] for name in counts if _LIFE.search(name)))
+    if (prompt == 0 and not (cached or written)) or (prompt is None and cached is None):
         return None
-    return Usage(prompt, cached, written, "cache_creation_input_tokens" in counts)
+    called = names.get("prompt", "")
+    if cached is None and (written or called == "prompt_token_count"):
+        cached = 0  # Protocol buffers, and so Gemini, leave out a zero.
+    rest = None if total is None else total - (prompt or 0) - (output or 0)
+    is_beside = _BESIDE_THE_INPUT.match(names.get("cached") or "cache_read")
+    is_apart = "input" in called and is_beside and not is_traced and rest != 0
+    marker = min((name for name in counts if meaning(name) == "written"), key=len, default="")
+    if prompt is not None and is_apart:
+        return Usage(prompt + (cached or 0) + (written or 0), cached, written, "", marker)
+    return Usage(prompt, cached, written, called, marker)
 
 
-def _flat(holder: Row) -> Iterator[tuple[str, Any]]:
+def _is_given(value: object) -> bool:
+    return str(value)[:20].strip().lower() not in MISSING
+
+
+def _flat(holder: Row, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in holder.items():
-        if isinstance(value, dict):
-            yield from ((plain_name(f"{key} {inner}"), item) for inner, item in value.items())
+        if isinstance(value, dict) and len(prefix) < 60:
+            yield from _flat(value, f"{prefix}{key} ")
         else:
-            yield plain_name(key), value
+            yield plain_name(f"{prefix}{key}"), value

@@ -11,6 +11,7 @@ MAX_DEPTH = 12
 """How far down in a row anything is looked for."""
 
 _JSON_START = re.compile(r'\s*(\{\s*"|\[\s*[{\[])')
+_STREAM = re.compile(r'\A(?:(?:event|id|retry|):.*\s+)*+data: ?[{\[]|\A\{".*\}\s*\n\{"')
 
 
 def opened(value: Any) -> Any:
@@ -29,6 +30,14 @@ def opened(value: Any) -> Any:
             if isinstance(key, str) and "." in key:
                 return _nested(value)
     return value
+
+
+def events(value: Any) -> list[Any]:
+    """Return the events of a stream that was kept as text: server-sent, or one on each line."""
+    if not (isinstance(value, str) and _STREAM.search(value)):
+        return []
+    lines = (line.removeprefix("data:") for line in value.split("\n"))
+    return [event for event in map(opened, lines) if isinstance(event, dict)] or [{}]
 
 
 def at(value: Any, steps: list[str]) -> Any:

@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from tqdm.auto import tqdm
 
@@ -19,6 +20,7 @@ from whymiss.quotes import Quote, say
 
 MAX_FILES = 200_000
 
+_PARQUET = "PAR1"
 _KEY = re.compile(r'"([\w.-]{1,80})"\s*:')
 # A JSON file is a request log if it has all the keys of one of these. JSON in a string counts.
 _TELLTALES = [
@@ -27,6 +29,9 @@ _TELLTALES = [
         ["prompt_token_ids|messages|prompt|hash_ids|conversations|custom_id"],
         [r"gen_ai\.(?:input|prompt)[\w.]{0,40}|llm\.input_messages[\w.]{0,40}"],
         ["role", "content|parts"],
+        ["contents", "parts"],
+        ["type", "content", "tokens"],
+        [r"[\w.]{0,40}(?:input|prompt)_?[tT]oken\w{0,10}", r"[\w.]{0,40}model(?:Id)?"],
         ["inputs?", "outputs?|instructions|model|previous_response_id"],
     )
 ]
@@ -51,12 +56,14 @@ def name_of(given: Any) -> object:
 
 
 def is_json(head: str) -> bool:
-    return re.match(r'\s*(\[\s*)?\{\s*["}]|\s*\[\s*\]', head) is not None
+    """Tell whether a text is JSON, or JSON Lines of which the first may be damaged."""
+    opening = r'\s*(\[\s*)?\{\s*["}]|\s*\[\s*\]|.*\n\{"\w.*\}\s*\n\{"\w'
+    return re.match(opening, head) is not None
 
 
 def recognises(source: files.Source) -> bool:
     """Whether a file is a request log, by its start."""
-    if server_log.has_prompts(source):
+    if server_log.has_prompts(source) or source.head.startswith(_PARQUET):
         return True
     if not is_json(source.head):
         return csv_rows.header_of(source.head) is not None
@@ -106,7 +113,7 @@ def _is_a_file(given: Any) -> bool:
 
 def _of_rows(rows: Any, notes: list[Note], columns: Collection[str]) -> Iterator[PlacedRow]:
     if isinstance(rows, pd.DataFrame):
-        rows = map(_without_gaps, rows.to_dict("records"))
+        rows = map(_plain, rows.to_dict("records"))
     if isinstance(rows, Mapping):
         rows = [rows]
     if not isinstance(rows, Iterable) or isinstance(rows, bytes):
@@ -120,13 +127,13 @@ def _of_rows(rows: Any, notes: list[Note], columns: Collection[str]) -> Iterator
             yield f"rows[{index}]", None, row
 
 
-def _without_gaps(row: dict[Any, Any]) -> dict[str, Any]:
-    """A DataFrame's row without the NaN of its missing keys, and with lists for its arrays."""
-    return {
-        key: value.tolist() if hasattr(value, "tolist") else value
-        for key, value in row.items()
-        if pd.isna(value) is not True
-    }
+def _plain(value: Any) -> Any:
+    """Give a frame's value lists for its arrays, and drop the gaps that a table fills in."""
+    if isinstance(value, np.ndarray | np.generic):
+        return list(map(_plain, value.tolist())) if value.dtype == object else value.tolist()
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items() if pd.isna(item) is not True}
+    return value
 
 
 def _of_file(
@@ -140,15 +147,30 @@ def _of_file(
             problem = "is a saved result, not a request log. Open it with wm.load."
             raise WhymissError.at(source, None, problem)
         has_json_lines = not source.head.strip() or re.search(r'^\{"', source.head, re.M)
-        if server_log.is_one(source):
+        if source.head.startswith(_PARQUET):
+            rows = enumerate(map(_plain, _parquet(source).to_dict("records")))
+            yield from ((f"{source}, item {index + 1}", None, row) for index, row in rows)
+        elif server_log.is_one(source):
             yield from server_log.rows(source)
         elif csv_rows.header_of(source.head, columns) and not is_json(source.head):
             yield from csv_rows.rows(source, notes, columns)
         elif is_json(source.head) or has_json_lines:
             yield from (_parsed(*item) for item in files.json_items(source))
+        elif source.head.count("\0") > len(source.head) / 100:
+            raise WhymissError.at(source, None, f"is not a request log: {files.NOT_TEXT}.")
         else:
             yield from server_log.rows(source)
         notes += damage_notes(source.damage)
+
+
+def _parquet(source: files.Source) -> pd.DataFrame:
+    try:
+        return pd.read_parquet(source.path, engine="pyarrow")
+    except ImportError:
+        cause = "is Parquet, which needs pyarrow: pip install pyarrow."
+    except (OSError, ValueError, TypeError, NotImplementedError) as error:
+        cause = f"is Parquet, which has to be a whole, uncompressed file: {error!s:.200}"
+    raise WhymissError.at(source, None, cause)
 
 
 def _parsed(place: str, line: int, text: str) -> PlacedRow:

@@ -10,7 +10,6 @@ from whymiss import files
 from whymiss.errors import WhymissError
 from whymiss.files import loglines
 from whymiss.prefix.cache.rules import RELEASES
-from whymiss.prefix.read.shapes import times
 from whymiss.prefix.read.values import PlacedRow, Row
 
 PROMPT_LINE = re.compile(
@@ -36,7 +35,6 @@ _BLOCK_SIZE = re.compile(
     r"|args: .*?\bblock_size(?:=|': ))([1-9]\d{0,4})\b"
 )
 _STAMP = re.compile(rf"{loglines.LEVEL} (\d\d-\d\d \d\d:\d\d:\d\d)")
-_YEAR = 366 * 86_400
 _CUT = "It may have been cut by --max-log-len."
 
 
@@ -49,24 +47,6 @@ class _LoggedRequest:
     ids: list[int] | None = None
     labels: Row = field(default_factory=dict)
     choice: Row = field(default_factory=dict)
-
-
-class _LogClock:
-    """Seconds from vLLM's stamps, which have no year and follow the order of the lines."""
-
-    def __init__(self) -> None:
-        self._years = 0
-        self._latest: float | None = None
-
-    def read(self, prefix: str) -> float | None:
-        stamp = _STAMP.search(prefix)
-        time = times.moment(f"2000-{stamp[1]}") if stamp else None
-        if time is None:
-            return self._latest
-        if self._latest is not None and time + self._years * _YEAR < self._latest - _YEAR / 2:
-            self._years += 1
-        self._latest = max(time + self._years * _YEAR, self._latest or 0)
-        return self._latest
 
 
 def is_one(source: files.Source) -> bool:
@@ -90,13 +70,15 @@ def rows(source: files.Source) -> Iterator[PlacedRow]:
     unclaimed: dict[str, _LoggedRequest] = {}
     finished: list[tuple[str, _LoggedRequest]] = []
     settings: Row = {}
-    clock = _LogClock()
-    for number, line, *_ in loglines.read(source):
+    clock, has_requests = loglines.Clock(), False
+    for logged in loglines.read(source):
+        number, line = logged.number, logged.text
         if not (match := _MESSAGE.search(line)):
             settings |= _settings_in(line)
             continue
-        time = clock.read(line[: match.start()])
-        rest = line[match.end() :]
+        stamp = _STAMP.search(line, 0, match.start())
+        time = clock.advance(logged, stamp[1] if stamp else "")
+        rest, has_requests = line[match.end() :], True
         try:
             if match["body"]:
                 unclaimed[match["body"]] = _LoggedRequest(number, time, _body(rest))
@@ -113,7 +95,7 @@ def rows(source: files.Source) -> Iterator[PlacedRow]:
                     entries[name].labels["id"] = name
         except WhymissError as error:
             yield from _bad_line(source, number, error)
-    if not (finished := finished or list(unclaimed.items())):
+    if not has_requests:
         raise WhymissError.at(
             source,
             None,
@@ -123,7 +105,7 @@ def rows(source: files.Source) -> Iterator[PlacedRow]:
         )
     if settings:
         yield source, None, {"op": "settings", **settings}
-    for name, entry in finished:
+    for name, entry in finished or unclaimed.items():
         if not (source.is_cut and entry.line == source.open_line):
             yield source, entry.line, _pair(name, entry, source)
 
