@@ -3,7 +3,8 @@
     python -m tests.benchmarks.injected_faults [--seed 0] [--logs 20] [--tokenizer NAME] [--verbose]
 
 Prints the table in docs/benchmarks.md. A log is right if each of its faults is named, and no
-finding names anything else.
+finding names anything else. The last two columns count the logs in which the plan leaves fewer
+tokens missed than were called new, and those in which it leaves a cause that was not put in.
 """
 
 import argparse
@@ -24,27 +25,32 @@ def main():
     rows = {"healthy": [()] * 5 * options.logs}
     rows |= {fault: [(fault,)] * options.logs for fault in logs.FAULTS}
     rows["pairs"] = pairs * max(options.logs // 10, 1)
-    print("| Fault | Logs | Conversations | Right | A fault unnamed | A wrong finding |")
-    print("|---|---|---|---|---|---|")
+    print("| Fault | Logs | Conversations | Right | A fault unnamed | A wrong finding |", end="")
+    print(" Too much new | A fault added |\n" + "|---" * 8 + "|")
     for name, cases in rows.items():
         if options.only in name:
             scores = [_score(options, at, faults) for at, faults in enumerate(cases)]
-            right = sum(not any(score) for score in scores)
-            unnamed, wrong = (sum(map(bool, column)) for column in zip(*scores, strict=True))
-            counts = len(cases), len(cases) * logs.CONVERSATIONS, right, unnamed, wrong
+            right = sum(not any(score[:2]) for score in scores)
+            failures = (sum(map(bool, column)) for column in zip(*scores, strict=True))
+            counts = len(cases), len(cases) * logs.CONVERSATIONS, right, *failures
             print(f"| {name} | {' | '.join(map(str, counts))} |", flush=True)
 
 
 def _score(options, number, faults):
     seed = options.seed + number
-    unnamed, wrong = logs.score(logs.replayed(seed, faults, options.tokenizer), faults)
-    if options.verbose and (unnamed or wrong):
+    replay = logs.replayed(seed, faults, options.tokenizer)
+    unnamed, wrong = logs.score(replay, faults)
+    fixed, misses = replay.edited(replay.plan()), replay.misses
+    excess = max(misses.tokens[misses.cause == "new"].sum() - fixed.misses.tokens.sum(), 0)
+    causes = {logs.FAULTS[fault][0] for fault in faults} | set(misses.cause)
+    added = [one for one in logs.faults_in(fixed) if one.cause not in causes]
+    if options.verbose and (unnamed or wrong or excess or added):
         print(
-            f"  {seed} {faults}: unnamed {unnamed}",
-            *(one.summary[:150] for one in wrong),
+            f"  {seed} {faults}: unnamed {unnamed}, {excess} new tokens too many",
+            *(one.summary[:150] for one in wrong + added),
             sep="\n    ",
         )
-    return unnamed, wrong
+    return unnamed, wrong, excess, added
 
 
 if __name__ == "__main__":

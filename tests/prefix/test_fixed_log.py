@@ -146,6 +146,18 @@ def test_a_text_prompt_and_a_bare_input_stay_so(tmp_path):
         assert fixed(bodies(key, "{0}\n{1}", **rest), tmp_path) == bodies(key, "{1}\n\n{0}", **rest)
 
 
+def test_a_chain_of_responses_is_written_in_full(tmp_path):
+    call = {"type": "function_call", "call_id": "c", "name": "find", "arguments": "{}"}
+    asked = {"role": "user", "content": RULES}
+    result = {"type": "function_call_output", "call_id": "c", "output": "found"}
+    rows = [
+        {"request": {"model": "m", "input": [asked]}, "response": {"id": "r", "output": [call]}},
+        {"request": {"model": "m", "input": [result], "previous_response_id": "r"}},
+    ]
+    bodies = written(replayed(rows, chat_template=logs.TEMPLATE), tmp_path)
+    assert bodies[1] == {"model": "m", "input": [asked, call, result]}
+
+
 def test_sharing_a_salt_takes_out_only_the_salt(tmp_path):
     rows = [chat(RULES, text(n, 9), seed=n, extra_body={"cache_salt": f"s{n}"}) for n in range(4)]
     assert fixed(rows, tmp_path) == [row | {"extra_body": {}} for row in rows]

@@ -76,6 +76,19 @@ def test_a_client_that_sorts_what_the_model_wrote_is_not_told_to_sort():
     assert finding.advice.startswith("Keep history as it was sent and generated")
 
 
+def test_history_is_kept_as_ids_only_after_the_fixes_that_need_text():
+    template = logs.TEMPLATE.replace("m.content or ''", "m.content.split('</think>')[-1]")
+    rows = conversations(
+        3,
+        5,
+        lambda number, _: f"Session {number}3f9a1c.\n{text(0, 90)}",
+        reply=lambda *turn: f"<think>Well.</think>{text(turn, 300)}",
+    )
+    replay = replayed(rows, chat_template=template)
+    assert list(replay.plan().fix) == list(replay.what_if().fix)[::-1]
+    assert alarms(replay.edited(replay.plan())) == []
+
+
 def test_a_shuffle_with_nothing_after_it_is_not_new():
     names = [f"name_{n}" for n in range(30)]
     systems = (f"{text(0, 90)}\n{', '.join(random.Random(n).sample(names, 30))}" for n in range(9))

@@ -26,6 +26,8 @@ class Fix(NamedTuple):
     name: str
     cause: Cause
     replay: Callable[[], Simulation]
+    drops_text: bool = False
+    """Whether it leaves requests as token ids, which no later fix of their text can reach."""
 
 
 class _Remedy(NamedTuple):
@@ -97,7 +99,7 @@ def _edits(diagnosis: Diagnosis) -> Iterator[Fix]:
         edit = remedy.of_text if has_text and remedy.of_text else of_ids
         if edit and kind in breaks:
             cause = mode(found.cause for found in breaks[kind])
-            yield Fix(remedy.name, cause, partial(replayed, edit))
+            yield Fix(remedy.name, cause, partial(replayed, edit), has_text and edit is of_ids)
 
 
 def _server_changes(diagnosis: Diagnosis, causes: set[Cause]) -> Iterator[Fix]:

@@ -135,6 +135,7 @@ class Forecasts:
 
 def _steps(choices: list[tuple[Forecast, Fix]]) -> Iterator[Forecast]:
     for _ in range(_MOST_STEPS):
+        choices = sorted(choices, key=lambda choice: choice[1].drops_text)
         if not (taken := next(filter(_helps, chain(choices, _pairs(choices))), None)):
             return
         yield taken[0]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -72,6 +73,8 @@ def _content_of(request: Request, log: Log, reader: BodyReader) -> Row:
     if "prompt_token_ids" in body:
         body["prompt"] = body.pop("prompt_token_ids")
     api = reader.api_of(request)
+    if api == "responses" and isinstance(body["input"], list):
+        body["input"] = [each for item in body["input"] for each in _as_items(item)]
     choice: Row = {"message": as_logged(request.reply)} if request.reply and output else {}
     if request.reply and not output.endswith(pack([tokenizers.STOP_ID])):
         choice["finish_reason"] = "length"
@@ -84,6 +87,20 @@ def _content_of(request: Request, log: Log, reader: BodyReader) -> Row:
         choice["token_ids"] = unpack(output)
     path = {"path": _PATHS[api]} if api in _PATHS else {}
     return {**path, "request": _as_sent(body, request), "response": response, **media}
+
+
+def _as_items(item: Any) -> Iterator[Any]:
+    """Yield the Responses API's form of a reply that stood behind a `previous_response_id`."""
+    if not isinstance(item, dict) or not (item.get("tool_calls") or item.get("reasoning")):
+        yield item
+        return
+    if item.get("reasoning"):
+        content = [{"type": "reasoning_text", "text": item["reasoning"]}]
+        yield {"type": "reasoning", "summary": [], "content": content}
+    if item.get("content"):
+        yield {"role": "assistant", "content": item["content"]}
+    for call in item.get("tool_calls") or ():
+        yield {"type": "function_call", "call_id": call.get("id"), **call["function"]}
 
 
 def _as_sent(body: Row, request: Request) -> Row:

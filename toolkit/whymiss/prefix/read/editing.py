@@ -298,7 +298,9 @@ def as_logged(message: Message) -> Row:
     if "tool_calls" in extras:
         extras["tool_calls"] = copy.deepcopy(extras["tool_calls"])
         for function in (call["function"] for call in extras["tool_calls"]):
-            function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+            function["arguments"] = json.dumps(
+                function["arguments"], ensure_ascii=False, default=str
+            )
     return row | extras
 
 
