@@ -21,7 +21,7 @@ def mixes(size, count):
 
 
 ALONE = [(fault,) for fault in logs.CLIENT_FAULTS]
-MIXES = [*mixes(2, 8), *mixes(3, 4)]
+MIXES = [*mixes(2, 8), *mixes(3, 4), ("clock", "shuffled keys"), ("clock", "shuffled results")]
 every_log = pytest.mark.parametrize("faults", ALONE + MIXES, ids=" and ".join)
 
 

@@ -124,6 +124,9 @@ class BreakFinder:
             return None
         end = min(at + _LONGEST_SHUFFLE, mine.prompt_length)
         theirs = self._log.requests[reach.earlier]
+        opening = mine.ids(at, min(at + FOOTHOLD, end)).tolist()
+        if not set(theirs.ids(at, end).tolist()).issuperset(opening):
+            return None
         end = at + repeats.level_until(mine.ids(at, end), theirs.ids(at, end))
         if end - at < self._least(index):
             return None

@@ -15,6 +15,8 @@ SYSTEM_ROLES = ("system", "developer")
 _REMEMBERED = 8
 """The latest requests that are kept for each message, since many may share a greeting."""
 _REPLIES_TRIED = 3
+_SAME_PROMPT = 0.8
+"""The share of their words that two versions of a system prompt have in common."""
 _DISTINCTIVE = 40
 """In characters. Unrelated conversations share shorter messages, such as "yes"."""
 
@@ -95,13 +97,19 @@ class Conversations:
         for _ in range(_REMEMBERED):
             other = self._requests[earlier].chat
             if other and list(map(key_of, system_of(other))) == system:
-                if earlier == link.previous:
+                if earlier == link.previous or self._is_one_agent(chat, link.previous):
                     return link
                 turns = list(map(key_of, turns_of(other)))
                 is_continued = turns == keys[: len(turns)] and len(turns) < len(keys)
                 return Link(earlier, len(turns)) if is_continued else link
             earlier = self._turn_before.get(earlier, earlier)
         return link
+
+    def _is_one_agent(self, chat: Chat, earlier: int) -> bool:
+        """Whether two system prompts are versions of one, which may come round again by chance."""
+        chats = chat, self._requests[earlier].chat or chat
+        mine, theirs = (Counter(re.findall(r"\w+", system_text(each))) for each in chats)
+        return (mine & theirs).total() > _SAME_PROMPT * (mine | theirs).total()
 
     def _clues(self, request: Request, keys: list[Hashable]) -> Iterator[Hashable]:
         """What a later turn would hold of this request, each under the name of its kind."""

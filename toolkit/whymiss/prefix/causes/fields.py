@@ -157,6 +157,8 @@ def _setting(chat: Chat, other: Chat) -> Field | None:
 def _message_difference(mine: Message, theirs: Message) -> tuple[str, bool]:
     if mine.parts != theirs.parts or mine.role != theirs.role:
         one, two = as_json(text_of(mine)), as_json(text_of(theirs))
+        if (one is None or two is None) and mine.role == theirs.role == "tool":
+            return mine.field, sorted(text_of(mine)) == sorted(text_of(theirs))
         if one is None or two is None:
             one, two = mine.parts, theirs.parts
         return mine.field, _difference(one, two, "")[1]

@@ -58,7 +58,7 @@ def judge(log: Log, conversations: Conversations, breaks: Sequence[Break]) -> li
     for in_one_field in grouped(breaks, lambda found: found.field.role).values():
         _settle_lists(log, conversations, in_one_field)
         _settle_blocks(log, in_one_field)
-    gaps = Gaps(log)
+    gaps = Gaps(log, conversations)
     for found in breaks:
         is_first_turn = found.request not in conversations.links
         # Two agents that both go on from one history each keep a prefix of their own.
@@ -66,7 +66,7 @@ def judge(log: Log, conversations: Conversations, breaks: Sequence[Break]) -> li
         if is_agent or (is_first_turn and _is_incidental(log, found)):
             found.kind = Kind.INCIDENTAL
         elif not log.hash_only:
-            found.repeats = gaps.filled(found, not is_first_turn)
+            found.repeats = gaps.filled(found)
     return volatile
 
 

@@ -81,8 +81,12 @@ class _Dissector:
         self._partner = {theirs: mine for mine, theirs in pairs} | dict(pairs)
         families = {id(family): family for family in self._family_of.values()}
         by_size = sorted(families.values(), key=len, reverse=True)
-        self._patterns = {
-            id(family): _steady_parts(family[:: -(-len(family) // _SAMPLE)]) for family in by_size
+        samples = {id(family): family[:: -(-len(family) // _SAMPLE)] for family in by_size}
+        self._patterns = {key: _steady_parts(sample) for key, sample in samples.items()}
+        self._in_all = {
+            line
+            for sample in samples.values()
+            for line in set.intersection(*map(_unordered, sample))
         }
         self._only_short = Kind.VOLATILE in faults
         self._known: dict[str, _Split | None] = {}
@@ -93,6 +97,7 @@ class _Dissector:
             gaps = next(
                 filter(None, (_gaps(text, pattern) for pattern in self._candidates(text))), None
             )
+            gaps = [gap for gap in gaps or () if not self._is_shuffled(text, *gap)]
             if gaps and self._only_short:
                 gaps = [gap for gap in gaps if _is_short(text[slice(*gap)])] or gaps[:1]
             self._known[text] = _split_at(text, gaps, text in self._refreshed) if gaps else None
@@ -112,12 +117,21 @@ class _Dissector:
             ):
                 yield at, split
 
+    def _is_shuffled(self, text: str, start: int, end: int) -> bool:
+        """Whether every version has this span's lines, in another order within each."""
+        lines = text[text.rfind("\n", 0, start + 1) + 1 : (text + "\n").find("\n", end - 1)]
+        return _unordered(lines) <= self._in_all
+
     def _candidates(self, text: str) -> Iterator[list[str]]:
         if text in self._family_of:
             yield self._patterns[id(self._family_of[text])]
             yield _steady_parts([text, self._partner[text]])
         else:
             yield from islice(self._patterns.values(), _FAMILIES_TRIED)
+
+
+def _unordered(text: str) -> set[str]:
+    return {" ".join(sorted(re.findall(r"\w+", line))) for line in text.split("\n")}
 
 
 def _steady_parts(versions: Sequence[str]) -> list[str]:
