@@ -15,6 +15,7 @@ from tests.released import (
     assert_takes_the_same_calls,
     parameters,
     released,
+    with_todays_default,
 )
 from whymiss.cli import app
 

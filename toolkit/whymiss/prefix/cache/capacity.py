@@ -1,8 +1,7 @@
 """A log's hit rate at many pool sizes, for far less than a replay of each.
 
-`Pool` visits every run on a request's path, and a long conversation has one for each turn. Here
-the finished tree is first cut into chains that follow its heaviest branches, so that a path
-crosses few of them. Blocks that are used together are joined again, as no history is kept.
+The finished tree is first cut into chains that follow its heaviest branches, so that a path
+crosses few of them. No tokens are compared again, and no history is kept.
 """
 
 import gc

@@ -1,5 +1,6 @@
 """What a pool records as it serves a log. Causes and the tree read this, and never a pool."""
 
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
@@ -8,12 +9,15 @@ from whymiss.prefix.cache.runs import Run
 
 Status = Literal["ok", "truncated", "rejected"]
 
-Reuse = tuple[int, int, int, int]
-"""Blocks that hit: start, end, the request that computed them and the last that used them."""
+Reuse = tuple[int, int, Callable[[int], int], int]
+"""Blocks that hit: start, end, the request that computed each, and the last that used them.
+
+Those that computed them had the same weights and media.
+"""
 
 
 class RecordedRun(Run):
-    __slots__ = ("history", "hits")
+    __slots__ = ("history", "hits_ending")
 
     def __init__(self, parent: Run | None, end: int, tokens: bytes, keys: Keys, owner: int) -> None:
         Run.__init__(self, parent, end, tokens, keys, owner)
@@ -22,7 +26,8 @@ class RecordedRun(Run):
 
         Where requests overlap, "after it" lasts until the next one is admitted.
         """
-        self.hits = 0
+        self.hits_ending = 0
+        """How many hits ended with this run. Those below it passed through it too."""
 
     def evictions(self, block: int) -> list[int]:
         """The requests that pushed a block out. A reset counts as the request that follows it."""

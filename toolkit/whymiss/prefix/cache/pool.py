@@ -1,14 +1,15 @@
 """vLLM's block pool, serving one request at a time.
 
-vLLM keeps an object per block. Here the free queue holds copies of whole runs. That is exact
-because a request frees its blocks last to first: a run is always evicted from its end, and never
-before the runs below it.
+vLLM keeps an object per block. Here the free queue holds stretches of whole runs. That is exact
+because a request frees its blocks last to first: a stretch is always evicted from its end, and
+never before the runs below it. A conversation's history is one stretch, so a turn takes a few
+steps however many came before it.
 """
 
 import sys
 from typing import Literal, cast
 
-from whymiss.prefix.cache.history import RecordedRun, Service
+from whymiss.prefix.cache.history import RecordedRun, Reuse, Service
 from whymiss.prefix.cache.rules import Keys
 from whymiss.prefix.cache.runs import Run, RunTree
 from whymiss.prefix.requests.model import Request
@@ -25,24 +26,68 @@ class PooledRun(RecordedRun):
 
 
 class _Copy:
-    """Physical blocks that hold a run up to `end`, as a link in the free queue."""
+    """Physical blocks that hold a run from `start` up to `end`."""
 
-    __slots__ = ("end", "maker", "newer", "older", "run", "user")
-    older: "_Copy"
-    newer: "_Copy"
+    __slots__ = ("above", "end", "maker", "run", "start", "stretch")
+    stretch: "_Stretch"
+    """Its own if that starts with this copy. Otherwise it may be any that starts with another."""
 
-    def __init__(self, run: PooledRun, end: int, maker: int, user: int) -> None:
-        self.run = run
-        self.end = end
+    def __init__(self, run: PooledRun, start: int, end: int, maker: int) -> None:
+        self.run, self.start, self.end = run, start, end
         self.maker = maker
-        self.user = user
+        self.above: _Copy | None = None
 
-    def link_after(self, older: "_Copy") -> None:
+    def maker_of(self, block: int) -> int:
+        """Return the request that computed a block of this copy, or of one above it."""
+        copy = self
+        while copy.start > block and copy.above:
+            copy = copy.above
+        return copy.maker
+
+
+class _Stretch:
+    """Copies down one path that the same request used last, as a link in the free queue.
+
+    Where there are several, each is its run's oldest, so whoever hits one has hit those above it.
+    """
+
+    __slots__ = ("first", "inputs", "last", "newer", "older", "user")
+    older: "_Stretch"
+    newer: "_Stretch"
+
+    def __init__(self, first: _Copy, last: _Copy, user: int, inputs: object) -> None:
+        self.first, self.last, first.stretch = first, last, self
+        self.user = user
+        self.inputs = inputs
+        """The weights and media that its blocks were computed with."""
+
+    @property
+    def blocks(self) -> range:
+        return range(self.first.start, self.last.end)
+
+    def link_after(self, older: "_Stretch") -> None:
         self.older, self.newer = older, older.newer
         older.newer.older = older.newer = self
 
     def unlink(self) -> None:
         self.older.newer, self.newer.older = self.newer, self.older
+
+    def cut_above(self, copy: _Copy) -> "_Stretch":
+        """Keep `copy` and those below it, and return a new stretch for the rest."""
+        assert copy.above
+        upper = _Stretch(self.first, copy.above, self.user, self.inputs)
+        upper.link_after(self)
+        self.first, copy.stretch = copy, self
+        return upper
+
+    def takes_in(self, lower: "_Stretch") -> bool:
+        """Join the next stretch of a path to this one, if they can be one."""
+        above, below = self.last, lower.first
+        are_oldest = above.run.copies[0] is above and below.run.copies[0] is below
+        if not are_oldest or self.inputs != lower.inputs:
+            return False
+        below.above, below.stretch, self.last = above, self, lower.last
+        return True
 
 
 class Pool(RunTree):
@@ -62,24 +107,29 @@ class Pool(RunTree):
         # vLLM never hands out block 0.
         self._capacity = self._empty = num_blocks - 1 if num_blocks else sys.maxsize
         self._reuses_partial_first = reuses_partial_first
-        # The queue is a ring. Next to this anchor are its oldest and its newest copy.
-        self._anchor = anchor = _Copy(self.root, 0, -1, -1)
+        # The queue is a ring. Next to this anchor are its oldest and its newest stretch.
+        self._anchor = anchor = self._unhashed(-1)
         anchor.older = anchor.newer = anchor
 
-    def look_up(self, request: Request, keys: Keys) -> list[_Copy]:
-        """The copies that a request hits. This may split runs, but changes nothing else."""
+    def look_up(self, request: Request, keys: Keys) -> list[_Stretch]:
+        """Find the blocks that a request hits. This may split runs, but changes nothing else."""
         # The last token is always computed, because its logits are needed.
         limit = (request.prompt_length - 1) // self._block_size
         if not request.reads_cache or limit >= self._capacity:
             return []
         run, found, tokens = self.root, [], lent(request.tokens)
         while run.end < limit:
-            child = cast("PooledRun | None", self.follow(run, tokens, keys, limit))
+            child = cast("PooledRun | None", self.child_of(run, tokens, keys))
             if child is None or not child.copies:
                 break
-            cached_end = child.copies[0].end
-            run = child if cached_end == child.end else self.split(child, cached_end)
-            found.append(run.copies[0])
+            stretch = child.copies[0].stretch
+            copy, below = stretch.last, None
+            end = self.shared_until(copy.run, tokens, keys, run.end, min(copy.end, limit))
+            while copy.start >= end and copy.above:
+                copy, below = copy.above, copy
+            run = copy.run if end == copy.run.end else self.split(copy.run, end)
+            below = copy if end < copy.end else below
+            found.append(stretch.cut_above(below) if below else stretch)
         return found
 
     def serve(self, index: int, request: Request, keys: Keys, wanted: int) -> Service:
@@ -90,33 +140,34 @@ class Pool(RunTree):
             return Service("rejected", 0, 0, 0, self.root, [])
         computed = min(wanted, room)
 
-        held, reused, run = self.look_up(request, keys), [], self.root
-        for copy in held:
-            run = copy.run
-            run.hits += 1
-            reused.append((run.start, run.end, copy.maker, copy.user))
-            copy.user = index
-            copy.unlink()
+        held, run = self.look_up(request, keys), self.root
+        reused: list[Reuse] = []
+        for stretch in held:
+            last, run = stretch.last, stretch.last.run
+            reused.append((stretch.first.start, last.end, last.maker_of, stretch.user))
+            stretch.unlink()
+        run.hits_ending += 1
         hit = run.end
 
         full, partial = divmod(computed, size)
         evicted = self._take(full + bool(partial) - hit, index)
-        tokens = lent(request.tokens)
+        tokens, inputs = lent(request.tokens), (request.weights, request.media)
         while run.end < full:
             child = self.follow(run, tokens, keys, full)
             run = cast("PooledRun", child or self.grow(run, full, tokens, keys, index))
-            held.append(copy := _Copy(run, run.end, index, index))
-            run.copies.append(copy)
+            run.copies.append(copy := _Copy(run, run.start, run.end, index))
             run.history.append((index, run.end))
+            held.append(_Stretch(copy, copy, index, inputs))
 
+        newest, upper = self._anchor.older, None
+        for stretch in held:
+            if not (upper and upper.takes_in(stretch)):
+                upper, stretch.user = stretch, index
+                stretch.link_after(newest)
         if partial and self._reuses_partial_first:
             self._empty += 1
         elif partial:
-            # A partial block has no hash, so it is queued as a one-block copy of the empty root.
-            held.append(_Copy(self.root, 1, index, index))
-        newest = self._anchor.older
-        for copy in held:
-            copy.link_after(newest)
+            self._unhashed(index).link_after(newest)
         status: Literal["ok", "truncated"] = "ok" if computed == wanted else "truncated"
         return Service(status, hit, computed, evicted, run, reused)
 
@@ -127,17 +178,27 @@ class Pool(RunTree):
 
     def split(self, run: Run, at: int) -> PooledRun:
         head, tail = cast("PooledRun", super().split(run, at)), cast("PooledRun", run)
-        head.hits, head.history = tail.hits, tail.history.copy()
+        head.history = tail.history.copy()
         copies, tail.copies = tail.copies, []
-        for copy in copies:
+        for age, copy in enumerate(copies):
             if copy.end <= at:
                 copy.run = head
                 head.copies.append(copy)
-            else:
-                tail.copies.append(copy)
-                head.copies.append(front := _Copy(head, at, copy.maker, copy.user))
-                front.link_after(copy)
+                continue
+            tail.copies.append(copy)
+            head.copies.append(front := _Copy(head, copy.start, at, copy.maker))
+            front.above, copy.above, copy.start = copy.above, front, at
+            front.stretch = stretch = copy.stretch
+            if stretch.first is copy:
+                stretch.first = front
+            if age:
+                stretch.cut_above(copy)
         return head
+
+    def _unhashed(self, index: int) -> _Stretch:
+        """Make a partial block, which has no hash, as a one-block copy of the empty root."""
+        copy = _Copy(self.root, 0, 1, index)
+        return _Stretch(copy, copy, index, None)
 
     def _take(self, count: int, index: int) -> int:
         """Take blocks from the front of the free queue, and return how many were cached."""
@@ -146,16 +207,18 @@ class Pool(RunTree):
             return 0
         count -= self._empty
         self._empty = evicted = 0
-        while count and (copy := self._anchor.newer) is not self._anchor:
-            run = copy.run
-            taken = min(count, copy.end - run.start)
+        while count and (stretch := self._anchor.newer) is not self._anchor:
+            copy = stretch.last
+            taken = min(count, copy.end - copy.start)
             count -= taken
             copy.end -= taken
-            if copy.end == run.start:
-                copy.unlink()
-            if run is not self.root:
+            if copy.end == copy.start and copy is stretch.first:
+                stretch.unlink()
+            elif copy.end == copy.start and copy.above:
+                stretch.last = copy.above
+            if copy.run is not self.root:
                 evicted += taken
-                _record_eviction(run, copy, index)
+                _record_eviction(copy.run, copy, index)
         return evicted
 
 

@@ -161,8 +161,8 @@ class Simulation:
 
     def makers(self, request: Request) -> list[int]:
         """For each block that `request` would hit next, the index of the request that made it."""
-        copies = self.pools[0].look_up(request, self.keyer(request))
-        return [copy.maker for copy in copies for _ in range(copy.run.start, copy.end)]
+        stretches = self.pools[0].look_up(request, self.keyer(request))
+        return [one.last.maker_of(block) for one in stretches for block in one.blocks]
 
     def append(self, request: Request) -> Service:
         """Serve one more request, with its output, on the first replica."""

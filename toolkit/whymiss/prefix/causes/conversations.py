@@ -3,11 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from whymiss.prefix.requests.chat import text_of
+from whymiss.prefix.requests.histories import Histories
 from whymiss.prefix.requests.model import Chat, Message, Request
 
 SYSTEM_ROLES = ("system", "developer")
@@ -31,8 +33,7 @@ class Link(NamedTuple):
 
 def turns_of(chat: Chat) -> list[Message]:
     """The messages that follow the system prompt."""
-    start = next((n for n, one in enumerate(chat.messages) if one.role not in SYSTEM_ROLES), None)
-    return [] if start is None else chat.messages[start:]
+    return chat.messages[len(system_of(chat)) :]
 
 
 def as_sent(chat: Chat) -> Chat:
@@ -41,7 +42,7 @@ def as_sent(chat: Chat) -> Chat:
 
 
 def system_of(chat: Chat) -> list[Message]:
-    return chat.messages[: len(chat.messages) - len(turns_of(chat))]
+    return list(takewhile(lambda message: message.role in SYSTEM_ROLES, chat.messages))
 
 
 def system_text(chat: Chat) -> str:
@@ -59,6 +60,7 @@ class Conversations:
         self._requests = requests
         self._seen: dict[int, tuple[int, ...]] = {}
         self._turn_before: dict[int, int] = {}
+        self._digests = Histories[list[int]]()
         self.links: dict[int, Link] = {}
         self.first: list[int] = []
         """For each request, the one that opened its conversation."""
@@ -67,7 +69,7 @@ class Conversations:
             if link:
                 self.links[index] = link
             self.first.append(self.first[link.previous] if link else index)
-        del self._seen, self._turn_before
+        del self._seen, self._turn_before, self._digests
         self.followers = Counter(link.previous for link in self.links.values())
 
     def forks_at(self, index: int) -> bool:
@@ -77,21 +79,25 @@ class Conversations:
     def _follow(self, index: int, request: Request) -> Link | None:
         assert request.chat
         turns = turns_of(request.chat)
-        keys = list(map(key_of, turns))
-        replies = [n for n, turn in enumerate(turns) if turn.role == "assistant" and n]
+        # The digest at each place stands for all the turns before it.
+        done, digests = self._digests.pop(turns, [0])
+        for turn in turns[done:]:
+            digests.append(hash((digests[-1], key_of(turn))))
+        self._digests.add(turns, digests)
+        replies = (n for n in range(len(turns) - 1, 0, -1) if turns[n].role == "assistant")
         link = None
-        for end in [*replies[: -_REPLIES_TRIED - 1 : -1], len(turns) - 1] if turns[1:] else ():
-            link = self._extended(request, turns, keys, end) or self._altered(request, turns, end)
-            if link:
+        for end in [*islice(replies, _REPLIES_TRIED), len(turns) - 1] if len(turns) > 1 else ():
+            link = self._extended(request, turns, digests[end], end)
+            if link := link or self._altered(request, turns, end):
                 self._turn_before[index] = link.previous
-                link = self._under_own_system(request.chat, keys, link)
+                link = self._under_own_system(request.chat, turns, link)
                 break
-        for clue in self._clues(request, keys) if turns else ():
+        for clue in self._clues(request, turns, digests[-1]) if turns else ():
             key = hash(clue)
             self._seen[key] = (*self._seen.get(key, ())[1 - _REMEMBERED :], index)
         return link
 
-    def _under_own_system(self, chat: Chat, keys: list[Hashable], link: Link) -> Link:
+    def _under_own_system(self, chat: Chat, turns: list[Message], link: Link) -> Link:
         """Where agents take turns over one history, the link to this agent's own last turn."""
         system, earlier = list(map(key_of, system_of(chat))), link.previous
         for _ in range(_REMEMBERED):
@@ -99,9 +105,9 @@ class Conversations:
             if other and list(map(key_of, system_of(other))) == system:
                 if earlier == link.previous or self._is_one_agent(chat, link.previous):
                     return link
-                turns = list(map(key_of, turns_of(other)))
-                is_continued = turns == keys[: len(turns)] and len(turns) < len(keys)
-                return Link(earlier, len(turns)) if is_continued else link
+                mine, theirs = (list(map(key_of, each)) for each in (turns, turns_of(other)))
+                is_continued = theirs == mine[: len(theirs)] and len(theirs) < len(mine)
+                return Link(earlier, len(theirs)) if is_continued else link
             earlier = self._turn_before.get(earlier, earlier)
         return link
 
@@ -111,12 +117,12 @@ class Conversations:
         mine, theirs = (Counter(re.findall(r"\w+", system_text(each))) for each in chats)
         return (mine & theirs).total() > _SAME_PROMPT * (mine | theirs).total()
 
-    def _clues(self, request: Request, keys: list[Hashable]) -> Iterator[Hashable]:
+    def _clues(self, request: Request, turns: list[Message], digest: int) -> Iterator[Hashable]:
         """What a later turn would hold of this request, each under the name of its kind."""
-        yield "whole", request.session, *keys
-        yield "last", keys[-1]
-        if keys[1:]:
-            yield "before", keys[-2]
+        yield "whole", request.session, digest
+        yield "last", key_of(turns[-1])
+        if len(turns) > 1:
+            yield "before", key_of(turns[-2])
         if request.chat and (call := request.chat.messages[-1].extras.get("tool_call_id")):
             yield "call", call
         if request.reply:
@@ -130,7 +136,7 @@ class Conversations:
         return sorted(found, reverse=True)
 
     def _extended(
-        self, request: Request, turns: list[Message], keys: list[Hashable], end: int
+        self, request: Request, turns: list[Message], digest: int, end: int
     ) -> Link | None:
         """The request whose turns are exactly this one's first `end`."""
 
@@ -143,7 +149,7 @@ class Conversations:
 
         candidates = [
             index
-            for index in self._having(("whole", request.session, *keys[:end]))
+            for index in self._having(("whole", request.session, digest))
             if self._requests[index].base_model == request.base_model
         ]
         if not candidates:

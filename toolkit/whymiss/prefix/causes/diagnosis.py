@@ -153,11 +153,12 @@ def wrong_hits(simulation: Simulation) -> Iterator[tuple[int, list[Span]]]:
     weights = [request.weights for request in requests]
     for index, service in enumerate(simulation.services):
         spans = []
-        for start, end, maker, _ in service.reused:
+        for start, end, maker_of, _ in service.reused:
+            maker = maker_of(end - 1)
             if weights[maker] == weights[index]:
                 start = max(start, _same_media_until(requests[index], requests[maker]) // size)
             if start < end:
-                spans.append(Span(start * size, end * size, Cause.WRONG_HIT, maker))
+                spans.append(Span(start * size, end * size, Cause.WRONG_HIT, maker_of(start)))
         if spans:
             yield index, spans
 

@@ -149,8 +149,9 @@ def _chances(simulation: Simulation) -> Iterator[_Chance]:
         is_short = not request.observed or least - request.observed > tolerance
         lost = reusable - request.observed if is_short or fall > _ROUNDING_TOKENS else 0
         position = (request.observed + tolerance if lost else reusable - tolerance) / scale
-        deep_enough = (run for run in service.reused if run[1] * size >= position - 1)
-        _, _, maker, user = next(deep_enough, service.reused[-1])
+        block = min(math.ceil((position - 1) / size), service.hit_blocks) - 1
+        _, _, maker_of, user = next(reuse for reuse in service.reused if reuse[1] > block)
+        maker = maker_of(block)
         chance = _Chance(
             request,
             reusable,

@@ -8,9 +8,8 @@ from msgspec.structs import replace
 
 from whymiss.prefix.read.editing import BodyReader, as_logged, bases_of, body_of, without_none
 from whymiss.prefix.read.exchange import Answer, Exchange, Labels, Reply
-from whymiss.prefix.read.log import BAD_INPUT
 from whymiss.prefix.read.shapes.survey import fact_named
-from whymiss.prefix.read.values import Row
+from whymiss.prefix.read.values import BAD_INPUT, Row
 from whymiss.prefix.requests import tokenizers
 from whymiss.prefix.requests.model import Log, Request
 from whymiss.prefix.requests.packing import ID_BYTES, pack, unpack

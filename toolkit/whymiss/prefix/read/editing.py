@@ -13,12 +13,12 @@ from msgspec.structs import replace
 from whymiss import prose
 from whymiss.errors import WhymissError
 from whymiss.prefix.read.exchange import Answer, Api, Exchange, Labels
-from whymiss.prefix.read.log import BAD_INPUT, explained
+from whymiss.prefix.read.log import explained
 from whymiss.prefix.read.serving import anthropic, openai
 from whymiss.prefix.read.serving.builder import Builder
 from whymiss.prefix.read.shapes.bodies import Bodies
 from whymiss.prefix.read.shapes.survey import Survey
-from whymiss.prefix.read.values import Remarks, Row, Store, objects, shaped, word
+from whymiss.prefix.read.values import BAD_INPUT, Remarks, Row, Store, objects, shaped, word
 from whymiss.prefix.requests import chat as chats
 from whymiss.prefix.requests import tokenizers
 from whymiss.prefix.requests.model import Adapter, Chat, Log, Media, Message, Request

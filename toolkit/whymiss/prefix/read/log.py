@@ -7,8 +7,6 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-import msgspec
-
 from whymiss import files, prose
 from whymiss.errors import WhymissError, check_choice
 from whymiss.findings import Note, NoteKind
@@ -23,13 +21,11 @@ from whymiss.prefix.read.shapes.fields import NamedFields
 from whymiss.prefix.read.shapes.finder import Finder
 from whymiss.prefix.read.shapes.transcripts import Expansion, Transcript
 from whymiss.prefix.read.sources import rows
-from whymiss.prefix.read.values import Remarks
+from whymiss.prefix.read.values import BAD_INPUT, Remarks
 from whymiss.prefix.requests import tokenizers
 from whymiss.prefix.requests.model import Log, Request
 from whymiss.prefix.requests.sharing import TokenSharing
 from whymiss.quotes import Quote, say
-
-BAD_INPUT = (WhymissError, msgspec.ValidationError, RecursionError)
 
 
 def read_log(
@@ -116,6 +112,7 @@ class _Reading:
         log.notes += map(Note, notes)
         chains = Chains([each for each in exchanges if each.api == "responses"], self.remarks)
         log.hash_only = bool(exchanges) and exchanges[0].api == "hashes"
+        builder.prepare(exchanges)
         del exchanges
         entries.reverse()
         built: list[Occurrence | list[ModelUse]] = []
@@ -131,6 +128,7 @@ class _Reading:
                     sharing.add(request)
             else:
                 built.append(entry)
+        sharing.finish()
         for index in indexes:
             self._happen(event := built[index])
             if isinstance(event, list):

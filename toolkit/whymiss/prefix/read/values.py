@@ -11,6 +11,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from whymiss import prose
+from whymiss.errors import WhymissError
 from whymiss.findings import Note, NoteKind
 from whymiss.quotes import say
 
@@ -20,6 +21,7 @@ PlacedRow = tuple[object, int | None, Any]
 Shape = TypeVar("Shape")
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
+BAD_INPUT = (WhymissError, msgspec.ValidationError, RecursionError)
 MISSING = {"", "-", "n/a", "#n/a", "na", "<na>", "nan", "none", "null", "\\n"}
 """How exports write an empty cell, in lower case."""
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.'\s])\d{3}(?:\1\d{3})*(?:(?!\1)[,.]\d+)?")

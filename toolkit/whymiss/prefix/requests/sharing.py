@@ -39,17 +39,23 @@ class TokenSharing:
         turns = self._earlier_turns(tokens, request.prompt_length * ID_BYTES)
         if turns and turns[-1].output_length:
             turns[-1].last_id = int(turns[-1].ids(-1)[0])
-        for turn in turns:
-            turn.tokens = cast("bytes", memoryview(tokens)[: len(turn.tokens)])
+        turns.append(request)
+        # Like a binary counter: few copies are alive at once, and each turn is moved a few times.
+        _lend_last(turns[-(len(turns) & -len(turns)) :])
         if end := request.fed_length * ID_BYTES // _STRIDE * _STRIDE:
-            self._conversations[_place(tokens, end)] = [*turns, request]
+            self._conversations[_place(tokens, end)] = turns
             self._stretches.add(_place(tokens, end // _STRETCH * _STRETCH))
+
+    def finish(self) -> None:
+        """Leave each conversation with one copy."""
+        for turns in self._conversations.values():
+            _lend_last(turns)
 
     def _earlier_turns(self, tokens: bytes, prompt_bytes: int) -> list[Request]:
         for end in self._possible_ends(tokens, prompt_bytes // _STRIDE * _STRIDE):
             if turns := self._conversations.get(place := _place(tokens, end)):
                 latest = turns[-1]
-                fed = latest.tokens[: latest.fed_length * ID_BYTES]
+                fed = memoryview(latest.tokens)[: latest.fed_length * ID_BYTES]
                 if len(latest.tokens) < len(tokens) and tokens.startswith(fed):
                     return self._conversations.pop(place)
         return []
@@ -66,12 +72,18 @@ def shared(requests: Iterable[Request]) -> list[Request]:
     for request in requests:
         sharing.add(request)
         made.append(request)
+    sharing.finish()
     return made
 
 
 def lent(tokens: bytes) -> bytes:
     """Real bytes that start with these tokens, and may go on past them."""
     return tokens if type(tokens) is bytes else cast("bytes", memoryview(tokens).obj)
+
+
+def _lend_last(turns: list[Request]) -> None:
+    for turn in turns[:-1]:
+        turn.tokens = cast("bytes", memoryview(turns[-1].tokens)[: len(turn.tokens)])
 
 
 def _place(tokens: bytes, end: int) -> tuple[int, int]:

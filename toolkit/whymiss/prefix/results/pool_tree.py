@@ -80,6 +80,9 @@ class _PoolTree:
         self._numbers: dict[Run | None, int] = {run: number for number, run in enumerate(runs)}
         self._resumes = simulation.resume_points()
         self.branches = [self._branch(run) for run in self._runs]
+        for branch in reversed(self.branches):
+            if branch.parent is not None:
+                self.branches[branch.parent].hits += branch.hits
         self._wrong_hits: dict[int, list[tuple[int, int, int]]] = {}
         """By branch, each request that was wrongly served, and with which blocks."""
         for index, spans in diagnosis.wrong_hits.items():
@@ -130,13 +133,14 @@ class _PoolTree:
         if not self._simulation.log.hash_only:
             hashes = self._hashes(run.owner)
             facts |= {"hash": hashes[block], "parent": hashes[block - 1] if block else "none"}
+        hits = self.branches[branch].hits if step is None else self._hits_until(branch, step)
         evictors = [requests[index].id for index in run.evictions(block) if index <= last]
         facts |= {
             "adapter": owner.adapter.name if owner.adapter else "none",
             "extra keys": ", ".join(map(repr, run.keys.at(block))) or "none",
             "tokens": f"{block * self._size:,} to {(block + 1) * self._size - 1:,}",
             "stored by": owner.id + (", which comes later" if run.owner > last else ""),
-            "hits": f"{run.hits if step is None else self._hits_until(branch, step):,}",
+            "hits": f"{hits:,}",
             "evictions": f"{len(evictors):,}, by {prose.listing(evictors)}" if evictors else "0",
         }
         lapses = self._lapses.get(branch, ())
@@ -173,7 +177,7 @@ class _PoolTree:
             start=run.start,
             end=run.end,
             lora=owner.adapter and Lora(owner.adapter.name, owner.adapter.path),
-            hits=run.hits,
+            hits=run.hits_ending,
             history=run.history,
             remark=", ".join(remarks),
             resumes=self._resumes.get(run),

@@ -63,12 +63,11 @@ class Ledger(RunTree):
         return self.root
 
     def count_hit(self, last_run: NumberedRun, end: int) -> None:
-        for run in self.cut(last_run, end).lineage():
-            cast("NumberedRun", run).hits += 1
+        self.cut(last_run, end).hits_ending += 1
 
     def split(self, run: Run, at: int) -> NumberedRun:
         head, tail = cast("NumberedRun", super().split(run, at)), cast("NumberedRun", run)
-        head.base, head.hits = tail.base, tail.hits
+        head.base = tail.base
         return head
 
     def keep_only(self, last_runs: Iterable[Run]) -> None:

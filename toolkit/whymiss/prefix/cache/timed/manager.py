@@ -211,5 +211,9 @@ def _reuses(blocks: list[KeyedBlock], hit: int) -> Iterator[Reuse]:
     start, end = 0, hit - len(blocks)
     for (maker, user), stretch in groupby(blocks, _PROVENANCE):
         end += len(list(stretch))
-        yield start, end, maker, user
+        yield start, end, _always(maker), user
         start = end
+
+
+def _always(maker: int) -> Callable[[int], int]:
+    return lambda _: maker

@@ -1,6 +1,7 @@
 """`Builder`: exchanges as requests, with the tokens that vLLM would have made of them."""
 
 import re
+from contextlib import suppress
 from itertools import groupby
 from typing import Annotated, Any
 
@@ -12,9 +13,10 @@ from whymiss.findings import NoteKind
 from whymiss.prefix.read.exchange import Exchange, Labels, MediaItem, Reply, Usage
 from whymiss.prefix.read.serving import openai
 from whymiss.prefix.read.serving.chats import Converter
-from whymiss.prefix.read.values import Remarks, Row, shaped, word
+from whymiss.prefix.read.values import BAD_INPUT, Remarks, Row, shaped, word
 from whymiss.prefix.requests import chat as chats
-from whymiss.prefix.requests import tokenizers
+from whymiss.prefix.requests import earlier_turns, tokenizers
+from whymiss.prefix.requests.histories import LONG
 from whymiss.prefix.requests.model import Chat, Log, Media, Message, Request, common_length
 from whymiss.prefix.requests.packing import ID_BYTES, pack, unpack
 
@@ -62,6 +64,16 @@ class Builder:
         self._remarks = remarks
         self._template = template
         self._shows_tools: dict[str, bool] = {}
+        self._turns: dict[int, tuple[Chat, earlier_turns.Prompt]] = {}
+
+    def prepare(self, exchanges: list[Exchange]) -> None:
+        """Make the prompts of long transcripts together, which takes far less than one by one."""
+        long = [one for one in exchanges if one.api == "chat" and len(one.body["messages"]) >= LONG]
+        long = [one for one in long if not (one.is_logged or one.answer.reply().prompt_ids)]
+        with suppress(*BAD_INPUT):  # Each is met again, in its own place.
+            made = [self.converter.chat_of(x.api, x.body, self._tokenizer(), x.field) for x in long]
+            prompts = earlier_turns.prompts_of(made, self._tokenizer()) if made else {}
+            self._turns = {id(long[at]): (made[at], prompt) for at, prompt in prompts.items()}
 
     def requests_of(self, exchange: Exchange) -> list[Request]:
         """A request for each prompt, with all but its id, its adapter and its base model."""
@@ -125,13 +137,16 @@ class Builder:
     def _chat(self, exchange: Exchange) -> Request:
         body, reply, usage = exchange.body, exchange.answer.reply(), exchange.answer.usage
         tokenizer = self._log.tokenizer if reply.prompt_ids else self._tokenizer()
-        chat = self.converter.chat_of(exchange.api, body, tokenizer, exchange.field)
+        chat, known = self._turns.pop(id(exchange), (None, None))
+        chat = chat or self.converter.chat_of(exchange.api, body, tokenizer, exchange.field)
         if tokenizer is None or reply.prompt_ids:
             prompt, media = reply.prompt_ids, _locate(chats.media_in(chat), reply.prompt_ids)
         else:
             # A count that includes what the log leaves out says nothing about an image.
             counted = usage.prompt if usage and exchange.is_logged else None
-            prompt, media = chats.packed(chat, tokenizer, counted)
+            prompt, media = (
+                (known.packed(), ()) if known else chats.packed(chat, tokenizer, counted)
+            )
             self._check_tools(chat, tokenizer)
         if media:
             self._remarks.add(
@@ -143,14 +158,22 @@ class Builder:
             self._remarks.add(
                 "Ignored the chat_template in the body of {}, as vLLM does by default."
             )
-        request = self._request(prompt, reply, chat, not reply.prompt_ids)
-        request.media = media
+        request = self._request(
+            prompt, reply, known.excerpt if known else chat, not reply.prompt_ids
+        )
+        request.chat, request.media = chat, media
         if exchange.is_logged:
             request.body = body
         return request
 
     def _request(self, prompt: bytes, reply: Reply, chat: Chat | None, is_made: bool) -> Request:
         """`is_made` says that the prompt's ids come from its text."""
+        if is_made and self._log.is_estimate:
+            self._remarks.add(
+                "No tokenizer was given, so the tokens of {} are an estimate: one for each word "
+                "or sign. For exact figures pass tokenizer= (--tokenizer), the Hugging Face name "
+                "or folder of the served model."
+            )
         said, output = _message(reply), reply.output_ids
         # A stand-in's ids would mean nothing after the server's.
         tokenizer = self._log.tokenizer if is_made or not self._log.is_estimate else None
@@ -164,7 +187,7 @@ class Builder:
                 NoteKind.NO_REPLIES,
             )
         request = _joined(prompt, output)
-        request.chat, request.reply, request.prompt_field = chat, said, "prompt"
+        request.reply, request.prompt_field = said, "prompt"
         return request
 
     def _tokenizer(self) -> tokenizers.Tokenizer:
@@ -172,12 +195,6 @@ class Builder:
         log = self._log
         if log.tokenizer is None:
             log.tokenizer, log.is_estimate = tokenizers.load("words", self._template), True
-        if log.is_estimate:
-            self._remarks.add(
-                "No tokenizer was given, so the tokens of {} are an estimate: one for each word "
-                "or sign. For exact figures pass tokenizer= (--tokenizer), the Hugging Face name "
-                "or folder of the served model."
-            )
         return log.tokenizer
 
     def _check_tools(self, chat: Chat, tokenizer: tokenizers.Tokenizer) -> None:

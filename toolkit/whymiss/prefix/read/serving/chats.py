@@ -1,12 +1,14 @@
 """`Converter`: the body of any API as the chat that vLLM gives to the template."""
 
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from whymiss.errors import WhymissError
 from whymiss.prefix.read.exchange import Api
 from whymiss.prefix.read.serving import anthropic, openai, responses
 from whymiss.prefix.read.values import Row, objects
+from whymiss.prefix.requests.histories import Histories
 from whymiss.prefix.requests.model import Chat, Message
 from whymiss.prefix.requests.tokenizers import Tokenizer
 
@@ -28,6 +30,7 @@ class Converter:
         self._tools: dict[tuple[Api, int], tuple[Any, list[Row] | None]] = {}
         self._fields: dict[str, list[str]] = {}
         self._signs: dict[int, tuple[Any, bool]] = {}
+        self._histories = Histories[tuple[Api, list[Message], list[Row]]]()
         self._usual_options = openai.options_of({})
 
     def chat_of(
@@ -37,23 +40,22 @@ class Converter:
         tokenizer: Tokenizer | None,
         field: str | Sequence[str] = "messages",
     ) -> Chat:
-        if api == "chat" and self._is_anthropic(body):
+        given = responses.items_of(body) if api == "responses" else body["messages"]
+        done, (earlier_api, asked, changes) = self._histories.pop(given, (api, [], []))
+        if api == "chat" and (earlier_api == "anthropic" or self._is_anthropic(body, given[done:])):
             api = "anthropic"
+        if api != earlier_api:
+            done, asked, changes = 0, [], []
+        messages = asked = asked + self._each(api, given, field, done)
         tools, options = body.get("tools"), body
         if api == "responses":
-            asked = self._each(api, responses.items_of(body), "input")
-            messages = self._first(body.get("instructions"), "instructions") + responses.joined(
-                asked
-            )
+            messages = self._first(body, "instructions") + responses.joined(asked)
             options = responses.options_of(body)
         elif api == "anthropic":
-            messages = self._first(body.get("system"), "system")
-            messages += self._each(api, body["messages"], field)
-            if changes := _tool_changes(body["messages"]):
+            messages, options = self._first(body, "system") + asked, anthropic.options_of(body)
+            if changes := changes + _tool_changes(given[done:]):
                 tools = anthropic.tools_in_effect(tools, changes)
-            options = anthropic.options_of(body)
-        else:
-            messages = self._each(api, body["messages"], field)
+        self._histories.add(given, (api, asked, changes))
         if not messages:
             raise WhymissError("messages is empty.")
         is_usual = openai.OPTIONS.isdisjoint(options)
@@ -63,10 +65,10 @@ class Converter:
             chat.messages, chat.as_sent = anthropic.with_one_system_message(messages), messages
         return chat
 
-    def _is_anthropic(self, body: Row) -> bool:
+    def _is_anthropic(self, body: Row, messages: list[Any]) -> bool:
         if anthropic.shows_in_body(body):
             return True
-        for message in body["messages"]:
+        for message in messages:
             if isinstance(message, dict) and isinstance(message.get("content"), list):
                 if (known := self._signs.get(id(message))) is None:
                     known = self._signs[id(message)] = message, anthropic.shows_in(message)
@@ -74,26 +76,24 @@ class Converter:
                     return True
         return False
 
-    def _each(self, api: Api, given: list[Any], field: str | Sequence[str]) -> list[Message]:
+    def _each(
+        self, api: Api, given: list[Any], field: str | Sequence[str], start: int
+    ) -> list[Message]:
         known = self._messages.setdefault(api, {})
         messages: list[Message] = []
-        for source, at in zip(given, self._names(field, len(given)), strict=False):
-            converted = known.get(id(source))
-            if converted is None:
-                converted = known[id(source)] = _Converted(
-                    source, at, self._convert(api, source, at)
-                )
-            elif converted.field != at:
-                moved = [
-                    Message(each.role, each.parts, at, each.extras) for each in converted.messages
-                ]
-                converted = known[id(source)] = _Converted(source, at, moved)
-            messages += converted.messages
+        names = self._names(field, len(given))[start : len(given)]
+        for source, at in zip(given[start:], names, strict=True):
+            if (last := known.get(id(source))) is None:
+                known[id(source)] = last = _Converted(source, at, self._convert(api, source, at))
+            elif last.field != at:
+                moved = [Message(one.role, one.parts, at, one.extras) for one in last.messages]
+                known[id(source)] = last = _Converted(source, at, moved)
+            messages += last.messages
         return messages
 
-    def _first(self, text: Any, field: str) -> list[Message]:
+    def _first(self, body: Row, field: str) -> list[Message]:
         """The system message of an API that has a field for it."""
-        if not text:
+        if not (text := body.get(field)):
             return []
         if (converted := self._system.get((id(text), field))) is None:
             messages = self._convert("anthropic", {"role": "system", "content": text}, field)
@@ -124,7 +124,7 @@ class Converter:
 
 
 def _must_merge(chat: Chat, tokenizer: Tokenizer) -> bool:
-    has_later = any(message.role == "system" for message in chat.messages[1:])
+    has_later = "system" in map(attrgetter("role"), chat.messages[1:])
     return has_later and not anthropic.takes_later_system_messages(tokenizer.template(chat.tools))
 
 

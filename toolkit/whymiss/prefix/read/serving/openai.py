@@ -91,7 +91,8 @@ def tools_of(tools: Any) -> list[Row] | None:
 
 def billing_header(body: Row) -> str:
     """Return the billing line that opens a body's system prompt, if one does."""
-    first = objects(body.get("messages"))[:1] if "system" not in body else ()
+    messages = body.get("messages")
+    first = objects(messages[:1]) if isinstance(messages, list) and "system" not in body else ()
     system = first[0].get("content") if first else body.get("system")
     text = word(next(iter(objects(system)), {}).get("text") or system)
     return text.partition("\n")[0][:200] if text.startswith(BILLING_HEADER) else ""

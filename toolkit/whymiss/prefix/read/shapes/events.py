@@ -161,9 +161,12 @@ def _history(last: _Said | None) -> list[Row]:
     while last:
         # A call that was aborted leaves an empty reply, which is not sent again.
         messages += [each for each in reversed(last.messages) if not _is_empty(each)]
-        transcripts.check_length(messages)
+        if last.exchange:
+            break
         last = last.before
-    return messages[::-1]
+    earlier: list[Row] = last.exchange.body["messages"] if last and last.exchange else []
+    transcripts.check_length(history := earlier + messages[::-1])
+    return history
 
 
 def _is_empty(message: Row) -> bool:
