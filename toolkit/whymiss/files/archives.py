@@ -107,10 +107,8 @@ def _of_tar(file: IO[bytes], name: str, check: Callable[[int], None]) -> Iterato
         for one in archive:
             is_link = one.issym() or one.islnk()
             refusal = _A_LINK if is_link else "" if one.isreg() else "it is not a regular file"
-            opener = partial(archive.extractfile, one)
-            yield _Member(
-                one.name + "/" * one.isdir(), max(one.size, 0), one.mtime, opener, refusal
-            )
+            path, opener = one.name + "/" * one.isdir(), partial(archive.extractfile, one)
+            yield _Member(path, max(one.size, 0), one.mtime, opener, refusal)
         # tarfile takes a header that is cut or damaged for the end, where zeros should follow.
         if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
             raise EOFError

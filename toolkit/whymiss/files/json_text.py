@@ -16,9 +16,7 @@ MAX_NESTING = 100
 _BETWEEN_ITEMS = re.compile(r"[\s,\ufeff]*")
 _OPENS_A_DOCUMENT = re.compile(r"\s*(\{|\[\s*[{\]])")
 # The first line is a whole object, or it is damaged and the second starts an object.
-_ONE_A_LINE = re.compile(
-    r"\s*+(\{[^\n]*(\},?[ \t]*\n|\n\{|\Z)|[^\n]*[^\s,\[][ \t]*\n\{)",
-)
+_ONE_A_LINE = re.compile(r"\s*+(\{[^\n]*(\},?[ \t]*\n|\n\{|\Z)|[^\n]*[^\s,\[][ \t]*\n\{)")
 
 
 class JsonItem(NamedTuple):
@@ -41,16 +39,16 @@ def parse_json(text: str, source: object, line: int = 1) -> Any:
     """Parse JSON that starts on `line` of `source`, keeping the order of keys."""
     try:
         value = _loads(text)
+        if text.count("[") + text.count("{") <= MAX_NESTING or not _is_too_deep(value):
+            return value
     except json.JSONDecodeError as error:
         cause = f"is not valid JSON: {error.msg} (column {error.colno})."
         raise WhymissError.at(source, line + error.lineno - 1, cause) from None
     except ValueError as error:
         raise WhymissError.at(source, line, f"is not valid JSON: {error}.") from None
     except RecursionError:
-        raise _too_deep(source, line) from None
-    if text.count("[") + text.count("{") > MAX_NESTING and _nested_too_deep(value):
-        raise _too_deep(source, line)
-    return value
+        pass
+    raise WhymissError.at(source, line, f"nests deeper than the limit of {MAX_NESTING} levels.")
 
 
 def _lines(source: Source) -> Iterator[JsonItem]:
@@ -114,25 +112,12 @@ def _loads(text: str) -> Any:
     except (msgspec.DecodeError, UnicodeError):
         # Slower, but it takes the NaN that Python writes, and its errors give a line.
         value = json.loads(text)
-    has_surrogates = re.search(r"\\u[dD][89a-fA-F]", text)
-    return (
-        json.loads(well_formed(json.dumps(value, ensure_ascii=False))) if has_surrogates else value
-    )
+    return json.loads(well_formed(json.dumps(value, ensure_ascii=False)))
 
 
-def _nested_too_deep(value: Any) -> bool:
-    level = [value]
+def _is_too_deep(value: Any) -> bool:
+    level: list[Any] = [[value]]
     for _ in range(MAX_NESTING + 1):
-        containers = [item for item in level if isinstance(item, dict | list)]
-        if not containers:
-            return False
-        level = [
-            child
-            for item in containers
-            for child in (item.values() if isinstance(item, dict) else item)
-        ]
-    return True
-
-
-def _too_deep(source: object, line: int) -> WhymissError:
-    return WhymissError.at(source, line, f"nests deeper than the limit of {MAX_NESTING} levels.")
+        inner = (one.values() if isinstance(one, dict) else one for one in level)
+        level = [item for items in inner for item in items if isinstance(item, dict | list)]
+    return bool(level)

@@ -45,7 +45,8 @@ class Source:
         """Whether the compressed data or the wrapper ended early, which `damage` then says."""
         self._size = size
         self._decoder = decoding.Decoder()
-        self._unread = self._decoder.as_utf8(self._decompressed(stream))
+        stored = self._until_cut(decoding.decompressed(stream.read, name), "its compressed data")
+        self._unread = self._decoder.as_utf8(stored)
         self._kept: list[bytes] = []
         self._document: bytes | None = None
 
@@ -86,20 +87,16 @@ class Source:
 
     def text(self, limit: int = MAX_DOCUMENT_BYTES) -> str:
         """The whole text, which is then kept."""
-        too_large = WhymissError.at(
-            self, None, f"is larger than the limit of {limit // MIB:,} MiB."
-        )
-        if self._document is None:
-            if self._size > limit:
-                raise too_large
-            document = bytearray()
+        if self._document is None and self._size <= limit:
+            document = io.BytesIO()
             for piece in self._pieces():
-                document += piece
-                if len(document) > limit:
-                    raise too_large
-            self._document = bytes(document)
-        if len(self._document) > limit:
-            raise too_large
+                document.write(piece)
+                if document.tell() > limit:
+                    break
+            else:
+                self._document = document.getvalue()
+        if self._document is None or len(self._document) > limit:
+            raise WhymissError.at(self, None, f"is larger than the limit of {limit // MIB:,} MiB.")
         return self._document.decode()
 
     def note_cut(self, line: int | None, part: str) -> None:
@@ -118,14 +115,11 @@ class Source:
         start = _start_of(self._raw(keep=True))
         lone_cr = b"\r" if keep_lone_cr and b"\n" in start.rstrip() else b"\n"
         pieces = decoding.with_plain_newlines(self._raw(keep), lone_cr)
-        around = wrappers.wrappers_of(start.replace(b"\r\n", b"\n"))
-        for wrapper in around:
+        for unwrap in wrappers.wrappers_of(start.replace(b"\r\n", b"\n")):
             blocks = (block for _, block in decoding.line_blocks(pieces, self.name))
-            pieces = decoding.with_plain_newlines(wrapper.unwrap(blocks, keep_prefixes), lone_cr)
-        yield from pieces
+            pieces = decoding.with_plain_newlines(unwrap(blocks, keep_prefixes), lone_cr)
+        yield from self._until_cut(pieces, "its last line")
         self.damage += [] if keep else self._decoder.damage(self.name)
-        if any(wrapper.was_cut for wrapper in around):
-            self.note_cut(None, "its last line")
 
     def _raw(self, keep: bool) -> Iterator[bytes]:
         yield from tuple(self._kept)
@@ -134,11 +128,11 @@ class Source:
                 self._kept.append(piece)
             yield piece
 
-    def _decompressed(self, stream: BinaryIO) -> Iterator[bytes]:
+    def _until_cut(self, pieces: Iterator[bytes], part: str) -> Iterator[bytes]:
         try:
-            yield from decoding.decompressed(stream.read, self.name)
+            yield from pieces
         except EOFError:
-            self.note_cut(None, "its compressed data")
+            self.note_cut(None, part)
 
 
 Readable: TypeAlias = PathLike | Source

@@ -1,9 +1,9 @@
 """Taking off what log collectors and chat tools put around a text, whatever its format."""
 
 import re
-from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 import msgspec
 
@@ -24,7 +24,7 @@ _COLOUR = rb"(?:\x1b\[[\d;]*m)?"
 _PREFIX = re.compile(
     rb"((?:%s%s%s)?(?:%s)?)" % (_COLOUR, CONTAINER.encode(), _COLOUR, TIMESTAMP.encode())
 )
-_COMPOSE_REMARK = re.compile(rb"Attaching to [\w, .-]+\s*|%s[\w.-]+ exited with code \d+" % _COLOUR)
+_COMPOSE_REMARK = re.compile(rb"(?m)^(?:Attaching to |%s[\w.-]+ exited with code \d).*" % _COLOUR)
 # A few words may stand around what was pasted. Data would have a quote, a brace or a time.
 _PROSE = rb"""(?![^\n]*\d[:.]\d)[^"{`~\n]{0,300}"""
 _OPENING_FENCE = re.compile(rb"(?:%s\n){0,6}? {0,3}(`{3,}|~{3,})[\w -]{0,20}\n" % _PROSE)
@@ -36,78 +36,57 @@ class _DockerLine(msgspec.Struct):
     time: str = ""
 
 
-_DOCKER = msgspec.json.Decoder(_DockerLine)
+Wrapper = Callable[[Iterable[bytes], bool], Iterator[bytes]]
+"""Yields the text inside runs of whole lines, with their time and origin if asked to keep those.
+
+It raises EOFError at the end if its own last line was cut short.
+"""
 
 
-class Wrapper(ABC):
-    was_cut = False
-    """Whether the wrapper's own last line was cut short."""
-
-    @abstractmethod
-    def unwrap(self, blocks: Iterable[bytes], keep_prefixes: bool) -> Iterator[bytes]:
-        """The text inside runs of whole lines. `keep_prefixes` leaves their time and origin."""
-
-
-class _Docker(Wrapper):
-    """Docker's json-file driver: an object for each line, or for each 16 KB of a long one."""
-
-    def __init__(self, start: bytes) -> None:
-        # Some collectors copy the format, and strip the newlines.
-        self._has_newlines = rb'\n"' in start
-
-    def unwrap(self, blocks: Iterable[bytes], keep_prefixes: bool) -> Iterator[bytes]:
-        open_lines = _OpenLines()
-        for block in blocks:
-            whole = []
-            for raw in block.splitlines(keepends=True):
-                if line := _docker_line(raw):
-                    text = line.log.encode()
-                    goes_on = self._has_newlines or len(text) >= _DOCKER_SPLITS_AT
-                    prefix = f"{line.time} ".encode() if keep_prefixes and line.time else b""
-                    ending = b"" if text.endswith(b"\n") or goes_on else b"\n"
-                    whole.append(open_lines.add(line.stream, prefix, text + ending))
-                elif not raw.endswith(b"\n"):
-                    self.was_cut = self.was_cut or bool(raw.strip())
-                elif raw.strip():
-                    whole.append(raw)  # The reader will say what is wrong with it.
-            yield b"".join(whole)
-        yield b"" if self.was_cut else open_lines.rest()
+def _docker(has_newlines: bool, blocks: Iterable[bytes], keep_prefixes: bool) -> Iterator[bytes]:
+    """Unwrap Docker's json-file driver: an object for each line, or each 16 KB of a long one."""
+    open_lines = _OpenLines()
+    for block in blocks:
+        whole = []
+        for raw in block.splitlines(keepends=True):
+            if line := _docker_line(raw):
+                text = line.log.encode()
+                goes_on = has_newlines or len(text) >= _DOCKER_SPLITS_AT
+                prefix = f"{line.time} ".encode() if keep_prefixes and line.time else b""
+                ending = b"" if text.endswith(b"\n") or goes_on else b"\n"
+                whole.append(open_lines.add(line.stream, prefix, text + ending))
+            elif raw.strip() and not raw.endswith(b"\n"):  # Such a line is a block of its own.
+                raise EOFError
+            elif raw.strip():
+                whole.append(raw)  # The reader will say what is wrong with it.
+        yield b"".join(whole)
+    yield open_lines.rest()
 
 
-class _Prefixed(Wrapper):
-    """A container's name or a time before every line. CRI marks a partial line with P."""
-
-    def unwrap(self, blocks: Iterable[bytes], keep_prefixes: bool) -> Iterator[bytes]:
-        open_lines = _OpenLines()
-        for block in blocks:
-            whole = []
-            for raw in block.splitlines(keepends=True):
-                if _COMPOSE_REMARK.match(raw):
-                    whole.append(b"\n")
-                    continue
-                prefix, stream, tag = _prefix_of(raw)
-                text = raw[len(prefix) :].removesuffix(b"\n" if tag == b"P" else b"")
-                whole.append(open_lines.add(stream, prefix if keep_prefixes else b"", text))
-            yield b"".join(whole)
-        yield open_lines.rest()
+def _prefixed(blocks: Iterable[bytes], keep_prefixes: bool) -> Iterator[bytes]:
+    """Take a container's name or a time off every line. CRI marks a partial line with P."""
+    open_lines = _OpenLines()
+    for block in blocks:
+        whole = []
+        for raw in _COMPOSE_REMARK.sub(b"", block).splitlines(keepends=True):
+            prefix, stream, tag = _prefix_of(raw)
+            text = raw[len(prefix) :].removesuffix(b"\n" if tag == b"P" else b"")
+            whole.append(open_lines.add(stream, prefix if keep_prefixes else b"", text))
+        yield b"".join(whole)
+    yield open_lines.rest()
 
 
-class _Fenced(Wrapper):
-    """Markdown code blocks. Their fences, and the prose around them, become blank lines."""
-
-    def __init__(self, fence: bytes) -> None:
-        self._fence = re.compile(rb" {0,3}%s[\w -]{0,20}" % fence)
-
-    def unwrap(self, blocks: Iterable[bytes], keep_prefixes: bool) -> Iterator[bytes]:
-        is_inside = False
-        for block in blocks:
-            lines = block.split(b"\n")
-            for at, line in enumerate(lines):
-                is_fence = self._fence.fullmatch(line) is not None
-                is_inside ^= is_fence
-                if is_fence or (not is_inside and re.fullmatch(_PROSE, line)):
-                    lines[at] = b""
-            yield b"\n".join(lines)
+def _fenced(fence: bytes, blocks: Iterable[bytes], _: bool) -> Iterator[bytes]:
+    """Blank the fences of Markdown code blocks, and the prose around them."""
+    is_inside = False
+    for block in blocks:
+        lines = block.split(b"\n")
+        for at, line in enumerate(lines):
+            is_fence = re.fullmatch(rb" {0,3}%s[\w -]{0,20}" % fence, line) is not None
+            is_inside ^= is_fence
+            if is_fence or (not is_inside and re.fullmatch(_PROSE, line)):
+                lines[at] = b""
+        yield b"\n".join(lines)
 
 
 class _OpenLines:
@@ -132,16 +111,17 @@ def wrappers_of(start: bytes) -> list[Wrapper]:
     """What a text is wrapped in, outermost first, judged by its start."""
     found: list[Wrapper] = []
     if opening := _OPENING_FENCE.match(start):
-        found.append(_Fenced(opening[1]))
-        start = b"".join(found[0].unwrap([start], keep_prefixes=False))
+        found.append(partial(_fenced, opening[1]))
+        start = b"".join(found[0]([start], False))
     sample = start.lstrip(b"\n").split(b"\n", _LINES_SAMPLED)[:_LINES_SAMPLED]
     lines = [line for line in sample if line.strip() and not _COMPOSE_REMARK.match(line)]
     docker = [line for line in map(_docker_line, lines) if line and _is_dockers(line)]
     # `tail -c` may have cut the first line, and the sample may end inside the last.
     if docker and len(docker) >= len(lines) - 2:
-        found.append(_Docker(start))
+        # Some collectors copy the format, and strip the newlines.
+        found.append(partial(_docker, rb'\n"' in start))
     elif lines and all(_prefix_of(line + b" ")[0] for line in lines[:-1] or lines):
-        found.append(_Prefixed())
+        found.append(_prefixed)
     return found
 
 
@@ -152,7 +132,7 @@ def _is_dockers(line: _DockerLine) -> bool:
 
 def _docker_line(raw: bytes) -> _DockerLine | None:
     try:
-        return _DOCKER.decode(raw)
+        return msgspec.json.decode(raw, type=_DockerLine)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         return None
 

@@ -34,15 +34,9 @@ def check_writable(path: PathLike) -> None:
     try:
         if target.is_dir():
             raise _unwritable(path, "it is a folder")
-        if _as_path(path).exists() and not target.is_file():
-            return
-        folder = next(parent for parent in target.parents if parent.exists())
-    except OSError as error:
-        raise _unwritable(path, error.strerror) from None
-    if not folder.is_dir():
-        raise _unwritable(path, f"{folder} is not a folder")
-    try:
-        tempfile.TemporaryFile(dir=folder).close()
+        if target.is_file() or not _as_path(path).exists():
+            folder = next(parent for parent in target.parents if parent.exists())
+            tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise _unwritable(path, error.strerror) from None
 

@@ -15,8 +15,8 @@ from msgspec.structs import replace as changed
 
 from whymiss.prefix.causes.conversations import as_sent
 from whymiss.prefix.causes.fields import as_json
+from whymiss.prefix.fixes import editing
 from whymiss.prefix.fixes.chat_edits import spread
-from whymiss.prefix.read import editing
 from whymiss.prefix.read.exchange import Api
 from whymiss.prefix.read.serving import openai
 from whymiss.prefix.read.serving.responses import items_of

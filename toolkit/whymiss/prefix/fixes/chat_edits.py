@@ -8,7 +8,7 @@ from msgspec.structs import replace as changed
 
 from whymiss.prefix.causes.conversations import SYSTEM_ROLES, as_sent
 from whymiss.prefix.causes.passages import BORDER, joined, runs_of
-from whymiss.prefix.read import editing
+from whymiss.prefix.fixes import editing
 from whymiss.prefix.read.serving.anthropic import with_one_system_message
 from whymiss.prefix.requests import chat as chats
 from whymiss.prefix.requests.model import Chat, Log, Message, Request

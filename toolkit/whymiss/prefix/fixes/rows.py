@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from whymiss.prefix.read.editing import BodyReader, as_logged, bases_of, body_of, without_none
+from whymiss.prefix.fixes.editing import BodyReader, as_logged, bases_of, body_of, without_none
 from whymiss.prefix.read.exchange import Answer, Exchange, Labels, Reply
 from whymiss.prefix.read.shapes.survey import fact_named
 from whymiss.prefix.read.values import BAD_INPUT, Row

@@ -16,9 +16,9 @@ from whymiss.findings import Cause, Finding, Note, ranked
 from whymiss.prefix.cache.simulation import Simulation
 from whymiss.prefix.causes import shortfalls, wording
 from whymiss.prefix.causes.diagnosis import Diagnosis
+from whymiss.prefix.fixes import editing
 from whymiss.prefix.fixes.forecasts import Forecast, Forecasts
 from whymiss.prefix.fixes.rows import rows_of
-from whymiss.prefix.read import editing
 from whymiss.prefix.requests.model import Log
 from whymiss.prefix.requests.tokenizers import SavedTokenizer
 from whymiss.prefix.results import (

@@ -17,7 +17,7 @@ from whymiss.prefix.read.values import BAD_INPUT, Remarks, Row, shaped, word
 from whymiss.prefix.requests import chat as chats
 from whymiss.prefix.requests import earlier_turns, tokenizers
 from whymiss.prefix.requests.histories import LONG
-from whymiss.prefix.requests.model import Chat, Log, Media, Message, Request, common_length
+from whymiss.prefix.requests.model import Chat, Log, Media, Request, common_length
 from whymiss.prefix.requests.packing import ID_BYTES, pack, unpack
 
 CUT_WORDS = ("runcated", "RUNCATED", "edacted", "EDACTED")
@@ -174,7 +174,8 @@ class Builder:
                 "or sign. For exact figures pass tokenizer= (--tokenizer), the Hugging Face name "
                 "or folder of the served model."
             )
-        said, output = _message(reply), reply.output_ids
+        said = openai.message_of(reply.message()) if reply.has_words else None
+        output = reply.output_ids
         # A stand-in's ids would mean nothing after the server's.
         tokenizer = self._log.tokenizer if is_made or not self._log.is_estimate else None
         if not output and tokenizer and said:
@@ -267,10 +268,6 @@ def _joined(prompt: bytes, output: bytes) -> Request:
     return Request("", prompt + output, len(prompt) // ID_BYTES, len(output) // ID_BYTES)
 
 
-def _message(reply: Reply) -> Message | None:
-    return openai.message_of(reply.message()) if reply.has_words else None
-
-
 def _apply(sampling: _Sampling, request: Request) -> None:
     # Echoing a prompt needs its log probabilities: in a chat always, and otherwise if asked for.
     echoes = sampling.echo and (request.chat is not None or sampling.logprobs is not None)
@@ -291,11 +288,8 @@ def _label(request: Request, labels: Labels) -> None:
         request.session = files.well_formed(str(labels.session_id))
     if labels.replica is not None:
         # pandas writes 1 as 1.0 in a column with gaps.
-        request.replica = files.well_formed(
-            str(labels.replica).removesuffix(".0")
-            if isinstance(labels.replica, float)
-            else str(labels.replica)
-        )
+        zero = ".0" if isinstance(labels.replica, float) else ""
+        request.replica = files.well_formed(str(labels.replica).removesuffix(zero))
     if labels.weights_version is not None:
         request.weights_version = str(labels.weights_version)
     if labels.mm:

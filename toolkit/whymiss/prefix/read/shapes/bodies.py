@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from whymiss.errors import WhymissError
 from whymiss.prefix.read.exchange import Api
-from whymiss.prefix.read.shapes import dialects, sharegpt, survey, wrapping
+from whymiss.prefix.read.shapes import dialects, survey, wrapping
 from whymiss.prefix.read.shapes.survey import Spot
 from whymiss.prefix.read.values import Row, Store, objects
 from whymiss.prefix.requests.model import pack
@@ -34,19 +34,16 @@ class Bodies:
         if isinstance(extra := holder.get("extra_body"), dict):
             # Client-side logs keep vLLM's own arguments where OpenAI's client takes them.
             holder = holder | extra
-        if name == "conversations" and not any(map(dialects.is_message, objects(value)[:1])):
-            body, fields = sharegpt.body_of(holder)
-            return FoundBody("chat", self._chat(body, body["messages"]), False, fields)
         if name == "input" and _is_for_responses(prompt, path):
             items = self._each_kept(value) if isinstance(value, list) else self._store.kept(value)
             return FoundBody("responses", self._rest(holder, "input") | {"input": items})
         is_chat = isinstance(value, list) and bool(objects(value[:1]))
-        if name != "messages" and not is_chat:
+        if name not in ("messages", "conversations") and not is_chat:
             body = self._rest(holder, prompt.key) | {"prompt": self._prompts(value)}
             is_logged = name == "prompt"
             return FoundBody("completions", body, is_logged, name if is_logged else "prompt")
         if not isinstance(value, list | tuple):
-            raise WhymissError(f"Expected `array`, got `{type(value).__name__}` - at `messages`")
+            raise WhymissError(f"Expected `array`, got `{type(value).__name__}` - at `{name}`")
         return self._with_messages(prompt, holder, facts, path)
 
     def cache_marks(self, prompt: Spot, found: FoundBody) -> list[Row] | None:
@@ -66,7 +63,7 @@ class Bodies:
     def _with_messages(
         self, prompt: Spot, holder: Row, facts: dict[str, Spot], path: str
     ) -> FoundBody:
-        body = self._chat(holder, prompt.value, prompt.key)
+        body = self._rest(holder, prompt.key) | {"messages": self._each_kept(prompt.value)}
         is_logged = prompt.name == "messages" and not survey.is_traced(prompt)
         if survey.is_traced(prompt):
             body.pop("system", None)  # There it names the provider.
@@ -82,8 +79,9 @@ class Bodies:
         field: str | list[str] = "messages" if survey.is_sent(prompt) else str(prompt.key)
         translations = list(map(self._translation, body["messages"]))
         if translations.count(None) < len(translations):
+            at = "conversations[{}].value" if prompt.name == "conversations" else None
             named = [
-                (f"{field}[{index}].content", each)
+                (at.format(index) if at else f"{field}[{index}].content", each)
                 for index, translation in enumerate(translations)
                 for each in ([body["messages"][index]] if translation is None else translation)
             ]
@@ -96,9 +94,6 @@ class Bodies:
             is_logged = False
         api: Api = "anthropic" if path.endswith("/messages") and is_logged else "chat"
         return FoundBody(api, body, is_logged, field)
-
-    def _chat(self, holder: Row, messages: Any, key: str = "messages") -> Row:
-        return self._rest(holder, key) | {"messages": self._each_kept(messages)}
 
     def _rest(self, holder: Row, prompt_key: str) -> Row:
         """A body without its prompt, and without what was logged beside it of the response."""
@@ -117,9 +112,8 @@ class Bodies:
             is_native = dialects.is_native(message)
             translation = None if is_native else self._each_kept(dialects.messages_of(message))
             if translation and not _OF_A_TURN.isdisjoint(message):
-                translation[0] = translation[0] | {
-                    k: message[k] for k in _OF_A_TURN & message.keys()
-                }
+                kept = {key: message[key] for key in _OF_A_TURN & message.keys()}
+                translation[0] = translation[0] | kept
             # The message is held, so that its `id` is not given to another object.
             known = self._translations[id(message)] = message, translation
         return known[1]

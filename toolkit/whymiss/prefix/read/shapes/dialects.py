@@ -1,7 +1,7 @@
 """Messages and tools as tracers and agent frameworks write them, put in OpenAI's form.
 
-OpenTelemetry, OpenInference, LangChain, Gemini, Bedrock and the AI SDK each spell the same few
-things their own way: a role, text, reasoning, a call and a call's result.
+OpenTelemetry, OpenInference, LangChain, Gemini, Bedrock, ShareGPT and the AI SDK each spell the
+same few things their own way: a role, text, reasoning, a call and a call's result.
 """
 
 import json
@@ -14,11 +14,10 @@ from whymiss.prefix.read.values import Row, objects, plain_name, word
 
 _ROLES = {
     **dict.fromkeys(("user", "human", "human_message"), "user"),
-    **dict.fromkeys(
-        ("assistant", "ai", "model", "gemini", "aimessage", "aimessage_chunk"), "assistant"
-    ),
+    **dict.fromkeys(("assistant", "ai", "model", "aimessage", "aimessage_chunk"), "assistant"),
+    **dict.fromkeys(("gemini", "gpt", "chatgpt", "bing", "bard"), "assistant"),
     **dict.fromkeys(("system", "system_message"), "system"),
-    **dict.fromkeys(("tool", "tool_result", "tool_message"), "tool"),
+    **dict.fromkeys(("tool", "tool_result", "tool_message", "observation"), "tool"),
     "developer": "developer",
 }
 _REMARKS = ("info", "warning", "error")
@@ -59,9 +58,7 @@ def is_native(message: Any) -> bool:
     if role == "toolResult" or (content is None and ("parts" in message or "contents" in message)):
         return False
     for part in objects(content):
-        if word(part.get("type")) in _OWN_SPELLINGS or part.keys().isdisjoint(
-            ("type", "image_url")
-        ):
+        if word(part.get("type")) in _OWN_SPELLINGS or not part.keys() & {"type", "image_url"}:
             return False
     calls = message.get("tool_calls")
     return not calls or all("function" in call for call in objects(calls))
@@ -153,13 +150,10 @@ def tools_of(given: Any) -> list[Row]:
         for function in objects(declared) or [tool]:
             schema = _first(function, "parameters", "input_schema", "inputSchema", *_GEMINI_SCHEMA)
             if isinstance(name := function.get("name"), str):
-                fields: Row = {
-                    "name": name,
-                    "description": word(function.get("description")) or None,
-                }
+                fields = {"name": name, "description": word(function.get("description")) or None}
                 schema = wrapping.opened(schema) if word(schema) else schema
-                fields["parameters"] = _inner(schema, "json") if isinstance(schema, dict) else None
-                tools.append({"type": "function", "function": fields})
+                schema = _inner(schema, "json") if isinstance(schema, dict) else None
+                tools.append({"type": "function", "function": {**fields, "parameters": schema}})
             elif "cachePoint" not in function:
                 tools.append(other_tool(function))
     return tools
@@ -173,15 +167,17 @@ def text_in(value: Any) -> str:
         value = value["parts"]
     parts = [_kind_of(part) for part in (value if isinstance(value, list) else [value])]
     if all(kind in ("text", "cache_point") for kind, _ in parts):
-        return "\n".join(
-            filter(None, (text_in(_first(one, "text", "content")) for _, one in parts))
-        )
+        texts = (text_in(_first(part, "text", "content")) for _, part in parts)
+        return "\n".join(filter(None, texts))
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _unwrapped(message: Row) -> Row:
     if "role" in message:
         return message
+    if "value" in message and (speaker := plain_name(word(message.get("from")))):  # ShareGPT
+        role = "assistant" if speaker == "function_call" else _ROLES.get(speaker)
+        return {"role": role, "content": message["value"]}
     if isinstance(path := message.get("id"), list) and isinstance(message.get("kwargs"), dict):
         return {"type": path[-1] if path else None, **message["kwargs"]}  # As LangChain saves it.
     return _inner(message, "message", "data")

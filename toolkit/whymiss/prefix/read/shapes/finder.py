@@ -3,8 +3,6 @@
 import sys
 from typing import Any, Literal
 
-import msgspec
-
 from whymiss import prose
 from whymiss.errors import WhymissError, check_choice
 from whymiss.findings import Note
@@ -19,20 +17,13 @@ from whymiss.prefix.read.exchange import (
     Reply,
     Reset,
 )
-from whymiss.prefix.read.shapes import (
-    dialects,
-    fields,
-    records,
-    survey,
-    times,
-    transcripts,
-    wrapping,
-)
+from whymiss.prefix.read.shapes import dialects, fields, records, survey, times, wrapping
 from whymiss.prefix.read.shapes.bodies import Bodies, FoundBody
 from whymiss.prefix.read.shapes.events import EventLog
 from whymiss.prefix.read.shapes.hashes import HashTrace
 from whymiss.prefix.read.shapes.records import Facts, SurveyedRow
 from whymiss.prefix.read.shapes.survey import Spot
+from whymiss.prefix.read.shapes.transcripts import SETTINGS, Transcript, has_usage
 from whymiss.prefix.read.values import (
     Remarks,
     Row,
@@ -47,21 +38,13 @@ from whymiss.prefix.requests.packing import pack
 from whymiss.prefix.requests.tokenizers import BUILT_IN
 from whymiss.quotes import Quote, say
 
-_MARKS_OF_A_RECORD = {
-    *("type", "span_id", "trace_id", "run_type", "context", "resource_spans", "call_type"),
-}
+_SPAN_KEYS = {"type", "span_id", "trace_id", "run_type", "context", "resource_spans", "call_type"}
 """A row with any of these is a span or an event, which need not hold a call to a model."""
 _PLAIN_IDS = records.LABELS | {"prompt_token_ids", "output_token_ids"}
 
 
 class _Operation(FileSettings, kw_only=True):
     op: Literal["reset", "settings"]
-
-
-class _LoadBody(msgspec.Struct):
-    lora_name: str
-    lora_path: str
-    load_inplace: bool = False
 
 
 class Finder:
@@ -147,7 +130,7 @@ class Finder:
         """Refuse a row with no request, unless it is a span or an event of some other kind."""
         if row.get("type") in ("session", "session_meta") or row.keys() & {"$set", "projectHash"}:
             return
-        if _MARKS_OF_A_RECORD.isdisjoint(map(plain_name, row)):
+        if _SPAN_KEYS.isdisjoint(map(plain_name, row)):
             raise WhymissError(self._named.missing_prompt(row) or fields.refusal(row))
         self._remember_refusal(row)
         self._remarks.add("Passed over {} with no call to a model.", noun="row")
@@ -225,8 +208,7 @@ class Finder:
             if not any(_body_in(spot.value) == {"success": False} for spot in record.found.replies):
                 self._append(Reset(), record)
         elif path.endswith("/load_lora_adapter"):
-            load = shaped(_body_in(record.row), _LoadBody)
-            self._append(AdapterLoad(*msgspec.structs.astuple(load)), record)
+            self._append(shaped(_body_in(record.row), AdapterLoad), record)
         elif not path.endswith("/unload_lora_adapter"):
             if record.prompt is None:
                 self._remember_refusal(record.row)
@@ -236,10 +218,7 @@ class Finder:
         labels, holder = record.labels(), prompt.holder
         if prompt.name == "prompt_token_ids" and not prompt.path:
             body = FoundBody("tokens", {"prompt_logprobs": holder.get("prompt_logprobs")})
-            is_named = "output_token_ids" in record.facts
-            output = (
-                record.value("output_token_ids") if is_named else holder.get("output_token_ids")
-            )
+            output = record.value("output_token_ids") or holder.get("output_token_ids")
             answer = _with_ids(prompt.value, output, answer)
         elif prompt.name == "hash_ids":
             body = FoundBody("hashes", self._hashed(record, prompt))
@@ -265,9 +244,7 @@ class Finder:
 
     def _hashed(self, record: SurveyedRow, prompt: Spot) -> Row:
         facts, scope = record.facts, record.value("hash_id_scope")
-        sizes = {
-            name: facts[name].value for name in ("block_size", "input_length") if name in facts
-        }
+        sizes = {name: facts[name].value for name in facts.keys() & {"block_size", "input_length"}}
         # Requests that are listed under one conversation number their blocks for it alone.
         is_listed = "block_size" in facts and facts["block_size"].holder is not prompt.holder
         is_local = scope == "local" or (is_listed and scope != "global")
@@ -276,34 +253,32 @@ class Finder:
 
     def _append(self, occurrence: Occurrence, record: SurveyedRow | None = None) -> None:
         """Add what happened. `record` gives its times."""
-        dated = occurrence.whole if isinstance(occurrence, transcripts.Transcript) else occurrence
+        dated = occurrence.whole if isinstance(occurrence, Transcript) else occurrence
         occurrence.place, occurrence.line = dated.place, dated.line = self._place, self._line
         if record and any((stamps := record.stamps(self._remarks))[:2]):
             self._dated.append((dated, stamps))
         self._found.append(occurrence)
 
 
-def _as_transcript(
-    exchange: Exchange, record: SurveyedRow, prompt: Spot
-) -> transcripts.Transcript | None:
+def _as_transcript(exchange: Exchange, record: SurveyedRow, prompt: Spot) -> Transcript | None:
     """The exchange as a transcript, if its messages may be a whole conversation."""
     if exchange.api != "chat":
         return None
-    has_usage = any(map(transcripts.has_usage, objects(exchange.body["messages"][-3:])))
-    if has_usage and not (record.found.replies or exchange.answer.usage or prompt.path):
-        return transcripts.Transcript(exchange, is_certain=True)
+    is_counted = any(map(has_usage, objects(exchange.body["messages"][-3:])))
+    if is_counted and not (record.found.replies or exchange.answer.usage or prompt.path):
+        return Transcript(exchange, is_certain=True)
     if prompt.name == "conversations" or not (survey.is_sent(prompt) or exchange.answer.replies):
-        return transcripts.Transcript(exchange, is_certain=True)
+        return Transcript(exchange, is_certain=True)
     is_one_call = (
         record.found.replies
         or prompt.name != "messages"
         or record.endpoint()
         or not {"request", "response", "custom_id"}.isdisjoint(record.facts)
         or not survey.HTTP_WRAPPERS.isdisjoint(prompt.path)
-        or not transcripts.SETTINGS.isdisjoint(exchange.body)
+        or not SETTINGS.isdisjoint(exchange.body)
         or survey.is_traced(prompt)
     )
-    return None if is_one_call else transcripts.Transcript(exchange, is_certain=False)
+    return None if is_one_call else Transcript(exchange, is_certain=False)
 
 
 def _with_ids(prompt: Any, output: Any, answer: Answer | None = None) -> Answer:

@@ -6,7 +6,7 @@ import msgspec
 
 from whymiss.errors import WhymissError
 from whymiss.prefix.read.exchange import BlockSize
-from whymiss.prefix.read.values import Row, shaped
+from whymiss.prefix.read.values import Row, number_in, shaped
 from whymiss.prefix.requests.model import MAX_UNSEEN_OUTPUT, pack
 
 _MOONCAKE_BLOCK = 512
@@ -58,9 +58,7 @@ class HashTrace:
 def _output_length(row: Row) -> int:
     """The tokens of a row's reply, or 0. Only a server needs them, so a bad count is no error."""
     count = row.get("output_length", row.get("out"))
-    if isinstance(count, int | float) and count > 0:
-        return int(min(count, MAX_UNSEEN_OUTPUT))
-    return 0
+    return int(min(max(number_in(count) or 0, 0), MAX_UNSEEN_OUTPUT))
 
 
 def _fits(row: _Hashes, size: int) -> bool:

@@ -7,7 +7,7 @@ import msgspec
 
 from whymiss.errors import WhymissError
 from whymiss.prefix.read.exchange import Answer, Exchange, Occurrence
-from whymiss.prefix.read.shapes import dialects, times, usage
+from whymiss.prefix.read.shapes import times, usage
 from whymiss.prefix.read.shapes.replies import ResponseReader
 from whymiss.prefix.read.values import Remarks, Row, Store
 
@@ -19,7 +19,6 @@ SETTINGS = {
     *("add_generation_prompt", "prompt_logprobs", "echo", "temperature", "top_p", "stop"),
 }
 """Only the body of one call has any of these."""
-
 
 _EXPANDED = "The log holds whole conversations, read as {}: one before each turn of the assistant."
 _IN_TURN = (
@@ -63,9 +62,7 @@ class Expansion:
         whole = transcript.whole
         messages = whole.body["messages"]
         turns = _answers(messages)
-        is_sharegpt = not isinstance(whole.field, str) and "conversations" in "".join(
-            whole.field[-1:]
-        )
+        is_sharegpt = "".join(whole.field[-1:]).startswith("conversations[")
         if not transcript.is_certain and not (self._are_answered and turns):
             yield whole
         elif not transcript.is_certain and self._are_single:
@@ -130,9 +127,7 @@ def has_usage(message: Row) -> bool:
 
 
 def _role(message: object) -> object:
-    return (
-        message.get("role") if dialects.is_message(message) and isinstance(message, dict) else None
-    )
+    return message.get("role") if isinstance(message, dict) else None
 
 
 def _answers(messages: list[Row]) -> list[int]:

@@ -55,23 +55,16 @@ def rows(source: files.Source, notes: list[Note], named: Collection[str]) -> Ite
     (_, titles), *records = _records(lines, header)
     # pandas.json_normalize names a nested value by its path.
     names = [".".join(map(plain_name, title.split("."))) for title in titles or ()]
-    if repeated := {
-        name for name, count in Counter(names).items() if count > 1 and _is_known(name)
-    }:
+    if repeated := set(filter(_is_known, Counter(names) - Counter(set(names)))):
         cause = f"has more than one column for {prose.listing(sorted(repeated))}."
         raise WhymissError.at(source, header.lines_above + 1, cause)
     pairs = zip(titles or (), names, strict=True)
-    if unused := [
-        title for title, name in pairs if name and name not in named and not _is_known(name)
-    ]:
+    if unused := [title for title, one in pairs if one and not (one in named or _is_known(one))]:
         notes.append(Note(say("These columns were not used: {}.", Quote(prose.listing(unused)))))
     # Some writers leave out the empty cells that end a row. One short row alone was cut.
-    short = sum(
-        len(cells) < len(names) for _, cells in records if cells and any(map(str.strip, cells))
-    )
-    for line, cells in records:
-        if cells == titles or (cells is not None and not any(map(str.strip, cells))):
-            continue
+    records = [one for one in records if one[1] is None or any(map(str.strip, one[1]))]
+    short = sum(len(cells) < len(names) for _, cells in records if cells)
+    for line, cells in (one for one in records if one[1] != titles):
         is_cut = cells is None or (len(cells) < len(names) and short == 1)
         is_last = line == records[-1][0] and not lines[-1].endswith("\n")
         if is_last and (is_cut or source.is_cut or len(cells or ()) < len(names)):
@@ -104,23 +97,16 @@ def _records(lines: list[str], header: Header) -> list[tuple[int, list[str] | No
         # The quote took in the lines up to the next one. Those that are whole rows are kept.
         start = max(start + reader.line_num - 1, first + 1)
         for number in range(first + 1, start):
-            if (
-                len(cells := lines[number].rstrip("\n").split(header.delimiter))
-                == len(records[0][1] or ())
-                > 1
-            ):
+            cells = lines[number].rstrip("\n").split(header.delimiter)
+            if len(cells) == len(records[0][1] or ()) > 1:
                 records.append((number + 1, cells))
     csv.field_size_limit(limit)
     return records
 
 
 def _is_known(name: str) -> bool:
-    outer = name.partition(".")[0]
-    return (
-        outer in _OTHER_COLUMNS
-        or "." in name
-        or survey.fact_named(name) not in ("", "hint", "kind")
-    )
+    is_a_fact = survey.fact_named(name) not in ("", "hint", "kind")
+    return is_a_fact or name in _OTHER_COLUMNS or "." in name
 
 
 def _row(cells: dict[str, str], source: files.Source, line: int) -> Any:

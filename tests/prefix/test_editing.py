@@ -10,8 +10,8 @@ from tests.prefix.logs.exports import BLOCKS, EXPORTS, OTHERS, TEMPLATE, read, t
 from tests.prefix.traffic import chat, ids, text
 from whymiss.prefix.cache.rules import Rules
 from whymiss.prefix.cache.simulation import Setup, Simulation
+from whymiss.prefix.fixes.editing import edited, with_chat, with_text
 from whymiss.prefix.fixes.rows import rows_of
-from whymiss.prefix.read.editing import edited, with_chat, with_text
 from whymiss.prefix.requests.model import Chat, Message
 
 IMAGE = {"type": "image_url", "image_url": {"url": "file:///cat.png"}}
