@@ -198,3 +198,23 @@ def test_reasoning_that_the_client_dropped_is_put_back(api, tmp_path):
     *_, last = map(json.loads, path.read_text().splitlines())
     assert json.dumps(last["request"]).count(text("thought", 30)) == 2
     assert "token_ids" not in path.read_text()
+
+
+def test_a_prompt_that_was_cut_or_not_logged_is_written_so(tmp_path):
+    usage = {"prompt_tokens": 900, "prompt_tokens_details": {"cached_tokens": 512}}
+    cut = {"role": "user", "content": "Once upon... (litellm_truncated skipped 4000 chars) ...end"}
+    rows = [
+        {"request": {"model": "m", "messages": [cut]}, "response": {"usage": usage}},
+        {"model": "m", "usage": usage},
+    ]
+    replay = wm.replay(rows)
+    path = replay.save(tmp_path / "fixed.jsonl", as_log=True)
+    _, first, second = map(json.loads, path.read_text().splitlines())
+    assert first["request"] == rows[0]["request"]
+    assert "request" not in second
+    with pytest.warns(UserWarning, match="holds prompts"):
+        saved = replay.save(tmp_path / "replay.json")
+    for again in (wm.replay(path), wm.load(saved)):
+        assert again.requests.equals(replay.requests)
+        assert again.misses.equals(replay.misses)
+        assert again.misses.groupby("cause").tokens.sum()["unknown"] > 1790

@@ -258,7 +258,7 @@ def without_none(row: Row) -> Row:
 
 def body_of(request: Request, log: Log) -> Row:
     """The body that a user's function is given."""
-    if request.body is not None:
+    if request.body is not None and request.logged_length is None:
         # A body of a client's own has had its extra_body merged into it.
         body = {key: value for key, value in request.body.items() if key != "extra_body"}
         if request.chat or request.text:

@@ -14,6 +14,7 @@ from whymiss.prefix.requests import tokenizers
 from whymiss.prefix.requests.model import Log, Request
 from whymiss.prefix.requests.packing import ID_BYTES, pack, unpack
 
+_CHAT_PATH = "/v1/chat/completions"
 _PATHS = {"anthropic": "/v1/messages", "responses": "/v1/responses"}
 
 
@@ -63,6 +64,8 @@ def _content_of(request: Request, log: Log, reader: BodyReader) -> Row:
         if request.unseen_output:
             lengths["output_length"] = request.unseen_output
         return {**lengths, "hash_ids": unpack(request.tokens)}
+    if request.logged_length is not None:  # Its tokens are stand-ins, which no server would take.
+        return {"request": _as_sent(request.body, request)} if request.body else _unlogged(request)
     request = replace(request, tokens=request.ids().tobytes())
     body, cut = body_of(request, log), request.prompt_length * ID_BYTES
     prompt, output = request.tokens[:cut], request.tokens[cut:]
@@ -86,6 +89,12 @@ def _content_of(request: Request, log: Log, reader: BodyReader) -> Row:
         choice["token_ids"] = unpack(output)
     path = {"path": _PATHS[api]} if api in _PATHS else {}
     return {**path, "request": _as_sent(body, request), "response": response, **media}
+
+
+def _unlogged(request: Request) -> Row:
+    """Make a row that reads back as a call whose prompt was not logged."""
+    counts = {"prompt_tokens": request.prompt_length, "cached_tokens": request.observed}
+    return {"usage": counts | {"cache_write_tokens": request.observed_written}, "path": _CHAT_PATH}
 
 
 def _as_items(item: Any) -> Iterator[Any]:

@@ -3,12 +3,13 @@
 Rows become exchanges first, whatever wrote them. Only then are a server's rules applied.
 """
 
+import warnings
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 from whymiss import files, prose
-from whymiss.errors import WhymissError, check_choice
+from whymiss.errors import DamagedInputWarning, WhymissError, check_choice
 from whymiss.findings import Note, NoteKind
 from whymiss.prefix.cache.rules import RELEASES, Rules
 from whymiss.prefix.cache.simulation import without_garbage_collection
@@ -151,6 +152,7 @@ class _Reading:
             skipped = prose.count(len(self._skipped), "bad line") + f" ({lines})" * bool(lines)
             warning = say("Skipped {}. {}", skipped, Quote(self._first_problem, ""))
             log.notes.insert(0, Note(warning, NoteKind.DAMAGE))
+            warnings.warn(str(warning), DamagedInputWarning, stacklevel=5)
         _make_ids_unique(log.requests)
 
     def _expanded(self, finder: Finder) -> list[Occurrence]:

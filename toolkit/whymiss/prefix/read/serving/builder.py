@@ -238,7 +238,7 @@ class Builder:
         self._cuts += 1
         filler = pack([tokenizers.STOP_ID + self._cuts]) * min(length - shown, _MOST_UNLOGGED)
         cut = _joined(request.tokens[: shown * ID_BYTES] + filler, b"")
-        cut.prompt_field, cut.logged_length = "prompt", shown
+        cut.prompt_field, cut.logged_length, cut.body = "prompt", shown, request.body
         return cut
 
     def _observe(self, request: Request, usage: Usage, exchange: Exchange) -> None:
