@@ -41,7 +41,8 @@ def json_keys(arguments):
 def test_names_causes_and_fields_stay():
     assert set(released("names")) <= set(wm.__all__)
     assert set(released("causes")) <= set(wm.Cause)
-    assert [field.name for field in dataclasses.fields(wm.Finding)] == released("finding")
+    fields = [field.name for field in dataclasses.fields(wm.Finding)]
+    assert fields[: len(released("finding"))] == released("finding")
 
 
 @pytest.mark.parametrize("name", released("functions"))

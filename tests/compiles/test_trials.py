@@ -14,7 +14,6 @@ from whymiss.compiles.model import Call, Compile, Trace
 from whymiss.compiles.recording import Recording
 from whymiss.compiles.trials import candidates, table, verdict
 from whymiss.compiles.trials.model import AS_IT_IS, CANCELLED, FixTrial, Trials
-from whymiss.findings import EXPECTED
 from whymiss.results import Comparison
 from whymiss.runtime.scripts.script import Script
 
@@ -101,7 +100,7 @@ def test_more_ranks_are_not_more_compiles():
 
 
 def test_an_expected_compile_fails_by_its_cause_but_is_no_fault():
-    found = wm.Finding(cause=wm.Cause.VALUE, subject="training", summary=EXPECTED + "eval.")
+    found = wm.Finding(cause=wm.Cause.VALUE, subject="training", summary="", expected=True)
     run = Recording(Trace())
     result = Comparison((run, run), "", [found], run.calls)
     Destination(False, None, False, None, ["any"]).deliver(result)

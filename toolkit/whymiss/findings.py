@@ -11,9 +11,6 @@ from whymiss import prose
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 
-EXPECTED = "Expected: "
-"""How a finding's summary starts when the program needs that compile, as train and eval do."""
-
 # The labels of the evidence that text output shows.
 FAILED_GUARD = "failed guard"
 SOURCE_LINE = "source line"
@@ -88,6 +85,12 @@ class Finding:
     """The ids of the compiles or requests that paid the cost."""
     evidence: Mapping[str, str] = field(default_factory=dict, hash=False)
     """Labelled excerpts. A label that ends in "diff" holds a unified diff."""
+    expected: bool = False
+    """Whether there is nothing to act on, so that `--fail-on any` lets it pass."""
+
+    def __post_init__(self) -> None:
+        if self.cause in (Cause.FIRST_COMPILE, Cause.NEW):  # No cache could have saved this work.
+            object.__setattr__(self, "expected", True)
 
     def __str__(self) -> str:
         cost = f" ({describe_cost(self)})" if self.cost else ""

@@ -219,7 +219,8 @@ def test_a_compiled_optimizer_breaks_by_design_and_wants_its_rate_in_a_tensor():
     run = recorded(program, 0.1)
     by_cause = {found.cause: found for found in causes(run).values()}
     assert len(causes(run)) == 2
-    assert by_cause["graph_break"].summary.startswith("Expected: The optimizer")
+    assert by_cause["graph_break"].expected
+    assert "The optimizer" in by_cause["graph_break"].summary
     assert by_cause["graph_break"].advice == ""
     assert "lr=torch.tensor" in by_cause["value"].advice
     assert graphs(recorded(program, torch.tensor(0.1))) < graphs(run)
@@ -245,7 +246,8 @@ def one_rank(monkeypatch):
 
 def test_ddp_breaks_by_design(one_rank):
     found = only(calling(one_rank(Widened(3)), [X]))
-    assert found.summary.startswith("Expected: DistributedDataParallel")
+    assert found.expected
+    assert "DistributedDataParallel" in found.summary
     assert found.advice == ""
 
 

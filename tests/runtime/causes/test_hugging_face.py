@@ -41,7 +41,7 @@ def test_a_dynamic_cache_grows_and_prefill_is_expected():
     run = recorded(program)
     switch, growth = sorted(causes(run).values(), key=lambda found: found.where)
     assert switch.subject == "input_ids"
-    assert switch.summary.startswith("Expected: ")
+    assert switch.expected
     assert "Prefill and decode" in switch.summary
     assert "KV cache" in growth.summary
     assert "LlamaForCausalLM" in growth.summary
@@ -61,7 +61,7 @@ def test_a_static_cache_that_is_resized_is_one_finding():
 
     run = recorded(program, lambda model: lambda: {"cache_implementation": "static"})
     switch, resized = sorted(causes(run).values(), key=lambda found: found.where)
-    assert switch.summary.startswith("Expected: ")
+    assert switch.expected
     assert (resized.before, resized.after, len(resized.where)) == (8, 10, 2)
     assert "StaticCache" in resized.advice
     assert graphs(recorded(program, one_cache)) < graphs(run)
@@ -75,7 +75,7 @@ def test_each_block_picks_its_own_layer_of_the_cache():
         generate(model, new=2)
 
     run = recorded(program)
-    faults = [found for found in causes(run).values() if not found.summary.startswith("Expected")]
+    faults = [found for found in causes(run).values() if not found.expected]
     assert [found.subject for found in faults] == ["self.self_attn.layer_idx"]
     assert "tensor" not in faults[0].advice
     whole = recorded(lambda: generate(with_compiled_forward(llama(layers=3)), new=2))

@@ -230,10 +230,10 @@ def test_a_validation_pass_is_expected_and_its_last_batch_of_one_is_not():
     run = recorded(program, (9, 1))
     found = causes(run)
     assert found.keys() == {("shape", "input"), ("global_state", "grad_mode")}
-    assert found["global_state", "grad_mode"].summary.startswith("Expected: ")
+    assert found["global_state", "grad_mode"].expected
     assert found["shape", "input"].where == ("0/1", "0/3")
     assert "size 1" in found["shape", "input"].summary
-    assert not found["shape", "input"].summary.startswith("Expected")
+    assert not found["shape", "input"].expected
     assert graphs(recorded(program, (9, 9))) == graphs(run) - 1
 
 
@@ -244,7 +244,7 @@ def test_a_warm_up_with_gradients_is_not_expected():
         with torch.no_grad():
             target(X)
 
-    assert not only(recorded(program)).summary.startswith("Expected")
+    assert not only(recorded(program)).expected
 
 
 def test_a_handwritten_kv_cache():
@@ -261,7 +261,7 @@ def test_a_handwritten_kv_cache():
 
     found = causes(recorded(program))
     assert found.keys() == {("shape", "tokens"), ("shape", "kv_cache")}
-    assert found["shape", "tokens"].summary.startswith("Expected: ")
+    assert found["shape", "tokens"].expected
     assert (found["shape", "kv_cache"].before, found["shape", "kv_cache"].after) == (5, 7)
 
 
@@ -361,9 +361,10 @@ def test_eval_alone_is_expected_and_what_else_changed_is_said():
         model.eval()
         target(X.double())
 
-    summary = only(recorded(program)).summary
-    assert summary.startswith("Expected: ")
-    assert "dtype of x changed from float32 to float64" in summary
+    found = only(recorded(program))
+    assert found.expected
+    assert found.summary.startswith("Expected: ")
+    assert "dtype of x changed from float32 to float64" in found.summary
 
 
 def passing_on(function):
@@ -409,7 +410,7 @@ def test_a_single_token_is_no_decode_step_without_a_kv_cache(name):
     function = eval(f"lambda ids, {name}: ids * {name}.sum()")
     table = torch.ones(2, 3, 4)
     found = only(calling(function, [torch.ones(2, 5), table], [torch.ones(2, 1), table]))
-    assert "Expected" not in found.summary
+    assert not found.expected
 
 
 def test_one_switch_under_two_names_is_one_finding():

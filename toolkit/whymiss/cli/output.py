@@ -10,7 +10,7 @@ import typer
 
 from whymiss import files, prose, views
 from whymiss.errors import WhymissError, check_choice
-from whymiss.findings import EXPECTED, Cause, Finding
+from whymiss.findings import Cause, Finding
 from whymiss.results import Result
 
 FOUND = 1
@@ -18,8 +18,6 @@ BAD_INPUT = 2
 INTERRUPTED = 130
 
 _ANY_FAULT = "any"
-# Work that no cache could have saved.
-_NO_FAULT = {Cause.FIRST_COMPILE, Cause.NEW}
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object in place of text.")]
 Html = Annotated[Path | None, typer.Option(help="Also write a report that works offline.")]
@@ -96,8 +94,7 @@ class Destination:
             raise typer.Exit(FOUND)
 
     def _fails_on(self, found: Finding) -> bool:
-        is_fault = found.cause not in _NO_FAULT and not found.summary.startswith(EXPECTED)
-        return found.cause in self._fail_on or (is_fault and _ANY_FAULT in self._fail_on)
+        return found.cause in self._fail_on or (_ANY_FAULT in self._fail_on and not found.expected)
 
 
 def _labelled(path: Path, label: str) -> Path:

@@ -12,7 +12,7 @@ from whymiss.compiles.causes.charges import Charge
 from whymiss.compiles.causes.differences import TENSOR_CAUSES
 from whymiss.compiles.fixes import CompileFix
 from whymiss.compiles.model import Trace
-from whymiss.findings import EXPECTED, Cause, Finding, grouped, on_slowest_rank, ranked
+from whymiss.findings import Cause, Finding, grouped, on_slowest_rank, ranked
 from whymiss.quotes import say
 
 _MOST_STORIES = 3
@@ -77,6 +77,7 @@ def _finding(group: list[Charge], trace: Trace) -> Finding:
         cost=_cost(group),
         where=tuple(dict.fromkeys(one.compiled.id for one in group if one.compiled.id)),
         evidence=evidence.of(story, [one for each, _ in told for one in each.charges]),
+        expected=not faults,
     )
 
 
@@ -113,7 +114,7 @@ def _summary(story: Story, account: Account, leads: bool) -> str:
     summary = quotes.joined(" ", filter(None, [summary, account.remark]))
     if not account.is_expected:
         return summary
-    return EXPECTED + summary if leads else summary + " That one is expected."
+    return "Expected: " + summary if leads else summary + " That one is expected."
 
 
 def _outcome(story: Story) -> str:
