@@ -47,7 +47,12 @@ def recompiles(changing=1):
     """A recording's findings, where a string is new in each call."""
 
     def undiagnosed(trace):
-        for parser in (differences._parsed, guards.modes, guards.open_dimensions, guards.types):
+        for parser in (
+            differences._parse_guards_once,
+            guards.modes,
+            guards.open_dimensions,
+            guards.types,
+        ):
             parser.cache_clear()
         return Recording(trace)
 

@@ -28,7 +28,7 @@ def run(script):
     return done.stdout
 
 
-def test_source_needs_no_torch_and_depyf_waits_until_it_is_asked_for():
+def test_source_needs_no_torch_and_imports_depyf_only_when_read():
     printed = run(f"""
 import sys, msgspec
 sys.modules["torch"] = None

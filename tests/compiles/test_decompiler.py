@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests.compiles import frames
 from tests.mutation import mutations
-from whymiss.compiles.bytecode.frames import FrameCode, Step, snapshot
+from whymiss.compiles.bytecode.frames import FrameCode, SavedInstruction, snapshot
 from whymiss.compiles.bytecode.result import Bytecode
 
 
@@ -42,16 +42,16 @@ def test_frames_of_real_models_run_in_place(name):
 
 
 def test_running_in_place_would_notice_wrong_source(monkeypatch):
-    honest = frames.recompiled
+    original = frames.recompiled
     monkeypatch.setattr(
-        frames, "recompiled", lambda text, like: honest(text.replace("if ", "if not "), like)
+        frames, "recompiled", lambda text, like: original(text.replace("if ", "if not "), like)
     )
     program = frames.PROGRAMS["branch"]
     with frames.decompiled_in_place():
         assert not torch.equal(program(frames.compiled), program(lambda function: function))
 
 
-def test_a_branch_on_data_reads_as_one():
+def test_a_data_dependent_branch_decompiles_to_an_if():
     with frames.decompiled_in_place() as seen:
         frames.PROGRAMS["branch"](frames.compiled)
     _, call, test, then, otherwise = seen[0].source.splitlines()
@@ -178,7 +178,7 @@ def test_plain_python_keeps_its_meaning(function, text):
         assert outcome(rebuilt, argument) == outcome(function, argument)
 
 
-def test_what_cannot_be_said_exactly_is_refused_with_the_reason():
+def test_an_unsupported_instruction_is_refused_with_the_reason():
     def generator():
         yield 1
 
@@ -199,7 +199,7 @@ def test_no_text_from_a_file_is_evaluated(opname, tmp_path):
     steps = frame.program.steps
     for index, step in enumerate(steps):
         if step.opname in ("LOAD_CONST", "KW_NAMES"):
-            steps[index] = Step(step.offset, opname, step.arg, text, text)
+            steps[index] = SavedInstruction(step.offset, opname, step.arg, text, text)
     assert Bytecode(frame).source is None
     assert not marker.exists()
 

@@ -46,5 +46,5 @@ def test_a_changed_component_is_named_with_its_values(name, texts, expected):
         Compile("0/0", lookups=[Lookup("fx", "miss", f"key{n}", (f"[hash{n}] {name}: {text}",))])
         for n, text in enumerate(texts)
     )
-    (change,) = disk_misses.nearest_miss(after, [before]).changes
+    (change,) = disk_misses.explain_miss(after, [before]).changes
     assert (change.cause, change.subject, change.before, change.after) == expected

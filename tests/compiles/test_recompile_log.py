@@ -71,6 +71,17 @@ def test_an_early_release_with_no_ids_and_the_old_names():
     assert "Make dim 1 of ids dynamic" in found.advice
 
 
+def test_changes_in_two_dimensions_are_described_apart():
+    (found,) = wm.load(
+        "Recompiling function f in a.py:1\n"
+        " - 0/0: tensor 'x' size mismatch at index 0. expected 2, actual 3\n"
+        "Recompiling function f in a.py:1\n"
+        " - 0/1: tensor 'x' size mismatch at index 1. expected 4, actual 5\n"
+    ).findings
+    described = re.findall(r"im (\d) of the shape of x changed from (\d) to (\d)", found.summary)
+    assert described == [("0", "2", "3"), ("1", "4", "5")]
+
+
 def test_the_limit_warning_alone():
     (found,) = wm.load(
         "torch._dynamo hit config.cache_size_limit (8)\n"
@@ -90,7 +101,9 @@ def test_a_guard_that_we_cannot_read_is_unknown():
 @given(mutations(BARE.encode()))
 def test_mutated_logs_give_a_result_or_a_clear_error(data):
     with suppress(wm.WhymissError):
-        assert repr(wm.load(data.decode(errors="replace") + "\n.\n."))
+        run = wm.load(data.decode(errors="replace") + "\n.\n.")
+        assert repr(run)
+        assert {place for found in run.findings for place in found.where} <= set(run.compiles.id)
 
 
 def test_a_recompile_whose_guard_was_cut_off_is_counted():

@@ -110,7 +110,7 @@ def test_a_new_release_is_reported_without_its_consequences(old, new):
         ("caches_disabled", "uncached", "force_disable_caches"),
     ],
 )
-def test_single_runs(name, cause, subject):
+def test_a_single_run_gives_its_one_cause(name, cause, subject):
     assert [(one.cause, one.subject) for one in wm.load(trace(name)).findings] == [(cause, subject)]
 
 
@@ -134,7 +134,7 @@ def test_recompile_limit(release):
     }
 
 
-def test_each_graph_break_pays_for_the_piece_after_it():
+def test_each_graph_break_costs_the_compile_of_its_resume_function():
     run = wm.load(trace("graph_breaks"))
     costs = {found.subject: found.cost for found in run.findings}
     assert costs == dict(

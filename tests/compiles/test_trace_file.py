@@ -48,7 +48,7 @@ def test_a_trace_reads_the_same_however_it_was_saved(tmp_path, saved):
 
 @pytest.mark.filterwarnings("ignore:The trace is truncated")
 @pytest.mark.parametrize("into_record", [3, 70, 400])
-def test_a_truncated_file_gives_what_is_whole_and_warns(tmp_path, into_record):
+def test_a_truncated_file_gives_its_complete_records_and_warns(tmp_path, into_record):
     start = LIMIT.rindex(b"\nV", 0, LIMIT.rindex(b'{"dynamo_cpp_guards_str"')) + 1
     line = LIMIT.count(b"\n", 0, start) + 1
     with pytest.warns(UserWarning, match=rf"trace.log, line {line}: the file is truncated"):
@@ -57,7 +57,7 @@ def test_a_truncated_file_gives_what_is_whole_and_warns(tmp_path, into_record):
     assert "during compile 0/2" in " ".join(str(run).split())
 
 
-def test_a_truncated_gzip_file_gives_what_is_whole(tmp_path):
+def test_a_truncated_gzip_file_gives_its_complete_records(tmp_path):
     packed = gzip.compress(LIMIT, 1)
     with pytest.warns(UserWarning, match="truncated"):
         run = load(tmp_path, packed[: len(packed) * 2 // 3])

@@ -31,7 +31,7 @@ def recorded(function, *arguments, size=4, under=nullcontext):
     return run
 
 
-def gists(result):
+def finding_fields(result):
     return sorted((one.cause, one.subject, one.before, one.after) for one in result.findings)
 
 
@@ -72,19 +72,19 @@ def deterministic():
         ),
     ],
 )
-def test_a_copied_cache_seems_unused(under, expected):
-    assert gists(wm.diff(recorded(square), recorded(square, under=under))) == expected
+def test_a_changed_mode_or_setting_is_the_cause_of_a_disk_miss(under, expected):
+    assert finding_fields(wm.diff(recorded(square), recorded(square, under=under))) == expected
 
 
 def test_the_code_is_not_blamed_for_a_graph_that_an_input_changed():
     comparison = wm.diff(recorded(branching), recorded(branching, size=8))
-    assert gists(comparison) == [("shape", "x", (4, 4), (8, 8))]
+    assert finding_fields(comparison) == [("shape", "x", (4, 4), (8, 8))]
     assert "graph diff" in comparison.findings[0].evidence
 
 
 def test_the_code_is_not_blamed_for_a_graph_that_a_python_value_changed():
     comparison = wm.diff(recorded(power, False), recorded(power, True))
-    assert gists(comparison) == [("value", "cubed", False, True)]
+    assert finding_fields(comparison) == [("value", "cubed", False, True)]
 
 
 def test_an_edit_is_not_hidden_by_another_change(tmp_path):
@@ -96,10 +96,10 @@ def test_an_edit_is_not_hidden_by_another_change(tmp_path):
         return namespace["f"]
 
     comparison = wm.diff(recorded(version("x @ x")), recorded(version("x @ x @ x"), size=8))
-    assert [gist[:2] for gist in gists(comparison)] == [("graph", "f"), ("shape", "x")]
+    assert [fields[:2] for fields in finding_fields(comparison)] == [("graph", "f"), ("shape", "x")]
 
 
-def test_the_same_layer_misses_because_of_its_names():
+def test_a_renamed_argument_is_a_needless_key():
     def renamed(hidden):
         return hidden @ hidden
 
@@ -111,7 +111,7 @@ def test_the_same_layer_misses_because_of_its_names():
     expected = [("needless_key", "input names", "x", "hidden")] * (
         run.compiles.aot_cache[1] != "hit"
     )
-    assert gists(run) == [("first_compile", "square", None, None), *expected]
+    assert finding_fields(run) == [("first_compile", "square", None, None), *expected]
 
 
 def test_a_custom_pass_turns_caching_off():
@@ -163,10 +163,10 @@ def test_of_several_values_only_one_that_the_graph_shows_is_blamed():
         return x.unsqueeze(dim) @ x if mode != "square" else x @ x
 
     first = recorded(rolled, 0, "a")
-    assert gists(wm.diff(first, recorded(rolled, 1, "b"))) == [("value", "dim", 0, 1)]
+    assert finding_fields(wm.diff(first, recorded(rolled, 1, "b"))) == [("value", "dim", 0, 1)]
 
 
-def test_values_that_the_graph_cannot_tell_between_are_suspects():
+def test_values_that_the_graph_does_not_show_are_reported_as_uncertain():
     def either(x, one, other):
         return x @ x if one + other == "ab" else x @ x @ x
 

@@ -5,30 +5,23 @@ import torch
 from torch import nn
 
 import whymiss as wm
+from tests.runtime.causes.programs import compiled, record_calls
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
 X = torch.ones(2, 2)
 
 
-def eager(function, **options):
-    return torch.compile(function, backend="eager", **options)
-
-
-def explained(run):
+def beyond_first_compiles(run):
     return [found for found in run.findings if found.cause != "first_compile"]
 
 
-def the_finding(function, *calls, **options):
-    compiled = eager(function, **options)
-    with wm.record() as run:
-        for arguments in calls:
-            compiled(*arguments)
-    (found,) = explained(run)
+def finding_for_calls(function, *calls, **options):
+    (found,) = beyond_first_compiles(record_calls(function, *calls, **options))
     return found
 
 
-def gist(found):
+def fields_of(found):
     return found.cause, found.subject, found.before, found.after
 
 
@@ -36,8 +29,8 @@ def test_warm_up_inputs_made_under_inference_mode():
     with torch.inference_mode():
         warm_up = torch.ones(2, 2)
     with torch.no_grad():
-        found = the_finding(nn.Linear(2, 2), [warm_up], [X])
-    assert gist(found) == ("global_state", "inference_mode", True, False)
+        found = finding_for_calls(nn.Linear(2, 2), [warm_up], [X])
+    assert fields_of(found) == ("global_state", "inference_mode", True, False)
     assert "tensor input was made or used under inference_mode" in found.summary
 
 
@@ -49,30 +42,34 @@ def test_warm_up_inputs_made_under_inference_mode():
         (lambda: torch.autocast("cpu"), ("autocast", "off", "bfloat16")),
     ],
 )
-def test_modes(mode, expected):
-    compiled = eager(lambda x: x @ x)
+def test_a_change_of_mode_is_named_with_its_values(mode, expected):
+    target = compiled(lambda x: x @ x)
     with wm.record() as run:
-        compiled(X)
+        target(X)
         with mode():
-            compiled(X)
-    assert list(map(gist, explained(run))) == [("global_state", *expected)]
+            target(X)
+    assert list(map(fields_of, beyond_first_compiles(run))) == [("global_state", *expected)]
 
 
 def test_the_thread_count_changes_after_warm_up():
-    compiled, threads = eager(lambda x: x @ x), torch.get_num_threads()
+    target, threads = compiled(lambda x: x @ x), torch.get_num_threads()
     try:
         with wm.record() as run:
             for count in (2, 1):
                 torch.set_num_threads(count)
-                compiled(X)
+                target(X)
     finally:
         torch.set_num_threads(threads)
-    assert list(map(gist, explained(run))) == [("global_state", "num_threads", 2, 1)]
+    assert list(map(fields_of, beyond_first_compiles(run))) == [
+        ("global_state", "num_threads", 2, 1)
+    ]
 
 
 def test_a_batch_of_one_recompiles_a_dynamic_function():
-    found = the_finding(lambda x: x + 1, *([torch.ones(n, 3)] for n in (8, 4, 1)), dynamic=True)
-    assert gist(found) == ("shape", "x", (8, 3), (1, 3))
+    found = finding_for_calls(
+        lambda x: x + 1, *([torch.ones(n, 3)] for n in (8, 4, 1)), dynamic=True
+    )
+    assert fields_of(found) == ("shape", "x", (8, 3), (1, 3))
     assert "mark_unbacked" in found.advice
 
 
@@ -87,12 +84,9 @@ def test_a_counter_on_a_module_is_one_finding_and_then_meets_the_limit():
             self.pos += 1
             return x + self.cache[: self.pos].sum()
 
-    compiled = eager(Decoder())
-    with wm.record() as run:
-        for _ in range(12):
-            compiled(X)
-    counter, limit = sorted(explained(run), key=lambda found: found.cause, reverse=True)
-    assert gist(counter) == ("value", "self.pos", 0, 7)
+    run = record_calls(Decoder(), *[[X]] * 12)
+    counter, limit = sorted(beyond_first_compiles(run), key=lambda found: found.cause, reverse=True)
+    assert fields_of(counter) == ("value", "self.pos", 0, 7)
     assert "(0, 1, 2, 3, 4, 5, 6 and 7)" in counter.summary
     assert "self.pos += 1" in counter.evidence["source line"]
     assert len(counter.where) == 7
@@ -104,10 +98,7 @@ def test_each_prompt_length_recompiles():
     def prefill(input_ids):
         return input_ids.cumsum(1)
 
-    compiled = eager(prefill, dynamic=False)
-    with wm.record() as run:
-        for length in range(10, 60, 5):
-            compiled(torch.ones(1, length))
+    run = record_calls(prefill, *([torch.ones(1, n)] for n in range(10, 60, 5)), dynamic=False)
     (found,) = (one for one in run.findings if one.cause == "shape")
     assert found.subject == "input_ids"
     assert "Make dim 1 of input_ids dynamic" in found.advice
@@ -151,10 +142,10 @@ class Small:
     ],
 )
 def test_one_changed_argument(function, first, second, expected):
-    assert gist(the_finding(function, first, second)) == expected
+    assert fields_of(finding_for_calls(function, first, second)) == expected
 
 
-def test_a_change_that_recompiles_every_piece_of_a_split_function_is_one_finding():
+def test_a_change_that_recompiles_every_frame_of_a_split_function_is_one_finding():
     def inner(x):
         x = x + 1
         torch._dynamo.graph_break()
@@ -163,10 +154,7 @@ def test_a_change_that_recompiles_every_piece_of_a_split_function_is_one_finding
     def outer(x):
         return inner(x.sin()).cos()
 
-    compiled = eager(outer)
-    with wm.record() as run:
-        compiled(torch.ones(2))
-        compiled(torch.ones(3))
+    run = record_calls(outer, [torch.ones(2)], [torch.ones(3)])
     by_cause = {found.cause: found for found in run.findings}
     assert len(run.findings) == 3
     assert by_cause["first_compile"].subject == "outer"
@@ -184,7 +172,7 @@ def test_a_break_in_a_loop_leaves_the_function_eager():
         return x
 
     with wm.record() as run:
-        eager(loop)(X)
+        compiled(loop)(X)
     by_cause = {found.cause: found for found in run.findings}
     assert by_cause.keys() == {"graph_break", "eager"}
     assert "all of loop runs eagerly" in by_cause["graph_break"].summary
@@ -203,28 +191,22 @@ def test_a_compile_error():
 
 
 def test_diff_lists_only_the_recompiles_that_are_new():
-    def recorded(*inputs):
-        torch.compiler.reset()
-        with wm.record() as run:
-            for x in inputs:
-                eager(masked)(x, None)
-        return run
-
-    before, after = recorded(X, X.half()), recorded(X, X.half(), X[0])
+    calls = [X, None], [X.half(), None], [X[0], None]
+    before, after = record_calls(masked, *calls[:2]), record_calls(masked, *calls)
     assert [found.cause for found in wm.diff(before, after).findings] == ["shape"]
 
 
 def test_freezing_a_parameter():
     model = nn.Linear(2, 2)
-    compiled = eager(lambda x: model(x))
+    target = compiled(lambda x: model(x))
     # Otherwise torch 2.11 skips a parameter's guards, and does not notice.
     checked = torch._dynamo.config.patch(skip_tensor_guards_with_matching_dict_tags=False)
     with checked, wm.record() as run:
-        compiled(X)
+        target(X)
         model.weight.requires_grad_(False)
-        compiled(X)
-    (found,) = explained(run)
-    assert gist(found) == ("value", "model.weight.requires_grad", True, False)
+        target(X)
+    (found,) = beyond_first_compiles(run)
+    assert fields_of(found) == ("value", "model.weight.requires_grad", True, False)
 
 
 @pytest.mark.parametrize(
@@ -246,7 +228,7 @@ def test_freezing_a_parameter():
     ids=["aliases", "a hash sign", "key order", "numpy"],
 )
 def test_findings_use_the_users_own_names_and_values(function, calls, expected):
-    assert gist(the_finding(function, *calls)) == expected
+    assert fields_of(finding_for_calls(function, *calls)) == expected
 
 
 @pytest.mark.parametrize("shape", [(50,), (5, 5)])
@@ -254,19 +236,15 @@ def test_no_advice_to_be_dynamic_where_that_cannot_help(shape):
     def branching(x):
         return x + 1 if len(x) > 10 else x - 1
 
-    found = the_finding(branching, [torch.ones(5)], [torch.ones(shape)], dynamic=True)
+    found = finding_for_calls(branching, [torch.ones(5)], [torch.ones(shape)], dynamic=True)
     assert found.cause == "shape"
     assert "mark the dimension" not in found.advice
 
 
-def test_a_diff_reports_the_recompiles_beyond_the_earlier_runs():
+def test_a_diff_reports_only_the_extra_recompiles_of_one_cause():
     def sizes(count):
-        torch.compiler.reset()
-        compiled = eager(lambda x: x + 1, dynamic=False)
-        with wm.record() as run:
-            for size in range(2, 2 + count):
-                compiled(torch.ones(size))
-        return run
+        calls = ([torch.ones(size)] for size in range(2, 2 + count))
+        return record_calls(lambda x: x + 1, *calls, dynamic=False)
 
     assert wm.diff(sizes(3), sizes(3)).findings == []
     (found,) = wm.diff(sizes(2), sizes(4)).findings
@@ -274,9 +252,7 @@ def test_a_diff_reports_the_recompiles_beyond_the_earlier_runs():
 
 
 def test_a_redacted_report_holds_no_string_that_was_passed(tmp_path):
-    compiled = eager(lambda x, prompt: x * len(prompt))
-    with wm.record() as run:
-        for count in range(3):
-            compiled(X, "confidential" + "!" * count)
+    calls = ([X, "confidential" + "!" * count] for count in range(3))
+    run = record_calls(lambda x, prompt: x * len(prompt), *calls)
     assert "confidential" in run.to_html(tmp_path / "whole.html").read_text()
     assert "confidential" not in run.to_html(tmp_path / "redacted.html", redact=True).read_text()

@@ -1,9 +1,9 @@
-"""`Change`: one difference between two runs, and how to find and untangle such differences."""
+"""`Change`, one difference between two runs, and functions that find changes and their causes."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, StrEnum, auto
 from typing import Any, TypeVar
 
 from whymiss.findings import Cause, grouped
@@ -22,20 +22,88 @@ UNSET = _Unset.UNSET
 """The value of a name that only the other side has."""
 
 
+class Aspect(StrEnum):
+    """The kind of change within a cause. It selects the rule that explains a compile."""
+
+    # Cause.VALUE. The first six are what a guard can check of a Python object.
+    VALUE = auto()
+    LENGTH = auto()
+    TYPE = auto()
+    OBJECT = auto()  # Its identity.
+    ITERATOR = auto()
+    KEYS = auto()
+    INDEX = auto()  # The value selects an item of a container.
+    REQUIRES_GRAD = auto()
+    ALIASING = auto()
+    OVERLAP = auto()
+
+    # Cause.SHAPE
+    RANK = auto()
+    DYNAMIC_DIMS = auto()  # The sizes are the same, but other dimensions are dynamic.
+    DIM_MARKS = auto()  # Those of mark_dynamic and the like.
+    SIZE_ONE = auto()
+    OUT_OF_RANGE = auto()
+    PREFILL_DECODE = auto()
+    KV_GROWS = auto()
+    KV_RESIZED = auto()
+
+    # Cause.GLOBAL_STATE
+    TRAIN_EVAL = auto()  # Cause.VALUE too, if the guard was on `.training`.
+    INFERENCE_TENSOR = auto()  # A tensor was under inference_mode in only one call.
+    MIXED_INFERENCE = auto()  # It was made under the mode and used outside it, or the reverse.
+
+    # Cause.SETTING, Cause.VERSION and Cause.GRAPH
+    MODE_PRESET = auto()  # Several of the Inductor settings that `mode=` turns on.
+    COMPILE_OPTION = auto()
+    INDUCTOR_OPTION = auto()
+    BACKEND = auto()
+    CUSTOM_BACKEND = auto()
+    BUILD = auto()  # Another build of the same torch version.
+    EDITED = auto()
+
+    # Cause.ABSENT and Cause.UNCACHED
+    KERNELS = auto()  # The graph was cached, and its built kernels were not.
+    NEVER_SAVED = auto()
+    NO_BACKWARD = auto()
+    CACHES_OFF = auto()
+    BYPASS = auto()
+    AOT_BYPASS = auto()
+
+    # Cause.GRAPH_BREAK, Cause.RECOMPILE_LIMIT and Cause.WRONG_HIT
+    ABANDONED = auto()  # Dynamo could not resume after the break.
+    OPTIMIZER = auto()
+    DDP = auto()
+    SHARED_FRAME = auto()  # Several functions share a wrapper's frame, and so its limit.
+    HOOK = auto()
+
+    # Cause.EAGER
+    STANCE = auto()
+    TURNED_OFF = auto()
+    DISPATCH_MODE = auto()
+    DISABLED = auto()  # By torch.compiler.disable.
+    SKIP_RULES = auto()  # Dynamo's trace rules skip this code.
+    WRAPPER = auto()  # A library's wrapper breaks the graph around one of torch.nn's modules.
+    GRAPH_BREAK = auto()
+    SUPPRESSED_ERROR = auto()
+    EMPTY_PATH = auto()  # One path has no tensor operation, so Dynamo skips the frame from then on.
+    NO_OPERATIONS = auto()
+
+
 @dataclass(frozen=True)
 class Change:
-    """One named thing, with its value before and after. In a trace, None is a value not logged."""
+    """A named thing, with its value before and after. In a trace, None is a value not logged."""
 
     cause: Cause
     subject: str
     before: Any = None
     after: Any = None
-    aspect: str = ""
-    """Which kind of its cause this is, such as `length` or `size_one`."""
-    likewise: tuple[str, ...] = ()
+    aspect: Aspect | None = None
+    other_subjects: tuple[str, ...] = ()
     """Other inputs that changed in the same way."""
-    is_suspect: bool = False
-    """Whether this is one of several differences, and the records do not say which counted."""
+    is_uncertain: bool = False
+    """Whether this is one of several differences, and the records do not say which mattered."""
+    dim: int | None = None
+    """The dimension, if `before` and `after` are one size or stride and not the whole tensor's."""
 
     @property
     def comes_or_goes(self) -> bool:
@@ -45,7 +113,7 @@ class Change:
 def differing(
     before: Mapping[Key, Any], after: Mapping[Key, Any], *, in_both: bool = False
 ) -> Iterator[tuple[Key, Any, Any]]:
-    """Each key whose value differs, with both values. `in_both` skips a key that one side lacks."""
+    """Yield each key whose value differs, with both values. `in_both` skips one-sided keys."""
     for key in {**after, **before}:
         old, new = before.get(key, UNSET), after.get(key, UNSET)
         if old != new and not (in_both and (old is UNSET or new is UNSET)):
@@ -53,7 +121,7 @@ def differing(
 
 
 def between(before: Any, after: Any, name: str = "") -> Iterator[Change]:
-    """The leaves that differ between two trees of settings, by dotted name.
+    """Yield the leaves that differ between two trees of settings, by dotted name.
 
     A section that only one side has is a single change.
     """
@@ -74,9 +142,9 @@ def between(before: Any, after: Any, name: str = "") -> Iterator[Change]:
 def roots(
     found: Sequence[Change], cause_of: Callable[[Change], Change | None]
 ) -> list[tuple[Change, list[Change]]]:
-    """The root causes among `found`, each with its consequences.
+    """Return the root causes among `found`, each with its consequences.
 
-    `cause_of` gives the change that directly brought one about, if any did.
+    `cause_of` returns the change that directly caused a change, if any did.
     """
     parents = {id(change): cause_of(change) for change in found}
 
@@ -96,7 +164,7 @@ def roots(
 
 
 def leaves(tree: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value in a tree of settings, by dotted name."""
+    """Yield each value in a tree of settings, with its dotted name."""
     if not isinstance(tree, dict):
         yield name, tree
         return
@@ -105,7 +173,7 @@ def leaves(tree: Any, name: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def fingerprint(value: Any) -> str:
-    """A value as text that is equal where vLLM's hash would be: 1, 1.0 and True all differ."""
+    """Serialise a value so that it compares as vLLM's hash would: 1, 1.0 and True all differ."""
     return json.dumps(value, sort_keys=True, default=str)
 
 
@@ -114,7 +182,7 @@ def is_on(section: Any) -> bool:
 
 
 def _only_key(section: Any, other: Any) -> list[str]:
-    """The key of a section that appears with a single setting, which then names the change."""
+    """Return the only key of a section that `other` lacks, so that the key can name the change."""
     alone = isinstance(section, dict) and len(section) == 1 and not is_on(other)
     return list(section) if alone else []
 

@@ -1,4 +1,4 @@
-"""Running a small program under a recording, and reading its findings."""
+"""Run a small program under a recording, and read its findings."""
 
 from contextlib import ExitStack
 from importlib import import_module
@@ -20,8 +20,8 @@ def recorded(program, *arguments, **named):
     return run
 
 
-def calling(function, *calls, **options):
-    """A recording of a compiled function that is called with each list of arguments."""
+def record_calls(function, *calls, **options):
+    """Compile a function, call it with each list of arguments, and return the recording."""
 
     def program():
         target = compiled(function, **options)
@@ -31,22 +31,22 @@ def calling(function, *calls, **options):
     return recorded(program)
 
 
-def causes(run):
-    """The findings beyond first compiles, by cause and subject."""
+def findings_by_cause(run):
+    """Map (cause, subject) to each finding but the first compiles."""
     return {(f.cause, f.subject): f for f in run.findings if f.cause != "first_compile"}
 
 
-def only(run):
-    (found,) = causes(run).values()
+def only_finding(run):
+    (found,) = findings_by_cause(run).values()
     return found
 
 
-def graphs(run):
+def count_graphs(run):
     return int((run.compiles.graph != "").sum())
 
 
 def with_first_fix(run):
-    """A context in which the settings of the run's first fix hold."""
+    """Return a context that applies the settings of the first fix suggested for a run."""
     stack = ExitStack()
     for name, value in candidates.for_run(run._trace)[0].settings:
         module, _, setting = name.rpartition(".")

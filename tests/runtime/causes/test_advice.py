@@ -9,11 +9,11 @@ import torch.distributed as dist
 from torch import nn
 
 from tests.runtime.causes.programs import (
-    calling,
-    causes,
     compiled,
-    graphs,
-    only,
+    count_graphs,
+    findings_by_cause,
+    only_finding,
+    record_calls,
     recorded,
     with_first_fix,
 )
@@ -62,13 +62,13 @@ def dropped(x, n):
     ],
 )
 def test_a_tensor_is_advised_only_for_arithmetic(function, values, words):
-    advice = only(calling(function, *([X, n] for n in values))).advice
+    advice = only_finding(record_calls(function, *([X, n] for n in values))).advice
     assert words in advice
     assert ("Hold" in advice) == (function is multiplied)
 
 
-def test_a_tensor_does_save_the_graph():
-    assert graphs(calling(multiplied, *([X, torch.tensor(n)] for n in (0.5, 0.7)))) == 1
+def test_passing_a_number_as_a_tensor_takes_one_graph():
+    assert count_graphs(record_calls(multiplied, *([X, torch.tensor(n)] for n in (0.5, 0.7)))) == 1
 
 
 class Position(nn.Module):
@@ -143,35 +143,35 @@ def a_slice_of_varying_length():
 )
 def test_the_first_fix_leaves_one_graph(program, cause, subject, words):
     run = recorded(program)
-    found = only(run)
+    found = only_finding(run)
     assert (found.cause, found.subject.partition(":")[0]) == (cause, subject)
     assert words in found.advice
     with with_first_fix(run):
-        assert graphs(recorded(program)) == 1 < graphs(run)
+        assert count_graphs(recorded(program)) == 1 < count_graphs(run)
 
 
 def test_a_counter_on_a_module_can_be_dynamic():
     run = recorded(a_counter_that_slices)
-    assert "allow_unspec_int_on_nn_module" in only(run).advice
+    assert "allow_unspec_int_on_nn_module" in only_finding(run).advice
     with with_first_fix(run):
-        assert graphs(recorded(a_counter_that_slices)) < graphs(run)
+        assert count_graphs(recorded(a_counter_that_slices)) < count_graphs(run)
 
 
 def test_padding_as_advised_stays_within_the_limit():
     lengths = [3, 40, 7, 12, 33, 5, 9, 21, 18, 27, 4, 11]
     with torch._dynamo.config.patch(recompile_limit=3):
-        run = calling(lambda ids: ids + 1, *([torch.ones(n)] for n in lengths), dynamic=False)
+        run = record_calls(lambda ids: ids + 1, *([torch.ones(n)] for n in lengths), dynamic=False)
         sizes, share = re.search(
-            r"pad dim 0 of ids to (.*)\. Then (\d+)%", causes(run)["shape", "ids"].advice
+            r"pad dim 0 of ids to (.*)\. Then (\d+)%", findings_by_cause(run)["shape", "ids"].advice
         ).groups()
         edges = list(map(int, re.findall(r"\d+", sizes)))
         padded = [min(edge for edge in edges if edge >= length) for length in lengths]
-        mended = calling(lambda ids: ids + 1, *([torch.ones(n)] for n in padded), dynamic=False)
+        fixed = record_calls(lambda ids: ids + 1, *([torch.ones(n)] for n in padded), dynamic=False)
     assert int(share) == round(100 * (1 - sum(lengths) / sum(padded)))
-    assert "eager" in set(run.calls.served_by) - set(mended.calls.served_by)
+    assert "eager" in set(run.calls.served_by) - set(fixed.calls.served_by)
 
 
-def test_the_line_that_pins_a_dimension_is_named():
+def test_the_line_that_specializes_a_dimension_is_named():
     def step(state, row):
         return (state + row).tanh()
 
@@ -182,30 +182,30 @@ def test_the_line_that_pins_a_dimension_is_named():
         return state
 
     lengths = [torch.ones(length, 2) for length in (3, 4, 6)]
-    run = calling(scan, *zip(lengths))
-    found = only(run)
+    run = record_calls(scan, *zip(lengths))
+    found = only_finding(run)
     assert f"test_advice.py:{scan.__code__.co_firstlineno + 2}" in found.summary
     assert "range(len(rows))" in found.evidence["source line"]
     assert "cannot help" in found.advice
     body_only = recorded(lambda: [scan(rows.unbind(), compiled(step)) for rows in lengths])
-    assert graphs(body_only) < graphs(run)
+    assert count_graphs(body_only) < count_graphs(run)
 
 
-def test_a_list_that_the_function_appends_to():
+def test_appending_to_a_list_is_advised_out_of_the_function():
     history = []
 
     def logged(x):
         history.append(x.mean())
         return x * 2
 
-    run = calling(logged, [X], [X], [X])
-    assert only(run).subject == "history"
-    assert "Move the line that changes history out" in only(run).advice
+    run = record_calls(logged, [X], [X], [X])
+    assert only_finding(run).subject == "history"
+    assert "Move the line that changes history out" in only_finding(run).advice
     target = compiled(lambda x: (x * 2, x.mean()))
-    assert graphs(recorded(lambda: [history.append(target(X)[1]) for _ in range(3)])) == 1
+    assert count_graphs(recorded(lambda: [history.append(target(X)[1]) for _ in range(3)])) == 1
 
 
-def test_a_compiled_optimizer_breaks_by_design_and_wants_its_rate_in_a_tensor():
+def test_an_optimizers_break_is_expected_and_a_tensor_learning_rate_saves_graphs():
     def program(rate):
         weight = nn.Parameter(torch.ones(2))
         optimizer = torch.optim.Adam([weight], lr=rate)
@@ -217,13 +217,13 @@ def test_a_compiled_optimizer_breaks_by_design_and_wants_its_rate_in_a_tensor():
             schedule.step()
 
     run = recorded(program, 0.1)
-    by_cause = {found.cause: found for found in causes(run).values()}
-    assert len(causes(run)) == 2
+    by_cause = {found.cause: found for found in findings_by_cause(run).values()}
+    assert len(findings_by_cause(run)) == 2
     assert by_cause["graph_break"].expected
     assert "The optimizer" in by_cause["graph_break"].summary
     assert by_cause["graph_break"].advice == ""
     assert "lr=torch.tensor" in by_cause["value"].advice
-    assert graphs(recorded(program, torch.tensor(0.1))) < graphs(run)
+    assert count_graphs(recorded(program, torch.tensor(0.1))) < count_graphs(run)
 
 
 def test_a_break_in_a_library_is_not_the_users_to_move(tmp_path):
@@ -231,7 +231,7 @@ def test_a_break_in_a_library_is_not_the_users_to_move(tmp_path):
     module.parent.mkdir(parents=True)
     module.write_text("def act(x):\n    print('acting')\n    return x.relu()\n")
     act = runpy.run_path(str(module))["act"]
-    found = only(calling(lambda x: act(x.sin()), [X]))
+    found = only_finding(record_calls(lambda x: act(x.sin()), [X]))
     assert found.subject == "layers.py:2"
     assert found.advice.startswith("This line belongs to chatty, so it cannot be moved.")
 
@@ -244,19 +244,19 @@ def one_rank(monkeypatch):
     dist.destroy_process_group()
 
 
-def test_ddp_breaks_by_design(one_rank):
-    found = only(calling(one_rank(Widened(3)), [X]))
+def test_ddps_graph_break_is_expected(one_rank):
+    found = only_finding(record_calls(one_rank(Widened(3)), [X]))
     assert found.expected
     assert "DistributedDataParallel" in found.summary
     assert found.advice == ""
 
 
 def test_ddp_around_torchs_own_module_compiles_nothing(one_rank):
-    run = calling(one_rank(nn.Sequential(nn.Linear(2, 2))), [X], [X])
-    if graphs(run):
+    run = record_calls(one_rank(nn.Sequential(nn.Linear(2, 2))), [X], [X])
+    if count_graphs(run):
         pytest.skip("this release compiles it")
     assert list(run.calls.served_by) == ["eager", "eager"]
     assert "made no graph" in str(run)
-    assert "before wrapping it" in causes(run)["eager", "Sequential"].advice
-    mended = recorded(lambda: one_rank(compiled(nn.Sequential(nn.Linear(2, 2))))(X))
-    assert graphs(mended) == 1
+    assert "before wrapping it" in findings_by_cause(run)["eager", "Sequential"].advice
+    fixed = recorded(lambda: one_rank(compiled(nn.Sequential(nn.Linear(2, 2))))(X))
+    assert count_graphs(fixed) == 1

@@ -7,10 +7,10 @@ import transformers
 from peft.utils import hotswap
 
 from tests.runtime.causes.programs import (
-    causes,
     compiled,
-    graphs,
-    only,
+    count_graphs,
+    findings_by_cause,
+    only_finding,
     recorded,
 )
 
@@ -39,13 +39,13 @@ def test_a_dynamic_cache_grows_and_prefill_is_expected():
         generate(with_compiled_forward(llama(), **options), new=4)
 
     run = recorded(program)
-    switch, growth = sorted(causes(run).values(), key=lambda found: found.where)
+    switch, growth = sorted(findings_by_cause(run).values(), key=lambda found: found.where)
     assert switch.subject == "input_ids"
     assert switch.expected
     assert "Prefill and decode" in switch.summary
     assert "KV cache" in growth.summary
     assert "LlamaForCausalLM" in growth.summary
-    assert graphs(recorded(program, dynamic=True)) < graphs(run)
+    assert count_graphs(recorded(program, dynamic=True)) < count_graphs(run)
 
 
 def test_a_static_cache_that_is_resized_is_one_finding():
@@ -60,11 +60,11 @@ def test_a_static_cache_that_is_resized_is_one_finding():
         return lambda: cache.reset() or {"past_key_values": cache}
 
     run = recorded(program, lambda model: lambda: {"cache_implementation": "static"})
-    switch, resized = sorted(causes(run).values(), key=lambda found: found.where)
+    switch, resized = sorted(findings_by_cause(run).values(), key=lambda found: found.where)
     assert switch.expected
     assert (resized.before, resized.after, len(resized.where)) == (8, 10, 2)
     assert "StaticCache" in resized.advice
-    assert graphs(recorded(program, one_cache)) < graphs(run)
+    assert count_graphs(recorded(program, one_cache)) < count_graphs(run)
 
 
 def test_each_block_picks_its_own_layer_of_the_cache():
@@ -75,11 +75,11 @@ def test_each_block_picks_its_own_layer_of_the_cache():
         generate(model, new=2)
 
     run = recorded(program)
-    faults = [found for found in causes(run).values() if not found.expected]
+    faults = [found for found in findings_by_cause(run).values() if not found.expected]
     assert [found.subject for found in faults] == ["self.self_attn.layer_idx"]
     assert "tensor" not in faults[0].advice
     whole = recorded(lambda: generate(with_compiled_forward(llama(layers=3)), new=2))
-    assert graphs(whole) < graphs(run)
+    assert count_graphs(whole) < count_graphs(run)
 
 
 def test_gradient_checkpointing_is_the_only_change():
@@ -90,7 +90,7 @@ def test_gradient_checkpointing_is_the_only_change():
         model.gradient_checkpointing_enable()
         target(input_ids=PROMPT, use_cache=False)
 
-    found = causes(recorded(program)).values()
+    found = findings_by_cause(recorded(program)).values()
     (change,) = (one for one in found if one.cause != "graph_break")
     assert change.subject == "self.model.gradient_checkpointing"
     assert not any("Move the line" in one.advice for one in found)
@@ -111,11 +111,11 @@ def test_an_adapter_that_is_only_loaded_is_named():
                 target.eval()(input_ids=PROMPT, use_cache=False)
 
     run = recorded(program, load_first=False)
-    found = only(run)
+    found = only_finding(run)
     assert found.subject.endswith(".layers[0].self_attn.k_proj.lora_A")
     assert "'legal'" in found.summary
     assert "_modules[" not in str(run)
-    assert (graphs(run), graphs(recorded(program, load_first=True))) == (2, 1)
+    assert (count_graphs(run), count_graphs(recorded(program, load_first=True))) == (2, 1)
 
 
 def test_hot_swapping_needs_preparing():
@@ -133,6 +133,6 @@ def test_hot_swapping_needs_preparing():
         target(input_ids=PROMPT, use_cache=False)
 
     run = recorded(program, prepare=False)
-    assert "scaling" in only(run).summary
-    assert "prepare_model_for_compiled_hotswap" in only(run).advice
-    assert (graphs(run), graphs(recorded(program, prepare=True))) == (2, 1)
+    assert "scaling" in only_finding(run).summary
+    assert "prepare_model_for_compiled_hotswap" in only_finding(run).advice
+    assert (count_graphs(run), count_graphs(recorded(program, prepare=True))) == (2, 1)

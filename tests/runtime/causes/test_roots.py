@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from tests.runtime.causes.programs import (
-    calling,
-    causes,
     compiled,
-    graphs,
-    only,
+    count_graphs,
+    findings_by_cause,
+    only_finding,
+    record_calls,
     recorded,
 )
 
@@ -26,15 +26,15 @@ def test_two_changes_in_one_call_are_both_named_with_their_own_guards():
     def act(x, kind):
         return x.relu() if kind == "relu" else x.tanh()
 
-    found = causes(calling(act, [X, "relu"], [X[:2], "tanh"], dynamic=False))
+    found = findings_by_cause(record_calls(act, [X, "relu"], [X[:2], "tanh"], dynamic=False))
     assert found.keys() == {("shape", "x"), ("value", "kind")}
     assert found["value", "kind"].evidence["failed guard"] == "kind == 'relu'"
     assert "size mismatch" in found["shape", "x"].evidence["failed guard"]
 
 
 def test_a_size_that_the_earlier_graph_covers_is_no_second_cause():
-    run = calling(lambda x: x + 1, [X], [torch.ones(5, 2).double()], dynamic=True)
-    assert causes(run).keys() == {("dtype", "x")}
+    run = record_calls(lambda x: x + 1, [X], [torch.ones(5, 2).double()], dynamic=True)
+    assert findings_by_cause(run).keys() == {("dtype", "x")}
 
 
 class Slot(nn.Module):
@@ -58,7 +58,7 @@ def test_an_index_is_the_cause_and_not_the_item_that_it_picks(keys):
             slot(X, states)
 
     run = recorded(program)
-    found = only(run)
+    found = only_finding(run)
     assert (found.subject, found.before, found.after) == ("self.position", keys[0], keys[2])
     assert "picks an item of states" in found.summary
     assert "tensor" not in found.advice
@@ -67,10 +67,10 @@ def test_an_index_is_the_cause_and_not_the_item_that_it_picks(keys):
 
 def test_passing_the_item_in_place_of_its_index_takes_one_graph():
     states = [X.clone() for _ in range(3)]
-    indexed = calling(lambda x, states, n: x + states[n], *([X, states, n] for n in range(3)))
-    passed = calling(lambda x, state: x + state, *([X, state] for state in states))
-    assert "pass it in" in only(indexed).advice
-    assert (graphs(indexed), graphs(passed)) == (3, 1)
+    indexed = record_calls(lambda x, states, n: x + states[n], *([X, states, n] for n in range(3)))
+    passed = record_calls(lambda x, state: x + state, *([X, state] for state in states))
+    assert "pass it in" in only_finding(indexed).advice
+    assert (count_graphs(indexed), count_graphs(passed)) == (3, 1)
 
 
 def test_one_attribute_of_every_layer_is_one_finding():
@@ -84,7 +84,7 @@ def test_one_attribute_of_every_layer_is_one_finding():
                 layer.negative_slope = 0.2
             target(X)
 
-    found = only(recorded(program))
+    found = only_finding(recorded(program))
     assert found.subject == "self[0].negative_slope"
     assert found.where == ("0/1", "0/2")
     assert "Hold" not in found.advice  # leaky_relu takes no tensor there.
@@ -102,7 +102,7 @@ def test_different_models_behind_torchs_wrapper_are_first_compiles():
 
 
 def test_one_model_behind_torchs_wrapper_still_recompiles():
-    assert only(calling(nn.Sequential(nn.Linear(2, 5)), [X], [X[:2]])).cause == "shape"
+    assert only_finding(record_calls(nn.Sequential(nn.Linear(2, 5)), [X], [X[:2]])).cause == "shape"
 
 
 def test_models_behind_torchs_wrapper_share_its_limit():
@@ -112,7 +112,7 @@ def test_models_behind_torchs_wrapper_share_its_limit():
 
     with torch._dynamo.config.patch(recompile_limit=2):
         run = recorded(program)
-    found = only(run)
+    found = only_finding(run)
     assert "share one wrapper" in found.summary
     assert "2 calls then ran eagerly" in found.summary
 
@@ -144,20 +144,24 @@ def test_different_functions_behind_one_decorator_are_first_compiles():
     }
 
 
-def test_a_function_that_is_made_anew_is_one_finding():
-    found = only(calling(lambda f, x: f(x), *([eval("lambda t: t.exp()"), X] for _ in range(3))))
+def test_a_function_redefined_for_each_call_is_one_finding():
+    found = only_finding(
+        record_calls(lambda f, x: f(x), *([eval("lambda t: t.exp()"), X] for _ in range(3)))
+    )
     assert (found.subject, found.where) == ("f", ("0/1", "0/2"))
 
 
 def test_a_numpy_scalar_of_the_same_value_is_a_change_of_type():
     scales = [0.25, np.float64(0.25), np.float32(0.25)]
-    found = only(calling(lambda x, k: x * k, *([X, k] for k in scales)))
+    found = only_finding(record_calls(lambda x, k: x * k, *([X, k] for k in scales)))
     assert (found.subject, found.before, found.after) == ("k", "float", "numpy.float32")
-    assert graphs(calling(lambda x, k: x * k, *([X, float(k)] for k in scales))) == 1
+    assert count_graphs(record_calls(lambda x, k: x * k, *([X, float(k)] for k in scales))) == 1
 
 
 def test_a_key_that_was_added_is_named():
-    found = only(calling(lambda d: sum(d.values()), [{"a": X}], [{"a": X, "extra": X + 1}]))
+    found = only_finding(
+        record_calls(lambda d: sum(d.values()), [{"a": X}], [{"a": X, "extra": X + 1}])
+    )
     assert "d gained the key 'extra'" in found.summary
     assert "stack" not in found.advice
 
@@ -166,7 +170,7 @@ def test_a_key_that_is_tested_is_named_as_a_key():
     def biased(x, d):
         return x + d["a"] if "a" in d else x * 2
 
-    assert only(calling(biased, [X, {"b": 1}], [X, {"a": 1}])).subject == "d['a']"
+    assert only_finding(record_calls(biased, [X, {"b": 1}], [X, {"a": 1}])).subject == "d['a']"
 
 
 def project(x):
@@ -186,11 +190,13 @@ def project(x):
 def test_the_option_that_differs_is_named(first, second, expected):
     if expected[0] == "backend" and torch.__version__ < "2.13":
         expected = "backend", None, None  # Its guard does not describe them.
-    found = only(recorded(lambda: [torch.compile(project, **one)(X) for one in (first, second)]))
+    found = only_finding(
+        recorded(lambda: [torch.compile(project, **one)(X) for one in (first, second)])
+    )
     assert (found.cause, found.subject, found.before, found.after) == ("setting", *expected)
 
 
-def test_a_backend_that_is_made_anew_is_called_new():
+def test_a_fresh_backend_object_for_each_call_is_named():
     def program(make_backend):
         for _ in range(3):
             torch.compile(project, backend=make_backend())(X)
@@ -199,9 +205,9 @@ def test_a_backend_that_is_made_anew_is_called_new():
         return graph
 
     run = recorded(program, lambda: lambda graph, inputs: graph)
-    assert only(run).subject == "backend"
-    assert "new object" in only(run).summary
-    assert (graphs(run), graphs(recorded(program, lambda: one_backend))) == (3, 1)
+    assert only_finding(run).subject == "backend"
+    assert "new object" in only_finding(run).summary
+    assert (count_graphs(run), count_graphs(recorded(program, lambda: one_backend))) == (3, 1)
 
 
 def test_a_device_context_is_named_with_its_device():
@@ -211,7 +217,7 @@ def test_a_device_context_is_named_with_its_device():
         with torch.device("cpu"):
             target(X)
 
-    found = only(recorded(program))
+    found = only_finding(recorded(program))
     assert (found.cause, found.subject, found.after) == ("global_state", "default_device", "cpu")
     assert "with torch.device" in found.advice
 
@@ -228,13 +234,13 @@ def test_a_validation_pass_is_expected_and_its_last_batch_of_one_is_not():
                 target(torch.ones(size, 2))
 
     run = recorded(program, (9, 1))
-    found = causes(run)
+    found = findings_by_cause(run)
     assert found.keys() == {("shape", "input"), ("global_state", "grad_mode")}
     assert found["global_state", "grad_mode"].expected
     assert found["shape", "input"].where == ("0/1", "0/3")
     assert "size 1" in found["shape", "input"].summary
     assert not found["shape", "input"].expected
-    assert graphs(recorded(program, (9, 9))) == graphs(run) - 1
+    assert count_graphs(recorded(program, (9, 9))) == count_graphs(run) - 1
 
 
 def test_a_warm_up_with_gradients_is_not_expected():
@@ -244,7 +250,7 @@ def test_a_warm_up_with_gradients_is_not_expected():
         with torch.no_grad():
             target(X)
 
-    assert not only(recorded(program)).expected
+    assert not only_finding(recorded(program)).expected
 
 
 def test_a_handwritten_kv_cache():
@@ -259,7 +265,7 @@ def test_a_handwritten_kv_cache():
         for _ in range(3):
             cache = target(torch.ones(2, 1), cache)
 
-    found = causes(recorded(program))
+    found = findings_by_cause(recorded(program))
     assert found.keys() == {("shape", "tokens"), ("shape", "kv_cache")}
     assert found["shape", "tokens"].expected
     assert (found["shape", "kv_cache"].before, found["shape", "kv_cache"].after) == (5, 7)
@@ -273,8 +279,8 @@ def marked(*dims):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="earlier releases do not guard marks so")
-def test_marks_that_differ_are_about_the_tensor():
-    found = only(calling(lambda x: x + 1, [X], [marked(0)], [marked(0, 1)]))
+def test_a_change_of_mark_dynamic_names_the_tensor():
+    found = only_finding(record_calls(lambda x: x + 1, [X], [marked(0)], [marked(0, 1)]))
     assert (found.cause, found.subject, found.where) == ("shape", "x", ("0/1", "0/2"))
     assert "mark_dynamic" in found.summary
 
@@ -285,7 +291,7 @@ def test_views_that_start_to_overlap():
 
     base = torch.ones(10)
     calls = [base[:4], base[5:9]], [base[:4], base[2:6]]
-    found = only(calling(both, *calls, backend="aot_eager", dynamic=True))
+    found = only_finding(record_calls(both, *calls, backend="aot_eager", dynamic=True))
     assert found.subject == "a and b"
     assert "overlap" in found.summary
 
@@ -294,7 +300,7 @@ def test_an_integer_that_no_longer_equals_a_size():
     def scaled(x, n):
         return x + 1 if n == x.size(0) else x * n
 
-    found = only(calling(scaled, [X, 3], [X, 7], dynamic=True))
+    found = only_finding(record_calls(scaled, [X, 3], [X, 7], dynamic=True))
     assert (found.cause, found.subject, found.before, found.after) == ("value", "n", 3, 7)
 
 
@@ -304,13 +310,13 @@ def test_an_integer_that_no_longer_equals_a_size():
     ids=["tuple", "range", "count"],
 )
 def test_an_iterator_is_named(make):
-    run = calling(lambda x, items: x * next(items), [X, make(2)], [X, make(3)])
+    run = record_calls(lambda x, items: x * next(items), [X, make(2)], [X, make(3)])
     if (run.compiles.graph == "").any():
         pytest.skip("this release cannot trace it")
-    assert ("value", "items") in causes(run)
+    assert ("value", "items") in findings_by_cause(run)
 
 
-def test_a_reduced_precision_flag_reads_as_it_was_set():
+def test_a_reduced_precision_flag_is_reported_as_a_bool():
     matmul = torch.backends.cuda.matmul
 
     def program():
@@ -320,7 +326,7 @@ def test_a_reduced_precision_flag_reads_as_it_was_set():
         target(X)
 
     try:
-        found = only(recorded(program))
+        found = only_finding(recorded(program))
     finally:
         matmul.allow_bf16_reduced_precision_reduction = True
     assert (found.before, found.after) == (True, False)
@@ -330,10 +336,10 @@ def test_the_text_shows_the_guard_and_the_line_and_the_diff_names_its_compiles()
     def repeat(x, mode):
         return x * len(mode)
 
-    run = calling(repeat, [X, "a"], [X, "bb"], [X, "ccc"])
+    run = record_calls(repeat, [X, "a"], [X, "bb"], [X, "ccc"])
     assert "Guard: mode == 'a'" in str(run)
     assert "Line: return x * len(mode)" in str(run)
-    assert only(run).evidence["graph diff"].startswith("--- before (0/0)\n+++ after (0/1)")
+    assert only_finding(run).evidence["graph diff"].startswith("--- before (0/0)\n+++ after (0/1)")
 
 
 def test_arguments_of_one_name_are_one_finding_only_if_they_changed_alike():
@@ -361,7 +367,7 @@ def test_eval_alone_is_expected_and_what_else_changed_is_said():
         model.eval()
         target(X.double())
 
-    found = only(recorded(program))
+    found = only_finding(recorded(program))
     assert found.expected
     assert found.summary.startswith("Expected: ")
     assert "dtype of x changed from float32 to float64" in found.summary
@@ -372,7 +378,7 @@ def passing_on(function):
 
 
 @pytest.mark.parametrize("decorator", [torch.no_grad(), torch.inference_mode(), passing_on])
-def test_any_decorator_may_wrap_two_functions(decorator):
+def test_two_functions_behind_any_one_decorator_are_told_apart(decorator):
     @decorator
     def up(x):
         return x + 1
@@ -385,7 +391,7 @@ def test_any_decorator_may_wrap_two_functions(decorator):
         for function, x in ((up, X), (down, X[0]), (down, X[0].half())):
             compiled(function)(x)
 
-    found = only(recorded(program))
+    found = only_finding(recorded(program))
     assert (found.cause, found.subject, found.where) == ("dtype", "y", ("0/2",))
 
 
@@ -400,7 +406,7 @@ def test_an_attribute_that_the_first_call_fills_in():
                 self.table = torch.arange(2.0)
             return x * self.table
 
-    found = only(calling(Lazy(), [X], [X]))
+    found = only_finding(record_calls(Lazy(), [X], [X]))
     assert (found.subject, found.before, found.after) == ("self.table", "None", "a tensor")
     assert "Set it before compiling" in found.advice
 
@@ -409,11 +415,13 @@ def test_an_attribute_that_the_first_call_fills_in():
 def test_a_single_token_is_no_decode_step_without_a_kv_cache(name):
     function = eval(f"lambda ids, {name}: ids * {name}.sum()")
     table = torch.ones(2, 3, 4)
-    found = only(calling(function, [torch.ones(2, 5), table], [torch.ones(2, 1), table]))
+    found = only_finding(
+        record_calls(function, [torch.ones(2, 5), table], [torch.ones(2, 1), table])
+    )
     assert not found.expected
 
 
-def test_one_switch_under_two_names_is_one_finding():
+def test_one_flag_under_two_names_is_one_finding():
     model = nn.Sequential(nn.Identity())
     model.adapters_off = model[0].skip_adapter = False
 
@@ -423,7 +431,7 @@ def test_one_switch_under_two_names_is_one_finding():
         model.adapters_off = model[0].skip_adapter = True
         target(X)
 
-    assert only(recorded(program)).cause == "value"
+    assert only_finding(recorded(program)).cause == "value"
 
 
 def test_the_line_is_the_users_own_and_not_one_inside_torch():
@@ -440,4 +448,4 @@ def test_the_line_is_the_users_own_and_not_one_inside_torch():
     run = recorded(program)
     if "User stack trace" not in run._trace.compiles[1].failed_guards[0]:
         pytest.skip("this release logs no stack with a guard")
-    assert only(run).evidence["source line"].startswith("return model(x)")
+    assert only_finding(run).evidence["source line"].startswith("return model(x)")

@@ -11,11 +11,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import whymiss as wm
 from tests.runtime.causes.programs import (
-    calling,
-    causes,
     compiled,
-    graphs,
-    only,
+    count_graphs,
+    findings_by_cause,
+    only_finding,
+    record_calls,
     recorded,
     with_first_fix,
 )
@@ -50,7 +50,7 @@ def test_a_stance_that_forbids_a_recompile_still_shows_what_changed(
         for _ in range(2):
             under(stance, target, X.half())
     assert list(run.calls.served_by[1:]) == [served_by] * 2
-    by_cause = {found.cause: found for found in causes(run).values()}
+    by_cause = {found.cause: found for found in findings_by_cause(run).values()}
     assert by_cause.keys() == ({"dtype", "eager"} if served_by == "eager" else {"dtype"})
     assert (by_cause["dtype"].before, by_cause["dtype"].after) == ("float32", "float16")
     assert by_cause["dtype"].subject in ("x", "input", "args[0]")
@@ -58,7 +58,7 @@ def test_a_stance_that_forbids_a_recompile_still_shows_what_changed(
 
 
 def test_force_eager():
-    found = only(recorded(under, "force_eager", compiled(doubled), X))
+    found = only_finding(recorded(under, "force_eager", compiled(doubled), X))
     assert (found.cause, found.subject) == ("eager", "doubled")
     assert "force_eager" in found.summary
 
@@ -72,10 +72,10 @@ def test_a_first_call_under_a_dispatch_mode_leaves_the_function_eager(tmp_path):
             target(X)
 
     run = recorded(program, lambda target: target)
-    found = only(run)
+    found = only_finding(run)
     assert (found.cause, found.subject) == ("eager", "doubled")
     assert "FlopCounterMode" in found.summary
-    assert ("3 calls" in found.summary) == (graphs(run) == 0)
+    assert ("3 calls" in found.summary) == (count_graphs(run) == 0)
     assert wm.load(run.save(tmp_path / "run.json")).findings == run.findings
     good = recorded(program, lambda target: doubled)
     assert list(good.calls.served_by) == ["compile", "memory"]
@@ -89,7 +89,7 @@ def test_a_function_that_was_skipped_before_the_recording_has_no_known_reason():
         target(X)
     with wm.record() as run:
         target(X)
-    assert "unknown" in only(run).summary
+    assert "unknown" in only_finding(run).summary
 
 
 def test_a_loop_over_a_tensor_count_is_eager_once_it_runs_no_graph():
@@ -110,13 +110,13 @@ def test_a_loop_over_a_tensor_count_is_eager_once_it_runs_no_graph():
             target(X, torch.tensor(steps))
             ran_a_graph.append(bool(ran))
     assert list(run.calls.served_by != "eager") == ran_a_graph
-    assert (("eager", "repeated") in causes(run)) == (not all(ran_a_graph))
+    assert (("eager", "repeated") in findings_by_cause(run)) == (not all(ran_a_graph))
 
 
 def test_a_function_with_no_work_on_tensors():
-    run = calling(lambda x: x.ndim, [X], [X])
+    run = record_calls(lambda x: x.ndim, [X], [X])
     assert list(run.calls.served_by) == ["eager", "eager"]
-    assert "no operation on tensors" in only(run).summary
+    assert "no operation on tensors" in only_finding(run).summary
 
 
 class Stack(nn.Module):
@@ -156,7 +156,7 @@ def test_a_wrong_hit_is_reported_exactly_when_a_hook_is_ignored(through, when, h
         assert wrong[0].subject.endswith(".layers[1]")
 
 
-def test_guarding_hooks_mends_the_wrong_hit_and_so_does_removing_the_hook():
+def test_guarding_hooks_or_removing_the_hook_fixes_the_wrong_hit():
     def program(remove=False):
         model = Stack()
         target = compiled(model)
@@ -190,10 +190,10 @@ def test_recordings_that_overlap_restore_torchs_logger():
     assert (logger.level, logger.filters) == before
 
 
-def test_a_bundled_cache_is_not_one_that_is_off():
+def test_the_bundled_autograd_cache_is_not_reported_as_uncached():
     with torch._functorch.config.patch(bundled_autograd_cache=True):
-        run = calling(lambda x: x @ x.T, [X], backend="inductor")
-    assert causes(run) == {}
+        run = record_calls(lambda x: x @ x.T, [X], backend="inductor")
+    assert findings_by_cause(run) == {}
 
 
 def test_a_global_hook_is_ignored_too_and_fails_the_gate():
@@ -204,8 +204,8 @@ def test_a_global_hook_is_ignored_too_and_fails_the_gate():
         with pytest.raises(AssertionError, match="every module"), wm.expect():
             output = target(X)
         assert not torch.equal(output, model(X))
-        run = calling(lambda x: model(x), [X], [X])
-    assert causes(run) == {}
+        run = record_calls(lambda x: model(x), [X], [X])
+    assert findings_by_cause(run) == {}
 
 
 def test_a_hook_that_eager_would_not_run_either_is_no_wrong_hit():
@@ -216,10 +216,10 @@ def test_a_hook_that_eager_would_not_run_either_is_no_wrong_hit():
         model.register_forward_hook(shift)
         model.layers[0].register_full_backward_hook(lambda *arguments: None)
         target(X)
-    assert causes(run) == {}
+    assert findings_by_cause(run) == {}
 
 
-def test_a_recomputation_that_stops_early_is_no_error():
+def test_checkpointings_early_stop_is_not_recorded_as_an_error():
     target = compiled(Stack())
     with wm.record() as run:
         checkpoint(target, X.clone().requires_grad_(), use_reentrant=False).sum().backward()
@@ -230,5 +230,5 @@ def test_a_path_with_no_work_is_why_later_calls_are_eager():
     def optional(x, on):
         return x * 2 if on else x
 
-    run = calling(optional, [X, True], [X, False], [X, False])
-    assert "took a path with no operation" in causes(run)["eager", "optional"].summary
+    run = record_calls(optional, [X, True], [X, False], [X, False])
+    assert "took a path with no operation" in findings_by_cause(run)["eager", "optional"].summary

@@ -1,4 +1,4 @@
-"""What a run is judged by. Ranks work side by side, so each count is that of the worst one."""
+"""Count a run's compiles, graphs and eager calls. Ranks run in parallel, so the worst counts."""
 
 from collections.abc import Iterable
 from typing import TypeVar
@@ -10,22 +10,22 @@ Event = TypeVar("Event", Call, Compile)
 
 
 def compiles(trace: Trace) -> list[Compile]:
-    """The compiles, without the attempts that the recompile limit turned away."""
-    return _of_worst_rank(one for one in trace.compiles if not one.limit)
+    """List the compiles, without the attempts that the recompile limit stopped."""
+    return _on_worst_rank(one for one in trace.compiles if not one.limit)
 
 
 def graphs(trace: Trace) -> list[Compile]:
-    return _of_worst_rank(one for one in trace.compiles if one.graph and not one.error)
+    return _on_worst_rank(one for one in trace.compiles if one.graph and not one.error)
 
 
 def frames_given_up(trace: Trace) -> list[Compile]:
-    """The attempts after which a frame ran uncompiled, even if the rest of its call did not."""
-    return _of_worst_rank(one for one in trace.compiles if one.limit or one.error)
+    """List the attempts that left a frame uncompiled, even if the rest of its call was compiled."""
+    return _on_worst_rank(one for one in trace.compiles if one.limit or one.error)
 
 
 def eager_calls(trace: Trace) -> list[Call]:
-    return _of_worst_rank(call for call in trace.calls if call.served_by == "eager")
+    return _on_worst_rank(call for call in trace.calls if call.served_by == "eager")
 
 
-def _of_worst_rank(events: Iterable[Event]) -> list[Event]:
+def _on_worst_rank(events: Iterable[Event]) -> list[Event]:
     return max(grouped(events, lambda event: event.rank).values(), key=len, default=[])

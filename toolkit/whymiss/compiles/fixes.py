@@ -18,7 +18,7 @@ class CompileFix:
 
     @property
     def line(self) -> str:
-        """What to paste before the first call."""
+        """The Python statement to paste before the first call."""
         return "; ".join(f"{name} = {value!r}" for name, value in self.settings)
 
 
@@ -66,7 +66,7 @@ def higher_limit(graphs: int) -> CompileFix:
 
 
 def together(parts: Iterable[CompileFix]) -> CompileFix:
-    """One fix that does what all of these do."""
+    """Combine several fixes into one."""
     parts = list(parts)
     settings: dict[str, Any] = {}
     for name, value in (setting for part in parts for setting in part.settings):
@@ -75,7 +75,7 @@ def together(parts: Iterable[CompileFix]) -> CompileFix:
 
 
 def combined(name: str, earlier: Any, later: Any) -> Any:
-    """A setting's value when it is given twice. A list of sources grows, and no limit falls."""
+    """Merge two values of a setting: lists of sources are joined, and the higher limit is kept."""
     if name == DYNAMIC_SOURCES:
         return ",".join(sorted({*earlier.split(","), *later.split(",")} - {""}))
     return max(earlier, later) if name == RECOMPILE_LIMIT else later

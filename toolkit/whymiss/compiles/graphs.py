@@ -1,4 +1,4 @@
-"""Comparing the graphs that Dynamo traced."""
+"""Compare the FX graphs that Dynamo traced, from their printed text."""
 
 import re
 from functools import lru_cache
@@ -8,58 +8,57 @@ from whymiss import prose
 from whymiss.compiles.model import Compile
 
 _ANNOTATION = re.compile(r': "[^"\n]*"')
-_RELEASE = re.compile(r";  [\w =]+ = None$", re.M)
+_FREED_VARIABLES = re.compile(r";  [\w =]+ = None$", re.M)
 _INPUT_NAME = re.compile(r"\b[lLgG]_\w+")
 _WORD = re.compile(r"[\w.'-]+")
 _SOURCE_LINE = re.compile(r"# File: (.+):(\d{1,9}) in (\S+), code: (.*)")
 
 
 def differ(before: Compile, after: Compile) -> bool:
-    """Whether the operations differ, whatever the inputs' names, dtypes and shapes."""
-    return _INPUT_NAME.sub("", operations(before.graph)) != _INPUT_NAME.sub(
-        "", operations(after.graph)
-    )
+    """Tell whether the operations differ, ignoring the inputs' names, dtypes and shapes."""
+    old, new = (_INPUT_NAME.sub("", _operations(side.graph)) for side in (before, after))
+    return old != new
 
 
 def was_edited(before: Compile, after: Compile) -> bool:
-    """Whether a line that both graphs came from reads differently, and the graphs show it."""
+    """Tell whether the operations differ and a source line of both graphs has changed."""
     old, new = _source_lines(before), _source_lines(after)
     return differ(before, after) and any(old.get(at, code) != code for at, code in new.items())
 
 
 def resemble(before: Compile, after: Compile) -> bool:
-    """Whether two graphs take the same inputs and have most of their lines in common."""
+    """Tell whether two graphs take the same inputs and have most of their lines in common."""
     if [tensor.source for tensor in before.inputs] != [tensor.source for tensor in after.inputs]:
         return False
-    old, new = (set(operations(side.graph).splitlines()) for side in (before, after))
+    old, new = (set(_operations(side.graph).splitlines()) for side in (before, after))
     return len(old & new) > 0.7 * len(old | new)
 
 
 def swapped_words(before: Compile, after: Compile) -> set[tuple[str | None, str | None]]:
-    """Each word or number that differs, with what stands in its place."""
-    old, new = (_WORD.findall(operations(side.graph)) for side in (before, after))
+    """Return each word or number that differs between the graphs, paired with its replacement."""
+    old, new = (_WORD.findall(_operations(side.graph)) for side in (before, after))
     return {pair for pair in zip_longest(old, new) if pair[0] != pair[1]}
 
 
 def diff(before: Compile, after: Compile) -> str:
     labels = f"before ({before.id})", f"after ({after.id})"
-    return prose.unified_diff(operations(before.graph), operations(after.graph), labels)
+    return prose.unified_diff(_operations(before.graph), _operations(after.graph), labels)
 
 
 def source_code(compiled: Compile) -> list[str]:
-    """The lines of code that a graph's operations came from."""
+    """List the source lines that a graph's operations came from."""
     return [code for *_, code in _SOURCE_LINE.findall(compiled.graph)]
 
 
 @lru_cache(maxsize=256)
-def operations(graph: str) -> str:
-    """A graph without its comments, type annotations and `x = None` statements."""
-    lines = _RELEASE.sub("", _ANNOTATION.sub("", graph)).splitlines()
+def _operations(graph: str) -> str:
+    """Strip a graph of its comments, type annotations and `x = None` statements."""
+    lines = _FREED_VARIABLES.sub("", _ANNOTATION.sub("", graph)).splitlines()
     return "\n".join(line for line in lines if line.strip() and not line.strip().startswith("#"))
 
 
 def symbol_order(compiled: Compile) -> list[str]:
-    """The dynamic sizes that a graph takes, in the order of its parameters."""
+    """List the dynamic sizes that a graph takes, in the order of its parameters."""
     signature = next((line for line in compiled.graph.splitlines() if "def forward" in line), "")
     return re.findall(r'"Sym\((\w+)\)"', signature)
 

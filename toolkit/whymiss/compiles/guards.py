@@ -1,4 +1,4 @@
-"""Reading Dynamo's guards: what a compile assumed, and which assumption a later call broke."""
+"""Parse Dynamo's guards: what a compile assumed, and which assumption a later call broke."""
 
 import json
 import re
@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from whymiss.changes import Aspect
 from whymiss.compiles.names import SOURCE, library_of, place
 from whymiss.compiles.read import torch_messages
 
@@ -14,13 +15,13 @@ A_TENSOR = "a tensor"
 
 _LONGEST_GUARD = 1000
 MOST_PARSED = 512
-"""Each recompile may be compared with all before it, of which torch allows 256 by default."""
+"""The size of the parse caches. A recompile may be compared with 256 others, torch's default."""
 _GUARD_LINE = re.compile(r"^[| ]*\+- [A-Z_]+: (.*)", re.M)
 # A comment starts at a hash sign, unless that is inside the string that a value is compared with.
 _COMMENTED = re.compile(
     r"""((?:[^#]*? == (?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"))?.*?)(?: # (.*))?"""
 )
-_AGAINST = re.compile(r"(!?[\d/]+): ")
+_COMPILE_ID = re.compile(r"(!?[\d/]+): ")
 _HINT = re.compile(r" \(HINT|\. Guard failed on a parameter")
 _HINT_TEXT = re.compile(
     r"\(HINT: (?!type )(.*)\)|(?:\(|; )(to avoid .*)\)|\. (Guard failed on a parameter.*)"
@@ -32,21 +33,21 @@ _SIZES = re.compile(r"check_tensor\((.+?), \w+, DispatchKeySet.*? size=\[(.*?)\]
 _SUBJECT = rf"(?P<source>{SOURCE})"
 _CLASS = r"type=<class '(?:[^']*\.)?(?P<value>\w+)'>"
 
-# Each form of guard: its pattern, the aspect of the source that it pins, and the value if the
+# Each form of guard: its pattern, the aspect of the source that it checks, and the value if the
 # form implies one. The first match wins.
 _FORMS = [
     (re.compile(pattern), aspect, implied)
     for pattern, aspect, implied in [
-        (rf"check_tensor\({_SUBJECT},", "value", A_TENSOR),
-        (rf"{_SUBJECT} (?:==|is) (?!.*\b[LG]\[)(?P<value>.+)", "value", None),
-        (rf"len\({_SUBJECT}\) [=!]= (?P<value>\d+)", "length", None),
-        (rf"___tuple_iterator_len\({_SUBJECT}\) == (?P<value>\d+)", "length", None),
-        (rf"___normalize_\w+_iter\({_SUBJECT}\) == (?P<value>.+)", "iterator", None),
-        (rf"not {_SUBJECT}$", "length", "0"),
-        (rf"___check_type_id\({_SUBJECT}, \d+\)(?:, {_CLASS})?", "type", None),
-        (rf"___check_obj_id\({_SUBJECT}, \d+\)", "object", None),
-        (rf"list\((?:dict\.keys\()?{_SUBJECT}.*\)(?:\[\d+\])? == (?P<value>.+)", "keys", None),
-        (rf"KeyError on {_SUBJECT}(?<=\])", "value", "present"),
+        (rf"check_tensor\({_SUBJECT},", Aspect.VALUE, A_TENSOR),
+        (rf"{_SUBJECT} (?:==|is) (?!.*\b[LG]\[)(?P<value>.+)", Aspect.VALUE, None),
+        (rf"len\({_SUBJECT}\) [=!]= (?P<value>\d+)", Aspect.LENGTH, None),
+        (rf"___tuple_iterator_len\({_SUBJECT}\) == (?P<value>\d+)", Aspect.LENGTH, None),
+        (rf"___normalize_\w+_iter\({_SUBJECT}\) == (?P<value>.+)", Aspect.ITERATOR, None),
+        (rf"not {_SUBJECT}$", Aspect.LENGTH, "0"),
+        (rf"___check_type_id\({_SUBJECT}, \d+\)(?:, {_CLASS})?", Aspect.TYPE, None),
+        (rf"___check_obj_id\({_SUBJECT}, \d+\)", Aspect.OBJECT, None),
+        (rf"list\((?:dict\.keys\()?{_SUBJECT}.*\)(?:\[\d+\])? == (?P<value>.+)", Aspect.KEYS, None),
+        (rf"KeyError on {_SUBJECT}(?<=\])", Aspect.VALUE, "present"),
     ]
 ]
 _ATTRIBUTE = re.compile(
@@ -59,16 +60,17 @@ _DTYPES = {5: "float16", 6: "float32", 7: "float64", 15: "bfloat16"}
 
 
 class Assumption(NamedTuple):
+    """What one guard requires of one object, such as that its length is 3."""
+
     source: str
-    aspect: str
-    """`value`, `length`, `type`, `object`, `iterator` or `keys`."""
+    aspect: Aspect
     value: str | None
 
 
 class GuardFailure(NamedTuple):
     """The first guard of one earlier compile that a call failed."""
 
-    against: str
+    compile_id: str
     guard: str
     comment: str
     """The user's line and its place, or else torch's reason for the guard."""
@@ -80,32 +82,33 @@ class GuardFailure(NamedTuple):
 
 
 def source_line(comment: str) -> str:
-    """The code and its place in a guard's comment, without torch's remarks."""
+    """Extract the code and its location from a guard's comment, without torch's remarks."""
     line = re.split(r" \((?:HINT|user code shown|\S+\.py:\d+ in \S+\)$)", comment)[0].strip()
     is_torchs = line.startswith("duck sizing") or "in init_ambient_guards" in line
     return "" if is_torchs else line
 
 
 def compile_named(reason: str) -> str:
-    """The id of the compile whose guard failed, if the reason starts with one."""
-    return found[1] if (found := _AGAINST.match(reason)) else ""
+    """Return the id of the compile whose guard failed, if the reason starts with one."""
+    return found[1] if (found := _COMPILE_ID.match(reason)) else ""
 
 
 def failure(reason: str) -> GuardFailure:
-    against = compile_named(reason)
-    text = reason.removeprefix(f"{against}: ") if against else reason
+    """Parse one of torch's recompile reasons, such as `0/1: x == 3  # comment`."""
+    compile_id = compile_named(reason)
+    text = reason.removeprefix(f"{compile_id}: ") if compile_id else reason
     line = text.partition("\n")[0][: 4 * _LONGEST_GUARD]
-    guard, comment = _without_comment(line)
+    guard, comment = _split_comment(line)
     hint = next(filter(None, found.groups())) if (found := _HINT_TEXT.search(line)) else ""
     frames = [frame for frame in torch_messages.stack(text[: 20 * _LONGEST_GUARD]) if frame.code]
     own = [frame for frame in frames if not library_of(frame.file)]
     if own and own[-1] != frames[-1]:  # The user's own line says more than one deep in a library.
         file, number, function, code = own[-1]
         comment = f"{code}  # {place(file, number, function)}"
-    return GuardFailure(against, _HINT.split(guard)[0].strip(), comment, hint)
+    return GuardFailure(compile_id, _HINT.split(guard)[0].strip(), comment, hint)
 
 
-def _without_comment(line: str) -> tuple[str, str]:
+def _split_comment(line: str) -> tuple[str, str]:
     guard, comment = _COMMENTED.fullmatch(line[: 4 * _LONGEST_GUARD]).groups("")  # type: ignore[union-attr]
     return guard.strip()[:_LONGEST_GUARD], comment
 
@@ -118,25 +121,25 @@ def assumption(guard: str) -> Assumption | None:
         holder = found["source"] or found["holder"]
         absent = guard.startswith("not ") or guard.endswith("False")
         source = f"{holder}.{found['name']}" if found["name"] else f"{holder}[{found['key']}]"
-        return Assumption(source, "value", "unset" if absent else None)
+        return Assumption(source, Aspect.VALUE, "unset" if absent else None)
     return None
 
 
 def assumptions(tree: str, others: tuple[str, ...] = ()) -> list[Assumption]:
-    """All that a compile's tree of guards pins, and any other guards known to be its."""
-    lines = (_without_comment(line)[0] for line in [*_GUARD_LINE.findall(tree), *others])
+    """List what a compile's tree of guards requires. `others` are more guards of that compile."""
+    lines = (_split_comment(line)[0] for line in [*_GUARD_LINE.findall(tree), *others])
     # Marks such as mark_dynamic show in the shapes, and would only be counted twice.
     return [found for line in lines if "'_dynamo_" not in line and (found := assumption(line))]
 
 
 @lru_cache(maxsize=MOST_PARSED)
 def types(tree: str) -> dict[str, str]:
-    """The class of each object that a compile's guards look at, by its source."""
+    """Map the source of each object that a compile's guards check to its class."""
     return dict(_MANAGER.findall(tree))
 
 
 def by_source(tree: str) -> Iterator[tuple[str, GuardFailure]]:
-    """Each guard as it would read if it failed, with the source that it pins."""
+    """Yield the source that each guard checks, with the guard as it would read if it failed."""
     for would_fail in map(failure, _GUARD_LINE.findall(tree)):
         if assumed := assumption(would_fail.guard):
             yield assumed.source, would_fail
@@ -144,7 +147,7 @@ def by_source(tree: str) -> Iterator[tuple[str, GuardFailure]]:
 
 @lru_cache(maxsize=MOST_PARSED)
 def modes(guards: str) -> dict[str, str]:
-    """torch's modes during a compile, as far as its guards record them."""
+    """Return torch's modes during a compile, as far as its guards record them."""
     found: dict[str, str] = {}
     if state := _GLOBAL_STATE.search(guards):
         with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
@@ -158,7 +161,7 @@ def modes(guards: str) -> dict[str, str]:
 
 @lru_cache(maxsize=MOST_PARSED)
 def open_dimensions(guards: str) -> dict[str, set[int]]:
-    """By tensor, the dimensions whose size the guards leave open."""
+    """Map each tensor's source to its dynamic dimensions."""
     return {
         source: {dim for dim, size in enumerate(sizes.split(", ")) if size == "None"}
         for source, sizes in _SIZES.findall(guards)
@@ -166,7 +169,7 @@ def open_dimensions(guards: str) -> dict[str, set[int]]:
 
 
 def inference_state(dispatch_keys: str) -> str:
-    """What a tensor's dispatch keys say of inference mode: `on`, `off`, or `either`.
+    """Tell from a tensor's dispatch keys whether inference mode was `on`, `off` or `either`.
 
     A tensor made under the mode and used outside it has the same keys as the reverse.
     """

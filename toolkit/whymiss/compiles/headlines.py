@@ -1,4 +1,4 @@
-"""A recording in a sentence or two, and where its ranks disagree."""
+"""Summarise a recording in a sentence or two, and note where its ranks disagree."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from whymiss.compiles.model import AHEAD_OF_TIME, CacheResult, Call, Compile, Se
 from whymiss.compiles.phases import PHASES
 from whymiss.findings import on_slowest_rank
 
-_AFRESH = (
+_HOW_TO_START_COLD = (
     "To start afresh, call torch.compiler.reset() first. For a cold disk cache too, use a new "
     "process with a new TORCHINDUCTOR_CACHE_DIR, as wm.sweep does."
 )
@@ -25,8 +25,10 @@ _SERVED: dict[ServedBy, str] = {
 
 def of_run(trace: Trace) -> str:
     if not trace.compiles:
-        return _nothing_compiled(trace)
-    return " ".join(filter(None, [_compiles(trace.compiles), _calls(trace.calls)]))
+        return _describe_no_compiles(trace)
+    return " ".join(
+        filter(None, [_describe_compiles(trace.compiles), _describe_calls(trace.calls)])
+    )
 
 
 def of_comparison(before: Trace, after: Trace) -> str:
@@ -36,6 +38,7 @@ def of_comparison(before: Trace, after: Trace) -> str:
 
 
 def on_processes(trace: Trace) -> Iterator[str]:
+    """Yield notes on a trace of several processes, such as the compiles that ranks disagree on."""
     by_id: defaultdict[str, dict[int, list[Compile]]] = defaultdict(dict)
     for compiled in trace.compiles:
         if compiled.rank is not None:
@@ -45,9 +48,9 @@ def on_processes(trace: Trace) -> Iterator[str]:
     if len(processes) > max(len(ranks), 1):
         yield f"This trace holds {len(processes)} processes. Each has its own compile ids."
     disagreements = [
-        f"Ranks disagree on compile {compile_id}: {stories}."
+        f"Ranks disagree on compile {compile_id}: {summaries}."
         for compile_id, by_rank in by_id.items()
-        if (stories := _disagreement(ranks, by_rank))
+        if (summaries := _describe_disagreement(ranks, by_rank))
     ]
     yield from disagreements[:20]
     if disagreements[20:]:
@@ -56,27 +59,27 @@ def on_processes(trace: Trace) -> Iterator[str]:
         yield f"All {len(ranks)} ranks agree on what they compiled and on each cache result."
 
 
-def _disagreement(ranks: list[int], by_rank: dict[int, list[Compile]]) -> str:
-    stories = {rank: [_story(one) for one in by_rank.get(rank, [])] for rank in ranks}
-    camps: defaultdict[str, list[int]] = defaultdict(list)
-    for rank, told in stories.items():
-        camps[", then ".join(told) or "never compiled it"].append(rank)
-    if len(camps) < 2:
+def _describe_disagreement(ranks: list[int], by_rank: dict[int, list[Compile]]) -> str:
+    summaries = {rank: [_summarize_compile(one) for one in by_rank.get(rank, [])] for rank in ranks}
+    ranks_by_summary: defaultdict[str, list[int]] = defaultdict(list)
+    for rank, own in summaries.items():
+        ranks_by_summary[", then ".join(own) or "never compiled it"].append(rank)
+    if len(ranks_by_summary) < 2:
         return ""
     return "; ".join(
-        f"{'ranks' if len(members) > 1 else 'rank'} {prose.listing(members)}: {story}"
-        for story, members in camps.items()
+        f"{'ranks' if len(members) > 1 else 'rank'} {prose.listing(members)}: {summary}"
+        for summary, members in ranks_by_summary.items()
     )
 
 
-def _story(compiled: Compile) -> str:
+def _summarize_compile(compiled: Compile) -> str:
     shapes = " ".join(str(list(t.shape)) for t in compiled.inputs[:200] if not t.is_weight)
     results = f"AOTAutograd {compiled.aot_cache}, FX {compiled.fx_cache}".replace("None", "unused")
     outcome = results if compiled.lookups else compiled.outcome.replace("miss", "compiled")
     return f"{names.of_function(compiled)} {prose.shorten(shapes, 60)} ({outcome})"
 
 
-def _nothing_compiled(trace: Trace) -> str:
+def _describe_no_compiles(trace: Trace) -> str:
     if not trace.live:
         return "This trace holds no compile."
     if not trace.calls:
@@ -86,11 +89,11 @@ def _nothing_compiled(trace: Trace) -> str:
         )
     if any(call.served_by == "memory" for call in trace.calls):
         why = "An earlier compile is still in memory, as when a cell is run twice."
-        return f"Nothing compiled here. {_calls(trace.calls)} {why} {_AFRESH}"
-    return f"Nothing compiled here. {_calls(trace.calls)}"
+        return f"Nothing compiled here. {_describe_calls(trace.calls)} {why} {_HOW_TO_START_COLD}"
+    return f"Nothing compiled here. {_describe_calls(trace.calls)}"
 
 
-def _compiles(compiles: list[Compile]) -> str:
+def _describe_compiles(compiles: list[Compile]) -> str:
     seconds = _elapsed(compiles)
     ranks = {compiled.rank for compiled in compiles}
     took = f" took {prose.seconds(seconds)}" + (" on the slowest rank" if len(ranks) > 1 else "")
@@ -102,9 +105,9 @@ def _compiles(compiles: list[Compile]) -> str:
             if rebuilt
             else "No miss: every graph came from the disk cache."
         )
-        return f"{verdict} {_where_time_went(compiles)}"
-    on_disk = _results("AOTAutograd", [one.aot_cache for one in compiles])
-    on_disk += _results("FX graph", [one.fx_cache for one in compiles])
+        return f"{verdict} {_describe_phases(compiles)}"
+    on_disk = _describe_results("AOTAutograd", [one.aot_cache for one in compiles])
+    on_disk += _describe_results("FX graph", [one.fx_cache for one in compiles])
     if not seconds:
         return f"This log shows {prose.count(len(compiles), 'compile')}, and no times."
     may_have_one = any(one.graph or one.lookups or one.unfinished or one.limit for one in compiles)
@@ -112,13 +115,13 @@ def _compiles(compiles: list[Compile]) -> str:
     return f"{prose.count(len(compiles), 'compile')}{took}{no_graph}.{on_disk}"
 
 
-def _results(cache: str, results: list[CacheResult | None]) -> str:
+def _describe_results(cache: str, results: list[CacheResult | None]) -> str:
     counts = Counter(result for result in results if result)
     words = (prose.count(count, *_PLURALS[result]) for result, count in counts.items())
     return f" {cache} cache: {prose.listing(words)}." if counts else ""
 
 
-def _where_time_went(compiles: list[Compile]) -> str:
+def _describe_phases(compiles: list[Compile]) -> str:
     slowest = _slowest_rank(compiles)
     spent = {phase: sum(one.phases.get(phase, 0) for one in slowest) for phase in PHASES}
     total = sum(spent.values())
@@ -130,7 +133,7 @@ def _where_time_went(compiles: list[Compile]) -> str:
     )
 
 
-def _calls(calls: list[Call]) -> str:
+def _describe_calls(calls: list[Call]) -> str:
     served = Counter(call.served_by for call in calls)
     parts = [f"{served[way]:,} {words}" for way, words in _SERVED.items() if served[way]]
     return f"Of {prose.count(len(calls), 'call')}, {prose.listing(parts)}." if calls else ""

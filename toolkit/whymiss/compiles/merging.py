@@ -1,4 +1,4 @@
-"""The recordings of a job's ranks, as one."""
+"""Merge the recordings of a distributed job's ranks into one trace."""
 
 import json
 import zlib
@@ -27,7 +27,7 @@ class RankTrace(msgspec.Struct):
 
 
 def merged(parts: Iterable[RankTrace], expected: Iterable[int]) -> Trace:
-    """One trace in which each compile and call has its rank. A missing rank is noted as damage."""
+    """Merge the ranks' traces, marking each compile and call. A missing rank is noted as damage."""
     whole, seen = Trace(live=True), set()
     for part in sorted(parts, key=lambda part: part.rank):
         rank, trace = part.rank, part.trace

@@ -13,14 +13,14 @@ ServedBy = Literal["compile", "disk", "memory", "eager", "error"]
 AHEAD_OF_TIME = "aot"
 """The id of making or loading an ahead-of-time artifact, for which torch has none."""
 EVERY_MODULE = "every module"
-"""What stands for a module's source where a hook is global."""
+"""Used in place of a module's source when a hook is global."""
 
 
-class _Plain(Struct, omit_defaults=True):
+class _Saved(Struct, omit_defaults=True):
     pass
 
 
-class Input(_Plain):
+class Input(_Saved):
     """A tensor that a graph takes, as it was when the graph was traced."""
 
     source: str
@@ -33,16 +33,16 @@ class Input(_Plain):
     is_weight: bool = False
 
 
-class Symbol(_Plain):
-    """A size or an integer that was left dynamic."""
+class Symbol(_Saved):
+    """A size or an integer that Dynamo made dynamic."""
 
     name: str
     source: str
     value: str
 
 
-class Pin(_Plain):
-    """A size or an integer that was left dynamic, until a line needed its exact value."""
+class Specialization(_Saved):
+    """A dynamic size or integer that became static again, because a line needed its exact value."""
 
     source: str
     code: str = ""
@@ -51,8 +51,8 @@ class Pin(_Plain):
     function: str = ""
 
 
-class Lookup(_Plain):
-    """One look into one of the two disk caches."""
+class Lookup(_Saved):
+    """One lookup in the AOTAutograd cache or the FX graph cache."""
 
     cache: Cache
     result: CacheResult
@@ -65,7 +65,7 @@ class Lookup(_Plain):
     """The condition of a guard miss, or the reason for a bypass."""
 
 
-class GraphBreak(_Plain):
+class GraphBreak(_Saved):
     file: str
     line: int
     reason: str
@@ -78,7 +78,7 @@ class GraphBreak(_Plain):
         return self.stack[-1][0] if self.stack else "a function"
 
 
-class Compile(_Plain):
+class Compile(_Saved):
     """One attempt by Dynamo on one frame, with all that the backend did for it."""
 
     id: str
@@ -94,11 +94,11 @@ class Compile(_Plain):
     """Seconds by phase. They do not overlap."""
     inputs: list[Input] = []
     symbols: list[Symbol] = []
-    pins: list[Pin] = []
+    pins: list[Specialization] = []
     aliases: dict[str, str] = {}
     """Parameter names for what a wrapper took as `args[0]` and so on."""
     context: dict[str, str] = {}
-    """What a live recording saw of the call, and no guard shows. See `Call.context`."""
+    """What a live recording saw of the call that no guard shows. See `Call.context`."""
     lookups: list[Lookup] = []
     used_inductor: bool = False
     cpp_runs: int = 0
@@ -110,7 +110,7 @@ class Compile(_Plain):
     failed_guards: list[str] = []
     """Why each earlier compile of the frame could not serve the call, as `id: guard`."""
     broken_guards: tuple[str, ...] = ()
-    """Its own guards that later calls failed. A log of recompiles shows no others."""
+    """This compile's guards that later calls failed. A recompile log shows no others."""
     breaks: list[GraphBreak] = []
     error: str = ""
     limit: str = ""
@@ -147,7 +147,7 @@ class Compile(_Plain):
 
     @property
     def rebuilt_kernels(self) -> bool:
-        """Whether it hit, and the C++ compiler still had to build. Any hit may preprocess once."""
+        """Whether the caches hit and the C++ compiler still built. Any hit may preprocess once."""
         built = self.cpp_runs > 1 if self.kernel_builds is None else self.kernel_builds > 0
         return built and {lookup.result for lookup in self.lookups} == {"hit"}
 
@@ -161,13 +161,13 @@ class Compile(_Plain):
         return self.fx_cache or self.aot_cache or "miss"
 
     def _result_at(self, cache: Cache) -> CacheResult | None:
-        """The worst result in one cache, where the forward and the backward look up separately."""
+        """Return the worst result in one cache. The forward and the backward look up separately."""
         results = [lookup.result for lookup in self.lookups if lookup.cache == cache]
         worst_first: tuple[CacheResult, ...] = ("bypass", "miss", "hit")
         return next((result for result in worst_first if result in results), None)
 
 
-class Call(_Plain):
+class Call(_Saved):
     """One call of a compiled function. Trace files have none: only a live recording sees them."""
 
     function: str
@@ -188,16 +188,18 @@ class Call(_Plain):
     failed_guards: tuple[str, ...] = ()
     """Why no compile served it, where a stance forbade another. As in `Compile.failed_guards`."""
     ignored_hooks: tuple[str, ...] = ()
-    """The sources of the modules whose hooks the graph that served it left out."""
+    """The sources of the modules whose hooks were missing from the graph that served it."""
     rank: int | None = None
     """Set where the recordings of a job's ranks were merged."""
 
 
-class Trace(_Plain):
+class Trace(_Saved):
+    """The compiles and calls of one run."""
+
     compiles: list[Compile] = []
     calls: list[Call] = []
     live: bool = False
-    """Whether calls were watched, so that having none means that there were none."""
+    """Whether calls were recorded, so that an empty `calls` means that there were none."""
     notes: list[str] = []
     damage: list[str] = []
     """What could not be read."""

@@ -1,4 +1,4 @@
-"""Dynamo's names for things, turned back into the user's own."""
+"""Turn Dynamo's names for variables, frames and files back into the user's own."""
 
 import re
 from functools import lru_cache
@@ -11,7 +11,7 @@ SOURCE = r"""[A-Za-z_]\w*(?:\.[A-Za-z_]\w*(?![\w(])|\[(?:'[^']*'|[^\[\]]*)\])*""
 """An expression that reaches a value, such as `L['self']._modules['up'].weight`."""
 
 RESULT_OF = "<result of line"
-"""How the name starts of a value that crosses a graph break with no name of its own."""
+"""The prefix of the name given to an unnamed value that crosses a graph break."""
 
 _REWRITES = [
     (re.compile(r"\b[LG]\['([^']+)'\]"), r"\1"),
@@ -36,12 +36,14 @@ _NOTEBOOK_CELL = re.compile(r"ipykernel_\d+|<ipython-input-|__marimo__")
 
 @lru_cache(maxsize=16_384)
 def plain(source: str) -> str:
+    """Rewrite a source as the user would write it: `L['self']._modules['up']` as `self.up`."""
     for pattern, replacement in _REWRITES:
         source = pattern.sub(replacement, source)  # type: ignore[call-overload]
     return source
 
 
 def of_source(source: str, compiled: Compile) -> str:
+    """Return the user's name for a source, seeing through a wrapper's frame or a graph break."""
     name = plain(source)
     if name.startswith(("fn", "args[0]")) and (owner := _wrapped_owner(source, compiled)):
         name = re.sub(rf"^{re.escape(owner)}(?!\w)", "self", name)
@@ -51,25 +53,25 @@ def of_source(source: str, compiled: Compile) -> str:
 
 
 def across_layers(name: str) -> str:
-    """A name without the numbers of its layers, so that `layers[0].p` equals `layers[1].p`."""
+    """Mask the layer numbers in a name, so that `layers[0].p` equals `layers[1].p`."""
     return _LAYER_NUMBER.sub("[*]", name)
 
 
 def of_function(compiled: Compile) -> str:
-    """The frame's name or, where the frame is only a wrapper, the name of what it wraps."""
+    """Return the frame's name or, if the frame is only a wrapper, the name of what it wraps."""
     if callees.is_torchs_wrapper(compiled) or callees.is_decorators_wrapper(compiled):
         return module_class(compiled) or compiled.context.get("called") or compiled.function
     return compiled.function
 
 
 def of_piece(compiled: Compile) -> str:
-    """The function's name, with the line of the graph break that this frame follows, if any."""
+    """Return the function's name, with the line of the graph break that this frame follows."""
     split = resumed(compiled)
     return f"{split[0]} after line {split[1]}" if split else of_function(compiled)
 
 
 def of_whole_function(compiled: Compile) -> str:
-    """The function's name, even for a piece of it that follows a graph break."""
+    """Return the function's name, even for a resume function that follows a graph break in it."""
     return split[0] if (split := resumed(compiled)) else of_function(compiled)
 
 
@@ -78,7 +80,7 @@ def module_class(compiled: Compile) -> str:
 
 
 def resumed(compiled: Compile) -> tuple[str, int] | None:
-    """For the code after a graph break, the function that was split and the line."""
+    """For a resume function, return the function that the graph break split, and the line."""
     found = _RESUMED.fullmatch(compiled.function)
     return (found[1], int(found[2])) if found else None
 
@@ -93,13 +95,13 @@ def place(file: str, line: int, function: str) -> str:
 
 
 def library_of(file: str) -> str:
-    """The installed package that a file is in, `Python` for the standard library, or nothing."""
+    """Return the installed package that holds a file, `Python` for the standard library, or ''."""
     found = _LIBRARY.match(file)
     return (found[1] or "Python") if found else ""
 
 
 def _wrapped_owner(source: str, compiled: Compile) -> str:
-    """A wrapper's name for the module that its user knows as `self`."""
+    """Return a wrapper's name for the module that its user knows as `self`."""
     if callees.is_torchs_wrapper(compiled):
         return "" if compiled.guards and callees.of(compiled).owner != "fn" else "fn"
     is_module = callees.of(compiled).owner == "args[0]" or "[0]._modules[" in source

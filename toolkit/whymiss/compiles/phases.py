@@ -1,4 +1,4 @@
-"""Turning torch's nested timing spans into phases that do not overlap."""
+"""Turn torch's nested timing spans into phases that do not overlap."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -40,19 +40,20 @@ class TimeSpan(NamedTuple):
     end: float
 
 
-def phase_of(span_name: str) -> str | None:
-    """A span's phase, or None if its time belongs to whatever encloses it."""
+def find_phase(span_name: str) -> str | None:
+    """Return a span's phase, or None if its time belongs to whatever encloses it."""
     for phase, fragments in _SPANS_BY_PHASE.items():
         if any(fragment in span_name for fragment in fragments):
             return phase
     return None
 
 
-def split(spans: Iterable[TimeSpan], compiled: Compile) -> dict[str, float]:
+def sum_by_phase(spans: Iterable[TimeSpan], compiled: Compile) -> dict[str, float]:
+    """Return the seconds that a compile spent in each phase, counting each moment once."""
     edges = sorted(
         edge for span in spans for edge in ((span.start, 1, span.phase), (span.end, -1, span.phase))
     )
-    renamed = _meanings(compiled, {phase for _, _, phase in edges})
+    renamed = _resolve_ambiguous_phases(compiled, {phase for _, _, phase in edges})
     seconds = dict.fromkeys(PHASES, 0.0)
     depth: Counter[str] = Counter()
     since = 0.0
@@ -64,12 +65,12 @@ def split(spans: Iterable[TimeSpan], compiled: Compile) -> dict[str, float]:
     return {phase: round(spent, 6) for phase, spent in seconds.items() if spent >= 1e-6}
 
 
-def _meanings(compiled: Compile, seen: set[str]) -> dict[str, str]:
-    """What the spans whose names do not settle it were doing in this compile."""
+def _resolve_ambiguous_phases(compiled: Compile, seen: set[str]) -> dict[str, str]:
+    """Decide what the `kernels` and `backend` spans were doing in this compile."""
     uses_triton = any("async_compile.triton(" in code for code in compiled.code)
-    meanings = {"kernels": "triton" if uses_triton else "cpp"}
+    resolved = {"kernels": "triton" if uses_triton else "cpp"}
     if compiled.aot_cache == "hit":
-        meanings["backend"] = "cache_load"
+        resolved["backend"] = "cache_load"
     elif "aot_autograd" in seen:
-        meanings["backend"] = "aot_autograd"
-    return meanings
+        resolved["backend"] = "aot_autograd"
+    return resolved

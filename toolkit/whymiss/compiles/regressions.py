@@ -12,7 +12,7 @@ _EXPLAIN_EAGER_CALLS = {Cause.EAGER, Cause.RECOMPILE_LIMIT, Cause.COMPILE_ERROR}
 
 
 def opening(before: Trace, after: Trace) -> str:
-    """The start of a comparison's headline. It is empty unless a count rose."""
+    """Say which counts rose, to start a comparison's headline. Empty if none did."""
     pairs = {"compile": [len(counts.compiles(trace)) for trace in (before, after)]}
     if before.live:  # A trace file shows no calls.
         pairs["eager call"] = [len(counts.eager_calls(trace)) for trace in (before, after)]
@@ -24,29 +24,29 @@ def opening(before: Trace, after: Trace) -> str:
 
 
 def unexplained(before: Trace, after: Trace, findings: Sequence[Finding]) -> Iterator[Finding]:
-    """A finding for each function whose count rose for a reason that `findings` do not give."""
+    """Yield a finding for each function whose count rose for a reason that `findings` lack."""
     yield from _more_compiles(before, after, findings)
     if before.live and _EXPLAIN_EAGER_CALLS.isdisjoint(found.cause for found in findings):
         yield from _more_eager_calls(before, after)
 
 
 def _more_compiles(before: Trace, after: Trace, findings: Sequence[Finding]) -> Iterator[Finding]:
-    # That a compile is a first does not say why the earlier run did without it.
+    # `first_compile` does not explain why the earlier run did not need that compile.
     explained = {
         place for found in findings if found.cause != Cause.FIRST_COMPILE for place in found.where
     }
     earlier, later = counts.compiles(before), counts.compiles(after)
-    left = [one for one in later if one.id not in explained]
-    if len(left) <= len(earlier):  # A function that was only renamed is no regression.
+    remaining = [one for one in later if one.id not in explained]
+    if len(remaining) <= len(earlier):  # A function that was only renamed is no regression.
         return
     was = Counter(map(names.of_whole_function, earlier))
     now = Counter(map(names.of_whole_function, later))
-    for function, extra in (Counter(map(names.of_whole_function, left)) - was).items():
-        added = [one for one in left if names.of_whole_function(one) == function][-extra:]
+    for function, extra in (Counter(map(names.of_whole_function, remaining)) - was).items():
+        added = [one for one in remaining if names.of_whole_function(one) == function][-extra:]
         yield Finding(
             cause=Cause.UNKNOWN,
             subject=function,
-            summary=_rise(function, "compiled", was[function], now[function]),
+            summary=_describe_increase(function, "compiled", was[function], now[function]),
             advice=(
                 "Look for a function that is new, defined again or reset between calls. If that is "
                 "meant, keep this run as the one to compare with."
@@ -68,13 +68,13 @@ def _more_eager_calls(before: Trace, after: Trace) -> Iterator[Finding]:
         yield Finding(
             cause=Cause.EAGER,
             subject=function,
-            summary=_rise(function, "ran eagerly", was[function], now[function]),
+            summary=_describe_increase(function, "ran eagerly", was[function], now[function]),
             advice="The later run's own findings say why: open it with `whymiss explain`.",
             before=was[function],
             after=now[function],
         )
 
 
-def _rise(function: str, did: str, was: int, now: int) -> str:
+def _describe_increase(function: str, did: str, was: int, now: int) -> str:
     earlier = prose.count(was, "time") if was else "never"
     return f"{function} {did} {prose.count(now, 'time')}, and {earlier} in the earlier run."

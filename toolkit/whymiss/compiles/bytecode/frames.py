@@ -16,8 +16,8 @@ import msgspec
 from whymiss import prose
 
 
-class Step(msgspec.Struct, array_like=True):
-    """One instruction."""
+class SavedInstruction(msgspec.Struct, array_like=True):
+    """One instruction, decoded."""
 
     offset: int
     opname: str
@@ -37,14 +37,14 @@ class Handler(msgspec.Struct, array_like=True):
     pushes_offset: bool
 
 
-class Program(msgspec.Struct):
-    """All that decompiling needs of a code object."""
+class SavedCode(msgspec.Struct):
+    """The parts of a code object that the decompiler needs."""
 
     parameters: list[str]
-    """As a `def` lists them, with "/", "*" and "**"."""
+    """The parameters as a `def` lists them, with "/", "*" and "**" in place."""
     cells: list[str]
     free: list[str]
-    steps: list[Step]
+    steps: list[SavedInstruction]
     handlers: list[Handler]
 
 
@@ -53,23 +53,25 @@ class FrameCode(msgspec.Struct):
     python: tuple[int, int]
     original: str
     transformed: str
-    program: Program | None = None
+    program: SavedCode | None = None
 
 
 def snapshot(original: CodeType, transformed: CodeType) -> FrameCode:
-    """Both code objects as plain data. It never raises, since it runs in the user's compile."""
+    """Copy both code objects to plain data. Never raises, since it runs in the user's compile."""
     frame = FrameCode(original.co_name, sys.version_info[:2], "", "")
     try:
-        frame.original = _disassembly(original)
-        transformed = transformed.replace(co_consts=tuple(map(_tame, transformed.co_consts)))
-        frame.transformed = _disassembly(transformed)
-        frame.program = _program(transformed)
+        frame.original = _disassemble(original)
+        transformed = transformed.replace(
+            co_consts=tuple(map(_replace_non_literal, transformed.co_consts))
+        )
+        frame.transformed = _disassemble(transformed)
+        frame.program = _save_code(transformed)
     except Exception as error:
         frame.transformed = frame.transformed or f"(dis failed with {type(error).__name__})"
     return frame
 
 
-class _StandIn:
+class _Placeholder:
     def __init__(self, text: str) -> None:
         self._text = text
 
@@ -77,25 +79,25 @@ class _StandIn:
         return self._text
 
 
-def _tame(constant: object) -> object:
-    """A constant, or a short stand-in if it has no literal. It may be a module's globals."""
+def _replace_non_literal(constant: object) -> object:
+    """Replace a constant that has no literal, such as a module's globals, by a placeholder."""
     if _is_literal(constant) or isinstance(constant, CodeType):
         return constant
     if type(constant) is dict and "__builtins__" in constant:
-        return _StandIn(f"<globals of {constant.get('__name__')}>")
+        return _Placeholder(f"<globals of {constant.get('__name__')}>")
     brief = reprlib.Repr()
     brief.maxother = 100
-    return _StandIn(brief.repr(constant))
+    return _Placeholder(brief.repr(constant))
 
 
-def _disassembly(code: CodeType) -> str:
+def _disassemble(code: CodeType) -> str:
     return _encodable(dis.Bytecode(code).dis())
 
 
-def _program(code: CodeType) -> Program:
+def _save_code(code: CodeType) -> SavedCode:
     listing = dis.Bytecode(code)
     steps = [
-        Step(
+        SavedInstruction(
             instruction.offset,
             instruction.opname,
             instruction.arg or 0,
@@ -105,7 +107,7 @@ def _program(code: CodeType) -> Program:
         for instruction in listing
     ]
     handlers = [Handler(*entry) for entry in listing.exception_entries]  # type: ignore[attr-defined]
-    return Program(
+    return SavedCode(
         _parameters(code), list(code.co_cellvars), list(code.co_freevars), steps, handlers
     )
 
@@ -144,5 +146,5 @@ def _is_literal(value: object) -> bool:
 
 
 def _encodable(text: str) -> str:
-    """Text with its lone surrogates escaped, which JSON cannot carry."""
+    """Escape lone surrogates, which JSON cannot carry."""
     return text.encode(errors="backslashreplace").decode()

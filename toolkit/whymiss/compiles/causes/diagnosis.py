@@ -1,32 +1,58 @@
-"""Charging each compile of a run to its cause, and consequences to what started them."""
+"""Attribute each compile, and each call that ran eagerly or ran a stale graph, to its cause."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import pairwise, starmap, takewhile
 from operator import or_
 from typing import NamedTuple
 
-from whymiss.changes import Change
-from whymiss.compiles import callees, names
-from whymiss.compiles.causes import calls, disk_misses, settings
-from whymiss.compiles.causes.baselines import DiskHistory
-from whymiss.compiles.causes.charges import Charge
+from msgspec import structs
+
+from whymiss.changes import Aspect, Change
+from whymiss.compiles import callees, guards, names
+from whymiss.compiles.causes import disk_misses, recompiles
+from whymiss.compiles.causes.cache_keys import KeyComponent
 from whymiss.compiles.causes.differences import TENSOR_CAUSES
-from whymiss.compiles.causes.recompiles import nearest
-from whymiss.compiles.causes.recompiles.nearest import Recompile
-from whymiss.compiles.causes.recompiles.root_causes import EXPECTED_ASPECTS
-from whymiss.compiles.model import AHEAD_OF_TIME, Compile, GraphBreak, Trace
+from whymiss.compiles.causes.disk_misses import DiskHistory
+from whymiss.compiles.causes.recompiles import EXPECTED_ASPECTS, Recompile
+from whymiss.compiles.model import AHEAD_OF_TIME, Call, Compile, GraphBreak, Trace
 from whymiss.findings import Cause, grouped
 
 _Identity = tuple[Cause, str]
-# These explain a slow run, even if they were so in the earlier one too.
-_ALWAYS_NEWS = (Cause.UNCACHED, Cause.LOAD_FAILURE, Cause.ABSENT)
+# A diff reports these even if the earlier run had them too, since they explain a slow run.
+_ALWAYS_REPORTED = (Cause.UNCACHED, Cause.LOAD_FAILURE, Cause.ABSENT)
+
+_EAGER_STANCES = ("force_eager", "eager_on_recompile", "eager_then_compile")
+_SKIPPED_BY = {"rules": Aspect.SKIP_RULES, "disable": Aspect.DISABLED}
 
 
-class _Origin(NamedTuple):
-    """Why a frame exists: a graph break, and the frame of the whole function that it split."""
+@dataclass(frozen=True)
+class Attribution:
+    """The time that one compile, or some calls, cost because of one change."""
+
+    change: Change
+    compiled: Compile
+    """For calls that compiled nothing, a placeholder with only their function's name."""
+    seconds: float
+    baseline: Compile | None = None
+    recompile: Recompile | None = None
+    components: Sequence[KeyComponent] = ()
+    graph_break: GraphBreak | None = None
+    calls: Sequence[Call] = ()
+    """The calls that ran eagerly, raised or ran the wrong graph because of the change."""
+    is_consequence: bool = False
+    """Whether this compile only follows from another, as a resume function's does."""
+
+    @property
+    def is_change(self) -> bool:
+        """Whether this compile happened because something differed from an earlier one."""
+        return not self.compiled.limit and bool(self.recompile or self.baseline)
+
+
+class _BreakOrigin(NamedTuple):
+    """The graph break that created a frame, and the frame of the function that it split."""
 
     graph_break: GraphBreak
     root_frame: str
@@ -38,48 +64,48 @@ class _ProcessHistory:
     def __init__(self, known: Counter[_Identity]) -> None:
         self._known = known.copy()
         self.in_memory: dict[str, tuple[Compile, Change | None]] = {}
-        self._resume_points: dict[tuple[str, int], _Origin] = {}
-        self._split_callees: dict[str, _Origin] = {}
+        self._resume_points: dict[tuple[str, int], _BreakOrigin] = {}
+        self._split_callees: dict[str, _BreakOrigin] = {}
         self._last_root_frame = ""
         self._last_change: Change | None = None
 
-    def without_known(self, charges: Iterable[Charge]) -> list[Charge]:
-        """The charges that are new since the earlier run. Each recompile there excuses one here."""
+    def drop_known(self, attributions: Iterable[Attribution]) -> list[Attribution]:
+        """Drop what the earlier run had too. Each of its recompiles cancels one in this run."""
         new = []
-        for charge in charges:
-            identity = _identity(charge)
-            if identity in self._known and charge.recompile:
+        for attribution in attributions:
+            identity = _identity(attribution)
+            if identity in self._known and attribution.recompile:
                 self._known[identity] -= 1
             if identity not in self._known or self._known[identity] < 0:
-                new.append(charge)
+                new.append(attribution)
         return new
 
-    def commonest_change(self, frame: str) -> Change | None:
-        """What most often made a frame compile again."""
+    def most_common_change(self, frame: str) -> Change | None:
+        """Return the change that most often made a frame compile again."""
         found = [
             one for compiled, one in self.in_memory.values() if one and compiled.frame == frame
         ]
         alike = grouped(found, lambda one: (one.cause, names.across_layers(one.subject)))
         return max(alike.values(), key=len)[0] if found else None
 
-    def origin(self, compiled: Compile) -> _Origin | None:
+    def origin(self, compiled: Compile) -> _BreakOrigin | None:
         if split := names.resumed(compiled):
             return self._resume_points.get(split)
         return self._split_callees.get(compiled.function)
 
     def upstream_change(self, compiled: Compile) -> Change | None:
-        """For a piece of a split function, what made the piece before it compile just now."""
+        """For a frame after a graph break, return what just made the frame before it compile."""
         origin = self.origin(compiled)
         return self._last_change if origin and origin.root_frame == self._last_root_frame else None
 
-    def remember(self, compiled: Compile, change: Change | None) -> None:
+    def add(self, compiled: Compile, change: Change | None) -> None:
         origin = self.origin(compiled)
         self._last_root_frame = origin.root_frame if origin else compiled.frame
         self._last_change = change
         self.in_memory[compiled.id] = (compiled, change)
         own_name = split[0] if (split := names.resumed(compiled)) else compiled.function
         for found in compiled.breaks:
-            origin = _Origin(found, self._last_root_frame)
+            origin = _BreakOrigin(found, self._last_root_frame)
             self._resume_points |= dict.fromkeys([(own_name, found.line), *found.stack], origin)
             functions = [function for function, _ in found.stack]
             if own_name in functions:
@@ -88,170 +114,309 @@ class _ProcessHistory:
                 self._split_callees |= dict.fromkeys(callees, origin)
 
 
-def within(trace: Trace) -> list[Charge]:
-    return list(_charges(trace, earlier_run=[], known=None))
+def within(trace: Trace) -> list[Attribution]:
+    """Attribute the compiles and calls of one run."""
+    return list(_attribute_trace(trace, earlier_run=[], known=None))
 
 
-def between(before: Trace, after: Trace) -> list[Charge]:
-    """Why `after` missed what `before` had cached, and what trouble is new in it."""
+def between(before: Trace, after: Trace) -> list[Attribution]:
+    """Attribute what `after` missed of the cache that `before` filled, and its new recompiles."""
     by_process: defaultdict[object, Counter[_Identity]] = defaultdict(Counter)
-    for charge in within(before):
-        if charge.change.cause not in _ALWAYS_NEWS:
-            by_process[charge.compiled.rank, charge.compiled.process][_identity(charge)] += 1
+    for attribution in within(before):
+        if attribution.change.cause not in _ALWAYS_REPORTED:
+            by_process[attribution.compiled.rank, attribution.compiled.process][
+                _identity(attribution)
+            ] += 1
     known: Counter[_Identity] = reduce(or_, by_process.values(), Counter())
-    return list(_charges(after, before.compiles, known))
+    return list(_attribute_trace(after, before.compiles, known))
 
 
-def _charges(
+def _attribute_trace(
     trace: Trace, earlier_run: list[Compile], known: Counter[_Identity] | None
-) -> Iterator[Charge]:
-    """Each compile's charges. `known` counts the earlier run's, and is None if there is none."""
+) -> Iterator[Attribution]:
+    """Attribute a run. `known` counts the earlier run's causes, and is None if there is none."""
     processes: defaultdict[object, _ProcessHistory] = defaultdict(
         lambda: _ProcessHistory(known or Counter())
     )
     on_disk = DiskHistory(earlier_run, trace.compiles)
     for compiled in sorted(trace.compiles, key=lambda compiled: compiled.start):
         process = processes[compiled.rank, compiled.process]
-        charges = process.without_known(_own_charges(compiled, process))
-        if not any(charge.recompile for charge in charges):
-            candidates = on_disk.candidates(compiled)
-            charges += _disk_charges(compiled, candidates, process.origin(compiled), known)
-        charges = [_with_calls_past_the_limit(charge, trace) for charge in charges]
-        charges = _with_consequences_merged(charges, compiled, process)
-        process.remember(compiled, next((one.change for one in charges if one.is_change), None))
+        attributions = process.drop_known(_attribute_from_own_records(compiled, process))
+        if not any(one.recompile for one in attributions):
+            candidates = on_disk.find_baselines(compiled)
+            attributions += _attribute_disk_miss(
+                compiled, candidates, process.origin(compiled), known
+            )
+        attributions = [_with_calls_past_limit(one, trace) for one in attributions]
+        attributions = _with_consequences_merged(attributions, compiled, process)
+        process.add(compiled, next((one.change for one in attributions if one.is_change), None))
         on_disk.add(compiled)
-        yield from charges
-    yield from (one for one in calls.charges(trace) if _identity(one) not in (known or ()))
+        yield from attributions
+    yield from (one for one in _attribute_calls(trace) if _identity(one) not in (known or ()))
 
 
-def _own_charges(compiled: Compile, process: _ProcessHistory) -> Iterator[Charge]:
-    """What a compile's own records settle, with no other run to compare with."""
+def _attribute_from_own_records(
+    compiled: Compile, process: _ProcessHistory
+) -> Iterator[Attribution]:
+    """Yield the causes that a compile's own records show, with no other run to compare with."""
     function = names.of_whole_function(compiled)
     recompile = (
-        nearest.nearest_recompile(compiled, process.in_memory) if compiled.failed_guards else None
+        recompiles.explain_recompile(compiled, process.in_memory)
+        if compiled.failed_guards
+        else None
     )
     if compiled.limit:
-        yield _limit_charge(compiled, recompile, process)
+        yield _attribute_limit(compiled, recompile, process)
         return
     if recompile:
         for change in recompile.changes:
-            yield Charge(change, compiled, compiled.seconds, recompile.baseline, recompile)
-    uncached = settings.uncached(compiled)
+            yield Attribution(change, compiled, compiled.seconds, recompile.baseline, recompile)
+    uncached = disk_misses.find_uncached_reason(compiled)
     if uncached and uncached.cause == Cause.LOAD_FAILURE:
-        yield Charge(uncached, compiled, compiled.seconds)
+        yield Attribution(uncached, compiled, compiled.seconds)
         return
     if compiled.error and not compiled.abandoned:
-        yield Charge(Change(Cause.COMPILE_ERROR, function), compiled, compiled.seconds)
+        yield Attribution(Change(Cause.COMPILE_ERROR, function), compiled, compiled.seconds)
     if compiled.rebuilt_kernels:
         key = compiled.lookups[0].key
-        kernels = Change(Cause.ABSENT, key, aspect="kernels")
-        yield Charge(kernels, compiled, compiled.phases.get("cpp", 0))
+        kernels = Change(Cause.ABSENT, key, aspect=Aspect.KERNELS)
+        yield Attribution(kernels, compiled, compiled.phases.get("cpp", 0))
     for found in compiled.breaks:
-        # A break costs the piece that follows it, which is charged when that piece compiles.
-        yield _break_charge(found, compiled, compiled.seconds if compiled.abandoned else 0)
+        # A break costs the compile of its resume function, which is attributed when that happens.
+        yield _attribute_break(found, compiled, compiled.seconds if compiled.abandoned else 0)
     if uncached:
         avoidable = compiled.seconds - compiled.phases.get("dynamo", 0)
-        if uncached.aspect == "aot_bypass":
+        if uncached.aspect == Aspect.AOT_BYPASS:
             avoidable = compiled.phases.get("aot_autograd", 0)
-        yield Charge(uncached, compiled, avoidable)
+        yield Attribution(uncached, compiled, avoidable)
 
 
-def _limit_charge(
+def _attribute_limit(
     compiled: Compile, recompile: Recompile | None, process: _ProcessHistory
-) -> Charge:
-    """This attempt has no guards of its own, so the frame's earlier compiles say more."""
+) -> Attribution:
+    """Attribute an attempt that hit the recompile limit.
+
+    It has no guards of its own, so the cause is taken from the frame's earlier compiles.
+    """
     earlier = [one for one, _ in process.in_memory.values() if one.frame == compiled.frame]
     function = names.of_whole_function(earlier[-1] if earlier else compiled)
     limit = Change(Cause.RECOMPILE_LIMIT, function, after=compiled.limit)
-    commonest = process.commonest_change(compiled.frame)
-    if recompile and commonest:
-        recompile = recompile._replace(changes=[commonest])
+    most_common = process.most_common_change(compiled.frame)
+    if recompile and most_common:
+        recompile = recompile._replace(changes=[most_common])
     elif len(earlier) > 1 and all(starmap(callees.differ, pairwise(earlier))):
         called = compiled.context.get("called", function)
-        limit = replace(limit, subject=called, aspect="shared_frame")
-    return Charge(limit, compiled, compiled.seconds, recompile=recompile)
+        limit = replace(limit, subject=called, aspect=Aspect.SHARED_FRAME)
+    return Attribution(limit, compiled, compiled.seconds, recompile=recompile)
 
 
-def _with_calls_past_the_limit(charge: Charge, trace: Trace) -> Charge:
-    if not charge.compiled.limit:
-        return charge
-    eager = calls.past_the_limit(charge.compiled, trace)
-    return replace(charge, calls=eager, seconds=charge.seconds + sum(one.seconds for one in eager))
+def _with_calls_past_limit(attribution: Attribution, trace: Trace) -> Attribution:
+    if not attribution.compiled.limit:
+        return attribution
+    eager = _calls_past_limit(attribution.compiled, trace)
+    return replace(
+        attribution, calls=eager, seconds=attribution.seconds + sum(one.seconds for one in eager)
+    )
 
 
-def _disk_charges(
+def _attribute_disk_miss(
     compiled: Compile,
     candidates: list[Compile],
-    origin: _Origin | None,
+    origin: _BreakOrigin | None,
     known: Counter[_Identity] | None,
-) -> list[Charge]:
+) -> list[Attribution]:
     if compiled.error or compiled.limit or compiled.id == AHEAD_OF_TIME:
         return []
-    missed = disk_misses.missed(compiled)
-    if missed and (miss := disk_misses.nearest_miss(compiled, candidates)):
+    missed = disk_misses.has_miss(compiled)
+    if missed and (miss := disk_misses.explain_miss(compiled, candidates)):
         return [
-            Charge(change, compiled, compiled.seconds, miss.baseline, components=miss.components)
+            Attribution(
+                change, compiled, compiled.seconds, miss.baseline, components=miss.components
+            )
             for change in miss.changes
         ]
     if origin:
-        piece = _break_charge(origin.graph_break, compiled, compiled.seconds)
-        if _identity(piece) not in (known or ()):
-            return [replace(piece, is_consequence=True)]
-    # Some backends keep nothing on disk. That is no miss in a second run, only a cost in each.
+        resume = _attribute_break(origin.graph_break, compiled, compiled.seconds)
+        if _identity(resume) not in (known or ()):
+            return [replace(resume, is_consequence=True)]
+    # A backend with no disk cache compiles in every run, so a diff does not call that a miss.
     keeps_nothing = not (compiled.lookups or compiled.used_inductor or compiled.unfinished)
     if missed or (keeps_nothing and compiled.graph and known is None):
         change = Change(Cause.FIRST_COMPILE, names.of_whole_function(compiled))
-        return [Charge(change, compiled, compiled.seconds)]
+        return [Attribution(change, compiled, compiled.seconds)]
     return []
 
 
-def _break_charge(found: GraphBreak, compiled: Compile, seconds: float) -> Charge:
+def _attribute_break(found: GraphBreak, compiled: Compile, seconds: float) -> Attribution:
     place = names.place(found.file, found.line, found.function)
-    aspect = _owner_of(found) or ("abandoned" if compiled.abandoned else "")
+    aspect = _find_break_owner(found) or (Aspect.ABANDONED if compiled.abandoned else None)
     change = Change(Cause.GRAPH_BREAK, place, aspect=aspect)
-    return Charge(change, compiled, seconds, graph_break=found)
+    return Attribution(change, compiled, seconds, graph_break=found)
 
 
-def _owner_of(found: GraphBreak) -> str:
-    """`optimizer` or `ddp`, for the breaks that those make on purpose around the real work."""
+def _find_break_owner(found: GraphBreak) -> Aspect | None:
+    """Recognise the breaks that an optimizer or DDP makes on purpose around the real work."""
     functions = [function for function, _ in found.stack]
     file = found.file.replace("\\", "/")
     if file.endswith("torch/optim/optimizer.py") or "module: torch.optim." in found.message:
-        return "optimizer"
+        return Aspect.OPTIMIZER
     around_the_model = takewhile(lambda name: name != "forward", reversed(functions))
     in_ddp = file.endswith("nn/parallel/distributed.py") or "_run_ddp_forward" in around_the_model
-    return "ddp" if in_ddp and names.library_of(file) else ""
+    return Aspect.DDP if in_ddp and names.library_of(file) else None
 
 
 def _with_consequences_merged(
-    charges: list[Charge], compiled: Compile, process: _ProcessHistory
-) -> list[Charge]:
-    """The charges, with a change to a piece's inputs put down to what made those inputs."""
-    first, origin = next((one for one in charges if one.is_change), None), process.origin(compiled)
+    attributions: list[Attribution], compiled: Compile, process: _ProcessHistory
+) -> list[Attribution]:
+    """Attribute a change in a resume function's inputs to whatever produced those inputs."""
+    first, origin = (
+        next((one for one in attributions if one.is_change), None),
+        process.origin(compiled),
+    )
     if first is None or origin is None:
-        return charges
+        return attributions
     change, upstream = first.change, process.upstream_change(compiled)
-    others = [charge for charge in charges if not charge.is_change]
-    is_handed_on = change.subject.startswith(names.RESULT_OF)
+    others = [one for one in attributions if not one.is_change]
+    crosses_break = change.subject.startswith(names.RESULT_OF)
     if upstream:
         reshapes = upstream.cause in (*TENSOR_CAUSES, Cause.GLOBAL_STATE, Cause.GRAPH)
-        is_read_out = upstream.cause == Cause.GRAPH_BREAK and change.cause == Cause.VALUE
+        is_scalar_from_break = upstream.cause == Cause.GRAPH_BREAK and change.cause == Cause.VALUE
         is_alike = change.cause in TENSOR_CAUSES and reshapes
-        if is_handed_on or is_alike or is_read_out or upstream.aspect in EXPECTED_ASPECTS:
+        if crosses_break or is_alike or is_scalar_from_break or upstream.aspect in EXPECTED_ASPECTS:
             return [replace(first, change=upstream, is_consequence=True), *others]
-    elif is_handed_on and (change.cause == Cause.VALUE or _depends_on_data(origin.graph_break)):
-        # Only the break turned it into a Python value, or a size, that a guard could pin.
-        split = _break_charge(origin.graph_break, compiled, 0).change
-        follower = replace(first, change=split, graph_break=origin.graph_break, is_consequence=True)
-        return [follower, *others]
-    return charges
+    elif crosses_break and (change.cause == Cause.VALUE or _depends_on_data(origin.graph_break)):
+        # Without the break, it would not have been a Python value or a size for a guard to check.
+        split = _attribute_break(origin.graph_break, compiled, 0).change
+        consequence = replace(
+            first, change=split, graph_break=origin.graph_break, is_consequence=True
+        )
+        return [consequence, *others]
+    return attributions
 
 
 def _depends_on_data(found: GraphBreak) -> bool:
     return "dynamic shape" in found.reason.lower()
 
 
-def _identity(charge: Charge) -> _Identity:
-    if found := charge.graph_break:  # Its line moves with any edit above it.
+def _identity(attribution: Attribution) -> _Identity:
+    """Return what identifies a cause across runs."""
+    if found := attribution.graph_break:  # Its line moves with any edit above it.
         return Cause.GRAPH_BREAK, f"{found.function}: {found.reason}"
-    return charge.change.cause, names.across_layers(charge.change.subject)
+    return attribution.change.cause, names.across_layers(attribution.change.subject)
+
+
+class _CompilesById:
+    """One rank's compiles, by id. After a reset, an id refers to another compile."""
+
+    def __init__(self, compiles: Iterable[Compile]) -> None:
+        self._by_id = grouped(compiles, lambda compiled: compiled.id)
+
+    def resolve(self, call: Call, ids: Iterable[str]) -> list[Compile]:
+        """Return the compiles that these ids referred to when a call ended."""
+        end = call.start + call.seconds
+        made = ([one for one in self._by_id.get(id_, ()) if one.start <= end] for id_ in ids)
+        return [same_id[-1] for same_id in made if same_id]
+
+
+def _attribute_calls(trace: Trace) -> Iterator[Attribution]:
+    """Attribute the calls that no compile explains: those that ran eagerly or ran a stale graph."""
+    stopped = [compiled for compiled in trace.compiles if compiled.limit]
+    past_limit = {id(call) for one in stopped for call in _calls_past_limit(one, trace)}
+    for rank, on_rank in grouped(trace.calls, lambda call: call.rank).items():
+        compiles = _CompilesById(one for one in trace.compiles if rank in (None, one.rank))
+        for function, calls in grouped(on_rank, lambda call: call.function).items():
+            placeholder = Compile("", rank=rank, function=function)
+            without_graph = (one for one in calls if one.served_by in ("eager", "error"))
+            within_limit = [one for one in without_graph if id(one) not in past_limit]
+            yield from _attribute_refused_recompiles(placeholder, calls, compiles)
+            yield from _attribute_ignored_hooks(placeholder, calls, compiles)
+            yield from _attribute_eager_calls(placeholder, within_limit, compiles)
+
+
+def _calls_past_limit(stopped: Compile, trace: Trace) -> list[Call]:
+    """Find the calls that ran eagerly because of the recompile limit, from the one that hit it."""
+    own = (call for call in trace.calls if call.rank in (None, stopped.rank))
+    later = [call for call in own if call.start + call.seconds >= stopped.start]
+    caller = next((call.function for call in later if stopped.id in call.compiles), None)
+    eager = (call for call in later if call.served_by == "eager")
+    # Behind a wrapper, other functions meet the same limit.
+    met = f"{stopped.function}:{stopped.line}"
+    return [call for call in eager if call.function == caller or call.context.get("frame") == met]
+
+
+def _attribute_refused_recompiles(
+    placeholder: Compile, calls: list[Call], compiles: _CompilesById
+) -> Iterator[Attribution]:
+    """Find what changed in the calls that a stance kept from recompiling."""
+    refused = (call for call in calls if call.failed_guards)
+    for failed, alike in grouped(refused, lambda call: call.failed_guards).items():
+        earlier = compiles.resolve(alike[0], map(guards.compile_named, failed))
+        attempt = Compile("", failed_guards=list(failed), context=alike[0].context)
+        for known in earlier[:1]:  # Borrow the names of the frame's arguments.
+            attempt.function, attempt.file, attempt.aliases = (
+                known.function,
+                known.file,
+                known.aliases,
+            )
+        if recompile := recompiles.explain_recompile(
+            attempt, {one.id: (one, None) for one in earlier}
+        ):
+            yield Attribution(
+                recompile.changes[0], placeholder, 0, recompile=recompile, calls=alike
+            )
+
+
+def _attribute_ignored_hooks(
+    placeholder: Compile, calls: list[Call], compiles: _CompilesById
+) -> Iterator[Attribution]:
+    if hooked := [call for call in calls if call.ignored_hooks]:
+        used = compiles.resolve(hooked[0], hooked[0].compiles)
+        served = next((one for one in used if one.graph), placeholder)
+        sources = dict.fromkeys(source for call in hooked for source in call.ignored_hooks)
+        first, *others = (names.of_source(source, served) for source in sources)
+        change = Change(Cause.WRONG_HIT, first, aspect=Aspect.HOOK, other_subjects=tuple(others))
+        yield Attribution(change, structs.replace(placeholder, id=served.id), 0, calls=hooked)
+
+
+def _attribute_eager_calls(
+    placeholder: Compile, calls: list[Call], compiles: _CompilesById
+) -> Iterator[Attribution]:
+    reasons: dict[int, Change] = {}
+    remembered = Change(Cause.EAGER, placeholder.function)
+    for call in calls:
+        reason = reasons[id(call)] = (
+            _find_eager_reason(call, compiles.resolve(call, call.compiles)) or remembered
+        )
+        if reason.aspect != Aspect.STANCE:  # Dynamo remembers that it skipped a frame.
+            remembered = reason
+    eager = (call for call in calls if call.served_by == "eager")
+    for reason, alike in grouped(eager, lambda call: reasons[id(call)]).items():
+        caused = [one for call in alike for one in compiles.resolve(call, call.compiles)]
+        seconds = sum(call.seconds for call in alike) - sum(one.seconds for one in caused)
+        change = replace(reason, subject=alike[0].context.get("wraps", placeholder.function))
+        place = structs.replace(placeholder, id=caused[0].id) if caused else placeholder
+        yield Attribution(change, place, max(seconds, 0), calls=alike)
+
+
+def _find_eager_reason(call: Call, caused: list[Compile]) -> Change | None:
+    """Find why a call ran no graph, as far as that call shows."""
+
+    def eager_because(aspect: Aspect | None, detail: str | None = None) -> Change:
+        return Change(Cause.EAGER, call.function, after=detail, aspect=aspect)
+
+    if (stance := call.context.get("stance")) in _EAGER_STANCES and not caused:
+        return eager_because(Aspect.STANCE, stance)
+    for key, aspect in (("turned_off", Aspect.TURNED_OFF), ("dispatch_mode", Aspect.DISPATCH_MODE)):
+        if key in call.context and not caused:
+            return eager_because(aspect, call.context[key])
+    if any(compiled.error and not compiled.abandoned for compiled in caused):
+        return eager_because(Aspect.SUPPRESSED_ERROR)
+    if breaks := [found for compiled in caused for found in compiled.breaks]:
+        is_wrapper = "wraps" in call.context and all(names.library_of(one.file) for one in breaks)
+        place = names.place(breaks[0].file, breaks[0].line, breaks[0].function)
+        return eager_because(Aspect.WRAPPER if is_wrapper else Aspect.GRAPH_BREAK, place)
+    if "skipped" in call.context:
+        return eager_because(_SKIPPED_BY.get(call.context["skipped"]))
+    if not caused:
+        return None
+    return eager_because(Aspect.EMPTY_PATH if caused[0].failed_guards else Aspect.NO_OPERATIONS)

@@ -1,4 +1,4 @@
-"""The one parser: torch's structured records in, compiles out. It serves files and live runs."""
+"""Assemble torch's structured trace records into compiles, for trace files and live runs alike."""
 
 import re
 from collections import Counter, defaultdict
@@ -12,7 +12,15 @@ from msgspec import convert
 
 from whymiss import prose
 from whymiss.compiles import names, phases
-from whymiss.compiles.model import AHEAD_OF_TIME, Compile, Input, Lookup, Pin, Symbol, Trace
+from whymiss.compiles.model import (
+    AHEAD_OF_TIME,
+    Compile,
+    Input,
+    Lookup,
+    Specialization,
+    Symbol,
+    Trace,
+)
 from whymiss.compiles.phases import TimeSpan
 from whymiss.compiles.read import torch_messages, torch_records
 
@@ -22,11 +30,13 @@ _AHEAD_OF_TIME_SPANS = {
 }
 _CACHE_RECORD = re.compile(r"(aotautograd|fx_graph)(?:_bundled)?_cache_(hit|miss|bypass|hash)")
 _EVENT_NAME = re.compile(r'\s*\{\s*"name": "([^"]*)"')
-_phase_of = lru_cache(maxsize=1024)(phases.phase_of)
+_find_phase = lru_cache(maxsize=1024)(phases.find_phase)
 
 
 @dataclass
 class _Draft:
+    """A compile whose records are still arriving."""
+
     compiled: Compile
     spans: list[TimeSpan] = field(default_factory=list)
     tensors: dict[tuple[int, int], torch_records.DescribedTensor] = field(default_factory=dict)
@@ -48,7 +58,7 @@ class _TracedProcess:
     )
 
 
-def kind_of(metadata: dict[str, Any]) -> str:
+def _record_kind(metadata: dict[str, Any]) -> str:
     if isinstance(artifact := metadata.get("artifact"), dict):
         name = str(artifact.get("name"))
         if _CACHE_RECORD.fullmatch(name):
@@ -61,13 +71,15 @@ def kind_of(metadata: dict[str, Any]) -> str:
 
 
 def is_wanted(metadata: dict[str, Any], payload_start: str) -> bool:
-    """Whether a record is worth parsing. A third of a trace is timing events of no phase."""
+    """Tell whether a record is worth parsing. A third of a trace is timing events of no phase."""
     if "chromium_event" in metadata and (named := _EVENT_NAME.match(payload_start)):
-        return _phase_of(named[1]) is not None
-    return kind_of(metadata) not in torch_records.IRRELEVANT_KINDS
+        return _find_phase(named[1]) is not None
+    return _record_kind(metadata) not in torch_records.IRRELEVANT_KINDS
 
 
 class Assembler:
+    """Takes records one at a time, through `add`, and builds a `Trace` of them in `finish`."""
+
     def __init__(self) -> None:
         self._drafts: list[_Draft] = []
         self._processes: dict[int, _TracedProcess] = {}
@@ -84,8 +96,8 @@ class Assembler:
         self._rank = rank
 
     def add(self, metadata: dict[str, Any], payload: str, process_id: int) -> bool:
-        """Take one record. False if it is damaged."""
-        kind = kind_of(metadata)
+        """Add one record. Return False if it is damaged."""
+        kind = _record_kind(metadata)
         if kind in torch_records.IRRELEVANT_KINDS:
             return True
         if process_id not in self._processes:
@@ -101,11 +113,15 @@ class Assembler:
         for draft in self._drafts:
             compiled = draft.compiled
             compiled.unfinished = not draft.finished
-            compiled.phases = phases.split(draft.spans, compiled)
+            compiled.phases = phases.sum_by_phase(draft.spans, compiled)
             compiled.start = min((span.start for span in draft.spans), default=compiled.start)
             compiled.end = max((span.end for span in draft.spans), default=compiled.start)
             compiles.append(compiled)
-        return Trace(compiles, notes=list(self._skipped()), damage=list(_cut_short(compiles)))
+        return Trace(
+            compiles,
+            notes=list(self._describe_unknown()),
+            damage=list(_describe_unfinished(compiles)),
+        )
 
     def _read(
         self, kind: str, metadata: dict[str, Any], payload: str, process: _TracedProcess
@@ -115,32 +131,34 @@ class Assembler:
             name, number = convert(metadata[kind], tuple[str, int])
             process.file_names[number] = self._file_names[number] = name
         elif kind == "chromium_event":
-            self._time(msgspec.json.decode(payload, type=torch_records.Event), context, process)
+            self._read_timing_event(
+                msgspec.json.decode(payload, type=torch_records.Event), context, process
+            )
         elif kind in _READERS:
             opens = kind in ("dynamo_start", "recompile_reasons")
-            if draft := self._draft(context.compile_id, context, process, opens):
+            if draft := self._find_draft(context.compile_id, context, process, opens):
                 body = metadata.get(kind, metadata.get("artifact"))
-                _READERS[kind](_Record(body, payload, draft, process, self._shared))
+                _READERS[kind](_Record(body, payload, draft, process, self._intern))
         else:
             self._unknown[kind] += 1
 
-    def _draft(
+    def _find_draft(
         self,
         compile_id: str | None,
         context: torch_records.Context,
         process: _TracedProcess,
         opens: bool,
     ) -> _Draft | None:
-        """The compile that a record belongs to. Ids start again after a reset."""
-        busy = process.latest if process.latest and not process.latest.finished else None
-        if compile_id is None or (busy and busy.compiled.id == AHEAD_OF_TIME):
-            return busy
+        """Find or open the compile that a record belongs to. Ids start again after a reset."""
+        in_progress = process.latest if process.latest and not process.latest.finished else None
+        if compile_id is None or (in_progress and in_progress.compiled.id == AHEAD_OF_TIME):
+            return in_progress
         draft = process.drafts.get(compile_id)
         if draft is None or (opens and draft.finished):
-            return self._open(compile_id, context, process)
+            return self._open_draft(compile_id, context, process)
         return draft
 
-    def _open(
+    def _open_draft(
         self, compile_id: str, context: torch_records.Context, process: _TracedProcess
     ) -> _Draft:
         rank = context.rank if self._rank is None else self._rank
@@ -149,41 +167,41 @@ class Assembler:
         process.drafts[compile_id] = process.latest = draft
         return draft
 
-    def _time(
+    def _read_timing_event(
         self, event: torch_records.Event, context: torch_records.Context, process: _TracedProcess
     ) -> None:
-        if (phase := _phase_of(event.name)) is None or not 0 <= event.ts < 1e17:
+        if (phase := _find_phase(event.name)) is None or not 0 <= event.ts < 1e17:
             return
         compile_id = context.compile_id
         if compile_id is None and event.args and event.args.compile_id in process.drafts:
             compile_id = event.args.compile_id  # Autotuning and graph capture come in later calls.
         moment, unclosed = event.ts / 1e6, process.open_spans[event.name]
         if event.ph == "B":
-            draft = self._draft(compile_id, context, process, opens=event.name == "dynamo")
+            draft = self._find_draft(compile_id, context, process, opens=event.name == "dynamo")
             if draft is None and event.name in _AHEAD_OF_TIME_SPANS:
-                draft = self._open(AHEAD_OF_TIME, context, process)
+                draft = self._open_draft(AHEAD_OF_TIME, context, process)
                 draft.closing_span = event.name
                 draft.compiled.function = _AHEAD_OF_TIME_SPANS[event.name]
             unclosed.append((moment, draft))
         elif event.ph == "E" and unclosed:
             start, draft = unclosed.pop()
-            if draft := draft or _late_owner(phase, process):
+            if draft := draft or _find_late_owner(phase, process):
                 draft.finished |= event.name == draft.closing_span
                 draft.spans.append(TimeSpan(phase, start, max(start, moment)))
                 draft.compiled.used_inductor |= phase == "inductor"
                 if phase == "cpp":
                     _count_cpp_run(draft.compiled, context.builds_kernel)
 
-    def _shared(self, text: str) -> str:
+    def _intern(self, text: str) -> str:
         return self._texts.setdefault(text, text)
 
-    def _skipped(self) -> Iterator[str]:
+    def _describe_unknown(self) -> Iterator[str]:
         if self._unknown:
             skipped = prose.count(self._unknown.total(), "unknown record")
             yield f"Skipped {skipped}: {prose.listing(self._unknown)}."
 
 
-def _cut_short(compiles: list[Compile]) -> Iterator[str]:
+def _describe_unfinished(compiles: list[Compile]) -> Iterator[str]:
     if unfinished := [compiled.id for compiled in compiles if compiled.unfinished]:
         yield (
             f"The trace is truncated, or the process stopped, during compile "
@@ -197,8 +215,8 @@ def _count_cpp_run(compiled: Compile, builds_kernel: bool | None) -> None:
         compiled.kernel_builds = (compiled.kernel_builds or 0) + builds_kernel
 
 
-def _late_owner(phase: str, process: _TracedProcess) -> _Draft | None:
-    """The compile that a span with no id belongs to: for autotuning, the latest."""
+def _find_late_owner(phase: str, process: _TracedProcess) -> _Draft | None:
+    """Find the compile for a span with no id. Autotuning and CUDA graphs belong to the latest."""
     return process.latest if phase in ("autotune", "cuda_graphs") else None
 
 
@@ -208,7 +226,7 @@ class _Record:
     payload: str
     draft: _Draft
     process: _TracedProcess
-    shared: Callable[[str], str]
+    intern: Callable[[str], str]
 
     @property
     def compiled(self) -> Compile:
@@ -229,7 +247,7 @@ def _read_tensor(record: _Record) -> None:
 def _read_source(record: _Record) -> None:
     described = convert(record.body, torch_records.DescribedSource)
     tensor = record.draft.tensors.pop((described.describer_id, described.id), None)
-    source = record.shared(described.source)
+    source = record.intern(described.source)
     # A restarted trace describes its inputs again.
     if tensor is None or source in record.draft.sources:
         return
@@ -251,17 +269,17 @@ def _read_symbol(record: _Record) -> None:
         record.compiled.symbols.append(symbol)
 
 
-def _read_pin(record: _Record) -> None:
-    pinned = convert(record.body, torch_records.PinnedSymbol)
+def _read_specialization(record: _Record) -> None:
+    logged = convert(record.body, torch_records.SpecializedSymbol)
     # Of the frames that led there, torch's own would say least about what to change.
-    frames = [(record.process.file_names.get(f.filename, ""), f) for f in pinned.user_stack or ()]
+    frames = [(record.process.file_names.get(f.filename, ""), f) for f in logged.user_stack or ()]
     own = [(file, frame) for file, frame in frames if names.library_of(file) != "torch"]
-    for source in pinned.sources:
-        pin = Pin(source)
+    for source in logged.sources:
+        found = Specialization(source)
         for file, frame in (own or frames)[-1:]:
-            pin = Pin(source, frame.loc or "", file, frame.line or 0, frame.name)
-        if pin not in record.compiled.pins:
-            record.compiled.pins.append(pin)
+            found = Specialization(source, frame.loc or "", file, frame.line or 0, frame.name)
+        if found not in record.compiled.pins:
+            record.compiled.pins.append(found)
 
 
 def _read_lookup(record: _Record) -> None:
@@ -275,7 +293,7 @@ def _read_lookup(record: _Record) -> None:
         "detail": info.cache_bypass_reason or info.cache_status_guard_expr or "",
     }
     checked = convert(lookup, Lookup)
-    checked.components = tuple(map(record.shared, info.components))
+    checked.components = tuple(map(record.intern, info.components))
     record.compiled.lookups.append(checked)
 
 
@@ -290,7 +308,7 @@ def _read_metrics(record: _Record) -> None:
         compiled.function, compiled.file, compiled.line = known.function, known.file, known.line
     for name in ("compiler", "dynamo", "functorch", "inductor"):
         if config := getattr(metrics, f"{name}_config"):
-            compiled.configs[name] = record.shared(config)
+            compiled.configs[name] = record.intern(config)
     versions = {"torch": metrics.pytorch_version, "python": metrics.python_version}
     compiled.versions = {name: text.partition(" ")[0] for name, text in versions.items() if text}
     compiled.limit = torch_messages.recompile_limit(metrics.fail_reason or "")
@@ -301,7 +319,7 @@ def _read_metrics(record: _Record) -> None:
 
 
 def _spans_from_totals(metrics: torch_records.CompileMetrics) -> list[TimeSpan]:
-    """Spans from three nested totals, which are all there is with timing events turned off."""
+    """Make spans from three nested totals, which are all there is with timing events turned off."""
     start = metrics.start_time or 0
     totals = {
         "dynamo": metrics.entire_frame_compile_time_s,
@@ -324,7 +342,7 @@ def _read_failed_guards(record: _Record) -> None:
 
 
 def _keep_as(name: str) -> Callable[[_Record], None]:
-    return lambda record: setattr(record.compiled, name, record.shared(record.payload))
+    return lambda record: setattr(record.compiled, name, record.intern(record.payload))
 
 
 _READERS: dict[str, Callable[[_Record], None]] = {
@@ -338,8 +356,8 @@ _READERS: dict[str, Callable[[_Record], None]] = {
     "dynamo_output_graph": _keep_as("graph"),
     "dynamo_start": _read_start,
     "inductor_output_code": lambda record: record.compiled.code.append(
-        record.shared(record.payload)
+        record.intern(record.payload)
     ),
     "recompile_reasons": _read_failed_guards,
-    "symbolic_shape_specialization": _read_pin,
+    "symbolic_shape_specialization": _read_specialization,
 }

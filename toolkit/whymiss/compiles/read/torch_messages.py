@@ -1,4 +1,4 @@
-"""Facts that torch gives only inside text meant for people."""
+"""Parse the facts that torch gives only in messages meant for people, such as graph breaks."""
 
 import re
 from functools import lru_cache
@@ -24,7 +24,7 @@ class TracebackLine(NamedTuple):
 
 
 def stack(message: str) -> list[TracebackLine]:
-    """The frames of the tracebacks in a message, outermost first."""
+    """Parse the frames of the tracebacks in a message, outermost first."""
     frames = _STACK_FRAME.findall(message)
     return [TracebackLine(file, int(line), function, code) for file, line, function, code in frames]
 
@@ -46,7 +46,7 @@ def graph_break(message: str) -> GraphBreak | None:
 
 
 def recompile_limit(failure: str) -> str:
-    """Such as `recompile_limit (8)`, or nothing if the failure is of another kind."""
+    """Name the limit that a failure hit, such as `recompile_limit (8)`, or return ''."""
     if not (reached := _LIMIT_REACHED.match(failure)):
         return ""
     kind = re.search(r"Limit type: (\w+)", failure)
@@ -56,17 +56,17 @@ def recompile_limit(failure: str) -> str:
 
 
 def last_line_of_code(message: str) -> str:
-    """The line at which a graph broke, from the traceback in Dynamo's message."""
+    """Return the source line at which a graph broke, from the traceback in Dynamo's message."""
     return next((frame.code for frame in reversed(stack(message)) if frame.code), "")
 
 
 def hints(message: str) -> list[str]:
-    """The first line of each of Dynamo's `Hint:` paragraphs."""
+    """Return the first line of each of Dynamo's `Hint:` paragraphs."""
     return [hint.strip() for hint in re.findall(r"^ *Hint: (.+)", message, re.M)]
 
 
 @lru_cache(maxsize=64)
 def device_name(description: str) -> str:
-    """`device(type='cuda', index=0)` as `cuda:0`."""
+    """Shorten `device(type='cuda', index=0)` to `cuda:0`."""
     found = re.fullmatch(r"device\(type='(\w+)'(?:, index=(\d+))?\)", description)
     return ":".join(filter(None, found.groups())) if found else description

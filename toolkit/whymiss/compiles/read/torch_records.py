@@ -30,7 +30,7 @@ class Context(Struct):
 
     @property
     def compile_id(self) -> str | None:
-        """As torch prints it, without the attempt: a restarted trace is still one compile."""
+        """The id as torch prints it, less the attempt: a restarted trace is still one compile."""
         parts = [] if self.compiled_autograd_id is None else [f"!{self.compiled_autograd_id}"]
         if self.frame_id is not None:
             parts += [str(self.frame_id), str(self.frame_compile_id)]
@@ -83,7 +83,7 @@ class CreatedSymbol(Struct):
     val: str
 
 
-class PinnedSymbol(Struct):
+class SpecializedSymbol(Struct):
     sources: list[str] = []
     user_stack: list[StackFrame] | None = None
 

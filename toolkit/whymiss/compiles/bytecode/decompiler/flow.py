@@ -1,4 +1,4 @@
-"""Jumps and the exception table as branches, loops and `try` blocks.
+"""Turn jumps and the exception table into branches, loops and `try` blocks.
 
 Each path is followed with its own stack until it ends or meets the others. Code that paths share
 short of that point is written once for each, which is longer but always means the same.
@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from whymiss.compiles.bytecode.decompiler.dialects import DecompileError, Instruction
+from whymiss.compiles.bytecode.decompiler.instructions import DecompileError, Instruction
 from whymiss.compiles.bytecode.decompiler.statements import StatementDecompiler, identifier
-from whymiss.compiles.bytecode.frames import Handler, Program
+from whymiss.compiles.bytecode.frames import Handler, SavedCode
 
 _ENDS = {"RETURN_VALUE", "RAISE_VARARGS", "RERAISE"}
 _FALLS_THROUGH_IF = {
@@ -22,7 +22,7 @@ _FALLS_THROUGH_IF = {
     "NOT_NONE": "{} is None",
 }
 _MAX_REPETITION = 30
-_MAX_WORK = 200_000
+_MAX_STEPS = 200_000
 
 Stack = list[Any]
 
@@ -37,19 +37,19 @@ class _Loop:
 
 
 class FrameDecompiler(StatementDecompiler):
-    def __init__(self, program: Program, python: tuple[int, int]) -> None:
+    def __init__(self, program: SavedCode, python: tuple[int, int]) -> None:
         super().__init__(program, python)
         # FOR_ITER skips the END_FOR of 3.12, and in 3.13 the POP_TOP after that too.
         self._skipped_after_for = python[1] - 11
         self._loops: list[_Loop] = []
-        self._work_left = min(_MAX_REPETITION * len(self.instructions), _MAX_WORK)
+        self._steps_left = min(_MAX_REPETITION * len(self.instructions), _MAX_STEPS)
         self._last_jump_back_to = {
             instruction.argval: index
             for index, instruction in enumerate(self.instructions)
             if instruction.jumps and instruction.argval <= index
         }
 
-    def function(self, name: str) -> str:
+    def decompile_function(self, name: str) -> str:
         body, _ = self._block(0, None, [])
         declared = [
             f"{kind} {', '.join(names)}\n" for kind, names in self.declarations.items() if names
@@ -64,7 +64,7 @@ class FrameDecompiler(StatementDecompiler):
     def _block(
         self, start: int, stop: int | None, stack: Stack, opens_loop: bool = False
     ) -> tuple[str, Stack | None]:
-        """The code from `start` to `stop`, and the stack there unless no path gets that far."""
+        """Return the code from `start` to `stop`, and the stack there if any path gets there."""
         with self.new_state(list(stack)):
             index: int | None = self._advance(start, stop) if opens_loop else start
             while index is not None and index != stop:
@@ -74,7 +74,7 @@ class FrameDecompiler(StatementDecompiler):
     def _stays_in_loop(self, index: int) -> bool:
         for loop in reversed(self._loops):
             leaves = (
-                index in (loop.exit, self._past_a_jump(loop.exit))
+                index in (loop.exit, self._follow_jump(loop.exit))
                 and self.stack == loop.stack_at_exit
             )
             if index != loop.head and not leaves:
@@ -86,14 +86,14 @@ class FrameDecompiler(StatementDecompiler):
             return False
         return True
 
-    def _past_a_jump(self, index: int) -> int:
-        """From 3.12, a `break` goes straight to where the loop's exit would jump."""
+    def _follow_jump(self, index: int) -> int:
+        """Follow a jump at `index`. From 3.12, `break` goes straight to that jump's target."""
         jumps = [one.argval for one in self.instructions[index : index + 1] if one.opname == "JUMP"]
         return jumps[0] if jumps else index
 
     def _advance(self, index: int, stop: int | None) -> int | None:
-        """Write what starts at `index`. Gives the next index, or None where the path has ended."""
-        instruction = self._spend(index)
+        """Write what starts at `index`. Return the next index, or None if the path has ended."""
+        instruction = self._fetch(index)
         if instruction.opname == "FOR_ITER":
             return self._for(index, instruction)
         if index in self._last_jump_back_to and all(loop.head != index for loop in self._loops):
@@ -103,13 +103,14 @@ class FrameDecompiler(StatementDecompiler):
         if instruction.jumps:
             return self._branch(index, stop, instruction)
         if instruction.handler:
-            return self._protected(index, stop, instruction.handler)
+            return self._try_block(index, stop, instruction.handler)
         self.translate(instruction)
         return None if instruction.opname in _ENDS else index + 1
 
-    def _spend(self, index: int) -> Instruction:
-        self._work_left -= 1
-        if self._work_left < 0 or self.temp_count > _MAX_WORK:
+    def _fetch(self, index: int) -> Instruction:
+        """Return an instruction, and count it against the limit on the decompiler's work."""
+        self._steps_left -= 1
+        if self._steps_left < 0 or self.temp_count > _MAX_STEPS:
             raise DecompileError("Its paths are too tangled to write out as source.")
         return self.instructions[index]
 
@@ -119,11 +120,11 @@ class FrameDecompiler(StatementDecompiler):
         test = jump.opname.partition("_IF_")[2].removesuffix("_OR_POP")
         value = self.stack.pop()
         kept = [value] if jump.opname.endswith("_OR_POP") else []
-        if jump.handler and "NONE" not in test and (rescue := self._rescue(jump.handler)):
+        if jump.handler and "NONE" not in test and (clause := self._except_clause(jump.handler)):
             truth = self.get_temp_name()  # __bool__ may raise.
-            self.emit(f"try:\n    {truth} = bool({value})\n{rescue}")
+            self.emit(f"try:\n    {truth} = bool({value})\n{clause}")
             value = truth
-        join = self._join(index, stop, (index + 1, jump.argval))
+        join = self._find_join(index, stop, (index + 1, jump.argval))
         then, then_stack = self._block(index + 1, join, self.stack)
         otherwise, other_stack = self._block(jump.argval, join, self.stack + kept)
         if then_stack is not None and other_stack is not None:
@@ -139,8 +140,8 @@ class FrameDecompiler(StatementDecompiler):
         self.state.stack = joined
         return None if joined is None else join
 
-    def _join(self, index: int, stop: int | None, starts: Sequence[int]) -> int | None:
-        """The first instruction that every path passes, unless it has ended before."""
+    def _find_join(self, index: int, stop: int | None, starts: Sequence[int]) -> int | None:
+        """Find the first instruction that every path reaches, unless that path has ended."""
         limit = self._loops[-1].exit if self._loops else len(self.instructions)
         limit = limit if stop is None else min(limit, stop)
         ahead = sorted({start for start in starts if start > index})
@@ -152,7 +153,7 @@ class FrameDecompiler(StatementDecompiler):
         return ahead[0] if len(ahead) == 1 and ahead[0] < limit else stop
 
     def _successors(self, index: int) -> list[int]:
-        instruction = self._spend(index)
+        instruction = self._fetch(index)
         if instruction.opname == "FOR_ITER":
             return [index + 1, instruction.argval + self._skipped_after_for]
         onward = [] if instruction.opname in (*_ENDS, "JUMP") else [index + 1]
@@ -161,8 +162,8 @@ class FrameDecompiler(StatementDecompiler):
     # Loops
 
     def _for(self, index: int, instruction: Instruction) -> int:
-        self.pin()
-        if instruction.handler and self._rescue(instruction.handler):
+        self.spill_locals()
+        if instruction.handler and self._except_clause(instruction.handler):
             raise DecompileError("It has a for loop inside a try or with block.")
         item = self.get_temp_name()
         exit = instruction.argval + self._skipped_after_for
@@ -172,7 +173,7 @@ class FrameDecompiler(StatementDecompiler):
         return self._loops.pop().exit
 
     def _while(self, index: int) -> int | None:
-        self.pin()
+        self.spill_locals()
         exit = self._last_jump_back_to[index] + 1
         loop = _Loop(index, exit, list(self.stack), list(self.stack), can_end=False)
         self._loops.append(loop)
@@ -183,9 +184,9 @@ class FrameDecompiler(StatementDecompiler):
 
     # Exceptions
 
-    def _protected(self, index: int, stop: int | None, handler: Handler) -> int | None:
-        """A run of plain instructions that would reach one handler with one stack."""
-        self.pin()
+    def _try_block(self, index: int, stop: int | None, handler: Handler) -> int | None:
+        """Write a run of plain instructions that reach one handler with one stack."""
+        self.spill_locals()
         base = self.stack[: handler.depth]
         borders = {stop, *self._last_jump_back_to, *(loop.exit for loop in self._loops)}
         with self.new_state(list(self.stack)):
@@ -195,16 +196,16 @@ class FrameDecompiler(StatementDecompiler):
                 index += 1
                 if ended or index in borders or self.stack[: handler.depth] != base:
                     break
-                if (following := self._spend(index)).jumps or following.handler != handler:
+                if (following := self._fetch(index)).jumps or following.handler != handler:
                     break
             code, stack = self.state.source_code, self.stack
-        rescue = code and self._rescue(handler)
-        self.emit(f"try:\n{_indented(code)}{rescue}" if rescue else code)
+        clause = code and self._except_clause(handler)
+        self.emit(f"try:\n{_indented(code)}{clause}" if clause else code)
         self.state.stack = stack
         return None if ended else index
 
-    def _rescue(self, handler: Handler) -> str:
-        """The `except` clause, which runs on to the end of its path. Empty if it only re-raises."""
+    def _except_clause(self, handler: Handler) -> str:
+        """Return a handler as an `except` clause, to the end of its path. Empty if it re-raises."""
         error = self.get_temp_name()
         stack = self.stack[: handler.depth] + ["<offset>"] * handler.pushes_offset + [error]
         self.caught.append(error)

@@ -1,4 +1,4 @@
-"""Putting a value that is used once back where it is used, if nothing else runs in between."""
+"""Inline a value that is used once, if no other code runs between its assignment and its use."""
 
 import ast
 from collections import Counter
@@ -12,23 +12,23 @@ HELPERS = {
     *("ascii", "bool", "format", "getattr", "globals", "isinstance", "iter", "len", "repr"),
     *("set", "slice", "str", "tuple", "zip"),
 }
-"""The builtins that stand for instructions. No local may hide them."""
+"""The builtins that decompiled source calls in place of instructions. No local may hide them."""
 
-_FIXED = (CONSTANT, "__compiled_fn_", "__resume_at_", "__import_", PROFILER)
+_FIXED_PREFIXES = (CONSTANT, "__compiled_fn_", "__resume_at_", "__import_", PROFILER)
 _BLOCKS = ("body", "orelse")
-_ONLY_GATHER = (ast.Tuple, ast.List, ast.Slice, ast.keyword, ast.Constant)
+_RUN_NO_CODE = (ast.Tuple, ast.List, ast.Slice, ast.keyword, ast.Constant)
 
 
-def inline(function: ast.FunctionDef, may_go: Callable[[str], bool]) -> None:
-    """Remove the variables that `may_go` allows, keeping the order of evaluation."""
-    stores, loads = uses(function)
+def inline(function: ast.FunctionDef, may_inline: Callable[[str], bool]) -> None:
+    """Inline the variables that `may_inline` allows, keeping the order of evaluation."""
+    stores, loads = count_uses(function)
     # Any call may change a global or a cell, so reading one counts as running something.
-    steady = (stores.keys() | parameters(function)) - shared(function)
-    single = {name for name in steady if may_go(name) and stores[name] == loads[name] == 1}
+    stable = (stores.keys() | parameters(function)) - shared(function)
+    single = {name for name in stable if may_inline(name) and stores[name] == loads[name] == 1}
     for block in blocks(function):
         kept: list[ast.stmt] = []
         for statement in block:
-            _absorb(statement, kept, single, steady)
+            _inline_into(statement, kept, single, stable)
             kept.append(statement)
         block[:] = kept
 
@@ -42,8 +42,8 @@ def names(node: ast.AST) -> Iterator[ast.Name]:
     return (inner for inner in ast.walk(node) if isinstance(inner, ast.Name))
 
 
-def uses(function: ast.FunctionDef) -> tuple[Counter[str], Counter[str]]:
-    """How often each name is bound or deleted, and how often it is read."""
+def count_uses(function: ast.FunctionDef) -> tuple[Counter[str], Counter[str]]:
+    """Count how often each name is bound or deleted, and how often it is read."""
     stores, loads = Counter(parameters(function)), Counter[str]()
     for name in names(function):
         (loads if isinstance(name.ctx, ast.Load) else stores)[name.id] += 1
@@ -72,11 +72,11 @@ class Substitute(ast.NodeTransformer):
         return node
 
 
-def _absorb(
-    statement: ast.stmt, earlier: list[ast.stmt], single: set[str], steady: set[str]
+def _inline_into(
+    statement: ast.stmt, earlier: list[ast.stmt], single: set[str], stable: set[str]
 ) -> None:
     """Move the assignments that end `earlier` into `statement`, for as long as that is safe."""
-    first_reads = _reads_before_anything_runs(_evaluated(statement), steady)
+    first_reads = _reads_before_anything_runs(_leading_expressions(statement), stable)
     values = {}
     while earlier and (pair := assigned(earlier[-1])) and pair[0] in single:
         name, value = pair
@@ -85,14 +85,14 @@ def _absorb(
         values[name] = value
         earlier.pop()
         position = first_reads.index(name)
-        end = None if None in _in_order(value, steady) else position + 1
-        first_reads[position:end] = _reads_before_anything_runs([value], steady)
+        end = None if None in _evaluation_order(value, stable) else position + 1
+        first_reads[position:end] = _reads_before_anything_runs([value], stable)
     if values:
         Substitute(values).visit(statement)
 
 
-def _evaluated(statement: ast.stmt) -> list[ast.AST]:
-    """The expressions that a statement starts with, in Python's order."""
+def _leading_expressions(statement: ast.stmt) -> list[ast.AST]:
+    """List the expressions that a statement evaluates first, in Python's order."""
     match statement:
         case ast.Assign():
             return [statement.value, *statement.targets]
@@ -105,20 +105,20 @@ def _evaluated(statement: ast.stmt) -> list[ast.AST]:
     return []
 
 
-def _reads_before_anything_runs(expressions: list[ast.AST], steady: set[str]) -> list[str]:
+def _reads_before_anything_runs(expressions: list[ast.AST], stable: set[str]) -> list[str]:
     reads: list[str] = []
     for expression in expressions:
-        for event in _in_order(expression, steady):
+        for event in _evaluation_order(expression, stable):
             if event is None:
                 return reads
             reads.append(event)
     return reads
 
 
-def _in_order(node: ast.AST, steady: set[str]) -> Iterator[str | None]:
-    """Each local as it is read, and None wherever other code may run."""
+def _evaluation_order(node: ast.AST, stable: set[str]) -> Iterator[str | None]:
+    """Yield each local as it is read, and None wherever other code may run."""
     if isinstance(node, ast.Name):
-        yield node.id if node.id in steady or is_fixed(node.id) else None
+        yield node.id if node.id in stable or is_fixed(node.id) else None
         return
     children: list[ast.AST | None] = list(ast.iter_child_nodes(node))
     if isinstance(node, ast.Dict):
@@ -127,14 +127,14 @@ def _in_order(node: ast.AST, steady: set[str]) -> Iterator[str | None]:
         children = []
     for child in children:
         if isinstance(child, ast.expr | ast.keyword):
-            yield from _in_order(child, steady)
-    if not (isinstance(node, _ONLY_GATHER) or is_graph_output(node)):
+            yield from _evaluation_order(child, stable)
+    if not (isinstance(node, _RUN_NO_CODE) or is_graph_output(node)):
         yield None
 
 
 def is_fixed(name: str) -> bool:
-    """Constants, and the globals that Dynamo installs once."""
-    return name.startswith(_FIXED) or name in HELPERS
+    """Tell whether a name is a constant, or a global that Dynamo installs once."""
+    return name.startswith(_FIXED_PREFIXES) or name in HELPERS
 
 
 def is_literal(node: ast.expr) -> bool:
@@ -146,7 +146,7 @@ def is_literal(node: ast.expr) -> bool:
 
 
 def is_graph_output(node: ast.AST) -> bool:
-    """An item of the tuple that the compiled graph returned."""
+    """Tell whether a node is an item of the tuple that the compiled graph returned."""
     match node:
         case ast.Subscript(ast.Name(name), ast.Constant(int())):
             return name.startswith(GRAPH_OUTPUT)
@@ -174,6 +174,6 @@ def declared(function: ast.FunctionDef) -> set[str]:
 
 
 def shared(function: ast.FunctionDef) -> set[str]:
-    """The variables that other functions can change: globals and cells."""
+    """Return the variables that other functions can change: globals and cells."""
     lambdas = (node for node in ast.walk(function) if isinstance(node, ast.Lambda))
     return declared(function) | {name.id for node in lambdas for name in names(node)}

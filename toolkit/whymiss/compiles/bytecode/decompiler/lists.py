@@ -1,8 +1,8 @@
-"""Working out, ahead of time, what Dynamo's shuffling of lists comes to.
+"""Evaluate Dynamo's packing and unpacking of lists ahead of time.
 
-At a graph break, Dynamo packs the live values into nested lists, then slices and splices those
-into the resume function's arguments. A list that only such statements touch need not be written
-until something else looks at it, and by then its contents are known.
+At a graph break, Dynamo packs the live values into nested lists, then slices and splices those into
+the resume function's arguments. A list that only such statements touch need not be written until
+something else looks at it, and by then its contents are known.
 """
 
 import ast
@@ -12,84 +12,88 @@ from dataclasses import dataclass, field
 from whymiss.compiles.bytecode.decompiler import inlining
 from whymiss.compiles.bytecode.decompiler.inlining import TEMPORARY
 
-_LEAVES = (ast.Return, ast.Raise, ast.Continue, ast.Break)
+_EXITS = (ast.Return, ast.Raise, ast.Continue, ast.Break)
 _MAX_ITEMS = 10_000
 
 
 @dataclass(eq=False)
-class _Unwritten:
-    items: "list[ast.expr | _Unwritten]"
+class _DeferredList:
+    """A list whose contents are known, and whose assignment has not been written out yet."""
+
+    items: "list[ast.expr | _DeferredList]"
     names: list[str] = field(default_factory=list)
     written: bool = False
 
 
-def resolve(function: ast.FunctionDef) -> None:
-    """Needs each statement to do one thing, as it does before inlining."""
-    stores, _ = inlining.uses(function)
+def fold_lists(function: ast.FunctionDef) -> None:
+    """Fold a function's list operations. Call it before inlining, while statements are simple."""
+    stores, _ = inlining.count_uses(function)
     single = {name for name, count in stores.items() if count == 1 and name.startswith(TEMPORARY)}
-    function.body = _StraightLine(single, {}).rewritten(function.body)
+    function.body = _ListFolder(single, {}).rewrite(function.body)
 
 
-class _StraightLine:
-    def __init__(self, single: set[str], lists: dict[str, _Unwritten]) -> None:
+class _ListFolder:
+    """Folds the list operations of one block of straight-line code."""
+
+    def __init__(self, single: set[str], lists: dict[str, _DeferredList]) -> None:
         self._single = single
         self._lists = lists
         self._output: list[ast.stmt] = []
 
-    def rewritten(self, block: list[ast.stmt]) -> list[ast.stmt]:
+    def rewrite(self, block: list[ast.stmt]) -> list[ast.stmt]:
         for statement in block:
-            if not self._absorbed(statement):
+            if not self._fold(statement):
                 self._keep(statement)
-        if block and not isinstance(block[-1], _LEAVES):
-            for unwritten in list(self._lists.values()):
-                self._write(unwritten)
+        if block and not isinstance(block[-1], _EXITS):
+            for deferred in list(self._lists.values()):
+                self._write(deferred)
         return self._output
 
     def _keep(self, statement: ast.stmt) -> None:
         match statement:
             case ast.If(body=[*_, ast.Return()], orelse=[]):
                 self._write_what_it_touches(statement.test)
-                arm = _StraightLine(self._single, copy.deepcopy(self._lists))
-                statement.body = arm.rewritten(statement.body)
+                arm = _ListFolder(self._single, copy.deepcopy(self._lists))
+                statement.body = arm.rewrite(statement.body)
             case _:
                 self._write_what_it_touches(statement)
                 for holder in [statement, *getattr(statement, "handlers", [])]:
                     for block in (getattr(holder, "body", []), getattr(holder, "orelse", [])):
-                        block[:] = _StraightLine(self._single, {}).rewritten(block)
+                        block[:] = _ListFolder(self._single, {}).rewrite(block)
         self._output.append(statement)
 
-    def _absorbed(self, statement: ast.stmt) -> bool:
+    def _fold(self, statement: ast.stmt) -> bool:
         match statement:
             case ast.Assign(targets=[ast.Name(id=name)], value=value) if name in self._single:
-                return self._bind(name, self._evaluated(value))
+                return self._bind(name, self._evaluate(value))
             case ast.Assign(targets=[ast.Subscript() as target], value=value):
-                return self._assign(self._place(target), self._item(value))
-            case ast.Delete(targets=[ast.Subscript() as target]) if place := self._place(target):
-                del place[0].items[place[1]]
+                return self._assign(self._find_slot(target), self._item(value))
+            case ast.Delete(targets=[ast.Subscript() as target]) if slot := self._find_slot(target):
+                del slot[0].items[slot[1]]
                 return True
             case ast.Expr(ast.Subscript() as unused):
-                return self._place(unused) is not None
+                return self._find_slot(unused) is not None
             case ast.Expr(ast.Call(ast.Attribute(owner, "append" | "extend" as verb), [value], [])):
                 if owned := self._list(owner):
                     item = self._item(value)
-                    added = _Unwritten([item]) if item and verb == "append" else item
+                    added = _DeferredList([item]) if item and verb == "append" else item
                     return self._assign((owned, slice(len(owned.items), None)), added)
         return False
 
-    def _evaluated(self, value: ast.expr) -> ast.expr | _Unwritten | None:
+    def _evaluate(self, value: ast.expr) -> ast.expr | _DeferredList | None:
         match value:
             case ast.List(elts=elements):
                 items = [item for item in map(self._item, elements) if item]
-                return _Unwritten(items) if len(items) == len(elements) else None
-            case ast.Subscript() if place := self._place(value):
-                found = place[0].items[place[1]]
-                return _Unwritten(found) if isinstance(found, list) else found
+                return _DeferredList(items) if len(items) == len(elements) else None
+            case ast.Subscript() if slot := self._find_slot(value):
+                found = slot[0].items[slot[1]]
+                return _DeferredList(found) if isinstance(found, list) else found
             case ast.Call(ast.Name("tuple"), [argument], []) if whole := self._list(argument):
                 return ast.Tuple([self._atom(item) for item in whole.items], ast.Load())
         return self._list(value)
 
-    def _bind(self, name: str, value: ast.expr | _Unwritten | None) -> bool:
-        if isinstance(value, _Unwritten) and not value.written:
+    def _bind(self, name: str, value: ast.expr | _DeferredList | None) -> bool:
+        if isinstance(value, _DeferredList) and not value.written:
             value.names.append(name)
             self._lists[name] = value
         elif value is not None:
@@ -97,26 +101,26 @@ class _StraightLine:
         return value is not None
 
     def _assign(
-        self, place: tuple[_Unwritten, int | slice] | None, value: ast.expr | _Unwritten | None
+        self, slot: tuple[_DeferredList, int | slice] | None, value: ast.expr | _DeferredList | None
     ) -> bool:
-        if place is None or value is None or _holds(value, place[0]):
+        if slot is None or value is None or _holds(value, slot[0]):
             return False
-        owner, index = place
+        owner, index = slot
         if isinstance(index, int):
             owner.items[index] = value
-        elif isinstance(value, _Unwritten) and len(owner.items) < _MAX_ITEMS:
+        elif isinstance(value, _DeferredList) and len(owner.items) < _MAX_ITEMS:
             owner.items[index] = value.items
         else:
             return False
         return True
 
-    def _list(self, node: ast.expr) -> _Unwritten | None:
+    def _list(self, node: ast.expr) -> _DeferredList | None:
         return self._lists.get(node.id) if isinstance(node, ast.Name) else None
 
-    def _item(self, node: ast.expr) -> ast.expr | _Unwritten | None:
+    def _item(self, node: ast.expr) -> ast.expr | _DeferredList | None:
         return self._list(node) or (node if inlining.is_atom(node) else None)
 
-    def _place(self, node: ast.Subscript) -> tuple[_Unwritten, int | slice] | None:
+    def _find_slot(self, node: ast.Subscript) -> tuple[_DeferredList, int | slice] | None:
         if (owner := self._list(node.value)) is None:
             return None
         match node.slice:
@@ -134,36 +138,36 @@ class _StraightLine:
         for name in names:
             if name.id in self._lists:
                 self._write(self._lists[name.id])
-        for unwritten in list(self._lists.values()) if changed - self._single else ():
-            if any(isinstance(item, ast.Name) and item.id in changed for item in unwritten.items):
-                self._write(unwritten)
+        for deferred in list(self._lists.values()) if changed - self._single else ():
+            if any(isinstance(item, ast.Name) and item.id in changed for item in deferred.items):
+                self._write(deferred)
 
-    def _write(self, unwritten: _Unwritten) -> None:
-        if unwritten.written:
+    def _write(self, deferred: _DeferredList) -> None:
+        if deferred.written:
             return
-        unwritten.written = True
-        value: ast.expr = ast.List([self._atom(item) for item in unwritten.items], ast.Load())
-        for name in unwritten.names:
+        deferred.written = True
+        value: ast.expr = ast.List([self._atom(item) for item in deferred.items], ast.Load())
+        for name in deferred.names:
             self._output.append(_assignment(name, value))
             value = ast.Name(name, ast.Load())
             del self._lists[name]
 
-    def _atom(self, item: ast.expr | _Unwritten) -> ast.expr:
+    def _atom(self, item: ast.expr | _DeferredList) -> ast.expr:
         if isinstance(item, ast.expr):
             return item
         self._write(item)
         return ast.Name(item.names[0], ast.Load())
 
 
-def _holds(value: ast.expr | _Unwritten, inner: _Unwritten) -> bool:
-    level: set[ast.expr | _Unwritten] = {value}
+def _holds(value: ast.expr | _DeferredList, inner: _DeferredList) -> bool:
+    level: set[ast.expr | _DeferredList] = {value}
     while level and inner not in level:
-        level = {item for one in level if isinstance(one, _Unwritten) for item in one.items}
+        level = {item for one in level if isinstance(one, _DeferredList) for item in one.items}
     return bool(level)
 
 
 def _number(node: ast.expr | None) -> object:
-    """An index or a bound of a slice, or Ellipsis if it is not a constant."""
+    """Return an index or a slice bound, or Ellipsis if it is not a constant."""
     value = ast.literal_eval(node) if node and inlining.is_literal(node) else node and ...
     return value if value is None or type(value) is int else ...
 

@@ -1,4 +1,4 @@
-"""Instructions that do not jump, each as a statement.
+"""Turn each instruction that does not jump into a statement.
 
 The stack only ever holds atoms: literals, local names and temporaries. Every other result is
 assigned to a temporary at once, so the statements run in exactly the order of the instructions.
@@ -13,10 +13,9 @@ from typing import Any
 from depyf.decompiler import Decompiler, DecompilerState
 
 from whymiss import prose
-from whymiss.compiles.bytecode.decompiler import dialects
-from whymiss.compiles.bytecode.decompiler.dialects import DecompileError, Instruction
 from whymiss.compiles.bytecode.decompiler.inlining import CONSTANT, HELPERS, TEMPORARY
-from whymiss.compiles.bytecode.frames import Program
+from whymiss.compiles.bytecode.decompiler.instructions import DecompileError, Instruction, normalize
+from whymiss.compiles.bytecode.frames import SavedCode
 
 # depyf's handlers that are right as they stand and evaluate nothing. No other is ever called.
 _DEPYF_EXPRESSIONS = {
@@ -39,17 +38,17 @@ _ADDERS = {
 _CONVERSIONS = {1: "str", 2: "repr", 3: "ascii"}
 
 
-class Hidden(str):
-    """On the stack while a comprehension hides a local. `alias` is the comprehension's own."""
+class ShadowedLocal(str):
+    """Marks on the stack a local that a comprehension shadows. `alias` names the shadowing one."""
 
     alias: str
 
 
 class StatementDecompiler(Decompiler):
-    def __init__(self, program: Program, python: tuple[int, int]) -> None:
+    def __init__(self, program: SavedCode, python: tuple[int, int]) -> None:
         # depyf's own initialiser wants a code object, which a saved frame does not have.
         self.program = program
-        self.instructions = dialects.instructions(program, python)
+        self.instructions = normalize(program, python)
         self.state = DecompilerState(source_code="", stack=[])
         self.caught: list[str] = []
         self.declarations: dict[str, dict[str, None]] = {"global": {}, "nonlocal": {}}
@@ -74,8 +73,8 @@ class StatementDecompiler(Decompiler):
         else:
             raise DecompileError(f"The decompiler has no source for {prose.shorten(name)}.")
 
-    def legend(self, source: str) -> str:
-        """What the constants that have no literal are."""
+    def describe_constants(self, source: str) -> str:
+        """Return a comment line for each constant in `source` that has no literal."""
         used = set(re.findall(rf"{CONSTANT}\d+", source))
         return "".join(
             f"# {name} is {text}\n" for name, text in self._constants.items() if name in used
@@ -95,7 +94,7 @@ class StatementDecompiler(Decompiler):
     def pop(self, count: int) -> list[Any]:
         return [self.stack.pop() for _ in range(count)][::-1]
 
-    def pin(self, only: str | None = None) -> None:
+    def spill_locals(self, only: str | None = None) -> None:
         """Copy locals that wait on the stack into temporaries, before they can change."""
         for position, atom in enumerate(self.stack):
             is_variable = type(atom) is str and atom.isidentifier()
@@ -104,7 +103,7 @@ class StatementDecompiler(Decompiler):
 
     def local(self, name: str) -> str:
         for atom in reversed(self.stack):
-            if isinstance(atom, Hidden) and atom == f"<{name}>":
+            if isinstance(atom, ShadowedLocal) and atom == f"<{name}>":
                 return atom.alias
         clashes = name in HELPERS or name in self._globals or name.startswith(TEMPORARY)
         return f"local_{identifier(name)}" if clashes else identifier(name)
@@ -136,9 +135,11 @@ class StatementDecompiler(Decompiler):
 
     def LOAD_FAST_AND_CLEAR(self, instruction: Instruction) -> None:
         self._refuse_cell(instruction)
-        hidden = Hidden(f"<{instruction.argval}>")
-        hidden.alias = f"{identifier(instruction.argval)}_{self.get_temp_name().rpartition('_')[2]}"
-        self.stack.append(hidden)
+        shadowed = ShadowedLocal(f"<{instruction.argval}>")
+        shadowed.alias = (
+            f"{identifier(instruction.argval)}_{self.get_temp_name().rpartition('_')[2]}"
+        )
+        self.stack.append(shadowed)
 
     def STORE_FAST(self, instruction: Instruction) -> None:
         self._refuse_cell(instruction)
@@ -146,22 +147,22 @@ class StatementDecompiler(Decompiler):
 
     def STORE_DEREF(self, instruction: Instruction) -> None:
         value = self.stack.pop()
-        if isinstance(value, Hidden) and value == f"<{instruction.argval}>":
+        if isinstance(value, ShadowedLocal) and value == f"<{instruction.argval}>":
             return
         if value is None:
             raise DecompileError("A NULL is stored in a variable, which Python cannot say.")
-        self.emit(f"{self._changing(instruction.argval)} = {value}")
+        self.emit(f"{self._prepare_store(instruction.argval)} = {value}")
 
     def DELETE_FAST(self, instruction: Instruction) -> None:
-        self.emit(f"del {self._changing(instruction.argval)}")
+        self.emit(f"del {self._prepare_store(instruction.argval)}")
 
     DELETE_DEREF = DELETE_FAST
 
     def STORE_GLOBAL(self, instruction: Instruction) -> None:
-        self.emit(f"{self._changing_global(instruction.argval)} = {self.stack.pop()}")
+        self.emit(f"{self._prepare_global_store(instruction.argval)} = {self.stack.pop()}")
 
     def DELETE_GLOBAL(self, instruction: Instruction) -> None:
-        self.emit(f"del {self._changing_global(instruction.argval)}")
+        self.emit(f"del {self._prepare_global_store(instruction.argval)}")
 
     def IMPORT_NAME(self, instruction: Instruction) -> None:
         level, names = self.pop(2)
@@ -282,14 +283,14 @@ class StatementDecompiler(Decompiler):
         self.emit(f"({targets}) = {self.stack.pop()}")
         self.stack.extend(reversed(names))
 
-    def _changing(self, variable: str) -> str:
+    def _prepare_store(self, variable: str) -> str:
         name = self.local(variable)
         if variable in self.program.free:
             self.declarations["nonlocal"][name] = None
-        self.pin(name)
+        self.spill_locals(name)
         return name
 
-    def _changing_global(self, variable: str) -> str:
+    def _prepare_global_store(self, variable: str) -> str:
         if _global(variable) == variable:
             self.declarations["global"][variable] = None
         return _global(variable)
@@ -300,7 +301,7 @@ class StatementDecompiler(Decompiler):
 
 
 def identifier(name: str) -> str:
-    """Python names some variables `.0`, and some functions `<lambda>`."""
+    """Make a valid identifier of a name such as `.0` or `<lambda>`."""
     if name.isidentifier() and not keyword.iskeyword(name):
         return name
     return "_" + re.sub(r"[^0-9A-Za-z_]", "_", name)

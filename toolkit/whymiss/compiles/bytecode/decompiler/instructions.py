@@ -1,4 +1,4 @@
-"""One set of instructions for Python 3.11 to 3.13, with jumps and handlers by index."""
+"""Normalise the bytecode of Python 3.11 to 3.13 to one instruction set, with jumps by index."""
 
 import re
 from bisect import bisect_left
@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from whymiss.compiles.bytecode.frames import Handler, Program, Step
+from whymiss.compiles.bytecode.frames import Handler, SavedCode, SavedInstruction
 
 MAX_ARGUMENT = 1 << 16
 
 # TO_BOOL only comes before a test, which source code converts by itself.
-_SAY_NOTHING = {
+_IGNORED = {
     "NOP",
     "RESUME",
     "PRECALL",
@@ -29,18 +29,18 @@ _SYNONYMS = {
     "INTRINSIC_UNARY_POSITIVE": "UNARY_POSITIVE",
     "DICT_MERGE": "DICT_UPDATE",
 }
-_TWO_IN_ONE = re.compile(r"((?:LOAD|STORE)_FAST)_((?:LOAD|STORE)_FAST)")
+_SUPERINSTRUCTION = re.compile(r"((?:LOAD|STORE)_FAST)_((?:LOAD|STORE)_FAST)")
 _FUNCTION_PARTS = (8, 4, 2, 1)
 """The flags of the closure, annotations, keyword defaults and defaults, top of the stack first."""
 
 
 class DecompileError(Exception):
-    """The message says why there is no source."""
+    """A frame cannot be decompiled. The message says why."""
 
 
 @dataclass
 class Instruction:
-    """Has the members that depyf's handlers read."""
+    """A normalised instruction, with the members that depyf's handlers read."""
 
     opname: str
     arg: int
@@ -54,15 +54,15 @@ class Instruction:
         return "JUMP" in self.opname or self.opname == "FOR_ITER"
 
 
-def instructions(program: Program, python: tuple[int, int]) -> list[Instruction]:
+def normalize(program: SavedCode, python: tuple[int, int]) -> list[Instruction]:
     listed: list[Instruction] = []
     for step in program.steps:
         if not 0 <= step.arg <= MAX_ARGUMENT:
             raise DecompileError(f"{step.opname} has an argument out of range.")
         if step.opname == "SET_FUNCTION_ATTRIBUTE" and listed[-1].opname == "MAKE_FUNCTION":
             listed[-1].argval.append(step.arg)
-        elif step.opname not in _SAY_NOTHING:
-            listed += _spelled_out(step, python)
+        elif step.opname not in _IGNORED:
+            listed += _expand(step, python)
     offsets = [instruction.offset for instruction in listed]
     for instruction in listed:
         if instruction.jumps:
@@ -76,18 +76,18 @@ def instructions(program: Program, python: tuple[int, int]) -> list[Instruction]
     return listed
 
 
-def _spelled_out(step: Step, python: tuple[int, int]) -> Iterator[Instruction]:
+def _expand(step: SavedInstruction, python: tuple[int, int]) -> Iterator[Instruction]:
     name = step.description if step.opname == "CALL_INTRINSIC_1" else step.opname
     name = _SYNONYMS.get(name) or re.sub("_(FORWARD|BACKWARD)_IF", "_IF", name)
     plain = Instruction(name, step.arg, step.operand, step.description, step.offset)
-    if pair := _TWO_IN_ONE.fullmatch(name):
+    if pair := _SUPERINSTRUCTION.fullmatch(name):
         for opname, variable in zip(pair.groups(), plain.argval, strict=True):
             yield replace(plain, opname=opname, argval=variable)
     elif name == "RETURN_CONST":
         yield from (replace(plain, opname="LOAD_CONST"), replace(plain, opname="RETURN_VALUE"))
     elif name == "MAKE_FUNCTION":
         yield replace(plain, argval=[flag for flag in _FUNCTION_PARTS if step.arg & flag])
-    elif _loads_for_a_call(plain, python):
+    elif _loads_a_callable(plain, python):
         yield replace(plain, opname="LOAD_ATTR" if name == "LOAD_METHOD" else name)
         yield replace(plain, opname="PUSH_NULL")
         if python < (3, 13):
@@ -96,7 +96,7 @@ def _spelled_out(step: Step, python: tuple[int, int]) -> Iterator[Instruction]:
         yield plain
 
 
-def _loads_for_a_call(instruction: Instruction, python: tuple[int, int]) -> bool:
+def _loads_a_callable(instruction: Instruction, python: tuple[int, int]) -> bool:
     flagged = {"LOAD_GLOBAL"} | ({"LOAD_ATTR", "LOAD_SUPER_ATTR"} if python >= (3, 12) else set())
     name = instruction.opname
     return name == "LOAD_METHOD" or (name in flagged and instruction.arg & 1 == 1)

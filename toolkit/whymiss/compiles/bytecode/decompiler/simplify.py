@@ -1,4 +1,4 @@
-"""Making decompiled statements readable without changing what they compute."""
+"""Make decompiled statements readable without changing what they compute."""
 
 import ast
 import re
@@ -14,21 +14,25 @@ _PROFILER_FLAG = "_is_profiler_enabled"
 _MAX_PASSES = 20
 
 
-def in_full(function: ast.FunctionDef) -> str:
+def unparse_raw(function: ast.FunctionDef) -> str:
     inlining.inline(function, lambda name: name.startswith(TEMPORARY))
-    return _finished(function)
+    return _unparse(function)
 
 
-def without_clutter(function: ast.FunctionDef) -> str:
-    """The function as it runs while no profiler is attached, less what has no effect."""
-    simplify = [_ProfilerOff().visit, _Respell().visit, _drop_dead_statements, _spread_constants]
-    _until_settled(function, *simplify)
-    lists.resolve(function)
-    _until_settled(function, *simplify, lambda function: inlining.inline(function, _is_dynamos))
-    return _finished(function)
+def unparse_simplified(function: ast.FunctionDef) -> str:
+    """Return the function's source as it runs with no profiler attached, less dead statements."""
+    passes = [_ProfilerOff().visit, _UseIdioms().visit, _drop_dead_statements, _propagate_constants]
+    _run_until_unchanged(function, *passes)
+    lists.fold_lists(function)
+    _run_until_unchanged(
+        function, *passes, lambda function: inlining.inline(function, _is_dynamo_variable)
+    )
+    return _unparse(function)
 
 
-def _until_settled(function: ast.FunctionDef, *passes: Callable[[ast.FunctionDef], object]) -> None:
+def _run_until_unchanged(
+    function: ast.FunctionDef, *passes: Callable[[ast.FunctionDef], object]
+) -> None:
     text = ""
     for _ in range(_MAX_PASSES):
         for one_pass in passes:
@@ -38,16 +42,16 @@ def _until_settled(function: ast.FunctionDef, *passes: Callable[[ast.FunctionDef
             return
 
 
-def _finished(function: ast.FunctionDef) -> str:
-    _, loads = inlining.uses(function)
-    _Respell().visit(function)
-    _Unname(loads).visit(function)
+def _unparse(function: ast.FunctionDef) -> str:
+    _, loads = inlining.count_uses(function)
+    _UseIdioms().visit(function)
+    _DropUnusedTemporaries(loads).visit(function)
     numbers: dict[str, str] = defaultdict(lambda: f"{TEMPORARY}{len(numbers) + 1}")
     return re.sub(rf"\b{TEMPORARY}\d+\b", lambda match: numbers[match[0]], ast.unparse(function))
 
 
-class _Unname(ast.NodeTransformer):
-    """Drops the temporaries that nothing reads, or only the next statement."""
+class _DropUnusedTemporaries(ast.NodeTransformer):
+    """Drops the temporaries that nothing reads, or that only rename a loop's variable."""
 
     def __init__(self, loads: Counter[str]) -> None:
         self._loads = loads
@@ -72,8 +76,8 @@ class _Unname(ast.NodeTransformer):
         return node
 
 
-class _Respell(ast.NodeTransformer):
-    """Says a few things the way that people write them."""
+class _UseIdioms(ast.NodeTransformer):
+    """Rewrites a few constructs as people write them, such as `x[slice(1, None)]` as `x[1:]`."""
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
         self.generic_visit(node)
@@ -102,7 +106,7 @@ class _Respell(ast.NodeTransformer):
 
 
 class _ProfilerOff(ast.NodeTransformer):
-    """The profiler's flag is False, and a call of one of its functions is None."""
+    """Replaces the profiler's flag by False, and a call of one of its functions by None."""
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
@@ -116,44 +120,50 @@ class _ProfilerOff(ast.NodeTransformer):
         return self.generic_visit(node)
 
 
-def _is_dynamos(name: str) -> bool:
+def _is_dynamo_variable(name: str) -> bool:
     return _DYNAMO_VARIABLE.fullmatch(name) is not None
 
 
 def _drop_dead_statements(function: ast.FunctionDef) -> None:
-    _, loads = inlining.uses(function)
+    _, loads = inlining.count_uses(function)
     declared = inlining.declared(function)
 
-    def alive(statement: ast.stmt) -> list[ast.stmt]:
+    def prune(statement: ast.stmt) -> list[ast.stmt]:
         match statement:
-            case ast.Assign([ast.Name(name)], value) if _is_dynamos(name) and not loads[name]:
-                return alive(ast.Expr(value))
+            case ast.Assign([ast.Name(name)], value) if (
+                _is_dynamo_variable(name) and not loads[name]
+            ):
+                return prune(ast.Expr(value))
             case ast.Delete([ast.Name(name)]) if name not in declared:
                 return []  # It only frees memory early.
             case ast.Expr(value) if _does_nothing(value):
                 return []
             case ast.If(test, body, orelse) if (truth := _known_truth(test)) is not None:
-                return [kept for inner in (body if truth else orelse) for kept in alive(inner)]
+                return [kept for inner in (body if truth else orelse) for kept in prune(inner)]
             case ast.Pass():
                 return []
         return [statement]
 
     for block in reversed(inlining.blocks(function)):
-        block[:] = [kept for statement in block for kept in alive(statement)]
+        block[:] = [kept for statement in block for kept in prune(statement)]
     for node in ast.walk(function):
         if getattr(node, "body", None) == []:
             node.body = [ast.Pass()]  # type: ignore[attr-defined]
 
 
-def _spread_constants(function: ast.FunctionDef) -> None:
-    """Replace each of Dynamo's variables that only ever holds one thing, which cannot change."""
-    stores, _ = inlining.uses(function)
+def _propagate_constants(function: ast.FunctionDef) -> None:
+    """Replace each of Dynamo's variables that only ever holds one fixed value by that value."""
+    stores, _ = inlining.count_uses(function)
     parameters = inlining.parameters(function) - inlining.shared(function)
     values = defaultdict(list)
     for block in inlining.blocks(function):
         for name, value in filter(None, map(inlining.assigned, block)):
-            worth_its_name = name.startswith(GRAPH_OUTPUT)
-            if _is_dynamos(name) and not worth_its_name and _is_settled(value, stores, parameters):
+            keeps_its_name = name.startswith(GRAPH_OUTPUT)
+            if (
+                _is_dynamo_variable(name)
+                and not keeps_its_name
+                and _is_invariant(value, stores, parameters)
+            ):
                 values[name].append(value)
     fixed = {
         name: held[0]
@@ -163,9 +173,11 @@ def _spread_constants(function: ast.FunctionDef) -> None:
     inlining.Substitute(fixed).visit(function)
 
 
-def _is_settled(node: ast.expr, stores: Counter[str], parameters: set[str]) -> bool:
+def _is_invariant(node: ast.expr, stores: Counter[str], parameters: set[str]) -> bool:
     if isinstance(node, ast.Name):
-        bound_once = stores[node.id] == 1 and (_is_dynamos(node.id) or node.id in parameters)
+        bound_once = stores[node.id] == 1 and (
+            _is_dynamo_variable(node.id) or node.id in parameters
+        )
         return bound_once or inlining.is_fixed(node.id)
     if inlining.is_graph_output(node):
         return all(stores[name.id] == 1 for name in inlining.names(node))

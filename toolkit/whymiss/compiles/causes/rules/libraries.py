@@ -1,17 +1,14 @@
-"""Cases with a usual answer: KV caches, peft's adapters, optimizers and DistributedDataParallel."""
+"""Rules for well-known patterns: KV caches, peft's adapters, optimizers and DDP."""
 
 import re
 
+from whymiss.changes import Aspect
 from whymiss.compiles import fixes
-from whymiss.compiles.causes.cases.story import (
-    Account,
-    Cases,
-    Story,
-)
-from whymiss.compiles.causes.cases.values import keys_clause
+from whymiss.compiles.causes.rules.base import Explanation, MissGroup, RuleSet
+from whymiss.compiles.causes.rules.values import describe_key_changes
 from whymiss.findings import Cause
 
-cases = Cases()
+rules = RuleSet()
 
 _ADAPTERS = re.compile(r"\.(?:lora_\w+|ia3_l|peft_config)$")
 _ADAPTER_SETTING = re.compile(r"\.(?:lora_[AB]\.\w+\.weight|scaling\[.*\])$")
@@ -23,38 +20,38 @@ _STATIC_CACHE = (
 )
 
 
-@cases.of(Cause.SHAPE, "prefill_decode")
-def prefill_and_decode(story: Story) -> Account:
-    return Account(
+@rules.register(Cause.SHAPE, Aspect.PREFILL_DECODE)
+def prefill_and_decode(group: MissGroup) -> Explanation:
+    return Explanation(
         "Warm up with a prompt and a few new tokens. Or compile only the decode step.",
         remark="Prefill and decode each take a graph, as one fills the KV cache and one reads it."
-        + story.also_changed(lambda other: other.cause not in (Cause.SHAPE, Cause.VALUE)),
+        + group.describe_other_changes(lambda other: other.cause not in (Cause.SHAPE, Cause.VALUE)),
         is_expected=True,
     )
 
 
-@cases.of(Cause.SHAPE, "kv_grows")
-def growing_kv_cache(story: Story) -> Account:
-    return Account(
+@rules.register(Cause.SHAPE, Aspect.KV_GROWS)
+def growing_kv_cache(group: MissGroup) -> Explanation:
+    return Explanation(
         "Compile with dynamic=True, or use a KV cache of fixed size. " + _STATIC_CACHE,
         remark="It grows with every token.",
         fixes=(fixes.DYNAMIC_BY_DEFAULT,),
     )
 
 
-@cases.of(Cause.SHAPE, "kv_resized")
-def resized_kv_cache(story: Story) -> Account:
-    return Account(
+@rules.register(Cause.SHAPE, Aspect.KV_RESIZED)
+def resized_kv_cache(group: MissGroup) -> Explanation:
+    return Explanation(
         "Size the KV cache once, for the longest request. " + _STATIC_CACHE,
         remark="A static cache is sized for the prompt and max_new_tokens, unless it is given.",
     )
 
 
-@cases.of(Cause.VALUE, "selects")
-def layer_of_a_kv_cache(story: Story) -> Account | None:
-    if not re.search(r"cache|past_key", story.source_line) or "layer" not in story.change.subject:
+@rules.register(Cause.VALUE, Aspect.INDEX)
+def layer_of_a_kv_cache(group: MissGroup) -> Explanation | None:
+    if not re.search(r"cache|past_key", group.source_line) or "layer" not in group.change.subject:
         return None
-    return Account(
+    return Explanation(
         "Pass each block its own entry of the cache, or compile the whole model and not each "
         "block. Failing that, raise recompile_limit to cover every layer. An index cannot be "
         "dynamic.",
@@ -62,61 +59,63 @@ def layer_of_a_kv_cache(story: Story) -> Account | None:
     )
 
 
-@cases.of(Cause.VALUE, "length", "keys")
-def adapter_added(story: Story) -> Account | None:
-    if not _ADAPTERS.search(story.change.subject):
+@rules.register(Cause.VALUE, Aspect.LENGTH, Aspect.KEYS)
+def adapter_added(group: MissGroup) -> Explanation | None:
+    if not _ADAPTERS.search(group.change.subject):
         return None
-    return Account(
+    return Explanation(
         "Load every adapter before the first call. Or keep one, and replace its weights with "
         "peft's hotswap_adapter after prepare_model_for_compiled_hotswap.",
-        keys_clause(story),
+        describe_key_changes(group),
         remark="The graph depends on which adapters are loaded, even those that are not active.",
     )
 
 
-@cases.of(Cause.SHAPE)
-@cases.of(Cause.VALUE, "value")
-def adapter_swapped(story: Story) -> Account | None:
-    if not _ADAPTER_SETTING.search(story.change.subject):
+@rules.register(Cause.SHAPE)
+@rules.register(Cause.VALUE, Aspect.VALUE)
+def adapter_swapped(group: MissGroup) -> Explanation | None:
+    if not _ADAPTER_SETTING.search(group.change.subject):
         return None
-    what = "rank" if story.change.cause == Cause.SHAPE else "scaling, lora_alpha / r"
-    return Account(
+    what = "rank" if group.change.cause == Cause.SHAPE else "scaling, lora_alpha / r"
+    return Explanation(
         "Before compiling, call peft.utils.hotswap.prepare_model_for_compiled_hotswap(model, "
         "target_rank=<the largest rank>). It pads the ranks and holds the scalings in tensors.",
         remark=f"The new LoRA adapter has another {what}.",
     )
 
 
-@cases.of(Cause.VALUE, "value", "length")
-def adapter_activated(story: Story) -> Account | None:
-    if _ADAPTERS_IN_USE.search(story.change.subject):
-        return Account(
+@rules.register(Cause.VALUE, Aspect.VALUE, Aspect.LENGTH)
+def adapter_activated(group: MissGroup) -> Explanation | None:
+    if _ADAPTERS_IN_USE.search(group.change.subject):
+        return Explanation(
             "The model takes one graph with its adapters, and one with them merged or disabled. "
             "Warm up in each state, or merge before compiling."
         )
-    if not _ACTIVE_ADAPTER.search(story.change.subject):
+    if not _ACTIVE_ADAPTER.search(group.change.subject):
         return None
-    return Account(
+    return Explanation(
         "Each active adapter takes a graph. Warm up with each, or keep one and replace its weights "
         "with peft's hotswap_adapter after prepare_model_for_compiled_hotswap."
     )
 
 
-@cases.of(Cause.VALUE, "value")
-def scheduled_learning_rate(story: Story) -> Account | None:
-    if not re.search(r"param_groups\[\d+\]\['lr'\]$", story.change.subject):
+@rules.register(Cause.VALUE, Aspect.VALUE)
+def scheduled_learning_rate(group: MissGroup) -> Explanation | None:
+    if not re.search(r"param_groups\[\d+\]\['lr'\]$", group.change.subject):
         return None
-    return Account(
+    return Explanation(
         "Hold the learning rate in a tensor: give the optimizer lr=torch.tensor(...), which a "
         "scheduler then changes in place."
     )
 
 
-@cases.of(Cause.GRAPH_BREAK, "optimizer", "ddp")
-def by_design(story: Story) -> Account:
-    owner = "The optimizer" if story.change.aspect == "optimizer" else "DistributedDataParallel"
-    rest = "update" if story.change.aspect == "optimizer" else "model"
-    return Account(
+@rules.register(Cause.GRAPH_BREAK, Aspect.OPTIMIZER, Aspect.DDP)
+def optimizer_or_ddp_break(group: MissGroup) -> Explanation:
+    owner = (
+        "The optimizer" if group.change.aspect == Aspect.OPTIMIZER else "DistributedDataParallel"
+    )
+    rest = "update" if group.change.aspect == Aspect.OPTIMIZER else "model"
+    return Explanation(
         "",
         summary=f"{owner} breaks the graph in its own code, around the {rest} and not inside it.",
         is_expected=True,

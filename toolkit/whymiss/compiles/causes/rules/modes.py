@@ -1,52 +1,51 @@
-"""Cases in which one of torch's modes, or an argument of torch.compile, changed."""
+"""Rules for a change in one of torch's modes, or in an argument of torch.compile."""
 
 from whymiss import quotes
-from whymiss.compiles.causes.cases.story import (
-    Account,
-    Cases,
-    Story,
-)
+from whymiss.changes import Aspect
+from whymiss.compiles.causes.rules.base import Explanation, MissGroup, RuleSet
 from whymiss.findings import Cause
 from whymiss.quotes import say
 
-cases = Cases()
+rules = RuleSet()
 
 _PART_OF_EVALUATING = (".training", ".requires_grad", "grad_mode", "inference_mode")
 
 
-@cases.of(Cause.GLOBAL_STATE, "train_eval")
-@cases.of(Cause.VALUE, "train_eval")
-def train_and_eval(story: Story) -> Account:
-    return Account(
+@rules.register(Cause.GLOBAL_STATE, Aspect.TRAIN_EVAL)
+@rules.register(Cause.VALUE, Aspect.TRAIN_EVAL)
+def train_and_eval(group: MissGroup) -> Explanation:
+    return Explanation(
         "Warm up in each mode that you will use.",
         remark="Training and evaluation, train() and eval(), each take a graph."
-        + story.also_changed(lambda other: not other.subject.endswith(_PART_OF_EVALUATING)),
+        + group.describe_other_changes(
+            lambda other: not other.subject.endswith(_PART_OF_EVALUATING)
+        ),
         is_expected=True,
     )
 
 
-@cases.of(Cause.GLOBAL_STATE, "made")
-def tensor_from_inference_mode(story: Story) -> Account:
-    when = "before, and is not now" if story.change.before == "True" else "now, and was not before"
-    tensor = quotes.expression(story.change.likewise[0])
-    return Account(
+@rules.register(Cause.GLOBAL_STATE, Aspect.INFERENCE_TENSOR)
+def tensor_from_inference_mode(group: MissGroup) -> Explanation:
+    when = "before, and is not now" if group.change.before == "True" else "now, and was not before"
+    tensor = quotes.expression(group.change.other_subjects[0])
+    return Explanation(
         "Make the warm-up inputs and the real ones alike: all under inference_mode, or none.",
         say("the tensor {} was made or used under inference_mode {}", tensor, when),
     )
 
 
-@cases.of(Cause.GLOBAL_STATE, "partly")
-def inference_mode_in_part(story: Story) -> Account:
+@rules.register(Cause.GLOBAL_STATE, Aspect.MIXED_INFERENCE)
+def inference_mode_in_part(group: MissGroup) -> Explanation:
     clause = "inference_mode covered both the making and the use of {} in only one call"
-    return Account(
+    return Explanation(
         "Make the inputs and make the call under inference_mode, or do neither.",
-        say(clause, quotes.expression(story.change.likewise[0])),
+        say(clause, quotes.expression(group.change.other_subjects[0])),
     )
 
 
-@cases.of(Cause.GLOBAL_STATE)
-def other_mode(story: Story) -> Account:
-    match story.change.subject:
+@rules.register(Cause.GLOBAL_STATE)
+def other_mode(group: MissGroup) -> Explanation:
+    match group.change.subject:
         case "default_device":
             advice = (
                 "`with torch.device(...)` and torch.set_default_device set it. Make every call "
@@ -66,24 +65,24 @@ def other_mode(story: Story) -> Account:
             )
         case _:
             advice = say(
-                "Set {} before the first compile, and the same way every time.", story.subject
+                "Set {} before the first compile, and the same way every time.", group.subject
             )
-    return Account(advice)
+    return Explanation(advice)
 
 
-@cases.of(Cause.SETTING, "backend", "new_backend")
-def other_backend(story: Story) -> Account:
-    if story.change.aspect == "new_backend":
+@rules.register(Cause.SETTING, Aspect.BACKEND, Aspect.CUSTOM_BACKEND)
+def other_backend(group: MissGroup) -> Explanation:
+    if group.change.aspect == Aspect.CUSTOM_BACKEND:
         clause = "the backend is a new object, such as a fresh lambda, or has other options"
     else:
         clause = "torch.compile was given another backend, a new object for it, or other options"
     advice = "Compile with one backend and the same options, and make the backend's object once."
-    return Account(advice, clause)
+    return Explanation(advice, clause)
 
 
-@cases.of(Cause.SETTING, "option", "inductor_option")
-def other_option(story: Story) -> Account:
-    return Account(
+@rules.register(Cause.SETTING, Aspect.COMPILE_OPTION, Aspect.INDUCTOR_OPTION)
+def other_option(group: MissGroup) -> Explanation:
+    return Explanation(
         "All of a function's compiles share one cache. Call torch.compile once for it, or always "
         "with the same arguments."
     )

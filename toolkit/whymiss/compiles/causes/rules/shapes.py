@@ -1,0 +1,181 @@
+"""Rules for a change in a tensor's shape, layout, dtype or device."""
+
+from whymiss import prose, quotes
+from whymiss.changes import Aspect
+from whymiss.compiles import fixes, names
+from whymiss.compiles.causes import differences
+from whymiss.compiles.causes.rules.base import (
+    Explanation,
+    MissGroup,
+    RuleSet,
+    changed_dims,
+    describe_specialization,
+)
+from whymiss.findings import Cause
+from whymiss.quotes import say
+
+rules = RuleSet()
+
+
+@rules.register(Cause.SHAPE, Aspect.SIZE_ONE)
+def size_one(group: MissGroup) -> Explanation:
+    shape = f", {group.change.after}" if group.change.after else ""
+    return Explanation(
+        "Warm up with size 1 too, drop or pad a last batch of one, or mark the dimension with "
+        "torch._dynamo.decorators.mark_unbacked.",
+        say(
+            "{} has a dimension of size 1 or 0{}, and a dynamic graph covers sizes from 2",
+            group.subject,
+            shape,
+        ),
+        fixes=(fixes.SIZE_ONE_IN_DYNAMIC_GRAPHS,),
+    )
+
+
+@rules.register(Cause.SHAPE, Aspect.OUT_OF_RANGE)
+def duck_sizing(group: MissGroup) -> Explanation | None:
+    if not (group.failure and "duck sizing" in group.failure.comment):
+        return None
+    equality = quotes.expression(names.plain(group.failure.guard))
+    return Explanation(
+        f"Turn duck sizing off with `{fixes.NO_DUCK_SIZING.line}`, or warm up with sizes "
+        "that differ.",
+        say(
+            "two sizes were equal at first, so duck sizing assumed {}. Now {}",
+            equality,
+            group.clause,
+        ),
+        fixes=(fixes.NO_DUCK_SIZING,),
+    )
+
+
+@rules.register(Cause.SHAPE, Aspect.OUT_OF_RANGE)
+def outside_the_range(group: MissGroup) -> Explanation:
+    shape = f", {group.change.after}," if group.change.after else ""
+    condition = quotes.expression(names.plain(group.failure.guard)) if group.failure else ""
+    return Explanation(
+        "It is dynamic already. Remove the condition on its size from the code, or warm up on both "
+        "sides of it." + group.torch_hint,
+        say("the shape of {}{} is outside what its dynamic graph covers", group.subject, shape),
+        remark=say("That graph assumed {}.", condition) if condition else "",
+        fixes=(fixes.NO_DUCK_SIZING,) if " == " in condition else (),
+    )
+
+
+@rules.register(Cause.SHAPE, Aspect.RANK)
+def other_rank(group: MissGroup) -> Explanation:
+    advice = "Give {} the same number of dimensions in every call, or warm up with each."
+    return Explanation(say(advice, group.subject))
+
+
+@rules.register(Cause.SHAPE, Aspect.DYNAMIC_DIMS)
+def other_dynamic_dimensions(group: MissGroup) -> Explanation:
+    return Explanation("Use the same `dynamic=` and `mark_dynamic` in both runs.")
+
+
+@rules.register(Cause.SHAPE, Aspect.DIM_MARKS)
+def other_marks(group: MissGroup) -> Explanation:
+    return Explanation(
+        "Mark the same dimensions in every call, the warm-up included. A mark stays on its tensor.",
+        say("{} has other marks from mark_dynamic, or its kin, than before", group.subject),
+    )
+
+
+@rules.register(Cause.SHAPE)
+def specialized_dimension(group: MissGroup) -> Explanation | None:
+    if not group.specialization:
+        return None
+    return Explanation(
+        say(
+            "Marking it dynamic cannot help while that line stays. Pad {} to a few sizes, which "
+            "wm.buckets chooses. If the line is a loop, compile its body and loop outside.",
+            group.subject,
+        ),
+        remark=say(
+            "It cannot be dynamic: {} needs the exact size.",
+            describe_specialization(group.specialization),
+        ),
+        fixes=_dynamic_shape_fixes(group),
+    )
+
+
+@rules.register(Cause.SHAPE)
+def other_weights(group: MissGroup) -> Explanation | None:
+    compiled = group.first.compiled
+    weights = {names.of_source(one.source, compiled) for one in compiled.inputs if one.is_weight}
+    is_weight = group.change.subject in weights or "on a parameter" in group.torch_hint
+    if not (is_weight and group.first.recompile):
+        return None
+    return Explanation(
+        "Weights cannot be padded, and mark_dynamic does not reach them. Warm up with each size, "
+        f"or make them dynamic with `{fixes.ALL_DYNAMIC.line}`." + group.torch_hint,
+        remark="Modules whose weights differ in size share this code, and each size takes a graph.",
+        fixes=(*_dynamic_shape_fixes(group), fixes.ALL_DYNAMIC),
+    )
+
+
+@rules.register(Cause.SHAPE)
+def new_shape(group: MissGroup) -> Explanation:
+    dims = sorted({dim for one in group.attributions for dim in changed_dims(one)})
+    which = f"{'dims' if dims[1:] else 'dim'} {prose.listing(dims)}" if dims else "the dimension"
+    advice = say(
+        "Make {} of {} dynamic from the first call: what_if measures whether that works here. Or "
+        "pad it to a few sizes, which wm.buckets chooses.",
+        which,
+        group.subject,
+    )
+    return Explanation(advice + _advise_padding(group), fixes=_dynamic_shape_fixes(group))
+
+
+@rules.register(Cause.STRIDE)
+def other_layout(group: MissGroup) -> Explanation:
+    advice = "Give {} one memory layout, for example with `.contiguous()`."
+    return Explanation(say(advice, group.subject))
+
+
+@rules.register(Cause.DTYPE)
+def other_dtype(group: MissGroup) -> Explanation:
+    advice = "Convert {} to one dtype before the call, or warm up with each."
+    return Explanation(say(advice, group.subject))
+
+
+@rules.register(Cause.DEVICE)
+def other_device(group: MissGroup) -> Explanation:
+    advice = "Move {} to one device before the call, or warm up on each."
+    return Explanation(say(advice, group.subject))
+
+
+def _advise_padding(group: MissGroup) -> str:
+    """If the frame hit the recompile limit, describe the best padding that stays within it."""
+    compiled, trace = group.first.compiled, group.trace
+    is_at_limit = any(one.limit and one.frame == compiled.frame for one in trace.compiles)
+    if not (is_at_limit and trace.calls):
+        return ""
+    # Imported here because it loads NumPy, which most traces never need.
+    from whymiss.compiles.padding.estimate import padding_for
+
+    callers = (call.function for call in trace.calls if compiled.id in call.compiles)
+    if not (best := padding_for(trace, next(callers, ""))):
+        return ""
+    sizes = (say("{} to {}", name, prose.listing(edges)) for name, edges in best.edges)
+    return say(
+        " To stay within the recompile limit, pad {}. Then {} of these calls' work is padding.",
+        quotes.joined("; ", sizes),
+        f"{best.waste:.0%}",
+    )
+
+
+def _dynamic_shape_fixes(group: MissGroup) -> tuple[fixes.CompileFix, ...]:
+    """Return the fix that makes each resized tensor dynamic, in resume functions too."""
+    changes = [one.change for one in group.attributions]
+    wanted = {name for change in changes for name in (change.subject, *change.other_subjects)}
+    sources = [
+        tensor.source
+        for side in group.compared_compiles
+        for tensor in side.inputs
+        if names.of_source(tensor.source, side) in wanted
+    ]
+    for attribution in group.consequences:
+        if attribution.baseline:
+            sources += differences.resized_sources(attribution.baseline, attribution.compiled)
+    return (fixes.dynamic(group.change.subject, sources),) if sources else ()
