@@ -218,3 +218,14 @@ def test_a_prompt_that_was_cut_or_not_logged_is_written_so(tmp_path):
         assert again.requests.equals(replay.requests)
         assert again.misses.equals(replay.misses)
         assert again.misses.groupby("cause").tokens.sum()["unknown"] > 1790
+
+
+@pytest.mark.parametrize("tokenizer", [None, "words"])
+def test_completions_with_no_history_stay_text_in_the_fixed_log(tokenizer, tmp_path):
+    questions = [f"Q: {text(n + 1, 5)}\nA:" for n in range(4)]
+    prompts = [f"Now 2026-01-02 10:0{n}:00\n{text(0, 600)}\n{questions[n]}" for n in range(4)]
+    replay = wm.replay([{"prompt": prompt} for prompt in prompts], tokenizer=tokenizer)
+    assert list(replay.plan().fix) == ["move the volatile text to the end", "use 16-token blocks"]
+    path = replay.edited(replay.plan().fix).save(tmp_path / "fixed.jsonl", as_log=True)
+    fixed = [json.loads(line)["request"]["prompt"] for line in path.read_text().splitlines()[1:]]
+    assert [sorted(prompt.split()) for prompt in fixed] == [sorted(one.split()) for one in prompts]

@@ -94,8 +94,8 @@ def _edits(diagnosis: Diagnosis) -> Iterator[Fix]:
     breaks = grouped(diagnosis.breaks.values(), lambda found: found.mended_as)
     has_text = bool(breaks) and chat_edits.is_editable(diagnosis.log)
     for kind, remedy in _REMEDIES.items():
-        # A hosted API takes no token ids.
-        of_ids = None if diagnosis.may_be_hosted else remedy.of_ids
+        # A hosted API takes no token ids, and no server takes a stand-in tokenizer's.
+        of_ids = None if diagnosis.may_be_hosted or diagnosis.log.is_estimate else remedy.of_ids
         edit = remedy.of_text if has_text and remedy.of_text else of_ids
         if edit and kind in breaks:
             cause = mode(found.cause for found in breaks[kind])

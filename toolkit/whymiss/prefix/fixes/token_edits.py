@@ -17,6 +17,7 @@ _WANDER = 32
 _LONGEST_SPAN = 128
 _SMALL_GAP = 16
 _SAMPLE = 32
+_QUOTED = 40
 
 
 def with_volatile_text_last(diagnosis: Diagnosis) -> Log:
@@ -56,6 +57,11 @@ def with_earlier_version(diagnosis: Diagnosis, kinds: Container[Kind]) -> Log:
 
 def _loses_nothing(found: Break, requests: list[Request]) -> bool:
     """Whether the earlier form is this request's own history, or its own tokens reordered."""
+    text, reply = requests[found.request].text, requests[found.earlier].reply
+    if found.kind == Kind.RENDERED and text is not None:
+        # A completion has a history only if it quotes the end of the earlier reply.
+        ending = "".join(reply.parts).strip()[-_QUOTED:] if reply else ""
+        return bool(ending) and ending in text
     if found.kind != Kind.SHUFFLED:
         return True
     end, their_end = _extent(found)
