@@ -1,4 +1,4 @@
-"""Data flows one way: capture or read, then plain data, then findings, then views."""
+"""The rules of CONTRIBUTING.md that import-linter cannot hold."""
 
 import ast
 import functools
@@ -7,21 +7,13 @@ import re
 import subprocess
 import sys
 
+import grimp
 import pytest
 
 import whymiss as wm
 from tests.paths import ROOT
 
 PACKAGE = ROOT / "toolkit" / "whymiss"
-LAYERS = [
-    {"compiles", "prefix", "keys"},
-    {"deployments"},
-    {"investigation", "runtime"},
-    {"views"},
-    {"app", "cli"},
-]
-"""A package may import those in the rows above its own, and the core modules."""
-LAZY_HOOK = ("results", "views")
 
 
 @functools.cache
@@ -40,40 +32,11 @@ def imports(tree):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def import_graph():
-    """Each module, with the modules of ours that it imports at any time."""
-    trees = {
-        re.sub(r"(/?__init__)?\.py$", "", name).replace("/", "."): tree for name, tree in modules()
-    }
-
-    def home(imported):
-        name = imported.removeprefix("whymiss").removeprefix(".")
-        return name if name in trees else name.rpartition(".")[0]
-
-    return {
-        name: {home(found) for found in imports(tree) if found.startswith("whymiss")} - {name}
-        for name, tree in trees.items()
-    }
-
-
-def test_no_layer_imports_one_above_or_beside_it():
-    def level(package):
-        return next((at for at, row in enumerate(LAYERS) if package in row), -1)
-
-    edges = {
-        (name.split(".")[0], other.split(".")[0])
-        for name, others in import_graph().items()
-        for other in others
-        if name not in ("", "__main__")
-    }
-    upward = {(one, two) for one, two in edges if one != two and level(two) >= max(level(one), 0)}
-    assert upward == {LAZY_HOOK}
-
-
-def test_there_is_no_import_cycle_but_the_lazy_hook():
-    graph = import_graph()
-    graph[LAZY_HOOK[0]].remove(LAZY_HOOK[1])
-    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)
+def test_no_module_is_in_an_import_circle():
+    """The layers in pyproject.toml hold between packages. This holds inside them."""
+    graph = grimp.build_graph("whymiss", exclude_type_checking_imports=True, cache_dir=None)
+    imported = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
+    assert set(graphlib.TopologicalSorter(imported).static_order()) == graph.modules
 
 
 def test_no_view_is_told_to_redact():
@@ -84,25 +47,6 @@ def test_no_view_is_told_to_redact():
         name for name, tree in modules() if takes_the_flag(tree) and not name.startswith("cli/")
     }
     assert takers == {"report.py", "results.py"}
-
-
-@pytest.mark.parametrize(
-    ("library", "home"),
-    [
-        ("torch", "runtime/"),
-        ("depyf", "compiles/bytecode/decompiler/"),
-        ("matplotlib", "views/"),
-        ("ipywidgets", ("views/", "app/")),
-    ],
-)
-def test_heavy_libraries_stay_in_their_place(library, home):
-    users = [
-        name
-        for name, tree in modules()
-        if any(found.split(".")[0] == library for found in imports(tree))
-    ]
-    assert users
-    assert [name for name in users if not name.startswith(home)] == []
 
 
 def test_torchs_private_apis_stay_in_one_place():
@@ -123,7 +67,7 @@ def test_torchs_private_apis_stay_in_one_place():
 def test_starting_loads_neither_torch_nor_matplotlib(arguments):
     command = [sys.executable, "-X", "importtime", *arguments]
     loaded = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    assert "whymiss.findings" in loaded
+    assert re.search(r"\| +whymiss$", loaded, re.M)
     assert not re.search(r"\| +(torch|matplotlib|pandas|depyf)$", loaded, re.M)
 
 

@@ -15,15 +15,20 @@ import whymiss as wm
 from tests.deployments.kv_events import as_lines, message, stored
 from tests.prefix.test_credentials_in_prompts import block_texts
 from tests.prefix.traffic import chat, replayed, text
+from tests.rendering import as_json
 from tests.samples import FILES, inductor_cache
 from tests.test_privacy import COLD, folder
-from whymiss import credentials, files, views
+from whymiss import credentials, files
+from whymiss.compiles.analysis import RecordingAnalysis
 from whymiss.compiles.model import Call, Compile, Lookup, Trace
-from whymiss.compiles.recording import Recording
+from whymiss.compiles.results import Recording, Sweep
+from whymiss.compiles.sweeps.analysis import SweepAnalysis
 from whymiss.compiles.sweeps.measurements import Gap, Measurement, Measurements
-from whymiss.compiles.sweeps.result import Sweep
-from whymiss.keys.audit import Audit, Traced, Trial
-from whymiss.prefix.results.generation import Generation, Output
+from whymiss.formats import SAVED_KINDS
+from whymiss.keys.audit import AuditAnalysis, Traced, Trial
+from whymiss.keys.results import Audit
+from whymiss.prefix.analysis.generation import GenerationAnalysis, Output
+from whymiss.prefix.results import Generation
 
 # Nothing else here has these letters, so any three in a row come from a secret.
 LETTERS = "QJKVqjkv"
@@ -97,7 +102,7 @@ def shown(result, folder):
     tables = [one.to_csv() for one in members if isinstance(one, pd.DataFrame)]
     own = re.sub(r'src="[^"]*"|<script.*?</script>|<style.*?</style>', "", page, flags=re.S)
     findings = [repr(vars(found)) for found in result.findings]
-    return [repr(result), views.json(result), own, *tables, *findings]
+    return [repr(result), as_json(result), own, *tables, *findings]
 
 
 def leaks(texts, leak=LEAK):
@@ -149,7 +154,7 @@ def test_a_saved_replay_holds_no_credential_and_opens_the_same(
     rows = [TRAFFIC[traffic](n, holding(one, *holder), one) for n, one in enumerate(values)]
     replay = replayed(rows, tokenizer=tokenizer)
     reopened = wm.load(path := replay.save(tmp_path_factory.mktemp("saved") / "replay.json"))
-    log = reopened._simulation.log
+    log = reopened._analysis.simulation.log
     prompts = [log.text(one, 0, len(one.ids())) for one in log.requests]
     assert leaks([unpacked(path), *prompts]) == []
     assert reopened.requests.equals(replay.requests)
@@ -157,7 +162,7 @@ def test_a_saved_replay_holds_no_credential_and_opens_the_same(
     assert reopened.findings == replay.findings
     assert block_texts(reopened.tree()) == block_texts(replay.tree())
     explained = [repr(replay.explain(name)) for name in replay.requests.id]
-    assert leaks([*block_texts(replay.tree()), *explained, views.json(replay)]) == []
+    assert leaks([*block_texts(replay.tree()), *explained, as_json(replay)]) == []
 
 
 @pytest.mark.parametrize("tokenizer", ["words", "bytes"])
@@ -165,7 +170,7 @@ def test_a_saved_replay_is_the_same_whatever_the_credential(tmp_path, tokenizer)
     def saved(key):
         rows = [chat(f"{text(0, 40)} password={key}&", f"hi {n}") for n in range(2)]
         replay = replayed(rows, tokenizer=tokenizer)
-        return len(replay._simulation.log.requests[0].tokens), replay.save(
+        return len(replay._analysis.simulation.log.requests[0].tokens), replay.save(
             tmp_path / key
         ).read_text()
 
@@ -183,8 +188,8 @@ def test_the_servers_ids_are_not_saved_beside_a_prompt_that_holds_one(tmp_path):
     ]
     replay = wm.replay(rows)
     reopened = wm.load(replay.save(tmp_path / "saved.json"))
-    assert replay._simulation.log.requests[0].ids().tolist() == list(prompts[0].encode())
-    assert min(one.ids().min() for one in reopened._simulation.log.requests) > 255
+    assert replay._analysis.simulation.log.requests[0].ids().tolist() == list(prompts[0].encode())
+    assert min(one.ids().min() for one in reopened._analysis.simulation.log.requests) > 255
     assert reopened.misses.equals(replay.misses)
 
 
@@ -223,10 +228,16 @@ def trace(n):
 
 def sweep(n):
     items = [
-        Measurement((1,), "cold", "cold", {"dynamo": 1}, Recording(trace(n))._trace),
+        Measurement(
+            (1,),
+            "cold",
+            "cold",
+            {"dynamo": 1},
+            Recording(RecordingAnalysis(trace(n)))._analysis.trace,
+        ),
         Measurement((1,), "disk", gap=Gap("compile failed", f"OSError: {url(n)}")),
     ]
-    return Sweep(Measurements("net", [(1,)], ["cold", "disk"], items=items))
+    return Sweep(SweepAnalysis(Measurements("net", [(1,)], ["cold", "disk"], items=items)))
 
 
 def requests(n):
@@ -237,9 +248,9 @@ def requests(n):
 
 
 def generation(n):
-    simulation = replayed(requests(n), tokenizer="bytes")._simulation
+    simulation = replayed(requests(n), tokenizer="bytes")._analysis.simulation
     reply = list(f"It is {secret(n)}.".encode())
-    return Generation(simulation, [Output(reply, reply, 0, 1, 1, 1)] * 3, [])
+    return Generation(GenerationAnalysis(simulation, [Output(reply, reply, 0, 1, 1, 1)] * 3, []))
 
 
 def log(n):
@@ -275,19 +286,19 @@ def investigation(root, n):
 
 def audit(n):
     before, after = (Traced("key", f"f('{secret(at)}')", f"{at}", False) for at in (n, 9))
-    return Audit([Trial("api_key", secret(n), secret(9), before, after)])
+    return Audit(AuditAnalysis([Trial("api_key", secret(n), secret(9), before, after)]))
 
 
 PLANTED = {
     "audit": lambda _, n: audit(n),
-    "buckets": lambda _, n: wm.buckets(Recording(trace(n))),
+    "buckets": lambda _, n: wm.buckets(Recording(RecordingAnalysis(trace(n)))),
     "cache_folder": lambda root, n: folder(root / str(n), {"env": PLACES["variable"](secret(n))}),
     "capture": lambda _, n: wm.load(events(n)),
     "generation": lambda _, n: generation(n),
     "inductor_cache": inductor,
     "investigation": investigation,
     "metrics": lambda _, n: wm.load(metrics(n)),
-    "recording": lambda _, n: Recording(trace(n)),
+    "recording": lambda _, n: Recording(RecordingAnalysis(trace(n))),
     "replay": lambda _, n: replayed(requests(n)),
     "startup_log": lambda _, n: wm.load(log(n)),
     "sweep": lambda _, n: sweep(n),
@@ -295,7 +306,7 @@ PLANTED = {
 
 
 def test_one_is_planted_in_every_saved_kind():
-    assert set(PLANTED) == set(wm.loading._SAVED_KINDS)
+    assert set(PLANTED) == set({*SAVED_KINDS, "investigation"})
 
 
 @pytest.mark.parametrize("kind", PLANTED)

@@ -17,8 +17,9 @@ import pytest
 import whymiss as wm
 from tests.paths import FIXTURES, SAMPLES
 from tests.prefix.traffic import ids
+from tests.rendering import as_json
 from tests.samples import FILES, VLLM
-from whymiss import files, views
+from whymiss import files
 from whymiss.errors import DamagedInputWarning
 
 ROWS = [
@@ -91,7 +92,7 @@ WRAPPINGS = {
 
 def outcome(result):
     """All that `--json` prints, less the line numbers and file names that a wrapper may move."""
-    printed = json.loads(views.json(result))
+    printed = json.loads(as_json(result))
     for name in ("silences", "entries"):
         printed.pop(name, None)
     for row in printed.get("verdicts", ()):

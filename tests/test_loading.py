@@ -35,7 +35,7 @@ def test_every_kind_is_recognised_by_content_and_prints_and_exports(tmp_path, pa
     result = wm.load(path)
     assert type(result).__name__ == kind
     assert all(finding.subject in str(result) for finding in result.findings)
-    assert f"whymiss: {result._noun}" in result.to_html(tmp_path / "r.html").read_text()
+    assert f"whymiss: {result._analysis.noun}" in result.to_html(tmp_path / "r.html").read_text()
 
 
 @pytest.mark.parametrize(

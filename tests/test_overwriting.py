@@ -48,9 +48,9 @@ del READS["sweep"]  # Its sample is a saved result.
 
 def writers(result):
     yield result.to_html
-    if result._noun not in ("request", "block tree", "frame's bytecode"):
+    if result._analysis.noun not in ("request", "block tree", "frame's bytecode"):
         yield result.save
-    if result._noun == "replay":
+    if result._analysis.noun == "replay":
         yield lambda path: result.save(path, as_log=True)
 
 

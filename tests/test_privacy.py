@@ -12,16 +12,18 @@ from tests.deployments.kv_events import as_lines, message, stored
 from tests.paths import FIXTURES, ROOT
 from tests.prefix.injected import logs
 from tests.prefix.traffic import chat, replayed, text
+from tests.rendering import as_json, as_widget, markup
 from tests.samples import FILES, VLLM, inductor_cache
-from tests.views.widgets import markup
-from whymiss import credentials, files, views
+from whymiss import credentials, files
+from whymiss.compiles.analysis import RecordingAnalysis
+from whymiss.compiles.bytecode.analysis import BytecodeAnalysis
 from whymiss.compiles.bytecode.frames import snapshot
-from whymiss.compiles.bytecode.result import Bytecode
 from whymiss.compiles.model import Call, Compile, GraphBreak, Input, Lookup, Trace
-from whymiss.compiles.recording import Recording
+from whymiss.compiles.results import Bytecode, Recording, Sweep
+from whymiss.compiles.sweeps.analysis import SweepAnalysis
 from whymiss.compiles.sweeps.measurements import Gap, Measurement, Measurements
-from whymiss.compiles.sweeps.result import Sweep
-from whymiss.keys.audit import Audit, Traced, Trial
+from whymiss.keys.audit import AuditAnalysis, Traced, Trial
+from whymiss.keys.results import Audit
 from whymiss.quotes import Quote, say
 from whymiss.report import Code, Report, Table, for_showing
 
@@ -87,15 +89,15 @@ def recording(variant=0):
         ),
     ]
     calls = [Call("step", 0, 1, "compile", {f"batch['{MARK}']": (4,)}, {"name": f"'{MARK}'"})]
-    return Recording(Trace(compiles, calls))
+    return Recording(RecordingAnalysis(Trace(compiles, calls)))
 
 
 def sweep(variant=0):
     items = [
-        Measurement((1,), "cold", "cold", {"dynamo": 1}, recording()._trace, note=MARK),
+        Measurement((1,), "cold", "cold", {"dynamo": 1}, recording()._analysis.trace, note=MARK),
         Measurement((1,), "disk", gap=Gap("compile failed", f"ValueError: {MARK}{variant}")),
     ]
-    return Sweep(Measurements("net", [(1,)], ["cold", "disk"], items=items))
+    return Sweep(SweepAnalysis(Measurements("net", [(1,)], ["cold", "disk"], items=items)))
 
 
 def requests():
@@ -185,12 +187,16 @@ def metrics():
 
 def audit():
     before, after = (Traced("key", f"{MARK}{n}", f"{MARK}{n}", False) for n in (0, 1))
-    return Audit([Trial("mode", MARK, NUMBER, before, after), Trial("size", 1, 2, problem=MARK)])
+    return Audit(
+        AuditAnalysis(
+            [Trial("mode", MARK, NUMBER, before, after), Trial("size", 1, 2, problem=MARK)]
+        )
+    )
 
 
 def bytecode():
     code = compile(f"name = '{MARK}'", "a.py", "exec")
-    return Bytecode(snapshot(code, code))
+    return Bytecode(BytecodeAnalysis(snapshot(code, code)))
 
 
 def bucket_plan():
@@ -205,7 +211,7 @@ def bucket_plan():
         for n in (0, 1)
     ]
     calls[0].compiles, calls[2].compiles = ("0/0",), ("0/1",)
-    return wm.buckets(Recording(Trace(compiles, calls)), 12)
+    return wm.buckets(Recording(RecordingAnalysis(Trace(compiles, calls))), 12)
 
 
 def inductor_entries(root, variant=0):
@@ -367,8 +373,8 @@ def test_a_credential_is_in_no_output_and_its_change_still_shows(name, value, tm
         assert wm.load(path).findings == result.findings
         outputs += [
             repr(result),
-            views.json(result),
-            markup(views.widget(result)),
+            as_json(result),
+            markup(as_widget(result)),
             path.read_text(),
         ]
         outputs += [repr(vars(found)) for found in result.findings]
@@ -386,7 +392,7 @@ def test_a_credential_passed_to_a_compiled_function_or_in_a_prompt_is_hidden(tmp
         chat(f"At 09:0{n} use Bearer s3cret9. {text(0, 40)}", "hi") for n in range(3)
     )
     for result in (run, prompts):
-        assert "s3cret" not in repr(result) + views.json(result)
+        assert "s3cret" not in repr(result) + as_json(result)
     assert "s3cret" not in run.to_html(tmp_path / "run.html").read_text()
 
 
@@ -419,9 +425,9 @@ def test_names_cannot_drive_a_terminal_or_fail_to_encode(name, tmp_path):
     for result in (
         replayed(rows),
         wm.replay(path, 16, tokenizer="words"),
-        Recording(Trace([compiled])),
+        Recording(RecordingAnalysis(Trace([compiled]))),
     ):
-        printed = "".join([repr(result), views.json(result), *map(repr, result.findings)])
+        printed = "".join([repr(result), as_json(result), *map(repr, result.findings)])
         assert printed.replace("\n", "").isprintable()
         assert result.to_html(tmp_path / "report.html").read_text()
         assert wm.load(result.save(tmp_path / "saved.json")).findings

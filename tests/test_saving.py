@@ -12,9 +12,10 @@ import whymiss as wm
 from tests import samples
 from tests.paths import FIXTURES
 from tests.prefix.traffic import chat, replayed, text
-from whymiss import files, saved, views
+from tests.rendering import as_json
+from whymiss import files, saved
 from whymiss.errors import HoldsPromptsWarning
-from whymiss.loading import _SAVED_KINDS
+from whymiss.formats import SAVED_KINDS
 
 SAVABLE = [*samples.FILES, *samples.PAIRS, *samples.MADE]
 KEPT = sorted((FIXTURES / "saved").glob("*-v?.json.gz"))
@@ -31,7 +32,7 @@ def test_a_result_opens_as_it_was_saved(kind, tmp_path):
     result = samples.sample(kind)
     reopened = wm.load(result.save(tmp_path / "saved.json"))
     assert type(reopened) is type(result)
-    assert views.json(reopened) == views.json(result)
+    assert as_json(reopened) == as_json(result)
     assert (
         reopened.save(tmp_path / "again.json").read_bytes()
         == (tmp_path / "saved.json").read_bytes()
@@ -95,7 +96,7 @@ def test_a_sample_of_every_kind_is_kept():
     # A capture is saved as its messages, and a sweep's sample has a folder of its own.
     for version in range(1, saved.VERSION + 1):
         kinds = {one["kind"] for one in documents if one["version"] == version}
-        assert kinds | {"capture", "sweep"} == {*_SAVED_KINDS, "comparison"}
+        assert kinds | {"capture", "sweep"} == {*SAVED_KINDS, "investigation", "comparison"}
 
 
 @pytest.mark.parametrize(
@@ -104,7 +105,7 @@ def test_a_sample_of_every_kind_is_kept():
 def test_format_1_opens_as_format_2_does(old, tmp_path):
     result = wm.load(old)
     for new in (old.with_name(old.name.replace("v1", "v2")), result.save(tmp_path / "new.json")):
-        assert views.json(wm.load(new)) == views.json(result)
+        assert as_json(wm.load(new)) == as_json(result)
 
 
 @pytest.mark.parametrize(
@@ -154,4 +155,4 @@ def test_a_damaged_field_gives_a_result_or_a_clear_error(path, data):
         holder = holder[key]
     holder[last] = data.draw(st.sampled_from([None, 0, -1, 10**9, "", "x", [], {}]))
     with suppress(wm.WhymissError):
-        assert views.json(wm.load(json.dumps(document)))
+        assert as_json(wm.load(json.dumps(document)))

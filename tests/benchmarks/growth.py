@@ -12,8 +12,9 @@ import numpy as np
 
 import whymiss as wm
 from whymiss.compiles import guards
+from whymiss.compiles.analysis import RecordingAnalysis
 from whymiss.compiles.causes import differences
-from whymiss.compiles.recording import Recording
+from whymiss.compiles.results import Recording
 
 
 def seconds(prepare, work):
@@ -40,7 +41,7 @@ def recorded(count, changing):
         compiled = torch.compile(scaled, backend="eager")
         for number in range(count + 1):
             compiled(torch.ones(2), f"mode {number}", f"unit {number * (changing - 1)}")
-    return run._trace
+    return run._analysis.trace
 
 
 def recompiles(changing=1):
@@ -54,7 +55,7 @@ def recompiles(changing=1):
             guards.types,
         ):
             parser.cache_clear()
-        return Recording(trace)
+        return Recording(RecordingAnalysis(trace))
 
     for count in (50, 100, 200):
         trace = recorded(count, changing)

@@ -102,7 +102,7 @@ def compare(path, tokenizer):
     seconds, replay = timed(lambda: diagnosed(path, tokenizer))
     alone = 0
     with path.open() as lines:
-        for request in replay._simulation.log.requests:
+        for request in replay._analysis.simulation.log.requests:
             start = time.process_time()
             messages = json.loads(next(lines))["request"]["messages"]
             ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]

@@ -12,10 +12,11 @@ pytestmark = pytest.mark.browser
 SHOW_BYTECODE = f"""
 import msgspec, sys
 sys.modules["torch"] = None
-from whymiss.compiles.bytecode.result import Bytecode
+from whymiss.compiles.results import Bytecode
+from whymiss.compiles.bytecode.analysis import BytecodeAnalysis
 from whymiss.compiles.bytecode.frames import FrameCode
 saved = open({str(FIXTURES / "bytecode" / "python3.13.json")!r}).read()
-Bytecode(msgspec.json.decode(saved, type=FrameCode))
+Bytecode(BytecodeAnalysis(msgspec.json.decode(saved, type=FrameCode)))
 """
 
 

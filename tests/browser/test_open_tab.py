@@ -12,9 +12,9 @@ pytestmark = pytest.mark.browser
 
 TRACES = FIXTURES / "traces" / "2.13"
 GROWING = """
-from whymiss import views
-from whymiss.views.render import controls, html
-opening = html.opening(views.report_of(wm.load("../data/multi-lora.jsonl")))
+from whymiss.results import report_of
+from whymiss.render import controls, html
+opening = html.opening(report_of(wm.load("../data/multi-lora.jsonl")))
 box = controls.text(opening)
 controls.root(box)
 """

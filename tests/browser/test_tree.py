@@ -6,9 +6,9 @@ from playwright.sync_api import expect
 import whymiss as wm
 from tests.paths import SAMPLES
 from tests.prefix.traffic import ids
-from whymiss.views import palette
-from whymiss.views.tree import excerpt
-from whymiss.views.tree.layout import rows_of
+from whymiss.render import palette
+from whymiss.render.tree import excerpt
+from whymiss.render.tree.layout import rows_of
 
 pytestmark = pytest.mark.browser
 
@@ -47,7 +47,7 @@ def reported(page, result, folder):
 def test_a_report_answers_clicks_and_keys_without_a_kernel(page, tmp_path):
     replay = wm.replay(SAMPLE)
     tree = reported(page, replay.tree(), tmp_path)
-    labels = [each.label for each in rows_of(replay.tree()._outline.branches, 8)]
+    labels = [each.label for each in rows_of(replay.tree()._analysis.outline.branches, 8)]
     row = labels.index("french · missed: adapter · 24 tokens hit in all")
     tree.click(row, 1)
     hashes = replay.block_hashes("french-shipping")

@@ -9,9 +9,10 @@ from types import CodeType
 import msgspec
 import torch
 
+from whymiss.compiles.bytecode.analysis import BytecodeAnalysis
 from whymiss.compiles.bytecode.decompiler.inlining import HELPERS
 from whymiss.compiles.bytecode.frames import FrameCode, snapshot
-from whymiss.compiles.bytecode.result import Bytecode
+from whymiss.compiles.results import Bytecode
 
 CONSTANTS = []
 TALLY = 0
@@ -271,7 +272,9 @@ def decompiled_in_place(text="source"):
 
     def hook(original, transformed):
         saved = msgspec.json.encode(snapshot(original, transformed))
-        frames.append(bytecode := Bytecode(msgspec.json.decode(saved, type=FrameCode)))
+        frames.append(
+            bytecode := Bytecode(BytecodeAnalysis(msgspec.json.decode(saved, type=FrameCode)))
+        )
         source = getattr(bytecode, text)
         return source and recompiled(source, transformed)
 

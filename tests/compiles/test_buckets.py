@@ -14,11 +14,12 @@ from hypothesis import strategies as st
 
 import whymiss as wm
 from tests.paths import FIXTURES
+from tests.rendering import as_json
 from tests.samples import FILES
-from whymiss import views
+from whymiss.compiles.analysis import RecordingAnalysis
 from whymiss.compiles.model import Call, Compile, Trace
 from whymiss.compiles.padding.estimate import padding_for
-from whymiss.compiles.recording import Recording
+from whymiss.compiles.results import Recording
 
 SIZES = [3, 3, 3, 4, 9, 10, 10, 30]
 
@@ -36,7 +37,7 @@ def call(function="f", served_by="memory", values=None, **shapes):
 
 
 def recording(calls, compiles=()):
-    return Recording(Trace(list(compiles), list(calls), live=True))
+    return Recording(RecordingAnalysis(Trace(list(compiles), list(calls), live=True)))
 
 
 @given(
@@ -162,7 +163,7 @@ def test_a_plan_above_the_recompile_limit_says_so():
     plan = wm.buckets(range(1, 99), 9)
     (found,) = plan.findings
     assert (found.cause, found.before, found.after) == ("recompile_limit", 8, 9)
-    assert "above the recompile limit" in json.loads(views.json(plan))["summary"]
+    assert "above the recompile limit" in json.loads(as_json(plan))["summary"]
     assert list(plan.table.within_limit) == [graphs <= 8 for graphs in plan.table.graphs]
 
 
@@ -181,7 +182,7 @@ def test_the_limit_is_the_recordings_own(compiled):
     run = recording(calls, [compiled])
     assert not wm.buckets(run, 3).findings
     assert "recorded recompile limit of 3" in wm.buckets(run, 4).findings[0].summary
-    estimate = padding_for(run._trace, "f")
+    estimate = padding_for(run._analysis.trace, "f")
     assert estimate == ([("dim 0 of x", (4, 10, 30))], 3, pytest.approx(4 / 76))
 
 

@@ -11,12 +11,13 @@ from hypothesis import strategies as st
 
 from tests.compiles import frames
 from tests.mutation import mutations
+from whymiss.compiles.bytecode.analysis import BytecodeAnalysis
 from whymiss.compiles.bytecode.frames import FrameCode, SavedInstruction, snapshot
-from whymiss.compiles.bytecode.result import Bytecode
+from whymiss.compiles.results import Bytecode
 
 
 def decompiled(function):
-    return Bytecode(snapshot(function.__code__, function.__code__))
+    return Bytecode(BytecodeAnalysis(snapshot(function.__code__, function.__code__)))
 
 
 @pytest.mark.parametrize("text", ["source", "raw_source"])
@@ -200,7 +201,7 @@ def test_no_text_from_a_file_is_evaluated(opname, tmp_path):
     for index, step in enumerate(steps):
         if step.opname in ("LOAD_CONST", "KW_NAMES"):
             steps[index] = SavedInstruction(step.offset, opname, step.arg, text, text)
-    assert Bytecode(frame).source is None
+    assert Bytecode(BytecodeAnalysis(frame)).source is None
     assert not marker.exists()
 
 
@@ -208,7 +209,7 @@ FRAMES = [snapshot(f.__code__, f.__code__) for f in (loops, exceptions, comprehe
 
 
 def source_or_reason(frame):
-    bytecode = Bytecode(frame)
+    bytecode = Bytecode(BytecodeAnalysis(frame))
     assert (bytecode.source is None) != (bytecode.failure is None)
 
 

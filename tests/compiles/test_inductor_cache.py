@@ -13,8 +13,8 @@ from typer.testing import CliRunner
 import whymiss as wm
 from tests.mutation import mutations
 from tests.paths import FIXTURES
+from tests.rendering import as_json
 from tests.samples import FILES, inductor_cache
-from whymiss import views
 from whymiss.cli import app
 from whymiss.compiles.inductor import reader
 from whymiss.errors import DamagedInputWarning
@@ -49,7 +49,7 @@ def test_its_entries_are_listed(folder, entry):
     cache = wm.load(folder)
     assert cache.entries.drop(columns="seconds").to_dict("records") == [
         {
-            "key": wm.load(COLD)._trace.compiles[0].lookups[1].key,
+            "key": wm.load(COLD)._analysis.trace.compiles[0].lookups[1].key,
             "function": "forward",
             "file": "app.py",
             "kind": "inference",
@@ -144,9 +144,9 @@ def test_a_copy_of_fxgraph_alone_does_not_show_its_kernels(folder, tmp_path):
 
 def test_a_vllm_cache_that_holds_one_is_still_vllms(folder, tmp_path):
     root = shutil.copytree(FILES["cache folder"] / "094695587d", tmp_path / "094695587d")
-    before = views.json(wm.load(root))
+    before = as_json(wm.load(root))
     shutil.copytree(folder, root / "inductor_cache")
-    assert views.json(wm.load(root)) == before
+    assert as_json(wm.load(root)) == before
     assert len(wm.load(root / "inductor_cache").entries) == 1
 
 
@@ -167,7 +167,7 @@ def test_a_hostile_pickle_runs_nothing(folder, entry, tmp_path):
     beside(entry, b"\x80\x04" + start + b"CompiledFxGraph00" + payload[2:], "disguised")
     with pytest.warns(DamagedInputWarning, match="disguised"):
         cache = wm.load(folder)
-    assert views.json(wm.diff(cache, COLD))
+    assert as_json(wm.diff(cache, COLD))
     assert not made.exists()
     pickle.loads((entry.parent.with_name("f" + "b" * 51) / "disguised").read_bytes())
     assert made.exists()  # So it was a fair test.

@@ -14,6 +14,9 @@ from msgspec.structs import replace
 import whymiss as wm
 from tests.mutation import mutations
 from tests.paths import FIXTURES, SAMPLES
+from whymiss.compiles.bytecode import page as bytecode
+from whymiss.compiles.results import Sweep
+from whymiss.compiles.sweeps.analysis import SweepAnalysis
 from whymiss.compiles.sweeps.measurements import (
     Gap,
     Measurement,
@@ -21,8 +24,6 @@ from whymiss.compiles.sweeps.measurements import (
     Quartiles,
     parse_shapes,
 )
-from whymiss.compiles.sweeps.result import Sweep
-from whymiss.views.pages import bytecode
 
 SAVED = FIXTURES / "sweeps" / "tiny.json.gz"
 CACHE_STATES = ["cold", "portable", "disk", "aot", "memory"]
@@ -51,7 +52,7 @@ def test_the_shipped_sample_has_every_state_at_two_shapes():
 
 
 def test_saving_again_loses_nothing(sweep, tmp_path):
-    assert wm.load(sweep.save(tmp_path / "again.json"))._data == sweep._data
+    assert wm.load(sweep.save(tmp_path / "again.json"))._analysis.data == sweep._analysis.data
 
 
 def test_portable_artifacts_are_charged_for_their_kernels(sweep):
@@ -74,7 +75,7 @@ def test_the_chart_labels_speed_ups_gaps_and_surprises():
         Measurement((1, 8), "aot", gap=Gap("unsupported", "a graph break")),
     ]
     data = Measurements("net", [(1, 8)], ["cold", "disk", "aot", "memory"], items=items)
-    sweep = Sweep(data, is_running=True)
+    sweep = Sweep(SweepAnalysis(data, is_running=True))
     assert labels(sweep) == [
         "8.0 s",
         "4.0 s   2.0×   observed: cold",
@@ -90,7 +91,11 @@ def test_a_later_call_is_not_compared_with_a_compile(sweep):
 
 
 def test_a_sweep_saved_midway_does_not_wait_for_good(sweep, tmp_path):
-    midway = Sweep(replace(sweep._data, items=sweep._data.items[:1]), is_running=True)
+    midway = Sweep(
+        SweepAnalysis(
+            replace(sweep._analysis.data, items=sweep._analysis.data.items[:1]), is_running=True
+        )
+    )
     reopened = wm.load(midway.save(tmp_path / "midway.json"))
     assert labels(reopened)[1:] == ["not measured"] * 4
     assert "saved before it finished, with 4 left" in reopened.notes[0]
@@ -111,7 +116,9 @@ def race(later_by_variant, shapes=((1, 8),), spread=0.0, busy=False):
             ]
     variants = list(later_by_variant)
     return Sweep(
-        Measurements("net", list(shapes), ["cold", "eager"], items=items, variants=variants)
+        SweepAnalysis(
+            Measurements("net", list(shapes), ["cold", "eager"], items=items, variants=variants)
+        )
     )
 
 
@@ -142,8 +149,12 @@ def test_a_gain_within_the_noise_and_a_busy_machine_are_flagged():
 
 def test_the_verdict_does_not_follow_a_machine_that_was_faster_when_eager_was_timed():
     steady = race({"default": 1 / 16})
-    eager, *compiled = steady._data.items
-    drifted = Sweep(replace(steady._data, items=[replace(eager, phases={"run": 0.01}), *compiled]))
+    eager, *compiled = steady._analysis.data.items
+    drifted = Sweep(
+        SweepAnalysis(
+            replace(steady._analysis.data, items=[replace(eager, phases={"run": 0.01}), *compiled])
+        )
+    )
     assert drifted.table.break_even[0] == steady.table.break_even[0] == 159
     assert "a later call takes 62 ms (2.00× eager's speed)" in " ".join(str(drifted).split())
     (mark,) = drifted.plot().axes[1].collections
@@ -163,7 +174,7 @@ def test_many_shapes_are_drawn_as_time_against_size():
 
 def test_many_shapes_draw_before_any_is_measured():
     data = Measurements("net", [(2**n,) for n in range(9)], ["cold"])
-    (chart := Sweep(data, is_running=True).plot()).draw_without_rendering()
+    (chart := Sweep(SweepAnalysis(data, is_running=True)).plot()).draw_without_rendering()
     assert chart.axes[0].get_xscale() == "log"
 
 
@@ -177,7 +188,13 @@ def test_the_source_folds_the_lines_that_only_fetch_parameters(sweep):
 
 def test_diff_names_what_changed_between_two_sweeps(sweep):
     assert wm.diff(sweep, sweep).findings == []
-    upgraded = Sweep(replace(sweep._data, machine=sweep._data.machine | {"torch": "2.16.0"}))
+    upgraded = Sweep(
+        SweepAnalysis(
+            replace(
+                sweep._analysis.data, machine=sweep._analysis.data.machine | {"torch": "2.16.0"}
+            )
+        )
+    )
     compared = wm.diff(sweep, upgraded)
     assert [(found.cause, found.subject) for found in compared.findings] == [("version", "torch")]
     assert compared.table.ratio.tolist() == [1] * 5

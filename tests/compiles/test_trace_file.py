@@ -154,4 +154,4 @@ def test_mutated_traces_give_a_result_or_a_clear_error(tmp_path_factory, data):
     with suppress(wm.WhymissError):
         run = load(tmp_path_factory.mktemp("trace"), data)
         assert repr(run) and repr(wm.diff(run, run))
-        assert len(run.compiles) == len(run._trace.compiles)
+        assert len(run.compiles) == len(run._analysis.trace.compiles)

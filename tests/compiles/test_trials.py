@@ -6,12 +6,14 @@ import pytest
 import typer
 
 import whymiss as wm
-from whymiss import views
+from tests.rendering import as_json
+from whymiss.analysis import ComparisonAnalysis
 from whymiss.cli.output import Destination
 from whymiss.compiles import fixes, merging
+from whymiss.compiles.analysis import RecordingAnalysis
 from whymiss.compiles.merging import RankTrace
 from whymiss.compiles.model import Call, Compile, Trace
-from whymiss.compiles.recording import Recording
+from whymiss.compiles.results import Recording
 from whymiss.compiles.trials import candidates, table, verdict
 from whymiss.compiles.trials.model import AS_IT_IS, CANCELLED, FixTrial, Trials
 from whymiss.results import Comparison
@@ -69,12 +71,12 @@ def test_fixes_add_to_each_other_and_to_the_programs_own_settings():
 
 def test_trials_are_saved_and_shown_and_a_redacted_report_drops_their_text(tmp_path):
     fix = fixes.dynamic("batch['zebra']", ["L['batch']['zebra']"])
-    run = Recording(Trace(live=True))
-    run._trials = Trials(
+    run = Recording(RecordingAnalysis(Trace(live=True)))
+    run._analysis.trials = Trials(
         [FixTrial(AS_IT_IS, error="KeyError: zebra"), FixTrial(fix.name, fix.line, 1)]
     )
     opened = wm.load(run.save(tmp_path / "run.json"))
-    assert json.loads(views.json(opened))["what_if"][1]["line"] == fix.line
+    assert json.loads(as_json(opened))["what_if"][1]["line"] == fix.line
     assert fix.line in repr(opened)
     assert "zebra" in opened.to_html(tmp_path / "whole.html").read_text()
     redacted = opened.to_html(tmp_path / "redacted.html", redact=True).read_text()
@@ -85,7 +87,7 @@ def test_trials_are_saved_and_shown_and_a_redacted_report_drops_their_text(tmp_p
 def test_merging_marks_each_rank_and_misses_none_silently():
     trace = Trace([Compile("0/0", function="f\ud800")], [Call("f", 0, 0, "compile")], live=True)
     parts = [RankTrace.decoded(RankTrace(rank, trace).encoded()) for rank in (2, 0)]
-    run = Recording(merging.merged(parts, range(3)))
+    run = Recording(RecordingAnalysis(merging.merged(parts, range(3))))
     assert list(run.compiles["rank"]) == list(run.calls["rank"]) == [0, 2]
     assert "No recording came from rank 1." in run.notes
 
@@ -93,7 +95,9 @@ def test_merging_marks_each_rank_and_misses_none_silently():
 def test_more_ranks_are_not_more_compiles():
     trace = Trace([Compile("0/0", function="f")], live=True)
     one, two = (
-        Recording(merging.merged([RankTrace(rank, trace) for rank in range(size)], []))
+        Recording(
+            RecordingAnalysis(merging.merged([RankTrace(rank, trace) for rank in range(size)], []))
+        )
         for size in (1, 2)
     )
     assert wm.diff(one, two).findings == []
@@ -101,8 +105,8 @@ def test_more_ranks_are_not_more_compiles():
 
 def test_an_expected_compile_fails_by_its_cause_but_is_no_fault():
     found = wm.Finding(cause=wm.Cause.VALUE, subject="training", summary="", expected=True)
-    run = Recording(Trace())
-    result = Comparison((run, run), "", [found], run.calls)
+    run = Recording(RecordingAnalysis(Trace()))
+    result = Comparison(ComparisonAnalysis((run._analysis,) * 2, "", [found], run.calls))
     Destination(False, None, False, None, ["any"]).deliver(result)
     with pytest.raises(typer.Exit):
         Destination(False, None, False, None, ["value"]).deliver(result)

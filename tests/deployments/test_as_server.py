@@ -33,7 +33,7 @@ def page(**labels):
 
 def served(server, **options):
     replay = wm.replay(ROWS, server=server, **options)
-    return replay._simulation.setup.server, " ".join(replay.notes)
+    return replay._analysis.simulation.setup.server, " ".join(replay.notes)
 
 
 def test_a_real_log_gives_the_pool_and_the_limits():
@@ -109,9 +109,9 @@ def test_an_older_release_keeps_its_keys_and_gets_the_hybrid_rules_of_0_35():
     text = log("Resolved architecture: GptOssForCausalLM", release="0.11.0")
     assert "vllm-0.11" in repr(wm.replay(ROWS, server=text))
     assert "older than vLLM 0.35" in served(text)[1]
-    assert wm.replay(ROWS, rules="vllm-0.20", server=text)._simulation.setup.rules == wm.Rules(
-        "vllm-0.20"
-    )
+    assert wm.replay(
+        ROWS, rules="vllm-0.20", server=text
+    )._analysis.simulation.setup.rules == wm.Rules("vllm-0.20")
 
 
 def test_the_notes_name_what_the_replay_does_otherwise():

@@ -10,6 +10,7 @@ from tests.mutation import mutations
 from tests.paths import FIXTURES, SAMPLES
 from whymiss import changes
 from whymiss.keys import folder_reader
+from whymiss.keys.results import CacheFolder
 
 ROOT = SAMPLES / "vllm" / "torch_compile_cache"
 BASE = ROOT / "094695587d"
@@ -259,7 +260,7 @@ def test_damaged_factors_give_a_result_or_an_error(tmp_path_factory, data):
         (root / name / "cache_key_factors.json").write_bytes(text)
     assert repr(folder_reader.read_folder(root, []))
     try:
-        assert repr(wm.diff(root / "a", folder_reader.read_folder(root / "b", [])))
+        assert repr(wm.diff(root / "a", CacheFolder(folder_reader.read_folder(root / "b", []))))
     except wm.WhymissError as error:
         assert "cache_key_factors.json" in str(error)
 

@@ -8,6 +8,7 @@ from hypothesis import given
 import whymiss as wm
 from tests.mutation import mutations, read_with
 from tests.paths import FIXTURES, SAMPLES
+from whymiss.deployments.results import StartupLog
 from whymiss.deployments.startup import reader
 from whymiss.files import Source
 
@@ -443,7 +444,7 @@ def test_a_damaged_log_gives_a_result_or_an_error(tmp_path_factory, data):
     path = tmp_path_factory.getbasetemp() / "mutated.log"
     path.write_bytes(data)
     try:
-        log = read_with(reader, path)
+        log = StartupLog(read_with(reader, path))
     except wm.WhymissError:
         return
     assert repr(log)

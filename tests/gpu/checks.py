@@ -49,7 +49,7 @@ def sweep_of_a_training_step(device):
     sweep = wm.sweep(
         lambda x: model(x).sin(), [(4, 16)], states, device, variants=variants, backward=True
     )
-    assert sweep._data.machine["device"] == device
+    assert sweep._analysis.data.machine["device"] == device
     return times(sweep)
 
 
@@ -71,7 +71,7 @@ def compile_cache(device):
 
     miss, hit = (cache.compile(model, inputs, capture_sizes=[4, 8], verify=True) for _ in "12")
     assert (miss.hit, hit.hit, miss.equals_eager, hit.equals_eager) == (False, True, True, True)
-    assert sorted(hit._captured) == ([] if device == "cpu" else [4, 8]), hit
+    assert sorted(hit._analysis.captured) == ([] if device == "cpu" else [4, 8]), hit
     for weights in (model.state_dict(), Net().to(device).state_dict()):
         model.load_state_dict(weights, assign=True)
         given = [inputs(size) for size in (4, 8, 4)]

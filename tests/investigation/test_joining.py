@@ -26,9 +26,8 @@ from tests.investigation.evidence import (
 )
 from tests.paths import FIXTURES, SAMPLES
 from tests.prefix.traffic import ids
+from tests.rendering import as_widget, markup
 from tests.samples import FILES, inductor_cache
-from tests.views.widgets import markup
-from whymiss import views
 from whymiss.cli import app
 
 METRICS = FILES["metrics"].read_text()
@@ -68,7 +67,7 @@ def test_the_command_takes_several_paths_and_every_output(tmp_path):
 def test_start_up_and_serving_stand_apart_in_every_medium(tmp_path):
     found = wm.investigate(two_starts(tmp_path / "evidence"), SAMPLES / "multi-lora.jsonl")
     page = found.to_html(tmp_path / "report.html").read_text()
-    for shown in (repr(found), page, markup(views.widget(found))):
+    for shown in (repr(found), page, markup(as_widget(found))):
         order = f"Start-up.*{VARIABLE}.*env-changed.log:28.*Serving.*volatile_text.*lora.jsonl:13"
         assert re.search(order, shown, re.S)
 

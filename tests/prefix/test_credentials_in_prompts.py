@@ -11,7 +11,7 @@ import pytest
 import whymiss as wm
 from tests.deployments.kv_events import as_lines, message, stored
 from tests.prefix.traffic import chat, replayed, text
-from whymiss import views
+from tests.rendering import as_json
 from whymiss.prefix.requests import tokenizers
 
 # Any few of these letters in a row come from a secret, since nothing else here has them.
@@ -35,8 +35,12 @@ FORMS = {
 
 
 def block_texts(tree):
-    places = enumerate(tree._outline.branches)
-    return [tree._text(n, at) for n, branch in places for at in range(branch.start, branch.end)]
+    places = enumerate(tree._analysis.outline.branches)
+    return [
+        tree._analysis.block_text(n, at)
+        for n, branch in places
+        for at in range(branch.start, branch.end)
+    ]
 
 
 def outputs_of(replay):
@@ -44,7 +48,7 @@ def outputs_of(replay):
     return [
         *block_texts(replay.tree()),
         *(repr(vars(found)) for found in replay.findings),
-        *(show(result) for result in (replay, *explained) for show in (repr, views.json)),
+        *(show(result) for result in (replay, *explained) for show in (repr, as_json)),
     ]
 
 

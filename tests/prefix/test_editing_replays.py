@@ -36,7 +36,7 @@ def test_an_edit_drops_the_servers_figures():
 def test_a_fix_moves_the_whole_sentence_to_the_end_of_the_request():
     replay = replayed(clocked())
     mended = replay.edited("move the volatile text to the end")
-    system, question = mended._simulation.log.requests[2].chat.messages
+    system, question = mended._analysis.simulation.log.requests[2].chat.messages
     assert (system.parts, question.parts) == ([SYSTEM], [f"{text(2, 12)}\n\nIt is 10:12."])
     assert alarms(mended) == []
 
@@ -45,7 +45,7 @@ def test_a_text_prompt_keeps_its_cue_at_the_end():
     rows = [{"prompt": f"It is 10:{10 + n}.\n{SYSTEM}\n{text(n, 12)}\nAnswer:"} for n in range(6)]
     replay = replayed(rows)
     mended = replay.edited(replay.plan())
-    assert mended._simulation.log.requests[1].text.endswith("\nAnswer:")
+    assert mended._analysis.simulation.log.requests[1].text.endswith("\nAnswer:")
     assert mended.hit_rate > 0.7
 
 

@@ -31,7 +31,9 @@ def written(replay, tmp_path):
     """The bodies of a replay's log, which must read back as the same tokens."""
     path = replay.save(tmp_path / "fixed.jsonl", as_log=True)
     again = wm.replay(path, chat_template=logs.TEMPLATE)
-    tokens = ([one.tokens for one in each._simulation.log.requests] for each in (replay, again))
+    tokens = (
+        [one.tokens for one in each._analysis.simulation.log.requests] for each in (replay, again)
+    )
     assert (next(tokens), replay.hit_rate) == (next(tokens), again.hit_rate)
     return [json.loads(line)["request"] for line in path.read_text().splitlines()[1:]]
 
@@ -103,7 +105,7 @@ def test_only_the_fix_is_applied(fault, api, tmp_path, seed=5):
     after = written(mended, tmp_path)
     assert mended.hit_rate > replay.hit_rate
     known = set().union(*map(pieces, before))
-    requests = (each._simulation.log.requests for each in (replay, mended))
+    requests = (each._analysis.simulation.log.requests for each in (replay, mended))
     for old, new, one, other in zip(before, after, *requests, strict=True):
         assert {k: v for k, v in new.items() if k not in PROMPT} == {
             k: v for k, v in old.items() if k not in PROMPT

@@ -19,7 +19,7 @@ def message(role, content):
 def fixed(rows, at=3):
     """One request as the plan's first fix leaves it."""
     replay = replayed(rows)
-    request = replay.edited(replay.plan().fix[:1])._simulation.log.requests[at]
+    request = replay.edited(replay.plan().fix[:1])._analysis.simulation.log.requests[at]
     return request.text or [part for one in request.chat.messages for part in one.parts]
 
 

@@ -8,12 +8,12 @@ import pytest
 
 import whymiss as wm
 from tests.prefix.traffic import alarms, conversations, ids, replayed, text
+from whymiss.prefix.pages import tree as blocks
 from whymiss.prefix.requests import sharing
+from whymiss.render import html
+from whymiss.render.tree import canvas, excerpt
+from whymiss.render.tree.scene import Scene
 from whymiss.report import for_showing
-from whymiss.views.pages import blocks
-from whymiss.views.render import html
-from whymiss.views.tree import canvas, excerpt
-from whymiss.views.tree.scene import Scene
 
 
 def test_turns_share_their_tokens_and_nothing_else_changes(monkeypatch, tmp_path):
@@ -24,9 +24,9 @@ def test_turns_share_their_tokens_and_nothing_else_changes(monkeypatch, tmp_path
     plain = replayed(rows, num_blocks=150)
     monkeypatch.setattr(sharing, "UNSHARED_BYTES", 0)
     shared = replayed(rows, num_blocks=150)
-    requests = shared._simulation.log.requests
+    requests = shared._analysis.simulation.log.requests
     assert len({id(sharing.lent(request.tokens)) for request in requests}) == 6 + 4
-    for request, own in zip(requests, plain._simulation.log.requests, strict=True):
+    for request, own in zip(requests, plain._analysis.simulation.log.requests, strict=True):
         assert request.ids().tolist() == own.ids().tolist()
     for replay in (shared, wm.load(shared.save(tmp_path / "shared.json"))):
         assert replay.findings == plain.findings
@@ -41,13 +41,15 @@ def test_turns_share_their_tokens_and_nothing_else_changes(monkeypatch, tmp_path
 @pytest.mark.parametrize("length", [3, 440, 1500])
 def test_turns_are_found_wherever_the_last_one_ended(monkeypatch, length):
     monkeypatch.setattr(sharing, "UNSHARED_BYTES", 0)
-    requests = replayed(conversations(3, 12, text("system", length)))._simulation.log.requests
+    requests = replayed(
+        conversations(3, 12, text("system", length))
+    )._analysis.simulation.log.requests
     assert len({id(sharing.lent(request.tokens)) for request in requests}) == 3
 
 
 def test_a_small_log_keeps_its_own_tokens():
     replay = replayed(conversations(2, 3, text("system", 100)))
-    assert {type(request.tokens) for request in replay._simulation.log.requests} == {bytes}
+    assert {type(request.tokens) for request in replay._analysis.simulation.log.requests} == {bytes}
 
 
 @pytest.fixture
@@ -66,7 +68,7 @@ def cached_end(branch, step):
 
 
 def test_a_large_tree_keeps_what_matters_and_says_what_it_left_out(crowded):
-    scene = Scene(blocks.section(crowded, examples=[77]))
+    scene = Scene(blocks.section(crowded._analysis, examples=[77]))
     assert len(scene.branches) == 60
     assert {"77", "211"} <= {step.id for step in scene.steps}
     assert sorted(branch.hits for branch in scene.branches)[-2] == 5
@@ -78,7 +80,7 @@ def test_a_large_tree_keeps_what_matters_and_says_what_it_left_out(crowded):
 @pytest.mark.parametrize("most_changes", [400, 90])
 def test_what_a_large_tree_keeps_is_true(crowded, monkeypatch, most_changes):
     monkeypatch.setattr(excerpt, "MOST_CHANGES", most_changes)
-    scene, whole = Scene(blocks.section(crowded)), crowded._outline
+    scene, whole = Scene(blocks.section(crowded._analysis)), crowded._analysis.outline
     numbers = scene._excerpt.branch_numbers
     assert sum(len(branch.history) for branch in scene.branches) <= most_changes
     for at, step in enumerate(scene.steps):
@@ -90,11 +92,13 @@ def test_what_a_large_tree_keeps_is_true(crowded, monkeypatch, most_changes):
         original = whole.branches[numbers[at]]
         assert branch.cached_end == original.cached_end
         assert (None if branch.parent is None else numbers[branch.parent]) == original.parent
-        assert scene.facts(at, branch.start) == crowded._facts(numbers[at], branch.start)
+        assert scene.facts(at, branch.start) == crowded._analysis.block_facts(
+            numbers[at], branch.start
+        )
 
 
 def test_a_widget_explains_the_request_that_its_slider_shows(crowded):
-    scene, selected = Scene(for_showing(blocks.section(crowded))), []
+    scene, selected = Scene(for_showing(blocks.section(crowded._analysis))), []
     widget = canvas.live(scene, html.section, selected.append)
     widget.step = 7
     assert [str(index) for index in selected] == [json.loads(widget.scene)["steps"][7]["id"]]

@@ -64,12 +64,12 @@ def conversation(turns, seed=0):
 @pytest.mark.parametrize("name", LOCAL | GLOBAL)
 def test_any_template_gives_the_tokens_of_a_full_rendering(name, seed, monkeypatch):
     options = {"tokenizer": "words", "chat_template": (LOCAL | GLOBAL)[name]}
-    log = wm.replay(conversation(50, seed), **options)._simulation.log
+    log = wm.replay(conversation(50, seed), **options)._analysis.simulation.log
     chats = [request.chat for request in log.requests[15:]]
     assert bool(earlier_turns.prompts_of(chats, log.tokenizer)) == (name in LOCAL)
 
     monkeypatch.setattr(earlier_turns, "prompts_of", lambda *_: {})
-    one_by_one = wm.replay(conversation(50, seed), **options)._simulation.log
+    one_by_one = wm.replay(conversation(50, seed), **options)._analysis.simulation.log
     assert log.requests == one_by_one.requests
     assert log.notes == one_by_one.notes
     assert log.requests[-1].tokens.startswith(chat.packed(chats[-1], log.tokenizer)[0])

@@ -95,7 +95,7 @@ def test_the_advised_pool_keeps_every_block(rows, size, num_blocks, release, rep
 @settings(max_examples=200)
 @given(logs, st.integers(1, 4), releases, st.integers(1, 2))
 def test_capacity_equals_a_replay_at_each_size(rows, size, release, replicas):
-    unbounded = wm.replay(rows, size, None, release, replicas=replicas)._simulation
+    unbounded = wm.replay(rows, size, None, release, replicas=replicas)._analysis.simulation
     for request in unbounded.log.requests[3::7]:
         request.reads_cache = False
     sizes = [2, 3, 5, 7, 10, 14, 20, 30, 60]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import whymiss as wm
 from tests.prefix.traffic import chat, replayed
-from whymiss import views
+from tests.rendering import as_json
 from whymiss.prefix.requests import prefixes, sharing
 from whymiss.prefix.requests.packing import pack
 
@@ -68,7 +68,7 @@ def contents(replay):
             one.ids().tolist(),
             repr(msgspec.structs.replace(one, tokens=b"", last_id=None, body=None)),
         )
-        for one in replay._simulation.log.requests
+        for one in replay._analysis.simulation.log.requests
     ]
 
 
@@ -97,10 +97,10 @@ def test_any_token_ids_open_with_the_same_counts_and_hashes(tmp_path_factory, ca
     replay = wm.replay(rows, 2, blocks)
     reopened = wm.load(replay.save(tmp_path_factory.mktemp("ids") / "saved.json"))
     assert contents(reopened) == contents(replay)
-    assert views.json(reopened) == views.json(replay)
+    assert as_json(reopened) == as_json(replay)
     for name in replay.requests.id:
         assert reopened.block_hashes(name) == replay.block_hashes(name)
-        assert views.json(reopened.explain(name)) == views.json(replay.explain(name))
+        assert as_json(reopened.explain(name)) == as_json(replay.explain(name))
 
 
 @pytest.mark.parametrize("tokenizer", ["words", "bytes"])
@@ -111,7 +111,7 @@ def test_every_form_opens_whole_from_twice_its_size(form, tokenizer, tmp_path):
     replay = wm.replay(log, tokenizer=tokenizer)
     reopened = wm.load(path := replay.save(tmp_path / "saved.json"))
     assert contents(reopened) == contents(replay)
-    assert views.json(reopened) == views.json(replay)
+    assert as_json(reopened) == as_json(replay)
     assert path.stat().st_size < 2 * log.stat().st_size
 
 
@@ -121,11 +121,11 @@ def test_a_reopened_conversation_holds_its_tokens_and_messages_once(
 ):
     monkeypatch.setattr(sharing, "UNSHARED_BYTES", unshared_bytes)
     replay = replayed(transcript(30, sentences(1)))
-    for request in replay._simulation.log.requests:
+    for request in replay._analysis.simulation.log.requests:
         request.settings = {"tool_choice": "auto"}
     reopened = wm.load(replay.save(tmp_path / "saved.json"))
     assert contents(reopened) == contents(replay)
-    requests = reopened._simulation.log.requests
+    requests = reopened._analysis.simulation.log.requests
     assert len({id(sharing.lent(one.tokens)) for one in requests}) == 1
     assert len({id(message) for one in requests for message in one.chat.messages}) == 59
     assert len({(id(one.chat.tools), id(one.settings)) for one in requests}) == 1

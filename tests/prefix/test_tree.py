@@ -3,9 +3,9 @@ import pytest
 import whymiss as wm
 from tests.paths import SAMPLES
 from tests.prefix.traffic import ids
+from whymiss.prefix.analysis.linked_tree import TreeBlock, from_blocks
 from whymiss.prefix.requests import tokenizers
-from whymiss.prefix.results.linked_tree import TreeBlock, from_blocks
-from whymiss.views.tree import layout
+from whymiss.render.tree import layout
 
 
 def fan(count):
@@ -17,7 +17,7 @@ def fan(count):
 def test_a_block_has_vllms_hash_and_its_own_history():
     replay = wm.replay(SAMPLES / "multi-lora.jsonl", num_blocks=36)
     tree = replay.tree()
-    facts = tree._facts(0, 1)
+    facts = tree._analysis.block_facts(0, 1)
     assert [facts["parent"], facts["hash"]] == replay.block_hashes("shipping")[:2]
     assert facts["text"] == "and Folio, a small bookshop. Be "
     assert (facts["hits"], facts["evictions"]) == ("2", "1, by clock-2")
@@ -27,7 +27,9 @@ def test_a_block_has_vllms_hash_and_its_own_history():
 
 def test_a_block_is_described_as_a_request_left_it():
     replay = wm.replay(SAMPLES / "multi-lora.jsonl", num_blocks=36)
-    steps = [replay.tree()._facts(0, 1, step) for step in range(len(replay.requests))]
+    steps = [
+        replay.tree()._analysis.block_facts(0, 1, step) for step in range(len(replay.requests))
+    ]
     assert (steps[0]["as of"], steps[0]["hits"], steps[0]["evictions"]) == (
         "request shipping",
         "0",
@@ -39,31 +41,34 @@ def test_a_block_is_described_as_a_request_left_it():
 def test_a_block_names_its_adapter_and_who_was_wrongly_served():
     rows = [{"prompt_token_ids": ids(0, 9), "lora_name": name, "id": name} for name in "ab"]
     tree = wm.replay(rows, 4, rules=wm.Rules(adapter="none")).tree()
-    assert (tree._facts(0, 0)["adapter"], tree._facts(0, 0)["wrongly served to"]) == ("a", "b (b)")
-    assert "wrongly served to" not in tree._facts(0, 0, 0)
+    assert (
+        tree._analysis.block_facts(0, 0)["adapter"],
+        tree._analysis.block_facts(0, 0)["wrongly served to"],
+    ) == ("a", "b (b)")
+    assert "wrongly served to" not in tree._analysis.block_facts(0, 0, 0)
 
 
 def test_the_closest_request_is_one_whose_blocks_can_be_used():
     replay = wm.replay([{"prompt_token_ids": ids(0, 9), "lora_name": name} for name in "aba"], 4)
     assert [replay.explain(index).closest for index in (1, 2)] == ["0", "0"]
-    assert [replay.explain(index)._other_key for index in (1, 2)] == ["on a", ""]
+    assert [replay.explain(index)._analysis.other_key for index in (1, 2)] == ["on a", ""]
 
 
 def test_a_request_points_at_the_twin_that_another_adapter_holds():
     tree = wm.replay(SAMPLES / "multi-lora.jsonl").tree()
-    step = next(step for step in tree._outline.steps if step.id == "french-returns")
+    step = next(step for step in tree._analysis.outline.steps if step.id == "french-returns")
     assert (step.hit, step.twin_blocks) == (3, 5)
-    assert tree._outline.branches[step.branch].lora.name == "french"
-    assert tree._outline.branches[step.twin].lora is None
+    assert tree._analysis.outline.branches[step.branch].lora.name == "french"
+    assert tree._analysis.outline.branches[step.twin].lora is None
 
 
 def test_a_small_tree_has_no_folds():
-    rows = layout.rows_of(fan(30).tree()._outline.branches, 4)
+    rows = layout.rows_of(fan(30).tree()._analysis.outline.branches, 4)
     assert (len(rows), {row.group for row in rows}) == (30, {0})
 
 
 def test_a_large_tree_shows_what_was_reused_and_folds_the_rest():
-    branches = fan(140).tree()._outline.branches
+    branches = fan(140).tree()._analysis.outline.branches
     rows = layout.rows_of(branches, 4)
     *shown, fold = [row for row in rows if row.group == 0]
     assert [branches[row.branches[-1]].hits for row in shown] == [2] * 14
@@ -76,7 +81,7 @@ def test_a_very_deep_tree_needs_no_recursion():
     blocks = [
         TreeBlock(str(n), str(n - 1) if n else None, None, (), n % 2 == 0) for n in range(3000)
     ]
-    assert len(layout.rows_of(from_blocks(blocks, 16)._outline.branches, 16)) == 1
+    assert len(layout.rows_of(from_blocks(blocks, 16).outline.branches, 16)) == 1
 
 
 def test_a_tree_from_blocks_in_any_order():
@@ -92,8 +97,13 @@ def test_a_tree_from_blocks_in_any_order():
         [2, 1, 0],
         [0, 1, 1],
     ]
-    assert tree._facts(1, 2) == {"hash": "c", "parent": "b", "adapter": "sql", "text": "3 4"}
-    assert layout.rows_of(tree._outline.branches, 16)[-1].label == "base model · start not seen"
+    assert tree.block_facts(1, 2) == {
+        "hash": "c",
+        "parent": "b",
+        "adapter": "sql",
+        "text": "3 4",
+    }
+    assert layout.rows_of(tree.outline.branches, 16)[-1].label == "base model · start not seen"
 
 
 def test_capacity_is_measured_and_sized_from_the_models_config():
@@ -120,5 +130,5 @@ def test_an_id_that_no_vocabulary_has_spoils_only_its_own_place(name, impossible
     before, after = tokenizer.encode("one two "), tokenizer.encode("three")
     blocks = [TreeBlock("a", None, None, before), TreeBlock("b", "a", None, [impossible, *after])]
     tree = from_blocks(blocks, 16, tokenizer)
-    assert tree._text(0, 0) == "one two "
-    assert tree._text(0, 1)[1:] == "three"
+    assert tree.block_text(0, 0) == "one two "
+    assert tree.block_text(0, 1)[1:] == "three"

@@ -166,7 +166,7 @@ def test_bytecode_belongs_to_its_compile_and_is_remembered():
         torch.compiler.reset()
         eager(lambda x: x.cos())(torch.ones(2))
     assert "cos" in run.bytecode("0/0").original
-    assert run.bytecode("0/0") is run.bytecode("0/0")
+    assert run.bytecode("0/0")._analysis is run.bytecode("0/0")._analysis
     with pytest.raises(wm.WhymissError, match=r"no compile '7/0'. It has 0/0"):
         run.bytecode("7/0")
 

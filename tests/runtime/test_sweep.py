@@ -75,7 +75,10 @@ def test_each_state_does_only_its_own_work(static):
     assert "dynamo" in phases["disk"] and "aot_autograd" not in phases["disk"]
     assert phases["aot"].keys() == {"cache_load", "run"}
     assert phases["memory"].keys() == {"run"}
-    assert [item.state for item in static._data.items if item.built_kernels] == ["cold", "portable"]
+    assert [item.state for item in static._analysis.data.items if item.built_kernels] == [
+        "cold",
+        "portable",
+    ]
     assert "starting the compiler" in static.one_time
 
 

@@ -69,7 +69,9 @@ def test_a_variant_is_compiled_its_own_way_and_with_gradients(trained):
     assert len(trained.recording((2, 4)).calls) == 1
     blocks = trained.recording((2, 4), variant="blocks")
     assert blocks.calls.function.tolist() == ["Block", "Block"]
-    assert all(one.requires_grad for one in blocks._trace.compiles[0].inputs if one.is_weight)
+    assert all(
+        one.requires_grad for one in blocks._analysis.trace.compiles[0].inputs if one.is_weight
+    )
 
 
 def test_a_compiled_model_is_measured_as_it_is():
@@ -181,7 +183,7 @@ def test_inputs_can_be_made_like_a_recordings_calls(fresh_dynamo):
     with wm.record() as run:
         for size in (3, 5, 3):
             step(torch.ones(2, size).double(), torch.ones(size, dtype=torch.bool), scale=2)
-    calls = recorded_inputs.of_calls(run._trace, "masked")
+    calls = recorded_inputs.of_calls(run._analysis.trace, "masked")
     assert list(calls) == [(2, 3), (2, 5)]
     made = models.inputs_for(masked, partial(models.like_recorded, calls), (2, 5), "cpu").kwargs
     assert (made["x"].dtype, made["mask"].dtype) == (torch.float64, torch.bool)

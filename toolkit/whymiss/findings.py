@@ -107,6 +107,8 @@ class NoteKind(StrEnum):
     """A request log lacks the replies, which a server would have cached."""
     PROMPTS_ALONE = auto()
     """A trace has hashes and no replies. A replay with a server says so in other words."""
+    NO_CAUSES = auto()
+    """Metrics cannot say why tokens missed. A replay beside them can, and replaces this."""
     REMARK = auto()
 
 

@@ -51,6 +51,12 @@ def tracked(make: Callable[Arguments, Made]) -> Callable[Arguments, Made]:
     return tracking
 
 
+def inherit(made: Made, parent: HasSources) -> Made:
+    """Give a part of a result the sources of the whole."""
+    made._source_files |= parent._source_files
+    return made
+
+
 def _sources_of(arguments: Iterable[object]) -> Iterable[str]:
     for argument in arguments:
         for one in argument if isinstance(argument, list | tuple) else [argument]:

@@ -20,18 +20,18 @@ _OUR_DATA = re.compile(r'(?<!\\)"(?:has_own_clock|aot_artifacts|prompt_length|fa
 _MARK = re.compile(r'(?<!\\)"format"\s*:\s*"whymiss"')
 
 
-class Evidence(msgspec.Struct, omit_defaults=True):
+class SavedResult(msgspec.Struct, omit_defaults=True):
     """What a result was made from. Findings are worked out again on opening."""
 
     kind: str
-    """A key of `_SAVED_KINDS` in loading.py. It is in users' files, so it never changes."""
+    """An `Analysis.kind`. It is in users' files, so it never changes."""
     data: Any
     holds_prompts: bool = False
 
 
 class Pair(msgspec.Struct):
-    before: Evidence
-    after: Evidence
+    before: SavedResult
+    after: SavedResult
 
 
 class _Envelope(msgspec.Struct):
@@ -55,9 +55,9 @@ def kind_of(source: files.Source) -> str | None:
     return start[1] if start else None
 
 
-def write(path: files.PathLike, evidence: Evidence, *, warn: bool = True) -> Path:
+def write(path: files.PathLike, result: SavedResult, *, warn: bool = True) -> Path:
     try:
-        fields = msgspec.to_builtins(evidence, str_keys=True, enc_hook=repr, builtin_types=[bytes])
+        fields = msgspec.to_builtins(result, str_keys=True, enc_hook=repr, builtin_types=[bytes])
         # These keys are our own. What only a user's name gives away was masked when it was read.
         secrets = credentials.Secrets(fields, by_name=False)
         if secrets.count:
@@ -71,7 +71,7 @@ def write(path: files.PathLike, evidence: Evidence, *, warn: bool = True) -> Pat
         limit = f"{files.MAX_DOCUMENT_BYTES // files.MIB:,} MiB"
         raise WhymissError.at(path, None, f"would unpack to over {limit}. Leave out the .gz.")
     written = files.write_atomically(path, text.encode())
-    if warn and evidence.holds_prompts:
+    if warn and result.holds_prompts:
         warn_of_prompts(written, stacklevel=5)
     return written
 
@@ -81,8 +81,8 @@ def warn_of_prompts(path: Path, stacklevel: int = 3) -> None:
     warnings.warn(message, HoldsPromptsWarning, stacklevel=stacklevel)
 
 
-def read(source: files.Source) -> Evidence:
-    """The evidence in a file, with its data still to `convert`."""
+def read(source: files.Source) -> SavedResult:
+    """The result in a file, with its data still to `convert`."""
     # The limit is against small files that unpack to huge ones.
     size = source.path.stat().st_size if source.path else 0
     document = files.parse_json(source.text(max(files.MAX_DOCUMENT_BYTES, size)), source)
@@ -94,7 +94,7 @@ def read(source: files.Source) -> Evidence:
             f"was saved in format {envelope.version}, and this whymiss reads up to format "
             f"{VERSION}. Upgrade whymiss to open it.",
         )
-    return convert(document, Evidence, source)
+    return convert(document, SavedResult, source)
 
 
 def convert(data: Any, shape: type[Data], source: object) -> Data:

@@ -65,7 +65,9 @@ def test_a_fix_that_moves_text_keeps_every_word_of_each_request(fault, seed):
     replay = logs.replayed(seed, [fault])
     best = replay.what_if().iloc[0]
     assert best.fix.startswith(ONLY_MOVE_TEXT)
-    before, after = (one._simulation.log.requests for one in (replay, replay.edited(best.fix)))
+    before, after = (
+        one._analysis.simulation.log.requests for one in (replay, replay.edited(best.fix))
+    )
     assert [one.chat for one in before] != [one.chat for one in after]
     sent = set()
     for old, new in zip(map(words_of, before), map(words_of, after), strict=True):

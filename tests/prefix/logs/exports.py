@@ -5,6 +5,7 @@ import json
 
 from tests.paths import FIXTURES
 from whymiss.prefix.cache.rules import Rules
+from whymiss.prefix.options import ReplayOptions
 from whymiss.prefix.read.log import read_log
 
 TEMPLATE = (
@@ -42,7 +43,9 @@ PROMPT_TOKENS, CACHED_TOKENS = [100, 150], [0, 96]
 
 
 def read(source, tokenizer="bytes", template=TEMPLATE, **options):
-    return read_log(source, Rules(), tokenizer, template, **options)
+    return read_log(
+        source, ReplayOptions(rules=Rules(), tokenizer=tokenizer, chat_template=template, **options)
+    )
 
 
 def recorded(name):

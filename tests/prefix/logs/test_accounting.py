@@ -72,7 +72,7 @@ COUNTS = st.lists(
 
 
 def counted(replay):
-    return [(one.observed_prompt, one.observed) for one in replay._simulation.log.requests]
+    return [(one.observed_prompt, one.observed) for one in replay._analysis.simulation.log.requests]
 
 
 def faults(replay):
@@ -100,8 +100,8 @@ def test_a_rate_over_part_of_a_log_is_not_the_headline(counts):
     replay = wm.replay([{"prompt": ids(0, 100), "cached_tokens": count} for count in counts])
     least, most = (sum(count for count in map(fill, counts)) for fill in FILLS)
     bounds = f"between {least / len(counts):.1f}% and {most / len(counts):.1f}%"
-    assert replay._headline().startswith(f"The server cached {bounds}")
-    assert sum(replay._reported_shares.values()) == 100 * len(counts)
+    assert replay._analysis.headline().startswith(f"The server cached {bounds}")
+    assert sum(replay._analysis.reported_shares.values()) == 100 * len(counts)
 
 
 FILLS = (lambda count: count or 0, lambda count: 100 if count is None else count)
@@ -396,7 +396,7 @@ def test_no_content_part_or_tool_refuses_a_log_or_vanishes(kind):
 
 
 def models_of(replay):
-    requests = replay._simulation.log.requests
+    requests = replay._analysis.simulation.log.requests
     return [one.adapter.name.upper() if one.adapter else one.base_model for one in requests]
 
 
@@ -434,5 +434,5 @@ def test_a_servers_log_says_which_names_are_adapters_whatever_they_look_like(nam
     rows = [{"model": name, "prompt": [1]} for name in (*names, "x", "y")]
     replay = wm.replay(rows, server=SERVER_LOG.format(arguments=arguments, rate=0))
     assert models_of(replay) == [*map(str.upper, names), None, None]
-    paths = [one.adapter.path for one in replay._simulation.log.requests[1:-2]]
+    paths = [one.adapter.path for one in replay._analysis.simulation.log.requests[1:-2]]
     assert paths == [f"/w/{name}" for name in names[1:]]

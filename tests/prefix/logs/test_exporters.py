@@ -16,7 +16,7 @@ USAGE = [(call.prompt_tokens, call.cached_tokens) for call in CALLS]
 
 
 def usage_of(replay):
-    return [(one.observed_prompt, one.observed) for one in replay._simulation.log.requests]
+    return [(one.observed_prompt, one.observed) for one in replay._analysis.simulation.log.requests]
 
 
 def words_of(message):
@@ -37,14 +37,14 @@ def test_each_call_is_one_request_with_its_true_usage(name):
     replay = wm.load(FOLDER / f"{name}.jsonl.gz")
     assert usage_of(replay) == USAGE
     assert replay.observed_hit_rate == pytest.approx(HIT_RATE)
-    assert f"The server reported {HIT_RATE:.1%} of" in replay._headline()
+    assert f"The server reported {HIT_RATE:.1%} of" in replay._analysis.headline()
     assert set(replay.requests.adapter) == {None}
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name not in WITHOUT_PROMPTS])
 def test_each_request_has_its_true_prompt_and_reply(name):
     replay = wm.replay(recorded(name))
-    for request, call in zip(replay._simulation.log.requests, CALLS, strict=True):
+    for request, call in zip(replay._analysis.simulation.log.requests, CALLS, strict=True):
         said = list(map(words_of, [*request.chat.messages, request.reply]))
         truth = [true_words(message, name) for message in (*call.messages, call.reply)]
         if name == "langsmith-gemini":  # It blanks the tool's call and result in a history.

@@ -195,7 +195,9 @@ def survives(source, **options):
         replay = wm.replay(source, 4, tokenizer="words", **options)
     except wm.WhymissError as error:
         return str(error)
-    return repr(replay), replay.tree()._outline.branches and replay.tree()._facts(0, 0)
+    return repr(
+        replay
+    ), replay.tree()._analysis.outline.branches and replay.tree()._analysis.block_facts(0, 0)
 
 
 @pytest.mark.parametrize("name", EXAMPLES)

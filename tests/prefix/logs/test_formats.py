@@ -303,7 +303,7 @@ def test_a_body_gives_the_prompt_that_vllm_made_of_it(case):
 )
 def test_later_system_messages_are_merged_only_for_a_template_that_refuses_them(guard, fields):
     body = chat(None, "hi", {"role": "system", "content": "more"}) | {"system": "rules"}
-    [request] = replayed([body], chat_template=guard + DUMP)._simulation.log.requests
+    [request] = replayed([body], chat_template=guard + DUMP)._analysis.simulation.log.requests
     assert [message.field for message in request.chat.messages] == fields
     assert len(request.chat.as_sent or ()) == (3 if guard else 0)
 

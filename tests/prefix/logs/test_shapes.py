@@ -14,6 +14,7 @@ from tests.prefix.logs.exports import CHAT, EPOCH, EXPORTS, notes, read, texts
 from tests.prefix.traffic import chat
 from whymiss.findings import NoteKind
 from whymiss.prefix.cache.rules import Rules
+from whymiss.prefix.options import ReplayOptions
 from whymiss.prefix.read.log import read_log
 
 FIELD = FIXTURES / "prefix" / "field"
@@ -27,7 +28,7 @@ def column(log, name):
 @pytest.mark.parametrize("tool", EXPORTS)
 def test_every_tools_export_gives_the_same_calls(tool, tmp_path):
     (path := tmp_path / "export").write_text("\n".join(map(json.dumps, EXPORTS[tool])))
-    log = wm.load(path)._simulation.log
+    log = wm.load(path)._analysis.simulation.log
     assert column(log, "start") == exports.STARTS
     assert column(log, "end") == [start + 2 for start in exports.STARTS]
     assert column(log, "observed") == exports.CACHED_TOKENS
@@ -59,11 +60,11 @@ def test_field_logs_load(name, count):
 
 def test_public_logs_load(outside_data):
     folder = outside_data / "request-logs"
-    calls = wm.load(folder / "a-file-a-call")._simulation.log
+    calls = wm.load(folder / "a-file-a-call")._analysis.simulation.log
     assert column(calls, "asks_for_caching") == [False] * 6
     assert calls.requests[1].end == pytest.approx(1757015029.09)
     assert len(wm.load(folder / "otel-spans.json.gz").requests) == 15
-    [request] = wm.load(folder / "responses-websocket.jsonl.gz")._simulation.log.requests
+    [request] = wm.load(folder / "responses-websocket.jsonl.gz")._analysis.simulation.log.requests
     assert request.reply.parts == ["Hello! How can I help?"]
 
 
@@ -327,7 +328,7 @@ def test_a_servers_log_gives_its_release_and_block_size():
 @pytest.mark.parametrize("are_default", [True, False])
 def test_a_logs_release_applies_unless_the_caller_chose_one(are_default):
     rows = [{"op": "settings", "release": "vllm-0.20"}, chat("x-anthropic-billing-header: 1", "a")]
-    log = read_log(rows, None if are_default else Rules(), "bytes")
+    log = read_log(rows, ReplayOptions(rules=None if are_default else Rules(), tokenizer="bytes"))
     assert ("billing" in texts(log)[0]) == are_default
 
 

@@ -136,7 +136,7 @@ def test_parquet_and_its_frames_read_as_the_rows_do(name, tmp_path):
     expected = wm.replay(TABLES[name])
     for replay in (wm.load(path), wm.load(tmp_path), wm.replay(pd.read_parquet(path))):
         assert replay.requests.equals(expected.requests)
-        assert texts(replay._simulation.log) == texts(expected._simulation.log)
+        assert texts(replay._analysis.simulation.log) == texts(expected._analysis.simulation.log)
 
 
 def test_parquet_without_pyarrow_says_what_to_install(tmp_path, monkeypatch):
@@ -166,6 +166,6 @@ def test_both_readers_of_a_servers_log_prefer_the_collectors_clock(zone, day):
         now = first + timedelta(seconds=seconds)
         local = now + timedelta(hours=zone + summer_time)
         log += f"{now:%Y-%m-%dT%H:%M:%S}.5Z INFO {local:%m-%d %H:%M:%S} [a.py:1] {message}\n"
-    [start] = wm.load(log)._starts
+    [start] = wm.load(log)._analysis.starts
     assert start.seconds == 20
     assert read(log).requests[0].start == first.timestamp() + 30.5

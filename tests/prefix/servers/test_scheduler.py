@@ -56,7 +56,7 @@ def assert_equals_the_run_pool(rows, budget, *arguments, **options):
 def cached_after(replay, step):
     """The blocks that the tree draws as cached after a request, and all of its hits."""
     cached = hits = 0
-    for branch in replay.tree()._outline.branches:
+    for branch in replay.tree()._analysis.outline.branches:
         end = next((end for at, end in reversed(branch.history) if at <= step), 0)
         cached += min(max(end, branch.start), branch.end) - branch.start
         hits += branch.hits * (branch.end - branch.start)
@@ -69,7 +69,7 @@ def test_the_clock_counts_steps_and_tokens():
     replay = wm.replay(rows, 16, server=server)
     assert replay.requests.first_token_seconds.tolist() == [3, 1.1]
     assert any(note.startswith("Times are modelled") for note in replay.notes)
-    [timeline] = replay._simulation.timelines()
+    [timeline] = replay._analysis.simulation.timelines()
     assert [(one.seconds, one.blocks_in_use, one.missed_tokens) for one in timeline] == [
         (1.64, 4, 100),
         (3, 7, 0),

@@ -43,7 +43,11 @@ def test_a_short_document_is_resumed_with_the_shortest_step_that_the_server_allo
 @HYBRIDS
 def test_the_tree_knows_where_a_model_can_resume(kind):
     replay = wm.replay(questions(2), 16, server=wm.Server(["full", kind]))
-    assert [list(one.resumes) for one in replay.tree()._outline.branches] == [[10], [14], [14]]
+    assert [list(one.resumes) for one in replay.tree()._analysis.outline.branches] == [
+        [10],
+        [14],
+        [14],
+    ]
 
 
 def test_a_window_is_not_kept_in_a_reply_but_a_state_is():
@@ -131,7 +135,7 @@ def assert_is_consistent(seed):
     if seed % 3 == 0:
         rows.insert(len(rows) // 2, {"op": "reset"})
     replay = wm.replay(rows, replicas=1 + seed % 2, server=wm.Server(**arguments))
-    table, simulation = replay.requests.set_index("id"), replay._simulation
+    table, simulation = replay.requests.set_index("id"), replay._analysis.simulation
     missed = table.prompt_tokens - table.cached_tokens
     assert replay.misses.groupby("id").tokens.sum().to_dict() == missed.to_dict()
     assert sum(found.cost for found in replay.findings) == missed.sum()
@@ -139,7 +143,7 @@ def assert_is_consistent(seed):
     assert (boundaries.tokens <= arguments["block_size"]).all()
     for found in replay.findings:
         if found.cause == "evicted":
-            grown = type(replay)(simulation.varied(num_blocks=found.after))
+            grown = type(replay._analysis)(simulation.varied(num_blocks=found.after))
             assert "evicted" not in set(grown.misses.cause)
     assert replay.tree().table.blocks.min() > 0
     moments = [moment for timeline in simulation.timelines() for moment in timeline]

@@ -48,7 +48,7 @@ def count_graphs(run):
 def with_first_fix(run):
     """Return a context that applies the settings of the first fix suggested for a run."""
     stack = ExitStack()
-    for name, value in candidates.for_run(run._trace)[0].settings:
+    for name, value in candidates.for_run(run._analysis.trace)[0].settings:
         module, _, setting = name.rpartition(".")
         stack.enter_context(import_module(module).patch({setting: value}))
     return stack

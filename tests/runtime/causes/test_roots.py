@@ -446,6 +446,6 @@ def test_the_line_is_the_users_own_and_not_one_inside_torch():
             compiled(activate)(X)
 
     run = recorded(program)
-    if "User stack trace" not in run._trace.compiles[1].failed_guards[0]:
+    if "User stack trace" not in run._analysis.trace.compiles[1].failed_guards[0]:
         pytest.skip("this release logs no stack with a guard")
     assert only_finding(run).evidence["source line"].startswith("return model(x)")

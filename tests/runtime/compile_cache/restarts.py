@@ -79,7 +79,7 @@ def _start(project, config, sizes, prepare, policy):
         model, inputs, config, verify=True, **sizes
     )
     names = ["hit", "saved", "key", "equals_eager", "findings", "notes", "table", "seconds"]
-    built = {path.name for path in start._scratch.rglob("*.so")}
+    built = {path.name for path in start._analysis.scratch.rglob("*.so")}
     return SimpleNamespace(built=built, **{name: getattr(start, name) for name in names})
 
 

@@ -68,7 +68,7 @@ def test_the_size_picks_the_artifact_and_new_weights_are_used(cache, monkeypatch
     monkeypatch.setattr(Artifact, "__call__", lambda *call: used.append(call[0]) or run(*call))
     for x in map(inputs, [1, 4, 50]):
         torch.testing.assert_close(start(x), model(x))
-    assert used == [start._ready[size].artifact for size in ["1", "general", "general"]]
+    assert used == [start._analysis.ready[size].artifact for size in ["1", "general", "general"]]
     assert start.findings == []
     assert any("none was captured" in note for note in start.notes)
 

@@ -5,9 +5,9 @@ from typing import Any
 import ipywidgets
 
 from whymiss.app import compile_tab, keys_tab
-from whymiss.app.door.tab import OpenTab
+from whymiss.app.open_tab.tab import OpenTab
+from whymiss.render import controls, html, notebook
 from whymiss.report import Remark
-from whymiss.views.render import controls, html, notebook
 
 _TABS = {"Open a file": OpenTab, "Compile": compile_tab.tab, "Keys": keys_tab.tab}
 _WITHOUT_A_KERNEL = "The workbench needs a running kernel. Run this cell in JupyterLab to use it."

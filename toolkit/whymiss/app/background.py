@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import ipywidgets
 
-from whymiss.views.render import controls, hosts
+from whymiss.render import controls, frontends
 
 
 class RunButtons:
@@ -33,7 +33,7 @@ class RunButtons:
         self._cancelled = False
         self.run.disabled, self.cancel.disabled = True, False
         controls.put(self.problem, "")
-        if hosts.follows_threads():
+        if frontends.follows_threads():
             self.thread = threading.Thread(target=self._run, daemon=True)
             self.thread.start()
         else:

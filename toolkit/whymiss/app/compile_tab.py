@@ -3,16 +3,16 @@
 import ipywidgets
 from IPython.core.getipython import get_ipython
 
-from whymiss import views
 from whymiss.app.background import RunButtons
 from whymiss.app.exports import Exports
 from whymiss.app.sweep_form import INPUTS_EXAMPLE, SweepForm
-from whymiss.compiles.sweeps.result import Sweep
+from whymiss.compiles.results import Sweep
+from whymiss.compiles.sweeps import page as sweep
 from whymiss.errors import WhymissError
+from whymiss.render import controls, html, widgets
 from whymiss.report import Remark, for_showing
+from whymiss.results import analysis_of, report_of
 from whymiss.runtime.sweep.run import SweepRun, UnfitInputsError
-from whymiss.views.pages import sweep
-from whymiss.views.render import controls, html, widgets
 
 _INVITATION = (
     "Press Run to time the first call at each shape, from each state of torch.compile's caches, "
@@ -75,7 +75,7 @@ class CompileTab(ipywidgets.VBox):
         try:
             self._follow(run, picker)
         except UnfitInputsError as error:
-            raise WhymissError(str(error).replace(error.ADVICE, _INPUTS_ADVICE)) from None
+            raise WhymissError(f"{error.failure} {_INPUTS_ADVICE}") from None
         finally:
             self.progress.layout.display = "none"
         # A run that measured nothing leaves the last result where it is.
@@ -95,13 +95,13 @@ class CompileTab(ipywidgets.VBox):
     def _show(self, result: Sweep, picker: controls.Picker) -> None:
         self.result = result
         self.exports.offer(result, "sweep")
-        report = views.report_of(result)
-        controls.put(self.picture, html.sections(for_showing(sweep.overview(result))))
+        report = report_of(result)
+        controls.put(self.picture, html.sections(for_showing(sweep.overview(analysis_of(result)))))
         controls.put(self.remarks, html.opening(report) + html.closing(report))
-        picker.offer(widgets.makers(for_showing(sweep.compiles(result))))
+        picker.offer(widgets.makers(for_showing(sweep.compiles(analysis_of(result)))))
         if picker not in self.details.children:
             controls.replace(self.details, picker)
 
 
 def _has_a_time(result: Sweep) -> bool:
-    return any(bar.seconds is not None for bar in result._bars())
+    return any(bar.seconds is not None for bar in analysis_of(result).bars())

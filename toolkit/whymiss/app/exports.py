@@ -10,10 +10,10 @@ from pathlib import Path
 import anywidget
 import ipywidgets
 
-from whymiss import files, saved, views
+from whymiss import files, saved
+from whymiss.render import controls, html, jobs
 from whymiss.report import Remark, Report, for_showing
-from whymiss.results import Result
-from whymiss.views.render import controls, jobs
+from whymiss.results import AnyResult, Result, analysis_of, whole_report
 
 _HOLDS_PROMPTS = " It holds prompts. To share the result without them, save a redacted report."
 
@@ -24,7 +24,7 @@ class _Download(anywidget.AnyWidget):
 
 class Exports(ipywidgets.VBox):
     def __init__(self) -> None:
-        self._result: Result | Report | None = None
+        self._result: AnyResult | Report | None = None
         self._stem = ""
         self._download = _Download()
         self.job = jobs.LongJob()
@@ -43,7 +43,7 @@ class Exports(ipywidgets.VBox):
         super().__init__([controls.row(*buttons, self.redacted, self._download), self.job])
         self.offer(None)
 
-    def offer(self, result: Result | Report | None, name: str = "") -> None:
+    def offer(self, result: AnyResult | Report | None, name: str = "") -> None:
         """Act on this result from now on, and name its files after `name`. None hides all.
 
         A report alone has no evidence to save, so only its page is offered.
@@ -54,25 +54,25 @@ class Exports(ipywidgets.VBox):
         controls.reveal(self, result is not None)
         controls.reveal(self._save_result, isinstance(result, Result))
 
-    def _save(self, result: Result | Report, stem: str) -> None:
+    def _save(self, result: AnyResult | Report, stem: str) -> None:
         if isinstance(result, Report):
             return
 
-        def write(evidence: saved.Evidence) -> None:
+        def write(contents: saved.SavedResult) -> None:
             # The warning about prompts is given here, where it can be seen.
-            path = saved.write(_unused(stem, ".whymiss.json.gz"), evidence, warn=False)
-            self._say(f"Saved {path.resolve()}." + _HOLDS_PROMPTS * evidence.holds_prompts)
+            path = saved.write(_unused(stem, ".whymiss.json.gz"), contents, warn=False)
+            self._say(f"Saved {path.resolve()}." + _HOLDS_PROMPTS * contents.holds_prompts)
 
-        self.job.start("Saving", lambda _: result._evidence(), write)
+        self.job.start("Saving", lambda _: analysis_of(result).to_saved(), write)
 
     def _report(
-        self, deliver: Callable[[str, bytes], None], result: Result | Report, stem: str
+        self, deliver: Callable[[str, bytes], None], result: AnyResult | Report, stem: str
     ) -> None:
         is_redacted = self.redacted.value
 
         def page(_say: jobs.Say) -> bytes:
-            report = result if isinstance(result, Report) else views.whole_report(result)
-            return views.page(for_showing(report, redact=is_redacted)).encode()
+            report = result if isinstance(result, Report) else whole_report(result)
+            return html.render(for_showing(report, redact=is_redacted)).encode()
 
         stem = f"{stem}-{'redacted-' * is_redacted}report"
         self.job.start("Writing the report", page, partial(deliver, stem))
@@ -88,7 +88,7 @@ class Exports(ipywidgets.VBox):
         controls.put(self.job.message, Remark(text))
 
     def _button(
-        self, label: str, icon: str, act: Callable[[Result | Report, str], None]
+        self, label: str, icon: str, act: Callable[[AnyResult | Report, str], None]
     ) -> ipywidgets.Button:
         button = ipywidgets.Button(description=label, icon=icon, layout={"width": "auto"})
         button.on_click(lambda _: act(self._result, self._stem) if self._result else None)

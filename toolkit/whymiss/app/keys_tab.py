@@ -11,6 +11,7 @@ from whymiss import prose
 from whymiss.app.background import RunButtons
 from whymiss.app.exports import Exports
 from whymiss.errors import WhymissError
+from whymiss.render import controls, html, palette
 from whymiss.report import (
     Chip,
     Code,
@@ -27,8 +28,6 @@ from whymiss.report import (
 from whymiss.runtime import playground
 from whymiss.runtime.playground import Restart, Settings
 from whymiss.runtime.workers.processes import Host, WorkerError
-from whymiss.views import palette
-from whymiss.views.render import controls, html
 
 _SECTION = {"amount": 3}
 

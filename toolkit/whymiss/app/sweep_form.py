@@ -7,9 +7,9 @@ import ipywidgets
 from whymiss.app import variables
 from whymiss.compiles.sweeps.measurements import DEFAULT_VARIANT, STATES, Shape, parse_shapes
 from whymiss.errors import WhymissError
+from whymiss.render import controls
 from whymiss.runtime.sweep.presets import PRESETS
 from whymiss.runtime.sweep.run import SweepRun
-from whymiss.views.render import controls
 
 INPUTS_EXAMPLE = "torch.randn(shape), torch.ones(shape)"
 

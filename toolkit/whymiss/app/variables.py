@@ -7,7 +7,7 @@ from typing import Any
 
 from IPython.core.getipython import get_ipython
 
-from whymiss.compiles.recording import Recording
+from whymiss.compiles.results import Recording
 
 
 def models() -> list[str]:

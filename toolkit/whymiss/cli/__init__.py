@@ -32,11 +32,18 @@ app.command()(replay)
 app.command()(sweep)
 
 
+def _flag_for(option: str) -> str:
+    """Return the flag that sets one of the API's options, or its own name if none does."""
+    commands = getattr(typer.main.get_command(app), "commands", {}).values()
+    flags = (one.opts[0] for command in commands for one in command.params if one.name == option)
+    return next((flag for flag in flags if flag.startswith("--")), option)
+
+
 def main() -> None:
     # The same words are printed among the result's notes.
     warnings.simplefilter("ignore", DamagedInputWarning)
     try:
         app(prog_name="whymiss")
     except WhymissError as error:
-        typer.echo(f"whymiss: {error}", err=True)
+        typer.echo(f"whymiss: {error.message(_flag_for)}", err=True)
         sys.exit(BAD_INPUT)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-import whymiss
+from whymiss import api
 from whymiss.cli import output
 
 
@@ -19,7 +19,7 @@ def explain(
 ) -> None:
     """Say what happened in a trace, a log, a cache folder or a saved result."""
     destination = output.Destination(as_json, html, redact, save, fail_on, [path])
-    destination.deliver(whymiss.load(path))
+    destination.deliver(api.load(path))
 
 
 def diff(
@@ -33,4 +33,4 @@ def diff(
 ) -> None:
     """Say why the second of two runs missed what the first had cached."""
     destination = output.Destination(as_json, html, redact, save, fail_on, [before, after])
-    destination.deliver(whymiss.diff(before, after))
+    destination.deliver(api.diff(before, after))

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-import whymiss
+from whymiss import api
 from whymiss.cli import output
 
 
@@ -28,7 +28,7 @@ def investigate(
 ) -> None:
     """Join a server's logs, caches, metrics and requests into one report."""
     destination = output.Destination(as_json, html, redact, save, fail_on, paths)
-    found = whymiss.investigate(
+    found = api.investigate(
         paths, tokenizer=tokenizer, chat_template=chat_template, progress=sys.stderr.isatty()
     )
     destination.deliver(found)

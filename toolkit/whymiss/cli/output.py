@@ -8,10 +8,11 @@ from typing import Annotated
 
 import typer
 
-from whymiss import files, prose, views
+from whymiss import files, prose
 from whymiss.errors import WhymissError, check_choice
 from whymiss.findings import Cause, Finding
-from whymiss.results import Result
+from whymiss.render import json_object
+from whymiss.results import AnyResult, report_of
 
 FOUND = 1
 BAD_INPUT = 2
@@ -76,11 +77,11 @@ class Destination:
             told = f"whymiss: writing {prose.listing(paths)}, to overwrite no other rank's."
             typer.echo(prose.printable(told), err=True)
 
-    def deliver(self, result: Result, shown: Result | None = None) -> None:
+    def deliver(self, result: AnyResult, shown: AnyResult | None = None) -> None:
         """Print a result, or the part of it to be `shown`, and save it even if printing fails."""
         shown = shown or result
         try:
-            typer.echo(views.json(shown) if self._as_json else views.text(shown))
+            typer.echo(json_object.render(report_of(shown)) if self._as_json else repr(shown))
             if self._html:
                 shown.to_html(self._html, redact=self._redact)
         finally:

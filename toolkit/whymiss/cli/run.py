@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from whymiss.cli import output
+from whymiss.compiles.results import Recording
 from whymiss.errors import WhymissError
 from whymiss.runtime.scripts.script import Script
 
 if TYPE_CHECKING:
-    from whymiss.compiles.recording import Recording
+    from whymiss.compiles.analysis import RecordingAnalysis
     from whymiss.runtime.scripts.gathering import Member
 
 
@@ -60,7 +61,7 @@ def run(
             recording, status = _record(program, destination, what_if)
     try:
         if recording:
-            destination.deliver(recording)
+            destination.deliver(Recording(recording))
     except typer.Exit:
         if not status:
             raise
@@ -70,8 +71,8 @@ def run(
 
 def _record(
     script: Script, destination: output.Destination, what_if: bool
-) -> "tuple[Recording, int]":
-    from whymiss.compiles.recording import Recording
+) -> "tuple[RecordingAnalysis, int]":
+    from whymiss.compiles.analysis import RecordingAnalysis
     from whymiss.compiles.trials import model, verdict
     from whymiss.runtime.scripts import launching
     from whymiss.runtime.trials.run import try_fixes
@@ -79,33 +80,33 @@ def _record(
 
     surroundings, began = Surroundings.now(), time.perf_counter()
     trace, ending, first_rank = launching.recorded(script)
-    seconds, recording = time.perf_counter() - began, Recording(trace)
+    seconds, recording = time.perf_counter() - began, RecordingAnalysis(trace)
     if first_rank:
         destination.keep_apart(f"rank{first_rank}")
     if what_if and ending.status != output.INTERRUPTED:
         typer.echo(f"whymiss: {verdict.SIDE_EFFECTS}", err=True)
-        recording._trials = try_fixes(ScriptWork(script), surroundings, seconds, trace)
-        if recording._trials.unfinished == model.CANCELLED:
+        recording.trials = try_fixes(ScriptWork(script), surroundings, seconds, trace)
+        if recording.trials.unfinished == model.CANCELLED:
             return recording, output.INTERRUPTED
     return recording, ending.status
 
 
 def _record_rank(
     script: Script, member: "Member", destination: output.Destination
-) -> "tuple[Recording | None, int]":
+) -> "tuple[RecordingAnalysis | None, int]":
     """Record one rank of a job. There is nothing to deliver if rank 0 will do that."""
-    from whymiss.compiles.recording import Recording
+    from whymiss.compiles.analysis import RecordingAnalysis
     from whymiss.runtime.scripts import rank
 
     store = member.store()
     trace, (status, _) = rank.recorded(script)
     if store is not None and member.rank == 0:
-        return Recording(member.gather(store, trace, failed=bool(status))), status
+        return RecordingAnalysis(member.gather(store, trace, failed=bool(status))), status
     if store is not None and member.hand_over(store, trace):
         return None, status
     if member.rank:
         destination.keep_apart(f"rank{member.rank}")
-    return Recording(member.alone(trace)), status
+    return RecordingAnalysis(member.alone(trace)), status
 
 
 def _warn_of_misspelt_options(context: typer.Context) -> None:

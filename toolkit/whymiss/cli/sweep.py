@@ -11,6 +11,7 @@ import typer
 
 from whymiss.cli import output
 from whymiss.errors import WhymissError, check_choice
+from whymiss.results import analysis_of
 
 
 def sweep(
@@ -59,10 +60,10 @@ def sweep(
         backward=backward,
     )
     destination.deliver(result)
-    gaps = [item.gap.kind if item.gap else None for item in result._data.items]
+    gaps = [item.gap.kind if item.gap else None for item in analysis_of(result).data.items]
     if "cancelled" in gaps:
         raise typer.Exit(output.INTERRUPTED)
-    if "crashed" in gaps or all(bar.seconds is None for bar in result._bars()):
+    if "crashed" in gaps or all(bar.seconds is None for bar in analysis_of(result).bars()):
         typer.echo(
             f"whymiss: {'a worker crashed' if 'crashed' in gaps else 'nothing was measured'}",
             err=True,

@@ -24,7 +24,7 @@ _REWRITES = [
     (re.compile(r"\b__import_(\w+)"), lambda found: found[1].replace("_dot_", ".")),
     (re.compile(r"\b__builtins_dict___\d+\['(\w+)'\]"), r"\1"),
     (re.compile(r"\b___(?:from_numpy|as_tensor)\(([^()]+)\)"), r"\1"),
-    (re.compile(r"\benviron\._data\[b?('\w+')\]"), r"environ[\1]"),
+    (re.compile(r"\benviron\.data\[b?('\w+')\]"), r"environ[\1]"),
 ]
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(.+)_at_(\d{1,9})")
 _LIBRARY = re.compile(

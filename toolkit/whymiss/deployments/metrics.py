@@ -10,16 +10,15 @@ import pandas as pd
 from msgspec import Struct
 from prometheus_client.parser import text_string_to_metric_families
 
-from whymiss import credentials, files, prose, saved
+from whymiss import credentials, files, prose
+from whymiss.analysis import ComparisonAnalysis, DataAnalysis
 from whymiss.deployments import server_facts
 from whymiss.deployments.startup.sentences import SGLANG_IS_NOT_MODELLED
 from whymiss.errors import WhymissError
-from whymiss.findings import Cause, Finding, Note, damage_notes
+from whymiss.findings import Cause, Finding, Note, NoteKind, damage_notes
 from whymiss.prefix.configured.facts import ServerFacts
-from whymiss.results import Comparison, Result
 
 MAX_SAMPLES = 100_000
-NO_CAUSE_IN_METRICS = "Metrics cannot say why a token missed. Replay the requests to see that."
 
 # Hits and queries. Some releases export two pairs, so only the first that is there counts.
 _VLLM_COUNTERS = (
@@ -39,6 +38,9 @@ _ANY_METRIC = re.compile(
 _SPLITS_A_COUNT = {"cache_source", "is_streaming"}
 _VALUE = re.compile(r"[}\w] +(?P<digits>\d+)(?P<fraction>\.\d*)?(?P<exponent>e.*)?\s*$")
 _SEVERAL_PAGES = "This file holds more than one page. These figures are the last's."
+_NO_CAUSES = Note(
+    "Metrics cannot say why a token missed. Replay the requests to see that.", NoteKind.NO_CAUSES
+)
 _COLUMNS = ["engine", "hits", "queries", "hit_rate"]
 
 
@@ -74,7 +76,7 @@ def recognises(source: files.Source) -> bool:
     return _ANY_METRIC.search(source.head) is not None and not is_a_log
 
 
-def read(source: files.Source) -> "Metrics":
+def read(source: files.Source) -> "MetricsAnalysis":
     page, samples = _Page(), dict[tuple[str, str, tuple[tuple[str, str], ...]], float]()
     for number, line, wanted in _whole_samples(source):
         labels, value = _sample(line, source, number)
@@ -106,11 +108,7 @@ def read(source: files.Source) -> "Metrics":
         raise WhymissError.at(source, None, cause)
     if any(hits > queries for hits, queries in page.counts().values()):
         raise WhymissError.at(source, None, "counts more hits than queries, so it is damaged.")
-    return Metrics(page)
-
-
-def reopen(data: object, source: files.Source) -> "Metrics":
-    return Metrics(saved.convert(data, _Page, source))
+    return MetricsAnalysis(page)
 
 
 def _whole_samples(source: files.Source) -> Iterator[tuple[int, str, re.Match[str]]]:
@@ -174,34 +172,34 @@ def _sample(line: str, source: files.Source, number: int) -> tuple[dict[str, str
     return credentials.hidden(sample.labels), value
 
 
-class Metrics(Result):
+class MetricsAnalysis(DataAnalysis[_Page]):
     """The hit rate and the pool that a server reports."""
 
-    _noun = "metrics page"
+    kind = "metrics"
+    noun = "metrics page"
+    data_type = _Page
 
     def __init__(self, page: _Page) -> None:
-        self._page = page
+        super().__init__(page)
         self.engines = _table(page.counts())
         self.block_size = self._configured("block_size")
 
     @property
     def hit_rate(self) -> float | None:
-        """Tokens hit over tokens queried, since the server started."""
-        gauges = self._page.gauges()
+        gauges = self.data.gauges()
         if gauges and self.engines.empty:
             return sum(gauges) / len(gauges)
         return _rate(self.engines)
 
     @property
     def num_blocks(self) -> int | None:
-        """The blocks in one engine's pool. vLLM labels each engine with the sum over all."""
         blocks = self._configured("num_gpu_blocks")
-        engines = {config.get("engine") for config in self._page.configs}
+        engines = {config.get("engine") for config in self.data.configs}
         return blocks and blocks // len(engines)
 
     @property
-    def _findings(self) -> list[Finding]:
-        if all(config.get("enable_prefix_caching") != "False" for config in self._page.configs):
+    def findings(self) -> list[Finding]:
+        if all(config.get("enable_prefix_caching") != "False" for config in self.data.configs):
             return []
         return [
             Finding(
@@ -209,50 +207,47 @@ class Metrics(Result):
                 subject="enable_prefix_caching",
                 summary="Prefix caching is turned off, so every prompt token is computed.",
                 advice="Start the server with --enable-prefix-caching.",
-                cost=self._page.total("prompt_tokens"),
+                cost=self.data.total("prompt_tokens"),
                 unit="tokens",
             )
         ]
 
-    def _notes(self) -> list[Note]:
+    def notes(self) -> list[Note]:
         notes = []
-        if preempted := self._page.total("num_preemptions"):
+        if preempted := self.data.total("num_preemptions"):
             notes.append(f"The pool ran out of room: {prose.count(preempted, 'preemption')}.")
-        if external := self._page.total("external_prefix_cache_hits"):
+        if external := self.data.total("external_prefix_cache_hits"):
             notes.append(f"A KV connector served {prose.count(external, 'more token')}.")
-        exported = self._page.values
+        exported = self.data.values
         if "gpu_prefix_cache_hits" in exported and "prefix_cache_hits" not in exported:
             notes.append("Some releases with these metric names counted blocks, not tokens.")
         if _SGLANG_RATE in exported and self.engines.empty:
             notes.append("sglang:cache_hit_rate is a gauge of the latest batch, not of all so far.")
-        notes.append(SGLANG_IS_NOT_MODELLED if self._page.is_sglang else NO_CAUSE_IN_METRICS)
-        return [*self._page.notes, *map(Note, notes)]
+        limit = Note(SGLANG_IS_NOT_MODELLED) if self.data.is_sglang else _NO_CAUSES
+        return [*self.data.notes, *map(Note, notes), limit]
 
-    def _evidence(self) -> saved.Evidence:
-        return saved.Evidence("metrics", self._page)
-
-    def _headline(self) -> str:
+    def headline(self) -> str:
         if len(self.engines):
             rate = _describe(self.engines, "since the server started")
         elif self.hit_rate is None:
             rate = "This page gives no hit rate."
         else:
-            server = "SGLang" if self._page.is_sglang else "The server"
+            server = "SGLang" if self.data.is_sglang else "The server"
             rate = f"{server} reports a hit rate of {self.hit_rate:.1%}."
         if not (self.block_size and self.num_blocks):
             return rate
         return f"{rate} Each pool has {self.num_blocks:,} blocks of {self.block_size:,} tokens."
 
-    def _tables(self) -> Mapping[str, pd.DataFrame]:
+    def tables(self) -> Mapping[str, pd.DataFrame]:
         return {"engines": self.engines}
 
-    def _diff(self, after: Self) -> "MetricsChange":
-        old, new = self._page.counts(), after._page.counts()
+    def diff(self, after: Self) -> "MetricsChangeAnalysis":
+        old, new = self.data.counts(), after.data.counts()
         if not (old and new):
             raise WhymissError("diff needs pages that count prefix-cache queries and hits.")
         counts, notes = {}, []
         for engine, (hits, queries) in new.items():
-            began, begins = self._page.created.get(engine), after._page.created.get(engine)
+            began, begins = self.data.created.get(engine), after.data.created.get(engine)
             old_hits, old_queries = old.get(engine, (0, 0))
             fell = (
                 hits < old_hits or queries < old_queries or hits - old_hits > queries - old_queries
@@ -265,43 +260,45 @@ class Metrics(Result):
             counts[engine] = (hits - old_hits, queries - old_queries)
         if not old.keys() & new.keys():
             notes.append("The pages share no engine, so this counts all of the second.")
-        return MetricsChange((self, after), _table(counts), notes)
+        return MetricsChangeAnalysis((self, after), _table(counts), notes)
 
-    def _server_facts(self) -> ServerFacts:
-        if self._page.is_sglang:
+    def server_facts(self) -> ServerFacts:
+        if self.data.is_sglang:
             return server_facts.of_sglang(self.hit_rate)
-        facts = server_facts.of_metrics(self._page.configs, self.block_size, self.num_blocks)
+        facts = server_facts.of_metrics(self.data.configs, self.block_size, self.num_blocks)
         facts.hit_rate = self.hit_rate
         return facts
 
     @property
-    def _config_line(self) -> int | None:
-        return self._page.lines.get(_CONFIG)
+    def config_line(self) -> int | None:
+        return self.data.lines.get(_CONFIG)
 
     @property
-    def _recency(self) -> tuple[float, int]:
+    def recency(self) -> tuple[float, int]:
         """A key that sorts a later process after an earlier, and one process's pages by time."""
-        return min(self._page.created.values(), default=0), int(self.engines["queries"].sum())
+        return min(self.data.created.values(), default=0), int(self.engines["queries"].sum())
 
     @property
-    def _model_names(self) -> list[str]:
-        engines = (engine for by_engine in self._page.values.values() for engine in by_engine)
+    def model_names(self) -> list[str]:
+        engines = (engine for by_engine in self.data.values.values() for engine in by_engine)
         return sorted({name for one in engines for name in re.findall(r"model_name=([^,]+)", one)})
 
     def _configured(self, label: str) -> int | None:
-        values = [config.get(label, "") for config in self._page.configs]
+        values = [config.get(label, "") for config in self.data.configs]
         sizes = [int(value) for value in values if re.fullmatch(r"[1-9]\d{0,15}", value)]
         return min(sizes, default=None)
 
 
-class MetricsChange(Comparison):
+class MetricsChangeAnalysis(ComparisonAnalysis):
     """What a server did between two pages."""
 
+    kind = "metrics_change"
+
     def __init__(
-        self, pages: tuple[Metrics, Metrics], table: pd.DataFrame, notes: list[str]
+        self, pages: tuple[MetricsAnalysis, MetricsAnalysis], table: pd.DataFrame, notes: list[str]
     ) -> None:
         headline = _describe(table, "between the two pages")
-        super().__init__(pages, headline, pages[1]._findings, table, map(Note, notes))
+        super().__init__(pages, headline, pages[1].findings, table, map(Note, notes))
         self.hit_rate = _rate(table)
 
 

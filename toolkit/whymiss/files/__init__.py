@@ -1,13 +1,13 @@
 """The one way in for bytes, and the one way out."""
 
 from whymiss.files.decoding import MAX_LINE_BYTES, MIB, NOT_TEXT, well_formed
+from whymiss.files.folders import in_natural_order, visible_files, walk
 from whymiss.files.json_text import MAX_NESTING, json_items, parse_json
 from whymiss.files.source import (
     MAX_DOCUMENT_BYTES,
     PathLike,
     Readable,
     Source,
-    in_natural_order,
     is_folder,
     opened,
     read_text,
@@ -30,6 +30,8 @@ __all__ = [
     "opened",
     "parse_json",
     "read_text",
+    "visible_files",
+    "walk",
     "well_formed",
     "write_atomically",
 ]

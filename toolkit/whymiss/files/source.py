@@ -2,7 +2,6 @@
 
 import io
 import os
-import re
 import stat
 import sys
 import warnings
@@ -158,11 +157,6 @@ def opened(given: Readable, *, warn: bool = True, name: str = "") -> Iterator[So
 def is_folder(given: Readable) -> bool:
     # Unlike Path.is_dir, this takes a name that is too long for a file, as pasted text is.
     return not isinstance(given, Source) and os.path.isdir(os.path.expanduser(given))  # noqa: PTH111, PTH112
-
-
-def in_natural_order(name: str) -> list[str]:
-    """A key that sorts call-9 before call-10."""
-    return [part.zfill(20) for part in re.split(r"(\d+)", name)]
 
 
 def read_text(path: PathLike) -> str:

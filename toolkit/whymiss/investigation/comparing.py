@@ -24,7 +24,7 @@ def between(before: Sides, after: Sides) -> tuple[str, list[Finding], pd.DataFra
         if timeline.are_one_start(old, new):
             said.append(f"Both end with the same start, {new.name}.")
         else:
-            said.append(old.alone._diff(new.alone)._headline())
+            said.append(old.alone.diff(new.alone).headline())
             found += _of_last_starts(before[0], after[0])
         rows.append(("seconds to start", old.start.seconds, new.start.seconds))
     if (old_rate := before[1].hit_rate()) and (new_rate := after[1].hit_rate()):
@@ -36,7 +36,7 @@ def between(before: Sides, after: Sides) -> tuple[str, list[Finding], pd.DataFra
     if not before[1].caching_off:
         found += after[1].caching_off
     if (first := before[1].longest_replay) and (second := after[1].longest_replay):
-        found += map(second.placed, first.result._diff(second.result)._findings)
+        found += map(second.placed, first.result.diff(second.result).findings)
     if not said:
         raise WhymissError("diff needs a start, or a hit rate, in both investigations.")
     return joined(" ", said), found, pd.DataFrame(rows, columns=["kind", "before", "after"])

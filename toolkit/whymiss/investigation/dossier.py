@@ -1,17 +1,18 @@
 """What an investigation gathered: each result with its files, and the files that gave none."""
 
-import re
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar, cast
 
 import msgspec
 
 from whymiss import files, loading, saved
+from whymiss.analysis import Analysis
 from whymiss.errors import WhymissError
 from whymiss.findings import Finding, Note
 from whymiss.quotes import Quote
 
-_OPENS_WITH_A_VERB = re.compile(r"(?:is|has|holds|passes|cannot|counts|unpacks|was|nests) ")
+Read = TypeVar("Read", bound=Analysis, covariant=True)
+Wanted = TypeVar("Wanted", bound=Analysis)
 
 
 class Skipped(NamedTuple):
@@ -22,21 +23,23 @@ class Skipped(NamedTuple):
 
     @classmethod
     def for_error(cls, file: str, error: WhymissError) -> "Skipped":
-        why = str(error).removeprefix(file).removeprefix(":").removeprefix(",").strip()
-        return cls(file, f"it {why}" if _OPENS_WITH_A_VERB.match(why) else why, may_quote=True)
+        if error.file == file:
+            line = "" if error.line is None else f"line {error.line}: "
+            error = WhymissError(line + error.reason)
+        return cls(file, str(error), may_quote=True)
 
     @property
     def reason(self) -> str:
         return Quote(self.why, "it could not be read") if self.may_quote else self.why
 
 
-@dataclass(eq=False)
-class Exhibit:
+@dataclass(eq=False, frozen=True)
+class Exhibit(Generic[Read]):
     """A result, and where each part of it was read."""
 
     kind: str
     files: list[str]
-    result: Any
+    result: Read
     places: dict[str, str] = field(default_factory=dict)
     """The file and line of each request, compile or factor, by the name that findings use."""
     is_saved: bool = False
@@ -57,27 +60,28 @@ class Exhibit:
 
 @dataclass
 class Dossier:
-    exhibits: list[Exhibit] = field(default_factory=list)
+    exhibits: list[Exhibit[Analysis]] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
 
-    def holding(self, kind: type) -> list[Exhibit]:
-        return [one for one in self.exhibits if isinstance(one.result, kind)]
+    def holding(self, kind: type[Wanted]) -> list[Exhibit[Wanted]]:
+        found = [one for one in self.exhibits if isinstance(one.result, kind)]
+        return cast("list[Exhibit[Wanted]]", found)
 
-    def evidence(self) -> saved.Evidence:
+    def evidence(self) -> saved.SavedResult:
         parts = [
-            _SavedExhibit(one.kind, one.files, one.result._evidence(), one.places, one.is_saved)
+            _SavedExhibit(one.kind, one.files, one.result.to_saved(), one.places, one.is_saved)
             for one in self.exhibits
         ]
         holds_prompts = any(part.evidence.holds_prompts for part in parts)
         data = _SavedDossier(parts, self.skipped, self.notes)
-        return saved.Evidence("investigation", data, holds_prompts)
+        return saved.SavedResult("investigation", data, holds_prompts)
 
 
 class _SavedExhibit(msgspec.Struct):
     kind: str
     files: list[str]
-    evidence: saved.Evidence
+    evidence: saved.SavedResult
     places: dict[str, str] = {}
     is_saved: bool = False
 

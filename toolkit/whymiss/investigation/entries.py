@@ -10,7 +10,7 @@ from whymiss.findings import Finding, damage_notes
 from whymiss.investigation.dossier import Dossier, Exhibit, Skipped, place
 from whymiss.investigation.items import Item
 from whymiss.keys import folder_reader, key_findings, listing
-from whymiss.keys.cache_folder import CacheFolder, Entry, FolderContents
+from whymiss.keys.cache_folder import CacheFolderAnalysis, Entry, FolderContents
 from whymiss.keys.factors import TRACED_FILES
 
 _KIND = "compile cache"
@@ -43,18 +43,20 @@ def add(
     by_name = _distinct(found)
     # To the minute, since a copy's finer times show only the copying order.
     in_order = sorted(by_name.values(), key=lambda one: (one.entry.written or 0) // 60)
-    cache = CacheFolder(FolderContents([one.entry for one in in_order]))
+    cache = CacheFolderAnalysis(FolderContents([one.entry for one in in_order]))
     places = {name: one.place for name, one in by_name.items()}
-    varying = list(cache.varying["factor"])[:_MOST_FACTORS_PLACED] if cache._known else []
+    varying = list(cache.varying["factor"])[:_MOST_FACTORS_PLACED] if cache.factors_by_entry else []
     for name, one in by_name.items():
         places |= {f"{name} {factor}": at for factor, at in _lines_of(varying, one.factors_file)}
     roots = list(dict.fromkeys(one.within for one in found))
     dossier.exhibits.append(Exhibit(_KIND, roots, cache, places))
 
 
-def places_of(cache: Exhibit, names: Sequence[str], finding: Finding) -> tuple[str, ...]:
+def places_of(
+    cache: Exhibit[CacheFolderAnalysis], names: Sequence[str], finding: Finding
+) -> tuple[str, ...]:
     """Where each of these entries records the factor that a finding is about."""
-    varying = cache.result.varying["factor"] if cache.result._known else ()
+    varying = cache.result.varying["factor"] if cache.result.factors_by_entry else ()
     factor = next((one for one in varying if key_findings.is_about(finding, one)), None)
     places = (cache.places.get(f"{name} {factor}") or cache.places.get(name) for name in names)
     return tuple(dict.fromkeys(one or cache.name for one in places))

@@ -12,7 +12,7 @@ from itertools import count
 from pathlib import Path
 from typing import IO
 
-from whymiss import files, loading, provenance, saved
+from whymiss import files, formats, loading, provenance, saved
 from whymiss.deployments.startup import reader as log_reader
 from whymiss.errors import WhymissError
 from whymiss.files import archives
@@ -187,10 +187,10 @@ class Inventory:
             if _A_REPORT.match(source.head) or _A_PRINTED_REPORT.search(source.head):
                 kind, why = None, "it is a report, a web page or a notebook"
             else:
-                kind = SAVED if saved.recognises(source) else loading.kind_of(source)
+                kind = SAVED if saved.recognises(source) else _format_name(source)
                 why = loading.why_unknown(source.head)
             if (
-                kind == loading.Format.STARTUP_LOG
+                kind == formats.startup_log.name
                 and not is_given
                 and log_reader.may_be_prose(source)
             ):
@@ -218,3 +218,8 @@ class Inventory:
 
     def _skip(self, item: Item, why: str) -> None:
         self.dossier.skipped.append(Skipped(item.name, f"{why}."))
+
+
+def _format_name(source: files.Source) -> str | None:
+    found = loading.format_of(source)
+    return found.name if found else None

@@ -2,19 +2,19 @@
 
 import posixpath
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
-from whymiss import loading
+from whymiss import formats, loading, saved
+from whymiss.analysis import Analysis
+from whymiss.compiles.analysis import RecordingAnalysis
 from whymiss.compiles.inductor import reader as inductor_reader
-from whymiss.compiles.inductor.result import InductorCache
+from whymiss.compiles.inductor.analysis import InductorCacheAnalysis
 from whymiss.compiles.read import recompile_log, trace_file
-from whymiss.compiles.recording import Recording
-from whymiss.deployments.events.capture import Capture
-from whymiss.deployments.metrics import Metrics
+from whymiss.deployments.events.capture import CaptureAnalysis
+from whymiss.deployments.metrics import MetricsAnalysis
 from whymiss.deployments.startup import reader as log_reader
-from whymiss.deployments.startup.result import StartupLog
+from whymiss.deployments.startup.analysis import StartupLogAnalysis
 from whymiss.errors import WhymissError
 from whymiss.findings import grouped
 from whymiss.investigation import entries, rotations, traffic
@@ -26,39 +26,56 @@ from whymiss.investigation.inventory import (
     Inventory,
 )
 from whymiss.investigation.items import Item, opened_in_turn
-from whymiss.keys.cache_folder import CacheFolder
-from whymiss.loading import Format
+from whymiss.keys.cache_folder import CacheFolderAnalysis
+from whymiss.prefix.analysis.replay import ReplayAnalysis
+from whymiss.prefix.options import ReplayOptions
 from whymiss.prefix.read.sources import server_log
-from whymiss.prefix.results.replay import Replay
 
-_JOINED_WHEN_SAVED = (StartupLog, CacheFolder, Recording, InductorCache, Replay, Metrics, Capture)
+_JOINED_WHEN_SAVED = (
+    StartupLogAnalysis,
+    CacheFolderAnalysis,
+    RecordingAnalysis,
+    InductorCacheAnalysis,
+    ReplayAnalysis,
+    MetricsAnalysis,
+    CaptureAnalysis,
+)
 _COMPILE_ID = re.compile(
     r'"frame_id": (\d+), "frame_compile_id": (\d+)|\[(\d+)/(\d+)(?:_\d+)?\] \[__recompiles'
 )
 _MOST_OF_A_LINE = 2_000
 
 
-def dossier_of(inventory: Inventory, options: Mapping[str, Any]) -> Dossier:
+def dossier_of(inventory: Inventory, options: ReplayOptions) -> Dossier:
     """Read all that was found. `options` are for `replay`."""
     dossier, by_kind = inventory.dossier, inventory.by_kind
 
-    def each(kind: str, groups: Sequence[list[Item]], read: Callable[..., Exhibit]) -> None:
+    def each(
+        kind: str,
+        groups: Sequence[list[Item]],
+        read: Callable[[str, list[Item]], Exhibit[Analysis]],
+    ) -> None:
         for group in groups:
             with _skipping_on_error(dossier, group):
                 dossier.exhibits.append(read(kind, group))
 
-    logs = by_kind[Format.STARTUP_LOG]
+    logs, traces = by_kind.pop(formats.startup_log.name, []), by_kind.pop(formats.trace.name, [])
     with_requests = [item for item in logs if _holds(item, server_log.PROMPT_LINE)]
     with_recompiles = [item for item in logs if _holds(item, recompile_log.RECOMPILING)]
-    each(Format.STARTUP_LOG, rotations.of(logs), _start_up_log)
+    with_recompiles[:0] = by_kind.pop(formats.recompiles.name, [])
+    request_logs = by_kind.pop(formats.request_log.name, [])
+    of_a_cache = (CACHE_ENTRY, formats.factors.name, formats.listing.name)
+    cache_folders, factor_files, listings = (by_kind.pop(kind, []) for kind in of_a_cache)
+    each(formats.startup_log.name, rotations.of(logs), _start_up_log)
     without_a_start = set(dossier.skipped)
-    each(Format.TRACE, _runs(by_kind[Format.TRACE]), _trace)
-    each(Format.RECOMPILES, _singly(by_kind[Format.RECOMPILES] + with_recompiles), _recompiles)
+    each(formats.trace.name, _runs(traces), _trace)
+    each(formats.recompiles.name, _singly(with_recompiles), _recompiles)
     each(INDUCTOR_CACHE, _singly(by_kind[INDUCTOR_CACHE]), _inductor_cache)
-    for kind in (Format.INDUCTOR_ENTRY, Format.METRICS, Format.EVENTS, SAVED):
+    for kind in [one.name for one in formats.FORMATS]:  # Those that were not taken above.
         each(kind, _singly(by_kind[kind]), _alone)
-    entries.add(dossier, by_kind[CACHE_ENTRY], by_kind[Format.FACTORS], by_kind[Format.LISTING])
-    traffic.add(dossier, by_kind[Format.REQUEST_LOG], rotations.of(with_requests), options)
+    each(SAVED, _singly(by_kind[SAVED]), _saved)
+    entries.add(dossier, cache_folders, factor_files, listings)
+    traffic.add(dossier, request_logs, rotations.of(with_requests), options)
     # A server's log may have given its requests instead.
     read = {name for one in dossier.exhibits for name in one.files}
     dossier.skipped = [
@@ -97,18 +114,18 @@ def _holds(item: Item, pattern: re.Pattern[str]) -> bool:
         return False  # Reading it as a start-up log says what is wrong.
 
 
-def _start_up_log(kind: str, group: list[Item]) -> Exhibit:
+def _start_up_log(kind: str, group: list[Item]) -> Exhibit[Analysis]:
     return Exhibit(
         kind, [item.name for item in group], log_reader.read_rotated(opened_in_turn(group))
     )
 
 
-def _trace(kind: str, group: list[Item]) -> Exhibit:
+def _trace(kind: str, group: list[Item]) -> Exhibit[Analysis]:
     recording = trace_file.read_run(opened_in_turn(group))
     return Exhibit(kind, [item.name for item in group], recording, _places_of_compiles(group))
 
 
-def _recompiles(kind: str, group: list[Item]) -> Exhibit:
+def _recompiles(kind: str, group: list[Item]) -> Exhibit[Analysis]:
     with group[0].opened() as source:
         return Exhibit(kind, [source.name], recompile_log.read(source), _places_of_compiles(group))
 
@@ -123,23 +140,25 @@ def _places_of_compiles(group: list[Item]) -> dict[str, str]:
     return places
 
 
-def _inductor_cache(kind: str, group: list[Item]) -> Exhibit:
+def _inductor_cache(kind: str, group: list[Item]) -> Exhibit[Analysis]:
     name, path = group[0]
     try:
         return Exhibit(kind, [name], inductor_reader.read_folder(path, []))
     except WhymissError as error:
-        raise WhymissError(str(error).replace(str(path), name)) from None
+        raise error.with_name(path, name) from None
 
 
-def _alone(kind: str, group: list[Item]) -> Exhibit:
+def _alone(kind: str, group: list[Item]) -> Exhibit[Analysis]:
     with group[0].opened() as source:
-        result = loading.load(source)
-    if not isinstance(result, _JOINED_WHEN_SAVED):
-        cause = (
-            f"is a saved {result._noun}, which joins nothing here. Open it with load or explain."
-        )
+        return Exhibit(kind, [source.name], loading.read(source))
+
+
+def _saved(_: str, group: list[Item]) -> Exhibit[Analysis]:
+    with group[0].opened() as source:
+        stored = saved.read(source)
+        found = loading.reopen(stored, source) if stored.kind in formats.SAVED_KINDS else None
+    if not isinstance(found, _JOINED_WHEN_SAVED):
+        noun = found.noun if found else stored.kind
+        cause = f"is a saved {noun}, which joins nothing here. Open it with load or explain."
         raise WhymissError.at(source, None, cause)
-    is_saved = kind == SAVED
-    return Exhibit(
-        f"saved {result._noun}" if is_saved else kind, [source.name], result, {}, is_saved
-    )
+    return Exhibit(f"saved {found.noun}", [source.name], found, is_saved=True)

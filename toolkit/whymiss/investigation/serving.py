@@ -4,18 +4,19 @@ import posixpath
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 from whymiss import prose
-from whymiss.deployments.events.capture import Capture
-from whymiss.deployments.metrics import NO_CAUSE_IN_METRICS, Metrics
+from whymiss.deployments.events.capture import CaptureAnalysis
+from whymiss.deployments.metrics import MetricsAnalysis
 from whymiss.deployments.startup import causes, sentences
 from whymiss.deployments.startup.history import may_be_one_model
-from whymiss.findings import Cause, Finding, Note, grouped, merged, ranked
+from whymiss.findings import Cause, Finding, Note, NoteKind, grouped, merged, ranked
 from whymiss.investigation.dossier import Dossier, Exhibit
 from whymiss.investigation.timeline import DatedStart
-from whymiss.prefix.results.replay import Replay
+from whymiss.prefix.analysis.replay import ReplayAnalysis
 from whymiss.quotes import joined, say
+
+_Page = Exhibit[MetricsAnalysis]
 
 _MOST_SERVERS = 8
 _MUCH_AT_BLOCK_ENDS = 0.1
@@ -23,14 +24,14 @@ _MUCH_AT_BLOCK_ENDS = 0.1
 
 class Serving:
     def __init__(self, dossier: Dossier, starts: Sequence[DatedStart]) -> None:
-        self.replays = dossier.holding(Replay)
-        self.captures = dossier.holding(Capture)
-        self.pages = sorted(dossier.holding(Metrics), key=lambda page: page.result._recency)
+        self.replays = dossier.holding(ReplayAnalysis)
+        self.captures = dossier.holding(CaptureAnalysis)
+        self.pages = sorted(dossier.holding(MetricsAnalysis), key=lambda page: page.result.recency)
         self.servers = _latest_of_each_model(starts)
         self._starts = starts
 
     @property
-    def longest_replay(self) -> Exhibit | None:
+    def longest_replay(self) -> Exhibit[ReplayAnalysis] | None:
         return max(self.replays, key=lambda one: len(one.result.requests), default=None)
 
     def hit_rate(self) -> tuple[float, str] | None:
@@ -38,21 +39,19 @@ class Serving:
         longest = self.longest_replay
         if len(self.servers) > 1:
             return None
-        observed: Any = longest and longest.result._observation
-        reported = [
-            *((page.result.hit_rate, page.name) for page in reversed(self.pages)),
-            *([(observed.hit_rate, longest.name)] if longest and not observed.unreported else []),
-            *((one.start.prefix_hit_rate, one.name) for one in reversed(self.servers)),
-        ]
-        if longest and len(self.replays) == 1 and not (self.caching_off or observed.requests):
-            reported.append(
-                (longest.result.hit_rate, f"a replay of {prose.listing(longest.files, 2)}")
-            )
+        reported = [(page.result.hit_rate, page.name) for page in reversed(self.pages)]
+        if longest and not longest.result.observation.unreported:
+            reported.append((longest.result.observed_hit_rate, longest.name))
+        reported += [(one.start.prefix_hit_rate, one.name) for one in reversed(self.servers)]
+        is_alone = len(self.replays) == 1 and not self.caching_off
+        if longest and is_alone and not longest.result.observation.requests:
+            source = f"a replay of {prose.listing(longest.files, 2)}"
+            reported.append((longest.result.hit_rate, source))
         return next(((rate, source) for rate, source in reported if rate is not None), None)
 
     def rates_of_processes(self) -> list[tuple[float, str]]:
         """The rate and name of each process's last metrics page, lowest first."""
-        by_process = grouped(self.pages, lambda one: tuple(one.result._page.created.items()))
+        by_process = grouped(self.pages, lambda one: tuple(one.result.data.created.items()))
         last = (pages[-1] for pages in by_process.values())
         return sorted(
             (one.result.hit_rate, one.name) for one in last if one.result.hit_rate is not None
@@ -67,7 +66,7 @@ class Serving:
         placed = [
             one.placed(finding)
             for one in [*self.replays, *self.captures]
-            for finding in one.result._findings
+            for finding in one.result.findings
         ]
         # Until caching is on, no other cause matters.
         return [*self.caching_off, *ranked(placed)]
@@ -75,7 +74,7 @@ class Serving:
     @property
     def costliest_fault(self) -> Finding | None:
         """Any cache loses what is new, and a little at the ends of blocks."""
-        tokens = sum(one.result._simulation.prompt_tokens for one in self.replays)
+        tokens = sum(one.result.simulation.prompt_tokens for one in self.replays)
 
         def is_a_fault(finding: Finding) -> bool:
             is_little = finding.cost < _MUCH_AT_BLOCK_ENDS * tokens
@@ -86,17 +85,17 @@ class Serving:
 
     def paragraphs(self) -> Iterator[str]:
         for server in self.servers:
-            if said := list(sentences.on_serving(server.start, server.alone._facts_of_start)):
+            if said := list(sentences.on_serving(server.start, server.alone.facts_of_start)):
                 yield f"{server.name}: " + joined(" ", said)
         for page in self.pages[-_MOST_SERVERS:]:
-            yield say("{}: {}", page.name, page.result._headline())
+            yield say("{}: {}", page.name, page.result.headline())
         if unshown := len(self.pages[:-_MOST_SERVERS]):
             yield f"And {prose.count(unshown, 'earlier metrics page')}."
         for before, after in _first_and_last_of_each_process(self.pages):
-            between = before.result._diff(after.result)._headline()
+            between = before.result.diff(after.result).headline()
             yield f"{before.name} to {after.name}: {between}"
         for one in [*self.replays, *self.captures]:
-            yield say("{}: {}", prose.listing(one.files, 2), one.result._headline())
+            yield say("{}: {}", prose.listing(one.files, 2), one.result.headline())
 
     def notes(self) -> Iterator[Note]:
         if replaced := list(self._replaced_while_off()):
@@ -106,8 +105,8 @@ class Serving:
             )
         for one in [*self.pages, *self.replays, *self.captures]:
             is_answered = bool(self.replays)
-            for note in one.result._notes():
-                if not (is_answered and note.text == NO_CAUSE_IN_METRICS):
+            for note in one.result.notes():
+                if not (is_answered and note.kind == NoteKind.NO_CAUSES):
                     is_one_of_several = one in self.replays and len(self.replays) > 1
                     prefix = f"{one.name}: " if is_one_of_several else ""
                     yield note._replace(text=prefix + note.text)
@@ -131,8 +130,8 @@ class Serving:
             for finding in causes.prefix_caching_off(one.start):
                 yield replace(finding, where=(one.at(one.start.line_of_setting(finding.subject)),))
         for page in self.pages:
-            for finding in page.result._findings:
-                yield replace(finding, where=(page.at(page.result._config_line),))
+            for finding in page.result.findings:
+                yield replace(finding, where=(page.at(page.result.config_line),))
 
 
 def _latest_of_each_model(starts: Sequence[DatedStart]) -> list[DatedStart]:
@@ -150,10 +149,10 @@ def _latest_of_each_model(starts: Sequence[DatedStart]) -> list[DatedStart]:
     return latest[::-1]
 
 
-def _first_and_last_of_each_process(pages: Sequence[Exhibit]) -> Iterator[tuple[Exhibit, Exhibit]]:
+def _first_and_last_of_each_process(pages: Sequence[_Page]) -> Iterator[tuple[_Page, _Page]]:
     """Only the time that its counters were made shows that two pages are of one process."""
-    counting = (one for one in pages if one.result._page.created and len(one.result.engines))
-    for alike in grouped(counting, lambda one: tuple(one.result._page.created.items())).values():
+    counting = (one for one in pages if one.result.data.created and len(one.result.engines))
+    for alike in grouped(counting, lambda one: tuple(one.result.data.created.items())).values():
         first, *rest = alike
         if rest and first.result.engines["hits"].sum() <= rest[-1].result.engines["hits"].sum():
             yield first, rest[-1]

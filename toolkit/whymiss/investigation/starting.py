@@ -7,18 +7,23 @@ from functools import cached_property
 import pandas as pd
 
 from whymiss import prose, quotes
-from whymiss.compiles.inductor.result import InductorCache
-from whymiss.compiles.recording import Recording
+from whymiss.analysis import Analysis
+from whymiss.compiles.analysis import RecordingAnalysis
+from whymiss.compiles.inductor.analysis import InductorCacheAnalysis
 from whymiss.deployments.startup import causes, sentences
+from whymiss.deployments.startup.analysis import (
+    ANY_ONE_MAY_BE_ENOUGH,
+    StartupLogAnalysis,
+    share_a_cost,
+)
 from whymiss.deployments.startup.history import StartHistory
 from whymiss.deployments.startup.model import Verdict
-from whymiss.deployments.startup.result import ANY_ONE_MAY_BE_ENOUGH, StartupLog, share_a_cost
 from whymiss.findings import Cause, Finding, Note, NoteKind, ranked
 from whymiss.investigation import entries, runs
-from whymiss.investigation.dossier import Dossier
+from whymiss.investigation.dossier import Dossier, Exhibit
 from whymiss.investigation.timeline import DatedStart
 from whymiss.keys import factors, key_findings
-from whymiss.keys.cache_folder import CacheFolder
+from whymiss.keys.cache_folder import CacheFolderAnalysis
 from whymiss.quotes import joined, say
 
 _MOST_DESCRIBED = 6
@@ -32,16 +37,20 @@ _COLUMNS = ["file", "line", "began", "seconds", "came_up", "verdict", "entry", "
 class Starting:
     def __init__(self, dossier: Dossier, starts: Sequence[DatedStart]) -> None:
         self.starts = starts
-        self.caches = dossier.holding(CacheFolder)
-        self.recordings = sorted(dossier.holding(Recording), key=runs.began)
-        self.inductor_caches = dossier.holding(InductorCache)
-        self._logs = dossier.holding(StartupLog)
+        self.caches = dossier.holding(CacheFolderAnalysis)
+        self.recordings = sorted(dossier.holding(RecordingAnalysis), key=runs.began)
+        self.inductor_caches = dossier.holding(InductorCacheAnalysis)
+        self._logs = dossier.holding(StartupLogAnalysis)
         self._dated = {one.start: one for one in starts}
         self._entries = {
-            entry.name: (entry, cache) for cache in self.caches for entry in cache.result._entries
+            entry.name: (entry, cache)
+            for cache in self.caches
+            for entry in cache.result.stored_entries
         }
         self.factors = {
-            name: one for cache in self.caches for name, one in cache.result._known.items()
+            name: one
+            for cache in self.caches
+            for name, one in cache.result.factors_by_entry.items()
         }
         self._history = StartHistory({one.start: one.log for one in starts}, self.factors)
 
@@ -49,9 +58,7 @@ class Starting:
     def findings(self) -> list[Finding]:
         of_caches = [] if self._has_explained_a_key else list(self._of_caches())
         of_inductor = [
-            cache.placed(found)
-            for cache in self.inductor_caches
-            for found in cache.result._findings
+            cache.placed(found) for cache in self.inductor_caches for found in cache.result.findings
         ]
         return ranked([*self._of_starts, *of_caches, *runs.findings(self.recordings), *of_inductor])
 
@@ -61,13 +68,14 @@ class Starting:
             yield f"Of {len(self.starts):,} starts, these stand out."
         yield from map(self._describe, described)
         for one in [*self.caches, *self.recordings, *self.inductor_caches]:
-            yield say("{}: {}", prose.listing(one.files, 2), one.result._headline())
+            yield say("{}: {}", prose.listing(one.files, 2), one.result.headline())
 
     def notes(self) -> Iterator[Note]:
-        for log in [*self._logs, *self.caches]:
-            yield from (note for note in log.result._notes() if note.kind == NoteKind.DAMAGE)
+        logs: list[Exhibit[Analysis]] = [*self._logs, *self.caches]
+        for log in logs:
+            yield from (note for note in log.result.notes() if note.kind == NoteKind.DAMAGE)
         for one in [*self.recordings, *self.inductor_caches]:
-            yield from one.result._notes()
+            yield from one.result.notes()
         yield from (Note(text) for one in self.starts for text in sentences.caveats(one.start))
         yield from map(Note, self._remarks())
 
@@ -157,7 +165,7 @@ class Starting:
 
     def _of_caches(self) -> Iterator[Finding]:
         for cache in self.caches:
-            for finding in cache.result._findings:
+            for finding in cache.result.findings:
                 if finding.cause == Cause.UNKNOWN and self._of_starts:
                     continue
                 summary = finding.summary
@@ -184,7 +192,7 @@ class Starting:
         start, baseline = one.start, self._baseline(one)
         said = [
             *sentences.on_ending(start, "This start", one.at),
-            *one.alone._outcome(),
+            *one.alone.outcome_sentences(),
             *sentences.on_time(start, one.at),
         ]
         if not baseline and self._is_a_baseline(one) and start.verdict == Verdict.MISS:
@@ -195,7 +203,7 @@ class Starting:
         return title + (joined(" ", said) or "The log shows none of the start.")
 
     def _remarks(self) -> Iterator[str]:
-        if repeated := sum(len(log.result._starts) for log in self._logs) - len(self.starts):
+        if repeated := sum(len(log.result.starts) for log in self._logs) - len(self.starts):
             yield f"{prose.count(repeated, 'start')} in more than one log counted once."
         if len(self._logs) > 1 and (
             untimed := [one.name for one in self.starts if one.time is None]
@@ -210,6 +218,6 @@ class Starting:
         if self._has_explained_a_key and (unused := [n for n in self._entries if n not in keys]):
             yield f"No log here is of these cache entries: {prose.listing(unused)}."
         for cache in self.caches:
-            if pinned := cache.result._known and cache.result._pinned_to_a_host:
+            if pinned := cache.result.factors_by_entry and cache.result.pinned_to_a_host:
                 names = prose.listing(map(quotes.setting, pinned), 4)
                 yield say("These factors look specific to a host, so another may miss: {}.", names)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from itertools import pairwise
 
+from whymiss.deployments.startup.analysis import StartupLogAnalysis
 from whymiss.deployments.startup.causes import StartCharge
 from whymiss.deployments.startup.model import ServerStart, Verdict
-from whymiss.deployments.startup.result import StartupLog
 from whymiss.findings import Finding, grouped
 from whymiss.investigation.dossier import Dossier, Exhibit, place
 
@@ -18,18 +18,17 @@ _MOST_COMPARED = 50
 @dataclass(eq=False)
 class DatedStart:
     start: ServerStart
-    log: Exhibit
+    log: Exhibit[StartupLogAnalysis]
 
     @property
     def name(self) -> str:
         """Its file, and its first line where that file holds other starts too."""
-        is_alone = len(self.log.result._starts) == 1 and len(self.log.files) == 1
+        is_alone = len(self.log.result.starts) == 1 and len(self.log.files) == 1
         return self.log.name if is_alone else self.at(self.start.line)
 
     @property
-    def alone(self) -> StartupLog:
-        log: StartupLog = self.log.result._alone(self.start)
-        return log
+    def alone(self) -> StartupLogAnalysis:
+        return self.log.result.with_only(self.start)
 
     @property
     def time(self) -> float | None:
@@ -49,13 +48,12 @@ class DatedStart:
         return place(*self.locate(line))
 
     def locate(self, line: int) -> tuple[str, int | None]:
-        log: StartupLog = self.log.result
-        return (self.log.name, None) if self.log.is_saved else log._locate(line)
+        return (self.log.name, None) if self.log.is_saved else self.log.result.locate(line)
 
 
 def of(dossier: Dossier) -> list[DatedStart]:
-    logs = dossier.holding(StartupLog)
-    every = [DatedStart(start, log) for log in logs for start in log.result._starts]
+    logs = dossier.holding(StartupLogAnalysis)
+    every = [DatedStart(start, log) for log in logs for start in log.result.starts]
     copies = _copies(every)
     return _in_order([one for one in every if one not in copies])
 
@@ -70,7 +68,7 @@ def _copies(starts: Sequence[DatedStart]) -> set[DatedStart]:
     for alike in grouped(starts, lambda one: one.time).values():
         kept: list[DatedStart] = []
         # The fullest is kept, and of equals the one that has a file to itself.
-        alike.sort(key=lambda one: (-len(one.start.moments), len(one.log.result._starts)))
+        alike.sort(key=lambda one: (-len(one.start.moments), len(one.log.result.starts)))
         for one in alike:
             elsewhere = (other for other in kept[-_MOST_COMPARED:] if other.log is not one.log)
             if any(_is_part_of(one, other) for other in elsewhere):
@@ -107,7 +105,7 @@ def _in_order(starts: list[DatedStart]) -> list[DatedStart]:
     def position(one: DatedStart) -> tuple[bool, int, float, bool]:
         year = (one.start.year or 0) if has_years else 0
         time = 0 if one.time is None else (one.time - first) % _YEAR
-        is_alone = len(one.log.result._starts) == 1
+        is_alone = len(one.log.result.starts) == 1
         hit = is_alone and any(part.verdict == Verdict.HIT for part in one.start.outcomes())
         return one.time is not None, year, time, hit
 

@@ -4,20 +4,21 @@ import posixpath
 import re
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
-from whymiss import prose
-from whymiss.deployments.metrics import Metrics
+from whymiss import formats, loading, prose
+from whymiss.deployments.metrics import MetricsAnalysis
+from whymiss.deployments.startup.analysis import StartupLogAnalysis
 from whymiss.deployments.startup.history import short_name
 from whymiss.errors import WhymissError
 from whymiss.findings import Note, grouped
 from whymiss.investigation import rotations, timeline
 from whymiss.investigation.dossier import Dossier, Exhibit, Skipped, place
 from whymiss.investigation.items import Item, opened_in_turn
-from whymiss.loading import Format
-from whymiss.prefix.results.replay import Replay
-from whymiss.prefix.results.replaying import replay
+from whymiss.prefix.analysis.replay import ReplayAnalysis
+from whymiss.prefix.options import ReplayOptions
 
 MAX_REPLAYS = 16
 
@@ -33,7 +34,7 @@ class _Witness(NamedTuple):
     """A start or a metrics page, which may describe the server that took some requests."""
 
     name: str
-    result: Any
+    result: StartupLogAnalysis | MetricsAnalysis
     models: set[str]
 
 
@@ -41,12 +42,14 @@ def add(
     dossier: Dossier,
     request_logs: Sequence[Item],
     server_logs: Sequence[list[Item]],
-    options: Mapping[str, Any],
+    options: ReplayOptions,
 ) -> None:
     """Replay each log. `server_logs` are start-up logs that hold requests too."""
     groups = [*server_logs, *_logs(request_logs)]
     starts, pages = _starts(dossier), _pages(dossier)
-    by_traffic: dict[tuple[object, ...], list[tuple[Exhibit, list[str]]]] = defaultdict(list)
+    by_traffic: dict[tuple[object, ...], list[tuple[Exhibit[ReplayAnalysis], list[str]]]] = (
+        defaultdict(list)
+    )
     for group in groups[:MAX_REPLAYS]:
         try:
             exhibit, remarks = _replayed(group, starts, pages, options)
@@ -68,15 +71,14 @@ def add(
     dossier.skipped += [Skipped(item.name, why) for group in groups[MAX_REPLAYS:] for item in group]
 
 
-def _check(options: Mapping[str, Any]) -> None:
+def _check(options: ReplayOptions) -> None:
     """Raise if it is an option that is wrong, which is no reason to skip a file."""
-    others = {name: value for name, value in options.items() if name != "fields"}
-    replay([{"prompt_token_ids": [0]}], **others)
+    loading.replay([{"prompt_token_ids": [0]}], replace(options, fields=None))
 
 
-def _traffic_of(result: Replay) -> tuple[object, ...]:
+def _traffic_of(result: ReplayAnalysis) -> tuple[object, ...]:
     """Equal for two logs of the same requests, such as a gateway's and a server's."""
-    requests = result._simulation.log.requests
+    requests = result.simulation.log.requests
     prompts = sorted(zlib.crc32(one.ids(0, one.prompt_length).data) for one in requests)
     return result.hit_rate, *prompts
 
@@ -108,8 +110,8 @@ def _starts(dossier: Dossier) -> list[_Witness]:
 
 
 def _pages(dossier: Dossier) -> list[_Witness]:
-    pages = sorted(dossier.holding(Metrics), key=lambda page: page.result._recency)
-    return [_Witness(one.name, one.result, _names(one.result._model_names)) for one in pages]
+    pages = sorted(dossier.holding(MetricsAnalysis), key=lambda page: page.result.recency)
+    return [_Witness(one.name, one.result, _names(one.result.model_names)) for one in pages]
 
 
 def _names(models: Sequence[str]) -> set[str]:
@@ -120,21 +122,22 @@ def _replayed(
     group: list[Item],
     starts: list[_Witness],
     pages: list[_Witness],
-    options: Mapping[str, Any],
-) -> tuple[Exhibit, list[str]]:
+    options: ReplayOptions,
+) -> tuple[Exhibit[ReplayAnalysis], list[str]]:
     """A replay, and what to say of the server that it was given."""
     name = group[0].name
     remarks: list[str] = []
-    witnesses = [] if "server" in options else list(_witnesses(group, starts, pages, remarks))
-    server = {"server": [one.result for one in witnesses]} if witnesses else {}
+    witnesses = [] if options.server else list(_witnesses(group, starts, pages, remarks))
+    server = [one.result for one in witnesses]
+    on_server = replace(options, server=server) if server else options
     sources = prose.listing(one.name for one in witnesses)
     try:
-        result = _replay(group, {**server, **options})
+        result = _replay(group, on_server)
         # A size that the requests' own file gives outranks one that had to be assumed.
-        own, used = result._simulation.log.block_size, result._simulation.setup.block_size
-        known = any("block_size" in one.result._server_facts().arguments for one in witnesses)
-        if server and not known and own not in (None, used):
-            result = _replay(group, {"block_size": own, **server, **options})
+        own, used = result.simulation.log.block_size, result.simulation.setup.block_size
+        known = any("block_size" in one.result.server_facts().arguments for one in witnesses)
+        if server and not (known or options.block_size) and own not in (None, used):
+            result = _replay(group, replace(on_server, block_size=own))
         remarks += [f"{name} was replayed with the settings in {sources}."] if server else []
     except WhymissError:
         if not server:
@@ -147,8 +150,8 @@ def _replayed(
     if len(rotations.of(group)) > 1:
         names = prose.listing((item.name for item in group), 3)
         remarks.append(f"{names} were replayed as one log. If they are separate runs, use diff.")
-    log, size = result._simulation.log, result._simulation.setup.block_size
-    if not (witnesses or log.block_size or options.keys() & {"block_size", "server"}):
+    log, size = result.simulation.log, result.simulation.setup.block_size
+    if not (witnesses or log.block_size or options.block_size or options.server):
         remarks.append(
             f"Nothing here gives the server's block size, so {size} tokens, vLLM's default, was "
             "assumed. Add its metrics page or start-up log."
@@ -157,15 +160,15 @@ def _replayed(
         request.id: place(_ITEM.sub("", file), line)
         for request, (file, line) in zip(log.requests, log.origins, strict=True)
     }
-    return Exhibit(Format.REQUEST_LOG, [item.name for item in group], result, places), remarks
+    return Exhibit(formats.request_log.name, [item.name for item in group], result, places), remarks
 
 
-def _replay(group: list[Item], options: Mapping[str, Any]) -> Replay:
-    given: dict[str, Any] = {"skip_bad_lines": True, **options}
+def _replay(group: list[Item], options: ReplayOptions) -> ReplayAnalysis:
+    options = replace(options, skip_bad_lines=options.skip_bad_lines is not False)
     if len(group) > 1:
-        return replay(opened_in_turn(group), **given)
+        return loading.replay(opened_in_turn(group), options)
     with group[0].opened() as source:
-        return replay(source, **given)
+        return loading.replay(source, options)
 
 
 def _witnesses(

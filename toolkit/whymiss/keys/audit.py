@@ -1,13 +1,13 @@
-"""The result of `audit`: which settings change the graph but not the key, and the reverse."""
+"""The analysis behind `audit`: which settings change the graph but not the key, and the reverse."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from whymiss import credentials, files, prose, saved
+from whymiss import credentials, prose
+from whymiss.analysis import DataAnalysis
 from whymiss.findings import Cause, Finding, Note, grouped, ranked
 from whymiss.quotes import Quote
-from whymiss.results import Result
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -66,10 +66,11 @@ class Trial:
         )
 
 
-class Audit(Result):
+class AuditAnalysis(DataAnalysis[list[Trial]]):
     """Each setting changed alone, and what that did to the key and to the traced graph."""
 
-    _noun = "audit"
+    kind = noun = "audit"
+    data_type = list[Trial]
 
     def __init__(self, trials: Sequence[Trial]) -> None:
         secrets = credentials.Secrets([{one.field: [one.before, one.after]} for one in trials])
@@ -77,7 +78,7 @@ class Audit(Result):
         def sealed(traced: Traced | None) -> Traced | None:
             return traced and Traced(*secrets.covered(astuple(traced), credentials.seal))
 
-        self._trials = [
+        masked = [
             replace(
                 trial,
                 before=secrets.covered(trial.before, credentials.hide, trial.field),
@@ -88,10 +89,10 @@ class Audit(Result):
             )
             for trial in trials
         ]
+        super().__init__(masked)
 
     @property
     def table(self) -> "DataFrame":
-        """A row for each value tried."""
         import pandas as pd
 
         rows = [
@@ -102,19 +103,19 @@ class Audit(Result):
                 trial.verdict,
                 trial.problem,
             )
-            for trial in self._trials
+            for trial in self.data
         ]
         columns = ["field", "value", "key_changed", "graph_changed", "verdict", "note"]
         table = pd.DataFrame(rows, columns=columns, dtype=object)
         return table.astype({"key_changed": "boolean", "graph_changed": "boolean"})
 
     @property
-    def _findings(self) -> list[Finding]:
-        by_field = grouped(self._trials, lambda trial: trial.field)
+    def findings(self) -> list[Finding]:
+        by_field = grouped(self.data, lambda trial: trial.field)
         found = [item for trials in by_field.values() for item in _of_field(trials)]
         return ranked(found)
 
-    def _notes(self) -> list[Note]:
+    def notes(self) -> list[Note]:
         return [
             Note(
                 "Only the values in the table were tried, one at a time. A field can still matter "
@@ -122,9 +123,9 @@ class Audit(Result):
             )
         ]
 
-    def _headline(self) -> str:
-        causes = [found.cause for found in self._findings]
-        fields = prose.count(len({trial.field for trial in self._trials}), "setting")
+    def headline(self) -> str:
+        causes = [found.cause for found in self.findings]
+        fields = prose.count(len({trial.field for trial in self.data}), "setting")
         failed = causes.count(Cause.UNKNOWN)
         return (
             f"Of {fields}, {causes.count(Cause.WRONG_HIT)} changed the graph and not the key, and "
@@ -132,15 +133,8 @@ class Audit(Result):
             + (f" {failed} could not be checked in full." if failed else "")
         )
 
-    def _tables(self) -> Mapping[str, "DataFrame"]:
+    def tables(self) -> Mapping[str, "DataFrame"]:
         return {"table": self.table}
-
-    def _evidence(self) -> saved.Evidence:
-        return saved.Evidence("audit", self._trials)
-
-
-def reopen(data: object, source: files.Source) -> Audit:
-    return Audit(saved.convert(data, list[Trial], source))
 
 
 def _of_field(trials: Sequence[Trial]) -> list[Finding]:

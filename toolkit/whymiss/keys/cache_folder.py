@@ -9,13 +9,13 @@ import numpy as np
 import pandas as pd
 from msgspec import Struct
 
-from whymiss import files, prose, quotes, saved
+from whymiss import prose, quotes
+from whymiss.analysis import ComparisonAnalysis, DataAnalysis
 from whymiss.changes import fingerprint
 from whymiss.findings import Cause, Finding, Note, merged
 from whymiss.keys import factors, hosts, key_findings, values
 from whymiss.keys.factors import Factors
 from whymiss.quotes import say
-from whymiss.results import Comparison, Result
 
 _ENOUGH_TO_CALL_IT_EVERY = 3
 _SHORTLIST = 8
@@ -38,19 +38,22 @@ class FolderContents(Struct):
     notes: list[Note] = []
 
 
-class CacheFolder(Result):
+class CacheFolderAnalysis(DataAnalysis[FolderContents]):
     """A compile-cache root, one entry or one factors file."""
 
-    _noun = "compile-cache folder"
+    kind = "cache_folder"
+    noun = "compile-cache folder"
+    data_type = FolderContents
 
     def __init__(self, data: FolderContents) -> None:
-        self._data = data
-        self._entries = data.entries
-        self._known = {one.name: one.factors for one in data.entries if one.factors is not None}
+        super().__init__(data)
+        self.stored_entries = data.entries
+        self.factors_by_entry = {
+            one.name: one.factors for one in data.entries if one.factors is not None
+        }
 
     @cached_property
     def entries(self) -> pd.DataFrame:
-        """A row an entry, oldest first."""
         rows = [
             (
                 entry.name,
@@ -59,14 +62,13 @@ class CacheFolder(Result):
                 entry.parts,
                 len(flat),
             )
-            for entry in self._entries
+            for entry in self.stored_entries
             for flat in [self._flat.get(entry.name, {})]
         ]
         return pd.DataFrame(rows, columns=["entry", "model", "ranks", "parts", "factors"])
 
     @cached_property
     def factors(self) -> pd.DataFrame:
-        """A row a factor and a column an entry, with the number of distinct `values`."""
         names = self._codes.index
         columns = {
             entry: pd.Series([values.public(name, flat.get(name)) for name in names], dtype=object)
@@ -77,45 +79,43 @@ class CacheFolder(Result):
 
     @cached_property
     def varying(self) -> pd.DataFrame:
-        """The rows of `factors` that are not the same in every entry."""
         rows = self.factors[self.factors["values"] > 1]
         return rows.sort_values("values", ascending=False, kind="stable", ignore_index=True)
 
     @cached_property
-    def _findings(self) -> list[Finding]:
+    def findings(self) -> list[Finding]:
         found = [
             replace(finding, where=(before, after))
             for before, after in self._nearest_pairs()
-            for finding in key_findings.of_two_keys(self._known[before], self._known[after])
+            for finding in key_findings.of_two_keys(
+                self.factors_by_entry[before], self.factors_by_entry[after]
+            )
         ]
         found = [self._across_entries(finding) for finding in merged(found)]
         found.sort(key=lambda finding: -len(finding.where))
-        bare = tuple(entry.name for entry in self._entries if entry.factors is None)
-        return found + ([_no_factors(bare)] if bare and len(self._entries) > 1 else [])
+        bare = tuple(entry.name for entry in self.stored_entries if entry.factors is None)
+        return found + ([_no_factors(bare)] if bare and len(self.stored_entries) > 1 else [])
 
-    def _notes(self) -> list[Note]:
+    def notes(self) -> list[Note]:
         notes = []
-        if self._data.aot_artifacts:
-            artifacts = prose.count(self._data.aot_artifacts, "AOT artifact")
+        if self.data.aot_artifacts:
+            artifacts = prose.count(self.data.aot_artifacts, "AOT artifact")
             notes.append(
                 f"torch_aot_compile holds {artifacts}, with no factors beside them. The log of the "
                 "start that wrote one names its entry here."
             )
-        if pinned := self._pinned_to_a_host:
+        if pinned := self.pinned_to_a_host:
             names = prose.listing(map(quotes.setting, pinned), 4)
             notes.append(say("These look specific to a host, so another may miss: {}.", names))
-        if len(self._entries) == 1 and self._known:
+        if len(self.stored_entries) == 1 and self.factors_by_entry:
             notes.append("Compare it with another entry, using diff, to see why one missed.")
-        return [*self._data.notes, *map(Note, notes)]
+        return [*self.data.notes, *map(Note, notes)]
 
-    def _evidence(self) -> saved.Evidence:
-        return saved.Evidence("cache_folder", self._data)
-
-    def _headline(self) -> str:
-        count = prose.count(len(self._entries), "entry", "entries")
-        if not self._known:
+    def headline(self) -> str:
+        count = prose.count(len(self.stored_entries), "entry", "entries")
+        if not self.factors_by_entry:
             return f"This cache has {count}, and no record of the factors in any key."
-        if len(self._known) == 1:
+        if len(self.factors_by_entry) == 1:
             return f"This cache has {count}, keyed on {prose.count(len(self.factors), 'factor')}."
         if always_new := self._new_in_every_entry:
             others = self._codes.drop(always_new).T
@@ -125,21 +125,21 @@ class CacheFolder(Result):
                 + prose.listing(map(quotes.setting, always_new), 3)
                 + " is new in every one."
             )
-        reasons = prose.listing((finding.subject for finding in self._findings), 3)
+        reasons = prose.listing((finding.subject for finding in self.findings), 3)
         return say("This cache has {}, which differ in {}.", count, reasons or "no recorded factor")
 
-    def _tables(self) -> Mapping[str, pd.DataFrame]:
+    def tables(self) -> Mapping[str, pd.DataFrame]:
         return {"entries": self.entries, "varying": self.varying}
 
-    def _diff(self, after: Self) -> Comparison:
+    def diff(self, after: Self) -> ComparisonAnalysis:
         """Set each entry of `after` against the nearest one here."""
         found, rows = [], []
-        for name, new in after._known.items() if self._known else ():
+        for name, new in after.factors_by_entry.items() if self.factors_by_entry else ():
             if self._fingerprints.get(name) == after._fingerprints[name]:
                 continue
             nearest = self._nearest(new, after._fingerprints[name])
             for root, consequences in factors.root_causes(
-                factors.changes(self._known[nearest], new)
+                factors.changes(self.factors_by_entry[nearest], new)
             ):
                 found.append(replace(key_findings.finding(root, consequences), where=(name,)))
                 rows += [
@@ -147,20 +147,20 @@ class CacheFolder(Result):
                     for change, cause in [(root, None), *((c, root.subject) for c in consequences)]
                 ]
         found = merged(found)
-        old_names = {entry.name for entry in self._entries}
-        unexplained = [entry.name for entry in after._entries if entry.name not in old_names]
-        comparable = bool(self._known and after._known)
+        old_names = {entry.name for entry in self.stored_entries}
+        unexplained = [entry.name for entry in after.stored_entries if entry.name not in old_names]
+        comparable = bool(self.factors_by_entry and after.factors_by_entry)
         if unexplained and not comparable:
             found.append(_no_factors(tuple(unexplained)))
         columns = ["factor", "before", "after", "follows_from", "before_entry", "after_entry"]
         table = pd.DataFrame(rows, columns=columns, dtype=object)
-        return Comparison((self, after), _verdict(found, comparable), found, table)
+        return ComparisonAnalysis((self, after), _verdict(found, comparable), found, table)
 
     def _nearest(self, new: Factors, prints: set[tuple[str, str]]) -> str:
         """The entry that differs in the fewest causes, among those that differ in few factors."""
         counts = {name: len(prints ^ own) for name, own in self._fingerprints.items()}
         few = sorted(counts, key=lambda name: counts[name])[:_SHORTLIST]
-        return few[factors.nearest(new, [self._known[name] for name in few])]
+        return few[factors.nearest(new, [self.factors_by_entry[name] for name in few])]
 
     @cached_property
     def _fingerprints(self) -> dict[str, set[tuple[str, str]]]:
@@ -171,7 +171,7 @@ class CacheFolder(Result):
 
     @cached_property
     def _flat(self) -> dict[str, dict[str, Any]]:
-        return {name: factors.flatten(known) for name, known in self._known.items()}
+        return {name: factors.flatten(known) for name, known in self.factors_by_entry.items()}
 
     @cached_property
     def _codes(self) -> pd.DataFrame:
@@ -185,13 +185,13 @@ class CacheFolder(Result):
 
     @cached_property
     def _new_in_every_entry(self) -> list[str]:
-        if len(self._known) < _ENOUGH_TO_CALL_IT_EVERY:
+        if len(self.factors_by_entry) < _ENOUGH_TO_CALL_IT_EVERY:
             return []
         distinct = self._codes.nunique(axis="columns")
-        return list(distinct.index[distinct == len(self._known)])
+        return list(distinct.index[distinct == len(self.factors_by_entry)])
 
     @property
-    def _pinned_to_a_host(self) -> list[str]:
+    def pinned_to_a_host(self) -> list[str]:
         """Factors that have caused no miss yet, because they are the same in every entry."""
         first, varying = next(iter(self._flat.values()), {}), set(self.varying["factor"])
         names = (name for name, value in first.items() if hosts.names_a_host(name, value))
@@ -199,7 +199,7 @@ class CacheFolder(Result):
 
     def _nearest_pairs(self) -> Iterator[tuple[str, str]]:
         """The edges of a minimum spanning tree over the entries, by factors that differ (Prim)."""
-        names, codes = list(self._known), self._codes.to_numpy()
+        names, codes = list(self.factors_by_entry), self._codes.to_numpy()
         if len(names) < 2:
             return
         codes = codes[(codes != codes[:, :1]).any(axis=1)]
@@ -218,8 +218,8 @@ class CacheFolder(Result):
         name = str(finding.subject)
         if name in self._new_in_every_entry and finding.cause == Cause.SETTING:
             extra = (
-                f"It is new in every one of the {len(self._known):,} entries. While it changes "
-                "at each start, this cache can never hit."
+                f"It is new in every one of the {len(self.factors_by_entry):,} entries. While "
+                "it changes at each start, this cache can never hit."
             )
         elif len(finding.where) > 2 and name in self._codes.index:
             extra = f"It takes {self._codes.loc[name].nunique():,} values in this cache."
@@ -228,10 +228,6 @@ class CacheFolder(Result):
         each = [f"{key}: " + values.shown(name, flat.get(name)) for key, flat in self._flat.items()]
         evidence = {**finding.evidence, "value in each entry": "\n".join(each)}
         return replace(finding, summary=finding.summary + f" {extra}", evidence=evidence)
-
-
-def reopen(data: object, source: files.Source) -> CacheFolder:
-    return CacheFolder(saved.convert(data, FolderContents, source))
 
 
 def _no_factors(entries: tuple[str, ...]) -> Finding:

@@ -4,7 +4,6 @@ Only `cache_key_factors.json` is ever opened. The index beside it is Python, and
 are pickles.
 """
 
-import os
 import posixpath
 import re
 from collections import defaultdict
@@ -15,7 +14,7 @@ from whymiss import credentials, files, prose
 from whymiss.errors import WhymissError
 from whymiss.findings import Note, damage_notes
 from whymiss.keys import factors
-from whymiss.keys.cache_folder import CacheFolder, Entry, FolderContents
+from whymiss.keys.cache_folder import CacheFolderAnalysis, Entry, FolderContents
 
 FACTORS_FILE = "cache_key_factors.json"
 KEY = re.compile(r"(?<![0-9a-f])[0-9a-f]{10}(?![0-9a-f])")
@@ -39,8 +38,8 @@ def recognises(source: files.Source) -> bool:
     return re.match(r"\s*\{\s*" + ("" if has_a_hash else group), source.head) is not None
 
 
-def read(source: files.Source) -> CacheFolder:
-    return CacheFolder(FolderContents([entry_of_file(source)]))
+def read(source: files.Source) -> CacheFolderAnalysis:
+    return CacheFolderAnalysis(FolderContents([entry_of_file(source)]))
 
 
 def entry_of_file(source: files.Source) -> Entry:
@@ -74,7 +73,7 @@ def files_in(folder: Path) -> list[Path]:
     return [one.parent if one.parent.name == _AOT else _entry_and_part(one)[0] for one in marked]
 
 
-def read_folder(path: Path, notes: list[str]) -> CacheFolder:
+def read_folder(path: Path, notes: list[str]) -> CacheFolderAnalysis:
     start = path.absolute()
     by_entry, aot = defaultdict(list), 0
     for folder in _marked_folders(start):
@@ -86,7 +85,9 @@ def read_folder(path: Path, notes: list[str]) -> CacheFolder:
         limit = f"holds more than the limit of {MAX_ENTRIES:,} entries. Load some of them."
         raise WhymissError.at(path, None, limit)
     entries, damage = _read_entries(start, by_entry)
-    return CacheFolder(FolderContents(entries, aot, [*damage_notes(damage), *map(Note, notes)]))
+    return CacheFolderAnalysis(
+        FolderContents(entries, aot, [*damage_notes(damage), *map(Note, notes)])
+    )
 
 
 def _read_entries(start: Path, by_entry: dict[Path, list[Path]]) -> tuple[list[Entry], list[str]]:
@@ -131,8 +132,7 @@ def _factors_in(source: files.Source) -> factors.Factors:
 
 def _marked_folders(start: Path) -> Iterator[Path]:
     """The folders that hold one rank's files for one model part, and those of AOT artifacts."""
-    for visits, (name, subfolders, filenames) in enumerate(os.walk(start)):
-        folder = Path(name)
+    for visits, (folder, subfolders, filenames) in enumerate(files.walk(start)):
         if visits > _MAX_VISITS:
             limit = f"holds more than {_MAX_VISITS:,} folders. Name torch_compile_cache itself."
             raise WhymissError.at(start, None, limit)
@@ -141,7 +141,7 @@ def _marked_folders(start: Path) -> Iterator[Path]:
             yield folder
         if is_aot or len(folder.parts) - len(start.parts) >= _MAX_DEPTH:
             subfolders.clear()
-        subfolders[:] = sorted(set(subfolders) - _NEVER_HOLD_ENTRIES)
+        subfolders[:] = [name for name in subfolders if name not in _NEVER_HOLD_ENTRIES]
 
 
 def _entry_and_part(folder: Path) -> tuple[Path, str]:

@@ -5,7 +5,7 @@ import re
 from whymiss import files
 from whymiss.errors import WhymissError
 from whymiss.findings import Note, damage_notes
-from whymiss.keys.cache_folder import CacheFolder, Entry, FolderContents
+from whymiss.keys.cache_folder import CacheFolderAnalysis, Entry, FolderContents
 from whymiss.keys.folder_reader import MAX_ENTRIES
 
 _ENTRY = re.compile(r"(?:^|[\s/])([0-9a-f]{10})(?:/?:?$|/(rank_\d+(?:_\d+)?)(?:/(\w+)[/:])?)")
@@ -21,9 +21,11 @@ def recognises(source: files.Source) -> bool:
     return any(_ENTRY.search(line[:_LONGEST_LINE].rstrip()) for line in lines)
 
 
-def read(source: files.Source) -> CacheFolder:
+def read(source: files.Source) -> CacheFolderAnalysis:
     notes = [*damage_notes(source.damage), Note(_NOTE)]
-    return CacheFolder(FolderContents([entry for entry, _ in entries_in(source)], notes=notes))
+    return CacheFolderAnalysis(
+        FolderContents([entry for entry, _ in entries_in(source)], notes=notes)
+    )
 
 
 def entries_in(source: files.Source) -> list[tuple[Entry, int]]:

@@ -7,8 +7,9 @@ from numbers import Integral
 
 from whymiss import prose
 from whymiss.compiles import counts, names
-from whymiss.compiles.recording import Recording
+from whymiss.compiles.results import Recording
 from whymiss.errors import WhymissError
+from whymiss.results import analysis_of
 from whymiss.runtime.recorder import record
 
 
@@ -32,7 +33,7 @@ def _within(compiles: int | None, eager_calls: int | None) -> Iterator[Recording
     __tracebackhide__ = True  # pytest then shows the user's block, and not this one.
     with record() as recording:
         yield recording
-    trace = recording._trace
+    trace = analysis_of(recording).trace
     excesses = [
         _excess("compile", compiles, [names.of_whole_function(c) for c in counts.compiles(trace)]),
         _excess("eager call", eager_calls, [call.function for call in counts.eager_calls(trace)]),

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from whymiss.findings import Cause, Finding
+from whymiss.results import analysis_of
 from whymiss.runtime.workers.processes import Host
 
 SOURCE = """\
@@ -119,6 +120,6 @@ def _start(folder: Path, settings: Settings) -> Iterator[Restart]:
         start.seconds,
         start.equals_eager,
         start.factors,
-        start._headline(),
+        analysis_of(start).headline(),
         start.findings,
     )

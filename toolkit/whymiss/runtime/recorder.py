@@ -9,10 +9,11 @@ from typing import Any
 
 from whymiss import prose
 from whymiss.compiles import callees, guards
+from whymiss.compiles.analysis import RecordingAnalysis
 from whymiss.compiles.bytecode.frames import FrameCode, snapshot
 from whymiss.compiles.model import Call, Compile, ServedBy, Trace
 from whymiss.compiles.read.assembler import Assembler, is_wanted
-from whymiss.compiles.recording import Recording
+from whymiss.compiles.results import Recording
 from whymiss.runtime.calls import CallLog, SeenCall
 from whymiss.runtime.internals import tracing
 
@@ -24,16 +25,16 @@ def record() -> Iterator[Recording]:
     The recording can be read inside the block too, and holds what happened before an exception.
     """
     recorder = _Recorder()
-    recording = Recording(recorder.trace)
+    recording = RecordingAnalysis(recorder.trace)
     try:
         with (
             tracing.tapping_records(recorder.take_record),
             tracing.tapping_bytecode(recorder.take_bytecode),
             tracing.tapping_calls(recorder.calls),
         ):
-            yield recording
+            yield Recording(recording)
     finally:
-        recording._settle()
+        recording.finish()
 
 
 class _Recorder:

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from whymiss import files, prose, provenance
 from whymiss.compiles.inductor import entry_file
+from whymiss.compiles.inductor.analysis import InductorCacheAnalysis
 from whymiss.compiles.inductor.contents import GraphEntry, InductorContents
 from whymiss.compiles.inductor.entry_file import UnreadableEntry
 from whymiss.compiles.inductor.kernels import KernelIndex
-from whymiss.compiles.inductor.result import InductorCache
 from whymiss.errors import DamagedInputWarning, WhymissError
 
 MAX_ENTRIES = 10_000
@@ -35,7 +35,7 @@ def recognises(source: files.Source) -> bool:
     )
 
 
-def read(source: files.Source) -> InductorCache:
+def read(source: files.Source) -> InductorCacheAnalysis:
     """One entry. A `Source` gives text, so the bytes are read again from the file."""
     if source.path is None:
         raise WhymissError.at(source, None, "is an Inductor cache entry. Give its folder's path.")
@@ -47,7 +47,7 @@ def files_in(folder: Path) -> list[Path]:
     return [folder] if _graphs_in(folder) else []
 
 
-def read_folder(folder: Path, notes: list[str]) -> InductorCache:
+def read_folder(folder: Path, notes: list[str]) -> InductorCacheAnalysis:
     graphs = _graphs_in(folder)
     assert graphs
     found = (path for path in graphs.glob("*/*/*") if not path.name.startswith("."))
@@ -79,7 +79,9 @@ def _kernels_near(graphs: Path) -> KernelIndex:
     return KernelIndex(root, is_whole=(root / "aotautograd").is_dir())
 
 
-def _read(paths: list[Path], kernels: KernelIndex, notes: list[str], given: Path) -> InductorCache:
+def _read(
+    paths: list[Path], kernels: KernelIndex, notes: list[str], given: Path
+) -> InductorCacheAnalysis:
     places: dict[str, int] = {}
     entries = []
     damage: list[str] = []
@@ -102,7 +104,9 @@ def _read(paths: list[Path], kernels: KernelIndex, notes: list[str], given: Path
     foreign = _first_few(foreign, "more file", "more files", "had no entry")
     for note in damage:
         warnings.warn(note, DamagedInputWarning, stacklevel=6)
-    return InductorCache(InductorContents(entries, list(places), [*notes, *foreign], damage))
+    return InductorCacheAnalysis(
+        InductorContents(entries, list(places), [*notes, *foreign], damage)
+    )
 
 
 def _name(path: Path, given: Path) -> str:

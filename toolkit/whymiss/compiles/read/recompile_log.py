@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass, field
 
 from whymiss import files, prose
+from whymiss.compiles.analysis import RecordingAnalysis
 from whymiss.compiles.model import Compile, Trace
-from whymiss.compiles.recording import Recording
 from whymiss.errors import WhymissError
 from whymiss.files import loglines
 
@@ -38,7 +38,7 @@ def recognises(source: files.Source) -> bool:
     return bool(RECOMPILING.search(head) or _LIMIT.search(head))
 
 
-def read(source: files.Source) -> Recording:
+def read(source: files.Source) -> RecordingAnalysis:
     compiles: list[Compile] = []
     processes: dict[object, _LoggedProcess] = {}
     for line in loglines.read(source):
@@ -61,7 +61,7 @@ def read(source: files.Source) -> Recording:
     trace = Trace(compiles=_with_earlier_compiles(told), notes=[_NOTE], damage=source.damage)
     if untold := len(compiles) - len(told):
         trace.damage.append(f"Left out {prose.count(untold, 'recompile')} with no failed guard.")
-    return Recording(trace)
+    return RecordingAnalysis(trace)
 
 
 def _rank(line: loglines.LogLine) -> int | None:

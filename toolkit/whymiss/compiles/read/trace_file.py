@@ -11,8 +11,8 @@ from pathlib import Path
 import msgspec
 
 from whymiss import files, prose
+from whymiss.compiles.analysis import RecordingAnalysis
 from whymiss.compiles.read.assembler import Assembler, is_wanted
-from whymiss.compiles.recording import Recording
 from whymiss.errors import DamagedInputWarning, WhymissError
 
 _HEADER = re.compile(rb"[VIWEC]\d{4} [\d:.]+ +(\d+) [^\n\]]*:\d+\] (?=\{)")
@@ -28,13 +28,13 @@ def recognises(source: files.Source) -> bool:
     return _ANY_HEADER.search(source.head) is not None
 
 
-def read(source: files.Source) -> Recording:
+def read(source: files.Source) -> RecordingAnalysis:
     assembler = Assembler()
     _feed(source, assembler)
     return _finished(assembler, source.damage)
 
 
-def read_run(sources: Iterable[files.Source], notes: Sequence[str] = ()) -> Recording:
+def read_run(sources: Iterable[files.Source], notes: Sequence[str] = ()) -> RecordingAnalysis:
     """The files of one run, which has one for each process."""
     assembler, damage = Assembler(), []
     for source in sources:
@@ -49,26 +49,28 @@ def files_in(folder: Path) -> list[Path]:
     return [path for path in candidates if path.is_file() and _is_a_trace(path)]
 
 
-def read_folder(folder: Path, notes: list[str]) -> Recording:
+def read_folder(folder: Path, notes: list[str]) -> RecordingAnalysis:
     def sources() -> Iterator[files.Source]:
         for path in files_in(folder):
             with files.opened(path, warn=False) as source:
                 yield source
 
     recording = read_run(sources(), notes)
-    for note in recording._trace.damage:
+    for note in recording.trace.damage:
         warnings.warn(note, DamagedInputWarning, stacklevel=5)
     return recording
 
 
-def _finished(assembler: Assembler, damage: list[str], notes: Sequence[str] = ()) -> Recording:
+def _finished(
+    assembler: Assembler, damage: list[str], notes: Sequence[str] = ()
+) -> RecordingAnalysis:
     """The recording. Compiles that stop short are added to `damage`."""
     trace = assembler.finish()
     if not trace.compiles and damage:
         raise WhymissError(f"{damage[0]} No compile in it is whole.")
     damage += trace.damage
     trace.damage, trace.notes = damage, [*notes, *trace.notes]
-    return Recording(trace)
+    return RecordingAnalysis(trace)
 
 
 def _is_a_trace(path: Path) -> bool:

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from whymiss import quotes
 from whymiss.changes import differing
+from whymiss.compiles.analysis import RecordingAnalysis
 from whymiss.compiles.model import Trace
-from whymiss.compiles.recording import Recording
 from whymiss.compiles.sweeps.bars import Bar, name_of
 from whymiss.compiles.sweeps.measurements import Gap, Measurement, Measurements
 from whymiss.findings import Cause, Finding, grouped, merged
@@ -76,8 +76,8 @@ def between(before: Measurements, after: Measurements) -> list[Finding]:
     earlier = {item.cell: item.trace for item in before.items if item.observed == "cold"}
     for item in after.items:
         if item.observed == "cold" and item.trace and (trace := earlier.get(item.cell)):
-            compared = Recording(trace)._diff(Recording(item.trace))
-            return [found for found in compared._findings if found.cause not in _EXPECTED]
+            compared = RecordingAnalysis(trace).diff(RecordingAnalysis(item.trace))
+            return [found for found in compared.findings if found.cause not in _EXPECTED]
     return []
 
 
@@ -102,7 +102,7 @@ def _of_one(item: Measurement) -> Iterator[Finding]:
     if item.state == "cold":
         yield from _unexpected(item.trace) if item.gap else ()
     elif item.observed in ("cold", "partial"):
-        yield from _of_surprise(item, Recording(item.trace))
+        yield from _of_surprise(item, RecordingAnalysis(item.trace))
 
 
 def _of_gap(gap: Gap, state: str) -> Iterator[Finding]:
@@ -119,9 +119,9 @@ def _of_gap(gap: Gap, state: str) -> Iterator[Finding]:
         )
 
 
-def _of_surprise(item: Measurement, recording: Recording) -> list[Finding]:
+def _of_surprise(item: Measurement, recording: RecordingAnalysis) -> list[Finding]:
     """Why a state that should have been warm compiled again."""
-    if not any(one.used_inductor or one.lookups for one in recording._trace.compiles):
+    if not any(one.used_inductor or one.lookups for one in recording.trace.compiles):
         return [
             Finding(
                 cause=Cause.UNCACHED,
@@ -131,7 +131,7 @@ def _of_surprise(item: Measurement, recording: Recording) -> list[Finding]:
                 cost=item.seconds or 0,
             )
         ]
-    named = [found for found in recording._findings if found.cause != Cause.FIRST_COMPILE]
+    named = [found for found in recording.findings if found.cause != Cause.FIRST_COMPILE]
     return [found for found in named if found.cause != Cause.GRAPH_BREAK] or [
         Finding(
             cause=Cause.UNKNOWN,
@@ -169,7 +169,7 @@ def _of_one_process(bars: Sequence[Bar]) -> Iterator[Finding]:
 
 
 def _unexpected(trace: Trace) -> list[Finding]:
-    return [found for found in Recording(trace)._findings if found.cause not in _EXPECTED]
+    return [found for found in RecordingAnalysis(trace).findings if found.cause not in _EXPECTED]
 
 
 def _place(bar: Bar) -> str:

@@ -1,4 +1,4 @@
-"""KV events as a result, and as a file: one ZeroMQ message a line, its frames in base64."""
+"""Reads and analyses a capture of KV events: one ZeroMQ message a line, its frames in base64."""
 
 import re
 import threading
@@ -6,22 +6,21 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Self
 
 import msgspec
 import pandas as pd
 
-from whymiss import credentials, files, prose, provenance, saved
+from whymiss import credentials, files, prose, saved
+from whymiss.analysis import Analysis, ComparisonAnalysis
 from whymiss.deployments.events import blocks, wire
 from whymiss.deployments.events.pools import ObservedPool, Place
 from whymiss.deployments.events.stream import Stream
 from whymiss.errors import WhymissError
 from whymiss.findings import Cause, Finding, Note, damage_notes, ranked
+from whymiss.prefix.analysis.linked_tree import TreeBlock, from_blocks
+from whymiss.prefix.analysis.tree import BlockTreeAnalysis
 from whymiss.prefix.requests import tokenizers
-from whymiss.prefix.results.linked_tree import TreeBlock, from_blocks
-from whymiss.prefix.results.tree import BlockTree
-from whymiss.results import Comparison, Result
 
 _EVICTED_IN_THE_TREE = 2_000
 _COLUMNS = ["hash", "parent", "adapter", "copies", "tokens", "extra_keys"]
@@ -40,7 +39,7 @@ def recognises(source: files.Source) -> bool:
     return bool(has_a_number and re.search(r'[{,]\s*"payload"\s*:\s*"', source.head))
 
 
-def read(source: files.Source) -> "Capture":
+def read(source: files.Source) -> "CaptureAnalysis":
     stream, decoder = Stream(), msgspec.json.Decoder(_Line)
     for _, number, text in files.json_items(source):
         try:
@@ -53,7 +52,7 @@ def read(source: files.Source) -> "Capture":
     stream.give_up()
     if not stream.applied:
         raise WhymissError(f"{source}, {stream.first_error or 'line 1: there is no KV event.'}")
-    return Capture(stream, source.damage)
+    return CaptureAnalysis(stream, source.damage)
 
 
 @dataclass
@@ -86,10 +85,11 @@ class _Snapshot:
         return table
 
 
-class Capture(Result):
+class CaptureAnalysis(Analysis):
     """The blocks that a server's KV events leave in its cache."""
 
-    _noun = "capture of KV events"
+    kind = "capture"
+    noun = "capture of KV events"
 
     def __init__(self, stream: Stream, damage: Sequence[str] = ()) -> None:
         self._stream = stream
@@ -99,7 +99,6 @@ class Capture(Result):
 
     @property
     def blocks(self) -> pd.DataFrame:
-        """A row for each cached hash. Ranks, groups and media each have their own."""
         return self._snapshot().table
 
     @property
@@ -108,22 +107,19 @@ class Capture(Result):
 
     @property
     def complete(self) -> bool:
-        """Whether every event since the cache was last empty has been seen."""
         with self._lock:
             return not (self._damage or self._stream.warnings())
 
     @property
-    def _findings(self) -> list[Finding]:
+    def findings(self) -> list[Finding]:
         return self._snapshot().findings
 
-    def _notes(self) -> list[Note]:
+    def notes(self) -> list[Note]:
         with self._lock:
             damage = damage_notes([*self._damage, *self._stream.warnings()])
             return [*damage, *map(Note, self._stream.remarks())]
 
-    @provenance.tracked
-    def tree(self, *, tokenizer: object = None) -> BlockTree:
-        """Blocks show their token ids, or their text if a tokenizer is given."""
+    def tree(self, *, tokenizer: object = None) -> BlockTreeAnalysis:
         words = None if tokenizer is None else tokenizers.load(tokenizer, None)
         held = self._snapshot().every_block
         sizes = Counter(len(block.tokens) for block in held if block.tokens)
@@ -131,22 +127,26 @@ class Capture(Result):
         notes = ["Events do not report hits."]
         return from_blocks(map(_for_the_tree, held), size, words, notes)
 
-    def save(self, path: files.PathLike) -> Path:
-        """Write the messages, one a line. They hold prompts, as token ids."""
-        self._check_destination(path)
-        lines = msgspec.json.Encoder().encode_lines(self._evidence().data)
-        written = files.write_atomically(path, lines)
-        saved.warn_of_prompts(written)
-        return written
+    def as_lines(self) -> bytes:
+        """Return the messages as a capture's file holds them."""
+        return msgspec.json.Encoder().encode_lines(self.to_saved().data)
 
-    def _evidence(self) -> saved.Evidence:
+    def to_saved(self) -> saved.SavedResult:
         with self._lock:
             messages = list(self._stream.kept)
         lines = [
             _Line(topic=topic, seq=seq, payload=wire.sealed(payload))
             for topic, seq, payload in messages
         ]
-        return saved.Evidence("capture", lines, holds_prompts=True)
+        return saved.SavedResult(self.kind, lines, holds_prompts=True)
+
+    @classmethod
+    def from_saved(cls, data: object, source: files.Source) -> Self:
+        stream = Stream()
+        for line in saved.convert(data, list[_Line], source):
+            stream.take((line.topic, line.seq, line.payload))
+        stream.give_up()
+        return cls(stream)
 
     def _snapshot(self) -> _Snapshot:
         with self._lock:
@@ -157,7 +157,7 @@ class Capture(Result):
                 self._latest = _Snapshot(stream.changes, pools, stream.pools.recomputed.copy())
             return self._latest
 
-    def _headline(self) -> str:
+    def headline(self) -> str:
         table = self.blocks
         adapters, places = table["adapter"].nunique(), len(table[_PLACE_COLUMNS].drop_duplicates())
         spare = int(table["copies"].sum()) - len(table)
@@ -171,10 +171,10 @@ class Capture(Result):
             f"{prose.count(len(table), 'block')}{''.join(details)}."
         )
 
-    def _tables(self) -> Mapping[str, pd.DataFrame]:
+    def tables(self) -> Mapping[str, pd.DataFrame]:
         return {"blocks": self.blocks}
 
-    def _diff(self, after: Self) -> Comparison:
+    def diff(self, after: Self) -> ComparisonAnalysis:
         old, new = (side.blocks for side in (self, after))
         in_old, in_new = (
             set(table["hash"].str[-16:]) if len(table) else set() for table in (old, new)
@@ -184,15 +184,7 @@ class Capture(Result):
         held = (side._snapshot().every_block for side in (self, after))
         mismatch = blocks.hashed_differently(*held)
         headline = f"Of {prose.count(len(in_new), 'block')}, {counts[1]:,} are in both captures."
-        return Comparison((self, after), headline, [mismatch] if mismatch else [], table)
-
-
-def reopen(data: object, source: files.Source) -> Capture:
-    stream = Stream()
-    for line in saved.convert(data, list[_Line], source):
-        stream.take((line.topic, line.seq, line.payload))
-    stream.give_up()
-    return Capture(stream)
+        return ComparisonAnalysis((self, after), headline, [mismatch] if mismatch else [], table)
 
 
 def _for_the_tree(block: blocks.CachedBlock) -> TreeBlock:

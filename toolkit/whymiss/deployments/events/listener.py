@@ -3,14 +3,13 @@
 import threading
 import time
 from collections.abc import Sequence
-from types import TracebackType
-from typing import Any, Self
+from typing import Any
 
 import zmq
 
 from whymiss import files
 from whymiss.deployments.events import wire
-from whymiss.deployments.events.capture import Capture
+from whymiss.deployments.events.capture import CaptureAnalysis
 from whymiss.deployments.events.pools import Publisher
 from whymiss.deployments.events.stream import Stream
 from whymiss.errors import WhymissError
@@ -27,17 +26,9 @@ Socket = zmq.Socket[bytes]
 
 
 def listen(
-    endpoint: str | Sequence[str],
-    *,
-    bind: bool | None = None,
-    replay: str | Sequence[str] | None = None,
-    topic: str = "",
-) -> "Listener":
-    """Follow the KV events of a running vLLM until `stop()`.
-
-    Give an endpoint for each data-parallel rank. By default this binds to one that has a `*`
-    and connects to any other. `replay` names the replay sockets that fill gaps, in the same order.
-    """
+    endpoint: str | Sequence[str], bind: bool | None, replay: str | Sequence[str] | None, topic: str
+) -> "ListenerAnalysis":
+    """Open a socket for each endpoint, and start to follow them."""
     endpoints = _addresses("endpoint", endpoint)
     replays = [None] * len(endpoints) if replay is None else _addresses("replay", replay)
     if len(replays) != len(endpoints):
@@ -51,7 +42,7 @@ def listen(
     except BaseException:
         context.destroy(linger=0)
         raise
-    return Listener(context, sources)
+    return ListenerAnalysis(context, sources)
 
 
 class Subscription:
@@ -140,7 +131,7 @@ class Subscription:
             return  # The timeout reports it.
 
 
-class Listener(Capture):
+class ListenerAnalysis(CaptureAnalysis):
     """A capture that is still growing. Every member gives the state at that moment."""
 
     def __init__(self, context: zmq.Context[Socket], sources: Sequence[Subscription]) -> None:
@@ -158,22 +149,10 @@ class Listener(Capture):
         return self._thread.is_alive()
 
     def stop(self) -> None:
-        """Close the sockets. What was heard stays."""
         self._stopping.set()
         self._thread.join()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        self.stop()
-
-    def _notes(self) -> list[Note]:
+    def notes(self) -> list[Note]:
         notes = []
         if any(source.replay_is_silent for source in self._sources):
             notes.append("The replay socket does not answer, so gaps cannot be filled.")
@@ -185,11 +164,11 @@ class Listener(Capture):
                 "own endpoint has a * or ::, or is ipc://, and connects otherwise, so bind must "
                 "be the opposite here."
             )
-        return [*super()._notes(), *map(Note, notes)]
+        return [*super().notes(), *map(Note, notes)]
 
-    def _headline(self) -> str:
+    def headline(self) -> str:
         state = "Listening to" if self.running else "Stopped listening to"
-        return f"{state} {', '.join(self.endpoints)}. {super()._headline()}"
+        return f"{state} {', '.join(self.endpoints)}. {super().headline()}"
 
     def _follow(self, context: zmq.Context[Socket]) -> None:
         poller = zmq.Poller()

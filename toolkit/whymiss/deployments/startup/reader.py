@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from whymiss import files
 from whymiss.deployments.startup import messages, records, starts
-from whymiss.deployments.startup.result import LogFile, LoggedStarts, StartupLog
+from whymiss.deployments.startup.analysis import LogFile, LoggedStarts, StartupLogAnalysis
 from whymiss.errors import WhymissError
 from whymiss.files import loglines
 
@@ -33,16 +33,16 @@ def may_be_prose(source: files.Source) -> bool:
     return not has_times and len(kinds) < _FEWEST_KINDS_OF_A_BARE_LOG
 
 
-def read(source: files.Source) -> StartupLog:
-    return StartupLog(_starts_in(_RotatedLog([source])))
+def read(source: files.Source) -> StartupLogAnalysis:
+    return StartupLogAnalysis(_starts_in(_RotatedLog([source])))
 
 
-def read_rotated(sources: Iterable[files.Source]) -> StartupLog:
+def read_rotated(sources: Iterable[files.Source]) -> StartupLogAnalysis:
     """The files of one log, oldest first. A start may run on from one into the next."""
     log = _RotatedLog(sources)
     data = _starts_in(log)
     data.files = log.files
-    return StartupLog(data)
+    return StartupLogAnalysis(data)
 
 
 class _RotatedLog:

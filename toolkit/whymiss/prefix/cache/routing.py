@@ -6,7 +6,6 @@ from whymiss.prefix.cache.rules import NO_KEYS
 from whymiss.prefix.cache.runs import RunTree
 from whymiss.prefix.requests.model import Log, Request
 
-ROUTINGS = ("round_robin", "conversation", "adapter")
 LOGGED = "logged"
 """Not a choice: it is how a log that names each request's replica is routed."""
 

@@ -20,6 +20,7 @@ from whymiss.prefix.cache.server import MAX_BLOCK_SIZE, MAX_NUM_BLOCKS, Server, 
 from whymiss.prefix.cache.timed import serving
 from whymiss.prefix.cache.timed.manager import CacheManager
 from whymiss.prefix.cache.timed.scheduler import Scheduler
+from whymiss.prefix.options import ROUTINGS
 from whymiss.prefix.requests.model import Log, Request
 
 MAX_REPLICAS = 4096
@@ -46,7 +47,7 @@ class Setup:
             # One of them is the null block.
             self._check_count("num_blocks", 2, MAX_NUM_BLOCKS)
         if self.routing != routing.LOGGED:
-            check_choice("routing", self.routing, routing.ROUTINGS)
+            check_choice("routing", self.routing, ROUTINGS)
         if self.server:
             sized = replace(self.server, block_size=self.block_size, num_blocks=self.num_blocks)
             object.__setattr__(self, "server", sized)

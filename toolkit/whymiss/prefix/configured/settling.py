@@ -1,22 +1,21 @@
 """From `replay`'s `server=` to a `Server`, with notes on what was read and what was assumed."""
 
-import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
-from whymiss import files, loading, prose
+from whymiss import prose
+from whymiss.analysis import Analysis
 from whymiss.errors import WhymissError, check_choice
 from whymiss.findings import Note, NoteKind
 from whymiss.prefix.cache.rules import RELEASES, Rules
 from whymiss.prefix.cache.server import FULL, RECURRENT, Server, is_hybrid
 from whymiss.prefix.configured.facts import ServerFacts
 from whymiss.prefix.models import config, layers, states
-from whymiss.results import Result
 
 _DEFAULTS: dict[str, Any] = {one.name: one.default for one in fields(Server)}
-_TAKES = "server must be a wm.Server, or vLLM's start-up log or metrics page"
+_TAKES = "must be a wm.Server, or vLLM's start-up log or metrics page"
 _LIMITS = ("max_num_seqs", "max_num_batched_tokens")
 _INTERVAL = "prefix_cache_retention_interval"
 _GIVE_THE_MODEL = 'To have them from its config, pass server=[..., {"model": ...}] or --model.'
@@ -24,6 +23,13 @@ _NOT_MODELLED = {
     "Llama4": "Chunked local attention, which Llama 4 has,",
     **dict.fromkeys(("Whisper", "Bart", "T5", "Mllama"), "A model with cross-attention"),
 }
+
+
+@runtime_checkable
+class DescribesServer(Protocol):
+    """An analysis that tells of a server, as those of a start-up log and a metrics page do."""
+
+    def server_facts(self) -> ServerFacts: ...
 
 
 class Settled(NamedTuple):
@@ -34,7 +40,7 @@ class Settled(NamedTuple):
     facts: ServerFacts | None = None
 
 
-def settle(given: Any, block_size: int | None, num_blocks: int | None) -> Settled:
+def settle(given: object, block_size: int | None, num_blocks: int | None) -> Settled:
     """The server that `given` stands for. What a caller states outranks what was read."""
     if given is None or isinstance(given, Server):
         return Settled(given)
@@ -48,25 +54,18 @@ def settle(given: Any, block_size: int | None, num_blocks: int | None) -> Settle
             for name in part:
                 check_choice("A server's argument", name, _DEFAULTS)
             stated |= part
+        elif isinstance(part, Analysis) and isinstance(part, DescribesServer):
+            facts = facts.joined(part.server_facts())
+            nouns[f"the {part.noun}"] = None
+            damage += [note for note in part.notes() if note.kind == NoteKind.DAMAGE]
         else:
-            result = _opened(part)
-            facts = facts.joined(result._server_facts())
-            nouns[f"the {result._noun}"] = None
-            damage += [note for note in result._notes() if note.kind == NoteKind.DAMAGE]
+            what = f"a {part.noun}" if isinstance(part, Analysis) else f"{part!r:.60}"
+            raise WhymissError(f"{_TAKES}, not {what}.", option="server")
     if not nouns:
         return Settled(Server(**stated))
     settling = _Settling(facts, stated)
     notes = map(Note, settling.notes(prose.listing(nouns)))
     return Settled(settling.server, settling.release, [*damage, *notes], facts)
-
-
-def _opened(part: Any) -> Any:
-    if isinstance(part, str | os.PathLike | files.Source):
-        part = loading.load(part)
-    if not hasattr(part, "_server_facts"):
-        what = f"a {part._noun}" if isinstance(part, Result) else f"{part!r:.60}"
-        raise WhymissError(f"{_TAKES}, not {what}.")
-    return part
 
 
 class _Settling:

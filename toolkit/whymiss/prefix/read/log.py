@@ -5,14 +5,14 @@ Rows become exchanges first, whatever wrote them. Only then are a server's rules
 
 import warnings
 from collections import Counter
-from collections.abc import Mapping
 from typing import Any
 
 from whymiss import files, prose
 from whymiss.errors import DamagedInputWarning, WhymissError, check_choice
 from whymiss.findings import Note, NoteKind
-from whymiss.prefix.cache.rules import RELEASES, Rules
+from whymiss.prefix.cache.rules import RELEASES, Rules, as_rules
 from whymiss.prefix.cache.simulation import without_garbage_collection
+from whymiss.prefix.options import ORDERS, ReplayOptions
 from whymiss.prefix.read import accounting, ordering
 from whymiss.prefix.read.adapters import Adapters, ModelUse
 from whymiss.prefix.read.exchange import AdapterLoad, Exchange, FileSettings, Occurrence
@@ -29,39 +29,31 @@ from whymiss.prefix.requests.sharing import TokenSharing
 from whymiss.quotes import Quote, say
 
 
-def read_log(
-    source: Any,
-    rules: Rules | None,
-    tokenizer: Any = None,
-    chat_template: files.PathLike | None = None,
-    *,
-    block_size: int | None = None,
-    adapters: Adapters | None = None,
-    fields: Mapping[str, str] | None = None,
-    order: str = "time",
-    skip_bad_lines: bool | None = None,
-    progress: bool = False,
-) -> Log:
-    """Read a source. Without `rules`, those of the release that the log names apply."""
-    check_choice("order", order, ordering.ORDERS)
-    named, template = NamedFields(fields), tokenizers.read_template(chat_template)
+def read_log(source: object, options: ReplayOptions, adapters: Adapters | None = None) -> Log:
+    """Read a source. Without `options.rules`, those of the release that the log names apply."""
+    check_choice("order", options.order, ORDERS)
+    named, template = NamedFields(options.fields), tokenizers.read_template(options.chat_template)
+    tokenizer, rules = options.tokenizer, as_rules(options.rules) if options.rules else None
     log = Log(tokenizer=None if tokenizer is None else tokenizers.load(tokenizer, template))
-    reading = _Reading(log, adapters or Adapters(None, None), skip_bad_lines)
+    adapters = adapters or Adapters(options.adapters, options.base_model)
+    reading = _Reading(log, adapters, options.skip_bad_lines)
     with without_garbage_collection():
-        entries, settings = reading.find(source, named, block_size, progress)
+        entries, settings = reading.find(source, named, options.block_size, options.progress)
         log.block_size, log.release = settings.block_size, settings.release
         if log.tokenizer is None and settings.tokenizer:
             log.tokenizer = tokenizers.load(settings.tokenizer, template)
         release = RELEASES[rules.release if rules else log.release or Rules().release]
         builder = Builder(log, release.strips_billing_header, reading.remarks, template)
         builder.looks_for_cuts = reading.may_hold_cuts
-        reading.serve(entries, builder, "file" if settings.order == "file" else order)
+        reading.serve(entries, builder, "file" if settings.order == "file" else options.order)
     reading.finish(rows.name_of(source))
     return log
 
 
 def explained(error: Exception, place: object, line: int | None) -> WhymissError:
-    """One of BAD_INPUT, as an error that names its place."""
+    """Turn one of BAD_INPUT into an error that names its place."""
+    if isinstance(error, WhymissError) and error.file is not None:
+        return error
     too_deep = f"nests deeper than the limit of {files.MAX_NESTING} levels"
     cause = too_deep if isinstance(error, RecursionError) else str(error)
     problem = WhymissError.at(place, line, cause.replace("`$.", "`").rstrip(".") + ".")

@@ -6,7 +6,6 @@ from itertools import pairwise
 from whymiss import prose
 from whymiss.prefix.read.exchange import Exchange, Occurrence
 
-ORDERS = ("time", "file")
 _SPREADSHEET_DAYS = (43_831, 51_136)
 """2020 and 2040, as a spreadsheet numbers them."""
 

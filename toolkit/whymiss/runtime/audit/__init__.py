@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from whymiss.errors import WhymissError
-from whymiss.keys.audit import Audit, Trial
+from whymiss.keys.audit import AuditAnalysis, Trial
+from whymiss.keys.results import Audit
 from whymiss.runtime.audit import host, variants
 from whymiss.runtime.workers import shipping
 from whymiss.runtime.workers.executors import Job, JobFailure, Runner
@@ -58,4 +59,4 @@ def audit(
             outcomes = [event]
         for at, baseline, variant, problem in outcomes:
             trials[at] = replace(trials[at], baseline=baseline, variant=variant, problem=problem)
-    return Audit(trials)
+    return Audit(AuditAnalysis(trials))

@@ -13,6 +13,7 @@ import torch
 from torch.fx import GraphModule
 
 from whymiss.errors import WhymissError
+from whymiss.results import analysis_of
 from whymiss.runtime.compile_cache import hashing
 from whymiss.runtime.internals import inductor
 from whymiss.runtime.internals.inputs import Inputs, Model, named_leaves
@@ -43,7 +44,9 @@ def of_build(build: Callable[[Any], object], config: object) -> tuple[str, str, 
         raise WhymissError("build must return a module or function and a tuple of arguments")
     with record() as recording:
         texts = describe(*built)
-    reasons = (found.reason for one in recording._trace.compiles for found in one.breaks)
+    reasons = (
+        found.reason for one in analysis_of(recording).trace.compiles for found in one.breaks
+    )
     return *texts, any(map(_READS_DATA.search, reasons))
 
 

@@ -94,7 +94,7 @@ class CompileCache:
             startup.capture(captured)
             if verify:
                 startup.verify()
-        return startup.start
+        return Start(startup.start)
 
     def __repr__(self) -> str:
         return f"CompileCache({str(self.folder)!r})"

@@ -20,7 +20,7 @@ from whymiss.runtime.compile_cache.capture import Captured
 from whymiss.runtime.compile_cache.entries import GENERAL, Manifest, StoredEntry
 from whymiss.runtime.compile_cache.policy import Factors, Policy, every_field
 from whymiss.runtime.compile_cache.sizes import Sizing
-from whymiss.runtime.compile_cache.start import Ready, Start
+from whymiss.runtime.compile_cache.start import Ready, StartAnalysis
 from whymiss.runtime.internals import aot, inductor
 from whymiss.runtime.internals.inputs import Inputs, Model
 from whymiss.runtime.workers.processes import reason
@@ -46,7 +46,7 @@ class Startup:
         }
         self._lock = hashing.digest(self._known)[:16]
         self._fields = dict(every_field(config))
-        self.start = Start(model, sizing)
+        self.start = StartAnalysis(model, sizing)
 
     def load_or_compile(self, pending: set[int]) -> None:
         """Load a matching entry, or compile. It saves only if that leaves no size `pending`."""
@@ -65,14 +65,16 @@ class Startup:
                 unsaved = self._compile_and_save(pending)
                 if start.key in damaged:
                     refusals.append(explanations.load_failure(start.key, damaged.pop(start.key)))
-                found = refusals[:1] or explanations.miss(self._model, start._factors, stored)
+                found = refusals[:1] or explanations.miss(self._model, start.key_factors, stored)
                 # Where nothing is ever saved, an empty folder is a consequence.
                 found = unsaved + [item for item in found if stored or refusals or not unsaved]
         start.seconds = devices.clock(device) - began
-        start._found += [replace(item, cost=start.seconds / len(found)) for item in found]
-        start._remarks += [*self._guard_notes(), *(f"Skipped {why}" for why in damaged.values())]
+        start.recorded_findings += [
+            replace(item, cost=start.seconds / len(found)) for item in found
+        ]
+        start.remarks += [*self._guard_notes(), *(f"Skipped {why}" for why in damaged.values())]
         if device != "cpu":
-            start._remarks.append(
+            start.remarks.append(
                 "GPU kernels are tuned on their first call, at every start. That is not timed here."
             )
 
@@ -82,16 +84,16 @@ class Startup:
         if not sizes:
             return
         if not devices.is_gpu(self._sizing.device):
-            self.start._remarks.append("capture_sizes are for CUDA graphs, so none was captured.")
+            self.start.remarks.append("capture_sizes are for CUDA graphs, so none was captured.")
         elif not isinstance(module, torch.nn.Module):
-            self.start._remarks.append(
+            self.start.remarks.append(
                 "No CUDA graph was captured: only a module's tensors can be watched for a move."
             )
         else:
             self._capture_each(sizes, module)
 
     def _capture_each(self, sizes: Sequence[int], module: torch.nn.Module) -> None:
-        ready, pool = self.start._ready, torch.cuda.graph_pool_handle()
+        ready, pool = self.start.ready, torch.cuda.graph_pool_handle()
         skipped: dict[str, list[int]] = {}
         with inductor.cache_folder(self._new_scratch()):
             # The largest comes first, so that the others fit in its memory.
@@ -105,10 +107,10 @@ class Startup:
                     continue
                 try:
                     run = partial(artifact, self._model)
-                    self.start._captured[size] = Captured(run, inputs, module, pool)
+                    self.start.captured[size] = Captured(run, inputs, module, pool)
                 except Exception as error:  # A wrong hit may raise, and `verify` explains that.
                     skipped.setdefault(Quote(reason(error), "it raised"), []).insert(0, size)
-        self.start._remarks += [
+        self.start.remarks += [
             say("No CUDA graph was captured at size {}: {}.", prose.listing(own), why)
             for why, own in skipped.items()
         ]
@@ -119,9 +121,9 @@ class Startup:
         symptom = next(filter(None, symptoms), None)
         start.equals_eager = symptom is None
         if symptom and start.hit:
-            start._found.append(explanations.wrong_hit(symptom, start._unhashed))
+            start.recorded_findings.append(explanations.wrong_hit(symptom, start.unhashed))
         elif symptom:
-            start._remarks.append(
+            start.remarks.append(
                 say("The new artifact {}. Is the model random or stateful?", symptom)
             )
 
@@ -169,8 +171,8 @@ class Startup:
             if objection := ready[GENERAL].artifact.objection(self._model, self._sizing.example):
                 yield explanations.guard_miss(objection, unhashed)
                 continue
-            self.start.hit, self.start._ready, self.start._factors = True, ready, entry.factors
-            self.start._unhashed = unhashed
+            self.start.hit, self.start.ready, self.start.key_factors = True, ready, entry.factors
+            self.start.unhashed = unhashed
             return
 
     def _unpacked(self, archive: Path, manifest: Manifest) -> dict[str, Ready]:
@@ -192,14 +194,14 @@ class Startup:
                     pending.discard(int(size))
         modules = {module for item in built.values() for module in item.traced_modules}
         traced = sources.hashed_sources(self._model, modules)
-        start._factors = self._factors(traced)
+        start.key_factors = self._factors(traced)
         if pending:
             return [explanations.never_saved(start.key, pending)]
         guards = {size: (item.guards_kept, item.guards_total) for size, item in built.items()}
         artifacts = {size: item.data for size, item in built.items()}
         archive = entries.pack(Manifest(guards, self._fields, traced), artifacts, scratch)
         try:
-            entries.store(self._folder, start._factors, archive, self._lock)
+            entries.store(self._folder, start.key_factors, archive, self._lock)
         except (WhymissError, OSError) as error:
             return [explanations.not_writable(start.key, str(error))]
         start.saved = True
@@ -217,11 +219,11 @@ class Startup:
                 f"{'the general size' if size == GENERAL else f'size {size}'}: {reason(error)}."
             ) from error
         seconds = devices.clock(self._sizing.device) - began
-        self.start._ready[size] = Ready(artifact, seconds, built.guards_kept, built.guards_total)
+        self.start.ready[size] = Ready(artifact, seconds, built.guards_kept, built.guards_total)
         return built
 
     def _guard_notes(self) -> Iterator[str]:
-        kept, total = (general := self.start._ready[GENERAL]).guards_kept, general.guards_total
+        kept, total = (general := self.start.ready[GENERAL]).guards_kept, general.guards_total
         if not self._policy.guards:
             yield "Guards were dropped: nothing checks that a call suits its artifact."
         elif not kept:
@@ -231,4 +233,4 @@ class Startup:
 
     def _new_scratch(self) -> Path:
         """A new folder for one attempt, because overwriting a loaded kernel crashes the process."""
-        return Path(tempfile.mkdtemp(dir=self.start._scratch))
+        return Path(tempfile.mkdtemp(dir=self.start.scratch))

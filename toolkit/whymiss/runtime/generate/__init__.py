@@ -8,12 +8,13 @@ import torch
 
 from whymiss import files, provenance
 from whymiss.errors import WhymissError
+from whymiss.prefix.analysis.generation import GenerationAnalysis
 from whymiss.prefix.cache.rules import RELEASES, Rules, as_rules
 from whymiss.prefix.cache.simulation import Setup, Simulation
-from whymiss.prefix.read.adapters import Adapters
+from whymiss.prefix.options import ReplayOptions
 from whymiss.prefix.read.log import read_log
 from whymiss.prefix.requests.model import Log
-from whymiss.prefix.results.generation import Generation
+from whymiss.prefix.results import Generation
 from whymiss.runtime import devices
 from whymiss.runtime.generate import engines
 from whymiss.runtime.generate.server import ModelServer
@@ -51,9 +52,16 @@ def generate(
     rules, device = as_rules(rules), devices.resolve(device)
     if type(max_tokens) is not int or max_tokens < 1:
         raise WhymissError(f"max_tokens must be a whole number from 1, not {max_tokens!r}.")
-    named = Adapters(adapters, base_model)
     tokenizer = engines.tokenizer_of(model) if tokenizer is None else tokenizer
-    log = read_log(requests, rules, tokenizer, chat_template, block_size=block_size, adapters=named)
+    options = ReplayOptions(
+        rules=rules,
+        tokenizer=tokenizer,
+        chat_template=chat_template,
+        block_size=block_size,
+        adapters=adapters,
+        base_model=base_model,
+    )
+    log = read_log(requests, options)
     _check_servable(log)
     if block_size is None:
         block_size = log.block_size or RELEASES[rules.release].block_size
@@ -66,7 +74,7 @@ def generate(
         server = ModelServer(engine, simulation, device, max_tokens)
         stopped = _serve_all(server, log)
     notes = [*engine.notes(), *filter(None, [passed_over, stopped])]
-    return Generation(simulation, server.outputs, notes)
+    return Generation(GenerationAnalysis(simulation, server.outputs, notes))
 
 
 def _serve_all(server: ModelServer, log: Log) -> str | None:

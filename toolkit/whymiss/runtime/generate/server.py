@@ -6,10 +6,10 @@ import msgspec
 import torch
 from torch import Tensor
 
+from whymiss.prefix.analysis.generation import Output
 from whymiss.prefix.cache.pool import PooledRun
 from whymiss.prefix.cache.simulation import Simulation
 from whymiss.prefix.requests.model import Request, pack
-from whymiss.prefix.results.generation import Output
 from whymiss.runtime import devices, rounding
 from whymiss.runtime.generate.engines import Engine, Past
 

@@ -16,6 +16,7 @@ import torch.distributed
 from whymiss.compiles import merging
 from whymiss.compiles.model import Trace
 from whymiss.errors import WhymissError
+from whymiss.results import analysis_of
 from whymiss.runtime.recorder import record
 from whymiss.runtime.scripts import rank
 from whymiss.runtime.scripts.script import INTERRUPTED, Ending, Script
@@ -34,7 +35,7 @@ def recorded(script: Script, settings: Mapping[str, Any] | None = None) -> Recor
         return _recorded_ranks(script, settings)
     with record() as recording:
         ending = script.run()
-    return Recorded(recording._trace, ending)
+    return Recorded(analysis_of(recording).trace, ending)
 
 
 def _recorded_ranks(launcher: Script, settings: Mapping[str, Any] | None) -> Recorded:

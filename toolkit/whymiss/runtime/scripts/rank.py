@@ -11,6 +11,7 @@ from whymiss import files
 from whymiss.compiles.merging import RankTrace
 from whymiss.compiles.model import Trace
 from whymiss.errors import WhymissError
+from whymiss.results import analysis_of
 from whymiss.runtime.recorder import record
 from whymiss.runtime.scripts.script import Ending, Script
 from whymiss.runtime.workers import conditions
@@ -34,7 +35,7 @@ def recorded(script: Script) -> tuple[Trace, Ending]:
     with record() as recording:
         ending = script.run()
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    return recording._trace, ending
+    return analysis_of(recording).trace, ending
 
 
 def started_in(folder: Path) -> list[int]:

@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 from typing import Any
 
 from whymiss import files
-from whymiss.compiles.sweeps.result import Sweep
+from whymiss.compiles.results import Sweep
 from whymiss.runtime.sweep.messages import Variant
 from whymiss.runtime.sweep.run import SweepRun
 from whymiss.runtime.workers.progress import progress_bar

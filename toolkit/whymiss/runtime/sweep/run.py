@@ -7,8 +7,9 @@ from contextlib import closing
 
 import msgspec
 
+from whymiss.compiles.results import Sweep
+from whymiss.compiles.sweeps.analysis import SweepAnalysis
 from whymiss.compiles.sweeps.measurements import Gap, Measurement, Measurements, Shape
-from whymiss.compiles.sweeps.result import Sweep
 from whymiss.errors import WhymissError
 from whymiss.runtime.sweep import arguments
 from whymiss.runtime.sweep.messages import Activity, Machine, Notice, OneTime, SweepRequest, Variant
@@ -25,7 +26,10 @@ _SIDE_BY_SIDE = (
 class UnfitInputsError(WhymissError):
     """The model ran at no shape."""
 
-    ADVICE = "Change the shapes, or pass inputs=, a function from a shape to the model's arguments."
+    def __init__(self, failure: str) -> None:
+        advice = "or pass inputs=, a function from a shape to the model's arguments."
+        super().__init__(f"{failure} Change the shapes, {advice}")
+        self.failure = failure
 
 
 class SweepRun:
@@ -95,11 +99,11 @@ class SweepRun:
 
     def so_far(self) -> Sweep:
         data = msgspec.structs.replace(self._data, items=list(self._data.items))
-        return Sweep(data, is_running=True)
+        return Sweep(SweepAnalysis(data, is_running=True))
 
     def result(self) -> Sweep:
         self._fill(self._data.shapes, Gap("cancelled"))
-        return Sweep(self._data)
+        return Sweep(SweepAnalysis(self._data))
 
     def _take(self, event: object, shapes: Sequence[Shape]) -> None:
         match event:
@@ -127,7 +131,7 @@ class SweepRun:
         if self.done == self.total and all(i.gap and i.gap.kind == "bad input" for i in items):
             raise UnfitInputsError(
                 f"{self._data.model} does not run at shape {items[0].shape}, even uncompiled: "
-                f"{items[0].gap and items[0].gap.reason}. {UnfitInputsError.ADVICE}"
+                f"{items[0].gap and items[0].gap.reason}."
             )
 
 

@@ -13,6 +13,7 @@ import torch
 
 from whymiss.compiles.model import Trace
 from whymiss.compiles.sweeps.measurements import Gap, Measurement, Shape, State
+from whymiss.results import analysis_of
 from whymiss.runtime import devices
 from whymiss.runtime.internals import aot, compiled, inductor
 from whymiss.runtime.internals.inputs import Dims, Inputs, Model, varying_dims
@@ -188,8 +189,8 @@ def _first_call(
         settled = _settle(call)
     except Exception as error:
         gap = Gap("compile failed", reason(error))
-        return Measurement(shape, state, trace=recording._trace, gap=gap), None
-    trace = recording._trace
+        return Measurement(shape, state, trace=analysis_of(recording).trace, gap=gap), None
+    trace = analysis_of(recording).trace
     phases: Counter[str] = Counter()
     for one in trace.compiles:
         phases.update(one.phases)
@@ -213,11 +214,14 @@ def _settle(call: TimedCall) -> NextCalls:
     seconds: list[float] = []
     with record() as recording:
         for count in range(1, _MOST_SETTLING_CALLS + 1):
-            compiles = len(recording._trace.compiles)
+            compiles = len(analysis_of(recording).trace.compiles)
             seconds.append(call())
-            if count >= _FEWEST_SETTLING_CALLS and len(recording._trace.compiles) == compiles:
+            if (
+                count >= _FEWEST_SETTLING_CALLS
+                and len(analysis_of(recording).trace.compiles) == compiles
+            ):
                 break
-    return NextCalls(seconds, recording._trace)
+    return NextCalls(seconds, analysis_of(recording).trace)
 
 
 def _later_call(
@@ -227,13 +231,13 @@ def _later_call(
     seconds, busy = timing.steady(call)
     with record() as recording:
         call()
-    observed = _observed(recording._trace, "memory")
+    observed = _observed(analysis_of(recording).trace, "memory")
     return Measurement(
         shape,
         "memory",
         observed,
         {"run": seconds},
-        settled.trace if settled.trace.compiles else recording._trace,
+        settled.trace if settled.trace.compiles else analysis_of(recording).trace,
         over_eager=timing.in_turns(eager, call) if eager and observed != "eager" else None,
         settling=sum(max(one - seconds, 0) for one in settled.seconds),
         busy=busy,
@@ -251,7 +255,7 @@ def _aot_call(
                 bench, lambda: loaded.insert(0, aot.Artifact(file.read_bytes()))
             )
         phases["run"] = _timed(bench, partial(_run_first_to_accept, loaded, model, inputs))
-    busy, trace = load.was_busy(), recording._trace
+    busy, trace = load.was_busy(), analysis_of(recording).trace
     if not file.exists():
         return Measurement(shape, "aot", "memory", phases, trace, busy=busy)
     note = file.with_suffix(".note").read_text()

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from whymiss.compiles.recording import Recording
+from whymiss.compiles.results import Recording
 from whymiss.compiles.sweeps import recorded_inputs
 from whymiss.compiles.sweeps.measurements import Shape
 from whymiss.errors import WhymissError
+from whymiss.results import analysis_of
 from whymiss.runtime.internals import inductor
 from whymiss.runtime.internals.inputs import Inputs
 from whymiss.runtime.models import like_recorded
@@ -36,7 +37,7 @@ def read(text: str, of_model: object, variables: Mapping[str, Any]) -> GivenInpu
     if isinstance(given, Recording):
         inner = inductor.uncompiled(of_model)
         function = getattr(inner, "__name__", type(inner).__name__)
-        calls = recorded_inputs.of_calls(given._trace, function)
+        calls = recorded_inputs.of_calls(analysis_of(given).trace, function)
         return GivenInputs(partial(like_recorded, calls), list(calls))
     if callable(given):
         return GivenInputs(given)

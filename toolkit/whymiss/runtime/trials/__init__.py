@@ -7,9 +7,10 @@ from contextlib import AbstractContextManager
 from typing import overload
 
 from whymiss.compiles.model import Trace
-from whymiss.compiles.recording import Recording
+from whymiss.compiles.results import Recording
 from whymiss.compiles.trials.model import Trials
 from whymiss.errors import WhymissError
+from whymiss.results import analysis_of
 from whymiss.runtime import recorder
 from whymiss.runtime.trials.work import Surroundings, Workload
 
@@ -41,7 +42,7 @@ def record(
 
         return run.try_fixes(work, surroundings, seconds, trace)
 
-    recording._try_fixes = try_fixes
+    analysis_of(recording).try_fixes = try_fixes
     return recording
 
 

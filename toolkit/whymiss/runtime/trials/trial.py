@@ -13,9 +13,9 @@ from pathlib import Path
 import torch
 
 from whymiss.compiles import counts
+from whymiss.compiles.analysis import RecordingAnalysis
 from whymiss.compiles.fixes import CompileFix
 from whymiss.compiles.model import Trace
-from whymiss.compiles.recording import Recording
 from whymiss.compiles.trials import candidates
 from whymiss.compiles.trials.model import FixTrial
 from whymiss.findings import Cause
@@ -81,7 +81,9 @@ def attempt(
     if not error:
         trial.graphs, trial.eager_calls = len(counts.graphs(trace)), len(counts.eager_calls(trace))
         trial.seconds, trial.frames_given_up = seconds, len(counts.frames_given_up(trace))
-        trial.wrong_hits = sum(one.cause == Cause.WRONG_HIT for one in Recording(trace)._findings)
+        trial.wrong_hits = sum(
+            one.cause == Cause.WRONG_HIT for one in RecordingAnalysis(trace).findings
+        )
         trial.agrees = _agrees(returned, scratch.parent / "returned", is_baseline=not fix.settings)
     yield Attempt(trial, list(_leads(trace)))
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from whymiss.compiles.model import Trace
+from whymiss.results import analysis_of
 from whymiss.runtime.internals.ambient import Ambient
 from whymiss.runtime.recorder import record
 from whymiss.runtime.scripts import launching
@@ -38,7 +39,7 @@ class Workload:
                 returned = self.function()
             except (Exception, SystemExit) as raised:
                 error = reason(raised)
-        return Done(recording._trace, returned, error)
+        return Done(analysis_of(recording).trace, returned, error)
 
 
 @dataclass(frozen=True)

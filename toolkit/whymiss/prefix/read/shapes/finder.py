@@ -131,13 +131,16 @@ class Finder:
         if row.get("type") in ("session", "session_meta") or row.keys() & {"$set", "projectHash"}:
             return
         if _SPAN_KEYS.isdisjoint(map(plain_name, row)):
-            raise WhymissError(self._named.missing_prompt(row) or fields.refusal(row))
+            reason = self._named.missing_prompt(row) or fields.refusal(row)
+            raise WhymissError.at(self._place, self._line, reason, "fields")
         self._remember_refusal(row)
         self._remarks.add("Passed over {} with no call to a model.", noun="row")
 
     def _remember_refusal(self, row: Row) -> None:
         if self.first_refusal is None:
-            self.first_refusal = WhymissError.at(self._place, self._line, fields.refusal(row))
+            self.first_refusal = WhymissError.at(
+                self._place, self._line, fields.refusal(row), "fields"
+            )
 
     def _read(self, record: SurveyedRow) -> bool:
         """Read a record, and return whether it held anything."""

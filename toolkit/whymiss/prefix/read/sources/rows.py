@@ -70,17 +70,8 @@ def recognises(source: files.Source) -> bool:
     return any(all(sign.search(source.head) for sign in signs) for signs in _TELLTALES)
 
 
-def files_in(folder: Path) -> Iterator[Path]:
-    """A folder's files, at any depth, with call-9 before call-10."""
-    natural = files.in_natural_order
-    for parent, subfolders, names in os.walk(folder):
-        subfolders[:] = sorted((name for name in subfolders if name[0] != "."), key=natural)
-        paths = (Path(parent, name) for name in sorted(names, key=natural) if name[0] != ".")
-        yield from filter(Path.is_file, paths)
-
-
 def _of_folder(folder: Path, notes: list[Note], columns: Collection[str]) -> Iterator[PlacedRow]:
-    paths = list(islice(files_in(folder), MAX_FILES + 1))
+    paths = list(islice(files.visible_files(folder), MAX_FILES + 1))
     if len(paths) > MAX_FILES:
         raise WhymissError.at(folder, None, f"has more than the limit of {MAX_FILES:,} files.")
     skipped = []

@@ -102,6 +102,7 @@ def rows(source: files.Source) -> Iterator[PlacedRow]:
             "is not a request log: it is neither JSON, nor a CSV with a request, prompt or "
             "messages column, nor vLLM's log of requests. If a column holds the prompt, pass "
             'fields={"prompt": "COLUMN"} (--field prompt=COLUMN).',
+            "fields",
         )
     if settings:
         yield source, None, {"op": "settings", **settings}

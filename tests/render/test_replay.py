@@ -1,0 +1,86 @@
+import pytest
+
+import whymiss as wm
+from tests.paths import SAMPLES
+from tests.prefix.traffic import chat, replayed, text
+from tests.rendering import as_page, as_widget, find, markup
+from whymiss.render import palette
+from whymiss.render.notebook import still_outputs
+from whymiss.render.tree import canvas
+from whymiss.render.tree.colouring import ADAPTER_COLOURS, colours_of
+from whymiss.render.tree.outline import Lora
+from whymiss.results import report_of
+
+
+def page(result):
+    return as_page(result)
+
+
+@pytest.fixture(scope="module")
+def sample():
+    return wm.replay(SAMPLES / "multi-lora.jsonl", num_blocks=36)
+
+
+def test_an_adapter_keeps_its_colour_unless_another_has_it():
+    alone = {lora: colours_of([lora])[lora] for lora in map(Lora, ("sql", "support", "french"))}
+    assert colours_of([*alone, None]) == alone | {None: palette.NEUTRAL}
+    pair = colours_of([Lora("chat"), Lora("sql")])
+    assert len({ADAPTER_COLOURS[colour] for colour in pair.values()}) == 2
+    crowd = [Lora("sql", f"v{n}") for n in range(30)]
+    assert len(set(colours_of(crowd).values())) == 30
+    assert colours_of(crowd) == colours_of(reversed(crowd))
+
+
+def test_selecting_a_request_shows_it_beside_the_closest(sample):
+    view = as_widget(sample)
+    (drawn,) = find(view, canvas.Canvas)
+    drawn.step = sample.requests.id.tolist().index("clock-2")
+    assert "Closest earlier request: clock-1" in markup(view)
+    assert "First difference, at token 7" in markup(view)
+
+
+def test_the_charts_add_up_to_the_tables(sample):
+    bars = sample.plot().axes[0].patches
+    assert sum(bar.get_height() for bar in bars) == sample.misses.tokens.sum()
+    line = sample.plot("capacity").axes[0].lines[0]
+    assert dict(line.get_xydata())[36] == sample.hit_rate
+    assert len(sample.plot("adapters").axes[0].patches) == 4
+    with pytest.raises(wm.WhymissError, match="chart must be one of"):
+        sample.plot("tree")
+
+
+def test_a_redacted_report_has_no_text_salt_or_ids(tmp_path):
+    rows = [
+        chat(f"zebra 09:0{n} {text(0, 40)}", "hi", cache_salt=f"pepper{n // 2}") for n in range(4)
+    ]
+    replay = replayed([*rows, {"prompt_token_ids": [987654321] * 40}])
+    plain, redacted = (
+        replay.to_html(tmp_path / "report.html", redact=redact).read_text()
+        for redact in (False, True)
+    )
+    for secret in ("zebra", "pepper", "987654321", replay.block_hashes(0)[0]):
+        assert secret in plain
+        assert secret not in redacted
+
+
+def test_prompts_stay_text():
+    replay = replayed(
+        [chat(None, "<img src=x> $a_$ 中 " * 9, model="$\\bad{$", id="<b>")] * 2, base_model=""
+    )
+    assert "<img src=x" not in page(replay.explain("<b>"))
+    assert "Request &lt;b&gt;" in page(replay.explain("<b>"))
+    assert '<td class="wm-cell"><b>' not in page(replay)
+    assert any("image/png" in one.data for one in still_outputs(report_of(replay.tree()), []))
+
+
+def test_a_log_with_no_full_block_has_an_empty_state():
+    replay = wm.replay([{"prompt_token_ids": [1, 2]}])
+    assert "No full block" in page(replay)
+    assert "No full block" in markup(as_widget(replay))
+
+
+def test_the_first_difference_is_marked_although_another_request_shares_more_of_the_start():
+    turns = [("10 : 03", text("a", 80)), ("10 : 1 5", text("b", 80)), ("10 : 1 8", text("a", 80))]
+    shown = replayed(chat(f"It is {clock}.", rest) for clock, rest in turns).explain("2")
+    assert shown.closest == "0"
+    assert page(shown).count("First difference, at") == 2

@@ -1,0 +1,193 @@
+"""The workbench's one place to open anything, compare it with what came before, and keep it."""
+
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import ipywidgets
+
+from whymiss import api
+from whymiss.app.exports import Exports
+from whymiss.app.open_tab import reading
+from whymiss.app.open_tab.fields import FileField, SelectedFile
+from whymiss.app.open_tab.options_form import OptionsForm
+from whymiss.app.open_tab.reading import ReadAs
+from whymiss.errors import WhymissError
+from whymiss.investigation.results import Investigation
+from whymiss.prefix.options import ReplayOptions
+from whymiss.prefix.results import Replay
+from whymiss.quotes import say
+from whymiss.render import controls, jobs, widgets
+from whymiss.report import Remark, Report, for_showing
+from whymiss.results import AnyResult, analysis_of, report_of
+
+_INVITATION = (
+    "Choose or upload a request log, a torch trace, a server's log, cache folder, KV events or "
+    "metrics, or a saved result. A folder, an archive or several files are read as one "
+    "investigation. To compare two, open one and then the other."
+)
+_ALONE = "nothing"
+_MOST_KEPT = 5
+_FOLDERS = (".", "data", "../data")
+_SAMPLE_FOLDERS = ("data/vllm", "../data/vllm")
+_SUFFIXES = {".jsonl", ".json", ".log", ".csv", ".parquet", ".tar", ".zip"}
+_SUFFIXES |= {".gz", ".tgz", ".bz2", ".xz", ".zst"}
+_MOST_SUGGESTED = 50
+
+
+class _Opened(NamedTuple):
+    name: str
+    result: AnyResult
+    report: Report
+
+    @property
+    def origin(self) -> str:
+        return analysis_of(self.result).origin
+
+
+class OpenTab(ipywidgets.VBox):
+    def __init__(self) -> None:
+        self.result: AnyResult | None = None
+        """What is on show."""
+        self._kept: list[_Opened] = []
+        self._comparable: list[_Opened] = []
+        self._is_updating = False
+        path = ipywidgets.Combobox(
+            description="File",
+            placeholder="a file, a folder or an archive",
+            options=_nearby(),
+            continuous_update=False,
+            style={"description_width": "initial"},
+            layout={"width": "32em"},
+        )
+        self.file = FileField(path, self._choose, takes_several=True)
+        self.button = ipywidgets.Button(description="Open", button_style="primary")
+        self.mode = _chooser("Read as")
+        self.options = OptionsForm(self._open)
+        self.earlier = _chooser("Compare with")
+        self.job = jobs.LongJob()
+        self.exports = Exports()
+        self.view = ipywidgets.VBox()
+        self.button.on_click(lambda _: self._open() if self.mode.value else self._choose())
+        self.mode.observe(lambda _: self._open(), "value")
+        self.earlier.observe(lambda _: self._compare(), "index")
+        self.file.children = [path, self.button, *self.file.children[1:]]
+        choices = [self.file, self.mode, self.options, self.earlier]
+        super().__init__([*choices, self.job, self.exports, self.view])
+        self._choose()
+
+    def _choose(self) -> None:
+        """Take what the field holds now. The last result goes at once, being another file's."""
+        self.job.cancel()
+        self._clear()
+        controls.put(self.job.message, Remark(_INVITATION, "empty"))
+        modes: list[ReadAs] = []
+        with controls.reporting_errors(self.job.message):
+            modes = reading.read_modes(selected) if (selected := self.file.selected) else []
+        self._offer(self.mode, modes)
+        controls.reveal(self.options, False)
+        self.options.fit(None)
+        self._open()
+
+    def _open(self) -> None:
+        selected, mode = self.file.selected, self.mode.value
+        if self._is_updating or not selected or not mode:
+            return
+        self._clear()
+        # An investigation's options show once it is known to hold requests, or if any is set.
+        is_set = mode == ReadAs.EVIDENCE and bool(self.options.summary())
+        controls.reveal(self.options, mode == ReadAs.REQUESTS or is_set)
+        self.job.start(
+            f"Opening {selected.name}", lambda say: self._read(selected, mode, say), self._keep
+        )
+
+    def _read(self, selected: SelectedFile, mode: ReadAs, tell: jobs.Say) -> _Opened:
+        has_options = mode != ReadAs.ITSELF
+        summary = self.options.summary() if has_options else ""
+        try:
+            options = self.options.options() if has_options else ReplayOptions()
+            result = reading.read(selected, mode, options, tell)
+        except WhymissError as error:
+            self.options.show_option(error.option)
+            raise
+        title = selected.title
+        analysis_of(result).origin = say("{}, with {}", title, summary) if summary else title
+        return _Opened(selected.name, result, _prepare_report(result, tell))
+
+    def _keep(self, opened: _Opened) -> None:
+        result = opened.result
+        self._comparable = [
+            one for one in self._kept if analysis_of(one.result).compares_with(analysis_of(result))
+        ]
+        labels = [f"{for_showing(one.origin)}" for one in self._comparable]
+        self._offer(self.earlier, [_ALONE, *labels])
+        others = (one for one in self._kept if one.origin != opened.origin)
+        self._kept = [opened, *islice(others, _MOST_KEPT - 1)]
+        replay = result.replay if isinstance(result, Investigation) else result
+        if isinstance(replay, Replay) and self.mode.value != ReadAs.ITSELF:
+            self.options.fit(analysis_of(replay))
+            controls.reveal(self.options, True)
+        self._show(opened)
+
+    def _compare(self) -> None:
+        if self._is_updating:
+            return
+        latest = self._kept[0]
+        if not self.earlier.index:
+            self.job.cancel()
+            self._show(latest)
+            return
+        earlier = self._comparable[self.earlier.index - 1]
+
+        def compare(tell: jobs.Say) -> _Opened:
+            result = api.diff(earlier.result, latest.result)
+            analysis_of(result).origin = say("From {} to {}", earlier.origin, latest.origin)
+            return _Opened("comparison", result, _prepare_report(result, tell))
+
+        self._hide_result()
+        self.job.start("Comparing", compare, self._show)
+
+    def _show(self, opened: _Opened) -> None:
+        self.result = opened.result
+        self.exports.offer(opened.result, opened.name)
+        controls.replace(self.view, widgets.render(opened.report))
+
+    def _hide_result(self) -> None:
+        self.result = None
+        self.exports.offer(None)
+        controls.replace(self.view)
+
+    def _clear(self) -> None:
+        self._hide_result()
+        self._offer(self.earlier, [])
+
+    def _offer(self, chooser: ipywidgets.Dropdown, choices: list[str] | list[ReadAs]) -> None:
+        """List some choices and take the first. A list of one is no choice, and stays hidden."""
+        self._is_updating = True
+        chooser.options = choices
+        chooser.index = 0 if choices else None
+        self._is_updating = False
+        controls.reveal(chooser, len(choices) > 1)
+
+
+def _prepare_report(result: AnyResult, tell: jobs.Say) -> Report:
+    tell(lambda: "finding causes")
+    report = report_of(result)
+    tell(lambda: "drawing")
+    return widgets.prepared(report)
+
+
+def _chooser(label: str) -> ipywidgets.Dropdown:
+    layout = {"width": "fit-content", "max_width": "100%"}
+    return ipywidgets.Dropdown(
+        description=label, style={"description_width": "initial"}, layout=layout
+    )
+
+
+def _nearby() -> list[str]:
+    """Files to suggest, from beside the notebook and from the samples."""
+    found = []
+    for folder in map(Path, _FOLDERS):
+        paths = (path for path in folder.glob("[!.]*") if path.suffix in _SUFFIXES)
+        found += sorted(map(str, islice(paths, _MOST_SUGGESTED)))
+    return found + [folder for folder in _SAMPLE_FOLDERS if Path(folder).is_dir()]

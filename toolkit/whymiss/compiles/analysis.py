@@ -1,0 +1,240 @@
+"""The analysis of a recording or a trace: its tables, its findings and how two of them differ."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+import msgspec
+
+from whymiss import credentials, files, prose, saved
+from whymiss.analysis import Analysis, ComparisonAnalysis
+from whymiss.compiles import headlines, names, regressions
+from whymiss.compiles.bytecode.analysis import BytecodeAnalysis
+from whymiss.compiles.causes import diagnosis, wording
+from whymiss.compiles.model import AHEAD_OF_TIME, Compile, Trace
+from whymiss.compiles.trials import verdict
+from whymiss.compiles.trials.model import Trials
+from whymiss.errors import WhymissError
+from whymiss.findings import Finding, Note, damage_notes
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+_QUEUED = "A call on a GPU is timed until its kernels are queued. A sweep waits for them."
+
+
+class _SavedRecording(Trace):
+    trials: Trials | None = None
+
+
+class RecordingAnalysis(Analysis):
+    """What torch.compile did: each compile, each call, and why the caches missed."""
+
+    kind = noun = "recording"
+
+    def __init__(self, trace: Trace | Callable[[], Trace]) -> None:
+        """`trace` is a function while the recording is still growing."""
+        self._source = trace
+        self._sealed: tuple[Trace, Trace] | None = None
+        self._diagnosed: tuple[Trace, list[Finding]] | None = None
+        self._bytecodes: dict[int, BytecodeAnalysis] = {}
+        self.try_fixes: Callable[[Trace], Trials] | None = None
+        """Set by whatever ran the work, and so can run it again."""
+        self.trials: Trials | None = None
+
+    @property
+    def compiles(self) -> "DataFrame":
+        import pandas as pd
+
+        compiles = self.trace.compiles
+        rows = [
+            (
+                compiled.id,
+                names.of_function(compiled),
+                shapes_of(compiled),
+                compiled.aot_cache,
+                compiled.fx_cache,
+                compiled.seconds if compiled.phases else None,
+                dict(compiled.phases),
+                compiled.process,
+                compiled.rank,
+            )
+            for compiled in compiles
+        ]
+        table = _frame(rows, "id function shapes aot_cache fx_cache seconds phases process rank")
+        texts = {
+            "guards": [one.guards for one in compiles],
+            "graph": [one.graph for one in compiles],
+            "code": ["\n\n".join(one.code) for one in compiles],
+        }
+        hidden = credentials.Secrets().covered(texts, credentials.hide, by_name=False)
+        for name, column in hidden.items():
+            # As objects, so that pandas makes no copy of most of the trace.
+            table.insert(len(table.columns) - 2, name, pd.Series(column, dtype=object))
+        return table.astype({"seconds": float, "rank": "Int64"})
+
+    @property
+    def calls(self) -> "DataFrame":
+        rows = [
+            (
+                call.function,
+                call.shapes,
+                credentials.hidden(call.values),
+                call.served_by,
+                call.compiles,
+                call.seconds,
+                call.rank,
+            )
+            for call in self.trace.calls
+        ]
+        columns = "function shapes arguments served_by compiles seconds rank"
+        return _frame(rows, columns).astype({"rank": "Int64"})
+
+    def what_if(self) -> "DataFrame":
+        if self.try_fixes is None:
+            raise WhymissError(
+                "what_if runs the work again, and a recording from a `with` block or a file does "
+                "not hold it. Put the work in a function of no arguments and call "
+                "`wm.record(work).what_if()`, or use `whymiss run --what-if script.py`."
+            )
+        self.trials = self.try_fixes(self.trace)
+        return _table_of(self.trials)
+
+    @property
+    def findings(self) -> list[Finding]:
+        trace = self.trace
+        if self._diagnosed is None or self._diagnosed[0] is not trace:
+            self._diagnosed = trace, wording.findings(diagnosis.within(trace), trace)
+        return list(self._diagnosed[1])
+
+    def notes(self) -> list[Note]:
+        trace = self.trace
+        devices = {tensor.device for compiled in trace.compiles for tensor in compiled.inputs}
+        on_gpu = trace.calls and any(device.startswith("cuda") for device in devices)
+        return [
+            *damage_notes(trace.damage),
+            *map(Note, [*trace.notes, *headlines.on_processes(trace)]),
+            *([Note(_QUEUED)] if on_gpu else []),
+        ]
+
+    def bytecode(self, id: str) -> BytecodeAnalysis:
+        return self.bytecode_at(self._position(id))
+
+    def to_saved(self) -> saved.SavedResult:
+        fields = msgspec.structs.asdict(self.trace)
+        return saved.SavedResult(self.kind, _SavedRecording(**fields, trials=self.trials))
+
+    @classmethod
+    def from_saved(cls, data: object, source: files.Source) -> Self:
+        fields = msgspec.structs.asdict(saved.convert(data, _SavedRecording, source))
+        trials = fields.pop("trials")
+        recording = cls(Trace(**fields))
+        recording.trials = trials
+        return recording
+
+    @property
+    def trace(self) -> Trace:
+        trace = self._source if isinstance(self._source, Trace) else self._source()
+        if self._sealed is None or self._sealed[0] is not trace:
+            self._sealed = trace, _with_arguments_sealed(trace)
+        return self._sealed[1]
+
+    def finish(self) -> None:
+        self._source = self.trace
+
+    def _position(self, compile_id: str) -> int:
+        ids = [compiled.id for compiled in self.trace.compiles]
+        if compile_id not in ids:
+            known = f"It has {prose.listing(ids)}." if ids else "It has none."
+            raise WhymissError(f"This recording has no compile {compile_id!r}. {known}")
+        return len(ids) - 1 - ids[::-1].index(compile_id)
+
+    def bytecode_at(self, position: int) -> BytecodeAnalysis:
+        if position not in self._bytecodes:
+            trace = self.trace
+            compiled = trace.compiles[position]
+            if compiled.bytecode is None:
+                why = (
+                    "Dynamo left this frame as it was."
+                    if trace.live
+                    else "A trace file holds none: use `wm.record()` or `whymiss run`."
+                )
+                if compiled.id == AHEAD_OF_TIME:
+                    why = "An ahead-of-time artifact holds its own, and loading one traces nothing."
+                raise WhymissError(f"Compile {compiled.id} has no bytecode. {why}")
+            self._bytecodes[position] = BytecodeAnalysis(compiled.bytecode)
+        return self._bytecodes[position]
+
+    def headline(self) -> str:
+        headline = headlines.of_run(self.trace)
+        return f"{headline} " + verdict.of(self.trials) if self.trials else headline
+
+    def diff(self, after: Self) -> ComparisonAnalysis:
+        old, new = self.trace, after.trace
+        rows = [
+            (run, one.id, names.of_function(one), one.aot_cache, one.fx_cache, one.seconds)
+            for run, trace in (("before", old), ("after", new))
+            for one in trace.compiles
+        ]
+        notes = [
+            Note(f"{label}: " + note.text, note.kind)
+            for label, side in (("Before", self), ("After", after))
+            for note in side.notes()
+        ]
+        if new.compiles and not any(one.lookups or one.used_inductor for one in new.compiles):
+            notes.append(
+                Note("The later run used no disk cache, so only new recompiles are listed.")
+            )
+        findings = wording.findings(diagnosis.between(old, new), new)
+        return ComparisonAnalysis(
+            (self, after),
+            regressions.opening(old, new) + headlines.of_comparison(old, new),
+            [*findings, *regressions.unexplained(old, new, findings)],
+            _frame(rows, "run id function aot_cache fx_cache seconds"),
+            notes,
+        )
+
+    def tables(self) -> Mapping[str, "DataFrame"]:
+        brief = self.compiles.drop(columns=["guards", "graph", "code"])
+        tables = {"compiles": brief, "calls": self.calls}
+        return tables | {"what_if": _table_of(self.trials)} if self.trials else tables
+
+    def printed(self) -> str:
+        return "What if:\n" + verdict.as_text(self.trials) if self.trials else ""
+
+
+def _with_arguments_sealed(trace: Trace) -> Trace:
+    """Mask each argument that is a credential, also where a guard or a graph has it unnamed."""
+    arguments = {pair for call in trace.calls for pair in call.values.items()}
+    # A number may be a size or a token's id, which the diagnosis needs.
+    texts = {pair: dict([pair]) for pair in arguments if pair[1].endswith(("'", '"'))}
+    secrets = credentials.Secrets(list(texts.values()))
+    if not secrets.count:
+        return trace
+    plain = msgspec.to_builtins(trace)
+    for call in plain["calls"]:
+        for name, value in call.get("values", {}).items():
+            if (name, value) in texts:
+                call["values"][name] = secrets.covered(value, credentials.seal, name)
+    return msgspec.convert(secrets.covered(plain, credentials.seal, by_name=False), type(trace))
+
+
+def shapes_of(compiled: Compile) -> dict[str, tuple[int | str, ...]]:
+    return {
+        names.of_source(tensor.source, compiled): tensor.shape
+        for tensor in compiled.inputs
+        if not tensor.is_weight
+    }
+
+
+def _table_of(trials: Trials) -> "DataFrame":
+    from whymiss.compiles.trials import table  # It imports pandas.
+
+    return table.of(trials)
+
+
+def _frame(rows: list[Any], columns: str) -> "DataFrame":
+    import pandas as pd  # It takes longer to import than most traces take to read.
+
+    # pandas may keep text in Arrow, which takes no lone surrogate.
+    cells = [[files.well_formed(one) if type(one) is str else one for one in row] for row in rows]
+    return pd.DataFrame(cells, columns=columns.split())

@@ -1,0 +1,182 @@
+"""The public results about torch.compile. Each imports its page when it is first shown."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from whymiss import provenance
+from whymiss.report import Sections
+from whymiss.results import Result
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+
+    from whymiss.compiles.analysis import RecordingAnalysis
+    from whymiss.compiles.bytecode.analysis import BytecodeAnalysis
+    from whymiss.compiles.inductor.analysis import InductorCacheAnalysis
+    from whymiss.compiles.padding.analysis import BucketsAnalysis
+    from whymiss.compiles.sweeps.analysis import SweepAnalysis
+
+
+class Recording(Result["RecordingAnalysis"]):
+    """What torch.compile did: each compile, each call, and why the caches missed."""
+
+    @property
+    def compiles(self) -> "DataFrame":
+        """A row for each compile."""
+        return self._analysis.compiles
+
+    @property
+    def calls(self) -> "DataFrame":
+        """A row for each call of a compiled function. A trace file has none."""
+        return self._analysis.calls
+
+    def what_if(self) -> "DataFrame":
+        """Run the work again with each fix that needs no edit, and give a row for each run.
+
+        The first row is the work as it is. Each run starts cold, in a private process, so the
+        work's side effects repeat. An interrupt keeps the rows that are finished. The recording's
+        reports show the table from then on.
+        """
+        return self._analysis.what_if()
+
+    @provenance.tracked
+    def bytecode(self, id: str) -> "Bytecode":
+        """Show the bytecode of a compile such as "0/1": of the last, if a reset reused the id."""
+        return Bytecode(self._analysis.bytecode(id))
+
+    def _sections(self) -> Sections:
+        from whymiss.compiles import page
+
+        return page.sections(self._analysis)
+
+
+class Bytecode(Result["BytecodeAnalysis"]):
+    """One frame as Python compiled it and as Dynamo rewrote it."""
+
+    @property
+    def original(self) -> str:
+        return self._analysis.original
+
+    @property
+    def transformed(self) -> str:
+        return self._analysis.transformed
+
+    @property
+    def source(self) -> str | None:
+        """The transformed code as Python, tidied for reading. None if it cannot be decompiled."""
+        return self._analysis.source
+
+    @property
+    def raw_source(self) -> str | None:
+        """The transformed code as Python, with profiler calls, temporaries and dead statements."""
+        return self._analysis.raw_source
+
+    @property
+    def failure(self) -> str | None:
+        """Why there is no source."""
+        return self._analysis.failure
+
+    def _sections(self) -> Sections:
+        from whymiss.compiles.bytecode import page
+
+        return page.sections(self._analysis)
+
+
+class InductorCache(Result["InductorCacheAnalysis"]):
+    """The graphs that a torch.compile cache folder holds."""
+
+    @property
+    def entries(self) -> "DataFrame":
+        """A row for each entry, oldest first."""
+        return self._analysis.entries
+
+    def _sections(self) -> Sections:
+        from whymiss.compiles.inductor import page
+
+        return page.sections(self._analysis)
+
+
+class Buckets(Result["BucketsAnalysis"]):
+    """The sizes to pad to, and what more or fewer graphs would waste."""
+
+    @property
+    def edges(self) -> list[int] | dict[str, list[int]]:
+        """The sizes to pad to, ascending. If several dimensions vary, a list for each by name."""
+        return self._analysis.edges
+
+    @property
+    def graphs(self) -> int:
+        """The most graphs that these calls take once they are padded."""
+        return self._analysis.graphs
+
+    @property
+    def waste(self) -> float:
+        """The share of the padded work that is padding, from 0 to 1."""
+        return self._analysis.waste
+
+    @property
+    def exact(self) -> bool:
+        """Whether no other edges waste less. With several dimensions, that is not known."""
+        return self._analysis.exact
+
+    @property
+    def compile_sizes(self) -> list[int]:
+        """The list for vLLM, which counts a step's tokens: several dimensions are multiplied."""
+        return self._analysis.compile_sizes
+
+    @property
+    def table(self) -> "DataFrame":
+        """A row for each number of graphs that wastes less than any smaller number."""
+        return self._analysis.table
+
+    @property
+    def warmup(self) -> "DataFrame":
+        """A row for each call to make at start-up, with how many of the calls it stands for."""
+        return self._analysis.warmup
+
+    def plot(self) -> "Figure":
+        """Chart waste against graphs."""
+        from whymiss.compiles.padding import page
+
+        return page.plot(self._analysis)
+
+    def _sections(self) -> Sections:
+        from whymiss.compiles.padding import page
+
+        return page.sections(self._analysis)
+
+
+class Sweep(Result["SweepAnalysis"]):
+    """How long a call takes at each shape, for each way of compiling and state of the caches."""
+
+    @property
+    def table(self) -> "DataFrame":
+        """A row for each shape, variant and state. A gap has no seconds, and its note says why."""
+        return self._analysis.table
+
+    @property
+    def one_time(self) -> dict[str, float]:
+        """Seconds that a process or a machine pays once. No row of the table includes them."""
+        return self._analysis.one_time
+
+    def plot(self) -> "Figure":
+        """Chart the times as bars stacked by phase or, for many shapes, against size."""
+        from whymiss.compiles.sweeps import bar_chart
+
+        return bar_chart.plot(self._analysis)
+
+    @provenance.tracked
+    def recording(
+        self, shape: Sequence[int], state: str = "cold", variant: str | None = None
+    ) -> Recording:
+        """Show what torch.compile did in one bar: its guards, graph, code and bytecode.
+
+        Without a `variant`, it is the first one's.
+        """
+        return Recording(self._analysis.recording(shape, state, variant))
+
+    def _sections(self) -> Sections:
+        from whymiss.compiles.sweeps import page
+
+        return page.sections(self._analysis)

@@ -1,0 +1,145 @@
+"""The analysis of a sweep: compile time for each shape and cache state."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+from whymiss import prose
+from whymiss.analysis import ComparisonAnalysis, DataAnalysis
+from whymiss.compiles.analysis import RecordingAnalysis
+from whymiss.compiles.sweeps import bars, headline, sweep_findings
+from whymiss.compiles.sweeps.bars import Bar
+from whymiss.compiles.sweeps.measurements import Measurements, State
+from whymiss.errors import WhymissError, check_choice
+from whymiss.findings import Finding, Note, ranked
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+
+class SweepAnalysis(DataAnalysis[Measurements]):
+    """How long a call takes at each shape, for each way of compiling and state of the caches."""
+
+    kind = noun = "sweep"
+    data_type = Measurements
+
+    def __init__(self, data: Measurements, is_running: bool = False) -> None:
+        super().__init__(data)
+        self._is_running = is_running
+
+    @property
+    def table(self) -> "DataFrame":
+        import pandas as pd
+
+        rows = [
+            (
+                bar.shape,
+                bar.state,
+                item.observed,
+                item.seconds,
+                dict(item.phases),
+                bar.over_cold,
+                bar.note,
+                bar.variant,
+                bar.payoff.calls if bar.payoff else None,
+                item.busy,
+            )
+            for bar in self.bars()
+            if (item := bar.measured)
+        ]
+        columns = "shape state observed seconds phases speedup note variant break_even busy"
+        numbers = dict.fromkeys(["seconds", "speedup", "break_even"], float)
+        return pd.DataFrame(rows, columns=columns.split()).astype(numbers)
+
+    @property
+    def one_time(self) -> dict[str, float]:
+        return dict(self.data.one_time)
+
+    @property
+    def findings(self) -> list[Finding]:
+        asked, later = bars.distinct(self.bars()), self.bars(["memory"])
+        return ranked(sweep_findings.of_bars(asked, later, self.data.dynamic))
+
+    def notes(self) -> list[Note]:
+        machine, notes = self.data.machine, list(self.data.notes)
+        shown = bars.distinct(self.bars())
+        if not self._is_running and (missing := sum(not bar.measured for bar in shown)):
+            notes.append(f"It was saved before it finished, with {missing:,} left to measure.")
+        if busy := [item for item in self.data.items if item.busy]:
+            notes.append(
+                f"Other processes kept the machine busy during {len(busy):,} of "
+                f"{prose.count(len(self.data.items), 'measurement')}, which may be too slow. "
+                "Run it again on a quiet machine before you rely on them."
+            )
+        if any(item.over_eager for item in self.data.items):
+            notes.append(
+                "Each speed against eager, and each break-even, comes from compiled and eager "
+                "calls that took turns. Eager's own row was timed earlier."
+            )
+        if machine:
+            notes.append(f"Measured with {'; '.join(map(': '.join, machine.items()))}.")
+        if machine.get("device", "").startswith("cuda"):
+            notes.append("whymiss's CUDA path has not yet been tested on a GPU.")
+        return list(map(Note, notes))
+
+    def recording(
+        self, shape: Sequence[int], state: str = "cold", variant: str | None = None
+    ) -> RecordingAnalysis:
+        variant = self.data.variants[0] if variant is None else variant
+        check_choice("variant", variant, self.data.variants)
+        wanted: Any = [state]
+        found = (b for b in self.bars(wanted) if (b.shape, b.variant) == (tuple(shape), variant))
+        bar = next(found, None)
+        if bar and bar.measured and bar.measured.trace:
+            return RecordingAnalysis(bar.measured.trace)
+        why = "It was not measured."
+        if bar and bar.measured:
+            why = f"It is a gap: {bar.note}." if bar.measured.gap else "It compiled nothing."
+        raise WhymissError(f"This sweep has no recording of {state!r} at {tuple(shape)}. {why}")
+
+    def bars(self, states: Iterable[State] | None = None) -> list[Bar]:
+        absence = "waiting" if self._is_running else "not measured"
+        return list(bars.bars(self.data, self.data.states if states is None else states, absence))
+
+    def compared_bars(self) -> list[Bar]:
+        """The bars that were asked for, and beside eager's those that its break-even rests on."""
+        states = self.data.states
+        needed: list[State] = ["memory"] if "eager" in states and len(states) > 1 else []
+        return self.bars(dict.fromkeys([*states, *needed]))
+
+    def headline(self) -> str:
+        return headline.of(self.data, self.compared_bars())
+
+    def tables(self) -> Mapping[str, "DataFrame"]:
+        import pandas as pd
+
+        one_time = pd.DataFrame(self.one_time.items(), columns=["step", "seconds"])
+        return {"table": self.table, "one_time": one_time}
+
+    def diff(self, after: Self) -> ComparisonAnalysis:
+        on = ["shape", "state", "variant"]
+        kept = [*on, "observed", "seconds"]
+        table = self.table[kept].merge(after.table[kept], on=on, suffixes=("_before", "_after"))
+        if table.empty:
+            raise WhymissError("The two sweeps have no shape, variant and state in common.")
+        table["ratio"] = table.seconds_after / table.seconds_before
+        table["variant"] = table.pop("variant")  # It goes last, as in a sweep's own table.
+        timed = table.dropna(subset="ratio")
+        summary = (
+            f"The {prose.count(len(timed), 'call')} that both sweeps timed took "
+            f"{prose.seconds(timed.seconds_before.sum())} before, and "
+            f"{prose.seconds(timed.seconds_after.sum())} after."
+        )
+        known = {(found.cause, found.subject) for found in self.findings}
+        new = [found for found in after.findings if (found.cause, found.subject) not in known]
+        changes = sweep_findings.between(self.data, after.data)
+        notes = [Note("Each time comes from one run. Small differences are noise.")]
+        return ComparisonAnalysis((self, after), summary, changes + new, table, notes)
+
+    def printed(self) -> str:
+        shown = bars.distinct(self.compared_bars())
+        width = max([8, *(len(bar.name) for bar in shown)]) + 2
+        rows = [f"{bar.shape!s:14}{bar.name:{width}}{bar.describe()}" for bar in shown]
+        one_time = [f"{prose.seconds(spent)} {step}" for step, spent in self.one_time.items()]
+        if one_time:
+            rows.append(f"Paid once, apart: {prose.listing(one_time)}.")
+        return "\n".join(rows)

@@ -1,0 +1,50 @@
+"""A sweep's chart and table, and any one of its compiles on request."""
+
+from functools import partial
+
+from whymiss import prose
+from whymiss.compiles import names
+from whymiss.compiles import page as recording
+from whymiss.compiles.analysis import RecordingAnalysis
+from whymiss.compiles.sweeps.analysis import SweepAnalysis
+from whymiss.compiles.sweeps.bar_chart import plot
+from whymiss.compiles.sweeps.bars import distinct
+from whymiss.compiles.sweeps.measurements import STATES
+from whymiss.render import tables
+from whymiss.report import Choice, Fold, Picture, Remark, Sections, Table
+
+_MOST_DESCRIBED = 60
+
+
+def sections(sweep: SweepAnalysis) -> Sections:
+    return [*overview(sweep), compiles(sweep)]
+
+
+def overview(sweep: SweepAnalysis) -> Sections:
+    described = "; ".join(
+        f"{bar.shape} {bar.name}: {bar.describe()}"
+        for bar in distinct(sweep.compared_bars())[:_MOST_DESCRIBED]
+    )
+    once = [f"{step} {prose.seconds(spent)}" for step, spent in sweep.one_time.items()]
+    meanings = [(state, STATES[state]) for state in sweep.data.states]
+    return [
+        Picture(partial(plot, sweep), described),
+        Remark(f"Paid once, and in no bar: {prose.listing(once)}.") if once else None,
+        Fold("What the states mean", [Table(["state", "starts from"], meanings)]),
+        Fold("Table", [tables.of_frame(sweep.table.drop(columns="phases"))]),
+    ]
+
+
+def compiles(sweep: SweepAnalysis) -> Choice:
+    options = [
+        (
+            f"{bar.shape} {bar.name}: {names.of_piece(compiled)} "
+            f"[{compiled.id}], {compiled.outcome}",
+            partial(recording.details, RecordingAnalysis(item.trace), position),
+        )
+        for bar in sweep.bars()
+        if (item := bar.measured) and item.trace
+        for position, compiled in enumerate(item.trace.compiles)
+        if compiled.function
+    ]
+    return Choice("list", options, "Compile", exported=0)

@@ -1,0 +1,274 @@
+"""The analysis of a start-up log: what the compile cache did, and where the time went."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import pandas as pd
+from msgspec import Struct
+
+from whymiss import prose, quotes
+from whymiss.analysis import ComparisonAnalysis, DataAnalysis
+from whymiss.changes import leaves
+from whymiss.deployments import server_facts
+from whymiss.deployments.startup import causes, sentences, settings
+from whymiss.deployments.startup.history import StartHistory
+from whymiss.deployments.startup.model import ServerStart, Verdict
+from whymiss.findings import Finding, Note, damage_notes, ranked
+from whymiss.keys import values
+from whymiss.prefix.configured.facts import ServerFacts
+from whymiss.quotes import joined, say
+
+_OUTCOMES = {
+    Verdict.LOAD_FAILURE: "A compile-cache entry failed to load",
+    Verdict.DISABLED: "The compile cache is disabled",
+    Verdict.MISS: "The compile cache missed",
+    Verdict.CANNOT_TELL: "This log cannot tell whether the compile cache hit",
+    Verdict.HIT: "The compile cache hit",
+}
+ANY_ONE_MAY_BE_ENOUGH = (
+    "Where several things changed at once, any one may be enough, so each has the whole cost."
+)
+
+_NO_SETTING_DIFFERS = "No logged setting differs."
+_POOL_SIZES = {"tokens", "block_size", "num_blocks", "blocks_of_all_engines"}
+
+
+class LogFile(NamedTuple):
+    """One file of a rotated log, whose lines are numbered as one."""
+
+    name: str
+    lines_before: int
+
+
+class LoggedStarts(Struct):
+    """What was read from a log. With the model, it is the saved format: add, never rename."""
+
+    starts: list[ServerStart]
+    hit_rate: float | None = None
+    damage: list[str] = []
+    files: list[LogFile] = []
+
+
+class StartupLogAnalysis(DataAnalysis[LoggedStarts]):
+    """The starts in one log. `start` is the last to reach torch.compile, or else the last."""
+
+    kind = "startup_log"
+    noun = "start-up log"
+    data_type = LoggedStarts
+
+    def __init__(self, data: LoggedStarts) -> None:
+        super().__init__(data)
+        self.starts = starts = data.starts
+        compiled = [number for number, start in enumerate(starts, 1) if start.compiles]
+        self._number = max(compiled, default=len(starts))
+        self.start = starts[self._number - 1]
+        self.version = self.start.version
+        self.seconds = self.start.seconds
+        self.came_up = starts[-1].came_up
+        self.hit_rate = starts[-1].prefix_hit_rate if starts[-1].is_sglang else data.hit_rate
+
+    @cached_property
+    def verdicts(self) -> pd.DataFrame:
+        rows = [
+            (
+                number,
+                one.process,
+                outcome.part,
+                str(outcome.verdict),
+                round(outcome.seconds, 3),
+                one.key,
+                one.line,
+                outcome.evidence,
+            )
+            for number, start in enumerate(self.starts, 1)
+            for outcome in start.outcomes()
+            for one in [outcome.compile]
+        ]
+        columns = ["start", "process", "part", "verdict", "seconds", "key", "line", "evidence"]
+        return pd.DataFrame(rows, columns=columns)
+
+    @property
+    def verdict(self) -> str | None:
+        return self.start.verdict and str(self.start.verdict)
+
+    @cached_property
+    def phases(self) -> pd.DataFrame:
+        spent = self.start.phases()
+        rows = [(name, round(spent[name], 3)) for name in sentences.PHASE_WORDS if name in spent]
+        return pd.DataFrame(rows, columns=["phase", "seconds"])
+
+    @cached_property
+    def silences(self) -> pd.DataFrame:
+        return pd.DataFrame(self.start.silences(), columns=["seconds", "after_line", "before_line"])
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        named = leaves(self.start.in_force)
+        return {name: values.public(name, value) for name, value in named}
+
+    @property
+    def block_size(self) -> int | None:
+        return self._logged_block_size or self._default_block_size
+
+    @property
+    def num_blocks(self) -> int | None:
+        if self.facts_of_start.shows_a_hybrid:
+            return self._logged_blocks
+        tokens, size = self.start.sizes.get("tokens"), self.block_size
+        return self._logged_blocks or (tokens // size if tokens and size else None)
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        history, found = StartHistory(dict.fromkeys(self.starts, self)), []
+        for number, start in enumerate(self.starts, 1):
+            label = f"start {number}, " if len(self.starts) > 1 else ""
+            found += _by_process(history.charges(start), label)
+        return ranked(causes.combined([*found, *causes.prefix_caching_off(self.starts[-1])]))
+
+    def notes(self) -> list[Note]:
+        notes = list(sentences.caveats(self.start))
+        if len(self.starts) > 1:
+            notes.append(
+                f"This log holds several starts. The times are those of start {self._number}."
+            )
+        if not self._logged_block_size and self.block_size:
+            notes.append(
+                f"The log does not give the block size, so block_size is this release's default, "
+                f"{self.block_size}. An attention backend may choose another: /metrics shows it."
+            )
+        if self.facts_of_start.shows_a_hybrid and not self._logged_blocks:
+            notes.append(
+                "This model has windows or recurrent state, so its KV cache size is not blocks "
+                "times block size. replay(..., server=this log) works the blocks out."
+            )
+        return [*damage_notes(self.data.damage), *map(Note, notes)]
+
+    def headline(self) -> str:
+        last, count = self.starts[-1], len(self.starts)
+        name = f"Start {count} of {count}" if count > 1 else "This start"
+        said = [
+            *sentences.on_ending(last, name, sentences.by_number),
+            *self.outcome_sentences(),
+            *sentences.on_time(self.start, sentences.by_number),
+            *sentences.on_serving(last, self.with_only(last).facts_of_start),
+        ]
+        if failed := sum(start.came_up is False for start in self.starts[:-1]):
+            said.append(f"{prose.count(failed, 'earlier start')} never came up.")
+        return joined(" ", said) or "This log shows no prefill batch, so it gives no hit rate."
+
+    def tables(self) -> Mapping[str, pd.DataFrame]:
+        return {"verdicts": self.verdicts, "phases": self.phases, "silences": self.silences}
+
+    def diff(self, after: Self) -> ComparisonAnalysis:
+        differences = causes.differences(self.start, after.start)
+        rows = [
+            (change.subject, *values.public_pair(change), settings.may_be_in_the_key(change))
+            for change in differences
+        ]
+        table = pd.DataFrame(
+            rows, columns=["setting", "before", "after", "may_be_in_key"], dtype=object
+        )
+        key = {True: " The key is the same.", False: " The key changed.", None: ""}
+        names = prose.listing((quotes.setting(change.subject) for change in differences), 5)
+        said = [
+            f"{self._brief()} became {after._brief().lower()}."
+            f"{key[causes.same_key(self.start, after.start)]}",
+            say("Logged settings that differ: {}.", names) if names else _NO_SETTING_DIFFERS,
+            *sentences.on_growth(self.start, after.start),
+        ]
+        if (stall := after.start.stall()) and not self.start.stall():
+            said.append(sentences.on_silence(after.start, stall, sentences.by_number) + ".")
+        if None not in (self.hit_rate, after.hit_rate):
+            said.append(f"The hit rate went from {self.hit_rate:.1%} to {after.hit_rate:.1%}.")
+        found = _by_process(causes.charges(after.start, self.start))
+        notes = []
+        if not self.start.settings.keys() & after.start.settings.keys():
+            notes.append("The logs do not both print their settings, so those were not compared.")
+        if share_a_cost(found):
+            notes.append(ANY_ONE_MAY_BE_ENOUGH)
+        if after.start.is_sglang:
+            notes.append(sentences.SGLANG_IS_NOT_MODELLED)
+        if not self.start.prefix_cache_switch:
+            found += causes.prefix_caching_off(after.start)
+        return ComparisonAnalysis((self, after), joined(" ", said), found, table, map(Note, notes))
+
+    def server_facts(self) -> ServerFacts:
+        """Of the last start that sized its pool, which need not be the last to compile."""
+        sized = [start for start in self.starts if start.sizes.keys() & _POOL_SIZES]
+        return self.with_only((sized or self.starts)[-1]).facts_of_start
+
+    def locate(self, line: int) -> tuple[str, int]:
+        """Which file of a rotated log a line is in, and its number there."""
+        name, before = [file for file in self.data.files if file.lines_before < line][-1]
+        return name, line - before
+
+    def with_only(self, start: ServerStart) -> "StartupLogAnalysis":
+        return StartupLogAnalysis(LoggedStarts([start], start.hit_rate))
+
+    @property
+    def facts_of_start(self) -> ServerFacts:
+        return server_facts.of_start(self.start, self._logged_block_size, self._logged_blocks)
+
+    def outcome_sentences(self) -> Iterator[str]:
+        if self.verdict is not None:
+            yield self._verdict_in_words(Verdict(self.verdict))
+        elif self._compile_is_off:
+            yield "torch.compile was off, so its cache played no part."
+        elif not self.start.is_sglang and self.start.came_up is not False:
+            yield "This log has no line about torch.compile, so it cannot tell whether that hit."
+
+    def _verdict_in_words(self, worst: Verdict) -> str:
+        verdicts = [outcome.verdict for outcome in self.start.outcomes()]
+        count = verdicts.count(worst)
+        share = (
+            f" for {count} of {len(verdicts)} processes and parts" if count < len(verdicts) else ""
+        )
+        which = f" in start {self._number} of {len(self.starts)}" if len(self.starts) > 1 else ""
+        return f"{_OUTCOMES[worst]}{share}{which}."
+
+    def _brief(self) -> str:
+        took = f" in {self.seconds:,.0f} s" if self.seconds else ""
+        ending = ", never came up" if self.start.came_up is False else ""
+        return f"A start{took} ({self.verdict or 'no compile'}{ending})"
+
+    @property
+    def _compile_is_off(self) -> bool:
+        modes = [self.settings.get(f"compilation_config.{name}") for name in ("mode", "level")]
+        off = any(mode == 0 or "NONE" in str(mode) for mode in modes)
+        return off or self.settings.get("enforce_eager") is True
+
+    def _positive(self, name: str) -> int | None:
+        value = self.settings.get(name)
+        return value if type(value) is int and value > 0 else None
+
+    @property
+    def _logged_blocks(self) -> int | None:
+        sizes, one_engine = self.start.sizes, self._positive("data_parallel_size") in (None, 1)
+        logged = sizes.get("num_blocks") or (one_engine and sizes.get("blocks_of_all_engines"))
+        return logged or self._positive("num_gpu_blocks_override")
+
+    @property
+    def _logged_block_size(self) -> int | None:
+        tokens, blocks = self.start.sizes.get("tokens"), self._logged_blocks
+        derived = tokens // blocks if tokens and blocks and tokens % blocks == 0 else None
+        return self.start.sizes.get("block_size") or self._positive("block_size") or derived
+
+    @property
+    def _default_block_size(self) -> int | None:
+        """On CUDA. When it changed between these two releases is not known."""
+        release = self.start.release
+        is_sized = self.start.sizes.keys() & _POOL_SIZES
+        if release is None or not is_sized or self.settings.get("device_config") == "cpu":
+            return None
+        return 16 if release <= (0, 20) else 64 if release >= (0, 35) else None
+
+
+def share_a_cost(found: list[Finding]) -> bool:
+    """Whether two changes to the key are charged for the same compiles."""
+    changes = [one for one in found if one.cause in causes.OF_THE_KEY]
+    return sum(len(one.where) for one in changes) > len({at for one in changes for at in one.where})
+
+
+def _by_process(charges: list[causes.StartCharge], label: str = "") -> list[Finding]:
+    return [one.priced(lambda outcome: label + outcome.compile.process) for one in charges]

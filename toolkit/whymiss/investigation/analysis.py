@@ -1,0 +1,179 @@
+"""The analysis behind `investigate`: a folder of evidence as one report."""
+
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import pandas as pd
+
+from whymiss import files, prose, saved
+from whymiss.analysis import Analysis, ComparisonAnalysis
+from whymiss.deployments.startup import sentences
+from whymiss.errors import DamagedInputWarning, WhymissError
+from whymiss.files import Source
+from whymiss.findings import Cause, Finding, Note, NoteKind, describe_cost
+from whymiss.investigation import comparing, dossier, reading, timeline
+from whymiss.investigation.dossier import Dossier
+from whymiss.investigation.inventory import Inventory
+from whymiss.investigation.serving import Serving
+from whymiss.investigation.starting import Starting
+from whymiss.prefix.analysis.replay import ReplayAnalysis
+from whymiss.prefix.options import ReplayOptions
+from whymiss.quotes import joined, say
+from whymiss.report import Chapter, Report
+
+START_UP, SERVING = "Start-up", "Serving"
+
+_MOST_PRINTED = 20
+
+
+def investigate(given: Sequence[files.PathLike], options: ReplayOptions) -> "InvestigationAnalysis":
+    """Read all that the paths hold. `options` are for any request logs."""
+    if list(map(str, given)).count("-") > 1:
+        raise WhymissError("Only one path can be standard input.")
+    try:
+        private = tempfile.TemporaryDirectory(prefix="whymiss-")
+    except OSError as error:
+        raise WhymissError(f"No temporary folder can be made: {error.strerror}.") from None
+    with private:
+        found = reading.dossier_of(Inventory(given, Path(private.name)), options)
+    if not found.exhibits:
+        raise _nothing_to_read(given, found)
+    analysis = InvestigationAnalysis(found)
+    for note in analysis.notes():
+        if note.kind == NoteKind.DAMAGE:
+            warnings.warn(str(note.text), DamagedInputWarning, stacklevel=5)
+    return analysis
+
+
+def _nothing_to_read(given: Sequence[files.PathLike], found: Dossier) -> WhymissError:
+    names = prose.listing("the pasted text" if "\n" in str(path) else path for path in given)
+    # What a reader refused is more likely what was meant than what none recognised.
+    skipped = sorted(found.skipped, key=lambda one: not one.may_quote)
+    reasons = [f"{one.file}: {one.why}" for one in skipped[:3]] or ["There is no file."]
+    more = [f"And {prose.count(len(skipped) - 3, 'more file')}."] if skipped[3:] else []
+    return WhymissError.at(
+        names, None, " ".join(["nothing here can be investigated.", *reasons, *more])
+    )
+
+
+class InvestigationAnalysis(Analysis):
+    """What a server's files say between them, about its starts and about its prefix cache."""
+
+    kind = noun = "investigation"
+
+    def __init__(self, found: Dossier) -> None:
+        self.dossier = found
+        starts = timeline.of(found)
+        self.startup, self.serving = Starting(found, starts), Serving(found, starts)
+
+    @cached_property
+    def files(self) -> pd.DataFrame:
+        read = [(name, str(one.kind), None) for one in self.dossier.exhibits for name in one.files]
+        skipped = [(one.file, None, one.why) for one in self.dossier.skipped]
+        return pd.DataFrame([*read, *skipped], columns=["file", "kind", "skipped"], dtype=object)
+
+    @cached_property
+    def starts(self) -> pd.DataFrame:
+        return self.startup.table()
+
+    @property
+    def replay(self) -> ReplayAnalysis | None:
+        longest = self.serving.longest_replay
+        return longest.result if longest else None
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [*self.startup.findings, *self.serving.findings]
+
+    def notes(self) -> list[Note]:
+        notes = [*self.dossier.notes, *self.startup.notes(), *self.serving.notes()]
+        return list(dict.fromkeys(notes))
+
+    @cached_property
+    def chapters(self) -> list[Chapter]:
+        sides: dict[str, Starting | Serving] = {START_UP: self.startup, SERVING: self.serving}
+        chapters = (
+            Chapter(title, list(side.paragraphs()), side.findings) for title, side in sides.items()
+        )
+        return [chapter for chapter in chapters if chapter.paragraphs or chapter.findings]
+
+    def report(self) -> Report:
+        return replace(super().report(), findings=(), chapters=self.chapters)
+
+    def headline(self) -> str:
+        read = len({name for one in self.dossier.exhibits for name in one.files})
+        skipped = len(self.dossier.skipped)
+        scope = f"Read {prose.count(read, 'item')}" + (f" and skipped {skipped:,}" * bool(skipped))
+        return joined(" ", [*self._on_starting(), *self._on_serving(), f"{scope}."])
+
+    def _on_starting(self) -> Iterator[str]:
+        starts, findings = self.startup.starts, self.startup.findings
+        if died := [one.name for one in starts if one.start.came_up is False]:
+            which = "The start" if len(died) == 1 else "The starts"
+            yield f"{which} in {prose.listing(died, 3)} never came up."
+        if slowest := max(starts, key=lambda one: one.start.seconds or 0, default=None):
+            name = f"The slowest start, {slowest.name}," if starts[1:] else "The start"
+            yield from sentences.in_brief(slowest.start, name, slowest.at)
+        if findings:
+            yield _costliest("compile-cache", findings[0])
+        elif any(one.start.compiles for one in starts):
+            yield "No compile-cache miss needs explaining."
+
+    def _on_serving(self) -> Iterator[str]:
+        if len(rates := self.serving.rates_of_processes()) > 1:
+            low, high = (f"{share:.1%} in {name}" for share, name in (rates[0], rates[-1]))
+            yield f"The prefix cache's hit rate ranges from {low} to {high}."
+        elif rate := self.serving.hit_rate():
+            yield f"The prefix cache's hit rate is {rate[0]:.1%}, by {rate[1]}."
+        if off := self.serving.caching_off:
+            yield f"Prefix caching is off in {prose.listing(off[0].where, 3)}."
+        elif fault := self.serving.costliest_fault:
+            yield _costliest("prefix-cache", fault)
+
+    def printed(self) -> str:
+        parts = []
+        if len(self.starts) > 1:
+            table = self.starts.drop(columns="compared_with").fillna("-")
+            shown = table.to_string(
+                index=False, max_rows=_MOST_PRINTED, float_format="{:.0f}".format
+            )
+            parts.append(f"Starts\n------\n\n{shown}")
+        read = [f"{prose.listing(one.files, 4)}: {one.kind}" for one in self.dossier.exhibits]
+        skipped = [f"{one.file}: skipped: {one.why}" for one in self.dossier.skipped]
+        lines = [*_first_few(read, "read"), *_first_few(skipped, "skipped")]
+        return "\n\n".join([*parts, "\n".join(["Files\n-----\n", *lines])])
+
+    def tables(self) -> Mapping[str, pd.DataFrame]:
+        rows = [(one.title, "\n".join(one.paragraphs), len(one.findings)) for one in self.chapters]
+        parts = pd.DataFrame(rows, columns=["part", "summary", "findings"])
+        return {"parts": parts, "starts": self.starts, "files": self.files}
+
+    def diff(self, after: Self) -> ComparisonAnalysis:
+        before_sides, after_sides = ((one.startup, one.serving) for one in (self, after))
+        return ComparisonAnalysis((self, after), *comparing.between(before_sides, after_sides))
+
+    def to_saved(self) -> saved.SavedResult:
+        return self.dossier.evidence()
+
+    @classmethod
+    def from_saved(cls, data: object, source: Source) -> Self:
+        return cls(dossier.restored(data, source))
+
+
+def _costliest(cache: str, finding: Finding) -> str:
+    name = say("[{}] {}", finding.cause, finding.subject)
+    cost = f" ({describe_cost(finding)})" if finding.cost else ""
+    if finding.cause == Cause.UNKNOWN:
+        return say("The evidence leaves a {} question open: {}{}.", cache, name, cost)
+    opening = f"The costliest {cache} miss" if finding.cost else f"The first {cache} finding"
+    return say("{} is {}{}.", opening, name, cost)
+
+
+def _first_few(lines: list[str], what: str) -> list[str]:
+    rest = len(lines) - _MOST_PRINTED
+    return lines[:_MOST_PRINTED] + [f"And {rest:,} more {what}. --json lists them."] * (rest > 0)

@@ -1,0 +1,1 @@
+"""The analyses behind `replay` and `generate`: tables, findings, trees and how they are saved."""

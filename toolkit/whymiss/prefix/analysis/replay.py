@@ -1,0 +1,282 @@
+"""The analysis of a replay: its tables, findings and fixes, and how it is saved."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Self
+
+import msgspec
+import pandas as pd
+
+from whymiss import credentials, files, prose, saved
+from whymiss.analysis import Analysis, ComparisonAnalysis
+from whymiss.errors import WhymissError
+from whymiss.findings import Cause, Finding, Note, ranked
+from whymiss.prefix.analysis import (
+    assumptions,
+    headline,
+    reported,
+    shares,
+    storage,
+    strips,
+    timeline,
+    trends,
+)
+from whymiss.prefix.analysis.explanation import ExplanationAnalysis
+from whymiss.prefix.analysis.pool_tree import tree_of
+from whymiss.prefix.analysis.tree import BlockTreeAnalysis
+from whymiss.prefix.cache.simulation import Simulation
+from whymiss.prefix.causes import shortfalls, wording
+from whymiss.prefix.causes.diagnosis import Diagnosis
+from whymiss.prefix.fixes import editing
+from whymiss.prefix.fixes.forecasts import Forecast, Forecasts
+from whymiss.prefix.fixes.rows import rows_of
+from whymiss.prefix.requests.model import Log
+from whymiss.prefix.requests.tokenizers import SavedTokenizer
+
+_NOTICEABLE = 0.01
+_RANDOM_ROOT = (
+    "This server starts its hash chains from random bytes unless PYTHONHASHSEED is set. Hits are "
+    "the same, but to see its hashes pass Rules(seed=...)."
+)
+
+
+class ReplayAnalysis(Analysis):
+    """What the cache did with each request. Causes are worked out when they are first asked for."""
+
+    kind = noun = "replay"
+
+    def __init__(self, simulation: Simulation, stored: storage.StoredReplay | None = None) -> None:
+        """`stored` is what a replay was opened from, which holds its measured fixes."""
+        self.simulation = simulation
+        self._known_forecasts = (stored.forecasts, stored.plan) if stored else ()
+        self._asked_tables: dict[str, pd.DataFrame] = {}
+
+    @property
+    def hit_rate(self) -> float:
+        return self.simulation.hit_rate
+
+    @property
+    def observed_hit_rate(self) -> float | None:
+        return self.observation.hit_rate
+
+    @cached_property
+    def requests(self) -> pd.DataFrame:
+        simulation = self.simulation
+        requests, services = simulation.log.requests, simulation.services
+        size = simulation.setup.block_size
+        names = [request.adapter and request.adapter.name for request in requests]
+        table = pd.DataFrame(
+            {
+                "id": [request.id for request in requests],
+                "adapter": pd.Series(credentials.each_sealed(names), dtype=object),
+                "prompt_tokens": [request.prompt_length for request in requests],
+                "cached_tokens": [service.hit_blocks * size for service in services],
+                "output_tokens": [request.output_length for request in requests],
+                "evicted_blocks": [service.evicted_blocks for service in services],
+                "status": [service.status for service in services],
+                "replica": credentials.each_sealed(
+                    map(simulation.replica_name, range(len(requests)))
+                ),
+            }
+        )
+        if scheduled := [service.scheduling for service in services if service.scheduling]:
+            table["output_tokens"] += [request.unseen_output for request in requests]
+            table["preemptions"] = [one.preemptions for one in scheduled]
+            waits = [one.first_token_seconds for one in scheduled]
+            table["first_token_seconds"] = pd.Series(waits, dtype=float)
+        observed = [request.observed for request in requests]
+        if any(tokens is not None for tokens in observed):
+            table.insert(4, "observed_tokens", pd.array(observed, dtype="Int64"))
+        return table
+
+    @cached_property
+    def misses(self) -> pd.DataFrame:
+        return self._diagnosis.table()
+
+    @property
+    def disagreements(self) -> pd.DataFrame:
+        table = self.requests.reindex(
+            columns=["id", "adapter", "prompt_tokens", "cached_tokens", "observed_tokens"]
+        )
+        table = table[table.observed_tokens.notna()]
+        return table[table.observed_tokens != table.cached_tokens]
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        return ranked([*self._shortfalls, *self._predicted])
+
+    @cached_property
+    def _predicted(self) -> list[Finding]:
+        return wording.findings(self._diagnosis, self.forecasts.sentence)
+
+    @cached_property
+    def _shortfalls(self) -> list[Finding]:
+        return shortfalls.findings(self.simulation)
+
+    @property
+    def replayed_shares(self) -> shares.Shares:
+        return shares.of_replay(self.simulation.prompt_tokens, self._predicted)
+
+    @property
+    def reported_shares(self) -> shares.Shares:
+        """Empty if the server reported nothing, or just what the replay gives."""
+        observed = self.observation
+        agrees = observed.is_exact and not observed.differing
+        return {} if agrees else shares.of_server(observed, self._shortfalls)
+
+    @cached_property
+    def conversations(self) -> strips.Selection:
+        return strips.select(self._diagnosis, self._shortfalls)
+
+    def notes(self) -> list[Note]:
+        notes = assumptions.notes(self.simulation)
+        if not self.simulation.setup.has_known_root:
+            notes.append(Note(_RANDOM_ROOT))
+        return notes
+
+    def block_hashes(self, id: str | int) -> list[str]:
+        if self.simulation.log.hash_only:
+            raise WhymissError("A hash-only trace has no tokens to make vLLM's hashes from.")
+        return self.simulation.block_hashes(self.index_of(id))
+
+    def explain(self, id: str | int) -> ExplanationAnalysis:
+        return ExplanationAnalysis(self._diagnosis, self.index_of(id))
+
+    def what_if(self) -> pd.DataFrame:
+        return pd.DataFrame(self.forecasts.helpful, columns=Forecast._fields)
+
+    def plan(self) -> pd.DataFrame:
+        return pd.DataFrame(self.forecasts.stacked, columns=Forecast._fields)
+
+    def edited(
+        self, function: Callable[[dict[str, Any]], Any] | str | Iterable[str]
+    ) -> "ReplayAnalysis":
+        if isinstance(self.simulation.log.tokenizer, SavedTokenizer):
+            raise WhymissError("A saved replay has no tokenizer. Replay the original log instead.")
+        if callable(function):
+            return ReplayAnalysis(
+                self.simulation.varied(editing.edited(self.simulation.log, function))
+            )
+        if not isinstance(function, Iterable):
+            raise WhymissError(
+                f"edited takes a function or the name of a fix, not {function!r:.60}."
+            )
+        names = getattr(function, "fix", [function] if isinstance(function, str) else function)
+        fixed = self.forecasts.replayed(names)
+        return ReplayAnalysis(fixed.varied(_unobserved(fixed.log)))
+
+    def as_log(self) -> bytes:
+        """Write the requests as JSON Lines, which can be sent again."""
+        rows = rows_of(_as_served(self.simulation))
+        lines = "".join(f"{json.dumps(row, ensure_ascii=False, default=str)}\n" for row in rows)
+        return lines.encode(errors="replace")
+
+    def capacity(self, model: Any = None) -> pd.DataFrame:
+        return trends.with_memory(self._capacity, self.simulation.setup, model)
+
+    @cached_property
+    def _diagnosis(self) -> Diagnosis:
+        return Diagnosis(self.simulation)
+
+    @cached_property
+    def forecasts(self) -> Forecasts:
+        return Forecasts(self._diagnosis, *self._known_forecasts)
+
+    @cached_property
+    def tree(self) -> BlockTreeAnalysis:
+        return tree_of(self._diagnosis)
+
+    @cached_property
+    def _capacity(self) -> pd.DataFrame:
+        return trends.by_capacity(self.simulation)
+
+    @cached_property
+    def timeline(self) -> pd.DataFrame:
+        return timeline.periods(self.simulation)
+
+    @cached_property
+    def _indexes(self) -> dict[str, int]:
+        return {request.id: index for index, request in enumerate(self.simulation.log.requests)}
+
+    def index_of(self, id: str | int) -> int:
+        if str(id) not in self._indexes:
+            ids = prose.listing(self._indexes, most=5)
+            raise WhymissError(f"No request has the id {id!r}. The ids are {ids}.")
+        return self._indexes[str(id)]
+
+    @cached_property
+    def observation(self) -> reported.Observation:
+        return reported.observation_of(self.simulation)
+
+    @property
+    def exact_disagreements(self) -> pd.DataFrame:
+        return self.disagreements if self.observation.is_exact else self.disagreements[:0]
+
+    def headline(self) -> str:
+        return headline.of(self.simulation, self.observation)
+
+    def diff(self, after: Self) -> ComparisonAnalysis:
+        """Compare shares of each log's prompt tokens, because logs seldom have one length."""
+        sides = {"share_before": self._shares(), "share_after": after._shares()}
+        table = pd.DataFrame(sides).fillna(0)
+        table["change"] = table.share_after - table.share_before
+        worse = {*table.index[table.change >= _NOTICEABLE], Cause.WRONG_HIT}
+        return ComparisonAnalysis(
+            (self, after),
+            f"The share of prompt tokens that hit the cache went from {self.hit_rate:.1%} to "
+            f"{after.hit_rate:.1%}.",
+            [finding for finding in after.findings if finding.cause in worse],
+            table.sort_values("change", ascending=False).reset_index(names="cause"),
+            dict.fromkeys([*self.notes(), *after.notes()]),
+        )
+
+    def _shares(self) -> "pd.Series[float]":
+        return self.misses.groupby("cause").tokens.sum() / self.requests.prompt_tokens.sum()
+
+    def include(self, name: str, table: pd.DataFrame) -> None:
+        """Add a table to what is printed."""
+        self._asked_tables[name] = table
+
+    def tables(self) -> Mapping[str, pd.DataFrame]:
+        tables = {"requests": self.requests, "misses": self.misses} | self._asked_tables
+        if "observed_tokens" in self.requests:
+            tables["disagreements"] = self.disagreements
+        return tables
+
+    def printed(self) -> str:
+        tables = {"disagreements": self.exact_disagreements} | self._asked_tables
+        percentages = dict.fromkeys(("hit_rate", "gain"), "{:.1%}".format)
+        return "\n\n".join(
+            f"{name.replace('_', ' ').capitalize()}:\n"
+            + table.to_string(index=False, max_rows=20, formatters=percentages)
+            for name, table in tables.items()
+            if len(table)
+        )
+
+    @classmethod
+    def from_saved(cls, data: object, source: files.Source) -> Self:
+        stored = saved.convert(data, storage.StoredReplay, source)
+        return cls(storage.restored(stored, source), stored)
+
+    def to_saved(self) -> saved.SavedResult:
+        data = storage.stored(self.simulation, self.forecasts)
+        return saved.SavedResult(self.kind, data, holds_prompts=not self.simulation.log.hash_only)
+
+
+def _as_served(simulation: Simulation) -> Log:
+    """A replay's log, with the block size and the replicas that it was served with."""
+    log = simulation.log
+    if simulation.setup.replicas > 1:
+        names = map(simulation.replica_name, range(len(log.requests)))
+        pairs = zip(log.requests, names, strict=True)
+        requests = [msgspec.structs.replace(one, replica=str(name)) for one, name in pairs]
+        log = replace(log, requests=requests)
+    return log if log.hash_only else replace(log, block_size=simulation.setup.block_size)
+
+
+def _unobserved(log: Log) -> Log:
+    """A log without the server's figures, which describe it as it was before an edit."""
+    blank = dict.fromkeys(("observed", "observed_prompt", "observed_written"))
+    return replace(log, requests=[msgspec.structs.replace(one, **blank) for one in log.requests])

@@ -1,0 +1,1 @@
+"""The sections and charts of a replay's report."""

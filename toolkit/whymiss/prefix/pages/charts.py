@@ -1,0 +1,138 @@
+"""A replay's charts: causes over time, hit rate against capacity, and hit rate by adapter."""
+
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter, StrMethodFormatter
+
+from whymiss import credentials, prose
+from whymiss.errors import check_choice
+from whymiss.findings import Cause
+from whymiss.prefix.analysis import trends
+from whymiss.prefix.analysis.replay import ReplayAnalysis
+from whymiss.render import figures, palette
+from whymiss.render.tree import names
+from whymiss.render.tree.colouring import colours_of
+
+_MOST_ADAPTERS = 20
+
+
+def causes(replay: ReplayAnalysis, model: Any = None) -> figures.Chart:
+    table = trends.causes_over_time(replay.requests, replay.misses)
+    chart, axes = _chart("Missed tokens by cause", 3.0)
+    width = table.index[1] if len(table) > 1 else 1
+    stacked = 0
+    for cause in sorted(table, key=lambda cause: (cause == Cause.NEW, -table[cause].sum())):
+        colour, middles = palette.TOKENS[cause], table.index + (width - 1) / 2
+        axes.bar(middles, table[cause], width * 0.9, stacked, color=colour, label=cause)
+        stacked += table[cause]
+    axes.set_xlabel("Requests, in order" + (f" ({width:,} to a bar)" if width > 1 else ""))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=9, reverse=True)
+    return chart
+
+
+def capacity(replay: ReplayAnalysis, model: Any = None) -> figures.Chart:
+    table = replay.capacity(model)
+    chart, axes = _chart("Hit rate against capacity", 3.2)
+    axes.plot(table.num_blocks, table.hit_rate, "o-", color=palette.HIT, markersize=4)
+    setup = replay.simulation.setup
+    if setup.num_blocks:
+        # A line and a word, since a legend's dot would pass for a measurement.
+        axes.axvline(setup.num_blocks, color=figures.FAINT, linewidth=1, linestyle="--")
+        label = f" this pool: {replay.hit_rate:.1%}"
+        # The curve rises to the right, so the label goes on the side of it that is clear.
+        height = 0.04 if replay.hit_rate > table.hit_rate.max() / 4 else 0.9
+        axes.text(setup.num_blocks, height, label, size=9, transform=axes.get_xaxis_transform())
+    axes.set(xlabel=f"Pool size, in blocks of {setup.block_size} tokens", ylim=(0, None))
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    if model is not None:
+        each = table.gib.iloc[0] / table.num_blocks.iloc[0]
+        memory = axes.secondary_xaxis("top", (lambda n: n * each, lambda gib: gib / each))
+        memory.set_xlabel("GiB", fontsize=9)
+        memory.tick_params(labelsize=9)
+        memory.xaxis.set_major_formatter(StrMethodFormatter("{x:.3g}"))
+        memory.xaxis.set_minor_formatter(NullFormatter())
+    return chart
+
+
+def adapters(replay: ReplayAnalysis, model: Any = None) -> figures.Chart:
+    table = trends.by_adapter(replay.requests).head(_MOST_ADAPTERS)
+    chart, axes = _chart("Hit rate by adapter", 0.9 + 0.3 * len(table))
+    by_lora = colours_of(branch.lora for branch in replay.tree.outline.branches)
+    by_name = {lora.name: colour for lora, colour in by_lora.items() if lora}
+    colours = [by_name.get(name, palette.NEUTRAL) for name in table.index]
+    short = names.distinct(map(credentials.hidden, table.index))
+    rows = [figures.literal(short[credentials.hidden(name)]) for name in table.index]
+    bars = axes.barh(range(len(rows)), table.hit_rate, color=colours, tick_label=rows)
+    labels = [f"{row.hit_rate:.0%} of {row.prompt_tokens:,} tokens" for row in table.itertuples()]
+    axes.bar_label(bars, labels, padding=4, fontsize=9, color=figures.INK)
+    axes.set(xlim=(0, 1.3), xticks=[0, 0.25, 0.5, 0.75, 1])
+    axes.invert_yaxis()
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    return chart
+
+
+def plot(replay: ReplayAnalysis, chart: str, model: Any = None) -> figures.Chart:
+    charts = {"causes": causes, "capacity": capacity, "adapters": adapters, "timeline": timeline}
+    check_choice("chart", chart, charts)
+    return charts[chart](replay, model)
+
+
+def _chart(title: str, height: float) -> tuple[figures.Chart, Axes]:
+    chart = figures.Chart(height)
+    axes = figures.tidy(chart.subplots())
+    axes.set_title(title, loc="left", fontsize=11, color=figures.INK)
+    axes.xaxis.label.set(fontsize=9, color=figures.INK)
+    return chart, axes
+
+
+_IN_USE = palette.CAUSES[Cause.EVICTED]
+
+
+def timeline(replay: ReplayAnalysis, model: Any = None) -> figures.Chart:
+    table, simulation = replay.timeline, replay.simulation
+    edges, width = [*table.start, table.end.iloc[-1]], table.end.iloc[0]
+    busiest = ", in the busiest pool" if simulation.pool_count > 1 else ""
+    chart = figures.Chart(6.2)
+    pool, tokens, queue, preempted = chart.subplots(4, sharex=True, height_ratios=[3, 3, 2, 1.5])
+
+    pool.stairs(table.blocks_in_use, edges, fill=True, color=_IN_USE, alpha=0.7, label="in use")
+    if blocks := simulation.setup.num_blocks:
+        pool.axhline(blocks - 1, color=figures.INK, linewidth=1, linestyle="--", label="whole pool")
+    _finish(pool, f"Blocks held by running requests{busiest}. The rest can keep prefixes")
+
+    bars = {"width": width * 0.85, "align": "edge"}
+    tokens.bar(table.start, table.hit_tokens, color=palette.HIT, label="hit", **bars)
+    missed = {"bottom": table.hit_tokens, "color": palette.MISS, "label": "missed"}
+    tokens.bar(table.start, table.missed_tokens, **missed, **bars)
+    _finish(tokens, "Prompt tokens admitted")
+
+    queue.stairs(table.running, edges, fill=True, color=palette.NEUTRAL, label="running")
+    queue.stairs(table.waiting, edges, color=figures.INK, linewidth=1.2, label="waiting")
+    _finish(queue, f"Most requests at once{busiest}")
+
+    preempted.bar(table.start, table.preemptions, color=palette.WRONG, **bars)
+    if table.preemptions.any():
+        _finish(preempted, "Preemptions: the pool was full, so a request had to give up its blocks")
+    else:
+        _finish(preempted, "No preemptions")
+    serial = ". The log has no times, so requests ran one at a time" * simulation.is_serial
+    label = f"Modelled time, in seconds ({prose.seconds(width)} to a bar){serial}"
+    preempted.set_xlabel(label, fontsize=9, color=figures.INK)
+    preempted.set_xlim(0, edges[-1])
+    return chart
+
+
+def _finish(axes: Axes, title: str) -> None:
+    figures.tidy(axes).set_title(title, loc="left", fontsize=10, color=figures.INK)
+    axes.set_ylim(0, max(axes.dataLim.y1, 1) * 1.1)
+    axes.yaxis.set_major_locator(MaxNLocator(3, integer=True))
+    axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    if axes.get_legend_handles_labels()[0]:
+        axes.legend(
+            loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=9, reverse=True
+        )

@@ -1,0 +1,183 @@
+"""A replay: where its tokens went, its conversations and tree, and its what-ifs and tables."""
+
+from collections.abc import Callable
+from functools import partial
+
+import pandas as pd
+
+from whymiss import prose
+from whymiss.findings import Cause
+from whymiss.prefix.analysis import explanation as parts
+from whymiss.prefix.analysis import shares
+from whymiss.prefix.analysis.explanation import ExplanationAnalysis
+from whymiss.prefix.analysis.replay import ReplayAnalysis
+from whymiss.prefix.pages import strips, tree
+from whymiss.prefix.pages.charts import plot
+from whymiss.quotes import Quote
+from whymiss.render import palette, tables
+from whymiss.report import (
+    Chip,
+    Choice,
+    Excerpt,
+    Group,
+    Heading,
+    Picture,
+    Pointer,
+    Remark,
+    Section,
+    Sections,
+    Share,
+    SplitBar,
+    Table,
+)
+
+_EXAMPLES = 3
+_EDGE = 240
+"""A long span shows this many characters at each end."""
+_MOST_SPANS = 200
+_PREDICTED_TREE = "The cache as the replay predicts it, not as the server reported it"
+_MANY_TOKENS = 1_000_000
+_COLOURS = palette.TOKENS | {
+    parts.SAME: palette.HIT,
+    parts.DIFFERS: palette.WRONG,
+    parts.REPEATED: palette.MISS,
+}
+
+
+def lead(replay: ReplayAnalysis) -> Sections:
+    """One bar, or two where the server's own figures differ from the replay's."""
+    replayed, reported = replay.replayed_shares, replay.reported_shares
+    whole = f"{sum(replayed.values()):,} prompt tokens"
+    if not reported:
+        return [_split(f"All {whole}", replayed)]
+    return [
+        _split(f"What the server reported, of {sum(reported.values()):,} prompt tokens", reported),
+        _split(f"What the replay predicts, for all {whole}", replayed),
+    ]
+
+
+def _split(title: str, tokens: shares.Shares) -> SplitBar:
+    def share(name: str) -> Share:
+        cause = None if name in shares.NO_CAUSE else name
+        is_part_of_the_hit = name == shares.HIT and Cause.WRONG_HIT in tokens
+        label = "right hit" if is_part_of_the_hit else name
+        return Share(label, tokens[name], palette.TOKENS[name], cause)
+
+    return SplitBar(title, list(map(share, tokens)))
+
+
+def sections(replay: ReplayAnalysis) -> Sections:
+    def explain(index: int) -> Sections:
+        explained = replay.explain(replay.requests.id[index])
+        return [Remark(explained.headline()), *explanation_sections(explained)]
+
+    broken = [found for found in replay.findings if "example" in found.evidence]
+    examples = [replay.index_of(found.where[0]) for found in broken[:_EXAMPLES]]
+    panels: dict[str, Callable[[], Sections]] = {
+        "What if": lambda: _what_if(replay),
+        "Charts": lambda: _charts(replay),
+        "Requests": lambda: [tables.of_frame(replay.requests)],
+    }
+    if replay.simulation.setup.server:
+        title = "Pool use, hits and preemptions over modelled time"
+        panels["Timeline"] = lambda: [Picture(partial(plot, replay, "timeline"), title)]
+        # With the log's own times, it is worth the first look.
+        if not replay.simulation.is_serial:
+            panels = {"Timeline": panels["Timeline"]} | panels
+    is_large = replay.simulation.prompt_tokens > _MANY_TOKENS
+    conversations = replay.conversations
+    if conversations.strips and not conversations.broken:
+        panels["Conversations"] = lambda: _conversations(replay)
+    return [
+        *_disagreements(replay.exact_disagreements),
+        *(_conversations(replay) if conversations.broken else ()),
+        Heading(_PREDICTED_TREE if replay.reported_shares else "The blocks in the cache"),
+        tree.section(replay.tree, explain, examples),
+        Choice("panels", list(panels.items()), takes_long=is_large),
+    ]
+
+
+def explanation_sections(explanation: ExplanationAnalysis) -> Sections:
+    """A request's text beside the closest earlier one's, marked with what became of each part."""
+    at = explanation.first_difference
+    columns = [_column(f"Request {explanation.request.id}", explanation.spans, at)]
+    if explanation.closest is not None:
+        title = f"Closest earlier request: {explanation.closest}"
+        if other_key := explanation.other_key:
+            title += f", {other_key}"
+        columns.append(_column(title, explanation.closest_spans, at))
+    return [Group("beside", columns)]
+
+
+def _column(title: str, spans: pd.DataFrame, difference: int | None) -> Group:
+    marked: list[Section] = []
+    for start, end, outcome, text in spans.head(_MOST_SPANS).itertuples(index=False):
+        if start == difference:
+            marked.append(Pointer(f"First difference, at token {start:,}"))
+        marked.append(_excerpt(start, end, outcome, text))
+    if len(spans) > _MOST_SPANS:
+        marked.append(Excerpt(" […]"))
+    keys = [Chip(name, _COLOURS[name]) for name in spans.outcome.unique() if _is_marked(name)]
+    if difference is not None:
+        keys.append(Chip("first difference", palette.WRONG, "▌"))
+    return Group("column", [Heading(title), Group("legend", keys), Group("prompt", marked)])
+
+
+def _excerpt(start: int, end: int, outcome: str, text: str) -> Excerpt:
+    if len(text) > 3 * _EDGE:
+        text = f"{text[:_EDGE]} [… {len(text) - 2 * _EDGE:,} characters …] {text[-_EDGE:]}"
+    return Excerpt(
+        Quote(text, f"[{prose.count(end - start, 'token')}]"),
+        f"{outcome}: tokens {start:,} to {end:,}",
+        _COLOURS[outcome] if _is_marked(outcome) else None,
+        is_bold=outcome == parts.DIFFERS,
+    )
+
+
+def _is_marked(outcome: str) -> bool:
+    return outcome not in (Cause.NEW, parts.REST)
+
+
+def _conversations(replay: ReplayAnalysis) -> Sections:
+    chosen, total, broken = replay.conversations
+    title = f"{broken:,} of {prose.count(total, 'conversation')} broke"
+    if len(chosen) < total:
+        title += f". The {'worst' if broken else 'longest'}:"
+    description = ". ".join(map(strips.describe, chosen))
+    return [Heading(title), Picture(partial(strips.draw, chosen), description)]
+
+
+def _disagreements(table: pd.DataFrame) -> Sections:
+    if table.empty:
+        return []
+    return [Heading("Predicted against observed"), tables.of_frame(table, most=10)]
+
+
+def _what_if(replay: ReplayAnalysis) -> Sections:
+    alone = replay.what_if()
+    if alone.empty:
+        return [Remark("The findings suggest no fix.", "empty")]
+    parts: list[Section] = [_forecasts("replayed with", alone)]
+    if not replay.forecasts.is_plan_at_hand:
+        parts.append(Remark("plan() or --plan stacks these, and uncovers faults that they hide."))
+    elif len(plan := replay.plan()) > 1:
+        parts += [
+            Remark("Stacked, with the log diagnosed again after each:"),
+            _forecasts("then", plan),
+        ]
+    return parts
+
+
+def _forecasts(title: str, table: pd.DataFrame) -> Table:
+    rows = [
+        (row.fix, f"{row.hit_rate:.1%}", f"{row.gain * 100:+.1f} points", f"{row.saved_tokens:,}")
+        for row in table.itertuples()
+    ]
+    return Table([title, "hit rate", "gain", "tokens no longer computed"], rows)
+
+
+def _charts(replay: ReplayAnalysis) -> Sections:
+    charts = {"causes": "Missed tokens by cause", "capacity": "Hit rate against capacity"}
+    if replay.requests.adapter.notna().any():
+        charts["adapters"] = "Hit rate by adapter"
+    return [Picture(partial(plot, replay, name), title) for name, title in charts.items()]

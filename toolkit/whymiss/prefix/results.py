@@ -1,0 +1,167 @@
+"""The public results about the prefix cache. Each imports its page when it is first shown."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from whymiss import files, provenance
+from whymiss.report import Sections
+from whymiss.results import Result
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+
+    from whymiss.prefix.analysis.explanation import ExplanationAnalysis
+    from whymiss.prefix.analysis.generation import GenerationAnalysis
+    from whymiss.prefix.analysis.replay import ReplayAnalysis
+    from whymiss.prefix.analysis.tree import BlockTreeAnalysis
+
+
+class Replay(Result["ReplayAnalysis"]):
+    """What the cache did with each request. Causes are worked out when they are first asked for."""
+
+    @property
+    def hit_rate(self) -> float:
+        """Cached prompt tokens over all prompt tokens, for the whole log."""
+        return self._analysis.hit_rate
+
+    @property
+    def observed_hit_rate(self) -> float | None:
+        """The hit rate by the server's own figures, over the requests that have them, or None."""
+        return self._analysis.observed_hit_rate
+
+    @property
+    def requests(self) -> "DataFrame":
+        """A row for each request. It has `observed_tokens` if the server reported cached tokens.
+
+        With a `Server` it also has `preemptions`, and `first_token_seconds` on the modelled clock.
+        """
+        return self._analysis.requests
+
+    @property
+    def misses(self) -> "DataFrame":
+        """A row for each request and cause. They sum to the request's missed tokens."""
+        return self._analysis.misses
+
+    @property
+    def disagreements(self) -> "DataFrame":
+        """The requests for which the server reported other cached tokens than predicted."""
+        return self._analysis.disagreements
+
+    def block_hashes(self, id: str | int) -> list[str]:
+        """Return vLLM's hash of each full block of a request's prompt and output, in hex."""
+        return self._analysis.block_hashes(id)
+
+    @provenance.tracked
+    def explain(self, id: str | int) -> "Explanation":
+        """Show one request beside the closest earlier one, with what hit and what was lost."""
+        return Explanation(self._analysis.explain(id))
+
+    @provenance.tracked
+    def tree(self) -> "BlockTree":
+        """Show every block that was stored, as a tree to colour by adapter, cause or reuse."""
+        return BlockTree(self._analysis.tree)
+
+    def what_if(self) -> "DataFrame":
+        """Replay the log with each suggested fix, and list those that save tokens, best first."""
+        return self._analysis.what_if()
+
+    def plan(self) -> "DataFrame":
+        """List the fixes to make, in order, with the hit rate after each.
+
+        The log is diagnosed again after each, so that one fault cannot hide another.
+        """
+        return self._analysis.plan()
+
+    @provenance.tracked
+    def edited(self, function: Callable[[dict[str, Any]], Any] | str | Iterable[str]) -> "Replay":
+        """Replay the log again, with `function(body) -> body` applied to each request.
+
+        It also takes a fix from `what_if` by its name, or several in order, such as `plan().fix`.
+        """
+        return Replay(self._analysis.edited(function))
+
+    def save(self, path: files.PathLike, *, as_log: bool = False) -> Path:
+        """Write a file that `load` opens. `as_log` writes just the requests, as JSON Lines."""
+        if not as_log:
+            return self._save(path)
+        self._check_destination(path)
+        return files.write_atomically(path, self._analysis.as_log())
+
+    def capacity(self, model: Any = None) -> "DataFrame":
+        """Give the hit rate at a range of pool sizes. With a model's config, also their GiB."""
+        return self._analysis.capacity(model)
+
+    def plot(self, chart: str = "causes", *, model: Any = None) -> "Figure":
+        """Chart "causes" over time, "capacity", or hit rate by "adapters".
+
+        With a server, "timeline" shows pool use, hits and preemptions over modelled time.
+        """
+        from whymiss.prefix.pages import charts
+
+        return charts.plot(self._analysis, chart, model)
+
+    def _lead(self) -> Sections:
+        from whymiss.prefix.pages import replay
+
+        return replay.lead(self._analysis)
+
+    def _sections(self) -> Sections:
+        from whymiss.prefix.pages import replay
+
+        return replay.sections(self._analysis)
+
+
+class Generation(Replay):
+    """A replay that a real model served. `requests` also has what the model did with each."""
+
+    _analysis: "GenerationAnalysis"
+
+    def _sections(self) -> Sections:
+        from whymiss.prefix.pages import generation
+
+        return generation.sections(self._analysis)
+
+
+class Explanation(Result["ExplanationAnalysis"]):
+    """What hit and what was lost in one request. The findings are the whole replay's."""
+
+    @property
+    def closest(self) -> str | None:
+        """The id of the earlier request that shares the most with this one."""
+        return self._analysis.closest
+
+    @property
+    def first_difference(self) -> int | None:
+        """The first token that differs from the closest request's, if any does."""
+        return self._analysis.first_difference
+
+    @property
+    def spans(self) -> "DataFrame":
+        """The prompt in order: start, end, outcome ("hit" or a cause) and text."""
+        return self._analysis.spans
+
+    @property
+    def closest_spans(self) -> "DataFrame":
+        """The closest request with its reply: what is the same, differs, or is repeated later."""
+        return self._analysis.closest_spans
+
+    def _sections(self) -> Sections:
+        from whymiss.prefix.pages import replay
+
+        return replay.explanation_sections(self._analysis)
+
+
+class BlockTree(Result["BlockTreeAnalysis"]):
+    """The blocks that a cache has stored, with a branch wherever two prompts diverge."""
+
+    @property
+    def table(self) -> "DataFrame":
+        """A row for each run of blocks. `parent` is another row, and `start` is in blocks."""
+        return self._analysis.table
+
+    def _sections(self) -> Sections:
+        from whymiss.prefix.pages import tree
+
+        return [tree.section(self._analysis)]

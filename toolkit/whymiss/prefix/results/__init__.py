@@ -1,1 +1,0 @@
-"""What `replay` and `generate` return."""

@@ -1,0 +1,118 @@
+"""matplotlib figures in one style, made without pyplot so that no global state changes.
+
+A picture outlives the theme that it was drawn under. So it has no background, and its ink is a grey
+that reads on white and on black.
+"""
+
+import base64
+import io
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from matplotlib.font_manager import fontManager, get_font
+from matplotlib.patches import Patch
+from matplotlib.text import Text
+
+from whymiss import credentials, prose
+
+INK = "#777b81"
+FAINT = "#868a90"
+WIDTH_INCHES = 8.0
+KEYS_IN_A_ROW = 5
+
+_CSS_PIXELS_PER_INCH = 96
+_SHARPNESS = 2
+
+
+class Chart(Figure):
+    """A figure that shows itself in a cell, whether or not pyplot's inline backend is on."""
+
+    def __init__(self, height: float, width: float = WIDTH_INCHES) -> None:
+        super().__init__(figsize=(width, height), layout="constrained", facecolor="white")
+        FigureCanvasAgg(self)
+
+    def draw(self, renderer: Any) -> None:
+        for text in self.findobj(Text):
+            if text.get_color() == "black":  # matplotlib's default.
+                text.set_color(INK)
+            if not text.get_text().isascii():
+                text.set_fontfamily(families_for(text.get_text()))
+        super().draw(renderer)
+
+    def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
+        data, width = png(self)
+        return data, {"width": width}
+
+    def _ipython_display_(self) -> None:
+        """Once pyplot is in use, it would draw any Figure itself, on white."""
+        from IPython.display import display
+
+        data, metadata = self._repr_png_()
+        bundle = {"image/png": base64.b64encode(data).decode(), "text/plain": repr(self)}
+        display(bundle, metadata={"image/png": metadata}, raw=True)
+
+
+def tidy(axes: Axes) -> Axes:
+    axes.set_facecolor("white")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.spines[["left", "bottom"]].set_color(FAINT)
+    axes.tick_params(colors=FAINT, labelcolor=INK, labelsize=9)
+    return axes
+
+
+def literal(text: str) -> str:
+    """A name as a label. matplotlib would read it as a formula between dollar signs."""
+    shown = prose.printable(credentials.hidden(f"{text}"))
+    return drawable(shown, lambda missing: ascii(missing)[1:-1]).replace("$", r"\$")
+
+
+def png(figure: Figure) -> tuple[bytes, int]:
+    """A figure as a PNG file, and its width in CSS pixels."""
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=_CSS_PIXELS_PER_INCH * _SHARPNESS, transparent=True)
+    return buffer.getvalue(), round(figure.get_figwidth() * _CSS_PIXELS_PER_INCH)
+
+
+def legend(chart: Chart, entries: list[tuple[str, str]], *, below: bool = False) -> None:
+    """Put a key of labels and colours above a chart, or below it."""
+    patches = [Patch(color=colour, label=label) for label, colour in entries]
+    chart.legend(
+        handles=patches,
+        loc="outside lower left" if below else "outside upper left",
+        ncols=KEYS_IN_A_ROW,
+        frameon=False,
+        fontsize=8.5,
+        handlelength=1,
+        columnspacing=1.4,
+    )
+
+
+_USUAL = "DejaVu Sans"
+
+
+def drawable(text: str, stand_in: Callable[[str], str]) -> str:
+    """Text with a stand-in for each character that no installed font has."""
+    return "".join(each if each.isascii() or _family_of(each) else stand_in(each) for each in text)
+
+
+def families_for(text: str) -> list[str]:
+    found = (_family_of(each) for each in text if not each.isascii())
+    return list(dict.fromkeys([_USUAL, *filter(None, found)]))
+
+
+@cache
+def _family_of(character: str) -> str | None:
+    # Last Resort has a placeholder for every character.
+    fonts = (one for one in fontManager.ttflist if not one.name.startswith("Last Resort"))
+    upright = (one for one in fonts if one.style == "normal" and one.weight in (400, "normal"))
+    for font in sorted(upright, key=lambda one: (one.name != _USUAL, one.name)):
+        try:
+            if get_font(font.fname).get_char_index(ord(character)):
+                return font.name
+        except (OSError, RuntimeError):  # It has gone since matplotlib listed it.
+            continue
+    return None

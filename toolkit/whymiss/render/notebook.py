@@ -1,0 +1,143 @@
+"""A report as a cell's outputs: a still copy that outlives the kernel, then a widget.
+
+The still copy has to survive two sanitisers. An untrusted notebook loses its <style> elements, and
+JupyterLab's HTML export also loses style attributes and prints most tags as text. So it has inline
+styles, few kinds of tag, and its pictures as outputs of their own.
+"""
+
+import re
+from collections.abc import Iterator
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import ipywidgets
+from IPython.display import display
+from markupsafe import Markup
+
+from whymiss.render import frontends, html, markup, splits, terminal, widgets
+from whymiss.render.tree.scene import Scene
+from whymiss.report import (
+    Chapter,
+    Choice,
+    Fold,
+    Picture,
+    Remark,
+    Report,
+    Section,
+    SplitBar,
+    Table,
+    Tree,
+)
+
+_RUN_AGAIN = Remark(
+    "This is a still copy. Its widget needs a kernel, so run the cell to get it back."
+)
+# Each tag that the export lacks, and what stands in for its opening and its closing.
+_STAND_INS = {
+    "details": ("<div{}>", "</div>"),
+    "summary": ("<div{}><i>", "</i></div>"),
+    "th": ("<td{}><b>", "</b></td>"),
+    "thead": ("", ""),
+    "tbody": ("", ""),
+}
+_TAG = re.compile(rf"<(/?)({'|'.join(_STAND_INS)})\b([^>]*)>")
+_CLASSES = re.compile(r'(<\w+ class="([^"]*)")(?: style="([^"]*)")?')
+_RULE = re.compile(r"^(\.wm[\w, .-]*) \{ (.*) \}$", re.M)
+
+
+class CellOutput(NamedTuple):
+    data: dict[str, str]
+    metadata: dict[str, Any]
+
+
+def display_report(report: Report) -> None:
+    report = widgets.prepared(report)
+    is_interactive = report.findings or any(
+        isinstance(part, Chapter | Choice | Fold | Picture | Tree)
+        or (isinstance(part, Table) and part.from_row)
+        for part in report.sections()
+    )
+    live = widgets.render(report) if is_interactive else None
+    display_both(still_outputs(report, [_RUN_AGAIN] if live else []), live)
+
+
+def display_both(stills: list[CellOutput], live: ipywidgets.Widget | None) -> None:
+    """Display a widget, and still outputs that take its place when it cannot be shown."""
+    if live and not frontends.hides_outputs():
+        # Of the forms of one output, a front end shows the best that it can.
+        still = "".join(map(_as_markup, stills))
+        forms = {"text/html": still, "text/plain": stills[0].data["text/plain"]}
+        display(live._repr_mimebundle_() | forms, raw=True)
+        return
+    for output in stills:
+        display(output.data, metadata=output.metadata, raw=True)
+    if live:
+        display(widgets.in_place_of(len(stills), live))
+
+
+def still_outputs(report: Report, afterword: list[Remark]) -> list[CellOutput]:
+    lead, body = (
+        [piece for part in parts for piece in _still(part)]
+        for parts in (report.lead(), report.sections())
+    )
+    outputs, pending = [], [html.headline(report)]
+    for piece in (*lead, html.findings(report), *body):
+        if isinstance(piece, Markup):
+            pending.append(piece)
+            continue
+        outputs += [markup_output(markup.join(pending)), piece] if any(pending) else [piece]
+        pending = []
+    if ending := markup.join([*pending, html.closing(report), html.sections(afterword)]):
+        outputs.append(markup_output(ending))
+    outputs[0].data["text/plain"] = terminal.render(report)
+    return outputs
+
+
+def markup_output(body: Markup, text: str = "") -> CellOutput:
+    styled = _CLASSES.sub(_with_inline_style, markup.root(body))
+    return CellOutput({"text/html": _TAG.sub(_stand_in, styled), "text/plain": text}, {})
+
+
+def _still(part: Section | None) -> Iterator[Markup | CellOutput]:
+    """A section without a kernel or a script. What has to be opened first is left out."""
+    if isinstance(part, Tree):
+        scene = Scene(part)
+        for piece in (scene.guide(stepping=False), *html.still_tree(part, scene)):
+            yield from _still(piece)
+    elif isinstance(part, SplitBar):
+        yield from _still(Picture(partial(splits.picture, part), splits.describe(part)))
+    elif isinstance(part, Picture):
+        png, width = html.png_of(part)
+        data = {"image/png": png, "text/plain": part.description}
+        yield CellOutput(data, {"image/png": {"width": width}})
+    elif part and not isinstance(part, Choice | Fold):
+        yield html.section(part)
+
+
+def _as_markup(output: CellOutput) -> str:
+    if "image/png" not in output.data:
+        return output.data["text/html"]
+    source = f"data:image/png;base64,{output.data['image/png']}"
+    return markup.tag(
+        "img", src=source, alt=output.data["text/plain"], **output.metadata["image/png"]
+    )
+
+
+def _stand_in(tag: re.Match[str]) -> str:
+    opening, closing = _STAND_INS[tag[2]]
+    return closing if tag[1] else opening.format(tag[3])
+
+
+def _with_inline_style(tag: re.Match[str]) -> str:
+    opening, classes, own = tag.groups("")
+    style = "".join(_styles().get(name, "") for name in classes.split()) + own
+    return f'{opening} style="{style}"' if style else tag[0]
+
+
+@cache
+def _styles() -> dict[str, str]:
+    styles: dict[str, str] = {}
+    for selectors, declarations in _RULE.findall(markup.css("sections", "still")):
+        for name in re.findall(r"[\w-]+", selectors):
+            styles[name] = styles.get(name, "") + declarations
+    return styles

@@ -1,0 +1,105 @@
+"""The part of a large tree that a report or a widget carries."""
+
+import heapq
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from msgspec.structs import replace
+
+from whymiss.render.tree import layout
+from whymiss.render.tree.outline import Branch, Outline, RequestStep
+
+MOST_BRANCHES = 5_000
+MOST_STEPS = 2_000
+MOST_CHANGES = 50_000
+"""In the histories of all branches together."""
+
+
+class TreeExcerpt:
+    """The paths of some requests and the branches that saved or lost most, numbered afresh.
+
+    Requests come in this order: the `wanted` ones, the outline's notable ones, an even sample.
+    """
+
+    def __init__(self, outline: Outline, wanted: Sequence[int]) -> None:
+        self._outline = outline
+        self.branches, self.steps = outline.branches, outline.steps
+        self.branch_numbers: Sequence[int] = range(len(self.branches))
+        """For each branch here, its number in the whole tree."""
+        self.step_numbers: Sequence[int] = range(len(self.steps))
+        fits = len(self.branches) <= MOST_BRANCHES and len(self.steps) <= MOST_STEPS
+        if fits and _changes(self.branches) <= MOST_CHANGES:
+            return
+        kept: set[int] = set()
+        ranked = self._add_paths(kept, [*wanted, *outline.notable, *_spread(len(self.steps))])
+        self._add_heaviest(kept)
+        self.branch_numbers = sorted(kept)
+        self._keep_steps(ranked)
+        while ranked and _changes(self.branches) > MOST_CHANGES:
+            self._keep_steps(ranked := ranked[: len(ranked) // 2])
+
+    def left_out(self, stepping: bool) -> str:
+        """What is missing, in words. Requests are mentioned only where they can be selected."""
+        branches, steps = len(self._outline.branches), len(self._outline.steps)
+        sentences = []
+        if len(self.branches) < branches:
+            sentences.append(
+                f"This tree is large, so only {len(self.branches):,} of its {branches:,} runs of "
+                "blocks are here. Folds count only these."
+            )
+        if stepping and len(self.steps) < steps:
+            sentences.append(
+                f"The slider has {len(self.steps):,} of the {steps:,} requests: the costliest of "
+                "each cause, and an even sample. replay.explain(id) shows any other."
+            )
+        return " ".join(sentences)
+
+    def _add_paths(self, kept: set[int], requests: Iterable[int]) -> list[int]:
+        """Return the requests whose paths fit. Half of the room is left for heavy branches."""
+        branches = self._outline.branches
+        chosen: list[int] = []
+        room = len(branches) if len(branches) <= MOST_BRANCHES else MOST_BRANCHES // 2
+        for index in dict.fromkeys(requests):
+            step, needed = self._outline.steps[index], set[int]()
+            for number in (step.branch, step.twin):
+                while number is not None and number not in kept and len(needed) <= room:
+                    needed.add(number)
+                    number = branches[number].parent
+            if len(kept) + len(needed) <= room and len(chosen) < MOST_STEPS:
+                kept |= needed
+                chosen.append(index)
+        return chosen
+
+    def _add_heaviest(self, kept: set[int]) -> None:
+        # No branch is heavier than its parent, which wins a tie, so none is left hanging.
+        weight = layout.weight_within(self._outline.branches)
+        others = (number for number in range(len(weight)) if number not in kept)
+        kept.update(heapq.nlargest(MOST_BRANCHES - len(kept), others, key=weight.__getitem__))
+
+    def _keep_steps(self, requests: list[int]) -> None:
+        self.step_numbers = sorted(requests)
+        new: defaultdict[int | None, int | None] = defaultdict(lambda: None)
+        new.update((old, number) for number, old in enumerate(self.branch_numbers))
+        steps: Iterable[RequestStep] = map(self._outline.steps.__getitem__, self.step_numbers)
+        self.steps = [replace(step, branch=new[step.branch], twin=new[step.twin]) for step in steps]
+        self.branches = [
+            replace(branch, parent=new[branch.parent], history=self._history(branch))
+            for branch in map(self._outline.branches.__getitem__, self.branch_numbers)
+        ]
+
+    def _history(self, branch: Branch) -> list[tuple[int, int]]:
+        """What the kept steps see of a history. Later changes come after the last of them."""
+        seen = {bisect_left(self.step_numbers, step): end for step, end in branch.history}
+        return list(seen.items())
+
+
+def _changes(branches: Iterable[Branch]) -> int:
+    return sum(len(branch.history) for branch in branches)
+
+
+def _spread(count: int) -> Iterator[int]:
+    """Some numbers below `count`, in an order that covers the range evenly wherever it stops."""
+    bits = (2 * MOST_STEPS).bit_length()
+    for number in range(1 << bits if count else 0):
+        yield int(f"{number:0{bits}b}"[::-1], 2) * count >> bits

@@ -1,0 +1,137 @@
+"""A report as widgets. Sections that need a kernel get one, and the rest are plain markup."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
+
+import ipywidgets
+
+from whymiss.render import controls, html, jobs, markup
+from whymiss.render.tree import canvas
+from whymiss.render.tree.scene import Scene
+from whymiss.report import Choice, Picture, Report, Section, Sections, Table, Tree
+
+
+def render(report: Report) -> ipywidgets.Widget:
+    opening, closing = controls.text(html.opening(report)), controls.text(html.closing(report))
+    return controls.root(opening, body(report.sections()), closing)
+
+
+def prepared(report: Report) -> Report:
+    """A report with its slow parts worked out, so that `render` is quick."""
+    lead, parts = report.lead(), _with_pictures_drawn(report.sections())
+    return replace(report, lead=lambda: lead, sections=lambda: parts)
+
+
+def body(parts: Sections) -> ipywidgets.Widget:
+    children: list[ipywidgets.Widget] = []
+    for make, alike in groupby(filter(None, parts), _live_form):
+        if make:
+            children += map(make, alike)
+        else:
+            children.append(controls.text(html.sections(list(alike))))
+    return ipywidgets.VBox(children)
+
+
+def makers(choice: Choice) -> controls.Makers:
+    made = _made_in_background if choice.takes_long else _made
+    return [(title, partial(made, make)) for title, make in choice.options]
+
+
+def in_place_of(count: int, live: ipywidgets.Box) -> ipywidgets.Box:
+    """Make a widget hide the `count` outputs before its own."""
+    name = f"wm-hides-{count}"
+    outputs = (f".jp-OutputArea-child:has({'+ * ' * (back + 1)}.{name})" for back in range(count))
+    rule = markup.tag("style", f"{', '.join(outputs)} {{ display: none; }}")
+    hidden_rule = ipywidgets.HTML(rule, layout={"display": "none"})
+    live.children = [*live.children, hidden_rule]
+    return live.add_class(name)
+
+
+def _made(make: Callable[[], Sections]) -> ipywidgets.Widget:
+    return body(make())
+
+
+def _made_in_background(make: Callable[[], Sections]) -> ipywidgets.Widget:
+    job, box = jobs.LongJob(), ipywidgets.VBox()
+    again = ipywidgets.Button(description="Work it out")
+
+    def show(parts: Sections) -> None:
+        controls.replace(box, body(parts))
+
+    def start(_button: object = None) -> None:
+        job.start("Working it out", lambda _: _with_pictures_drawn(make()), show)
+
+    def offer_again(_change: object) -> None:
+        if again.comm:  # The answer has not taken its place.
+            controls.reveal(again, not job.is_busy)
+
+    again.on_click(start)
+    job.observe(offer_again, "is_busy")
+    box.children = [again]
+    start()
+    return ipywidgets.VBox([job, box])
+
+
+def _with_pictures_drawn(parts: Sections) -> Sections:
+    for part in parts:
+        if isinstance(part, Picture):
+            html.png_of(part)
+    return parts
+
+
+def _live_form(part: Section) -> Callable[..., ipywidgets.Widget] | None:
+    if isinstance(part, Table) and part.from_row:
+        return _pages
+    return _LIVE.get(type(part))
+
+
+def _pages(table: Table) -> ipywidgets.Widget:
+    size, total = len(table.rows), len(table.rows) + table.rows_left_out
+    rows, place = controls.text(), ipywidgets.Label()
+    back, on = (ipywidgets.Button(description=f"{way} rows") for way in ("Previous", "Next"))
+    first = 0
+
+    def turn(by: int) -> None:
+        nonlocal first
+        assert table.from_row
+        first = min(max(first + by, 0), (total - 1) // size * size)
+        page = table.from_row(first)
+        controls.put(rows, html.section(replace(page, rows_left_out=0)))
+        place.value = f"Rows {first + 1:,} to {first + len(page.rows):,} of {total:,}"
+        back.disabled, on.disabled = not first, not page.rows_left_out
+
+    back.on_click(lambda _: turn(-size))
+    on.on_click(lambda _: turn(size))
+    turn(0)
+    return ipywidgets.VBox([controls.row(back, on, place), rows])
+
+
+def _choice(choice: Choice) -> ipywidgets.Widget:
+    if choice.control == "list":
+        picker = controls.Picker(choice.label, "choose…")
+        picker.offer(makers(choice))
+        return picker
+    if choice.control == "button":
+        ((title, make),) = makers(choice)
+        box = ipywidgets.VBox([button := ipywidgets.Button(description=title)])
+        button.on_click(lambda _: controls.fill(box, make))
+        return box
+    kind = ipywidgets.Tab if choice.control == "tabs" else ipywidgets.Accordion
+    return controls.lazy(kind, makers(choice))
+
+
+def _tree(tree: Tree) -> ipywidgets.Widget:
+    scene, selected = Scene(tree), controls.text()
+
+    def select(index: int) -> None:
+        with controls.reporting_errors(selected):
+            parts = tree.explain(index) if tree.explain and index >= 0 else []
+            controls.put(selected, html.sections(parts))
+
+    guide = controls.text(scene.guide(stepping=True))
+    return ipywidgets.VBox([guide, canvas.live(scene, html.section, select), selected])
+
+
+_LIVE: dict[type, Callable[..., ipywidgets.Widget]] = {Choice: _choice, Tree: _tree}
