@@ -103,11 +103,11 @@ class ComparisonAnalysis(Analysis):
         table: "DataFrame",
         notes: Iterable[Note] = (),
     ) -> None:
-        """Damage is taken from the two sides, so any among `notes` is left out as a repeat."""
         self.table = table
         self._sides = sides
         self._headline = headline
         self._findings = ranked(findings)
+        # Damage is taken from the two sides, so any among `notes` would be a repeat.
         damage = [note for side in sides for note in side.notes() if note.kind == NoteKind.DAMAGE]
         self._notes = damage + [note for note in notes if note.kind != NoteKind.DAMAGE]
 

@@ -47,7 +47,7 @@ class WhymissError(Exception):
         return self
 
     def _render_traceback_(self) -> list[str]:
-        """In a notebook, show the message alone. The fault is in the input, not in these frames."""
+        """Show a notebook the message alone. The fault is in the input, not in these frames."""
         return [f"WhymissError: {self}"]
 
 

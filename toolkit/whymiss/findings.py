@@ -130,12 +130,12 @@ def describe_cost(finding: Finding) -> str:
 
 
 def ranked(findings: Iterable[Finding]) -> list[Finding]:
-    """Wrong hits first, then the costliest."""
+    """Sort findings with wrong hits first, then the costliest."""
     return sorted(findings, key=lambda found: (found.cause != Cause.WRONG_HIT, -found.cost))
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> defaultdict[Key, list[Item]]:
-    """Items by key, in the order that the keys first appear."""
+    """Group items by key, in the order that the keys first appear."""
     groups = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)
@@ -143,7 +143,7 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> defaultdict[Ke
 
 
 def merged(findings: Iterable[Finding]) -> list[Finding]:
-    """One finding for each cause and subject, in the words of the first and at the cost of all."""
+    """Merge findings of one cause and subject, keeping the first's text and summing the costs."""
     return [
         replace(
             group[0],
@@ -157,6 +157,6 @@ def merged(findings: Iterable[Finding]) -> list[Finding]:
 def on_slowest_rank(
     items: Iterable[Item], rank: Callable[[Item], Hashable], seconds: Callable[[Item], float]
 ) -> list[Item]:
-    """The items of the rank that took longest. Ranks run in parallel, so times do not add up."""
+    """Keep the items of the rank that took longest. Ranks run in parallel, so times do not add."""
     by_rank = grouped(items, rank).values()
     return max(by_rank, key=lambda own: sum(map(seconds, own)), default=[])

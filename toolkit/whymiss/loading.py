@@ -1,4 +1,4 @@
-"""Recognising an input by its content, and handing it to its reader."""
+"""Recognise an input by its content, and hand it to its reader."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -25,7 +25,7 @@ def seconds(value: float) -> str:
 
 
 def listing(items: Iterable[object], most: int = 8) -> str:
-    """`a, b and c`, cut to `a, b and 7 more` past `most` items."""
+    """Join items as `a, b and c`, or past `most` items as `a, b and 7 more`."""
     words = [item if isinstance(item, str) else str(item) for item in items]
     if len(words) > most:
         words = [*words[:most], f"{len(words) - most:,} more"]
@@ -35,7 +35,7 @@ def listing(items: Iterable[object], most: int = 8) -> str:
 
 
 def shorten(text: str, width: int = 80) -> str:
-    """One line of at most `width` characters."""
+    """Cut text to one line of at most `width` characters."""
 
     def cut(whole: str) -> str:
         line = " ".join(whole.split())
@@ -49,7 +49,7 @@ def shorten(text: str, width: int = 80) -> str:
 
 
 def printable(text: str) -> str:
-    """Text with its control characters and lone surrogates written as escapes, such as \\x1b."""
+    """Write control characters and lone surrogates as escapes, such as \\x1b."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 

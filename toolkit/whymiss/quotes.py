@@ -48,7 +48,7 @@ class Quote(str):
 
 
 def derived(function: Callable[..., str], *parts: Any) -> str:
-    """`function(*parts)`, which is a Quote if any part is one."""
+    """Call `function(*parts)`, and return a Quote if any part is one."""
     text = function(*(str(part) if isinstance(part, Quote) else part for part in parts))
     if not any(isinstance(part, Quote) for part in parts):
         return text
@@ -57,7 +57,7 @@ def derived(function: Callable[..., str], *parts: Any) -> str:
 
 
 def say(template: str, *parts: object, **named: object) -> str:
-    """`template.format`, for parts that may be Quotes."""
+    """Format a template as `str.format` does, keeping any Quote's redacted form."""
 
     def fill(*values: object) -> str:
         by_name = dict(zip(named, values[len(parts) :], strict=True))
@@ -67,23 +67,23 @@ def say(template: str, *parts: object, **named: object) -> str:
 
 
 def joined(separator: str, parts: Iterable[str]) -> str:
-    """`separator.join`, for parts that may be Quotes."""
+    """Join parts as `str.join` does, keeping any Quote's redacted form."""
     return derived(lambda *texts: separator.join(texts), *parts)
 
 
 def value(text: str, *, numbers_are_public: bool = False) -> Quote:
-    """A value as it prints. A setting's number is public, and an argument's may be anything."""
+    """Quote a printed value. A setting's number is public, but an argument's may be anything."""
     public = _IMPERSONAL.fullmatch(text) or (numbers_are_public and _NUMBER.fullmatch(text))
     return Quote(text, text if public else OMITTED)
 
 
 def expression(name: str) -> Quote:
-    """A name such as `batch['user']`, whose variables are public and whose keys are not."""
+    """Quote a name such as `batch['user']`: its variables are public and its keys are not."""
     without_keys = _KEY.sub(OMITTED, name)
     return Quote(name, _ODD_ATTRIBUTE.sub(OMITTED, without_keys))
 
 
 def setting(name: str) -> Quote:
-    """A setting's dotted name, which is public as far as it is made of identifiers."""
+    """Quote a setting's dotted name, which is public as far as it is made of identifiers."""
     public = match[0] if (match := _SETTING.match(name)) else ""
     return Quote(name, name if public == name else f"{public}.{OMITTED}".lstrip("."))

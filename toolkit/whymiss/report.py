@@ -219,7 +219,7 @@ class Report:
 
 
 def for_showing(part: Part, *, redact: bool = False) -> Part:
-    """A report, or any part of one, with no credential in it. `redact` drops every Quote too."""
+    """Mask the credentials in a report or any part of one. `redact` drops every Quote too."""
     shown: Part = _shown(part, redact)
     return shown
 

@@ -40,7 +40,7 @@ class _Envelope(msgspec.Struct):
 
 
 def recognises(source: files.Source) -> bool:
-    """Whether this is a saved result, even a damaged one, which no other reader should be given."""
+    """Tell whether a file is a saved result, even a damaged one that no other reader should get."""
     if _MARK.search(source.head):
         return True
     # A tool that reorders keys may put the data first, and the format at the far end.
@@ -82,7 +82,7 @@ def warn_of_prompts(path: Path, stacklevel: int = 3) -> None:
 
 
 def read(source: files.Source) -> SavedResult:
-    """The result in a file, with its data still to `convert`."""
+    """Read a saved result, leaving its data for `convert`."""
     # The limit is against small files that unpack to huge ones.
     size = source.path.stat().st_size if source.path else 0
     document = files.parse_json(source.text(max(files.MAX_DOCUMENT_BYTES, size)), source)

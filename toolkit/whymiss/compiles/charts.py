@@ -50,7 +50,7 @@ def calls_chart(calls: Sequence[Call]) -> Chart:
 
 
 def phases_chart(compiles: Sequence[Compile]) -> Chart:
-    """The slowest compiles, in the order that they ran."""
+    """Chart the slowest compiles by phase, in the order that they ran."""
     slowest = sorted(compiles, key=lambda compiled: -compiled.seconds)[:MOST_COMPILES]
     shown = sorted(slowest, key=lambda compiled: (compiled.rank or 0, compiled.start))
     chart = Chart(height=1.15 + 0.27 * len(shown))
@@ -92,6 +92,6 @@ def draw_bar(axes: Axes, row: int, seconds: Mapping[str, float]) -> float:
 
 
 def legend_keys(bars: Iterable[Mapping[str, float]]) -> list[tuple[str, str]]:
-    """The label and colour of each phase that some bar has."""
+    """List the label and colour of each phase that some bar has."""
     used = {phase for bar in bars for phase in bar}
     return [key for phase, key in PHASES.items() if phase in used]

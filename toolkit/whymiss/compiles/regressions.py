@@ -1,4 +1,4 @@
-"""Whether a run compiled more, or ran eagerly more often, than an earlier one."""
+"""Find whether a run compiled more, or ran eagerly more often, than an earlier one."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence

@@ -27,7 +27,7 @@ def put(widget: ipywidgets.HTML, content: Markup | Section | str) -> None:
 
 
 def row(*children: ipywidgets.Widget) -> ipywidgets.HBox:
-    """Controls side by side, which wrap in a narrow window."""
+    """Lay controls side by side, to wrap in a narrow window."""
     return ipywidgets.HBox(children).add_class("wm-row")
 
 
@@ -49,7 +49,7 @@ def fill(box: ipywidgets.Box, make: Callable[[], ipywidgets.Widget]) -> None:
 
 
 def lazy(kind: type[ipywidgets.Tab | ipywidgets.Accordion], makers: Makers) -> ipywidgets.Box:
-    """Tabs or panels whose contents are made when each is first opened."""
+    """Make tabs or panels whose contents are built when each is first opened."""
     boxes = [ipywidgets.VBox() for _ in makers]
     container = kind(boxes, titles=[title for title, _ in makers])
 
@@ -106,7 +106,7 @@ class _PageScript(anywidget.AnyWidget):
 
 
 def root(*children: ipywidgets.Widget) -> ipywidgets.VBox:
-    """The outermost box of a view, which carries the styles and the script."""
+    """Make a view's outermost box, which carries the styles and the script."""
     box = Silent([text(markup.stylesheet()).add_class("wm-styles"), _PageScript(), *children])
     for name in (*markup.ROOT_CLASSES, "wm-live"):
         box.add_class(name)

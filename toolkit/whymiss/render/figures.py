@@ -48,7 +48,7 @@ class Chart(Figure):
         return data, {"width": width}
 
     def _ipython_display_(self) -> None:
-        """Once pyplot is in use, it would draw any Figure itself, on white."""
+        """Display the figure as a PNG. Once pyplot is in use, it would draw it on white."""
         from IPython.display import display
 
         data, metadata = self._repr_png_()
@@ -65,13 +65,13 @@ def tidy(axes: Axes) -> Axes:
 
 
 def literal(text: str) -> str:
-    """A name as a label. matplotlib would read it as a formula between dollar signs."""
+    """Escape a name for a label. matplotlib would read text between dollar signs as a formula."""
     shown = prose.printable(credentials.hidden(f"{text}"))
     return drawable(shown, lambda missing: ascii(missing)[1:-1]).replace("$", r"\$")
 
 
 def png(figure: Figure) -> tuple[bytes, int]:
-    """A figure as a PNG file, and its width in CSS pixels."""
+    """Return a figure as a PNG file, and its width in CSS pixels."""
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=_CSS_PIXELS_PER_INCH * _SHARPNESS, transparent=True)
     return buffer.getvalue(), round(figure.get_figwidth() * _CSS_PIXELS_PER_INCH)
@@ -95,7 +95,7 @@ _USUAL = "DejaVu Sans"
 
 
 def drawable(text: str, stand_in: Callable[[str], str]) -> str:
-    """Text with a stand-in for each character that no installed font has."""
+    """Replace each character that no installed font has by a stand-in."""
     return "".join(each if each.isascii() or _family_of(each) else stand_in(each) for each in text)
 
 

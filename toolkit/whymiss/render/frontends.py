@@ -6,13 +6,13 @@ from IPython.core.getipython import get_ipython
 
 
 def hides_outputs() -> bool:
-    """Whether a widget can hide the outputs before it, which takes Jupyter's own page."""
+    """Tell whether a widget can hide the outputs before it, which needs Jupyter's own page."""
     is_vs_code = "__vsc_ipynb_file__" in getattr(get_ipython(), "user_ns", {})
     return not is_vs_code and not _is_colab()
 
 
 def follows_threads() -> bool:
-    """Whether a widget shows a change that a background thread made."""
+    """Tell whether a widget shows a change that a background thread made."""
     return not _is_colab()
 
 

@@ -1,4 +1,4 @@
-"""A report as HTML: each section's markup, and the page that holds them all."""
+"""Render a report as HTML: each section's markup, and the page that holds them all."""
 
 import base64
 from collections.abc import Callable, Sequence
@@ -69,12 +69,12 @@ def render(report: Report) -> str:
 
 
 def opening(report: Report) -> Markup:
-    """All that comes before a report's sections."""
+    """Render all that comes before a report's sections."""
     return headline(report) + sections(report.lead()) + findings(report)
 
 
 def headline(report: Report) -> Markup:
-    """With the files that it is about, and any warning."""
+    """Render the headline, with the files that it is about and any warning."""
     origin = tag("div.wm-origin", report.origin) if report.origin else None
     warnings = (section(Remark(warning, "error")) for warning in report.warnings)
     return join([origin, *warnings, tag("div.wm-headline", report.headline)])
@@ -87,7 +87,7 @@ def findings(report: Report) -> Markup:
 
 
 def png_of(part: Picture) -> tuple[str, int]:
-    """A picture in base64, and its width."""
+    """Draw a picture once, and return it in base64 with its width."""
     if part.draw not in _drawn:
         png, width = figures.png(part.draw())
         _drawn[part.draw] = base64.b64encode(png).decode(), width
@@ -111,7 +111,7 @@ def sections(parts: Sections) -> Markup:
 
 @singledispatch
 def section(part: Section | str) -> Markup:
-    """A section's markup. Plain text, as in a table's cell, is just escaped."""
+    """Render a section. Plain text, as in a table's cell, is just escaped."""
     if not isinstance(part, str):
         raise TypeError(
             f"A {type(part).__name__} has not been through redaction. Make it a section."
@@ -235,7 +235,7 @@ def _choice(part: Choice) -> Markup:
 
 
 def _is_omitted(column: Sequence[Section | str]) -> bool:
-    """Whether redaction has left nothing in a column."""
+    """Tell whether redaction has left nothing in a column."""
     return all(getattr(cell, "text", cell) == OMITTED for cell in column)
 
 

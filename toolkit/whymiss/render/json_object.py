@@ -1,4 +1,4 @@
-"""A report as one JSON object, for `--json`."""
+"""Render a report as one JSON object, for `--json`."""
 
 import dataclasses
 import json

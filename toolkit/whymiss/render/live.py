@@ -1,4 +1,4 @@
-"""A listener's report, drawn again as its events come."""
+"""Display a listener's report, and draw it again as events come."""
 
 import threading
 import time

@@ -1,4 +1,4 @@
-"""Building markup. A `str` is always escaped and only `Markup` is not, so text stays text."""
+"""Build HTML. A `str` is always escaped and only `Markup` is not, so text stays text."""
 
 import re
 from collections.abc import Iterable
@@ -22,7 +22,7 @@ _MAX_HIGHLIGHTED = 200_000
 
 
 def tag(name: str, /, *children: object, **attributes: object) -> Markup:
-    """`tag("div.wm-note", text, title=...)`. A child or an attribute that is None is left out."""
+    """Build an element, as in `tag("div.wm-note", text, title=...)`. Any None is left out."""
     element, *classes = name.split(".")
     attributes = {"class": " ".join(classes) or None} | attributes
     opening = element + "".join(
@@ -47,7 +47,7 @@ def root(*children: object) -> Markup:
 
 
 def with_code(text: str) -> Markup:
-    """A sentence whose `backticks` mark code."""
+    """Render a sentence whose `backticks` mark code."""
     parts = re.split(r"`([^`]+)`", text)
     return join(tag("code", part) if index % 2 else part for index, part in enumerate(parts))
 

@@ -1,4 +1,4 @@
-"""A report as a cell's outputs: a still copy that outlives the kernel, then a widget.
+"""Render a report as a cell's outputs: a still copy that outlives the kernel, then a widget.
 
 The still copy has to survive two sanitisers. An untrusted notebook loses its <style> elements, and
 JupyterLab's HTML export also loses style attributes and prints most tags as text. So it has inline
@@ -99,7 +99,7 @@ def markup_output(body: Markup, text: str = "") -> CellOutput:
 
 
 def _still(part: Section | None) -> Iterator[Markup | CellOutput]:
-    """A section without a kernel or a script. What has to be opened first is left out."""
+    """Render a section without a kernel or a script, leaving out what must be opened first."""
     if isinstance(part, Tree):
         scene = Scene(part)
         for piece in (scene.guide(stepping=False), *html.still_tree(part, scene)):

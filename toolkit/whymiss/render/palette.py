@@ -89,12 +89,12 @@ REUSE = {
 
 
 def ink_on(colour: str) -> str:
-    """Black or white, whichever reads better on a colour."""
+    """Pick black or white, whichever reads better on a colour."""
     red, green, blue = bytes.fromhex(colour.removeprefix("#"))
     return "#000000" if 0.299 * red + 0.587 * green + 0.114 * blue > 135 else "#ffffff"
 
 
 def translucent(colour: str) -> str:
-    """A colour faint enough to stand behind text, in either theme."""
+    """Make a colour faint enough to stand behind text, in either theme."""
     red, green, blue = bytes.fromhex(colour.removeprefix("#"))
     return f"rgba({red},{green},{blue},0.33)"

@@ -1,4 +1,4 @@
-"""A bar split into shares: as markup whose parts lead to their findings, and as a picture."""
+"""Render a bar split into shares: as HTML whose parts lead to findings, and as a picture."""
 
 from markupsafe import Markup
 
@@ -54,7 +54,7 @@ def percentage(share: Share, split: SplitBar) -> str:
 
 
 def _inside(share: Share, split: SplitBar) -> str:
-    """As much of its label as a share has room for."""
+    """Return as much of its label as a share has room for."""
     fraction, number = share.amount / split.total, percentage(share, split)
     labels = (f"{share.name} {number}", number)
     return next((one for one in labels if len(one) < fraction * _CHARACTERS_IN_A_BAR), "")

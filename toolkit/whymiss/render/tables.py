@@ -1,4 +1,4 @@
-"""A DataFrame as a table. Its text is private, unless its column is known to hold names."""
+"""Turn a DataFrame into a table. Its text is private, unless its column is known to hold names."""
 
 import re
 from collections.abc import Callable

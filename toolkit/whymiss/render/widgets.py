@@ -1,4 +1,4 @@
-"""A report as widgets. Sections that need a kernel get one, and the rest are plain markup."""
+"""Render a report as widgets. Only the sections that need a kernel become more than markup."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -19,7 +19,7 @@ def render(report: Report) -> ipywidgets.Widget:
 
 
 def prepared(report: Report) -> Report:
-    """A report with its slow parts worked out, so that `render` is quick."""
+    """Work out a report's slow parts, so that `render` is quick."""
     lead, parts = report.lead(), _with_pictures_drawn(report.sections())
     return replace(report, lead=lambda: lead, sections=lambda: parts)
 

@@ -1,4 +1,4 @@
-"""Noting each call of a compiled function: its arguments, its time and how its guards fared."""
+"""Log each call of a compiled function: its arguments, its time and how its guards fared."""
 
 import inspect
 import threading

@@ -1,4 +1,4 @@
-"""Telling code objects apart by what they do."""
+"""Walk and hash code objects."""
 
 import hashlib
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ def nested(code: CodeType) -> Iterator[CodeType]:
 
 
 def digest(code: CodeType) -> str:
-    """The same wherever the code stands, in whichever cell or on whichever line."""
+    """Hash what code does, so that it is the same in whichever cell and on whichever line."""
 
     def stable(constant: object) -> object:
         if isinstance(constant, CodeType):

@@ -1,1 +1,1 @@
-"""Reading torch's traces and recompile messages into plain data."""
+"""Read torch's traces and recompile messages into plain data."""

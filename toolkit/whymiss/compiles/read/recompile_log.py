@@ -1,4 +1,4 @@
-"""Reading the text that `TORCH_LOGS=recompiles` prints, however it was pasted."""
+"""Read the text that `TORCH_LOGS=recompiles` prints, however it was pasted."""
 
 import re
 from dataclasses import dataclass, field
@@ -70,7 +70,7 @@ def _rank(line: loglines.LogLine) -> int | None:
 
 
 def _is_current(process: _LoggedProcess, compile_id: str | None) -> bool:
-    """Whether a limit warning is about the recompile that was just announced."""
+    """Tell whether a limit warning is about the recompile that was just announced."""
     current = process.current
     return current is not None and not current.limit and compile_id in (None, current.id)
 
@@ -85,7 +85,7 @@ def _take(message: str, compiled: Compile) -> None:
 
 
 def _with_earlier_compiles(recompiles: list[Compile]) -> list[Compile]:
-    """The recompiles with their ids, after the first compiles that their failed guards imply."""
+    """Number the recompiles, and add the first compiles that their failed guards imply."""
     compiles: list[Compile] = []
     processes: dict[object, _LoggedProcess] = {}
     for compiled in recompiles:
@@ -111,7 +111,7 @@ def _with_earlier_compiles(recompiles: list[Compile]) -> list[Compile]:
 
 
 def _first_failures(lines: list[str], frame: str) -> list[re.Match[str]]:
-    """One failure for each earlier compile. Other lines that start with a dash are stack frames."""
+    """Keep one failure for each earlier compile. Other lines with a dash are stack frames."""
     if not any(map(_OF_COMPILE.match, lines)):
         # Early releases give no ids, and list the compiles from the most recently used.
         lines = [f"{frame}/{len(lines) - n}: {line}" for n, line in enumerate(lines, 1)]

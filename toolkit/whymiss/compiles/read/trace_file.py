@@ -1,4 +1,4 @@
-"""Reading `TORCH_TRACE` files into the records that a live recording also yields."""
+"""Read `TORCH_TRACE` files into the records that a live recording also yields."""
 
 import hashlib
 import json
@@ -35,7 +35,7 @@ def read(source: files.Source) -> RecordingAnalysis:
 
 
 def read_run(sources: Iterable[files.Source], notes: Sequence[str] = ()) -> RecordingAnalysis:
-    """The files of one run, which has one for each process."""
+    """Read the files of one run, which has one for each process."""
     assembler, damage = Assembler(), []
     for source in sources:
         _feed(source, assembler)
@@ -44,7 +44,7 @@ def read_run(sources: Iterable[files.Source], notes: Sequence[str] = ()) -> Reco
 
 
 def files_in(folder: Path) -> list[Path]:
-    """The traces in a folder or one level down, where launchers often put each rank's."""
+    """List the traces in a folder or one level down, where launchers often put each rank's."""
     candidates = sorted([*folder.glob("*.log*"), *folder.glob("*/*.log*"), *folder.glob("*.txt")])
     return [path for path in candidates if path.is_file() and _is_a_trace(path)]
 
@@ -64,7 +64,7 @@ def read_folder(folder: Path, notes: list[str]) -> RecordingAnalysis:
 def _finished(
     assembler: Assembler, damage: list[str], notes: Sequence[str] = ()
 ) -> RecordingAnalysis:
-    """The recording. Compiles that stop short are added to `damage`."""
+    """Finish the recording, adding the compiles that stop short to `damage`."""
     trace = assembler.finish()
     if not trace.compiles and damage:
         raise WhymissError(f"{damage[0]} No compile in it is whole.")
@@ -112,7 +112,7 @@ def _feed(source: files.Source, assembler: Assembler) -> None:
 
 
 def _records(source: files.Source) -> Iterator[tuple[Callable[[], int], bytes, bool]]:
-    """Each record, with a function for its line number, and whether it is the last.
+    """Yield each record, with a function for its line number, and whether it is the last.
 
     Counting every record's lines would take a tenth of the time, and only a fault needs one.
     """
@@ -132,7 +132,7 @@ def _records(source: files.Source) -> Iterator[tuple[Callable[[], int], bytes, b
 
 
 def _line_of(first_line: int, parts: Sequence[bytes], index: int) -> int:
-    """The line on which a block's part starts. Part 0 continues the block before."""
+    """Return the line on which a block's part starts. Part 0 continues the block before."""
     return first_line + b"\n".join(parts[:index]).count(b"\n")
 
 
@@ -148,7 +148,7 @@ class _Parsed(msgspec.Struct, gc=False):
         return is_wanted(self.metadata, self.indented[:_LONGEST_PREFIX].decode("latin-1"))
 
     def payload(self) -> tuple[str, bool]:
-        """The text, and whether it matches its checksum."""
+        """Return the text, and whether it matches its checksum."""
         checksum = self.metadata.get("has_payload")
         if checksum is None and not self.indented:
             return "", True
@@ -159,7 +159,7 @@ class _Parsed(msgspec.Struct, gc=False):
         return payload.decode(), False
 
     def _unpadded(self) -> Iterator[bytes]:
-        """The payload's lines as torch may have written them, the likeliest first."""
+        """Yield the payload's lines as torch may have written them, the likeliest first."""
         yield self.indented
         lines = self.indented.split(b"\n")
         if self.padding:

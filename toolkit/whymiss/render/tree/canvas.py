@@ -61,7 +61,7 @@ def live(scene: Scene, draw: Drawer, on_step: Callable[[int], None]) -> Canvas:
 
 
 def embedded(scene: Scene, draw: Drawer, still: Markup) -> Markup:
-    """The canvas for a page with no kernel. `still` stays in its place where scripts are off."""
+    """Embed the canvas in a page with no kernel. `still` shows where scripts are off."""
     facts = dict(_first_facts(scene))
     state = {"scene": _encoded(scene, draw, _BEYOND_THE_REPORT), "step": -1, "facts": facts}
     holder = tag("div.wm-tree-page", still, data_state=json.dumps(state, separators=(",", ":")))

@@ -34,7 +34,7 @@ class Colouring(NamedTuple):
 
 
 def offered(branches: Sequence[Branch], knows_requests: bool) -> list[Colouring]:
-    """Those that apply. The first is by adapter, unless that would make every block grey."""
+    """List the colourings that apply. By adapter is first, unless all would be grey."""
     adapter = _by_adapter(branches)
     if not knows_requests:
         return [adapter]
@@ -65,7 +65,7 @@ def _by_cause(branches: Sequence[Branch]) -> Colouring:
 
 
 def _outcomes(branch: Branch) -> list[tuple[int, str]]:
-    """What became of each stretch of a branch. Of several faults, the latest shows."""
+    """Return the outcome of each stretch of a branch. Of several faults, the latest shows."""
     faults = branch.losses[::-1]
     cuts = {branch.start, *(at for start, end, _ in faults for at in (start, end))} - {branch.end}
     healthy = "hit" if branch.hits else Cause.NEW
@@ -83,7 +83,7 @@ def _by_reuse(branches: Sequence[Branch]) -> Colouring:
 
 
 def colours_of(loras: Iterable[Lora | None]) -> dict[Lora | None, str]:
-    """Each adapter's colour, picked by its hash unless another on show has that hue.
+    """Pick each adapter's colour by its hash, unless another on show has that hue.
 
     The name alone is hashed for this, because KV events do not carry the path.
     """
@@ -107,6 +107,6 @@ def colours_of(loras: Iterable[Lora | None]) -> dict[Lora | None, str]:
 
 
 def _spare_colour(number: int) -> str:
-    """A hue by the golden angle. No palette keeps this many apart, so rows carry names too."""
+    """Pick a hue by the golden angle. No palette keeps so many apart, so rows carry names too."""
     channels = colorsys.hls_to_rgb(number * 0.382 % 1, (0.4, 0.55, 0.7)[number % 3], 0.6)
     return "#" + "".join(f"{round(channel * 255):02x}" for channel in channels)

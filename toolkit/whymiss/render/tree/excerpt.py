@@ -40,7 +40,7 @@ class TreeExcerpt:
             self._keep_steps(ranked := ranked[: len(ranked) // 2])
 
     def left_out(self, stepping: bool) -> str:
-        """What is missing, in words. Requests are mentioned only where they can be selected."""
+        """Say what is left out. Requests are mentioned only where they can be selected."""
         branches, steps = len(self._outline.branches), len(self._outline.steps)
         sentences = []
         if len(self.branches) < branches:
@@ -89,7 +89,7 @@ class TreeExcerpt:
         ]
 
     def _history(self, branch: Branch) -> list[tuple[int, int]]:
-        """What the kept steps see of a history. Later changes come after the last of them."""
+        """Renumber a block's history by the kept steps. Later changes follow the last of them."""
         seen = {bisect_left(self.step_numbers, step): end for step, end in branch.history}
         return list(seen.items())
 
@@ -99,7 +99,7 @@ def _changes(branches: Iterable[Branch]) -> int:
 
 
 def _spread(count: int) -> Iterator[int]:
-    """Some numbers below `count`, in an order that covers the range evenly wherever it stops."""
+    """Yield numbers below `count`, in an order that covers the range evenly wherever it stops."""
     bits = (2 * MOST_STEPS).bit_length()
     for number in range(1 << bits if count else 0):
         yield int(f"{number:0{bits}b}"[::-1], 2) * count >> bits

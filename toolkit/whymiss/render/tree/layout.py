@@ -42,7 +42,7 @@ def rows_of(branches: Sequence[Branch], block_size: int) -> list[Row]:
 
 
 def weight_within(branches: Sequence[Branch]) -> list[int]:
-    """For each branch, the blocks that hit or were lost to a fault, in it and in all below it."""
+    """Count for each branch the blocks that hit or were lost to a fault, in it and below it."""
     weight = [branch.hit_blocks + sum(branch.lost_blocks.values()) for branch in branches]
     for number in reversed(range(len(branches))):
         if (parent := branches[number].parent) is not None:
@@ -108,7 +108,7 @@ class _Layout:
                 firsts += others
 
     def _choose_rows(self) -> set[int]:
-        """The heaviest rows that do not repeat a story, and one for each cause that they lack."""
+        """Choose the heaviest rows that are not alike, and one for each cause that they lack."""
         ranked = sorted(self._members, key=self._rank)  # A row comes after the one above it.
         stories = grouped(filter(self._faults.get, ranked), self._story)
         crowds = (alike for alike in stories.values() if len(alike) > _EXAMPLES + 1)
@@ -124,7 +124,7 @@ class _Layout:
         return unfolded
 
     def _under(self, first: int | None, row: int | None, group: int) -> list[Row]:
-        """The rows that hang from one, last first."""
+        """List a row's children, last first."""
         ranked = sorted(self._below.get(first, ()), key=self._rank)
         shown = [child for child in ranked if child in self._unfolded]
         hidden = [child for child in ranked if child not in self._unfolded]
@@ -142,7 +142,7 @@ class _Layout:
         return [*rows, *folds][::-1]
 
     def _fold_labels(self, hidden: list[int]) -> dict[int, str]:
-        """By its place among the hidden rows, what each fold holds: that row and all after it."""
+        """Label each fold by what it holds: the hidden row at its position, and all after it."""
         labels, rows, faults = {}, 0, Counter[Cause]()
         for at in reversed(range(len(hidden))):
             rows += self._rows_within[hidden[at]]
@@ -168,7 +168,7 @@ class _Layout:
 
 
 def _in_words(faults: list[Cause]) -> str:
-    """A bare "adapter" or "evicted" would read as what the row is."""
+    """Word a cause for a label. A bare "adapter" or "evicted" would read as what the row is."""
     missed = [cause for cause in faults if cause != Cause.WRONG_HIT]
     wrong = ["wrong hit"] * (Cause.WRONG_HIT in faults)
     return ", ".join(wrong + [f"missed: {prose.listing(missed, 2)}"] * bool(missed))

@@ -12,7 +12,7 @@ _CONTEXT = 6
 
 
 def distinct(names: Iterable[str]) -> dict[str, str]:
-    """Each name, with the part kept in which it first differs from the most like it."""
+    """Shorten each name, keeping the part where it first differs from the name most like it."""
     ordered = sorted(set(names))
     labels = {}
     for at, name in enumerate(ordered):
@@ -24,7 +24,7 @@ def distinct(names: Iterable[str]) -> dict[str, str]:
 
 
 def of_adapters(loras: Iterable[Lora | None]) -> dict[Lora | None, str]:
-    """Two that have one name and different paths are told apart by their hashes."""
+    """Label adapters. Two with one name and different paths are told apart by their hashes."""
     present = set(filter(None, loras))
     short, uses = distinct(one.name for one in present), Counter(one.name for one in present)
     labels: dict[Lora | None, str] = {None: BASE_MODEL}

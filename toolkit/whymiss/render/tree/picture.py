@@ -88,7 +88,7 @@ def _draw_branch(axes: Axes, scene: Scene, number: int, y: int, scale: float) ->
 
 
 def _tint(colour: str, is_cached: bool) -> tuple[float, ...]:
-    """Pale and opaque, so that dark text reads on it in either theme."""
+    """Make a colour pale and opaque, so that dark text reads on it in either theme."""
     return *(0.45 + 0.55 * channel for channel in to_rgb(colour)), float(is_cached)
 
 

@@ -34,17 +34,17 @@ class Scene:
         return self._tree.facts(self._excerpt.branch_numbers[branch], position, request)
 
     def request_at(self, step: int) -> int:
-        """The index in the log of a step's request, or -1 for no step."""
+        """Return the index in the log of a step's request, or -1 for no step."""
         return self._excerpt.step_numbers[step] if step >= 0 else -1
 
     def guide(self, stepping: bool) -> Remark:
-        """How to read the tree, and what it leaves out."""
+        """Say how to read the tree, and what it leaves out."""
         folded = _WHAT_IS_FOLDED if any(row.opens for row in self.rows) else ""
         sentences = [_HOW_TO_READ, folded, self._excerpt.left_out(stepping)]
         return Remark(" ".join(filter(None, sentences)))
 
     def legend(self, colours: colouring.Colouring) -> Group:
-        """A colouring's keys, and those of the marks that this tree has."""
+        """Make a legend of a colouring's keys and of the marks that this tree has."""
         keys: list[Section] = [*colours.keys]
         if rest := keys[_MOST_KEYS:]:
             keys[_MOST_KEYS:] = [Fold(f"{len(rest):,} more", rest)]
@@ -59,7 +59,7 @@ class Scene:
         return Group("legend", keys)
 
     def _first_texts(self) -> dict[int, list[str]]:
-        """The text of the blocks in the first rows to show. A click fetches any other's."""
+        """Decode the blocks of the first rows on show. A click fetches any other's text."""
         texts, room = {}, _MOST_TEXTS
         for row in sorted(self.rows, key=lambda row: row.group):
             for number in row.branches:

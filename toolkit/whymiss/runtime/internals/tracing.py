@@ -1,4 +1,4 @@
-"""Taps on Dynamo: its structured records, its bytecode, and the calls of compiled functions."""
+"""Observe Dynamo: its structured records, its bytecode, and the calls of compiled functions."""
 
 import logging
 import sys
@@ -49,12 +49,12 @@ def tapping_records(receive: Callable[[dict[str, Any], str], None]) -> Iterator[
 
 
 def interned_file_names() -> dict[int, str]:
-    """File names by the numbers that records use, each announced only once in a process."""
+    """Map the numbers that records use to file names, which torch announces once a process."""
     return {number: name for name, number in structured.INTERN_TABLE.items()}
 
 
 def is_building_a_kernel() -> bool:
-    """Whether the C++ compiler was called for a kernel, and not for a header or a CPU probe."""
+    """Tell whether the C++ compiler was called for a kernel, and not a header or a CPU probe."""
     callers = {frame.f_code.co_name for frame, _ in walk_stack(None)}
     return "_worker_compile_cpp" in callers and "_precompile_header" not in callers
 
@@ -86,7 +86,9 @@ def tapping_calls(watcher: CallWatcher) -> Iterator[None]:
 
 @contextmanager
 def _reporting_calls() -> Iterator[None]:
-    """Dynamo's `compile_wrapper` looks up two globals: one as it starts a call, and the other as it
+    """Tell the watchers when a compiled function is called, and when it returns.
+
+    Dynamo's `compile_wrapper` looks up two globals: one as it starts a call, and the other as it
     starts and as it ends. Frame evaluation is off at both points, so Dynamo never traces us. The
     wrapper around each graph looks up the first one too.
     """
@@ -143,7 +145,7 @@ def _is_raising(frame: FrameType) -> bool:
 
 
 def _report_any_graph(frame: FrameType) -> None:
-    """`torch.compiler.disable` wraps each graph, and gives that as its reason."""
+    """Report a call of a graph. `torch.compiler.disable` wraps each, and gives that reason."""
     if getattr(frame.f_locals.get("self"), "msg", None) == _GRAPH_WRAPPER:
         for watcher in _watchers:
             watcher.ran_graph()
@@ -151,7 +153,7 @@ def _report_any_graph(frame: FrameType) -> None:
 
 @contextmanager
 def _listing_aot_key_components() -> Iterator[None]:
-    """AOTAutograd lists its key only at DEBUG. Set that, and drop the messages that it adds."""
+    """Make AOTAutograd list its key, which it does only at DEBUG, and drop the added messages."""
     logger = logging.getLogger(_AOT_CACHE_LOGGER)
     level, shown_from = logger.level, logger.getEffectiveLevel()
 
