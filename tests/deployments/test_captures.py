@@ -155,7 +155,7 @@ def test_memory_stays_bounded(load, monkeypatch):
     monkeypatch.setattr(pools, "REMEMBERED_EVICTIONS", 10)
     monkeypatch.setattr(stream, "MAX_KEPT_BYTES", 5_000)
     capture = load(*(message(n, stored(2 * n, 2 * n + 1), removed(2 * n)) for n in range(500)))
-    (pool,) = capture._analysis._stream.pools.by_place.values()
+    (pool,) = capture._analysis._stream.pools.by_id.values()
     assert len(pool.live) <= 50
     assert len(pool.evicted) <= 20
     assert len(capture._analysis._stream.kept) < 20

@@ -121,7 +121,7 @@ def test_a_dropped_connection_is_checked_or_else_reported(has_replay, monkeypatc
         vllm.send(message(1, stored(102), at=51))
         if has_replay:
             until(lambda: serve().remarks() and not serve().warnings() and serve().applied > 3)
-            assert [set(pool.live) for pool in serve().pools.by_place.values()] == [{101, 102}]
+            assert [set(pool.live) for pool in serve().pools.by_id.values()] == [{101, 102}]
         else:
             until(lambda: serve().applied == 2)
             assert "may have restarted" in serve().warnings()[0]

@@ -99,8 +99,8 @@ def test_capacity_equals_a_replay_at_each_size(rows, size, release, replicas):
     for request in unbounded.log.requests[3::7]:
         request.reads_cache = False
     sizes = [2, 3, 5, 7, 10, 14, 20, 30, 60]
-    expected = [unbounded.varied(num_blocks=blocks).hit_rate for blocks in sizes]
-    assert hit_rates(unbounded.varied(), sizes) == expected
+    expected = [unbounded.rerun(num_blocks=blocks).hit_rate for blocks in sizes]
+    assert hit_rates(unbounded.rerun(), sizes) == expected
 
 
 def test_eviction_names_the_request_that_did_it():

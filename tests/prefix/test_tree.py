@@ -3,7 +3,7 @@ import pytest
 import whymiss as wm
 from tests.paths import SAMPLES
 from tests.prefix.traffic import ids
-from whymiss.prefix.analysis.linked_tree import TreeBlock, from_blocks
+from whymiss.prefix.analysis.tree import TreeBlock, from_blocks
 from whymiss.prefix.requests import tokenizers
 from whymiss.render.tree import layout
 

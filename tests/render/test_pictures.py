@@ -11,7 +11,7 @@ import whymiss as wm
 from tests.paths import FIXTURES, SAMPLES
 from tests.prefix.traffic import chat, conversations, ids, replayed, text
 from tests.rendering import as_page, find, markup
-from whymiss.prefix.pages import strips
+from whymiss.prefix.pages import charts
 from whymiss.prefix.pages import tree as blocks
 from whymiss.render import figures, palette, tables, widgets
 from whymiss.render.tree import names
@@ -60,7 +60,7 @@ def test_a_strip_shows_the_turn_that_broke():
     chosen, total, broken = replay._analysis.conversations
     assert (total, broken) == (3, 3)
     said = "Turn 5 of 6 broke (request 12): history_rewritten. So did 1 later turn"
-    assert strips.describe(chosen[0]) == said
+    assert charts.describe_conversation(chosen[0]) == said
     own = replay.requests.set_index("id").loc[chosen[0].ids]
     assert [sum(turn.values()) for turn in chosen[0].turns] == own.prompt_tokens.tolist()
     assert [turn.get("hit", 0) for turn in chosen[0].turns] == own.cached_tokens.tolist()

@@ -328,7 +328,7 @@ def test_a_repeat_counts_from_one_block(repeated, found):
 
 
 def test_a_log_too_large_to_index_in_full_still_gets_its_cause(monkeypatch):
-    monkeypatch.setattr("whymiss.prefix.causes.alignment.repeats._FULLY_INDEXED", 10)
+    monkeypatch.setattr("whymiss.prefix.causes.alignment._FULLY_INDEXED", 10)
     rows = [{"prompt_token_ids": ids(n, 4) + ids(("app", n % 3), 400)} for n in range(30)]
     [found] = [found for found in wm.replay(rows, 16).findings if found.cause == "volatile_text"]
     assert found.cost == 27 * 400

@@ -143,7 +143,7 @@ def assert_is_consistent(seed):
     assert (boundaries.tokens <= arguments["block_size"]).all()
     for found in replay.findings:
         if found.cause == "evicted":
-            grown = type(replay._analysis)(simulation.varied(num_blocks=found.after))
+            grown = type(replay._analysis)(simulation.rerun(num_blocks=found.after))
             assert "evicted" not in set(grown.misses.cause)
     assert replay.tree().table.blocks.min() > 0
     moments = [moment for timeline in simulation.timelines() for moment in timeline]

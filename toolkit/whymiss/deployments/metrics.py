@@ -16,7 +16,7 @@ from whymiss.deployments import server_facts
 from whymiss.deployments.startup.sentences import SGLANG_IS_NOT_MODELLED
 from whymiss.errors import WhymissError
 from whymiss.findings import Cause, Finding, Note, NoteKind, damage_notes
-from whymiss.prefix.configured.facts import ServerFacts
+from whymiss.prefix.server_config import ServerFacts
 
 MAX_SAMPLES = 100_000
 
@@ -264,8 +264,8 @@ class MetricsAnalysis(DataAnalysis[_Page]):
 
     def server_facts(self) -> ServerFacts:
         if self.data.is_sglang:
-            return server_facts.of_sglang(self.hit_rate)
-        facts = server_facts.of_metrics(self.data.configs, self.block_size, self.num_blocks)
+            return server_facts.from_sglang(self.hit_rate)
+        facts = server_facts.from_metrics(self.data.configs, self.block_size, self.num_blocks)
         facts.hit_rate = self.hit_rate
         return facts
 

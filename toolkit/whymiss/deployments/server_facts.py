@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from whymiss.deployments.startup.model import ServerStart
-from whymiss.prefix.configured.facts import ServerFacts
+from whymiss.prefix.server_config import ServerFacts
 
 _MODELLED_RELEASE = (0, 35)
 _INTERVAL = "prefix_cache_retention_interval"
@@ -21,11 +21,11 @@ _NOT_MODELLED = {
 }
 
 
-def of_start(start: ServerStart, block_size: int | None, num_blocks: int | None) -> ServerFacts:
+def from_start(start: ServerStart, block_size: int | None, num_blocks: int | None) -> ServerFacts:
     """`block_size` and `num_blocks` are those that the log gives outright."""
     if start.is_sglang:
-        return of_sglang(start.prefix_hit_rate)
-    given, sizes, release = start.in_force, start.sizes, start.release
+        return from_sglang(start.prefix_hit_rate)
+    given, sizes, release = start.effective_settings, start.sizes, start.release
     arguments = {
         "block_size": block_size,
         "num_blocks": num_blocks,
@@ -63,7 +63,7 @@ def of_start(start: ServerStart, block_size: int | None, num_blocks: int | None)
     )
 
 
-def of_metrics(
+def from_metrics(
     configs: Sequence[Mapping[str, str]], block_size: int | None, num_blocks: int | None
 ) -> ServerFacts:
     """`configs` are the labels of `cache_config_info`, for each engine."""
@@ -91,7 +91,7 @@ def of_metrics(
     )
 
 
-def of_sglang(hit_rate: float | None) -> ServerFacts:
+def from_sglang(hit_rate: float | None) -> ServerFacts:
     own_cache = "own cache, which is SGLang's, and follows vLLM's rules"
     return ServerFacts(hit_rate=hit_rate, not_modelled=[own_cache])
 

@@ -118,7 +118,7 @@ class InvestigationAnalysis(Analysis):
             yield f"{which} in {prose.listing(died, 3)} never came up."
         if slowest := max(starts, key=lambda one: one.start.seconds or 0, default=None):
             name = f"The slowest start, {slowest.name}," if starts[1:] else "The start"
-            yield from sentences.in_brief(slowest.start, name, slowest.at)
+            yield from sentences.describe_duration(slowest.start, name, slowest.at)
         if findings:
             yield _costliest("compile-cache", findings[0])
         elif any(one.start.compiles for one in starts):

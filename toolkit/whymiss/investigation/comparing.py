@@ -49,6 +49,6 @@ def _of_last_starts(before: Starting, after: Starting) -> Iterator[Finding]:
         known.get(key or "") for key in (before.key_of(old), after.key_of(new))
     )
     recorded = (
-        key_findings.of_two_keys(old_factors, new_factors) if old_factors and new_factors else []
+        key_findings.compare_keys(old_factors, new_factors) if old_factors and new_factors else []
     )
-    return map(new.priced, causes.charges(new.start, old.start, recorded))
+    return map(new.priced, causes.attribute_compiles(new.start, old.start, recorded))

@@ -85,7 +85,7 @@ class Serving:
 
     def paragraphs(self) -> Iterator[str]:
         for server in self.servers:
-            if said := list(sentences.on_serving(server.start, server.alone.facts_of_start)):
+            if said := list(sentences.describe_serving(server.start, server.alone.start_facts)):
                 yield f"{server.name}: " + joined(" ", said)
         for page in self.pages[-_MOST_SERVERS:]:
             yield say("{}: {}", page.name, page.result.headline())

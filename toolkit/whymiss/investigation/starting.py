@@ -103,8 +103,8 @@ class Starting:
             for charge in self._charges(one)
         )
 
-    def _charges(self, one: DatedStart) -> Iterator[causes.StartCharge]:
-        for charge in self._history.charges(one.start):
+    def _charges(self, one: DatedStart) -> Iterator[causes.StartupAttribution]:
+        for charge in self._history.attributions(one.start):
             is_first = charge.finding.cause == Cause.FIRST_COMPILE
             if charge.finding.cause not in _NEEDS_AN_EARLIER_RUN or self._baseline(one):
                 yield charge
@@ -135,7 +135,7 @@ class Starting:
             return []
         nearest = older[factors.nearest(own, [self.factors[name] for name in older])]
         source = f"{causes.SOURCES}entry {nearest}, whose files are older."
-        changes = key_findings.of_two_keys(self.factors[nearest], own)
+        changes = key_findings.compare_keys(self.factors[nearest], own)
         return [replace(finding, summary=finding.summary + source) for finding in changes]
 
     def _with_sources(self, finding: Finding, one: DatedStart) -> Finding:
@@ -144,7 +144,7 @@ class Starting:
         summary = finding.summary
         if baseline:
             summary += f"{causes.SOURCES}{baseline.name}."
-        if finding.cause in causes.OF_THE_KEY and key and key in self.factors:
+        if finding.cause in causes.KEY_CHANGES and key and key in self.factors:
             (recorded,) = entries.places_of(self._entries[key][1], [key], finding)
             summary += f" The factor is at {recorded}."
         advice = finding.advice
@@ -161,7 +161,7 @@ class Starting:
 
     @property
     def _has_explained_a_key(self) -> bool:
-        return any(finding.cause in causes.OF_THE_KEY for finding in self._of_starts)
+        return any(finding.cause in causes.KEY_CHANGES for finding in self._of_starts)
 
     def _of_caches(self) -> Iterator[Finding]:
         for cache in self.caches:
@@ -191,14 +191,14 @@ class Starting:
     def _describe(self, one: DatedStart) -> str:
         start, baseline = one.start, self._baseline(one)
         said = [
-            *sentences.on_ending(start, "This start", one.at),
+            *sentences.describe_failure(start, "This start", one.at),
             *one.alone.outcome_sentences(),
-            *sentences.on_time(start, one.at),
+            *sentences.describe_time(start, one.at),
         ]
         if not baseline and self._is_a_baseline(one) and start.verdict == Verdict.MISS:
             said.append("It is the first start of its model here, so its compile is expected.")
         if baseline:
-            said += sentences.on_growth(baseline.start, start, f" than {baseline.name}")
+            said += sentences.describe_time_change(baseline.start, start, f" than {baseline.name}")
         title = f"{one.name}, {one.began}: " if one.began else f"{one.name}: "
         return title + (joined(" ", said) or "The log shows none of the start.")
 
@@ -218,6 +218,6 @@ class Starting:
         if self._has_explained_a_key and (unused := [n for n in self._entries if n not in keys]):
             yield f"No log here is of these cache entries: {prose.listing(unused)}."
         for cache in self.caches:
-            if pinned := cache.result.factors_by_entry and cache.result.pinned_to_a_host:
+            if pinned := cache.result.factors_by_entry and cache.result.host_specific_factors:
                 names = prose.listing(map(quotes.setting, pinned), 4)
                 yield say("These factors look specific to a host, so another may miss: {}.", names)

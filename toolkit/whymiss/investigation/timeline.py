@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from itertools import pairwise
 
 from whymiss.deployments.startup.analysis import StartupLogAnalysis
-from whymiss.deployments.startup.causes import StartCharge
+from whymiss.deployments.startup.causes import StartupAttribution
 from whymiss.deployments.startup.model import ServerStart, Verdict
 from whymiss.findings import Finding, grouped
 from whymiss.investigation.dossier import Dossier, Exhibit, place
@@ -41,8 +41,8 @@ class DatedStart:
             return None
         return f"{datetime(2000, 1, 1) + timedelta(seconds=self.time):%m-%d %H:%M:%S}"
 
-    def priced(self, charge: StartCharge) -> Finding:
-        return charge.priced(lambda outcome: self.at(outcome.line))
+    def priced(self, charge: StartupAttribution) -> Finding:
+        return charge.with_cost(lambda outcome: self.at(outcome.line))
 
     def at(self, line: int) -> str:
         return place(*self.locate(line))

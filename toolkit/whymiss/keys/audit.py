@@ -112,7 +112,7 @@ class AuditAnalysis(DataAnalysis[list[Trial]]):
     @property
     def findings(self) -> list[Finding]:
         by_field = grouped(self.data, lambda trial: trial.field)
-        found = [item for trials in by_field.values() for item in _of_field(trials)]
+        found = [item for trials in by_field.values() for item in _field_findings(trials)]
         return ranked(found)
 
     def notes(self) -> list[Note]:
@@ -137,7 +137,7 @@ class AuditAnalysis(DataAnalysis[list[Trial]]):
         return {"table": self.table}
 
 
-def _of_field(trials: Sequence[Trial]) -> list[Finding]:
+def _field_findings(trials: Sequence[Trial]) -> list[Finding]:
     """The findings for one field. It is needless only if none of its values changed the graph."""
     first = {trial.verdict: trial for trial in reversed(trials)}
     found = []
@@ -146,7 +146,7 @@ def _of_field(trials: Sequence[Trial]) -> list[Finding]:
     elif "needless_key" in first and not first.keys() & {"needed", "failed"}:
         found.append(_needless(first["needless_key"]))
     elif "unknown" in first and not first.keys() & {"needed", "failed"}:
-        found.append(_unsettled(first["unknown"]))
+        found.append(_inconclusive(first["unknown"]))
     return found + ([_failed(first["failed"])] if "failed" in first else [])
 
 
@@ -169,7 +169,7 @@ def _needless(trial: Trial) -> Finding:
     )
 
 
-def _unsettled(trial: Trial) -> Finding:
+def _inconclusive(trial: Trial) -> Finding:
     return trial.finding(
         Cause.UNKNOWN,
         summary=f"Changing {trial.field} changed nothing that was traced, but the model branches "

@@ -13,11 +13,12 @@ from whymiss import prose, quotes
 from whymiss.analysis import ComparisonAnalysis, DataAnalysis
 from whymiss.changes import fingerprint
 from whymiss.findings import Cause, Finding, Note, merged
-from whymiss.keys import factors, hosts, key_findings, values
+from whymiss.keys import factors, key_findings
 from whymiss.keys.factors import Factors
+from whymiss.keys.key_findings import format_value, masked_pair, masked_value
 from whymiss.quotes import say
 
-_ENOUGH_TO_CALL_IT_EVERY = 3
+_MIN_ENTRIES_FOR_ALWAYS_NEW = 3
 _SHORTLIST = 8
 
 
@@ -57,7 +58,7 @@ class CacheFolderAnalysis(DataAnalysis[FolderContents]):
         rows = [
             (
                 entry.name,
-                values.public("", flat.get("config.model.model")),
+                masked_value("", flat.get("config.model.model")),
                 entry.ranks,
                 entry.parts,
                 len(flat),
@@ -71,7 +72,7 @@ class CacheFolderAnalysis(DataAnalysis[FolderContents]):
     def factors(self) -> pd.DataFrame:
         names = self._codes.index
         columns = {
-            entry: pd.Series([values.public(name, flat.get(name)) for name in names], dtype=object)
+            entry: pd.Series([masked_value(name, flat.get(name)) for name in names], dtype=object)
             for entry, flat in self._flat.items()
         }
         counts = self._codes.nunique(axis="columns").to_numpy()
@@ -87,7 +88,7 @@ class CacheFolderAnalysis(DataAnalysis[FolderContents]):
         found = [
             replace(finding, where=(before, after))
             for before, after in self._nearest_pairs()
-            for finding in key_findings.of_two_keys(
+            for finding in key_findings.compare_keys(
                 self.factors_by_entry[before], self.factors_by_entry[after]
             )
         ]
@@ -104,7 +105,7 @@ class CacheFolderAnalysis(DataAnalysis[FolderContents]):
                 f"torch_aot_compile holds {artifacts}, with no factors beside them. The log of the "
                 "start that wrote one names its entry here."
             )
-        if pinned := self.pinned_to_a_host:
+        if pinned := self.host_specific_factors:
             names = prose.listing(map(quotes.setting, pinned), 4)
             notes.append(say("These look specific to a host, so another may miss: {}.", names))
         if len(self.stored_entries) == 1 and self.factors_by_entry:
@@ -143,7 +144,7 @@ class CacheFolderAnalysis(DataAnalysis[FolderContents]):
             ):
                 found.append(replace(key_findings.finding(root, consequences), where=(name,)))
                 rows += [
-                    (change.subject, *values.public_pair(change), cause, nearest, name)
+                    (change.subject, *masked_pair(change), cause, nearest, name)
                     for change, cause in [(root, None), *((c, root.subject) for c in consequences)]
                 ]
         found = merged(found)
@@ -154,7 +155,7 @@ class CacheFolderAnalysis(DataAnalysis[FolderContents]):
             found.append(_no_factors(tuple(unexplained)))
         columns = ["factor", "before", "after", "follows_from", "before_entry", "after_entry"]
         table = pd.DataFrame(rows, columns=columns, dtype=object)
-        return ComparisonAnalysis((self, after), _verdict(found, comparable), found, table)
+        return ComparisonAnalysis((self, after), _diff_headline(found, comparable), found, table)
 
     def _nearest(self, new: Factors, prints: set[tuple[str, str]]) -> str:
         """The entry that differs in the fewest causes, among those that differ in few factors."""
@@ -185,16 +186,16 @@ class CacheFolderAnalysis(DataAnalysis[FolderContents]):
 
     @cached_property
     def _new_in_every_entry(self) -> list[str]:
-        if len(self.factors_by_entry) < _ENOUGH_TO_CALL_IT_EVERY:
+        if len(self.factors_by_entry) < _MIN_ENTRIES_FOR_ALWAYS_NEW:
             return []
         distinct = self._codes.nunique(axis="columns")
         return list(distinct.index[distinct == len(self.factors_by_entry)])
 
     @property
-    def pinned_to_a_host(self) -> list[str]:
+    def host_specific_factors(self) -> list[str]:
         """Factors that have caused no miss yet, because they are the same in every entry."""
         first, varying = next(iter(self._flat.values()), {}), set(self.varying["factor"])
-        names = (name for name, value in first.items() if hosts.names_a_host(name, value))
+        names = (name for name, value in first.items() if factors.names_a_host(name, value))
         return [name for name in names if name not in varying]
 
     def _nearest_pairs(self) -> Iterator[tuple[str, str]]:
@@ -225,7 +226,7 @@ class CacheFolderAnalysis(DataAnalysis[FolderContents]):
             extra = f"It takes {self._codes.loc[name].nunique():,} values in this cache."
         else:
             return finding
-        each = [f"{key}: " + values.shown(name, flat.get(name)) for key, flat in self._flat.items()]
+        each = [f"{key}: " + format_value(name, flat.get(name)) for key, flat in self._flat.items()]
         evidence = {**finding.evidence, "value in each entry": "\n".join(each)}
         return replace(finding, summary=finding.summary + f" {extra}", evidence=evidence)
 
@@ -241,7 +242,7 @@ def _no_factors(entries: tuple[str, ...]) -> Finding:
     )
 
 
-def _verdict(found: Sequence[Finding], comparable: bool) -> str:
+def _diff_headline(found: Sequence[Finding], comparable: bool) -> str:
     if not comparable:
         return "The factors of these keys were not recorded, so they cannot be compared."
     if not found:

@@ -10,7 +10,6 @@ from whymiss import files
 from whymiss.changes import UNSET, Change, between, fingerprint, leaves, roots
 from whymiss.errors import WhymissError
 from whymiss.findings import Cause
-from whymiss.keys.hosts import moved_prefix
 
 Factors = Mapping[str, Any]
 
@@ -41,18 +40,29 @@ _CONSEQUENCES = {
     "compiler.system.device*": ("compiler.system.*",),
 }
 
+_NAMES_A_HOST = re.compile(r"(?:^|[._])(?:host|hostname|ips?|addr|address|port|node_name)$", re.I)
+_ADDRESS = re.compile(
+    r"(?<![\w.])(?:(?:25[0-5]|2[0-4]\d|1?\d?\d)\.){3}\d{1,3}(?![\w.])"
+    r"|^\[?(?:[0-9a-f]{0,4}:){3,7}[0-9a-f]{1,4}\]?(?::\d+)?$"
+    r"|\.(?:svc|cluster\.local|internal)\b"
+    r"|^(?:tcp|ipc)://",
+    re.I,
+)
+_HOME = re.compile(r"/(?:home|Users)/")
+_UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.I)
+
 
 def flatten(factors: Factors) -> dict[str, Any]:
     """Each factor by its dotted name. A group's hash is left out unless it is all there is."""
-    return dict(leaves(_readable(factors, _listed(factors))))
+    return dict(leaves(_readable(factors, _itemised_groups(factors))))
 
 
 def changes(before: Factors, after: Factors) -> list[Change]:
     """Every factor that differs, once. A group known only by its hash is named as the group."""
-    listed = _listed(before) & _listed(after)
+    listed = _itemised_groups(before) & _itemised_groups(after)
     old, new = _readable(before, listed), _readable(after, listed)
     in_files = list(_file_changes(_take_files(old), _take_files(new)))
-    found = [*between(old, new), *in_files] or list(_respelled(before, after, listed))
+    found = [*between(old, new), *in_files] or list(_spelling_changes(before, after, listed))
     # A text model's hf_text_config is its hf_config over again.
     seen = {(change.subject, fingerprint([change.before, change.after])) for change in found}
     return [
@@ -75,7 +85,7 @@ def root_causes(found: Sequence[Change]) -> list[tuple[Change, list[Change]]]:
     ]
 
     def cause_of(change: Change) -> Change | None:
-        causes = [other for other in explains if _brings_about(other, change)]
+        causes = [other for other in explains if _explains(other, change)]
         if change.subject == TRACED_FILES:
             causes += steer_tracing
         return causes[0] if causes else None
@@ -93,20 +103,20 @@ def nearest(factors: Factors, candidates: Sequence[Factors]) -> int:
     return min(range(len(candidates)), key=distance)
 
 
-def _respelled(before: Factors, after: Factors, listed: set[str]) -> Iterator[Change]:
+def _spelling_changes(before: Factors, after: Factors, listed: set[str]) -> Iterator[Change]:
     """Changes of spelling or order alone. vLLM hashes text, so they too make another key."""
     for group in sorted(listed):
         yield from between(before[group], after[group], group)
 
 
-def _listed(factors: Factors) -> set[str]:
+def _itemised_groups(factors: Factors) -> set[str]:
     return {group for group in GROUPS if isinstance(factors.get(group), dict | list)}
 
 
 def _readable(factors: Factors, listed: set[str]) -> dict[str, Any]:
     hashes = [f"{group}_hash" for group in GROUPS]
     tree = {
-        name: _unpacked(value)
+        name: _denormalise(value)
         for name, value in factors.items()
         if name in listed or name not in (*GROUPS, *hashes)
     }
@@ -124,11 +134,11 @@ def _compiler(group: Any) -> Any:
     """Name the four parts of Inductor's factors, which vLLM keeps as a list."""
     parts = group.get("inductor") if isinstance(group, dict) else None
     if not isinstance(parts, list) or not 2 <= len(parts) <= len(_INDUCTOR_PARTS):
-        return _unpacked(group)
-    named = dict(zip(_INDUCTOR_PARTS, map(_unpacked, parts), strict=False))
+        return _denormalise(group)
+    named = dict(zip(_INDUCTOR_PARTS, map(_denormalise, parts), strict=False))
     if isinstance(named["system"], dict) and len(named["system"]) > 1:
         named["system"].pop("hash", None)  # It is derived from the rest.
-    return {key: _unpacked(value) for key, value in group.items() if key != "inductor"} | named
+    return {key: _denormalise(value) for key, value in group.items() if key != "inductor"} | named
 
 
 def _file_hashes(group: Any) -> dict[str, str] | None:
@@ -138,24 +148,24 @@ def _file_hashes(group: Any) -> dict[str, str] | None:
         return None
 
 
-def _unpacked(value: Any, depth: int = 0) -> Any:
+def _denormalise(value: Any, depth: int = 0) -> Any:
     """Undo vLLM's normalisation: JSON in strings, mappings as pairs, classes as tagged lists."""
     if depth > files.MAX_NESTING:
         return fingerprint(value)
     match value:
         case dict():
-            return {str(key): _unpacked(item, depth + 1) for key, item in value.items()}
+            return {str(key): _denormalise(item, depth + 1) for key, item in value.items()}
         case str() if value.lstrip().startswith(("{", "[")):
             try:
-                return _unpacked(files.parse_json(value, "a factor"), depth + 1)
+                return _denormalise(files.parse_json(value, "a factor"), depth + 1)
             except WhymissError:
                 return value
         case [str() as name, inner] if _names_a_class(name) and not _names_a_class(inner):
-            return _unpacked(inner, depth + 1)
+            return _denormalise(inner, depth + 1)
         case [_, *_] if _is_pairs(value):
-            return _unpacked(dict(value), depth + 1)
+            return _denormalise(dict(value), depth + 1)
         case [_, *_] if all(isinstance(item, dict) for item in value):
-            return _unpacked(dict(enumerate(value)), depth + 1)
+            return _denormalise(dict(enumerate(value)), depth + 1)
     return value
 
 
@@ -215,7 +225,7 @@ def _consequences(change: Change) -> list[str]:
     ]
 
 
-def _brings_about(cause: Change, change: Change) -> bool:
+def _explains(cause: Change, change: Change) -> bool:
     if cause is change:
         return False
     if cause.subject == VLLM_VERSION and change.comes_or_goes:  # Releases add and drop settings.
@@ -223,3 +233,31 @@ def _brings_about(cause: Change, change: Change) -> bool:
     if cause.subject == "config.model.model" and moved_prefix(cause.before, cause.after):
         return change.subject.endswith("._name_or_path")
     return any(fnmatchcase(change.subject, pattern) for pattern in _consequences(cause))
+
+
+def moved_prefix(before: Any, after: Any) -> tuple[str, str] | None:
+    """The two prefixes, if these are one path under different roots."""
+    if not (isinstance(before, str) and isinstance(after, str)) or before == after:
+        return None
+    old, new = before.split("/"), after.split("/")
+    shared = 0
+    while shared < min(len(old), len(new)) and old[-1 - shared] == new[-1 - shared]:
+        shared += 1
+    if not shared or shared >= min(len(old), len(new)) or not any(old[-shared:]):
+        return None
+    rooted = any(path.startswith(("/", "~", "<")) for path in (before, after))
+    return ("/".join(old[:-shared]) or "/", "/".join(new[:-shared]) or "/") if rooted else None
+
+
+def looks_specific_to_a_host(change: Change) -> bool:
+    if moved_prefix(change.before, change.after) or _NAMES_A_HOST.search(change.subject):
+        return True
+    return any(names_a_host(change.subject, value) for value in (change.before, change.after))
+
+
+def names_a_host(name: str, value: Any) -> bool:
+    """Whether a value holds an address, a random id or someone's home folder."""
+    if not isinstance(value, str) or "version" in name.lower():  # 12.4.1.3 is no address.
+        return False
+    local = value.startswith(("127.", "0.0.0.0"))
+    return not local and bool(_ADDRESS.search(value) or _UUID.search(value) or _HOME.match(value))

@@ -22,7 +22,7 @@ KEY = re.compile(r"(?<![0-9a-f])[0-9a-f]{10}(?![0-9a-f])")
 MAX_ENTRIES = 2_000
 MAX_FACTORS_BYTES = 16 * files.MIB
 
-_MARKS = {FACTORS_FILE, "vllm_compile_cache.py", "computation_graph.py"}
+_ARTIFACT_FILES = {FACTORS_FILE, "vllm_compile_cache.py", "computation_graph.py"}
 _AOT = "torch_aot_compile"
 _RANK = re.compile(r"rank_\d+(_\d+)?")
 _NEVER_HOLD_ENTRIES = {"inductor_cache", "triton_cache", ".git", "node_modules", "site-packages"}
@@ -55,7 +55,7 @@ def is_an_entry(folder: Path, names: Iterable[str]) -> bool:
     if not any(map(_RANK.fullmatch, visible)):
         return False
     is_alone = KEY.fullmatch(folder.name) or all(map(_RANK.fullmatch, visible))
-    return bool(is_alone and any(_marked_folders(folder)))
+    return bool(is_alone and any(_artifact_folders(folder)))
 
 
 def read_entry(folder: Path, called: str) -> tuple[Entry, Path | None, list[WhymissError]]:
@@ -64,19 +64,19 @@ def read_entry(folder: Path, called: str) -> tuple[Entry, Path | None, list[Whym
     def name_of(file: Path) -> str:
         return posixpath.normpath(f"{called}/{file.relative_to(folder).as_posix()}")
 
-    return _entry(folder.name, list(_marked_folders(folder)), name_of)
+    return _entry(folder.name, list(_artifact_folders(folder)), name_of)
 
 
 def files_in(folder: Path) -> list[Path]:
     """The folders of a cache's entries and AOT artifacts."""
-    marked = list(_marked_folders(folder))
+    marked = list(_artifact_folders(folder))
     return [one.parent if one.parent.name == _AOT else _entry_and_part(one)[0] for one in marked]
 
 
 def read_folder(path: Path, notes: list[str]) -> CacheFolderAnalysis:
     start = path.absolute()
     by_entry, aot = defaultdict(list), 0
-    for folder in _marked_folders(start):
+    for folder in _artifact_folders(start):
         if folder.parent.name == _AOT:
             aot += 1
         else:
@@ -130,14 +130,14 @@ def _factors_in(source: files.Source) -> factors.Factors:
     return dict(credentials.sealed(document))
 
 
-def _marked_folders(start: Path) -> Iterator[Path]:
+def _artifact_folders(start: Path) -> Iterator[Path]:
     """The folders that hold one rank's files for one model part, and those of AOT artifacts."""
     for visits, (folder, subfolders, filenames) in enumerate(files.walk(start)):
         if visits > _MAX_VISITS:
             limit = f"holds more than {_MAX_VISITS:,} folders. Name torch_compile_cache itself."
             raise WhymissError.at(start, None, limit)
         is_aot = folder.parent.name == _AOT
-        if is_aot or _MARKS.intersection(filenames):
+        if is_aot or _ARTIFACT_FILES.intersection(filenames):
             yield folder
         if is_aot or len(folder.parts) - len(start.parts) >= _MAX_DEPTH:
             subfolders.clear()

@@ -1,13 +1,15 @@
 """Findings from the factors that differ between two compile-cache keys."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from typing import Any
 
-from whymiss import prose, quotes
-from whymiss.changes import UNSET, Change
+from whymiss import credentials, prose, quotes
+from whymiss.changes import UNSET, Change, is_on
 from whymiss.findings import Cause, Finding
-from whymiss.keys import factors, hosts, values
+from whymiss.keys import factors
 from whymiss.quotes import Quote, say
 
 _VERSIONS = {
@@ -29,22 +31,22 @@ _SAME_ON_EVERY_HOST = (
 _SAME_IMAGE = "Build the cache with the image and on the kind of hardware that will use it."
 
 
-def of_two_keys(before: factors.Factors, after: factors.Factors) -> list[Finding]:
+def compare_keys(before: factors.Factors, after: factors.Factors) -> list[Finding]:
     """One finding for each change that no other change accounts for."""
     found = factors.root_causes(factors.changes(before, after))
     return [finding(change, consequences) for change, consequences in found]
 
 
 def finding(change: Change, consequences: Sequence[Change] = ()) -> Finding:
-    before, after = values.public_pair(change)
-    found = replace(_worded(change), before=before, after=after)
+    before, after = masked_pair(change)
+    found = replace(_finding_for(change), before=before, after=after)
     if not consequences:
         return found
     names = prose.listing((quotes.setting(other.subject) for other in consequences), most=2)
     return replace(
         found,
         summary=say("{} {} changed with it.", found.summary, names),
-        evidence={"changed with it": "\n".join(map(values.describe, consequences))},
+        evidence={"changed with it": "\n".join(map(describe_change, consequences))},
     )
 
 
@@ -58,7 +60,7 @@ def is_about(found: Finding, factor: str) -> bool:
     return f"{factor}.".startswith((f"{subject}.", f"{subject}_hash."))
 
 
-def _worded(change: Change) -> Finding:
+def _finding_for(change: Change) -> Finding:
     name = change.subject
     if name in factors.GROUPS and isinstance(change.after, str):
         return Finding(
@@ -72,7 +74,7 @@ def _worded(change: Change) -> Finding:
         return _source(change)
     for pattern, which in _VERSIONS.items():
         if fnmatchcase(name, pattern):
-            summary = say("The {} differs: {}.", which, values.describe(change))
+            summary = say("The {} differs: {}.", which, describe_change(change))
             return Finding(cause=Cause.VERSION, subject=which, summary=summary, advice=_SAME_IMAGE)
     return _setting(change)
 
@@ -93,10 +95,56 @@ def _source(change: Change) -> Finding:
 
 def _setting(change: Change) -> Finding:
     subject = quotes.setting(change.subject)
-    summary, advice = values.describe(change) + ".", _SAME_VALUE
-    if prefixes := hosts.moved_prefix(change.before, change.after):
+    summary, advice = describe_change(change) + ".", _SAME_VALUE
+    if prefixes := factors.moved_prefix(change.before, change.after):
         which = Quote(f" ({' to '.join(prefixes)})", "")
         summary = say("{} differs only by its path prefix{}.", subject, which)
-    if hosts.looks_specific_to_a_host(change):
+    if factors.looks_specific_to_a_host(change):
         summary, advice = summary + " The value looks specific to a host.", _SAME_ON_EVERY_HOST
     return Finding(cause=Cause.SETTING, subject=subject, summary=summary, advice=advice)
+
+
+def masked_value(name: str, value: Any) -> Any:
+    """A value for a table or a finding: None if it is unset, and with no credential in it."""
+    return None if value is UNSET else credentials.hidden(value, name)
+
+
+def masked_pair(change: Change) -> tuple[Any, Any]:
+    return masked_value(change.subject, change.before), masked_value(change.subject, change.after)
+
+
+def format_value(name: str, value: Any) -> str:
+    """A value in a few characters."""
+    if value is UNSET:
+        return "unset"
+    value = masked_value(name, value)
+    text = value if value and isinstance(value, str) else repr(value)
+    if re.fullmatch(r"[0-9a-f]{32,}", text) and isinstance(value, str):
+        return Quote(text[:10])
+    return quotes.value(prose.shorten(text, 70), numbers_are_public=not isinstance(value, str))
+
+
+def describe_change(change: Change) -> str:
+    """A change as a clause, such as "dtype changed from float16 to bfloat16"."""
+    name, before, after = quotes.setting(change.subject), change.before, change.after
+    if credentials.is_secret(change.subject):
+        return name + " changed"
+    if isinstance(before, list) and isinstance(after, list) and len(before + after) > 8:
+        return name + " " + _list_difference(before, after)
+    if isinstance(after, dict) and not is_on(before):
+        return name + " was turned on"
+    if isinstance(before, dict) and not is_on(after):
+        return name + " was turned off"
+    old, new = format_value(change.subject, before), format_value(change.subject, after)
+    return name + " changed" if old == new else say("{} changed from {} to {}", name, old, new)
+
+
+def _list_difference(before: list[Any], after: list[Any]) -> str:
+    old, new = (dict.fromkeys(map(str, items)) for items in (before, after))
+    sides = {"gained": [x for x in new if x not in old], "lost": [x for x in old if x not in new]}
+    parts = [
+        f"{verb} " + Quote(prose.listing(map(prose.shorten, items), 4))
+        for verb, items in sides.items()
+        if items
+    ]
+    return quotes.joined(", and ", parts) or "holds the same items in another order or number"

@@ -3,9 +3,9 @@
 import pandas as pd
 
 from whymiss import prose, quotes
-from whymiss.keys import values
 from whymiss.keys.audit import AuditAnalysis, Trial
 from whymiss.keys.cache_folder import CacheFolderAnalysis
+from whymiss.keys.key_findings import format_value
 from whymiss.render import palette, tables
 from whymiss.report import Chip, Heading, Name, Remark, Section, Sections, Table, Value
 
@@ -34,7 +34,7 @@ def _varying(varying: pd.DataFrame) -> Sections:
 
 
 def _row(name: str, count: int, *in_each_entry: object) -> list[Section | str]:
-    texts = [values.shown(name, value) for value in in_each_entry]
+    texts = [format_value(name, value) for value in in_each_entry]
     return [
         Name(quotes.setting(name)),
         str(count),

@@ -119,9 +119,9 @@ class Generation(Replay):
     _analysis: "GenerationAnalysis"
 
     def _sections(self) -> Sections:
-        from whymiss.prefix.pages import generation
+        from whymiss.prefix.pages import replay
 
-        return generation.sections(self._analysis)
+        return replay.generation_sections(self._analysis)
 
 
 class Explanation(Result["ExplanationAnalysis"]):

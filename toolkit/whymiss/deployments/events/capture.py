@@ -13,13 +13,19 @@ import pandas as pd
 
 from whymiss import credentials, files, prose, saved
 from whymiss.analysis import Analysis, ComparisonAnalysis
-from whymiss.deployments.events import blocks, wire
-from whymiss.deployments.events.pools import ObservedPool, Place
+from whymiss.deployments.events import wire
+from whymiss.deployments.events.pools import (
+    CachedBlock,
+    ObservedPool,
+    PoolId,
+    block_findings,
+    decode_blocks,
+    hashed_differently,
+)
 from whymiss.deployments.events.stream import Stream
 from whymiss.errors import WhymissError
 from whymiss.findings import Cause, Finding, Note, damage_notes, ranked
-from whymiss.prefix.analysis.linked_tree import TreeBlock, from_blocks
-from whymiss.prefix.analysis.tree import BlockTreeAnalysis
+from whymiss.prefix.analysis.tree import BlockTreeAnalysis, TreeBlock, from_blocks
 from whymiss.prefix.requests import tokenizers
 
 _EVICTED_IN_THE_TREE = 2_000
@@ -45,11 +51,11 @@ def read(source: files.Source) -> "CaptureAnalysis":
         try:
             line = decoder.decode(text)
         except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
-            stream.refuse(f"line {number}: it is not a message ({error}).")
+            stream.record_malformed(f"line {number}: it is not a message ({error}).")
             continue
         if line.seq != wire.END_OF_REPLAY:
             stream.take((line.topic, line.seq, line.payload), f"line {number}: ")
-    stream.give_up()
+    stream.skip_gaps()
     if not stream.applied:
         raise WhymissError(f"{source}, {stream.first_error or 'line 1: there is no KV event.'}")
     return CaptureAnalysis(stream, source.damage)
@@ -60,16 +66,16 @@ class _Snapshot:
     """The pools at one moment, decoded on demand and outside the lock."""
 
     changes: int
-    pools: Mapping[Place, ObservedPool]
+    pools: Mapping[PoolId, ObservedPool]
     recomputed: Mapping[Cause, int]
 
     @cached_property
-    def every_block(self) -> list[blocks.CachedBlock]:
-        return blocks.decoded(self.pools)
+    def every_block(self) -> list[CachedBlock]:
+        return decode_blocks(self.pools)
 
     @cached_property
     def findings(self) -> list[Finding]:
-        return ranked(blocks.findings(self.every_block, self.recomputed))
+        return ranked(block_findings(self.every_block, self.recomputed))
 
     @cached_property
     def table(self) -> pd.DataFrame:
@@ -125,7 +131,7 @@ class CaptureAnalysis(Analysis):
         sizes = Counter(len(block.tokens) for block in held if block.tokens)
         size = max(sizes, key=lambda size: sizes[size], default=0)
         notes = ["Events do not report hits."]
-        return from_blocks(map(_for_the_tree, held), size, words, notes)
+        return from_blocks(map(_to_tree_block, held), size, words, notes)
 
     def as_lines(self) -> bytes:
         """Return the messages as a capture's file holds them."""
@@ -135,7 +141,7 @@ class CaptureAnalysis(Analysis):
         with self._lock:
             messages = list(self._stream.kept)
         lines = [
-            _Line(topic=topic, seq=seq, payload=wire.sealed(payload))
+            _Line(topic=topic, seq=seq, payload=wire.mask_credentials(payload))
             for topic, seq, payload in messages
         ]
         return saved.SavedResult(self.kind, lines, holds_prompts=True)
@@ -145,15 +151,15 @@ class CaptureAnalysis(Analysis):
         stream = Stream()
         for line in saved.convert(data, list[_Line], source):
             stream.take((line.topic, line.seq, line.payload))
-        stream.give_up()
+        stream.skip_gaps()
         return cls(stream)
 
     def _snapshot(self) -> _Snapshot:
         with self._lock:
             stream = self._stream
             if self._latest.changes != stream.changes:
-                by_place = stream.pools.by_place.items()
-                pools = {place: pool.copy(_EVICTED_IN_THE_TREE) for place, pool in by_place}
+                by_id = stream.pools.by_id.items()
+                pools = {place: pool.copy(_EVICTED_IN_THE_TREE) for place, pool in by_id}
                 self._latest = _Snapshot(stream.changes, pools, stream.pools.recomputed.copy())
             return self._latest
 
@@ -182,12 +188,12 @@ class CaptureAnalysis(Analysis):
         counts = [len(in_old - in_new), len(in_old & in_new), len(in_new - in_old)]
         table = pd.DataFrame([counts], columns=["only_before", "both", "only_after"])
         held = (side._snapshot().every_block for side in (self, after))
-        mismatch = blocks.hashed_differently(*held)
+        mismatch = hashed_differently(*held)
         headline = f"Of {prose.count(len(in_new), 'block')}, {counts[1]:,} are in both captures."
         return ComparisonAnalysis((self, after), headline, [mismatch] if mismatch else [], table)
 
 
-def _for_the_tree(block: blocks.CachedBlock) -> TreeBlock:
+def _to_tree_block(block: CachedBlock) -> TreeBlock:
     (topic, rank), group, medium = block.place
     place = (
         f"rank {rank}, group {group}, {medium or 'GPU'}, topic {topic.decode(errors='replace')!r}"

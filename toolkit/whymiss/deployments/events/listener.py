@@ -78,7 +78,7 @@ class Subscription:
             self._take(stream, frames)
             self._heard_at = now
         if self.replies is None:
-            stream.give_up(self._publishers)
+            stream.skip_gaps(self._publishers)
             return
         for frames in _waiting(self.replies):
             self._take_reply(stream, frames, now)
@@ -87,8 +87,10 @@ class Subscription:
             self._end_replay(stream, now)
         if self._asked_at is None:
             held = stream.last_held(self._publisher)
-            in_doubt = stream.is_in_doubt(self._publisher)
-            self._is_checking = in_doubt or (held is None and now - self._heard_at > QUIET_SECONDS)
+            may_have_restarted = stream.may_have_restarted(self._publisher)
+            self._is_checking = may_have_restarted or (
+                held is None and now - self._heard_at > QUIET_SECONDS
+            )
             if self._is_checking or held is not None:
                 first = stream.begin_check if self._is_checking else stream.expected
                 self._ask(self.replies, first(self._publisher))
@@ -119,8 +121,8 @@ class Subscription:
         if self._publisher and self._is_checking:
             stream.confirm(self._publisher)
         if self._publisher and self._held_when_asked is not None:
-            stream.give_up([self._publisher], self._held_when_asked)
-            stream.give_up(self._publishers.keys() - {self._publisher})
+            stream.skip_gaps([self._publisher], self._held_when_asked)
+            stream.skip_gaps(self._publishers.keys() - {self._publisher})
         self._asked_at, self._held_when_asked, self._heard_at = None, None, now
 
     @staticmethod
@@ -183,7 +185,7 @@ class ListenerAnalysis(CaptureAnalysis):
                         source.serve(self._stream, time.monotonic())
         finally:
             with self._lock:
-                self._stream.give_up()
+                self._stream.skip_gaps()
             context.destroy(linger=0)
 
 

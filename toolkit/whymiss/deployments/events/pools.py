@@ -4,18 +4,50 @@ This is the hot path. A block is only an entry that points at the event that sto
 events go in with one `dict.update`.
 """
 
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple
 
+from whymiss import prose
+from whymiss.deployments.events import wire
 from whymiss.deployments.events.wire import Event, Hash, Removed, Stored
-from whymiss.findings import Cause
+from whymiss.findings import Cause, Finding
 
 MAX_BLOCKS = 2_000_000
 REMEMBERED_EVICTIONS = 50_000
 MAX_POOLS = 4_096
+
+_RECOMPUTED = {
+    Cause.EVICTED: (
+        "the pool",
+        "were evicted and then computed again",
+        "A larger pool would have kept them. Replay the requests to see how large.",
+    ),
+    Cause.RESET: (
+        "AllBlocksCleared",
+        "were dropped by a reset or a restart and then computed again",
+        "Reset the cache only when the weights change.",
+    ),
+}
+_DUPLICATED = {
+    Cause.ADAPTER: (
+        "lora_name",
+        "under another adapter",
+        "Adapters cannot share blocks. Allow room for a copy of each shared prompt.",
+    ),
+    Cause.SALT: (
+        "cache_salt",
+        "under another salt",
+        "Use one salt for all the requests that may share a cache.",
+    ),
+    Cause.OTHER_REPLICA: (
+        "routing",
+        "on another rank or server",
+        "Send requests that share a prefix to the same rank and server.",
+    ),
+}
 
 
 class Publisher(NamedTuple):
@@ -25,7 +57,7 @@ class Publisher(NamedTuple):
     rank: int
 
 
-class Place(NamedTuple):
+class PoolId(NamedTuple):
     """Which pool a block is in. The same hash in two pools is two blocks."""
 
     publisher: Publisher
@@ -52,7 +84,7 @@ class ObservedPool:
 
 class ObservedPools:
     def __init__(self) -> None:
-        self.by_place: dict[Place, ObservedPool] = {}
+        self.by_id: dict[PoolId, ObservedPool] = {}
         self.recomputed = Counter[Cause]()
         """Tokens that were stored again after an eviction or a reset."""
         self.unknown_removals = 0
@@ -66,7 +98,7 @@ class ObservedPools:
                 continue
             if pool is None or event.group_idx != group or event.medium != medium:
                 group, medium = event.group_idx, event.medium
-                pool = self._pool(Place(publisher, group or 0, medium))
+                pool = self._pool(PoolId(publisher, group or 0, medium))
             if isinstance(event, Stored):
                 self._store(pool, event)
                 continue
@@ -87,16 +119,16 @@ class ObservedPools:
             self._stay_within_bounds()
 
     def clear(self, publisher: Publisher) -> None:
-        for place, pool in self.by_place.items():
+        for place, pool in self.by_id.items():
             if place.publisher == publisher:
                 pool.cleared = set(pool.live) or pool.cleared
                 pool.live, pool.extra_copies, pool.evicted = {}, Counter(), {}
 
-    def _pool(self, place: Place) -> ObservedPool:
-        if place not in self.by_place and len(self.by_place) >= MAX_POOLS:
+    def _pool(self, place: PoolId) -> ObservedPool:
+        if place not in self.by_id and len(self.by_id) >= MAX_POOLS:
             self.overflowed = True
             return ObservedPool()
-        return self.by_place.get(place) or self.by_place.setdefault(place, ObservedPool())
+        return self.by_id.get(place) or self.by_id.setdefault(place, ObservedPool())
 
     def _store(self, pool: ObservedPool, event: Stored) -> None:
         # Otherwise they would keep the whole payload alive.
@@ -120,7 +152,7 @@ class ObservedPools:
 
     def _stay_within_bounds(self) -> None:
         """Forget the oldest blocks past the limits, by halves, so that the cost stays constant."""
-        pools = self.by_place.values()
+        pools = self.by_id.values()
         if sum(len(pool.evicted) for pool in pools) > 2 * REMEMBERED_EVICTIONS:
             for pool in pools:
                 pool.evicted = _latest_half(pool.evicted)
@@ -151,3 +183,143 @@ def _is_a_hit(pool: ObservedPool, event: Stored) -> bool:
 
 def _latest_half(items: dict[Hash, Any]) -> dict[Hash, Any]:
     return dict(islice(items.items(), len(items) // 2, None))
+
+
+class CachedBlock(NamedTuple):
+    place: PoolId
+    hash: str
+    parent: str | None
+    adapter: str | None
+    copies: int
+    """0 once it has been evicted."""
+    tokens: tuple[int, ...]
+    extra_keys: tuple[Any, ...]
+    """Media and the salt. vLLM also lists the adapter there, which is left out."""
+
+
+def decode_blocks(pools: Mapping[PoolId, ObservedPool]) -> list[CachedBlock]:
+    blocks = []
+    for place, pool in pools.items():
+        held = pool.evicted | pool.live
+        for event in {id(event): event for event in held.values()}.values():
+            for block, parent, tokens, keys in _split_event(event):
+                if held.get(block) is event:
+                    del held[block]
+                    copies = (block in pool.live) + pool.extra_copies[block]
+                    blocks.append(
+                        CachedBlock(
+                            place, wire.as_hex(block), parent, event.adapter, copies, tokens, keys
+                        )
+                    )
+    return blocks
+
+
+def block_findings(blocks: Sequence[CachedBlock], recomputed: Mapping[Cause, int]) -> list[Finding]:
+    found = [
+        Finding(
+            cause=cause,
+            subject=subject,
+            summary=f"At least {prose.count(recomputed[cause], 'token')} {what}.",
+            advice=advice,
+            cost=recomputed[cause],
+            unit="tokens",
+        )
+        for cause, (subject, what, advice) in _RECOMPUTED.items()
+        if recomputed.get(cause)
+    ]
+    duplicated = _duplicated_tokens(blocks)
+    found += [
+        Finding(
+            cause=cause,
+            subject=subject,
+            summary=f"{prose.count(duplicated[cause], 'cached token')} repeat a prefix that is "
+            f"also cached {where}.",
+            advice=advice,
+            cost=duplicated[cause],
+            unit="tokens",
+        )
+        for cause, (subject, where, advice) in _DUPLICATED.items()
+        if duplicated[cause]
+    ]
+    by_publisher = defaultdict(list)
+    for block in blocks:
+        by_publisher[block.place.publisher].append(block)
+    held = list(by_publisher.values())
+    mismatches = (hashed_differently(held[0], other) for other in held[1:])
+    return found + [mismatch for mismatch in mismatches if mismatch][:1]
+
+
+def hashed_differently(
+    before: Sequence[CachedBlock], after: Sequence[CachedBlock]
+) -> Finding | None:
+    """A finding if two servers hash the same first blocks differently. Later keys are not whole."""
+    old, new = _first_blocks(before), _first_blocks(after)
+    shared = sorted(old.keys() & new.keys())
+    if not shared or any(old[tokens] & new[tokens] for tokens in shared):
+        return None
+    return Finding(
+        cause=Cause.SETTING,
+        subject="PYTHONHASHSEED or prefix_caching_hash_algo",
+        summary="Tokens and extra keys match, but the hashes of block 0 differ: the seed or the "
+        "algorithm differs. Nothing that looks blocks up by hash can share them.",
+        advice="Give every server the same PYTHONHASHSEED and --prefix-caching-hash-algo.",
+        before=min(old[shared[0]]),
+        after=min(new[shared[0]]),
+        unit="tokens",
+    )
+
+
+def _split_event(event: Stored) -> Iterator[tuple[Any, ...]]:
+    hashes, size = event.block_hashes, event.block_size or 0
+    tokens = wire.decode_field(event.token_ids, tuple[int, ...]) or ()
+    # Offloading and sliding windows can list fewer blocks than tokens, or no tokens.
+    tokens = tokens if len(tokens) == size * len(hashes) else ()
+    keys = wire.decode_field(event.extra_keys, list[tuple[Any, ...] | None]) or []
+    parent: Hash | None = event.parent_block_hash
+    for index, block in enumerate(hashes):
+        own = (keys[index] or ()) if len(keys) == len(hashes) else ()
+        names_the_adapter = isinstance(event.lora_name, str) and own[:1] == (event.lora_name,)
+        yield (
+            block,
+            None if parent is None else wire.as_hex(parent),
+            tokens[index * size : (index + 1) * size],
+            own[1:] if names_the_adapter else own,
+        )
+        parent = block
+
+
+def _first_blocks(blocks: Sequence[CachedBlock]) -> dict[tuple[int, ...], set[str]]:
+    hashes = defaultdict(set)
+    for block in blocks:
+        if block.tokens and not (block.parent or block.adapter or block.extra_keys):
+            hashes[block.tokens].add(block.hash[-16:])  # The part that both forms have.
+    return hashes
+
+
+def _duplicated_tokens(blocks: Sequence[CachedBlock]) -> Counter[Cause]:
+    """The tokens cached more than once under the same prefix, by what sets the copies apart."""
+    children = defaultdict(list)
+    for block in blocks:
+        if block.copies and block.tokens:
+            children[block.place, block.parent].append(block)
+    counts = Counter[Cause]()
+    pending: list[list[tuple[PoolId, str | None, str]]] = [
+        [(place, parent, "") for place, parent in children if parent is None]
+    ]
+    while pending:
+        alike = defaultdict(list)
+        for place, parent, salt in pending.pop():
+            for block in children.pop((place, parent), ()):
+                media = repr([key for key in block.extra_keys if not isinstance(key, str)])
+                own_salt = "".join(key for key in block.extra_keys if isinstance(key, str))
+                alike[place[1:], block.tokens, media].append((block, salt or own_salt))
+        for group in (group for group in alike.values() if len(group) > 1):
+            adapters = {block.adapter for block, _ in group}
+            keys = {(block.adapter, salt) for block, salt in group}
+            held = {(block.adapter, salt, block.place.publisher) for block, salt in group}
+            size = len(group[0][0].tokens)
+            counts[Cause.ADAPTER] += (len(adapters) - 1) * size
+            counts[Cause.SALT] += (len(keys) - len(adapters)) * size
+            counts[Cause.OTHER_REPLICA] += (len(held) - len(keys)) * size
+            pending.append([(block.place, block.hash, salt) for block, salt in group])
+    return counts

@@ -41,7 +41,7 @@ class _Progress:
         return any(seq <= number and time > then for number, then in seen)
 
     @property
-    def is_in_doubt(self) -> bool:
+    def may_have_restarted(self) -> bool:
         return self.dropped_after is not None and self.expected > self.dropped_after + 1
 
 
@@ -63,17 +63,21 @@ class Stream:
     def take(self, frames: Sequence[bytes], place: str = "") -> Publisher | None:
         """Apply a message, or hold it behind a gap. Gives its sender, unless it is malformed."""
         if len(frames) != 3 or len(frames[1]) != wire.SEQUENCE_BYTES:
-            self.refuse(f"{place}a message is not a topic, a sequence number and a payload.")
+            self.record_malformed(
+                f"{place}a message is not a topic, a sequence number and a payload."
+            )
             return None
         message, seq = Frames(*frames), int.from_bytes(frames[1])
         try:
             batch = self._decoder.batch(message.payload)
         except WhymissError as error:
-            self.refuse(f"{place}{error}")
+            self.record_malformed(f"{place}{error}")
             return None
         publisher = Publisher(message.topic, batch.rank or 0)
         if publisher not in self._progress and len(self._progress) >= MAX_POOLS:
-            self.refuse(f"{place}there are more than the limit of {MAX_POOLS:,} topics and ranks.")
+            self.record_malformed(
+                f"{place}there are more than the limit of {MAX_POOLS:,} topics and ranks."
+            )
             return None
         progress, self._ends_unreadable = self._progress[publisher], False
         if seq < progress.expected or seq in progress.held:
@@ -83,12 +87,12 @@ class Stream:
         progress.latest_time = max(progress.latest_time, batch.time)
         progress.held[seq] = message, batch
         self._held_bytes += _size(message)
-        self._release(publisher)
+        self._apply_ready(publisher)
         if self._held_bytes > MAX_HELD_BYTES:
-            self.give_up()
+            self.skip_gaps()
         return publisher
 
-    def refuse(self, reason: str) -> None:
+    def record_malformed(self, reason: str) -> None:
         self._malformed += 1
         self._ends_unreadable = True
         self.changes += 1
@@ -119,14 +123,14 @@ class Stream:
             if progress.last and progress.dropped_after is None:
                 progress.checkpoint, progress.dropped_after = progress.last, progress.last[0]
 
-    def is_in_doubt(self, publisher: Publisher | None) -> bool:
-        return publisher is not None and self._progress[publisher].is_in_doubt
+    def may_have_restarted(self, publisher: Publisher | None) -> bool:
+        return publisher is not None and self._progress[publisher].may_have_restarted
 
     def last_held(self, publisher: Publisher | None) -> int | None:
         """The number of the newest message that waits behind a gap."""
         return max(self._progress[publisher].held, default=None) if publisher else None
 
-    def give_up(self, only: Container[Publisher] | None = None, up_to: float = math.inf) -> None:
+    def skip_gaps(self, only: Container[Publisher] | None = None, up_to: float = math.inf) -> None:
         """Stop waiting for what is missing before message `up_to`, and apply what came after it."""
         for publisher, progress in self._progress.items():
             for seq in sorted(progress.held) if only is None or publisher in only else ():
@@ -134,12 +138,13 @@ class Stream:
                     progress.joined_late |= progress.expected == 0
                     progress.missed += seq - progress.expected if progress.expected else 0
                     progress.expected = seq
-                    self._release(publisher)
+                    self._apply_ready(publisher)
 
     def warnings(self) -> list[str]:
         """Why the blocks may not be what the server holds."""
         everyone = self._progress.values()
         missed = sum(one.missed for one in everyone)
+        strays = self._unexplained_removals
         reasons = {
             "the events begin mid-stream, so blocks stored earlier are missing": any(
                 one.joined_late for one in everyone
@@ -147,12 +152,12 @@ class Stream:
             f"a gap of {prose.count(missed, 'message')} was not filled, so some blocks may be "
             "missing and others already gone": missed,
             "the connection dropped, so the server may have restarted and lost earlier blocks": any(
-                one.is_in_doubt for one in everyone
+                one.may_have_restarted for one in everyone
             ),
             "a gap is waiting to be filled": any(one.held for one in everyone),
             "the last message was malformed": self._ends_unreadable,
             f"it passed the limit of {MAX_BLOCKS:,} blocks": self.pools.overflowed,
-            f"{prose.count(self._strays, 'block')} left that no event had stored": self._strays,
+            f"{prose.count(strays, 'block')} left that no event had stored": strays,
         }
         return [f"The tree is incomplete: {reason}." for reason, holds in reasons.items() if holds]
 
@@ -166,7 +171,7 @@ class Stream:
         if self._restarts:
             times = prose.count(self._restarts, "time")
             remarks.append(f"The server restarted {times}, which emptied its pool.")
-        if any(pool.reports_hits for pool in self.pools.by_place.values()):
+        if any(pool.reports_hits for pool in self.pools.by_id.values()):
             remarks.append(
                 "Some events repeat the cached start of a prompt. They were taken for hits, which "
                 'kv_cache_report_mode="full" reports so, and not for copies.'
@@ -176,19 +181,19 @@ class Stream:
         return remarks
 
     @property
-    def _strays(self) -> int:
+    def _unexplained_removals(self) -> int:
         """Removals of unknown blocks that no known gap accounts for."""
         explained = any(one.missed or one.joined_late for one in self._progress.values())
         return 0 if explained else self.pools.unknown_removals
 
     def _restart(self, publisher: Publisher) -> _Progress:
-        self.give_up([publisher])
+        self.skip_gaps([publisher])
         self.pools.clear(publisher)
         self._restarts += 1
         self._progress[publisher] = _Progress()
         return self._progress[publisher]
 
-    def _release(self, publisher: Publisher) -> None:
+    def _apply_ready(self, publisher: Publisher) -> None:
         progress = self._progress[publisher]
         self.changes += 1
         while entry := progress.held.pop(progress.expected, None):
@@ -196,7 +201,7 @@ class Stream:
             progress.last = progress.expected, batch.time
             progress.checkpoint = progress.checkpoint or progress.last
             progress.expected += 1
-            is_incomplete = progress.missed or progress.joined_late or progress.is_in_doubt
+            is_incomplete = progress.missed or progress.joined_late or progress.may_have_restarted
             if is_incomplete and any(map(_is_a_reset, batch.events)):
                 progress.missed, progress.joined_late, progress.dropped_after = 0, False, None
                 self.pools.unknown_removals = 0

@@ -130,7 +130,7 @@ class Decoder:
             return b""
 
 
-def unpacked(raw: msgspec.Raw, shape: Any) -> Any:
+def decode_field(raw: msgspec.Raw, shape: Any) -> Any:
     """A field that was left encoded, or None if it is absent or not of this shape."""
     try:
         return msgspec.msgpack.decode(raw, type=shape)
@@ -138,11 +138,11 @@ def unpacked(raw: msgspec.Raw, shape: Any) -> Any:
         return None
 
 
-def sealed(payload: bytes) -> bytes:
+def mask_credentials(payload: bytes) -> bytes:
     """Mask the credentials in a message's texts, such as an adapter that is named by a URL."""
     if not has_a_clue(payload):  # Most are ids and hashes alone.
         return payload
-    batch = unpacked(msgspec.Raw(payload), Any)
+    batch = decode_field(msgspec.Raw(payload), Any)
     masked = credentials.sealed(batch)
     return payload if masked == batch else msgspec.msgpack.encode(masked)
 

@@ -15,8 +15,8 @@ from whymiss.deployments.startup import causes, sentences, settings
 from whymiss.deployments.startup.history import StartHistory
 from whymiss.deployments.startup.model import ServerStart, Verdict
 from whymiss.findings import Finding, Note, damage_notes, ranked
-from whymiss.keys import values
-from whymiss.prefix.configured.facts import ServerFacts
+from whymiss.keys.key_findings import masked_pair, masked_value
+from whymiss.prefix.server_config import ServerFacts
 from whymiss.quotes import joined, say
 
 _OUTCOMES = {
@@ -100,12 +100,12 @@ class StartupLogAnalysis(DataAnalysis[LoggedStarts]):
 
     @cached_property
     def silences(self) -> pd.DataFrame:
-        return pd.DataFrame(self.start.silences(), columns=["seconds", "after_line", "before_line"])
+        return pd.DataFrame(self.start.gaps(), columns=["seconds", "after_line", "before_line"])
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        named = leaves(self.start.in_force)
-        return {name: values.public(name, value) for name, value in named}
+        named = leaves(self.start.effective_settings)
+        return {name: masked_value(name, value) for name, value in named}
 
     @property
     def block_size(self) -> int | None:
@@ -113,7 +113,7 @@ class StartupLogAnalysis(DataAnalysis[LoggedStarts]):
 
     @property
     def num_blocks(self) -> int | None:
-        if self.facts_of_start.shows_a_hybrid:
+        if self.start_facts.shows_a_hybrid:
             return self._logged_blocks
         tokens, size = self.start.sizes.get("tokens"), self.block_size
         return self._logged_blocks or (tokens // size if tokens and size else None)
@@ -123,7 +123,7 @@ class StartupLogAnalysis(DataAnalysis[LoggedStarts]):
         history, found = StartHistory(dict.fromkeys(self.starts, self)), []
         for number, start in enumerate(self.starts, 1):
             label = f"start {number}, " if len(self.starts) > 1 else ""
-            found += _by_process(history.charges(start), label)
+            found += _by_process(history.attributions(start), label)
         return ranked(causes.combined([*found, *causes.prefix_caching_off(self.starts[-1])]))
 
     def notes(self) -> list[Note]:
@@ -137,7 +137,7 @@ class StartupLogAnalysis(DataAnalysis[LoggedStarts]):
                 f"The log does not give the block size, so block_size is this release's default, "
                 f"{self.block_size}. An attention backend may choose another: /metrics shows it."
             )
-        if self.facts_of_start.shows_a_hybrid and not self._logged_blocks:
+        if self.start_facts.shows_a_hybrid and not self._logged_blocks:
             notes.append(
                 "This model has windows or recurrent state, so its KV cache size is not blocks "
                 "times block size. replay(..., server=this log) works the blocks out."
@@ -148,10 +148,10 @@ class StartupLogAnalysis(DataAnalysis[LoggedStarts]):
         last, count = self.starts[-1], len(self.starts)
         name = f"Start {count} of {count}" if count > 1 else "This start"
         said = [
-            *sentences.on_ending(last, name, sentences.by_number),
+            *sentences.describe_failure(last, name, sentences.name_line),
             *self.outcome_sentences(),
-            *sentences.on_time(self.start, sentences.by_number),
-            *sentences.on_serving(last, self.with_only(last).facts_of_start),
+            *sentences.describe_time(self.start, sentences.name_line),
+            *sentences.describe_serving(last, self.with_only(last).start_facts),
         ]
         if failed := sum(start.came_up is False for start in self.starts[:-1]):
             said.append(f"{prose.count(failed, 'earlier start')} never came up.")
@@ -163,7 +163,7 @@ class StartupLogAnalysis(DataAnalysis[LoggedStarts]):
     def diff(self, after: Self) -> ComparisonAnalysis:
         differences = causes.differences(self.start, after.start)
         rows = [
-            (change.subject, *values.public_pair(change), settings.may_be_in_the_key(change))
+            (change.subject, *masked_pair(change), settings.may_be_in_the_key(change))
             for change in differences
         ]
         table = pd.DataFrame(
@@ -175,13 +175,13 @@ class StartupLogAnalysis(DataAnalysis[LoggedStarts]):
             f"{self._brief()} became {after._brief().lower()}."
             f"{key[causes.same_key(self.start, after.start)]}",
             say("Logged settings that differ: {}.", names) if names else _NO_SETTING_DIFFERS,
-            *sentences.on_growth(self.start, after.start),
+            *sentences.describe_time_change(self.start, after.start),
         ]
         if (stall := after.start.stall()) and not self.start.stall():
-            said.append(sentences.on_silence(after.start, stall, sentences.by_number) + ".")
+            said.append(sentences.describe_gap(after.start, stall, sentences.name_line) + ".")
         if None not in (self.hit_rate, after.hit_rate):
             said.append(f"The hit rate went from {self.hit_rate:.1%} to {after.hit_rate:.1%}.")
-        found = _by_process(causes.charges(after.start, self.start))
+        found = _by_process(causes.attribute_compiles(after.start, self.start))
         notes = []
         if not self.start.settings.keys() & after.start.settings.keys():
             notes.append("The logs do not both print their settings, so those were not compared.")
@@ -196,7 +196,7 @@ class StartupLogAnalysis(DataAnalysis[LoggedStarts]):
     def server_facts(self) -> ServerFacts:
         """Of the last start that sized its pool, which need not be the last to compile."""
         sized = [start for start in self.starts if start.sizes.keys() & _POOL_SIZES]
-        return self.with_only((sized or self.starts)[-1]).facts_of_start
+        return self.with_only((sized or self.starts)[-1]).start_facts
 
     def locate(self, line: int) -> tuple[str, int]:
         """Which file of a rotated log a line is in, and its number there."""
@@ -207,8 +207,8 @@ class StartupLogAnalysis(DataAnalysis[LoggedStarts]):
         return StartupLogAnalysis(LoggedStarts([start], start.hit_rate))
 
     @property
-    def facts_of_start(self) -> ServerFacts:
-        return server_facts.of_start(self.start, self._logged_block_size, self._logged_blocks)
+    def start_facts(self) -> ServerFacts:
+        return server_facts.from_start(self.start, self._logged_block_size, self._logged_blocks)
 
     def outcome_sentences(self) -> Iterator[str]:
         if self.verdict is not None:
@@ -266,9 +266,9 @@ class StartupLogAnalysis(DataAnalysis[LoggedStarts]):
 
 def share_a_cost(found: list[Finding]) -> bool:
     """Whether two changes to the key are charged for the same compiles."""
-    changes = [one for one in found if one.cause in causes.OF_THE_KEY]
+    changes = [one for one in found if one.cause in causes.KEY_CHANGES]
     return sum(len(one.where) for one in changes) > len({at for one in changes for at in one.where})
 
 
-def _by_process(charges: list[causes.StartCharge], label: str = "") -> list[Finding]:
-    return [one.priced(lambda outcome: label + outcome.compile.process) for one in charges]
+def _by_process(attributions: list[causes.StartupAttribution], label: str = "") -> list[Finding]:
+    return [one.with_cost(lambda outcome: label + outcome.compile.process) for one in attributions]

@@ -21,20 +21,20 @@ ADD_AN_EARLIER_LOG = (
     f"{KEEP_THE_CACHE} If it is, give investigate this log with an earlier start's and the cache "
     "folder."
 )
-OF_THE_KEY = (Cause.SETTING, Cause.VERSION, Cause.GRAPH)
+KEY_CHANGES = (Cause.SETTING, Cause.VERSION, Cause.GRAPH)
 SOURCES = " Compared with "
 """What leads from a summary to the files that it rests on."""
 _EMPTY_ARTIFACT = "the artifact is empty"
 
 
-class StartCharge(NamedTuple):
+class StartupAttribution(NamedTuple):
     """A finding, and the compiles that paid for it."""
 
     outcomes: Sequence[CompileOutcome]
     finding: Finding
     costs_time: bool = True
 
-    def priced(self, place: Callable[[CompileOutcome], str]) -> Finding:
+    def with_cost(self, place: Callable[[CompileOutcome], str]) -> Finding:
         """The finding with the cost, the places and the log lines of its compiles."""
         group = self.outcomes
         slowest = on_slowest_rank(group, lambda one: one.compile.process, lambda one: one.seconds)
@@ -48,28 +48,28 @@ class StartCharge(NamedTuple):
         )
 
 
-def charges(
+def attribute_compiles(
     start: ServerStart, earlier: ServerStart | None = None, recorded: Sequence[Finding] = ()
-) -> list[StartCharge]:
+) -> list[StartupAttribution]:
     """Why a start compiled. `recorded` is what differs between the two starts' cache entries."""
     outcomes = start.outcomes()
     by_verdict = grouped(outcomes, lambda outcome: outcome.verdict)
     found = [
-        StartCharge(group, _load_failure(reason, group[0]))
+        StartupAttribution(group, _load_failure(reason, group[0]))
         for reason, group in grouped(by_verdict[Verdict.LOAD_FAILURE], _reason).items()
     ]
     if group := by_verdict[Verdict.DISABLED]:
-        found.append(StartCharge(group, _disabled()))
+        found.append(StartupAttribution(group, _disabled()))
     if group := [outcome for outcome in outcomes if "not_saved" in outcome.compile.said]:
-        found.append(StartCharge(group, _not_saved(group[0]), costs_time=False))
+        found.append(StartupAttribution(group, _not_saved(group[0]), costs_time=False))
     misses, unclear = by_verdict[Verdict.MISS], by_verdict[Verdict.CANNOT_TELL]
     if earlier is not None and (misses or unclear):
-        return [*found, *_since(earlier, start, misses or unclear, recorded)]
+        return [*found, *_against_baseline(earlier, start, misses or unclear, recorded)]
     for part, group in grouped(misses, lambda outcome: outcome.part).items():
-        found.append(StartCharge(group, _miss(part, group, outcomes)))
+        found.append(StartupAttribution(group, _miss(part, group, outcomes)))
     for part, group in grouped(unclear, lambda outcome: outcome.part).items():
         if all(miss.part != part for miss in misses):
-            found.append(StartCharge(group, _cannot_tell(part)))
+            found.append(StartupAttribution(group, _cannot_tell(part)))
     return found
 
 
@@ -77,7 +77,7 @@ def combined(findings: Iterable[Finding]) -> list[Finding]:
     """Several starts' findings, with each story once. One part can miss for several reasons."""
 
     def story(finding: Finding) -> str:
-        return "" if finding.cause in OF_THE_KEY else str(finding.summary).partition(SOURCES)[0]
+        return "" if finding.cause in KEY_CHANGES else str(finding.summary).partition(SOURCES)[0]
 
     return [one for alike in grouped(findings, story).values() for one in merged(alike)]
 
@@ -137,31 +137,33 @@ def key_name(key: str) -> str:
     return key[:10] if key.isalnum() else Quote(key[:10])
 
 
-def _since(
+def _against_baseline(
     before: ServerStart,
     after: ServerStart,
     group: Sequence[CompileOutcome],
     recorded: Sequence[Finding],
-) -> Iterator[StartCharge]:
+) -> Iterator[StartupAttribution]:
     same = same_key(before, after)
     missed = group[0].verdict == Verdict.MISS
     was_disabled = any(one.verdict == Verdict.DISABLED for one in before.outcomes())
     if missed and was_disabled:
-        yield StartCharge(group, _absent(before, after, group[0], was_disabled))
+        yield StartupAttribution(group, _absent(before, after, group[0], was_disabled))
     elif missed and same:
         unstored = parts_never_stored(before, after)
         for part in unstored:
             own = [outcome for outcome in group if outcome.part == part]
-            yield StartCharge(own, _never_stored(part, before, after))
+            yield StartupAttribution(own, _never_stored(part, before, after))
         if rest := [outcome for outcome in group if outcome.part not in unstored]:
-            yield StartCharge(rest, _absent(before, after, rest[0], was_disabled))
+            yield StartupAttribution(rest, _absent(before, after, rest[0], was_disabled))
     elif same or (same is None and not missed):
-        yield StartCharge(group, _cannot_tell(group[0].part, before if same else None, group[0]))
+        yield StartupAttribution(
+            group, _cannot_tell(group[0].part, before if same else None, group[0])
+        )
     else:
         is_named = any(finding.cause != Cause.UNKNOWN for finding in recorded)
         found = recorded if is_named else _changed_factors(before, after) or recorded
         for finding in found or [_nothing_logged_differs(same)]:
-            yield StartCharge(group, finding)
+            yield StartupAttribution(group, finding)
 
 
 def _changed_factors(before: ServerStart, after: ServerStart) -> list[Finding]:

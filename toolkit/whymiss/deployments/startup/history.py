@@ -34,9 +34,11 @@ class StartHistory:
                 self.baselines[start] = self._nearest(start, related[::-1])
             earlier.append(start)
 
-    def charges(self, start: ServerStart) -> list[causes.StartCharge]:
+    def attributions(self, start: ServerStart) -> list[causes.StartupAttribution]:
         baseline = self.baselines.get(start)
-        return causes.charges(start, baseline, self._recorded(baseline, start) if baseline else ())
+        return causes.attribute_compiles(
+            start, baseline, self._recorded(baseline, start) if baseline else ()
+        )
 
     def key_of(self, start: ServerStart) -> str | None:
         """The name of its cache entry. A hit may log only the artifact that another start saved."""
@@ -78,7 +80,7 @@ class StartHistory:
         if old == new or old not in self._entries or new not in self._entries:
             return []
         if (old, new) not in self._differences:
-            found = key_findings.of_two_keys(self._entries[old], self._entries[new])
+            found = key_findings.compare_keys(self._entries[old], self._entries[new])
             self._differences[old, new] = found
         return self._differences[old, new]
 

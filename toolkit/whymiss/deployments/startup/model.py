@@ -11,7 +11,7 @@ from whymiss.findings import on_slowest_rank
 
 ANY_SHAPE = "any"
 CACHES_PREFIXES = "enable_prefix_caching"
-SHORTEST_SILENCE = 2
+SHORTEST_GAP = 2
 
 _ROUNDING = 0.1
 _SHORTEST_STALL = 10
@@ -65,8 +65,8 @@ class LoggedCompile:
     def joined(self, other: "LoggedCompile") -> "LoggedCompile":
         """What two ranks said between them, with the longer of any two times."""
 
-        def longer(mine: dict[str, float], theirs: dict[str, float]) -> dict[str, float]:
-            return {name: max(mine.get(name, 0), theirs.get(name, 0)) for name in mine | theirs}
+        def longer(own: dict[str, float], others: dict[str, float]) -> dict[str, float]:
+            return {name: max(own.get(name, 0), others.get(name, 0)) for name in own | others}
 
         return replace(
             self,
@@ -142,7 +142,7 @@ class CompileOutcome:
         return self.compile.lines.get(next(kinds, ""), self.compile.line)
 
 
-class Silence(NamedTuple):
+class LogGap(NamedTuple):
     seconds: float
     after_line: int
     before_line: int
@@ -203,18 +203,18 @@ class ServerStart:
         return False if self.version or self.settings.get("args") or self.error else None
 
     @property
-    def in_force(self) -> dict[str, Any]:
+    def effective_settings(self) -> dict[str, Any]:
         return settings.merged(self.settings)
 
     @property
     def model(self) -> str | None:
-        name = self.in_force.get("model")
+        name = self.effective_settings.get("model")
         return name if isinstance(name, str) else None
 
     @property
     def model_names(self) -> list[str]:
         """What a request may call its model."""
-        served = self.in_force.get("served_model_name")
+        served = self.effective_settings.get("served_model_name")
         names = [self.model, *(served if isinstance(served, list) else [served])]
         return [name for name in names if isinstance(name, str)]
 
@@ -222,7 +222,7 @@ class ServerStart:
     def prefix_cache_switch(self) -> str | None:
         """The setting that turned prefix caching off, if one did."""
         name, off = ("disable_radix_cache", True) if self.is_sglang else (CACHES_PREFIXES, False)
-        return name if self.in_force.get(name) is off else None
+        return name if self.effective_settings.get(name) is off else None
 
     @property
     def prefix_hit_rate(self) -> float | None:
@@ -259,7 +259,7 @@ class ServerStart:
 
     def outcomes(self) -> list[CompileOutcome]:
         found, spent, counts = [], defaultdict[str, float](float), defaultdict[str, int](int)
-        for one in self._whole_compiles():
+        for one in self._merged_compiles():
             verdict, evidence = one.verdict(self.release)
             counts[one.process] += 1
             unnamed = "backbone" if counts[one.process] == 1 else f"part {counts[one.process]}"
@@ -288,26 +288,26 @@ class ServerStart:
             phases["unlogged"] = unlogged
         return phases
 
-    def silences(self) -> list[Silence]:
+    def gaps(self) -> list[LogGap]:
         """Seconds between two lines that no line accounts for, longest first."""
         found = []
         for (begin, _, last), (end, first, _) in zip(self.moments, self.moments[1:], strict=False):
             if end - begin > 1 and end <= (self.ended or 0):
                 covered = self._accounted_for(begin, end)
                 # A second is within the rounding of the two times.
-                found.append(Silence(round(end - begin - covered * (covered > 1), 1), last, first))
-        return sorted((one for one in found if one.seconds >= SHORTEST_SILENCE), reverse=True)
+                found.append(LogGap(round(end - begin - covered * (covered > 1), 1), last, first))
+        return sorted((one for one in found if one.seconds >= SHORTEST_GAP), reverse=True)
 
-    def stall(self) -> Silence | None:
+    def stall(self) -> LogGap | None:
         """The longest silence, if it is a large part of the start."""
         least = max(_SHORTEST_STALL, _SHARE_OF_A_STALL * (self.seconds or 0))
-        return next((one for one in self.silences()[:1] if one.seconds >= least), None)
+        return next((one for one in self.gaps()[:1] if one.seconds >= least), None)
 
-    def _whole_compiles(self) -> list[LoggedCompile]:
+    def _merged_compiles(self) -> list[LoggedCompile]:
         """The compiles, with Ray's workers joined: it prints a repeated line under just one."""
         whole, shared = [], dict[tuple[str, str], LoggedCompile]()
         for one in self.compiles:
-            if (kind := kind_of(one.process)) not in self.deduplicated:
+            if (kind := process_kind(one.process)) not in self.deduplicated:
                 whole.append(one)
                 continue
             key = kind, one.part or "backbone"
@@ -323,6 +323,6 @@ class ServerStart:
         return covered
 
 
-def kind_of(process: str) -> str:
+def process_kind(process: str) -> str:
     """A process's name without its rank, pid and address."""
     return re.sub(r"\d+| (?:pid|rank)=.*", "", process)

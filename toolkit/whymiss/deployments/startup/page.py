@@ -24,14 +24,14 @@ VERDICTS = {
     "cannot tell": palette.NEUTRAL,
 }
 _MOST_VERDICTS = 32
-_MOST_SILENCES = 3
+_MOST_GAPS = 3
 
 
 def sections(log: StartupLogAnalysis) -> Sections:
     picture = Picture(partial(plot, log), "Seconds spent in each phase of the start")
     pauses = [
-        Remark(sentences.on_silence(log.start, silence, sentences.by_number) + ".")
-        for silence in log.start.silences()[:_MOST_SILENCES]
+        Remark(sentences.describe_gap(log.start, gap, sentences.name_line) + ".")
+        for gap in log.start.gaps()[:_MOST_GAPS]
     ]
     return [
         Heading("Where the time went"),
@@ -109,9 +109,11 @@ def plot_starts(starts: Sequence[tuple[str, ServerStart]]) -> Figure:
         label = _PHASES[name][0] if name in shown else None
         bars = axes.barh(range(len(starts)), widths, 0.7, ends, label=label, **_style(name))
         ends = [end + width for end, width in zip(ends, widths, strict=True)]
-    labels = [_in_brief(start, end) for (_, start), end in zip(starts, ends, strict=True)]
+    labels = [_bar_label(start, end) for (_, start), end in zip(starts, ends, strict=True)]
     axes.bar_label(bars, labels, padding=4, fontsize=9, color=figures.INK)
-    axes.set_yticks(range(len(starts)), [figures.literal(_ending_of(name)) for name, _ in starts])
+    axes.set_yticks(
+        range(len(starts)), [figures.literal(_shorten_from_left(name)) for name, _ in starts]
+    )
     axes.invert_yaxis()
     axes.set_xlim(0, longest * 1.4)
     axes.set_xlabel("Seconds to start, on the slowest rank", color=figures.INK, fontsize=9)
@@ -124,10 +126,10 @@ def _style(phase: str) -> dict[str, Any]:
     return {"color": _PHASES[phase][1], **(hatched if phase == "unlogged" else {})}
 
 
-def _in_brief(start: ServerStart, seconds: float) -> str:
+def _bar_label(start: ServerStart, seconds: float) -> str:
     ending = "never came up" if start.came_up is False else _VERDICT_WORDS.get(start.verdict)
     return f"{seconds:,.0f} s, {ending}" if ending else f"{seconds:,.0f} s"
 
 
-def _ending_of(name: str) -> str:
+def _shorten_from_left(name: str) -> str:
     return name if len(name) <= _LONGEST_NAME else f"…{name[1 - _LONGEST_NAME :]}"

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 
 from whymiss import prose
-from whymiss.deployments.startup.model import ServerStart, Silence, Verdict
-from whymiss.prefix.configured.facts import ServerFacts
+from whymiss.deployments.startup.model import LogGap, ServerStart, Verdict
+from whymiss.prefix.server_config import ServerFacts
 from whymiss.quotes import Quote, say
 
 PHASE_WORDS = {
@@ -25,7 +25,7 @@ SGLANG_IS_NOT_MODELLED = (
     "whymiss does not model SGLang's cache, so it gives SGLang's own hit rate and no cause."
 )
 
-Place = Callable[[int], str]
+LineNamer = Callable[[int], str]
 """Names a line of the log."""
 
 _COMPILING = ("dynamo", "cache_load", "inductor", "compile")
@@ -34,11 +34,11 @@ _NOTICEABLE_SECONDS = 2
 _NOTICEABLE_SHARE = 0.05
 
 
-def by_number(line: int) -> str:
+def name_line(line: int) -> str:
     return f"line {line:,}"
 
 
-def on_ending(start: ServerStart, name: str, place: Place) -> Iterator[str]:
+def describe_failure(start: ServerStart, name: str, place: LineNamer) -> Iterator[str]:
     """`name` is what the sentence calls the start."""
     if start.came_up is not False:
         return
@@ -50,39 +50,39 @@ def on_ending(start: ServerStart, name: str, place: Place) -> Iterator[str]:
         yield f"{name} never came up: its log ends {last}. It was killed, or the log is cut short."
 
 
-def on_time(start: ServerStart, place: Place) -> Iterator[str]:
+def describe_time(start: ServerStart, place: LineNamer) -> Iterator[str]:
     spent = start.phases()
     largest = sorted(spent, key=lambda name: -spent[name])[:3]
     if parts := [f"{PHASE_WORDS[name]} ({prose.seconds(spent[name])})" for name in largest]:
         whole = f"Of {start.seconds:,.0f} s" if start.seconds else "Of the time logged"
         yield f"{whole}, the most went to {prose.listing(parts)}."
     if stall := start.stall():
-        yield on_silence(start, stall, place) + "."
+        yield describe_gap(start, stall, place) + "."
     repeated = [PHASE_WORDS[name] for name in _NO_CACHE_SAVES if name in spent]
     if start.verdict == Verdict.HIT and repeated:
         yield f"A hit here does not spare {' or '.join(repeated)}."
 
 
-def in_brief(start: ServerStart, name: str, place: Place) -> Iterator[str]:
+def describe_duration(start: ServerStart, name: str, place: LineNamer) -> Iterator[str]:
     """How long a start took, and the one thing that took longest."""
     if not (start.seconds and (spent := start.phases())):
         return
     longest, stall = max(spent, key=lambda phase: spent[phase]), start.stall()
     took = f"{name} took {start.seconds:,.0f} s"
     if stall and stall.seconds >= spent[longest] / 2:
-        yield f"{took}, of which " + on_silence(start, stall, place) + "."
+        yield f"{took}, of which " + describe_gap(start, stall, place) + "."
     else:
         yield f"{took}, of which {prose.seconds(spent[longest])} went to {PHASE_WORDS[longest]}."
 
 
-def on_silence(start: ServerStart, silence: Silence, place: Place) -> str:
-    passed, where = f"{silence.seconds:,.0f} s passed after", place(silence.after_line)
-    if not (words := start.before_pauses.get(silence.after_line)):
+def describe_gap(start: ServerStart, gap: LogGap, place: LineNamer) -> str:
+    passed, where = f"{gap.seconds:,.0f} s passed after", place(gap.after_line)
+    if not (words := start.before_pauses.get(gap.after_line)):
         return f"{passed} {where}"
     return f"{passed} " + Quote(f'"{words.rstrip(".")}" ({where})', where)
 
 
-def on_growth(before: ServerStart, after: ServerStart, than: str = "") -> Iterator[str]:
+def describe_time_change(before: ServerStart, after: ServerStart, than: str = "") -> Iterator[str]:
     """Which phases made the later start longer or shorter. `than` names the earlier."""
     if before.seconds is None or after.seconds is None:
         return
@@ -123,7 +123,7 @@ def caveats(start: ServerStart) -> Iterator[str]:
         yield "The lines have no times, so time that none accounts for is unknown."
 
 
-def on_serving(start: ServerStart, facts: ServerFacts) -> Iterator[str]:
+def describe_serving(start: ServerStart, facts: ServerFacts) -> Iterator[str]:
     if start.prefix_cache_switch:
         yield "Prefix caching is off."
     elif start.prompt_tokens:

@@ -41,10 +41,10 @@ class ExplanationAnalysis(Analysis):
     @property
     def other_key(self) -> str:
         """What the closest request's key has that this one's does not, in words."""
-        mine, theirs = self.request, self._earlier
-        if theirs and theirs.adapter != mine.adapter:
-            return f"on {theirs.adapter.name if theirs.adapter else 'the base model'}"
-        return "under another salt" if theirs and theirs.salt != mine.salt else ""
+        current, prior = self.request, self._earlier
+        if prior and prior.adapter != current.adapter:
+            return f"on {prior.adapter.name if prior.adapter else 'the base model'}"
+        return "under another salt" if prior and prior.salt != current.salt else ""
 
     @cached_property
     def first_difference(self) -> int | None:
@@ -67,9 +67,9 @@ class ExplanationAnalysis(Analysis):
             return self._table(self.request, iter(()))
         length, at = self._earlier.fed_length, self.first_difference
         parts = [(0, min(length, self.request.prompt_length) if at is None else at, SAME)]
-        found = self._diagnosis.breaks.get(self._index)
+        found = self._diagnosis.divergences.get(self._index)
         if found and self._log.requests[found.earlier] is self._earlier:
-            parts.append((found.at, found.rejoin.their_start, DIFFERS))
+            parts.append((found.at, found.resync.prior_start, DIFFERS))
             parts += sorted((start, end, REPEATED) for _, _, start, end in found.repeats)
         return self._table(self._earlier, _filled(parts, length, REST))
 
@@ -90,7 +90,7 @@ class ExplanationAnalysis(Analysis):
         if request.observed is not None:
             sentence += f" (the server reported {request.observed:,})"
         sentence += f". It missed {missed}."
-        if found := diagnosis.breaks.get(self._index):
+        if found := diagnosis.divergences.get(self._index):
             earlier = self._log.requests[found.earlier].id
             place = quoted_path(found.field.name)
             sentence += say(" It parts from {} at token {:,}, in {}.", earlier, found.at, place)

@@ -70,15 +70,15 @@ class GenerationAnalysis(ReplayAnalysis):
     def to_saved(self) -> saved.SavedResult:
         outputs = deepcopy(self._outputs)
         replies = [ids for output in outputs if output for ids in (output.ids, output.uncached_ids)]
-        replay = storage.stored(self.simulation, self.forecasts, replies)
+        replay = storage.pack_replay(self.simulation, self.forecasts, replies)
         data = _StoredGeneration(replay, outputs, self._model_notes)
         return saved.SavedResult(self.kind, data, holds_prompts=True)
 
     @classmethod
     def from_saved(cls, data: object, source: files.Source) -> Self:
         stored = saved.convert(data, _StoredGeneration, source)
-        simulation = storage.restored(stored.replay, source)
-        if len(stored.outputs) != len(simulation.services):
+        simulation = storage.restore_simulation(stored.replay, source)
+        if len(stored.outputs) != len(simulation.outcomes):
             raise saved.damaged(source, "its outputs do not match its requests")
         return cls(simulation, stored.outputs, stored.notes, stored.replay)
 

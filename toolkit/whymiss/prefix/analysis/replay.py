@@ -13,21 +13,12 @@ from whymiss import credentials, files, prose, saved
 from whymiss.analysis import Analysis, ComparisonAnalysis
 from whymiss.errors import WhymissError
 from whymiss.findings import Cause, Finding, Note, ranked
-from whymiss.prefix.analysis import (
-    assumptions,
-    headline,
-    reported,
-    shares,
-    storage,
-    strips,
-    timeline,
-    trends,
-)
+from whymiss.prefix.analysis import chart_data, storage, summary
 from whymiss.prefix.analysis.explanation import ExplanationAnalysis
-from whymiss.prefix.analysis.pool_tree import tree_of
+from whymiss.prefix.analysis.replay_tree import build_tree
 from whymiss.prefix.analysis.tree import BlockTreeAnalysis
 from whymiss.prefix.cache.simulation import Simulation
-from whymiss.prefix.causes import shortfalls, wording
+from whymiss.prefix.causes import observed_misses, wording
 from whymiss.prefix.causes.diagnosis import Diagnosis
 from whymiss.prefix.fixes import editing
 from whymiss.prefix.fixes.forecasts import Forecast, Forecasts
@@ -64,7 +55,7 @@ class ReplayAnalysis(Analysis):
     @cached_property
     def requests(self) -> pd.DataFrame:
         simulation = self.simulation
-        requests, services = simulation.log.requests, simulation.services
+        requests, outcomes = simulation.log.requests, simulation.outcomes
         size = simulation.setup.block_size
         names = [request.adapter and request.adapter.name for request in requests]
         table = pd.DataFrame(
@@ -72,16 +63,16 @@ class ReplayAnalysis(Analysis):
                 "id": [request.id for request in requests],
                 "adapter": pd.Series(credentials.each_sealed(names), dtype=object),
                 "prompt_tokens": [request.prompt_length for request in requests],
-                "cached_tokens": [service.hit_blocks * size for service in services],
+                "cached_tokens": [outcome.hit_blocks * size for outcome in outcomes],
                 "output_tokens": [request.output_length for request in requests],
-                "evicted_blocks": [service.evicted_blocks for service in services],
-                "status": [service.status for service in services],
+                "evicted_blocks": [outcome.evicted_blocks for outcome in outcomes],
+                "status": [outcome.status for outcome in outcomes],
                 "replica": credentials.each_sealed(
                     map(simulation.replica_name, range(len(requests)))
                 ),
             }
         )
-        if scheduled := [service.scheduling for service in services if service.scheduling]:
+        if scheduled := [outcome.scheduling for outcome in outcomes if outcome.scheduling]:
             table["output_tokens"] += [request.unseen_output for request in requests]
             table["preemptions"] = [one.preemptions for one in scheduled]
             waits = [one.first_token_seconds for one in scheduled]
@@ -105,33 +96,33 @@ class ReplayAnalysis(Analysis):
 
     @cached_property
     def findings(self) -> list[Finding]:
-        return ranked([*self._shortfalls, *self._predicted])
+        return ranked([*self._observed_misses, *self._predicted])
 
     @cached_property
     def _predicted(self) -> list[Finding]:
         return wording.findings(self._diagnosis, self.forecasts.sentence)
 
     @cached_property
-    def _shortfalls(self) -> list[Finding]:
-        return shortfalls.findings(self.simulation)
+    def _observed_misses(self) -> list[Finding]:
+        return observed_misses.findings(self.simulation)
 
     @property
-    def replayed_shares(self) -> shares.Shares:
-        return shares.of_replay(self.simulation.prompt_tokens, self._predicted)
+    def replayed_shares(self) -> summary.Shares:
+        return summary.replayed_shares(self.simulation.prompt_tokens, self._predicted)
 
     @property
-    def reported_shares(self) -> shares.Shares:
+    def reported_shares(self) -> summary.Shares:
         """Empty if the server reported nothing, or just what the replay gives."""
         observed = self.observation
         agrees = observed.is_exact and not observed.differing
-        return {} if agrees else shares.of_server(observed, self._shortfalls)
+        return {} if agrees else summary.reported_shares(observed, self._observed_misses)
 
     @cached_property
-    def conversations(self) -> strips.Selection:
-        return strips.select(self._diagnosis, self._shortfalls)
+    def conversations(self) -> chart_data.ConversationSample:
+        return chart_data.select_conversations(self._diagnosis, self._observed_misses)
 
     def notes(self) -> list[Note]:
-        notes = assumptions.notes(self.simulation)
+        notes = summary.replay_notes(self.simulation)
         if not self.simulation.setup.has_known_root:
             notes.append(Note(_RANDOM_ROOT))
         return notes
@@ -157,7 +148,7 @@ class ReplayAnalysis(Analysis):
             raise WhymissError("A saved replay has no tokenizer. Replay the original log instead.")
         if callable(function):
             return ReplayAnalysis(
-                self.simulation.varied(editing.edited(self.simulation.log, function))
+                self.simulation.rerun(editing.edited(self.simulation.log, function))
             )
         if not isinstance(function, Iterable):
             raise WhymissError(
@@ -165,7 +156,7 @@ class ReplayAnalysis(Analysis):
             )
         names = getattr(function, "fix", [function] if isinstance(function, str) else function)
         fixed = self.forecasts.replayed(names)
-        return ReplayAnalysis(fixed.varied(_unobserved(fixed.log)))
+        return ReplayAnalysis(fixed.rerun(_unobserved(fixed.log)))
 
     def as_log(self) -> bytes:
         """Write the requests as JSON Lines, which can be sent again."""
@@ -174,7 +165,7 @@ class ReplayAnalysis(Analysis):
         return lines.encode(errors="replace")
 
     def capacity(self, model: Any = None) -> pd.DataFrame:
-        return trends.with_memory(self._capacity, self.simulation.setup, model)
+        return chart_data.with_memory(self._capacity, self.simulation.setup, model)
 
     @cached_property
     def _diagnosis(self) -> Diagnosis:
@@ -186,15 +177,15 @@ class ReplayAnalysis(Analysis):
 
     @cached_property
     def tree(self) -> BlockTreeAnalysis:
-        return tree_of(self._diagnosis)
+        return build_tree(self._diagnosis)
 
     @cached_property
     def _capacity(self) -> pd.DataFrame:
-        return trends.by_capacity(self.simulation)
+        return chart_data.by_capacity(self.simulation)
 
     @cached_property
     def timeline(self) -> pd.DataFrame:
-        return timeline.periods(self.simulation)
+        return chart_data.pool_timeline(self.simulation)
 
     @cached_property
     def _indexes(self) -> dict[str, int]:
@@ -207,15 +198,15 @@ class ReplayAnalysis(Analysis):
         return self._indexes[str(id)]
 
     @cached_property
-    def observation(self) -> reported.Observation:
-        return reported.observation_of(self.simulation)
+    def observation(self) -> summary.ReportedTotals:
+        return summary.reported_totals(self.simulation)
 
     @property
     def exact_disagreements(self) -> pd.DataFrame:
         return self.disagreements if self.observation.is_exact else self.disagreements[:0]
 
     def headline(self) -> str:
-        return headline.of(self.simulation, self.observation)
+        return summary.headline(self.simulation, self.observation)
 
     def diff(self, after: Self) -> ComparisonAnalysis:
         """Compare shares of each log's prompt tokens, because logs seldom have one length."""
@@ -258,10 +249,10 @@ class ReplayAnalysis(Analysis):
     @classmethod
     def from_saved(cls, data: object, source: files.Source) -> Self:
         stored = saved.convert(data, storage.StoredReplay, source)
-        return cls(storage.restored(stored, source), stored)
+        return cls(storage.restore_simulation(stored, source), stored)
 
     def to_saved(self) -> saved.SavedResult:
-        data = storage.stored(self.simulation, self.forecasts)
+        data = storage.pack_replay(self.simulation, self.forecasts)
         return saved.SavedResult(self.kind, data, holds_prompts=not self.simulation.log.hash_only)
 
 

@@ -7,18 +7,16 @@ from dataclasses import replace
 from whymiss import files, prose
 from whymiss.errors import WhymissError, check_choice
 from whymiss.findings import Note
-from whymiss.prefix.analysis import reported
+from whymiss.prefix.analysis import summary
 from whymiss.prefix.analysis.replay import ReplayAnalysis
-from whymiss.prefix.cache.routing import LOGGED
 from whymiss.prefix.cache.rules import RELEASES, Rules, as_rules
-from whymiss.prefix.cache.simulation import MAX_REPLICAS, Setup, Simulation
-from whymiss.prefix.configured.facts import ServerFacts
-from whymiss.prefix.configured.settling import settle
+from whymiss.prefix.cache.simulation import LOGGED, MAX_REPLICAS, Setup, Simulation
 from whymiss.prefix.options import ROUTINGS, ReplayOptions
 from whymiss.prefix.read.adapters import Adapters
 from whymiss.prefix.read.log import read_log
 from whymiss.prefix.read.sources import rows
 from whymiss.prefix.requests.model import Log
+from whymiss.prefix.server_config import ServerFacts, resolve_server
 
 
 def replay(requests: object, options: ReplayOptions) -> ReplayAnalysis:
@@ -26,7 +24,7 @@ def replay(requests: object, options: ReplayOptions) -> ReplayAnalysis:
     chosen = None if options.rules is None else as_rules(options.rules)
     check_choice("routing", options.routing, ROUTINGS)
     block_size, num_blocks = options.block_size, options.num_blocks
-    server, release, server_notes, facts = settle(options.server, block_size, num_blocks)
+    server, release, server_notes, facts = resolve_server(options.server, block_size, num_blocks)
     rules = chosen or (Rules(release) if release else Rules())
     if server is not None:
         block_size = _agreed("block_size", block_size, server.block_size)
@@ -39,7 +37,7 @@ def replay(requests: object, options: ReplayOptions) -> ReplayAnalysis:
     log = read_log(requests, replace(options, rules=known_rules, block_size=block_size), adapters)
     log.notes += server_notes
     if facts and facts.hit_rate is not None:
-        reported.check_against(log, facts.hit_rate)
+        summary.check_reported_rate(log, facts.hit_rate)
     if log.release and not chosen:
         rules = Rules(log.release)
     size = block_size or log.block_size or RELEASES[rules.release].block_size

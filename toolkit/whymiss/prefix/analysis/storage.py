@@ -93,7 +93,7 @@ class _Distinct:
         return numbers
 
 
-def stored(
+def pack_replay(
     simulation: Simulation, forecasts: Forecasts, outputs: Sequence[list[int]] = ()
 ) -> StoredReplay:
     """Pack a replay. `outputs` are further ids to be saved, which are masked in place."""
@@ -115,7 +115,7 @@ def stored(
     )
 
 
-def restored(data: StoredReplay, source: files.Source) -> Simulation:
+def restore_simulation(data: StoredReplay, source: files.Source) -> Simulation:
     requests, vocabulary = (_from_format_2 if data.tables else _from_format_1)(data, source)
     if not requests or data.tokens_per_id < 1:
         raise saved.damaged(source, "its requests are missing")

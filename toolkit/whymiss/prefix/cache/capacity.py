@@ -7,8 +7,8 @@ crosses few of them. No tokens are compared again, and no history is kept.
 import gc
 from collections import defaultdict
 
+from whymiss.prefix.cache.radix_tree import RadixNode
 from whymiss.prefix.cache.rules import RELEASES
-from whymiss.prefix.cache.runs import Run
 from whymiss.prefix.cache.simulation import Simulation, without_garbage_collection
 
 Path = tuple[tuple[int, int], ...]
@@ -47,23 +47,23 @@ def _cached_tokens(unbounded: Simulation, paths: list[Path], num_blocks: int) ->
 
 
 def _paths(unbounded: Simulation) -> list[Path]:
-    runs: list[Run] = [pool.root for pool in unbounded.pools]
-    for run in runs:  # Grows as it goes, so that parents come first.
-        runs += run.children.values()
-    weights: defaultdict[Run | None, int] = defaultdict(int)
-    for run in reversed(runs):
-        weights[run] += 1
-        weights[run.parent] += weights[run]
-    paths: dict[Run, Path] = {}
-    for run in runs:
-        path = paths.setdefault(run, ())
-        heaviest = max(run.children.values(), key=weights.__getitem__, default=None)
-        for child in run.children.values():
+    nodes: list[RadixNode] = [pool.root for pool in unbounded.pools]
+    for node in nodes:  # Grows as it goes, so that parents come first.
+        nodes += node.children.values()
+    weights: defaultdict[RadixNode | None, int] = defaultdict(int)
+    for node in reversed(nodes):
+        weights[node] += 1
+        weights[node.parent] += weights[node]
+    paths: dict[RadixNode, Path] = {}
+    for node in nodes:
+        path = paths.setdefault(node, ())
+        heaviest = max(node.children.values(), key=weights.__getitem__, default=None)
+        for child in node.children.values():
             if child is heaviest and path:
                 paths[child] = (*path[:-1], (path[-1][0], child.end))
             else:
                 paths[child] = (*path, (len(paths), child.end))
-    return [paths[service.last_run] for service in unbounded.services]
+    return [paths[outcome.last_node] for outcome in unbounded.outcomes]
 
 
 class _Stretch:

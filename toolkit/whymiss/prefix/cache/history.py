@@ -4,8 +4,8 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
+from whymiss.prefix.cache.radix_tree import RadixNode
 from whymiss.prefix.cache.rules import Keys
-from whymiss.prefix.cache.runs import Run
 
 Status = Literal["ok", "truncated", "rejected"]
 
@@ -16,11 +16,13 @@ Those that computed them had the same weights and media.
 """
 
 
-class RecordedRun(Run):
+class RecordedNode(RadixNode):
     __slots__ = ("history", "hits_ending")
 
-    def __init__(self, parent: Run | None, end: int, tokens: bytes, keys: Keys, owner: int) -> None:
-        Run.__init__(self, parent, end, tokens, keys, owner)
+    def __init__(
+        self, parent: RadixNode | None, end: int, tokens: bytes, keys: Keys, owner: int
+    ) -> None:
+        RadixNode.__init__(self, parent, end, tokens, keys, owner)
         self.history: list[tuple[int, int]] = []
         """Pairs of a request's index and the block up to which the run was cached after it.
 
@@ -43,9 +45,9 @@ class NearMiss(NamedTuple):
     matched: int
     """How far the full-attention blocks matched. With no such group, the same as `computed`."""
     computed: int
-    matched_maker: int
+    matched_producer: int
     """The request that last computed the block before `matched`."""
-    computed_maker: int
+    computed_producer: int
     evictor: int | None
     lacking: str | None
     """The kind of a group that never kept anything at `matched`, if that lies past `kept`."""
@@ -59,7 +61,7 @@ class Scheduling(NamedTuple):
     near_miss: NearMiss | None
 
 
-class Service(NamedTuple):
+class RequestOutcome(NamedTuple):
     """What the pool did for one request."""
 
     status: Status
@@ -67,12 +69,12 @@ class Service(NamedTuple):
     computed_length: int
     """The tokens of prompt and output that were in the pool when the request ended."""
     evicted_blocks: int
-    last_run: RecordedRun
+    last_node: RecordedNode
     reused: list[Reuse]
     scheduling: Scheduling | None = None
 
 
-class Moment(NamedTuple):
+class PoolSnapshot(NamedTuple):
     """One pool at the end of a step that changed something. Nothing changes until the next."""
 
     seconds: float

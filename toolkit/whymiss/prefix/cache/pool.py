@@ -9,18 +9,20 @@ steps however many came before it.
 import sys
 from typing import Literal, cast
 
-from whymiss.prefix.cache.history import RecordedRun, Reuse, Service
+from whymiss.prefix.cache.history import RecordedNode, RequestOutcome, Reuse
+from whymiss.prefix.cache.radix_tree import RadixNode, RadixTree
 from whymiss.prefix.cache.rules import Keys
-from whymiss.prefix.cache.runs import Run, RunTree
 from whymiss.prefix.requests.model import Request
 from whymiss.prefix.requests.sharing import lent
 
 
-class PooledRun(RecordedRun):
+class PoolNode(RecordedNode):
     __slots__ = ("copies",)
 
-    def __init__(self, parent: Run | None, end: int, tokens: bytes, keys: Keys, owner: int) -> None:
-        RecordedRun.__init__(self, parent, end, tokens, keys, owner)
+    def __init__(
+        self, parent: RadixNode | None, end: int, tokens: bytes, keys: Keys, owner: int
+    ) -> None:
+        RecordedNode.__init__(self, parent, end, tokens, keys, owner)
         self.copies: list[_Copy] = []
         """Oldest first. vLLM keeps a recomputed block beside the one it already has."""
 
@@ -28,36 +30,36 @@ class PooledRun(RecordedRun):
 class _Copy:
     """Physical blocks that hold a run from `start` up to `end`."""
 
-    __slots__ = ("above", "end", "maker", "run", "start", "stretch")
-    stretch: "_Stretch"
+    __slots__ = ("above", "end", "node", "producer", "segment", "start")
+    segment: "_Segment"
     """Its own if that starts with this copy. Otherwise it may be any that starts with another."""
 
-    def __init__(self, run: PooledRun, start: int, end: int, maker: int) -> None:
-        self.run, self.start, self.end = run, start, end
-        self.maker = maker
+    def __init__(self, node: PoolNode, start: int, end: int, producer: int) -> None:
+        self.node, self.start, self.end = node, start, end
+        self.producer = producer
         self.above: _Copy | None = None
 
-    def maker_of(self, block: int) -> int:
+    def producer_of(self, block: int) -> int:
         """Return the request that computed a block of this copy, or of one above it."""
         copy = self
         while copy.start > block and copy.above:
             copy = copy.above
-        return copy.maker
+        return copy.producer
 
 
-class _Stretch:
+class _Segment:
     """Copies down one path that the same request used last, as a link in the free queue.
 
     Where there are several, each is its run's oldest, so whoever hits one has hit those above it.
     """
 
-    __slots__ = ("first", "inputs", "last", "newer", "older", "user")
-    older: "_Stretch"
-    newer: "_Stretch"
+    __slots__ = ("first", "inputs", "last", "last_user", "newer", "older")
+    older: "_Segment"
+    newer: "_Segment"
 
-    def __init__(self, first: _Copy, last: _Copy, user: int, inputs: object) -> None:
-        self.first, self.last, first.stretch = first, last, self
-        self.user = user
+    def __init__(self, first: _Copy, last: _Copy, last_user: int, inputs: object) -> None:
+        self.first, self.last, first.segment = first, last, self
+        self.last_user = last_user
         self.inputs = inputs
         """The weights and media that its blocks were computed with."""
 
@@ -65,34 +67,34 @@ class _Stretch:
     def blocks(self) -> range:
         return range(self.first.start, self.last.end)
 
-    def link_after(self, older: "_Stretch") -> None:
+    def link_after(self, older: "_Segment") -> None:
         self.older, self.newer = older, older.newer
         older.newer.older = older.newer = self
 
     def unlink(self) -> None:
         self.older.newer, self.newer.older = self.newer, self.older
 
-    def cut_above(self, copy: _Copy) -> "_Stretch":
+    def cut_above(self, copy: _Copy) -> "_Segment":
         """Keep `copy` and those below it, and return a new stretch for the rest."""
         assert copy.above
-        upper = _Stretch(self.first, copy.above, self.user, self.inputs)
+        upper = _Segment(self.first, copy.above, self.last_user, self.inputs)
         upper.link_after(self)
-        self.first, copy.stretch = copy, self
+        self.first, copy.segment = copy, self
         return upper
 
-    def takes_in(self, lower: "_Stretch") -> bool:
+    def try_merge(self, lower: "_Segment") -> bool:
         """Join the next stretch of a path to this one, if they can be one."""
         above, below = self.last, lower.first
-        are_oldest = above.run.copies[0] is above and below.run.copies[0] is below
+        are_oldest = above.node.copies[0] is above and below.node.copies[0] is below
         if not are_oldest or self.inputs != lower.inputs:
             return False
-        below.above, below.stretch, self.last = above, self, lower.last
+        below.above, below.segment, self.last = above, self, lower.last
         return True
 
 
-class Pool(RunTree):
-    _new_run = PooledRun
-    root: PooledRun
+class Pool(RadixTree):
+    _new_node = PoolNode
+    root: PoolNode
 
     def __init__(
         self,
@@ -111,94 +113,94 @@ class Pool(RunTree):
         self._anchor = anchor = self._unhashed(-1)
         anchor.older = anchor.newer = anchor
 
-    def look_up(self, request: Request, keys: Keys) -> list[_Stretch]:
+    def look_up(self, request: Request, keys: Keys) -> list[_Segment]:
         """Find the blocks that a request hits. This may split runs, but changes nothing else."""
         # The last token is always computed, because its logits are needed.
         limit = (request.prompt_length - 1) // self._block_size
         if not request.reads_cache or limit >= self._capacity:
             return []
-        run, found, tokens = self.root, [], lent(request.tokens)
-        while run.end < limit:
-            child = cast("PooledRun | None", self.child_of(run, tokens, keys))
+        node, found, tokens = self.root, [], lent(request.tokens)
+        while node.end < limit:
+            child = cast("PoolNode | None", self.child_of(node, tokens, keys))
             if child is None or not child.copies:
                 break
-            stretch = child.copies[0].stretch
-            copy, below = stretch.last, None
-            end = self.shared_until(copy.run, tokens, keys, run.end, min(copy.end, limit))
+            segment = child.copies[0].segment
+            copy, below = segment.last, None
+            end = self.shared_until(copy.node, tokens, keys, node.end, min(copy.end, limit))
             while copy.start >= end and copy.above:
                 copy, below = copy.above, copy
-            run = copy.run if end == copy.run.end else self.split(copy.run, end)
+            node = copy.node if end == copy.node.end else self.split(copy.node, end)
             below = copy if end < copy.end else below
-            found.append(stretch.cut_above(below) if below else stretch)
+            found.append(segment.cut_above(below) if below else segment)
         return found
 
-    def serve(self, index: int, request: Request, keys: Keys, wanted: int) -> Service:
+    def serve(self, index: int, request: Request, keys: Keys, wanted: int) -> RequestOutcome:
         """Run a request until `wanted` of its tokens are computed, then free its blocks."""
         size = self._block_size
         room = self._capacity * size
         if request.prompt_length > room:
-            return Service("rejected", 0, 0, 0, self.root, [])
+            return RequestOutcome("rejected", 0, 0, 0, self.root, [])
         computed = min(wanted, room)
 
-        held, run = self.look_up(request, keys), self.root
+        held, node = self.look_up(request, keys), self.root
         reused: list[Reuse] = []
-        for stretch in held:
-            last, run = stretch.last, stretch.last.run
-            reused.append((stretch.first.start, last.end, last.maker_of, stretch.user))
-            stretch.unlink()
-        run.hits_ending += 1
-        hit = run.end
+        for segment in held:
+            last, node = segment.last, segment.last.node
+            reused.append((segment.first.start, last.end, last.producer_of, segment.last_user))
+            segment.unlink()
+        node.hits_ending += 1
+        hit = node.end
 
         full, partial = divmod(computed, size)
         evicted = self._take(full + bool(partial) - hit, index)
         tokens, inputs = lent(request.tokens), (request.weights, request.media)
-        while run.end < full:
-            child = self.follow(run, tokens, keys, full)
-            run = cast("PooledRun", child or self.grow(run, full, tokens, keys, index))
-            run.copies.append(copy := _Copy(run, run.start, run.end, index))
-            run.history.append((index, run.end))
-            held.append(_Stretch(copy, copy, index, inputs))
+        while node.end < full:
+            child = self.follow(node, tokens, keys, full)
+            node = cast("PoolNode", child or self.grow(node, full, tokens, keys, index))
+            node.copies.append(copy := _Copy(node, node.start, node.end, index))
+            node.history.append((index, node.end))
+            held.append(_Segment(copy, copy, index, inputs))
 
         newest, upper = self._anchor.older, None
-        for stretch in held:
-            if not (upper and upper.takes_in(stretch)):
-                upper, stretch.user = stretch, index
-                stretch.link_after(newest)
+        for segment in held:
+            if not (upper and upper.try_merge(segment)):
+                upper, segment.last_user = segment, index
+                segment.link_after(newest)
         if partial and self._reuses_partial_first:
             self._empty += 1
         elif partial:
             self._unhashed(index).link_after(newest)
         status: Literal["ok", "truncated"] = "ok" if computed == wanted else "truncated"
-        return Service(status, hit, computed, evicted, run, reused)
+        return RequestOutcome(status, hit, computed, evicted, node, reused)
 
     def reset(self, index: int) -> None:
         """Drop every block, just before the request with this index."""
         self._take(self._capacity, index)
         self._empty = self._capacity
 
-    def split(self, run: Run, at: int) -> PooledRun:
-        head, tail = cast("PooledRun", super().split(run, at)), cast("PooledRun", run)
+    def split(self, node: RadixNode, at: int) -> PoolNode:
+        head, tail = cast("PoolNode", super().split(node, at)), cast("PoolNode", node)
         head.history = tail.history.copy()
         copies, tail.copies = tail.copies, []
         for age, copy in enumerate(copies):
             if copy.end <= at:
-                copy.run = head
+                copy.node = head
                 head.copies.append(copy)
                 continue
             tail.copies.append(copy)
-            head.copies.append(front := _Copy(head, copy.start, at, copy.maker))
+            head.copies.append(front := _Copy(head, copy.start, at, copy.producer))
             front.above, copy.above, copy.start = copy.above, front, at
-            front.stretch = stretch = copy.stretch
-            if stretch.first is copy:
-                stretch.first = front
+            front.segment = segment = copy.segment
+            if segment.first is copy:
+                segment.first = front
             if age:
-                stretch.cut_above(copy)
+                segment.cut_above(copy)
         return head
 
-    def _unhashed(self, index: int) -> _Stretch:
+    def _unhashed(self, index: int) -> _Segment:
         """Make a partial block, which has no hash, as a one-block copy of the empty root."""
         copy = _Copy(self.root, 0, 1, index)
-        return _Stretch(copy, copy, index, None)
+        return _Segment(copy, copy, index, None)
 
     def _take(self, count: int, index: int) -> int:
         """Take blocks from the front of the free queue, and return how many were cached."""
@@ -207,26 +209,26 @@ class Pool(RunTree):
             return 0
         count -= self._empty
         self._empty = evicted = 0
-        while count and (stretch := self._anchor.newer) is not self._anchor:
-            copy = stretch.last
+        while count and (segment := self._anchor.newer) is not self._anchor:
+            copy = segment.last
             taken = min(count, copy.end - copy.start)
             count -= taken
             copy.end -= taken
-            if copy.end == copy.start and copy is stretch.first:
-                stretch.unlink()
+            if copy.end == copy.start and copy is segment.first:
+                segment.unlink()
             elif copy.end == copy.start and copy.above:
-                stretch.last = copy.above
-            if copy.run is not self.root:
+                segment.last = copy.above
+            if copy.node is not self.root:
                 evicted += taken
-                _record_eviction(copy.run, copy, index)
+                _record_eviction(copy.node, copy, index)
         return evicted
 
 
-def _record_eviction(run: PooledRun, copy: _Copy, index: int) -> None:
-    if copy.end == run.start:
-        run.copies.remove(copy)
+def _record_eviction(node: PoolNode, copy: _Copy, index: int) -> None:
+    if copy.end == node.start:
+        node.copies.remove(copy)
     # Only the copy at the front of the queue is ever cut short, so any other is whole.
-    if not run.copies:
-        run.history.append((index, run.start))
-    elif len(run.copies) == 1:
-        run.history.append((index, run.copies[0].end))
+    if not node.copies:
+        node.history.append((index, node.start))
+    elif len(node.copies) == 1:
+        node.history.append((index, node.copies[0].end))

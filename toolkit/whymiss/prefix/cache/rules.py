@@ -1,15 +1,22 @@
 """What goes into a block's key besides its tokens, release by release."""
 
+import hashlib
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal, NamedTuple
 
+import cbor2
+import xxhash
+
 from whymiss.errors import check_choice
-from whymiss.prefix.cache.hashing import ALGORITHMS
 from whymiss.prefix.requests.model import Media, Request
 
 ExtraKeys = tuple[object, ...]
 
 ADAPTER_KEYS = ("none", "id", "name", "name_and_path")
+
+FIXED_SEED = "vllm-none-hash"
 
 
 @dataclass(frozen=True)
@@ -75,7 +82,7 @@ def as_rules(rules: str | Rules) -> Rules:
     return rules if isinstance(rules, Rules) else Rules(rules)
 
 
-def describe(rules: Rules) -> str:
+def describe_rules(rules: Rules) -> str:
     stock = vars(Rules(rules.release))
     changed = [f"{name}={value!r}" for name, value in vars(rules).items() if value != stock[name]]
     return rules.release + (f" with {', '.join(changed)}" if changed else "")
@@ -103,7 +110,7 @@ class Keys(NamedTuple):
 NO_KEYS = Keys((), {})
 
 
-class Keyer:
+class KeyBuilder:
     """Gives requests their extra keys. Requests that are keyed alike share one `Keys`."""
 
     def __init__(self, rules: Rules, block_size: int) -> None:
@@ -163,3 +170,42 @@ class Keyer:
         if self._release.tagged:
             return (kind, *parts)
         return parts[0] if len(parts) == 1 else parts
+
+
+def _pickled(value: object) -> bytes:
+    return pickle.dumps(_unshared(value), protocol=5)
+
+
+def _cbor(value: object) -> bytes:
+    return cbor2.dumps(value, canonical=True)
+
+
+ALGORITHMS: dict[str, Callable[[object], bytes]] = {
+    "sha256": lambda value: hashlib.sha256(_pickled(value)).digest(),
+    "sha256_cbor": lambda value: hashlib.sha256(_cbor(value)).digest(),
+    "xxhash": lambda value: xxhash.xxh3_128_digest(_pickled(value)),
+    "xxhash_cbor": lambda value: xxhash.xxh3_128_digest(_cbor(value)),
+}
+
+
+def hash_chain(
+    blocks: Iterable[tuple[Sequence[int], tuple[object, ...]]], algorithm: str, seed: str
+) -> Iterator[bytes]:
+    """The hash of each block, given its tokens and its extra keys."""
+    digest = ALGORITHMS[algorithm]
+    parent = digest(seed)
+    for tokens, extra_keys in blocks:
+        parent = digest((parent, tuple(tokens), extra_keys or None))
+        yield parent
+
+
+def _unshared(value: object) -> object:
+    """A copy whose strings are distinct objects, since pickle writes a repeat as a reference.
+
+    In a server the tags are shared literals, and every other string is an object of its own.
+    """
+    if isinstance(value, str):
+        return value if value == "mm" else value.encode().decode()
+    if isinstance(value, tuple) and value and not isinstance(value[0], int):
+        return tuple(_unshared(item) for item in value)
+    return value

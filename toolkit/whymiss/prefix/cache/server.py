@@ -6,7 +6,12 @@ from dataclasses import KW_ONLY, dataclass, field
 from numbers import Real
 
 from whymiss.errors import WhymissError, checked_count
-from whymiss.prefix.models import config, layers, states
+from whymiss.prefix.cache.model_config import (
+    ModelOrConfig,
+    cache_groups,
+    hybrid_block_size,
+    read_config,
+)
 
 FULL, RECURRENT = "full", "recurrent"
 MAX_BLOCK_SIZE = 1 << 20
@@ -55,14 +60,14 @@ class Server:
     prefix_cache_retention_interval: int | None = 0
     step_seconds: float = 0.01
     token_seconds: float = 0.00005
-    model: config.ModelOrConfig | None = field(default=None, repr=False)
+    model: ModelOrConfig | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if self.model is not None:
             _take_from_model(self)
-        settled: dict[str, object] = {"groups": _checked_groups(self.groups)}
+        checked: dict[str, object] = {"groups": _checked_groups(self.groups)}
         for name in ("max_num_seqs", "max_num_batched_tokens"):
-            settled[name] = checked_count(name, getattr(self, name), 1, _MAX_COUNT)
+            checked[name] = checked_count(name, getattr(self, name), 1, _MAX_COUNT)
         for name, least, most in (
             ("block_size", 1, MAX_BLOCK_SIZE),
             ("num_blocks", 2, MAX_NUM_BLOCKS),
@@ -70,10 +75,10 @@ class Server:
             ("prefix_cache_retention_interval", 0, _MAX_COUNT),
         ):
             if (value := getattr(self, name)) is not None:
-                settled[name] = checked_count(name, value, least, most)
+                checked[name] = checked_count(name, value, least, most)
         for name in ("step_seconds", "token_seconds"):
-            settled[name] = _checked_seconds(name, getattr(self, name))
-        for name, value in settled.items():
+            checked[name] = _checked_seconds(name, getattr(self, name))
+        for name, value in checked.items():
             object.__setattr__(self, name, value)
         _check_interval(self)
 
@@ -92,11 +97,11 @@ def is_hybrid(server: Server | None) -> bool:
 def _take_from_model(server: Server) -> None:
     if server.groups is not _UNSTATED:
         raise WhymissError("Give groups or model, not both.")
-    settings = config.read(server.model)
+    settings = read_config(server.model)
     object.__setattr__(server, "model", None)
-    object.__setattr__(server, "groups", layers.groups_of(settings))
+    object.__setattr__(server, "groups", cache_groups(settings))
     if server.block_size is None:
-        object.__setattr__(server, "block_size", states.block_size_of(settings, server.groups))
+        object.__setattr__(server, "block_size", hybrid_block_size(settings, server.groups))
 
 
 def _checked_groups(groups: object) -> tuple[str, ...]:

@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,20 +12,25 @@ import msgspec
 import numpy as np
 
 from whymiss.errors import WhymissError, check_choice, checked_count
-from whymiss.prefix.cache import hashing, routing
-from whymiss.prefix.cache.history import Moment, RecordedRun, Service
+from whymiss.prefix.cache.history import PoolSnapshot, RecordedNode, RequestOutcome
 from whymiss.prefix.cache.pool import Pool
-from whymiss.prefix.cache.rules import RELEASES, Keyer, Rules
+from whymiss.prefix.cache.radix_tree import RadixTree
+from whymiss.prefix.cache.rules import FIXED_SEED, NO_KEYS, RELEASES, KeyBuilder, Rules, hash_chain
+from whymiss.prefix.cache.scheduler.kv_cache_manager import KVCacheManager
+from whymiss.prefix.cache.scheduler.scheduler import Scheduler, serve_log
 from whymiss.prefix.cache.server import MAX_BLOCK_SIZE, MAX_NUM_BLOCKS, Server, is_hybrid
-from whymiss.prefix.cache.timed import serving
-from whymiss.prefix.cache.timed.manager import CacheManager
-from whymiss.prefix.cache.timed.scheduler import Scheduler
 from whymiss.prefix.options import ROUTINGS
 from whymiss.prefix.requests.model import Log, Request
 
 MAX_REPLICAS = 4096
 MAX_EXPANDED_BYTES = 4 << 30
 _MANY_REQUESTS = 50_000
+
+LOGGED = "logged"
+"""Not a choice: it is how a log that names each request's replica is routed."""
+
+_CLOSING_TOKENS = 8
+"""The end of a prompt invites the reply, and the next turn may render that differently."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,7 @@ class Setup:
         if self.num_blocks is not None:
             # One of them is the null block.
             self._check_count("num_blocks", 2, MAX_NUM_BLOCKS)
-        if self.routing != routing.LOGGED:
+        if self.routing != LOGGED:
             check_choice("routing", self.routing, ROUTINGS)
         if self.server:
             sized = replace(self.server, block_size=self.block_size, num_blocks=self.num_blocks)
@@ -65,7 +70,7 @@ class Setup:
     def seed(self) -> str:
         if self.rules.seed is not None:
             return str(self.rules.seed)
-        return os.environ.get("PYTHONHASHSEED", hashing.FIXED_SEED)
+        return os.environ.get("PYTHONHASHSEED", FIXED_SEED)
 
 
 class Simulation:
@@ -80,18 +85,18 @@ class Simulation:
         self.setup = setup
         if len(log.requests) >= _MANY_REQUESTS:
             gc.collect()  # The pools of an earlier what-if are large, and full of cycles.
-        self.keyer = Keyer(setup.rules, setup.block_size)
+        self.key_builder = KeyBuilder(setup.rules, setup.block_size)
         models = dict.fromkeys(request.base_model for request in log.requests) or [None]
         self._models = {model: number for number, model in enumerate(models)}
         self.pool_count = setup.replicas * len(self._models)
         self.pools: list[Pool] = []
         self.schedulers: list[Scheduler] = []
-        self.services: list[Service] = []
+        self.outcomes: list[RequestOutcome] = []
         with without_garbage_collection():
-            self.replica_of = routing.route(log, setup.replicas, setup.routing)
+            self.replica_of = route(log, setup.replicas, setup.routing)
             if server := setup.server:
                 self.schedulers = [self._new_scheduler(server) for _ in range(self.pool_count)]
-                self.services = serving.serve(log, self.schedulers, self.pool_of, self.keyer)
+                self.outcomes = serve_log(log, self.schedulers, self.pool_of, self.key_builder)
             else:
                 self.pools = [self.new_pool(setup.num_blocks) for _ in range(self.pool_count)]
                 for index, request in enumerate(log.requests):
@@ -103,7 +108,7 @@ class Simulation:
 
     @property
     def cached_tokens(self) -> int:
-        return self.setup.block_size * sum(service.hit_blocks for service in self.services)
+        return self.setup.block_size * sum(outcome.hit_blocks for outcome in self.outcomes)
 
     @property
     def hit_rate(self) -> float:
@@ -115,22 +120,22 @@ class Simulation:
         return not self.setup.server or all(one.start is None for one in self.log.requests)
 
     @cached_property
-    def roots(self) -> list[RecordedRun]:
+    def roots(self) -> list[RecordedNode]:
         """The root of each pool's tree of runs, with every run's history written."""
         caches = [scheduler.cache for scheduler in self.schedulers]
         for cache in caches:
-            cache.ledger.write_history(cache.pool.changes)
-        return [cache.ledger.root for cache in caches] or [pool.root for pool in self.pools]
+            cache.block_index.write_history(cache.pool.changes)
+        return [cache.block_index.root for cache in caches] or [pool.root for pool in self.pools]
 
-    def timelines(self) -> list[list[Moment]]:
+    def timelines(self) -> list[list[PoolSnapshot]]:
         """Each pool's moments, numbered as by `pool_of`. Without a server there is no clock."""
         return [scheduler.timeline() for scheduler in self.schedulers]
 
-    def resume_points(self) -> dict[RecordedRun, list[int]]:
+    def resume_points(self) -> dict[RecordedNode, list[int]]:
         """By run, the block boundaries that a hybrid model could resume from at the end."""
         schedulers = self.schedulers if is_hybrid(self.setup.server) else []
         found = (scheduler.cache.resume_points() for scheduler in schedulers)
-        return {run: points for by_run in found for run, points in by_run.items()}
+        return {node: points for by_node in found for node, points in by_node.items()}
 
     def blocks_to_run(self, tokens: int) -> int:
         """A `num_blocks` in which a request of this length can run alone."""
@@ -145,10 +150,10 @@ class Simulation:
 
     def replica_name(self, index: int) -> str | int | None:
         """A request's replica as the log names it, or else by number."""
-        is_logged = self.setup.routing == routing.LOGGED
+        is_logged = self.setup.routing == LOGGED
         return self.log.requests[index].replica if is_logged else self.replica_of[index]
 
-    def varied(self, log: Log | None = None, **changes: object) -> Self:
+    def rerun(self, log: Log | None = None, **changes: object) -> Self:
         """The same again, with other requests or another setup."""
         return type(self)(log or self.log, replace(self.setup, **changes))  # type: ignore[arg-type]
 
@@ -160,17 +165,17 @@ class Simulation:
             tokens_per_id=self.log.tokens_per_id,
         )
 
-    def makers(self, request: Request) -> list[int]:
+    def producers(self, request: Request) -> list[int]:
         """For each block that `request` would hit next, the index of the request that made it."""
-        stretches = self.pools[0].look_up(request, self.keyer(request))
-        return [one.last.maker_of(block) for one in stretches for block in one.blocks]
+        segments = self.pools[0].look_up(request, self.key_builder(request))
+        return [one.last.producer_of(block) for one in segments for block in one.blocks]
 
-    def append(self, request: Request) -> Service:
+    def append(self, request: Request) -> RequestOutcome:
         """Serve one more request, with its output, on the first replica."""
         self.log.requests.append(request)
         self.replica_of.append(0)
-        self._serve(len(self.services), request)
-        return self.services[-1]
+        self._serve(len(self.outcomes), request)
+        return self.outcomes[-1]
 
     def block_hashes(self, index: int) -> list[str]:
         """vLLM's hash of each full block of a request's prompt and output."""
@@ -178,22 +183,24 @@ class Simulation:
         count = (request.prompt_length + request.output_length) // size
         width = size // self.log.tokens_per_id
         rows = request.ids(0, count * width).reshape(count, width).tolist()
-        keyed = zip(rows, map(self.keyer(request).at, range(count)), strict=True)
-        digests = hashing.chain(keyed, self.setup.rules.algorithm, self.setup.seed)
+        keyed = zip(rows, map(self.key_builder(request).at, range(count)), strict=True)
+        digests = hash_chain(keyed, self.setup.rules.algorithm, self.setup.seed)
         return [digest.hex() for digest in digests]
 
     def _new_scheduler(self, server: Server) -> Scheduler:
         # Hybrid models follow 0.35's rules, whichever release makes the keys.
         first = is_hybrid(server) or RELEASES[self.setup.rules.release].reuses_partial_first
         size, per_id = self.setup.block_size, self.log.tokens_per_id
-        return Scheduler(server, CacheManager(server, size, per_id, reuses_unhashed_first=first))
+        return Scheduler(server, KVCacheManager(server, size, per_id, reuses_unhashed_first=first))
 
     def _serve(self, index: int, request: Request) -> None:
         if index in self.log.resets:
             for pool in self.pools:
                 pool.reset(index)
         pool = self.pools[self.pool_of(index)]
-        self.services.append(pool.serve(index, request, self.keyer(request), request.fed_length))
+        self.outcomes.append(
+            pool.serve(index, request, self.key_builder(request), request.fed_length)
+        )
 
 
 @contextmanager
@@ -228,3 +235,42 @@ def _at_block_size(log: Log, block_size: int) -> Log:
         for request in log.requests
     ]
     return replace(log, requests=requests, tokens_per_id=block_size)
+
+
+def route(log: Log, replicas: int, routing: str) -> list[int]:
+    """Each request's replica. Requests, conversations or adapters take turns as they appear."""
+    if replicas == 1 or routing == "round_robin":
+        return [index % replicas for index in range(len(log.requests))]
+    groups: Iterable[Hashable]
+    if routing == LOGGED:
+        groups = (request.replica for request in log.requests)
+    elif routing == "conversation":
+        groups = _conversations(log)
+    else:
+        groups = (request.adapter and request.adapter.name for request in log.requests)
+    turn: dict[Hashable, int] = {}
+    return [turn.setdefault(group, len(turn)) % replicas for group in groups]
+
+
+def _conversations(log: Log) -> Iterator[Hashable]:
+    """Each request's conversation: by session id, first user message, or a prompt that grew."""
+    tree, per_id = RadixTree(1), log.tokens_per_id
+    found: list[Hashable] = []
+    for index, request in enumerate(log.requests):
+        ids = request.prompt_length // per_id
+        known, last_user = tree.add(index, request.tokens, NO_KEYS, ids, ids)
+        conversation: Hashable = request.session or _opening(request)
+        if conversation is None:
+            length = log.requests[last_user].prompt_length
+            closing = max(_CLOSING_TOKENS, per_id - 1)
+            continues = known and known * per_id >= length - closing
+            conversation = (
+                found[last_user] if continues and request.prompt_length >= length else index
+            )
+        found.append(conversation)
+        yield conversation
+
+
+def _opening(request: Request) -> str | None:
+    messages = request.chat.messages if request.chat else []
+    return next((repr(message.parts) for message in messages if message.role == "user"), None)

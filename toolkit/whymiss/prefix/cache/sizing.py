@@ -17,23 +17,23 @@ def affordable_replays(simulation: Simulation) -> int:
     return max(_MOST_WORK // work, 1)
 
 
-def ample_pool(simulation: Simulation) -> int:
+def non_evicting_pool_size(simulation: Simulation) -> int:
     """A `num_blocks` with which the server does exactly what it does with an unbounded pool."""
-    unbounded = simulation.varied(num_blocks=None) if simulation.setup.num_blocks else simulation
+    unbounded = simulation.rerun(num_blocks=None) if simulation.setup.num_blocks else simulation
     return max(scheduler.cache.pool.most_needed for scheduler in unbounded.schedulers) + 1
 
 
-def sufficient_pool(simulation: Simulation) -> int:
+def smallest_lossless_pool(simulation: Simulation) -> int:
     """The least `num_blocks` tried with which no hit is lost to eviction, or 0 if none was lost."""
     too_few = simulation.setup.num_blocks
     if not too_few or not _loses_to_eviction(simulation):
         return 0
-    enough = max(ample_pool(simulation), too_few + 1)
+    enough = max(non_evicting_pool_size(simulation), too_few + 1)
     for _ in range(min(affordable_replays(simulation), _MOST_TRIALS)):
         if enough <= max(too_few * _CLOSE_ENOUGH, too_few + 1):
             break
         middle = max(math.isqrt(too_few * enough), too_few + 1)
-        if _is_too_small(simulation.varied(num_blocks=middle)):
+        if _is_too_small(simulation.rerun(num_blocks=middle)):
             too_few = middle
         else:
             enough = middle
@@ -41,12 +41,12 @@ def sufficient_pool(simulation: Simulation) -> int:
 
 
 def _is_too_small(trial: Simulation) -> bool:
-    return _loses_to_eviction(trial) or any(one.status != "ok" for one in trial.services)
+    return _loses_to_eviction(trial) or any(one.status != "ok" for one in trial.outcomes)
 
 
 def _loses_to_eviction(simulation: Simulation) -> bool:
     return any(
-        near.kept > service.hit_blocks or near.computed > near.matched
-        for service in simulation.services
-        if service.scheduling and (near := service.scheduling.near_miss)
+        near.kept > outcome.hit_blocks or near.computed > near.matched
+        for outcome in simulation.outcomes
+        if outcome.scheduling and (near := outcome.scheduling.near_miss)
     )

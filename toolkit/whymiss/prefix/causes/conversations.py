@@ -90,14 +90,14 @@ class Conversations:
             link = self._extended(request, turns, digests[end], end)
             if link := link or self._altered(request, turns, end):
                 self._turn_before[index] = link.previous
-                link = self._under_own_system(request.chat, turns, link)
+                link = self._link_to_own_agent(request.chat, turns, link)
                 break
-        for clue in self._clues(request, turns, digests[-1]) if turns else ():
-            key = hash(clue)
+        for index_key in self._index_keys(request, turns, digests[-1]) if turns else ():
+            key = hash(index_key)
             self._seen[key] = (*self._seen.get(key, ())[1 - _REMEMBERED :], index)
         return link
 
-    def _under_own_system(self, chat: Chat, turns: list[Message], link: Link) -> Link:
+    def _link_to_own_agent(self, chat: Chat, turns: list[Message], link: Link) -> Link:
         """Where agents take turns over one history, the link to this agent's own last turn."""
         system, earlier = list(map(key_of, system_of(chat))), link.previous
         for _ in range(_REMEMBERED):
@@ -105,19 +105,21 @@ class Conversations:
             if other and list(map(key_of, system_of(other))) == system:
                 if earlier == link.previous or self._is_one_agent(chat, link.previous):
                     return link
-                mine, theirs = (list(map(key_of, each)) for each in (turns, turns_of(other)))
-                is_continued = theirs == mine[: len(theirs)] and len(theirs) < len(mine)
-                return Link(earlier, len(theirs)) if is_continued else link
+                current, prior = (list(map(key_of, each)) for each in (turns, turns_of(other)))
+                is_continued = prior == current[: len(prior)] and len(prior) < len(current)
+                return Link(earlier, len(prior)) if is_continued else link
             earlier = self._turn_before.get(earlier, earlier)
         return link
 
     def _is_one_agent(self, chat: Chat, earlier: int) -> bool:
         """Whether two system prompts are versions of one, which may come round again by chance."""
         chats = chat, self._requests[earlier].chat or chat
-        mine, theirs = (Counter(re.findall(r"\w+", system_text(each))) for each in chats)
-        return (mine & theirs).total() > _SAME_PROMPT * (mine | theirs).total()
+        current, prior = (Counter(re.findall(r"\w+", system_text(each))) for each in chats)
+        return (current & prior).total() > _SAME_PROMPT * (current | prior).total()
 
-    def _clues(self, request: Request, turns: list[Message], digest: int) -> Iterator[Hashable]:
+    def _index_keys(
+        self, request: Request, turns: list[Message], digest: int
+    ) -> Iterator[Hashable]:
         """What a later turn would hold of this request, each under the name of its kind."""
         yield "whole", request.session, digest
         yield "last", key_of(turns[-1])
@@ -130,9 +132,9 @@ class Conversations:
         if request.session:
             yield "session", request.session
 
-    def _having(self, *clues: Hashable) -> list[int]:
+    def _requests_with(self, *index_keys: Hashable) -> list[int]:
         """The latest requests that left any of these clues, newest first."""
-        found = {index for clue in clues for index in self._seen.get(hash(clue), ())}
+        found = {index for index_key in index_keys for index in self._seen.get(hash(index_key), ())}
         return sorted(found, reverse=True)
 
     def _extended(
@@ -149,7 +151,7 @@ class Conversations:
 
         candidates = [
             index
-            for index in self._having(("whole", request.session, digest))
+            for index in self._requests_with(("whole", request.session, digest))
             if self._requests[index].base_model == request.base_model
         ]
         if not candidates:
@@ -162,21 +164,21 @@ class Conversations:
         """The request that turn `end` answers, although what came before it has changed."""
         if turns[end].role != "assistant":
             return None
-        clues = [("last", key_of(turns[end - 1])), ("reply", key_of(turns[end]))]
-        clues += [("before", key_of(turns[end - 2]))] if end > 1 else []
-        clues += [("call", turns[end - 1].extras.get("tool_call_id"))]
-        for index in self._having(*clues, ("session", request.session)):
+        index_keys = [("last", key_of(turns[end - 1])), ("reply", key_of(turns[end]))]
+        index_keys += [("before", key_of(turns[end - 2]))] if end > 1 else []
+        index_keys += [("call", turns[end - 1].extras.get("tool_call_id"))]
+        for index in self._requests_with(*index_keys, ("session", request.session)):
             other = self._requests[index]
             if (other.session, other.base_model) != (request.session, request.base_model):
                 continue
             assert other.chat
-            theirs = turns_of(other.chat)
+            prior = turns_of(other.chat)
             # A call that gathers the turns of several others continues none of them.
-            is_gathered = end > len(theirs) and not _is_alike(theirs[0], turns[0])
+            is_gathered = end > len(prior) and not _is_alike(prior[0], turns[0])
             if (
                 not is_gathered
-                and (_is_alike(theirs[-1], turns[end - 1]) or _ends_one_call(theirs, turns[:end]))
-                and (request.session or _is_one_conversation(turns[:end], theirs))
+                and (_is_alike(prior[-1], turns[end - 1]) or _ends_one_call(prior, turns[:end]))
+                and (request.session or _is_one_conversation(turns[:end], prior))
             ):
                 return Link(index, end)
         return None
@@ -198,24 +200,26 @@ def _ends_one_call(*histories: list[Message]) -> bool:
     """Whether two histories end with a result of the same call, whatever each result says."""
     if any(turns[-1].role != "tool" for turns in histories):
         return False
-    mine, theirs = (
+    current, prior = (
         [turns[-1].extras, *[one.extras for one in turns if "tool_calls" in one.extras][-1:]]
         for turns in histories
     )
-    return len(mine) > 1 and mine == theirs
+    return len(current) > 1 and current == prior
 
 
-def _is_one_conversation(mine: list[Message], theirs: list[Message]) -> bool:
+def _is_one_conversation(current: list[Message], prior: list[Message]) -> bool:
     """Whether two histories that end alike are one, rather than two that share stock phrases."""
-    known = set(map(key_of, theirs))
-    shared = sum(len(text_of(turn)) for turn in mine if key_of(turn) in known)
-    if _is_alike(mine[0], theirs[0]) or key_of(mine[0]) in known:
-        return max(shared, len(text_of(mine[-1]))) >= _DISTINCTIVE or len(mine) > 1
+    known = set(map(key_of, prior))
+    shared = sum(len(text_of(turn)) for turn in current if key_of(turn) in known)
+    if _is_alike(current[0], prior[0]) or key_of(current[0]) in known:
+        return max(shared, len(text_of(current[-1]))) >= _DISTINCTIVE or len(current) > 1
     # Another opening is another conversation, unless it is a summary or has a value refreshed.
-    if len(mine) < len(theirs):
+    if len(current) < len(prior):
         return shared >= 5 * _DISTINCTIVE
-    words = [set(text_of(turns[0]).split()) for turns in (mine, theirs)]
+    words = [set(text_of(turns[0]).split()) for turns in (current, prior)]
     is_refreshed = len(words[0] ^ words[1]) <= min(4, len(words[0]) // 4)
     return (
-        is_refreshed and all(key_of(turn) in known for turn in mine[1:]) and shared > _DISTINCTIVE
+        is_refreshed
+        and all(key_of(turn) in known for turn in current[1:])
+        and shared > _DISTINCTIVE
     )

@@ -7,13 +7,13 @@ from typing import NamedTuple, cast
 import pandas as pd
 
 from whymiss.findings import Cause
-from whymiss.prefix.cache.history import NearMiss, RecordedRun
+from whymiss.prefix.cache.history import NearMiss, RecordedNode
 from whymiss.prefix.cache.simulation import Simulation, without_garbage_collection
 from whymiss.prefix.causes import patterns
-from whymiss.prefix.causes.breaks import BreakFinder
+from whymiss.prefix.causes.ablation import CacheAblation
 from whymiss.prefix.causes.conversations import Conversations
-from whymiss.prefix.causes.ladder import Ladder
-from whymiss.prefix.causes.model import Kind
+from whymiss.prefix.causes.divergence import Kind
+from whymiss.prefix.causes.divergence_finder import DivergenceFinder
 from whymiss.prefix.requests.model import Request, common_length
 
 
@@ -30,12 +30,18 @@ class Diagnosis:
         self.simulation = simulation
         self.log = log = simulation.log
         with without_garbage_collection():
-            self.ladder = Ladder(simulation)
+            self.ablation = CacheAblation(simulation)
             self.conversations = Conversations(log.requests)
             size = simulation.setup.block_size
-            breaks = list(BreakFinder(log, size, self.ladder.shared, self.conversations).breaks())
-            self.volatile_sites = patterns.judge(log, self.conversations, breaks)
-            self.breaks = {one.request: one for one in breaks if one.kind != Kind.INCIDENTAL}
+            divergences = list(
+                DivergenceFinder(log, size, self.ablation.shared, self.conversations).divergences()
+            )
+            self.volatile_sites = patterns.classify_divergences(
+                log, self.conversations, divergences
+            )
+            self.divergences = {
+                one.request: one for one in divergences if one.kind != Kind.INCIDENTAL
+            }
             self.misses = [self._misses(index) for index in range(len(log.requests))]
             """For each request, spans that cover all that follows its hit."""
             self.wrong_hits = dict(wrong_hits(simulation))
@@ -75,9 +81,9 @@ class Diagnosis:
         """The earlier request to show beside this one."""
         if wrong := self.wrong_hits.get(index):
             return wrong[0].earlier
-        if found := self.breaks.get(index):
+        if found := self.divergences.get(index):
             return found.earlier
-        earlier = self.ladder.shared[index].earlier
+        earlier = self.ablation.shared[index].earlier
         return self._under_own_key(index, earlier) if earlier >= 0 else None
 
     def _under_own_key(self, index: int, earlier: int) -> int:
@@ -96,48 +102,48 @@ class Diagnosis:
         if key(earlier) == own:
             return earlier
         best = max((at for at in reversed(range(index)) if key(at) == own), key=shared, default=-1)
-        enough = max(self.ladder.whole_blocks(index).tokens, 1)
+        enough = max(self.ablation.whole_blocks(index).tokens, 1)
         return best if best >= 0 and shared(best) >= enough else earlier
 
     def near_miss(self, index: int) -> NearMiss | None:
-        scheduling = self.simulation.services[index].scheduling
+        scheduling = self.simulation.outcomes[index].scheduling
         return scheduling.near_miss if scheduling else None
 
     def evictor(self, index: int, block: int) -> int | None:
         """The request that last pushed out one of this request's blocks, before it came."""
         if near := self.near_miss(index):
             return near.evictor
-        path = self.simulation.services[index].last_run.lineage()
-        run = next(run for run in path if run.start <= block)
+        path = self.simulation.outcomes[index].last_node.path_to_root()
+        node = next(node for node in path if node.start <= block)
         return max(
-            (step for step in cast("RecordedRun", run).evictions(block) if step < index),
+            (step for step in cast("RecordedNode", node).evictions(block) if step < index),
             default=None,
         )
 
     def _misses(self, index: int) -> list[Span]:
-        request, service = self.log.requests[index], self.simulation.services[index]
-        if service.status == "rejected":
+        request, outcome = self.log.requests[index], self.simulation.outcomes[index]
+        if outcome.status == "rejected":
             return [Span(0, request.prompt_length, Cause.REJECTED)]
-        spans, done = [], service.hit_blocks * self.simulation.setup.block_size
-        for cause, end, earlier in self._claims(index, request):
+        spans, done = [], outcome.hit_blocks * self.simulation.setup.block_size
+        for cause, end, earlier in self._causes_in_order(index, request):
             if end > done:
                 spans.append(Span(done, end, cause, earlier))
                 done = end
         return spans
 
-    def _claims(self, index: int, request: Request) -> Iterator[tuple[Cause, int, int]]:
+    def _causes_in_order(self, index: int, request: Request) -> Iterator[tuple[Cause, int, int]]:
         """Each cause in order of precedence, where its tokens end, and who had them before."""
         if not request.reads_cache:
-            yield Cause.UNCACHED, *self.ladder.whole_blocks(index)
+            yield Cause.UNCACHED, *self.ablation.whole_blocks(index)
         if near := self.near_miss(index):
             size = self.simulation.setup.block_size
-            yield Cause.EVICTED, near.kept * size, near.computed_maker
-            yield Cause.NO_CHECKPOINT, near.matched * size, near.matched_maker
-            yield Cause.EVICTED, near.computed * size, near.computed_maker
-        for cause, reaches in self.ladder.rungs.items():
-            yield cause, *reaches[index]
-        yield Cause.BLOCK_BOUNDARY, *self.ladder.shared[index]
-        if found := self.breaks.get(index):
+            yield Cause.EVICTED, near.kept * size, near.computed_producer
+            yield Cause.NO_CHECKPOINT, near.matched * size, near.matched_producer
+            yield Cause.EVICTED, near.computed * size, near.computed_producer
+        for cause, matches in self.ablation.by_cause.items():
+            yield cause, *matches[index]
+        yield Cause.BLOCK_BOUNDARY, *self.ablation.shared[index]
+        if found := self.divergences.get(index):
             for match in found.repeats:
                 yield Cause.NEW, match.start, -1
                 yield found.cause, match.end, found.earlier
@@ -151,14 +157,14 @@ def wrong_hits(simulation: Simulation) -> Iterator[tuple[int, list[Span]]]:
     """Yield each request that hit blocks of other weights or media, with those blocks."""
     requests, size = simulation.log.requests, simulation.setup.block_size
     weights = [request.weights for request in requests]
-    for index, service in enumerate(simulation.services):
+    for index, outcome in enumerate(simulation.outcomes):
         spans = []
-        for start, end, maker_of, _ in service.reused:
-            maker = maker_of(end - 1)
-            if weights[maker] == weights[index]:
-                start = max(start, _same_media_until(requests[index], requests[maker]) // size)
+        for start, end, producer_of, _ in outcome.reused:
+            producer = producer_of(end - 1)
+            if weights[producer] == weights[index]:
+                start = max(start, _same_media_until(requests[index], requests[producer]) // size)
             if start < end:
-                spans.append(Span(start * size, end * size, Cause.WRONG_HIT, maker_of(start)))
+                spans.append(Span(start * size, end * size, Cause.WRONG_HIT, producer_of(start)))
         if spans:
             yield index, spans
 
@@ -167,7 +173,7 @@ def _same_media_until(one: Request, other: Request) -> int:
     """The first token at which two requests' media differ. All after it depends on them too."""
     if one.media == other.media:
         return one.prompt_length
-    mine, theirs = (
+    current, prior = (
         {(item.offset, item.identifier) for item in each.media} for each in (one, other)
     )
-    return min(mine ^ theirs, default=(one.prompt_length, ""))[0]
+    return min(current ^ prior, default=(one.prompt_length, ""))[0]

@@ -31,20 +31,20 @@ class Field(NamedTuple):
     """Whether both requests sent the same there, so that the template made the difference."""
 
 
-def field_at(log: Log, mine: Request, theirs: Request, position: int) -> Field:
+def field_at(log: Log, current: Request, prior: Request, position: int) -> Field:
     """The field at the token where two prompts part."""
-    chat, other = mine.chat, theirs.chat
+    chat, other = current.chat, prior.chat
     if chat is None or other is None:
-        return Field(mine.prompt_field if chat is None else "messages")
+        return Field(current.prompt_field if chat is None else "messages")
     changed = _first_changed(chat, other)
     if log.tokenizer:
-        offset = len(log.text(mine, 0, position))
-        index, inside = _message_at(chat, log.text(mine, 0, mine.prompt_length), offset)
+        offset = len(log.text(current, 0, position))
+        index, inside = _message_at(chat, log.text(current, 0, current.prompt_length), offset)
     else:
         # With ids alone, all that can be told is what the client changed.
-        index, inside = changed, position >= theirs.prompt_length
+        index, inside = changed, position >= prior.prompt_length
 
-    if not inside and position < theirs.prompt_length and (setting := _setting(chat, other)):
+    if not inside and position < prior.prompt_length and (setting := _setting(chat, other)):
         return setting
     index = min(index, changed, len(chat.messages) - 1)
     message = chat.messages[index]
@@ -154,15 +154,15 @@ def _setting(chat: Chat, other: Chat) -> Field | None:
     return None
 
 
-def _message_difference(mine: Message, theirs: Message) -> tuple[str, bool]:
-    if mine.parts != theirs.parts or mine.role != theirs.role:
-        one, two = as_json(text_of(mine)), as_json(text_of(theirs))
-        if (one is None or two is None) and mine.role == theirs.role == "tool":
-            return mine.field, sorted(text_of(mine)) == sorted(text_of(theirs))
+def _message_difference(current: Message, prior: Message) -> tuple[str, bool]:
+    if current.parts != prior.parts or current.role != prior.role:
+        one, two = as_json(text_of(current)), as_json(text_of(prior))
+        if (one is None or two is None) and current.role == prior.role == "tool":
+            return current.field, sorted(text_of(current)) == sorted(text_of(prior))
         if one is None or two is None:
-            one, two = mine.parts, theirs.parts
-        return mine.field, _difference(one, two, "")[1]
-    return _difference(mine.extras, theirs.extras, mine.field.removesuffix(".content"))
+            one, two = current.parts, prior.parts
+        return current.field, _difference(one, two, "")[1]
+    return _difference(current.extras, prior.extras, current.field.removesuffix(".content"))
 
 
 def _difference(one: Any, two: Any, path: str) -> tuple[str, bool]:
@@ -174,10 +174,10 @@ def _difference(one: Any, two: Any, path: str) -> tuple[str, bool]:
             if repr(one[key]) != repr(two[key]):
                 return _difference(one[key], two[key], f"{path}.{key}")
     if isinstance(one, list) and isinstance(two, list):
-        mine, theirs = list(map(_canonical, one)), list(map(_canonical, two))
+        current, prior = list(map(_canonical, one)), list(map(_canonical, two))
         for index in range(min(len(one), len(two))):
-            if mine[index] in theirs[index + 1 :] and theirs[index] in mine[index + 1 :]:
-                if mine[index] != theirs[index]:
+            if current[index] in prior[index + 1 :] and prior[index] in current[index + 1 :]:
+                if current[index] != prior[index]:
                     return path, True
             elif repr(one[index]) != repr(two[index]):
                 return _difference(one[index], two[index], f"{path}[{index}]")

@@ -9,12 +9,12 @@ from typing import Any
 
 from whymiss import prose, quotes
 from whymiss.findings import Cause, Finding
+from whymiss.prefix.cache.history import NearMiss
 from whymiss.prefix.cache.rules import RELEASES, Rules
-from whymiss.prefix.cache.server import is_hybrid
-from whymiss.prefix.causes import break_wording
+from whymiss.prefix.cache.server import RECURRENT, Server, is_hybrid
+from whymiss.prefix.causes import divergence_wording
 from whymiss.prefix.causes.diagnosis import Diagnosis, Span
-from whymiss.prefix.causes.hybrid import checkpoints
-from whymiss.prefix.causes.model import SERVER_SETTINGS, Break, Kind
+from whymiss.prefix.causes.divergence import SERVER_SETTINGS, Divergence, Kind
 from whymiss.prefix.requests.model import Request
 from whymiss.quotes import Quote, say
 
@@ -40,8 +40,8 @@ class _Losses:
         return [(requests[index], requests[own[0].earlier]) for index, own in self.spans.items()]
 
     @property
-    def breaks(self) -> list[Break]:
-        return [self.diagnosis.breaks[index] for index in self.spans]
+    def divergences(self) -> list[Divergence]:
+        return [self.diagnosis.divergences[index] for index in self.spans]
 
     def tokens(self) -> list[int]:
         return [sum(span.end - span.start for span in own) for own in self.spans.values()]
@@ -64,7 +64,7 @@ def findings(
         group = _Losses(diagnosis, by_request)
         write = _unlogged if topic is _unlogged else _WRITERS.get(cause, _broken_prefix)
         words = write(group)
-        kind = group.breaks[0].mended_as if write is _broken_prefix else None
+        kind = group.divergences[0].fix_kind if write is _broken_prefix else None
         needs_vllm = cause in SERVER_SETTINGS or kind in (Kind.RENDERED, Kind.RETOKENIZED)
         if needs_vllm and diagnosis.may_be_hosted:
             words["advice"] = ""
@@ -80,23 +80,23 @@ def findings(
 
 def _topic(diagnosis: Diagnosis, index: int, span: Span) -> object:
     """What tells two findings of one cause apart."""
-    mine, theirs = diagnosis.log.requests[index], diagnosis.log.requests[span.earlier]
+    current, prior = diagnosis.log.requests[index], diagnosis.log.requests[span.earlier]
     if span.cause == Cause.WRONG_HIT:
-        return mine.weights == theirs.weights
+        return current.weights == prior.weights
     if span.cause == Cause.ADAPTER:
-        return _adapter_field(mine, theirs)
+        return _adapter_field(current, prior)
     if span.cause == Cause.NO_CHECKPOINT:
-        return checkpoints.lacking_group(diagnosis, index)
+        return _lacking_group(diagnosis, index)
     if span.cause in _WRITERS:
         return None
     if span.cause == Cause.UNKNOWN and span.earlier < 0:
         return _unlogged
     # One habit of a client breaks messages[2], then messages[4], and so on.
-    kind, where = diagnosis.breaks[index].kind, diagnosis.breaks[index].field
+    kind, where = diagnosis.divergences[index].kind, diagnosis.divergences[index].field
     stem = re.split(r"[\[.]", where.name)[0]
     if span.cause in (Cause.HISTORY_REWRITTEN, Cause.RETOKENIZED):
         return kind, stem
-    if diagnosis.breaks[index].mended_as != kind:
+    if diagnosis.divergences[index].fix_kind != kind:
         return Kind.REWRITTEN, where.role
     if kind in (Kind.TOOLS, Kind.SYSTEM_SWAPPED, Kind.SYSTEM_MERGED):
         return kind
@@ -105,29 +105,29 @@ def _topic(diagnosis: Diagnosis, index: int, span: Span) -> object:
 
 def _wrong_hit(group: _Losses) -> Words:
     pairs = group.pairs
-    mine, theirs = pairs[0]
-    if mine.weights == theirs.weights:
+    current, prior = pairs[0]
+    if current.weights == prior.weights:
         return {
-            "subject": _media_field(mine),
+            "subject": _media_field(current),
             "summary": f"{group.share} reused blocks that were computed from another image, or "
-            f"from the same one in another place. Request {mine.id} took them from {theirs.id}.",
+            f"from the same one in another place. Request {current.id} took them from {prior.id}.",
             "advice": "Key each block on its media's identifier and offset, as vLLM 0.35 does.",
-            "before": _media_names(theirs),
-            "after": _media_names(mine),
+            "before": _media_names(prior),
+            "after": _media_names(current),
         }
     names = dict.fromkeys(each.adapter.name for pair in pairs for each in pair if each.adapter)
     return {
         "subject": prose.listing(names, most=4) or "weights",
         "summary": f"{group.share} reused blocks that other weights had computed, so their "
-        + say("answers may be wrong. Request {} ({}) ", mine.id, _weights(mine))
-        + say("took them from {} ({}).", theirs.id, _weights(theirs)),
-        "advice": _parting_weights(pairs, group.diagnosis.simulation.setup.rules),
-        "before": _weights(theirs),
-        "after": _weights(mine),
+        + say("answers may be wrong. Request {} ({}) ", current.id, _weights(current))
+        + say("took them from {} ({}).", prior.id, _weights(prior)),
+        "advice": _wrong_hit_advice(pairs, group.diagnosis.simulation.setup.rules),
+        "before": _weights(prior),
+        "after": _weights(current),
     }
 
 
-def _parting_weights(pairs: list[tuple[Request, Request]], rules: Rules) -> str:
+def _wrong_hit_advice(pairs: list[tuple[Request, Request]], rules: Rules) -> str:
     """Advice that changes something which this key holds."""
     if any(one.adapter == two.adapter or _reloaded(one, two) for one, two in pairs):
         return (
@@ -153,7 +153,7 @@ def _evicted(group: _Losses) -> Words:
     index, (span, *_) = next(iter(group.spans.items()))
     evictor = diagnosis.evictor(index, span.start // setup.block_size)
     pushed = "pushed out" if evictor is None else f"pushed out by {requests[evictor].id}"
-    most, needed = diagnosis.ladder.enough_blocks, diagnosis.ladder.pool_needed
+    most, needed = diagnosis.ablation.enough_blocks, diagnosis.ablation.pool_needed
     half = median_high(needed.get(index, most) for index in group.spans)
     return {
         "subject": "num_blocks",
@@ -171,15 +171,15 @@ def _evicted(group: _Losses) -> Words:
 
 
 def _no_checkpoint(group: _Losses) -> Words:
-    return checkpoints.words(group.diagnosis, list(group.spans), group.share)
+    return _checkpoint_words(group.diagnosis, list(group.spans), group.share)
 
 
 def _in_flight(group: _Losses) -> Words:
-    mine, theirs = group.pairs[0]
+    current, prior = group.pairs[0]
     return {
-        "subject": theirs.id,
+        "subject": prior.id,
         "summary": f"{group.share} needed blocks that an earlier request had yet to compute. On "
-        f"the modelled clock, request {mine.id} was admitted while {theirs.id} was in flight.",
+        f"the modelled clock, request {current.id} was admitted while {prior.id} was in flight.",
         "advice": "Send a request after the one whose prompt or reply it repeats has been "
         "answered. If the client did wait, the modelled clock is slower than the server: lower "
         "step_seconds and token_seconds.",
@@ -208,27 +208,27 @@ def _other_replica(group: _Losses) -> Words:
 
 
 def _adapter(group: _Losses) -> Words:
-    mine, theirs = group.pairs[0]
-    subject = _adapter_field(mine, theirs)
+    current, prior = group.pairs[0]
+    subject = _adapter_field(current, prior)
     renamed = subject in ("lora_path", "lora_int_id")
     return {
         "subject": subject,
         "summary": f"{group.share} recomputed text that was cached under another adapter's key. "
-        + say("Request {} ran on {}, ", mine.id, _weights(mine))
-        + say("and {} on {}.", theirs.id, _weights(theirs)),
+        + say("Request {} ran on {}, ", current.id, _weights(current))
+        + say("and {} on {}.", prior.id, _weights(prior)),
         "advice": f"If the weights are the same, keep {subject} the same too, to the letter."
         if renamed
         else "This is right: other weights give other keys and values. Each adapter needs its own "
         "copy of a shared prompt, so allow for that in the pool.",
-        "before": _weights(theirs),
-        "after": _weights(mine),
+        "before": _weights(prior),
+        "after": _weights(current),
     }
 
 
 def _salt(group: _Losses) -> Words:
     salts = Counter(request.salt for request in group.diagnosis.log.requests if request.salt)
     single_use = len(salts) > 2 and 2 * list(salts.values()).count(1) > salts.total()
-    mine, theirs = group.pairs[0]
+    current, prior = group.pairs[0]
     return {
         "subject": "cache_salt",
         "summary": f"{group.share} recomputed text that was cached under another salt. The log "
@@ -236,20 +236,20 @@ def _salt(group: _Losses) -> Words:
         "advice": "Most salts are used once, which turns the cache off. Use one for each tenant."
         if single_use
         else "This is what a salt is for. Share one among requests that may share a cache.",
-        "before": theirs.salt,
-        "after": mine.salt,
+        "before": prior.salt,
+        "after": current.salt,
     }
 
 
 def _media(group: _Losses) -> Words:
-    mine, theirs = group.pairs[0]
+    current, prior = group.pairs[0]
     return {
-        "subject": _media_field(mine if mine.media else theirs),
+        "subject": _media_field(current if current.media else prior),
         "summary": f"{group.share} recomputed tokens that were cached with another image or other "
         "media, and all the text that follows it.",
         "advice": "Put the text that requests share before their media.",
-        "before": _media_names(theirs),
-        "after": _media_names(mine),
+        "before": _media_names(prior),
+        "after": _media_names(current),
     }
 
 
@@ -322,20 +322,20 @@ _WRITERS: dict[Cause, Callable[[_Losses], Words]] = {
 
 def _broken_prefix(group: _Losses) -> Words:
     typical = median_high(group.tokens())
-    return break_wording.words(group.diagnosis, group.breaks, group.share, typical)
+    return divergence_wording.words(group.diagnosis, group.divergences, group.share, typical)
 
 
-def _adapter_field(mine: Request, theirs: Request) -> str:
-    one, two = mine.adapter, theirs.adapter
+def _adapter_field(current: Request, prior: Request) -> str:
+    one, two = current.adapter, prior.adapter
     if one == two:
         return "prompt_adapter_id"
     if one and two and one.name == two.name:
         return "lora_path" if one.path != two.path else "lora_int_id"
-    return "model" if mine.prompt_field == "prompt" else "lora_name"
+    return "model" if current.prompt_field == "prompt" else "lora_name"
 
 
-def _reloaded(mine: Request, theirs: Request) -> bool:
-    one, two = mine.adapter, theirs.adapter
+def _reloaded(current: Request, prior: Request) -> bool:
+    one, two = current.adapter, prior.adapter
     return bool(one and two and (one.name, one.path) == (two.name, two.path))
 
 
@@ -357,3 +357,64 @@ def _media_field(request: Request) -> str:
 
 def _media_names(request: Request) -> str:
     return prose.listing(f"{item.identifier} at {item.offset}" for item in request.media) or "none"
+
+
+def _lacking_group(diagnosis: Diagnosis, index: int) -> str | None:
+    """The kind of group that kept nothing where this request's prefix ended."""
+    near = diagnosis.near_miss(index)
+    return near.lacking if near else None
+
+
+def _checkpoint_words(diagnosis: Diagnosis, indexes: list[int], share: str) -> dict[str, Any]:
+    """A finding's fields for requests that one kind of group failed. The costliest is described."""
+    setup, requests = diagnosis.simulation.setup, diagnosis.log.requests
+    server, size = setup.server or Server(), setup.block_size
+    misses = {index: near for index in indexes if (near := diagnosis.near_miss(index))}
+    index, near = max(misses.items(), key=lambda pair: pair[1].matched - pair[1].kept)
+    thing = "recurrent state" if near.lacking == RECURRENT else "window"
+
+    def is_in_reply(one: NearMiss) -> bool:
+        return one.matched * size > requests[one.matched_producer].prompt_length
+
+    nearest = f"was token {near.kept * size:,}" if near.kept else "was the prompt's start"
+    part = "reply" if is_in_reply(near) else "prompt"
+    summary = (
+        f"{share} matched a prefix at whose end no {thing} had been kept. Request "
+        f"{requests[index].id} matched {near.matched * size:,} tokens, and the nearest point to "
+        f"resume from {nearest}. The match ends inside the {part} of "
+        f"{requests[near.matched_producer].id}, and {_retention_rule(server, near.lacking)}"
+    )
+    if 0 < (replies := sum(map(is_in_reply, misses.values()))) < len(misses):
+        summary += f" It ends inside a reply for {replies:,} of them, and a prompt for the rest."
+    return {
+        "subject": near.lacking,
+        "summary": summary,
+        "advice": _checkpoint_advice(server, near.lacking, has_branches=replies < len(misses)),
+        "before": near.kept * size,
+        "after": near.matched * size,
+    }
+
+
+def _retention_rule(server: Server, kind: str | None) -> str:
+    interval = server.prefix_cache_retention_interval
+    if kind == RECURRENT and (interval is None or interval == server.block_size):
+        return "a state exists only where a step ends. None ended there."
+    places = ["at a prompt's end"]
+    if kind == RECURRENT:
+        places.append("at a reply's last full block")
+    if interval:
+        where = " if a step ends there" if kind == RECURRENT else ""
+        places.append(f"every {interval:,} tokens{where}")
+    if len(set(server.groups)) > 1:
+        places.append("where it has seen a shared prefix missed")
+    listed = " and ".join(filter(None, (", ".join(places[:-1]), places[-1])))
+    return f"vLLM keeps one only {listed}."
+
+
+def _checkpoint_advice(server: Server, kind: str | None, *, has_branches: bool) -> str:
+    advice = "Keep more of them with --prefix-cache-retention-interval, which takes more blocks."
+    if kind == RECURRENT:
+        advice += " A state is left only where a step ends, so lower --max-num-batched-tokens too."
+    if has_branches:
+        advice += " Or send a shared prefix once on its own, so that a prompt ends there."
+    return advice

@@ -12,7 +12,7 @@ from whymiss.findings import Cause, grouped
 from whymiss.prefix.cache.server import RECURRENT, Server, window_of
 from whymiss.prefix.cache.simulation import Setup, Simulation
 from whymiss.prefix.causes.diagnosis import Diagnosis
-from whymiss.prefix.causes.model import SERVER_SETTINGS, Kind
+from whymiss.prefix.causes.divergence import SERVER_SETTINGS, Kind
 from whymiss.prefix.fixes import chat_edits, moving, sorting, steadying, token_edits
 from whymiss.prefix.requests.model import Log
 
@@ -89,9 +89,9 @@ def suggested(diagnosis: Diagnosis) -> Iterator[Fix]:
 
 def _edits(diagnosis: Diagnosis) -> Iterator[Fix]:
     def replayed(edit: _Edit) -> Simulation:
-        return diagnosis.simulation.varied(edit(diagnosis))
+        return diagnosis.simulation.rerun(edit(diagnosis))
 
-    breaks = grouped(diagnosis.breaks.values(), lambda found: found.mended_as)
+    breaks = grouped(diagnosis.divergences.values(), lambda found: found.fix_kind)
     has_text = bool(breaks) and chat_edits.is_editable(diagnosis.log)
     for kind, remedy in _REMEDIES.items():
         # A hosted API takes no token ids, and no server takes a stand-in tokenizer's.
@@ -104,26 +104,26 @@ def _edits(diagnosis: Diagnosis) -> Iterator[Fix]:
 
 def _server_changes(diagnosis: Diagnosis, causes: set[Cause]) -> Iterator[Fix]:
     now, setup = diagnosis.simulation, diagnosis.simulation.setup
-    yield Fix("share one salt", Cause.SALT, lambda: now.varied(_unsalted(now.log)))
+    yield Fix("share one salt", Cause.SALT, lambda: now.rerun(_unsalted(now.log)))
     if _can_have_small_blocks(setup) and not now.log.hash_only:
         same_memory = setup.num_blocks and setup.num_blocks * setup.block_size // _SMALLEST_BLOCK
-        smaller = partial(now.varied, block_size=_SMALLEST_BLOCK, num_blocks=same_memory)
+        smaller = partial(now.rerun, block_size=_SMALLEST_BLOCK, num_blocks=same_memory)
         yield Fix(f"use {_SMALLEST_BLOCK}-token blocks", Cause.BLOCK_BOUNDARY, smaller)
     if setup.server and Cause.NO_CHECKPOINT in causes:
         for name, server in _with_more_checkpoints(setup.server, setup.block_size):
-            yield Fix(name, Cause.NO_CHECKPOINT, partial(now.varied, server=server))
+            yield Fix(name, Cause.NO_CHECKPOINT, partial(now.rerun, server=server))
     if causes & {Cause.EVICTED, Cause.REJECTED}:
         longest = max(request.fed_length for request in now.log.requests)
-        enough = max(now.blocks_to_run(longest), diagnosis.ladder.enough_blocks)
+        enough = max(now.blocks_to_run(longest), diagnosis.ablation.enough_blocks)
         cause = Cause.EVICTED if Cause.EVICTED in causes else Cause.REJECTED
         for blocks in {enough, min(enough, 2 * (setup.num_blocks or enough))}:
-            grown = partial(now.varied, num_blocks=blocks)
+            grown = partial(now.rerun, num_blocks=blocks)
             yield Fix(f"grow the pool to {blocks:,} blocks", cause, grown)
     has_adapters = any(request.adapter for request in now.log.requests)
     for routing in ["conversation", "adapter"] if has_adapters else ["conversation"]:
         if routing != setup.routing:
             yield Fix(
-                f"route by {routing}", Cause.OTHER_REPLICA, partial(now.varied, routing=routing)
+                f"route by {routing}", Cause.OTHER_REPLICA, partial(now.rerun, routing=routing)
             )
 
 

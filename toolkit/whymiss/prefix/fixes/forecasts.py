@@ -11,7 +11,7 @@ from whymiss.findings import Cause
 from whymiss.prefix.cache import sizing
 from whymiss.prefix.cache.simulation import Simulation
 from whymiss.prefix.causes.diagnosis import Diagnosis, wrong_hits
-from whymiss.prefix.causes.model import Kind
+from whymiss.prefix.causes.divergence import Kind
 from whymiss.prefix.fixes import bodies, catalogue
 from whymiss.prefix.fixes.catalogue import Fix
 
@@ -166,8 +166,8 @@ def _measured(diagnosis: Diagnosis) -> list[tuple[Forecast, Fix]]:
 def _forecast(diagnosis: Diagnosis, fix: Fix) -> Forecast | None:
     """Replay a fix. None if it gives a request a wrong hit, or makes one too long for the pool."""
     now, then = diagnosis.simulation, fix.replay()
-    services = zip(now.services, then.services, strict=True)
-    if any(after.status == "rejected" != before.status for before, after in services) or any(
+    outcomes = zip(now.outcomes, then.outcomes, strict=True)
+    if any(after.status == "rejected" != before.status for before, after in outcomes) or any(
         index not in diagnosis.wrong_hits for index, _ in wrong_hits(then)
     ):
         return None

@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace as changed
 
-from whymiss.prefix.causes import parting, passages, patterns
+from whymiss.prefix.causes import passages, patterns
 from whymiss.prefix.causes.conversations import SYSTEM_ROLES, system_of, turns_of
 from whymiss.prefix.causes.diagnosis import Diagnosis
+from whymiss.prefix.causes.divergence import Kind, has_stamp, texts_at
 from whymiss.prefix.causes.fields import descriptions, with_descriptions
-from whymiss.prefix.causes.model import Kind
 from whymiss.prefix.fixes import chat_edits, units
 from whymiss.prefix.requests.chat import text_of
 from whymiss.prefix.requests.model import Chat, Log
@@ -72,12 +72,12 @@ def with_varying_text_last(diagnosis: Diagnosis, faults: Container[Kind]) -> Log
 class _Dissector:
     def __init__(self, diagnosis: Diagnosis, faults: Container[Kind]) -> None:
         pairs, self._refreshed = [], set[str]()
-        for found in diagnosis.breaks.values():
-            if found.mended_as in faults and (texts := parting.texts_at(diagnosis.log, found)):
+        for found in diagnosis.divergences.values():
+            if found.fix_kind in faults and (texts := texts_at(diagnosis.log, found)):
                 pairs.append(texts)
                 if found.request in diagnosis.conversations.links:
                     self._refreshed.update(texts)
-        self._family_of = patterns.families(pairs)
+        self._family_of = patterns.connected_texts(pairs)
         self._partner = {theirs: mine for mine, theirs in pairs} | dict(pairs)
         families = {id(family): family for family in self._family_of.values()}
         by_size = sorted(families.values(), key=len, reverse=True)
@@ -176,9 +176,7 @@ def _gaps(text: str, pattern: list[str]) -> list[tuple[int, int]] | None:
 def _is_short(text: str) -> bool:
     """Whether text that varies is a value or a few, and so no block with a fix of its own."""
     words = len(passages.WORD.findall(text[:1000]))
-    return words <= units.MOST_LABEL_WORDS or (
-        words <= units.MOST_WORDS_ALONG and parting.has_stamp(text)
-    )
+    return words <= units.MOST_LABEL_WORDS or (words <= units.MOST_WORDS_ALONG and has_stamp(text))
 
 
 def _split_at(text: str, gaps: list[units.Span], is_refreshed: bool) -> _Split | None:

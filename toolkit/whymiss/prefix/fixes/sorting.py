@@ -10,10 +10,9 @@ from typing import Any
 
 from msgspec.structs import replace as changed
 
-from whymiss.prefix.causes import parting
 from whymiss.prefix.causes.diagnosis import Diagnosis
+from whymiss.prefix.causes.divergence import Kind, texts_at
 from whymiss.prefix.causes.fields import sorted_json, with_descriptions
-from whymiss.prefix.causes.model import Kind
 from whymiss.prefix.causes.passages import Passage, is_balanced, passages_of, texts_in
 from whymiss.prefix.fixes import chat_edits
 from whymiss.prefix.requests.chat import text_of
@@ -77,7 +76,9 @@ def with_sorted_json(diagnosis: Diagnosis) -> Log:
 def with_sorted_passages(diagnosis: Diagnosis) -> Log:
     """The log with each list of passages in one order: the most used first."""
     log, pairs = diagnosis.log, _faulty_texts(diagnosis, Kind.PASSAGES)
-    roles = {one.field.role for one in diagnosis.breaks.values() if one.mended_as == Kind.PASSAGES}
+    roles = {
+        one.field.role for one in diagnosis.divergences.values() if one.fix_kind == Kind.PASSAGES
+    }
     order = _Order({text for pair in pairs for text in pair}, texts_in(log, roles))
     sort: Callable[[str], str] = cache(order.applied)
 
@@ -92,8 +93,8 @@ def with_sorted_passages(diagnosis: Diagnosis) -> Log:
 
 
 def _faulty_texts(diagnosis: Diagnosis, kind: Kind) -> list[tuple[str, str]]:
-    faulty = (found for found in diagnosis.breaks.values() if found.mended_as == kind)
-    return list(filter(None, (parting.texts_at(diagnosis.log, found) for found in faulty)))
+    faulty = (found for found in diagnosis.divergences.values() if found.fix_kind == kind)
+    return list(filter(None, (texts_at(diagnosis.log, found) for found in faulty)))
 
 
 def _lists_in(text: str) -> set[str]:

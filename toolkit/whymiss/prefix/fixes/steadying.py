@@ -15,7 +15,7 @@ from whymiss.prefix.causes.conversations import (
     turns_of,
 )
 from whymiss.prefix.causes.diagnosis import Diagnosis
-from whymiss.prefix.causes.model import Kind
+from whymiss.prefix.causes.divergence import Kind
 from whymiss.prefix.fixes import chat_edits
 from whymiss.prefix.requests.model import Chat, Log, Message, Request
 
@@ -52,7 +52,7 @@ def with_all_tools(diagnosis: Diagnosis) -> Log:
         return chat and (frozenset(_by_name(chat)) or system_text(chat))
 
     groups = list(map(group_of, range(len(log.requests))))
-    faulty = {groups[at] for at, found in diagnosis.breaks.items() if found.kind == Kind.TOOLS}
+    faulty = {groups[at] for at, found in diagnosis.divergences.items() if found.kind == Kind.TOOLS}
     tools: defaultdict[object, dict[str, Any]] = defaultdict(dict)
     for request, group in zip(log.requests, groups, strict=True):
         if request.chat and group in faulty:
@@ -152,7 +152,7 @@ def _turn_by_turn(diagnosis: Diagnosis, edit: Callable[[_LaterTurn], Chat]) -> L
     for index, (previous, history) in diagnosis.conversations.links.items():
         chat, logged, edited = chats[index], requests[previous].chat, chats[previous]
         assert chat and logged and edited
-        fault = found.mended_as if (found := diagnosis.breaks.get(index)) else None
+        fault = found.fix_kind if (found := diagnosis.divergences.get(index)) else None
         result = edit(_LaterTurn(chat, history, fault, requests[previous], logged, edited))
         chats[index] = chat if result is chat else _unmerged(result, chat)
     return chat_edits.with_prompts(diagnosis.log, chats)

@@ -6,8 +6,8 @@ from dataclasses import replace
 from msgspec.structs import replace as changed
 
 from whymiss.prefix.causes.diagnosis import Diagnosis
-from whymiss.prefix.causes.model import Break, Kind
-from whymiss.prefix.causes.patterns import Site
+from whymiss.prefix.causes.divergence import Divergence, Kind
+from whymiss.prefix.causes.patterns import ChangeSite
 from whymiss.prefix.requests.model import ID_BYTES, Log, Request
 from whymiss.prefix.requests.sharing import shared
 
@@ -23,7 +23,7 @@ _QUOTED = 40
 def with_volatile_text_last(diagnosis: Diagnosis) -> Log:
     """The log with each volatile span at the end of its prompt, even where it did not miss."""
     requests = diagnosis.log.requests
-    sites = sorted(diagnosis.volatile_sites, key=lambda site: -len(site.breaks))
+    sites = sorted(diagnosis.volatile_sites, key=lambda site: -len(site.divergences))
     for landmarks in {_landmarks(site, requests): None for site in sites[:_SAMPLE]}:
         requests = shared(_span_moved(request, *landmarks) for request in requests)
     return replace(diagnosis.log, requests=requests)
@@ -35,18 +35,18 @@ def with_earlier_version(diagnosis: Diagnosis, kinds: Container[Kind]) -> Log:
     new: list[Request] = []
     rewritten_until: dict[int, int] = {}
     for index, request in enumerate(old):
-        found = diagnosis.breaks.get(index)
-        shared, earlier = diagnosis.ladder.shared[index]
-        if found and found.mended_as in kinds and _loses_nothing(found, old):
-            earlier, (end, their_end) = found.earlier, _extent(found)
+        found = diagnosis.divergences.get(index)
+        shared, earlier = diagnosis.ablation.shared[index]
+        if found and found.fix_kind in kinds and _loses_nothing(found, old):
+            earlier, (end, prior_end) = found.earlier, _extent(found)
         elif earlier in rewritten_until and shared >= rewritten_until[earlier] - _SMALL_GAP:
             # It carries on from a request that was rewritten, and must follow suit.
-            end = their_end = min(shared, rewritten_until[earlier])
+            end = prior_end = min(shared, rewritten_until[earlier])
         else:
             earlier = -1
         if earlier >= 0 and not request.media:
-            their_end += new[earlier].prompt_length - old[earlier].prompt_length
-            start = new[earlier].ids(0, max(their_end, 1)).tobytes()
+            prior_end += new[earlier].prompt_length - old[earlier].prompt_length
+            start = new[earlier].ids(0, max(prior_end, 1)).tobytes()
             request = _with_prompt(
                 request, start + request.ids(end, request.prompt_length).tobytes()
             )
@@ -55,7 +55,7 @@ def with_earlier_version(diagnosis: Diagnosis, kinds: Container[Kind]) -> Log:
     return replace(diagnosis.log, requests=new)
 
 
-def _loses_nothing(found: Break, requests: list[Request]) -> bool:
+def _loses_nothing(found: Divergence, requests: list[Request]) -> bool:
     """Whether the earlier form is this request's own history, or its own tokens reordered."""
     text, reply = requests[found.request].text, requests[found.earlier].reply
     if found.kind == Kind.RENDERED and text is not None:
@@ -64,29 +64,29 @@ def _loses_nothing(found: Break, requests: list[Request]) -> bool:
         return bool(ending) and ending in text
     if found.kind != Kind.SHUFFLED:
         return True
-    end, their_end = _extent(found)
-    mine, theirs = requests[found.request].ids(0, end), requests[found.earlier].ids(0, their_end)
+    end, prior_end = _extent(found)
+    mine, theirs = requests[found.request].ids(0, end), requests[found.earlier].ids(0, prior_end)
     return sorted(mine[found.at :].tolist()) == sorted(theirs[found.at :].tolist())
 
 
-def _extent(found: Break) -> tuple[int, int]:
+def _extent(found: Divergence) -> tuple[int, int]:
     """Where the two requests stop saying the same thing, in each."""
-    end, their_end = found.matches[0].end, found.matches[0].their_end
+    end, prior_end = found.matches[0].end, found.matches[0].prior_end
     for match in found.matches[1:]:
         if match.start - end > _SMALL_GAP:
             break
-        end, their_end = match.end, max(their_end, match.their_end)
-    return end, their_end
+        end, prior_end = match.end, max(prior_end, match.prior_end)
+    return end, prior_end
 
 
-def _landmarks(site: Site, requests: list[Request]) -> tuple[int, bytes, bytes]:
+def _landmarks(site: ChangeSite, requests: list[Request]) -> tuple[int, bytes, bytes]:
     """About where a site's span starts, and the tokens before and after it."""
-    first = min(site.breaks, key=lambda found: found.at)
+    first = min(site.divergences, key=lambda found: found.at)
     before = requests[first.request].ids(max(first.at - _LANDMARK, 0), first.at).tobytes()
-    sample = site.breaks[:: len(site.breaks) // _SAMPLE + 1]
+    sample = site.divergences[:: len(site.divergences) // _SAMPLE + 1]
     # Two values may also end alike, so take the landmark that the most requests have.
     afters = [
-        requests[found.request].ids(found.rejoin.start)[:_LANDMARK].tobytes() for found in sample
+        requests[found.request].ids(found.resync.start)[:_LANDMARK].tobytes() for found in sample
     ]
     others = [requests[found.earlier].ids().tobytes() for found in sample]
     after = max(afters, key=lambda mark: sum(mark in tokens for tokens in others))

@@ -8,13 +8,15 @@ import pandas as pd
 from whymiss import prose
 from whymiss.findings import Cause
 from whymiss.prefix.analysis import explanation as parts
-from whymiss.prefix.analysis import shares
+from whymiss.prefix.analysis import summary
 from whymiss.prefix.analysis.explanation import ExplanationAnalysis
+from whymiss.prefix.analysis.generation import GenerationAnalysis
 from whymiss.prefix.analysis.replay import ReplayAnalysis
-from whymiss.prefix.pages import strips, tree
+from whymiss.prefix.pages import charts, tree
 from whymiss.prefix.pages.charts import plot
 from whymiss.quotes import Quote
 from whymiss.render import palette, tables
+from whymiss.render.figures import Chart, literal, tidy
 from whymiss.report import (
     Chip,
     Choice,
@@ -29,6 +31,7 @@ from whymiss.report import (
     Share,
     SplitBar,
     Table,
+    Value,
 )
 
 _EXAMPLES = 3
@@ -43,6 +46,8 @@ _COLOURS = palette.TOKENS | {
     parts.REPEATED: palette.MISS,
 }
 
+_MOST_ROWS = 20
+
 
 def lead(replay: ReplayAnalysis) -> Sections:
     """One bar, or two where the server's own figures differ from the replay's."""
@@ -56,10 +61,10 @@ def lead(replay: ReplayAnalysis) -> Sections:
     ]
 
 
-def _split(title: str, tokens: shares.Shares) -> SplitBar:
+def _split(title: str, tokens: summary.Shares) -> SplitBar:
     def share(name: str) -> Share:
-        cause = None if name in shares.NO_CAUSE else name
-        is_part_of_the_hit = name == shares.HIT and Cause.WRONG_HIT in tokens
+        cause = None if name in summary.NO_CAUSE else name
+        is_part_of_the_hit = name == summary.HIT and Cause.WRONG_HIT in tokens
         label = "right hit" if is_part_of_the_hit else name
         return Share(label, tokens[name], palette.TOKENS[name], cause)
 
@@ -143,8 +148,8 @@ def _conversations(replay: ReplayAnalysis) -> Sections:
     title = f"{broken:,} of {prose.count(total, 'conversation')} broke"
     if len(chosen) < total:
         title += f". The {'worst' if broken else 'longest'}:"
-    description = ". ".join(map(strips.describe, chosen))
-    return [Heading(title), Picture(partial(strips.draw, chosen), description)]
+    description = ". ".join(map(charts.describe_conversation, chosen))
+    return [Heading(title), Picture(partial(charts.conversations, chosen), description)]
 
 
 def _disagreements(table: pd.DataFrame) -> Sections:
@@ -181,3 +186,58 @@ def _charts(replay: ReplayAnalysis) -> Sections:
     if replay.requests.adapter.notna().any():
         charts["adapters"] = "Hit rate by adapter"
     return [Picture(partial(plot, replay, name), title) for name, title in charts.items()]
+
+
+def generation_sections(generation: GenerationAnalysis) -> Sections:
+    return [*_outputs(generation.requests.dropna(subset="matches")), *sections(generation)]
+
+
+def _outputs(served: pd.DataFrame) -> Sections:
+    if served.empty:
+        return [Remark("No request fitted the pool.", "empty")]
+    # The wrong ones are kept in sight, in the order that they were served.
+    shown = served.sort_values("matches", kind="stable").head(_MOST_ROWS).sort_index()
+    rows = [
+        (
+            row.id,
+            row.adapter or "base",
+            f"{row.cached_tokens:,} of {row.prompt_tokens:,}",
+            Chip("matches", palette.HIT) if row.matches else Chip("wrong", palette.WRONG),
+            Value(repr(row.text)),
+            Value(repr(row.uncached_text)),
+        )
+        for row in shown.itertuples()
+    ]
+    header = ["request", "adapter", "cached", "logits", "reply", "with no cache"]
+    return [
+        Picture(
+            partial(errors_and_times, shown),
+            "Each request's error in logits and time to first token",
+        ),
+        Table(header, rows, len(served) - len(shown)),
+    ]
+
+
+def errors_and_times(shown: pd.DataFrame) -> Chart:
+    chart = Chart(height=1.1 + 0.32 * len(shown))
+    errors, times = map(tidy, chart.subplots(1, 2, sharey=True))
+    rows = pd.RangeIndex(len(shown))
+    colours = [palette.HIT if matches else palette.WRONG for matches in shown.matches]
+    bars = errors.barh(rows, shown.logit_error, height=0.7, color=colours)
+    labels = [
+        f" {row.logit_error:.1g}, matches" if row.matches else f" {row.logit_error:.2g}, wrong"
+        for row in shown.itertuples()
+    ]
+    errors.bar_label(bars, labels, size=8.5)
+    errors.set_xlim(0, max(1, shown.logit_error.max()) * 1.4)
+    errors.set_xlabel("largest error in a logit, against no cache", size=9)
+    errors.set_yticks(rows, [literal(prose.shorten(name, 28)) for name in shown.id])
+    errors.invert_yaxis()
+    for offset, column, label, colour in (
+        (-0.18, shown.uncached_ttft, "no cache", palette.NEUTRAL),
+        (0.18, shown.ttft, "with the cache", palette.OUTCOMES["memory"]),
+    ):
+        times.barh(rows + offset, column * 1000, height=0.36, color=colour, label=label)
+    times.set_xlabel("time to first token (ms)", size=9)
+    chart.legend(loc="outside upper right", ncols=2, frameon=False, fontsize=8.5)
+    return chart

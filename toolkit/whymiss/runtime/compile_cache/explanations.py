@@ -27,7 +27,7 @@ def miss(model: Model, now: Factors, stored: Sequence[StoredEntry]) -> list[Find
         summary = "The folder holds no entry for this model."
         return [Finding(cause=Cause.FIRST_COMPILE, subject=name, summary=summary)]
     nearest = kin[factors.nearest(now, [entry.factors for entry in kin])]
-    found = key_findings.of_two_keys(nearest.factors, now)
+    found = key_findings.compare_keys(nearest.factors, now)
     if len(found) == 1 and found[0].subject in _STAND_INS_FOR_SOURCE and _unedited(model, nearest):
         return [_needless(found[0])]
     summary = f"The key differs from {nearest.folder.name}'s in how a value is written."

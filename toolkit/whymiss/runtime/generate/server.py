@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from whymiss.prefix.analysis.generation import Output
-from whymiss.prefix.cache.pool import PooledRun
+from whymiss.prefix.cache.pool import PoolNode
 from whymiss.prefix.cache.simulation import Simulation
 from whymiss.prefix.requests.model import Request, pack
 from whymiss.runtime import devices, rounding
@@ -40,7 +40,7 @@ class ModelServer:
         """One for each request in the simulation. None if it did not fit the pool."""
 
     def serve(self, request: Request) -> None:
-        simulation, index = self._simulation, len(self._simulation.services)
+        simulation, index = self._simulation, len(self._simulation.outcomes)
         num_blocks = simulation.setup.num_blocks
         if num_blocks and request.prompt_length > (num_blocks - 1) * self._size:
             simulation.append(request)
@@ -51,7 +51,7 @@ class ModelServer:
         if index == 0:
             self._engine.extend(prompt, None)  # So that no request pays for torch's own start-up.
 
-        makers = [] if index in simulation.log.resets else simulation.makers(request)
+        makers = [] if index in simulation.log.resets else simulation.producers(request)
         hits = [(maker, place) for place, maker in enumerate(makers)]
         uncached = self._run(prompt, [])
         cached = self._run(prompt, hits) if hits else uncached
@@ -64,10 +64,10 @@ class ModelServer:
             uncached.seconds_to_first_token,
         )
         request, past = self._with_reply(request, cached)
-        service = simulation.append(request)
+        outcome = simulation.append(request)
         self.outputs.append(output)
-        self._store(index, past, range(len(hits), service.computed_length // self._size))
-        if service.evicted_blocks or index in simulation.log.resets:
+        self._store(index, past, range(len(hits), outcome.computed_length // self._size))
+        if outcome.evicted_blocks or index in simulation.log.resets:
             self._blocks = {block: self._blocks[block] for block in self._still_cached()}
 
     def _run(self, prompt: list[int], hits: list[_BlockId]) -> _Pass:
@@ -107,8 +107,8 @@ class ModelServer:
         cached: list[_BlockId] = []
         runs = [self._simulation.pools[0].root]
         for run in runs:
-            runs += [child for child in run.children.values() if isinstance(child, PooledRun)]
-            cached += [(one.maker, n) for one in run.copies for n in range(run.start, one.end)]
+            runs += [child for child in run.children.values() if isinstance(child, PoolNode)]
+            cached += [(one.producer, n) for one in run.copies for n in range(run.start, one.end)]
         return cached
 
 

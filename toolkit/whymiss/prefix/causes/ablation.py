@@ -15,20 +15,20 @@ from typing import NamedTuple
 
 from whymiss.findings import Cause
 from whymiss.prefix.cache import sizing
-from whymiss.prefix.cache.rules import NO_KEYS, RELEASES, Keyer
-from whymiss.prefix.cache.runs import RunTree
+from whymiss.prefix.cache.radix_tree import RadixTree
+from whymiss.prefix.cache.rules import NO_KEYS, RELEASES, KeyBuilder
 from whymiss.prefix.cache.simulation import Simulation
 from whymiss.prefix.requests.model import ID_BYTES
 
 
-class Reach(NamedTuple):
+class PrefixMatch(NamedTuple):
     """How many of a request's tokens were seen before, and the latest request that had them."""
 
     tokens: int
     earlier: int
 
 
-class Ladder:
+class CacheAblation:
     def __init__(self, simulation: Simulation) -> None:
         self._simulation = simulation
         log, setup = simulation.log, simulation.setup
@@ -37,106 +37,114 @@ class Ladder:
 
         It is empty with a server, for which only `enough_blocks` is known.
         """
-        self.shared = list(self._token_by_token())
+        self.shared = list(self._match_tokens())
         """The longest start that each request has in common with any earlier one."""
 
-        self.rungs: dict[Cause, list[Reach]] = {}
+        self.by_cause: dict[Cause, list[PrefixMatch]] = {}
         if setup.server:
             if not simulation.is_serial:
-                own_pool = self._one_tree(simulation.keyer, log.resets, simulation.pool_of)
-                self.rungs[Cause.CONCURRENT] = list(own_pool)
-        elif any(service.evicted_blocks for service in simulation.services):
-            self.rungs[Cause.EVICTED] = list(self._unbounded())
+                own_pool = self._match_in_trees(
+                    simulation.key_builder, log.resets, simulation.pool_of
+                )
+                self.by_cause[Cause.CONCURRENT] = list(own_pool)
+        elif any(outcome.evicted_blocks for outcome in simulation.outcomes):
+            self.by_cause[Cause.EVICTED] = list(self._unbounded())
         if setup.replicas > 1:
-            self.rungs[Cause.OTHER_REPLICA] = list(self._one_tree(simulation.keyer, log.resets))
+            self.by_cause[Cause.OTHER_REPLICA] = list(
+                self._match_in_trees(simulation.key_builder, log.resets)
+            )
         if log.resets:
-            self.rungs[Cause.RESET] = list(self._one_tree(simulation.keyer, set()))
+            self.by_cause[Cause.RESET] = list(self._match_in_trees(simulation.key_builder, set()))
         if any(request.media for request in log.requests):
-            keyer = Keyer(replace(setup.rules, media=False), setup.block_size)
-            self.rungs[Cause.MEDIA] = list(self._one_tree(keyer, set()))
+            key_builder = KeyBuilder(replace(setup.rules, media=False), setup.block_size)
+            self.by_cause[Cause.MEDIA] = list(self._match_in_trees(key_builder, set()))
         if any(request.salt for request in log.requests):
-            keyer = Keyer(replace(setup.rules, media=False, salt=False), setup.block_size)
-            self.rungs[Cause.SALT] = list(self._one_tree(keyer, set()))
+            key_builder = KeyBuilder(
+                replace(setup.rules, media=False, salt=False), setup.block_size
+            )
+            self.by_cause[Cause.SALT] = list(self._match_in_trees(key_builder, set()))
         if any(
             request.adapter or request.prompt_adapter_id is not None for request in log.requests
         ):
-            self.rungs[Cause.ADAPTER] = list(map(self.whole_blocks, range(len(log.requests))))
+            self.by_cause[Cause.ADAPTER] = list(map(self.whole_blocks, range(len(log.requests))))
 
     @cached_property
     def enough_blocks(self) -> int:
         """A `num_blocks` with which no request loses a block to eviction, or 0 if none did."""
         if self._simulation.setup.server:
-            return sizing.sufficient_pool(self._simulation)
+            return sizing.smallest_lossless_pool(self._simulation)
         return max(self.pool_needed.values(), default=0)
 
-    def whole_blocks(self, index: int) -> Reach:
+    def whole_blocks(self, index: int) -> PrefixMatch:
         """What a cache with no limit and no extra keys would have hit."""
         size, (tokens, earlier) = self._simulation.setup.block_size, self.shared[index]
         usable = min(tokens, self._simulation.log.requests[index].prompt_length - 1)
-        return Reach(usable // size * size, earlier)
+        return PrefixMatch(usable // size * size, earlier)
 
-    def _token_by_token(self) -> Iterator[Reach]:
-        log, services = self._simulation.log, self._simulation.services
-        trees: defaultdict[str | None, RunTree] = defaultdict(lambda: RunTree(1))
+    def _match_tokens(self) -> Iterator[PrefixMatch]:
+        log, outcomes = self._simulation.log, self._simulation.outcomes
+        trees: defaultdict[str | None, RadixTree] = defaultdict(lambda: RadixTree(1))
         per_id = log.tokens_per_id
-        for index, (request, service) in enumerate(zip(log.requests, services, strict=True)):
-            stored = min(-(-service.computed_length // per_id), len(request.tokens) // ID_BYTES)
+        for index, (request, outcome) in enumerate(zip(log.requests, outcomes, strict=True)):
+            stored = min(-(-outcome.computed_length // per_id), len(request.tokens) // ID_BYTES)
             asked = -(-request.prompt_length // per_id)
             tree = trees[request.base_model]
             known, earlier = tree.add(index, request.tokens, NO_KEYS, asked, stored)
             # The last id of a hash-only request may stand for fewer tokens than the others.
-            most = min(request.prompt_length, services[earlier].computed_length)
-            yield Reach(min(known * per_id, most), earlier)
+            most = min(request.prompt_length, outcomes[earlier].computed_length)
+            yield PrefixMatch(min(known * per_id, most), earlier)
         for tree in trees.values():
             tree.clear()
 
-    def _one_tree(
-        self, keyer: Keyer, resets: set[int], pool_of: Callable[[int], int] | None = None
-    ) -> Iterator[Reach]:
+    def _match_in_trees(
+        self, key_builder: KeyBuilder, resets: set[int], pool_of: Callable[[int], int] | None = None
+    ) -> Iterator[PrefixMatch]:
         """The reach in one tree for each base model, or with `pool_of` for each pool."""
         simulation = self._simulation
         log, size = simulation.log, simulation.setup.block_size
-        trees: defaultdict[object, RunTree] = defaultdict(
-            lambda: RunTree(size // log.tokens_per_id)
+        trees: defaultdict[object, RadixTree] = defaultdict(
+            lambda: RadixTree(size // log.tokens_per_id)
         )
         for index, request in enumerate(log.requests):
             if index in resets:
                 trees.clear()
             tree = trees[pool_of(index) if pool_of else request.base_model]
             asked = (request.prompt_length - 1) // size
-            stored = simulation.services[index].computed_length // size
-            known, earlier = tree.add(index, request.tokens, keyer(request), asked, stored)
-            yield Reach(known * size, earlier)
+            stored = simulation.outcomes[index].computed_length // size
+            known, earlier = tree.add(index, request.tokens, key_builder(request), asked, stored)
+            yield PrefixMatch(known * size, earlier)
 
-    def _unbounded(self) -> Iterator[Reach]:
+    def _unbounded(self) -> Iterator[PrefixMatch]:
         simulation = self._simulation
         log, setup = simulation.log, simulation.setup
         size = setup.block_size
         queues_partial = not RELEASES[setup.rules.release].reuses_partial_first
         turns = [0] * len(log.requests)
         for index, (request, real) in enumerate(
-            zip(log.requests, simulation.services, strict=True)
+            zip(log.requests, simulation.outcomes, strict=True)
         ):
             if index == 0 or index in log.resets:
                 replicas = {}
             if real.status == "rejected":
-                yield Reach(0, -1)
+                yield PrefixMatch(0, -1)
                 continue
             if (replica := simulation.pool_of(index)) not in replicas:
                 replicas[replica] = simulation.new_pool(None), _FreeQueue()
             pool, queue = replicas[replica]
-            ideal = pool.serve(index, request, simulation.keyer(request), real.computed_length)
-            user = -1
+            ideal = pool.serve(
+                index, request, simulation.key_builder(request), real.computed_length
+            )
+            last_user = -1
             if ideal.hit_blocks > real.hit_blocks:
-                _, end, _, user = ideal.reused[-1]
+                _, end, _, last_user = ideal.reused[-1]
                 # Add the null block, and the partial block of whichever request is running.
-                needed = queue.depth(turns[user], end) + 2
+                needed = queue.depth(turns[last_user], end) + 2
                 self.pool_needed[index] = max(needed, -(-request.fed_length // size) + 1)
             for start, end, _, previous in ideal.reused:
                 queue.change(turns[previous], start - end)
             full, partial = divmod(real.computed_length, size)
             turns[index] = queue.append(full + (queues_partial and partial > 0))
-            yield Reach(ideal.hit_blocks * size, user)
+            yield PrefixMatch(ideal.hit_blocks * size, last_user)
 
 
 class _FreeQueue:

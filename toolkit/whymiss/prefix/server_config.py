@@ -1,21 +1,42 @@
 """From `replay`'s `server=` to a `Server`, with notes on what was read and what was assumed."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from whymiss import prose
 from whymiss.analysis import Analysis
+from whymiss.changes import differing
 from whymiss.errors import WhymissError, check_choice
 from whymiss.findings import Note, NoteKind
+from whymiss.prefix.cache.model_config import (
+    Config,
+    cache_groups,
+    find_local_config,
+    hybrid_block_size,
+    raise_not_modelled,
+    read_config,
+)
 from whymiss.prefix.cache.rules import RELEASES, Rules
-from whymiss.prefix.cache.server import FULL, RECURRENT, Server, is_hybrid
-from whymiss.prefix.configured.facts import ServerFacts
-from whymiss.prefix.models import config, layers, states
+from whymiss.prefix.cache.server import FULL, RECURRENT, Server, is_hybrid, window_of
+
+_CONCURRENCY_ROUNDING = 0.006
+"""A log gives the concurrency to two decimals."""
+_POOL_FIELDS = ("tokens", "concurrency", "max_model_len")
+_FAMILIES = {
+    "GptOss": ("gpt-oss", ("sliding:128", FULL)),
+    "Gemma2": ("Gemma 2", ("sliding:4096", FULL)),
+    "Gemma3For": ("Gemma 3", (*["sliding:1024"] * 5, FULL)),
+    "Gemma4": ("Gemma 4", (*["sliding:1024"] * 5, FULL)),
+    "Qwen3Next": ("Qwen3-Next", (*[RECURRENT] * 3, FULL)),
+    "Qwen3_5": ("Qwen3.5", (*[RECURRENT] * 3, FULL)),
+}
+"""By the start of an architecture's name, the groups that are usual in its family."""
 
 _DEFAULTS: dict[str, Any] = {one.name: one.default for one in fields(Server)}
-_TAKES = "must be a wm.Server, or vLLM's start-up log or metrics page"
+_ACCEPTED = "must be a wm.Server, or vLLM's start-up log or metrics page"
 _LIMITS = ("max_num_seqs", "max_num_batched_tokens")
 _INTERVAL = "prefix_cache_retention_interval"
 _GIVE_THE_MODEL = 'To have them from its config, pass server=[..., {"model": ...}] or --model.'
@@ -25,6 +46,98 @@ _NOT_MODELLED = {
 }
 
 
+@dataclass
+class ServerFacts:
+    """A result's `_server_facts()`. What it does not say is None."""
+
+    arguments: dict[str, Any] = field(default_factory=dict)
+    """Those of `Server` that it gives outright."""
+    release: tuple[int, ...] | None = None
+    is_older: bool | None = None
+    """Whether it precedes 0.35, which a metrics page shows without naming its release."""
+    model: str | None = None
+    architecture: str | None = None
+    has_state: bool | None = None
+    has_attention: bool | None = None
+    window: int | None = None
+    """Of a model in which every layer slides."""
+    tokens: int | None = None
+    """The "KV cache size"."""
+    concurrency: float | None = None
+    max_model_len: int | None = None
+    steps_in_flight: int | None = None
+    speculative_tokens: int | None = None
+    caches_prefixes: bool | None = None
+    engines: int | None = None
+    model_names: list[str] | None = None
+    """What a request may call the base model."""
+    adapters: dict[str, str] | None = None
+    """The path of each adapter that it started with."""
+    hit_rate: float | None = None
+    not_modelled: list[str] = field(default_factory=list)
+    disputed: list[str] = field(default_factory=list)
+    """What its sources disagree on. The last one prevailed."""
+
+    def joined(self, later: "ServerFacts") -> "ServerFacts":
+        known = {name: value for name, value in vars(later).items() if value is not None}
+        disputed = [
+            f"{name} ({was} and {now})"
+            for name, was, now in differing(self.arguments, later.arguments, in_both=True)
+        ]
+        # These only make sense together. Those of two starts would add up to a third pool.
+        is_replaced = disputed or (later.tokens and later.max_model_len)
+        forgotten: dict[str, Any] = dict.fromkeys(_POOL_FIELDS) if is_replaced else {}
+        both = ServerFacts(**(vars(self) | forgotten | known))
+        both.disputed = [*self.disputed, *disputed]
+        both.arguments = self.arguments | later.arguments
+        both.not_modelled = list(dict.fromkeys([*self.not_modelled, *later.not_modelled]))
+        return both
+
+    @property
+    def family(self) -> tuple[str, tuple[str, ...]] | None:
+        """The name and the usual groups of a hybrid family that the model belongs to."""
+        name = self.architecture or ""
+        return next((one for start, one in _FAMILIES.items() if name.startswith(start)), None)
+
+    @property
+    def shows_a_hybrid(self) -> bool:
+        """Whether the model has windows or state, by its name or by the size of its pool."""
+        if self.has_state or self.window or self.family:
+            return True
+        size: int | None = self.arguments.get("block_size")
+        blocks: int | None = self.arguments.get("num_blocks")
+        if not (self.tokens and self.max_model_len):
+            return False
+        if size and blocks:
+            return abs(self.pool_for([FULL], size, 1) - blocks) > 1
+        # With full attention alone, the size is whole blocks, give or take a float's rounding.
+        size = size or 16
+        return self.max_model_len % size == 0 and self.tokens % size not in (0, size - 1)
+
+    def pool_for(self, groups: Sequence[str], block_size: int, batched_tokens: int) -> int:
+        """The pool's blocks, from the "KV cache size", or 0 if that does not settle them.
+
+        That size is `max_model_len` times the requests of that length which fit at once. A window
+        or a state takes few blocks however long the request, so it is not blocks times block size.
+        """
+        length = self.max_model_len
+        if not (self.tokens and length):
+            return (self.tokens or 0) // block_size if set(groups) == {FULL} else 0
+        requests = self.tokens / length
+        if self.concurrency and abs(requests - self.concurrency) > _CONCURRENCY_ROUNDING:
+            requests = self.concurrency  # A release that counted the size in another way.
+
+        def blocks(group: str) -> int:
+            if group == RECURRENT:
+                return 1 + (self.caches_prefixes is not False) + (self.speculative_tokens or 0)
+            if window := window_of(group):
+                held = window - 1 + batched_tokens * (self.steps_in_flight or 1)
+                return math.ceil(min(held, length) / block_size) + 1
+            return math.ceil(length / block_size)
+
+        return round(requests * sum(map(blocks, groups)))
+
+
 @runtime_checkable
 class DescribesServer(Protocol):
     """An analysis that tells of a server, as those of a start-up log and a metrics page do."""
@@ -32,7 +145,7 @@ class DescribesServer(Protocol):
     def server_facts(self) -> ServerFacts: ...
 
 
-class Settled(NamedTuple):
+class ResolvedServer(NamedTuple):
     server: Server | None
     release: str | None = None
     """The nearest to the server's own, if that is known."""
@@ -40,10 +153,10 @@ class Settled(NamedTuple):
     facts: ServerFacts | None = None
 
 
-def settle(given: object, block_size: int | None, num_blocks: int | None) -> Settled:
+def resolve_server(given: object, block_size: int | None, num_blocks: int | None) -> ResolvedServer:
     """The server that `given` stands for. What a caller states outranks what was read."""
     if given is None or isinstance(given, Server):
-        return Settled(given)
+        return ResolvedServer(given)
     facts, nouns, damage = ServerFacts(), dict[str, None](), list[Note]()
     sizes = {"block_size": block_size, "num_blocks": num_blocks}
     stated: dict[str, Any] = {name: size for name, size in sizes.items() if size is not None}
@@ -60,15 +173,15 @@ def settle(given: object, block_size: int | None, num_blocks: int | None) -> Set
             damage += [note for note in part.notes() if note.kind == NoteKind.DAMAGE]
         else:
             what = f"a {part.noun}" if isinstance(part, Analysis) else f"{part!r:.60}"
-            raise WhymissError(f"{_TAKES}, not {what}.", option="server")
+            raise WhymissError(f"{_ACCEPTED}, not {what}.", option="server")
     if not nouns:
-        return Settled(Server(**stated))
-    settling = _Settling(facts, stated)
-    notes = map(Note, settling.notes(prose.listing(nouns)))
-    return Settled(settling.server, settling.release, [*damage, *notes], facts)
+        return ResolvedServer(Server(**stated))
+    resolver = _Resolver(facts, stated)
+    notes = map(Note, resolver.notes(prose.listing(nouns)))
+    return ResolvedServer(resolver.server, resolver.release, [*damage, *notes], facts)
 
 
-class _Settling:
+class _Resolver:
     def __init__(self, facts: ServerFacts, stated: dict[str, Any]) -> None:
         self._facts, self._stated = facts, dict(stated)
         self._derived: list[str] = []
@@ -128,34 +241,34 @@ class _Settling:
                 f"requests among them, pass replicas={facts.engines}."
             )
 
-    def _model_config(self) -> config.Config | None:
+    def _model_config(self) -> Config | None:
         """The stated model's, or that of the model named, which is never downloaded."""
         if (model := self._stated.pop("model", None)) is not None:
             if "groups" in self._stated:
                 raise WhymissError("Give groups or model, not both.")
-            return config.read(model)
+            return read_config(model)
         if "groups" in self._stated or not self._facts.model:
             return None
-        path = config.at_hand(self._facts.model)
-        return config.read(path) if path else None
+        path = find_local_config(self._facts.model)
+        return read_config(path) if path else None
 
     def _groups(self) -> tuple[str, ...]:
         facts = self._facts
         if "groups" in self._stated:
             return tuple(Server(self._stated["groups"]).groups)
         if self._config is not None:
-            groups = layers.groups_of(self._config)
-            self._derived.append(f"{_in_words(groups)}, from the model's config")
+            groups = cache_groups(self._config)
+            self._derived.append(f"{_describe_groups(groups)}, from the model's config")
             return groups
         for start, what in _NOT_MODELLED.items():
             if (facts.architecture or "").startswith(start):
-                layers.refuse(what)
+                raise_not_modelled(what)
         if facts.family:
             name, groups = facts.family
-            self._assumed.append(f"{_in_words(groups)}, as is usual for {name}")
+            self._assumed.append(f"{_describe_groups(groups)}, as is usual for {name}")
         elif facts.has_state:
             groups = (RECURRENT,) if facts.has_attention is False else (RECURRENT, FULL)
-            self._assumed.append(f"{_in_words(groups)}, since the model has recurrent state")
+            self._assumed.append(f"{_describe_groups(groups)}, since the model has recurrent state")
         elif facts.window:
             self._derived.append(f"a window of {facts.window:,} tokens in every layer")
             return (f"sliding:{facts.window}",)
@@ -180,7 +293,7 @@ class _Settling:
     def _block_size(self, groups: Sequence[str]) -> int:
         if "block_size" in self._stated:
             return Server(block_size=self._stated["block_size"]).block_size or 1
-        if self._config is not None and (size := states.block_size_of(self._config, groups)):
+        if self._config is not None and (size := hybrid_block_size(self._config, groups)):
             self._derived.append(f"block_size={size:,}, from the size of the model's state")
             return size
         release = self.release or Rules().release
@@ -218,7 +331,7 @@ def _nearest_release(release: tuple[int, ...]) -> str:
     return min(RELEASES, key=lambda name: abs(int(name.rpartition(".")[2]) - minor))
 
 
-def _in_words(groups: Sequence[str]) -> str:
+def _describe_groups(groups: Sequence[str]) -> str:
     counts = Counter(groups).items()
     counted = (f"{count} {group} group{'s' * (count > 1)}" for group, count in counts)
     return prose.listing(counted)

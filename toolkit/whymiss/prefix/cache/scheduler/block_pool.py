@@ -14,24 +14,24 @@ NEVER = -1
 _NO_GROUP = -1
 
 
-class KeyedBlock(msgspec.Struct, gc=False, eq=False):
+class CachedBlock(msgspec.Struct, gc=False, eq=False):
     group: int
     key: int
     """Stands for vLLM's hash: equal prefixes have equal keys."""
-    holders: int
-    maker: int
-    user: int
+    ref_count: int
+    producer: int
+    last_user: int
     stale_entries: int = 0
     """How many of its places in the free queue it has left. They are skipped when reached."""
 
 
-class Shelf:
+class CachedBlockMap:
     """One group's cached blocks, by key."""
 
     def __init__(self) -> None:
-        self.oldest: list[KeyedBlock | None] = []
+        self.oldest: list[CachedBlock | None] = []
         """The copy that a look-up finds."""
-        self.spares: dict[int, list[KeyedBlock]] = {}
+        self.duplicates: dict[int, list[CachedBlock]] = {}
         """Later copies. vLLM keeps a recomputed block beside the one that it already has."""
         self.evictors = array("i")
         """The request that last pushed out a key's only copy."""
@@ -66,7 +66,7 @@ class BlockPool:
         """`recorded` is the group whose gains and losses go into `changes`."""
         # vLLM never hands out block 0.
         self.capacity = self.free = num_blocks - 1 if num_blocks else sys.maxsize
-        self.shelves = [Shelf() for _ in range(groups)]
+        self.block_maps = [CachedBlockMap() for _ in range(groups)]
         self.changes = ChangeLog()
         self.latest = 0
         """The highest index among the requests admitted so far."""
@@ -75,21 +75,21 @@ class BlockPool:
         self._recorded = recorded
         self._reuses_unhashed_first = reuses_unhashed_first
         self._empty = self.capacity
-        self._queue: deque[KeyedBlock] = deque()
+        self._queue: deque[CachedBlock] = deque()
         """Free blocks that are cached, the least recently used first."""
-        self._first_to_go: dict[KeyedBlock, None] = {}
+        self._evict_first: dict[CachedBlock, None] = {}
         """Those that were moved ahead of the queue, the last of them furthest."""
 
     def add_keys(self, count: int) -> None:
-        for shelf in self.shelves:
-            shelf.oldest += [None] * count
-            shelf.evictors += array("i", [NEVER]) * count
+        for block_map in self.block_maps:
+            block_map.oldest += [None] * count
+            block_map.evictors += array("i", [NEVER]) * count
 
     def can_reserve(self, count: int) -> bool:
         self.most_needed = max(self.most_needed, self.capacity - self.free + count)
         return count <= self.free
 
-    def take(self, count: int, taker: int) -> int:
+    def allocate(self, count: int, request_index: int) -> int:
         """Take free blocks, empty ones first, and return how many cached ones that evicted."""
         self.free -= count
         self._empty -= count
@@ -98,90 +98,90 @@ class BlockPool:
         if self._empty >= 0:
             return 0
         evicted, self._empty = -self._empty, 0
-        shelves, recorded, lost = self.shelves, self._recorded, []
-        for block in self._least_wanted(evicted):
+        block_maps, recorded, lost = self.block_maps, self._recorded, []
+        for block in self._pop_lru(evicted):
             group, key = block.group, block.key
             if group == _NO_GROUP:
                 evicted -= 1
-            elif key in (shelf := shelves[group]).spares:
-                _drop_one_copy(shelf, block)
+            elif key in (block_map := block_maps[group]).duplicates:
+                _drop_one_copy(block_map, block)
             else:
-                shelf.oldest[key] = None
-                shelf.evictors[key] = taker
+                block_map.oldest[key] = None
+                block_map.evictors[key] = request_index
                 if group == recorded:
                     lost.append(key)
         if lost:
-            self.changes.add(self.latest, taker, lost, is_cached=False)
+            self.changes.add(self.latest, request_index, lost, is_cached=False)
         return evicted
 
-    def store(self, group: int, keys: list[int], maker: int) -> list[KeyedBlock]:
+    def cache_blocks(self, group: int, keys: list[int], producer: int) -> list[CachedBlock]:
         """Give keys to blocks that a request holds, so that others can hit them."""
-        shelf = self.shelves[group]
-        oldest, blocks = shelf.oldest, []
+        block_map = self.block_maps[group]
+        oldest, blocks = block_map.oldest, []
         for key in keys:
-            blocks.append(block := KeyedBlock(group, key, 1, maker, maker))
+            blocks.append(block := CachedBlock(group, key, 1, producer, producer))
             if oldest[key] is None:
                 oldest[key] = block
             else:
-                shelf.spares.setdefault(key, []).append(block)
+                block_map.duplicates.setdefault(key, []).append(block)
         if group == self._recorded:
-            self.changes.add(self.latest, maker, keys, is_cached=True)
+            self.changes.add(self.latest, producer, keys, is_cached=True)
         return blocks
 
-    def hold(self, blocks: Iterable[KeyedBlock], user: int) -> None:
-        first_to_go = self._first_to_go
+    def touch(self, blocks: Iterable[CachedBlock], last_user: int) -> None:
+        evict_first = self._evict_first
         for block in blocks:
-            if not block.holders:
+            if not block.ref_count:
                 self.free -= 1
-                if first_to_go and block in first_to_go:
-                    del first_to_go[block]
+                if evict_first and block in evict_first:
+                    del evict_first[block]
                 else:
                     block.stale_entries += 1
-            block.holders += 1
-            block.user = user
+            block.ref_count += 1
+            block.last_user = last_user
 
-    def release(self, blocks: Iterable[KeyedBlock | None]) -> None:
+    def release(self, blocks: Iterable[CachedBlock | None]) -> None:
         """Let go of blocks. Those that come first will be evicted first."""
         queue, before, emptied = self._queue, len(self._queue), 0
         for block in blocks:
             if block is not None:
-                block.holders -= 1
-                if not block.holders:
+                block.ref_count -= 1
+                if not block.ref_count:
                     queue.append(block)
             elif self._reuses_unhashed_first:
                 emptied += 1
             else:
-                queue.append(KeyedBlock(_NO_GROUP, 0, 0, NEVER, NEVER))
+                queue.append(CachedBlock(_NO_GROUP, 0, 0, NEVER, NEVER))
         self._empty += emptied
         self.free += emptied + len(queue) - before
 
-    def evict_next(self, block: KeyedBlock) -> None:
+    def evict_next(self, block: CachedBlock) -> None:
         """Move a block ahead of the queue, unless it is in use."""
-        if block.holders:
+        if block.ref_count:
             return
-        if block in self._first_to_go:
-            del self._first_to_go[block]
+        if block in self._evict_first:
+            del self._evict_first[block]
         else:
             block.stale_entries += 1
-        self._first_to_go[block] = None
+        self._evict_first[block] = None
 
     def reset(self, index: int) -> None:
         """Drop every block, just before the request with this index. None may be in use."""
         self.latest, most_needed = index, self.most_needed
-        dropped = [*self._first_to_go, *self._queue]
-        self.take(self.capacity, index)
+        dropped = [*self._evict_first, *self._queue]
+        self.allocate(self.capacity, index)
         self._queue.clear()
         self.free = self._empty = self.capacity
         self.most_needed = most_needed
         for block in dropped:
             if block.group != _NO_GROUP:
-                self.shelves[block.group].evictors[block.key] = NEVER
+                self.block_maps[block.group].evictors[block.key] = NEVER
 
-    def _least_wanted(self, count: int) -> list[KeyedBlock]:
+    def _pop_lru(self, count: int) -> list[CachedBlock]:
         """Take the next blocks to be evicted out of the queue."""
         blocks = []
-        while count and self._first_to_go:
-            blocks.append(self._first_to_go.popitem()[0])
+        while count and self._evict_first:
+            blocks.append(self._evict_first.popitem()[0])
             count -= 1
         oldest = self._queue.popleft
         while count:
@@ -194,11 +194,11 @@ class BlockPool:
         return blocks
 
 
-def _drop_one_copy(shelf: Shelf, block: KeyedBlock) -> None:
-    spares = shelf.spares[block.key]
-    if shelf.oldest[block.key] is block:
-        shelf.oldest[block.key] = spares.pop(0)
+def _drop_one_copy(block_map: CachedBlockMap, block: CachedBlock) -> None:
+    duplicates = block_map.duplicates[block.key]
+    if block_map.oldest[block.key] is block:
+        block_map.oldest[block.key] = duplicates.pop(0)
     else:
-        spares.remove(block)
-    if not spares:
-        del shelf.spares[block.key]
+        duplicates.remove(block)
+    if not duplicates:
+        del block_map.duplicates[block.key]

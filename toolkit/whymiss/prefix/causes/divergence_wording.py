@@ -8,28 +8,27 @@ from statistics import median_high
 from typing import Any
 
 from whymiss import credentials, prose
-from whymiss.prefix.causes import parting
 from whymiss.prefix.causes.conversations import turns_of
 from whymiss.prefix.causes.diagnosis import Diagnosis
+from whymiss.prefix.causes.divergence import Divergence, Kind, texts_at, tool_names
 from whymiss.prefix.causes.fields import quoted_path
-from whymiss.prefix.causes.model import Break, Kind
 from whymiss.prefix.requests.model import Chat
 from whymiss.quotes import Quote, say
 
 _EXCERPT_TOKENS = 24
 _MOST_EVENTS = 4
 
-_Event = str | Callable[[Diagnosis, Sequence[Break]], str]
+_Event = str | Callable[[Diagnosis, Sequence[Divergence]], str]
 """What happens at the break, as a clause that follows "where"."""
 
 
 def words(
-    diagnosis: Diagnosis, breaks: Sequence[Break], share: str, typical: int
+    diagnosis: Diagnosis, divergences: Sequence[Divergence], share: str, typical: int
 ) -> dict[str, Any]:
     """A finding's fields for breaks of one kind. `typical` is the tokens that each one lost."""
     log = diagnosis.log
-    names = Counter(found.field.name for found in breaks)
-    example = next(found for found in breaks if found.field.name == names.most_common(1)[0][0])
+    names = Counter(found.field.name for found in divergences)
+    example = next(found for found in divergences if found.field.name == names.most_common(1)[0][0])
     subject = place = quoted_path(example.field.name)
     if example.kind == Kind.TOOLS:
         subject = place = "tools"
@@ -37,51 +36,51 @@ def words(
         subject = place = quoted_path(_common_path(names))
     elif len(names) > 1:
         place += f" and {prose.count(len(names) - 1, 'other field')}"
-    event, advice = _KINDS[example.kind][0], _KINDS[example.mended_as][1]
-    event = event if isinstance(event, str) else event(diagnosis, breaks)
-    first, last = min(found.at for found in breaks), max(found.at for found in breaks)
+    event, advice = _KINDS[example.kind][0], _KINDS[example.fix_kind][1]
+    event = event if isinstance(event, str) else event(diagnosis, divergences)
+    first, last = min(found.at for found in divergences), max(found.at for found in divergences)
     position = f"at token {first:,}" if last - first < 16 else f"from token {first:,} to {last:,}"
     summary = say("{} diverged {}, in {}, where {}. ", share, position, place, event)
     if example.kind == Kind.LEFT_HISTORY:
         summary += f"Hashes cannot show how much of the {typical:,} tokens after it was unchanged."
     else:
         summary += f"After that, typically {typical:,} tokens repeat an earlier request."
-    start, rejoin = max(example.at - _EXCERPT_TOKENS // 2, 0), example.rejoin
+    start, resync = max(example.at - _EXCERPT_TOKENS // 2, 0), example.resync
     margin = max(_EXCERPT_TOKENS // 2, log.tokens_per_id)
-    their_end, my_end = (
+    prior_end, current_end = (
         min(end, example.at + 3 * _EXCERPT_TOKENS - _EXCERPT_TOKENS // 2) + margin
-        for end in (rejoin.their_start, rejoin.start)
+        for end in (resync.prior_start, resync.start)
     )
-    theirs, mine = log.requests[example.earlier], log.requests[example.request]
+    prior, current = log.requests[example.earlier], log.requests[example.request]
     return {
         "subject": subject,
         "summary": summary,
         "advice": advice,
-        "before": log.shown_text(theirs, start, their_end),
-        "after": log.shown_text(mine, start, my_end),
-        "evidence": {"example": f"request {mine.id}, after request {theirs.id}"},
+        "before": log.shown_text(prior, start, prior_end),
+        "after": log.shown_text(current, start, current_end),
+        "evidence": {"example": f"request {current.id}, after request {prior.id}"},
     }
 
 
-def _chats(diagnosis: Diagnosis, found: Break) -> tuple[Chat, Chat]:
-    mine, theirs = (diagnosis.log.requests[at].chat for at in (found.request, found.earlier))
-    assert mine and theirs  # Only chats have the kinds that ask.
-    return mine, theirs
+def _chats(diagnosis: Diagnosis, found: Divergence) -> tuple[Chat, Chat]:
+    current, prior = (diagnosis.log.requests[at].chat for at in (found.request, found.earlier))
+    assert current and prior  # Only chats have the kinds that ask.
+    return current, prior
 
 
-def _volatile(diagnosis: Diagnosis, breaks: Sequence[Break]) -> str:
-    stamps = Counter(found.stamp for found in breaks if found.stamp).most_common(1)
+def _volatile(diagnosis: Diagnosis, divergences: Sequence[Divergence]) -> str:
+    stamps = Counter(found.stamp for found in divergences if found.stamp).most_common(1)
     return f"{stamps[0][0] if stamps else 'a short span'} changes"
 
 
-def _tools(diagnosis: Diagnosis, breaks: Sequence[Break]) -> str:
+def _tools(diagnosis: Diagnosis, divergences: Sequence[Divergence]) -> str:
     events: dict[tuple[str, str], str] = {}
-    for found in breaks[:100]:
-        mine, theirs = _chats(diagnosis, found)
-        now, then = parting.tool_names(mine), parting.tool_names(theirs)
+    for found in divergences[:100]:
+        current, prior = _chats(diagnosis, found)
+        now, then = tool_names(current), tool_names(prior)
         when = f"in request {diagnosis.log.requests[found.request].id}"
         if found.request in diagnosis.conversations.links:
-            turn = 1 + sum(message.role == "assistant" for message in mine.messages)
+            turn = 1 + sum(message.role == "assistant" for message in current.messages)
             when = f"at turn {turn} (request {diagnosis.log.requests[found.request].id})"
         for verb, one, other in (("added", now, then), ("removed", then, now)):
             if names := prose.listing((name for name in one if name not in other), _MOST_EVENTS):
@@ -90,41 +89,41 @@ def _tools(diagnosis: Diagnosis, breaks: Sequence[Break]) -> str:
     return prose.listing(events.values(), _MOST_EVENTS)
 
 
-def _system_block(diagnosis: Diagnosis, breaks: Sequence[Break]) -> str:
+def _system_block(diagnosis: Diagnosis, divergences: Sequence[Divergence]) -> str:
     # Masked whole, since one line of a credential may not look like one.
-    mine, theirs = (
+    current, prior = (
         diagnosis.log.secrets.covered(text, credentials.seal)
-        for text in parting.texts_at(diagnosis.log, breaks[0]) or ("", "")
+        for text in texts_at(diagnosis.log, divergences[0]) or ("", "")
     )
-    known = set(theirs.splitlines())
-    changed = next((line for line in mine.splitlines() if line not in known), "")
-    is_its_own_line = changed and changed != mine
+    known = set(prior.splitlines())
+    changed = next((line for line in current.splitlines() if line not in known), "")
+    is_its_own_line = changed and changed != current
     opening = prose.shorten(credentials.hidden(changed), 40)
     which = Quote(f" (“{opening}”)", "") if is_its_own_line else ""
     return say("a block of the system prompt keeps changing{}", which)
 
 
-def _system_swapped(diagnosis: Diagnosis, breaks: Sequence[Break]) -> str:
-    mine, theirs = _chats(diagnosis, breaks[0])
+def _system_swapped(diagnosis: Diagnosis, divergences: Sequence[Divergence]) -> str:
+    current, prior = _chats(diagnosis, divergences[0])
     tools = ""
-    if mine.tools != theirs.tools:
-        tools = " and the tools" if mine.tools else " and drops the tools"
-    call = diagnosis.log.requests[breaks[0].request].id
+    if current.tools != prior.tools:
+        tools = " and the tools" if current.tools else " and drops the tools"
+    call = diagnosis.log.requests[divergences[0].request].id
     return f"a call such as {call} swaps its conversation's system prompt{tools}"
 
 
-def _window(diagnosis: Diagnosis, breaks: Sequence[Break]) -> str:
+def _window(diagnosis: Diagnosis, divergences: Sequence[Divergence]) -> str:
     kept = median_high(
         sum(turn.role == "assistant" for turn in turns_of(_chats(diagnosis, found)[0]))
-        for found in breaks
+        for found in divergences
     )
     return f"a window of {prose.count(kept, 'turn')} slides: each new turn drops the oldest"
 
 
-def _left_history(diagnosis: Diagnosis, breaks: Sequence[Break]) -> str:
+def _left_history(diagnosis: Diagnosis, divergences: Sequence[Divergence]) -> str:
     log = diagnosis.log
-    block = breaks[0].at // (log.block_size or log.tokens_per_id)
-    request = log.requests[breaks[0].request].id
+    block = divergences[0].at // (log.block_size or log.tokens_per_id)
+    request = log.requests[divergences[0].request].id
     return f"request {request} leaves its conversation's history at block {block:,}"
 
 

@@ -29,11 +29,11 @@ class Match(NamedTuple):
 
     start: int
     end: int
-    their_start: int
-    their_end: int
+    prior_start: int
+    prior_end: int
 
 
-def candidates(
+def candidate_requests(
     requests: Sequence[Request], known: Sequence[int], width: int
 ) -> dict[int, list[int]]:
     """For each request, a few earlier ones that hold text which follows its first `known` tokens.
@@ -42,7 +42,7 @@ def candidates(
     entries hold a stretch's hash in their high bits and its request in their low bits.
     """
     new = sum(request.fed_length - start for request, start in zip(requests, known, strict=True))
-    width = _beyond_chance((each.ids(0, each.fed_length) for each in requests), new, width)
+    width = _significant_width((each.ids(0, each.fed_length) for each in requests), new, width)
     skip_bits = min(max(new // _FULLY_INDEXED, 0).bit_length(), _SPARSEST_BITS)
     sampled_below = np.uint64((1 << 64 - skip_bits) - 1)
     request_bits = len(requests).bit_length()
@@ -50,7 +50,7 @@ def candidates(
 
     pieces = []
     for first, texts in _batches(requests, known):
-        hashes = stretches(np.concatenate(texts), width)
+        hashes = ngram_hashes(np.concatenate(texts), width)
         places = np.flatnonzero(hashes <= sampled_below)
         ends = np.cumsum([len(text) for text in texts])
         owners = np.repeat(np.arange(len(texts)), np.diff(places.searchsorted(ends), prepend=0))
@@ -77,17 +77,20 @@ def candidates(
     }
 
 
-def align(mine: Ids, theirs: Ids, start: int, width: int) -> list[Match]:
+def align(current: Ids, prior: Ids, start: int, width: int) -> list[Match]:
     """From `start` on, each stretch of `mine` of `width` ids or more that `theirs` has too.
 
     In a long text of very few distinct ids, stretches so short recur by chance and are passed over.
     """
-    width = _beyond_chance([theirs[start:]], len(theirs) - start, width)
-    my_hashes, their_hashes = stretches(mine[start:], width), stretches(theirs[start:], width)
-    order = their_hashes.argsort(kind="stable")
-    their_hashes = their_hashes[order]
-    firsts = their_hashes.searchsorted(my_hashes)
-    lasts = their_hashes.searchsorted(my_hashes, side="right")
+    width = _significant_width([prior[start:]], len(prior) - start, width)
+    current_hashes, prior_hashes = (
+        ngram_hashes(current[start:], width),
+        ngram_hashes(prior[start:], width),
+    )
+    order = prior_hashes.argsort(kind="stable")
+    prior_hashes = prior_hashes[order]
+    firsts = prior_hashes.searchsorted(current_hashes)
+    lasts = prior_hashes.searchsorted(current_hashes, side="right")
     found = np.flatnonzero(lasts > firsts)
 
     matches, position, shift = [], 0, 0
@@ -97,7 +100,11 @@ def align(mine: Ids, theirs: Ids, start: int, width: int) -> list[Match]:
         expected = position + shift
         nearest = max(int(places.searchsorted(expected)) - _OCCURRENCES_TRIED // 2, 0)
         length, _, place = max(
-            (_agreement(mine[start + position :], theirs[start + at :]), -abs(at - expected), at)
+            (
+                _common_length(current[start + position :], prior[start + at :]),
+                -abs(at - expected),
+                at,
+            )
             for at in places[nearest : nearest + _OCCURRENCES_TRIED].tolist()
         )
         if length >= width:
@@ -108,10 +115,12 @@ def align(mine: Ids, theirs: Ids, start: int, width: int) -> list[Match]:
     return matches
 
 
-def level_until(mine: Ids, theirs: Ids) -> int:
+def same_tokens_until(current: Ids, prior: Ids) -> int:
     """Find the greatest length at which two sequences have had the same ids, in any order."""
-    length = min(len(mine), len(theirs))
-    one, two = (np.cumsum(stretches(ids[:length], 1) ** np.uint64(3)) for ids in (mine, theirs))
+    length = min(len(current), len(prior))
+    one, two = (
+        np.cumsum(ngram_hashes(ids[:length], 1) ** np.uint64(3)) for ids in (current, prior)
+    )
     return int(np.flatnonzero(one == two).max(initial=-1)) + 1
 
 
@@ -128,7 +137,7 @@ def _batches(requests: Sequence[Request], known: Sequence[int]) -> Iterator[tupl
         yield first, texts
 
 
-def _beyond_chance(texts: Iterable[Ids], length: int, width: int) -> int:
+def _significant_width(texts: Iterable[Ids], length: int, width: int) -> int:
     """The width, or more if `length` ids of a tiny vocabulary would repeat it by chance."""
     if length < _LONG_TEXT:
         return width
@@ -143,7 +152,7 @@ def _beyond_chance(texts: Iterable[Ids], length: int, width: int) -> int:
     return width
 
 
-def stretches(ids: Ids, width: int) -> NDArray[np.uint64]:
+def ngram_hashes(ids: Ids, width: int) -> NDArray[np.uint64]:
     """A hash of the ids from each position on, as many as the largest power of two in `width`."""
     hashes = ids.astype(np.uint64)
     hashes += np.uint64(1)
@@ -156,7 +165,7 @@ def stretches(ids: Ids, width: int) -> NDArray[np.uint64]:
     return hashes
 
 
-def _agreement(one: Ids, other: Ids) -> int:
+def _common_length(one: Ids, other: Ids) -> int:
     """Like `common_length`, in growing windows, because most stretches end early."""
     limit, done, window = min(len(one), len(other)), 0, 256
     while done < limit:

@@ -8,13 +8,70 @@ from bisect import bisect_left
 from collections.abc import Callable
 from typing import cast
 
-from whymiss.prefix.cache.server import FULL, RECURRENT, Server, window_of
-from whymiss.prefix.cache.timed.blocks import BlockPool, KeyedBlock
-from whymiss.prefix.cache.timed.job import BlockTable, ServerJob
-from whymiss.prefix.cache.timed.turns import TurnStates
+import msgspec
 
-Presence = Callable[[int], object]
+from whymiss.prefix.cache.history import NearMiss, Reuse, Status
+from whymiss.prefix.cache.scheduler.block_index import IndexedNode
+from whymiss.prefix.cache.scheduler.block_pool import BlockPool, CachedBlock, CachedBlockMap
+from whymiss.prefix.cache.server import FULL, RECURRENT, Server, window_of
+from whymiss.prefix.requests.model import Request
+
+IsCached = Callable[[int], object]
 """True for a key whose block is there."""
+
+_FIRST_TURN = -1
+_CONTINUED = -2
+
+
+class BlockTable(ABC):
+    """The blocks that one request holds in one group."""
+
+    @abstractmethod
+    def prepare(self, computed: int, length: int) -> int:
+        """Free what `computed` tokens have left behind. Return the blocks that `length` adds."""
+
+    @abstractmethod
+    def fill(self, length: int, full: int) -> None:
+        """Grow to `length` blocks, and cache those of the first `full` that are to be kept."""
+
+    @abstractmethod
+    def close(self, *, is_finished: bool) -> None:
+        """Free all, last to first."""
+
+
+class ScheduledRequest(msgspec.Struct, eq=False):
+    index: int
+    request: Request
+    arrival: int | None
+    """In nanoseconds. None if it waits for the server to be idle."""
+    total: int
+    """The tokens that the model reads before it ends."""
+    known: int
+    """The tokens to prefill: its prompt, and after a preemption its output so far."""
+    last_node: IndexedNode
+    private_keys: range = range(0)
+    """For the blocks of an output that the log counts but does not show."""
+
+    keys: list[int] = []
+    tables: list[BlockTable] = []
+    branch_point: int = 0
+    """The block at which it found a shared prefix that some group could not resume from."""
+    computed: int = 0
+    decode_only_until: int = 0
+    """Until this many tokens are computed, a step decodes one and touches no block."""
+    furthest: int = 0
+    failed_restarts: int = 0
+    """How often in a row it had the pool to itself, and ran out of it no further on."""
+
+    status: Status = "ok"
+    hit: int | None = None
+    """In blocks, at its first admission, which is what a server reports."""
+    reused: list[Reuse] = []
+    near_miss: NearMiss | None = None
+    evicted: int = 0
+    preemptions: int = 0
+    first_token: int | None = None
+    """Nanoseconds from its arrival."""
 
 
 class LayerGroup(ABC):
@@ -26,7 +83,7 @@ class LayerGroup(ABC):
     def __init__(self, number: int, pool: BlockPool, server: Server, size: int) -> None:
         self.number, self.pool, self.size = number, pool, size
         self.kind = server.groups[number]
-        self.shelf = pool.shelves[number]
+        self.block_map = pool.block_maps[number]
         interval = server.prefix_cache_retention_interval
         self.period = 1 if interval is None else interval // size
         """Every point that is a multiple of this is kept. 0 for none."""
@@ -34,7 +91,7 @@ class LayerGroup(ABC):
     def needed(self, point: int) -> slice:
         return slice(0 if self.span is None else max(point - self.span, 0), point)
 
-    def resume_point(self, keys: list[int], limit: int, has: Presence) -> int:
+    def resume_point(self, keys: list[int], limit: int, has: IsCached) -> int:
         """The furthest point up to `limit` for which this group has what it needs."""
         if self.span is None:
             # Blocks are freed last to first, so a block is never evicted after its parent.
@@ -47,14 +104,14 @@ class LayerGroup(ABC):
                 point, at = at, max(at - self.span, 0)
         return point
 
-    def hit_blocks(self, keys: list[int], hit: int) -> list[KeyedBlock]:
-        found = map(self.shelf.oldest.__getitem__, keys[self.needed(hit)])
-        return cast("list[KeyedBlock]", list(found))
+    def hit_blocks(self, keys: list[int], hit: int) -> list[CachedBlock]:
+        found = map(self.block_map.oldest.__getitem__, keys[self.needed(hit)])
+        return cast("list[CachedBlock]", list(found))
 
-    def kept_points(self, job: ServerJob) -> tuple[int, ...]:
+    def kept_points(self, job: ScheduledRequest) -> tuple[int, ...]:
         """Where the same prompt would resume, where a longer one would, and a missed prefix."""
         prompt = job.request.prompt_length
-        return (prompt - 1) // self.size, prompt // self.size, job.junction
+        return (prompt - 1) // self.size, prompt // self.size, job.branch_point
 
     @abstractmethod
     def new_blocks(self, hit: int, length: int, *, is_whole_prompt: bool) -> int:
@@ -65,10 +122,10 @@ class LayerGroup(ABC):
         """The most blocks that a request of this length holds at once."""
 
     @abstractmethod
-    def open(self, job: ServerJob, hit: int, blocks: list[KeyedBlock]) -> BlockTable: ...
+    def open(self, job: ScheduledRequest, hit: int, blocks: list[CachedBlock]) -> BlockTable: ...
 
 
-def group_of(number: int, pool: BlockPool, server: Server, size: int) -> LayerGroup:
+def make_group(number: int, pool: BlockPool, server: Server, size: int) -> LayerGroup:
     kinds = {FULL: FullGroup, RECURRENT: RecurrentGroup}
     return kinds.get(server.groups[number], SlidingGroup)(number, pool, server, size)
 
@@ -82,12 +139,12 @@ class FullGroup(LayerGroup):
     def most_held(self, length: int) -> int:
         return length
 
-    def open(self, job: ServerJob, hit: int, blocks: list[KeyedBlock]) -> BlockTable:
+    def open(self, job: ScheduledRequest, hit: int, blocks: list[CachedBlock]) -> BlockTable:
         return _FullTable(self, job, blocks)
 
 
 class _FullTable(BlockTable):
-    def __init__(self, group: FullGroup, job: ServerJob, blocks: list[KeyedBlock]) -> None:
+    def __init__(self, group: FullGroup, job: ScheduledRequest, blocks: list[CachedBlock]) -> None:
         self._group, self._job = group, job
         self._cached, self._length = blocks, len(blocks)
 
@@ -98,7 +155,7 @@ class _FullTable(BlockTable):
         self._length = length
         if full > (done := len(self._cached)):
             group, job = self._group, self._job
-            self._cached += group.pool.store(group.number, job.keys[done:full], job.index)
+            self._cached += group.pool.cache_blocks(group.number, job.keys[done:full], job.index)
 
     def close(self, *, is_finished: bool) -> None:
         partial = [None] * (self._length - len(self._cached))
@@ -111,10 +168,10 @@ class SlidingGroup(LayerGroup):
     def __init__(self, number: int, pool: BlockPool, server: Server, size: int) -> None:
         super().__init__(number, pool, server, size)
         # A token is in its own window.
-        self.reach = cast("int", window_of(self.kind)) - 1
-        self.span = -(-self.reach // size)
-        self.busy_offsets = (self.reach % size,)
-        self._most = -(-(self.reach + server.max_num_batched_tokens) // size) + 1
+        self.lookback = cast("int", window_of(self.kind)) - 1
+        self.span = -(-self.lookback // size)
+        self.busy_offsets = (self.lookback % size,)
+        self._most = -(-(self.lookback + server.max_num_batched_tokens) // size) + 1
 
     def new_blocks(self, hit: int, length: int, *, is_whole_prompt: bool) -> int:
         # vLLM caps the prompt's length before it takes off the hit, so a long hit reserves none.
@@ -123,24 +180,24 @@ class SlidingGroup(LayerGroup):
     def most_held(self, length: int) -> int:
         return min(length, self._most)
 
-    def open(self, job: ServerJob, hit: int, blocks: list[KeyedBlock]) -> BlockTable:
+    def open(self, job: ScheduledRequest, hit: int, blocks: list[CachedBlock]) -> BlockTable:
         return _SlidingTable(self, job, hit, blocks)
 
 
 class _SlidingTable(BlockTable):
     def __init__(
-        self, group: SlidingGroup, job: ServerJob, hit: int, blocks: list[KeyedBlock]
+        self, group: SlidingGroup, job: ScheduledRequest, hit: int, blocks: list[CachedBlock]
     ) -> None:
         self._group, self._job = group, job
         self._first, self._full = hit - len(blocks), hit
-        self._blocks: list[KeyedBlock | None] = [*blocks]
+        self._blocks: list[CachedBlock | None] = [*blocks]
         """From position `_first` on."""
         self._points = group.kept_points(job)
         self._last_point = max(self._points)
 
     def prepare(self, computed: int, length: int) -> int:
         group, blocks = self._group, self._blocks
-        if (behind := (computed - group.reach) // group.size - self._first) > 0:
+        if (behind := (computed - group.lookback) // group.size - self._first) > 0:
             group.pool.release(blocks[behind - 1 :: -1])
             del blocks[:behind]
             self._first += behind
@@ -153,7 +210,9 @@ class _SlidingTable(BlockTable):
         start, self._full = self._full, full
         if start < full and (group.period or start < self._last_point):
             kept, keys = self._kept(start, full), self._job.keys
-            stored = group.pool.store(group.number, [keys[at] for at in kept], self._job.index)
+            stored = group.pool.cache_blocks(
+                group.number, [keys[at] for at in kept], self._job.index
+            )
             for at, block in zip(kept, stored, strict=True):
                 blocks[at - first] = block
 
@@ -179,7 +238,7 @@ class RecurrentGroup(LayerGroup):
         self.busy_offsets = (1 % size,)
         self.keeps_reply_state = server.prefix_cache_retention_interval is not None
         """Whether the last state of an output is held back, to be cached when the request ends."""
-        self.turns = TurnStates(pool, self.shelf)
+        self.turns = _ConversationStates(pool, self.block_map)
         self.unwritten: set[int] = set()
         """The keys cached in this step. The model has yet to compute their states."""
 
@@ -189,7 +248,7 @@ class RecurrentGroup(LayerGroup):
     def most_held(self, length: int) -> int:
         return min(length, 2)
 
-    def open(self, job: ServerJob, hit: int, blocks: list[KeyedBlock]) -> BlockTable:
+    def open(self, job: ScheduledRequest, hit: int, blocks: list[CachedBlock]) -> BlockTable:
         return _RecurrentTable(self, job, hit, blocks)
 
 
@@ -197,11 +256,11 @@ class _RecurrentTable(BlockTable):
     """A step leaves one state, in the block where it ends. The blocks between have none."""
 
     def __init__(
-        self, group: RecurrentGroup, job: ServerJob, hit: int, blocks: list[KeyedBlock]
+        self, group: RecurrentGroup, job: ScheduledRequest, hit: int, blocks: list[CachedBlock]
     ) -> None:
         self._group, self._job = group, job
         self._length = self._full = hit
-        self._states: dict[int, KeyedBlock | None] = {hit - 1: blocks[0]} if blocks else {}
+        self._states: dict[int, CachedBlock | None] = {hit - 1: blocks[0]} if blocks else {}
         self._points = group.kept_points(job)
         self._resumed_from = blocks[0].key if blocks else None
         self._last_stored: int | None = None
@@ -227,8 +286,8 @@ class _RecurrentTable(BlockTable):
         if at is not None and at in states and states[at] is None:
             self._store(at, is_written=True)
         if is_finished:
-            junction = job.keys[job.junction - 1] if job.junction else None
-            group.turns.finish(self._resumed_from, self._last_stored, junction)
+            branch_point = job.keys[job.branch_point - 1] if job.branch_point else None
+            group.turns.finish(self._resumed_from, self._last_stored, branch_point)
         group.pool.release(reversed(states.values()))
 
     def _reply_state(self, computed: int) -> int | None:
@@ -240,7 +299,42 @@ class _RecurrentTable(BlockTable):
 
     def _store(self, at: int, *, is_written: bool = False) -> None:
         group, key = self._group, self._job.keys[at]
-        [self._states[at]] = group.pool.store(group.number, [key], self._job.index)
+        [self._states[at]] = group.pool.cache_blocks(group.number, [key], self._job.index)
         self._last_stored = key
         if not is_written:
             group.unwritten.add(key)
+
+
+class _ConversationStates:
+    """Follows chains of requests in which each resumes from the last state of the one before.
+
+    A chain's two newest states stay in the queue as usual, so that its last turn can be retried.
+    """
+
+    def __init__(self, pool: BlockPool, block_map: CachedBlockMap) -> None:
+        self._pool, self._block_map = pool, block_map
+        self._before: dict[int, int] = {}
+        """For the key of each turn's last state, that of the turn before it, or a mark."""
+
+    def finish(self, resumed_from: int | None, last: int | None, branch_point: int | None) -> None:
+        """Note a finished request, given the keys of the states that it hit and stored."""
+        before = self._before
+        if branch_point is not None:
+            before.pop(branch_point, None)  # A shared prefix belongs to no one conversation.
+        if last is None or last in (resumed_from, branch_point):
+            return
+        if resumed_from is None or resumed_from not in before:
+            before[last] = _FIRST_TURN
+        elif (superseded := before[resumed_from]) == _CONTINUED:
+            del before[resumed_from]  # A second request from one state shows it to be shared.
+            before[last] = _FIRST_TURN
+        else:
+            before[resumed_from], before[last] = _CONTINUED, resumed_from
+            is_in_chain = before.pop(superseded, _FIRST_TURN) != _FIRST_TURN
+            if is_in_chain and (block := self._block_map.oldest[superseded]):
+                self._pool.evict_next(block)
+        if len(before) > self._pool.capacity + 1:
+            self._before = {key: one for key, one in before.items() if self._block_map.oldest[key]}
+
+    def clear(self) -> None:
+        self._before.clear()

@@ -9,11 +9,11 @@ from typing import NamedTuple, cast
 
 from whymiss import prose
 from whymiss.findings import Cause
-from whymiss.prefix.analysis import assumptions
-from whymiss.prefix.analysis.shares import ORDINARY
+from whymiss.prefix.analysis import summary
+from whymiss.prefix.analysis.summary import ORDINARY
 from whymiss.prefix.analysis.tree import BlockTreeAnalysis
-from whymiss.prefix.cache.history import RecordedRun
-from whymiss.prefix.cache.runs import Run
+from whymiss.prefix.cache.history import RecordedNode
+from whymiss.prefix.cache.radix_tree import RadixNode
 from whymiss.prefix.cache.simulation import without_garbage_collection
 from whymiss.prefix.causes.diagnosis import Diagnosis, Span
 from whymiss.render.tree.outline import Branch, Lora, RequestStep
@@ -27,7 +27,7 @@ _HITS_FOR_A_MISS = 10
 """Blocks that hit more often than this for each miss are not drawn as missed."""
 
 
-class _Lapse(NamedTuple):
+class _MissedRange(NamedTuple):
     """Blocks that some requests computed because of one fault."""
 
     start: int
@@ -36,13 +36,13 @@ class _Lapse(NamedTuple):
     times: int = 1
 
 
-def tree_of(diagnosis: Diagnosis) -> BlockTreeAnalysis:
+def build_tree(diagnosis: Diagnosis) -> BlockTreeAnalysis:
     with without_garbage_collection():
-        tree = _PoolTree(diagnosis)
+        tree = _TreeBuilder(diagnosis)
         steps = [tree.step(index) for index in range(len(diagnosis.log.requests))]
         notable = _costliest(diagnosis)
     size = diagnosis.simulation.setup.block_size
-    notes = list(assumptions.limits(diagnosis.simulation))
+    notes = list(summary.model_limits(diagnosis.simulation))
     why_empty = _why_empty(diagnosis)
     return BlockTreeAnalysis(
         size, tree.branches, steps, tree.text, tree.facts, notes, notable, why_empty
@@ -50,7 +50,7 @@ def tree_of(diagnosis: Diagnosis) -> BlockTreeAnalysis:
 
 
 def _why_empty(diagnosis: Diagnosis) -> str:
-    if any(service.status == "rejected" for service in diagnosis.simulation.services):
+    if any(outcome.status == "rejected" for outcome in diagnosis.simulation.outcomes):
         return "The pool is too small for the prompts, so there is no tree. Raise num_blocks."
     return "No full block was stored, so there is no tree. Try a smaller block_size."
 
@@ -68,7 +68,7 @@ def _costliest(diagnosis: Diagnosis) -> list[int]:
     return [index for rank in zip_longest(*worst) for index in rank if index is not None]
 
 
-class _PoolTree:
+class _TreeBuilder:
     def __init__(self, diagnosis: Diagnosis) -> None:
         self._diagnosis = diagnosis
         self._simulation = simulation = diagnosis.simulation
@@ -76,78 +76,80 @@ class _PoolTree:
         self._size = simulation.setup.block_size
         self._hashes = lru_cache(16)(simulation.block_hashes)
 
-        runs = [run for root in simulation.roots for run in root.children.values()]
-        for run in runs:  # Grows as it goes, so that parents come first.
-            runs += run.children.values()
-        self._runs = cast("list[RecordedRun]", runs)
-        self._numbers: dict[Run | None, int] = {run: number for number, run in enumerate(runs)}
+        nodes = [node for root in simulation.roots for node in root.children.values()]
+        for node in nodes:  # Grows as it goes, so that parents come first.
+            nodes += node.children.values()
+        self._nodes = cast("list[RecordedNode]", nodes)
+        self._numbers: dict[RadixNode | None, int] = {
+            node: number for number, node in enumerate(nodes)
+        }
         self._resumes = simulation.resume_points()
-        self.branches = [self._branch(run) for run in self._runs]
+        self.branches = [self._branch(node) for node in self._nodes]
         for branch in reversed(self.branches):
             if branch.parent is not None:
                 self.branches[branch.parent].hits += branch.hits
         self._wrong_hits: dict[int, list[tuple[int, int, int]]] = {}
         """By branch, each request that was wrongly served, and with which blocks."""
         for index, spans in diagnosis.wrong_hits.items():
-            for run in simulation.services[index].last_run.lineage():
+            for node in simulation.outcomes[index].last_node.path_to_root():
                 for span in spans:
-                    self._mark_wrong(index, run, span.start // self._size, span.end // self._size)
-        self._lapses: dict[int, list[_Lapse]] = {}
+                    self._mark_wrong(index, node, span.start // self._size, span.end // self._size)
+        self._missed: dict[int, list[_MissedRange]] = {}
         for index, spans in enumerate(diagnosis.misses):
             if lost := [span for span in spans if span.cause not in ORDINARY]:
                 self._mark_losses(index, lost)
-        for number, lapses in self._lapses.items():
+        for number, missed in self._missed.items():
             branch = self.branches[number]
             branch.losses = [
-                one[:3] for one in lapses if branch.hits <= _HITS_FOR_A_MISS * one.times
+                one[:3] for one in missed if branch.hits <= _HITS_FOR_A_MISS * one.times
             ]
 
     def step(self, index: int) -> RequestStep:
         diagnosis, size = self._diagnosis, self._size
-        request, services = self._requests[index], self._simulation.services
-        found, shared = diagnosis.breaks.get(index), diagnosis.ladder.shared[index]
+        request, outcomes = self._requests[index], self._simulation.outcomes
+        found, shared = diagnosis.divergences.get(index), diagnosis.ablation.shared[index]
         divergence = found.at if found else shared.tokens
         twins = [span for span in diagnosis.misses[index] if span.cause in _OTHER_KEY]
         causes = diagnosis.tokens_by_cause(index)
         return RequestStep(
             id=request.id,
-            branch=self._numbers.get(services[index].last_run),
-            hit=services[index].hit_blocks,
+            branch=self._numbers.get(outcomes[index].last_node),
+            hit=outcomes[index].hit_blocks,
             prompt=round(request.prompt_length / size, 2),
             divergence=round(divergence / size, 2)
             if 0 < divergence < request.prompt_length
             else None,
-            twin=self._numbers.get(services[twins[-1].earlier].last_run) if twins else None,
+            twin=self._numbers.get(outcomes[twins[-1].earlier].last_node) if twins else None,
             twin_blocks=twins[-1].end // size if twins else 0,
-            caption=f"hit {services[index].hit_blocks * size:,} of {request.prompt_length:,} tokens"
+            caption=f"hit {outcomes[index].hit_blocks * size:,} of {request.prompt_length:,} tokens"
             + (", wrongly" if index in diagnosis.wrong_hits else "")
             + f"; missed {', '.join(f'{tokens:,} {cause}' for cause, tokens in causes.items())}",
         )
 
     def text(self, branch: int, block: int) -> str:
-        owner = self._requests[self._runs[branch].owner]
+        owner = self._requests[self._nodes[branch].owner]
         return self._simulation.log.shown_text(owner, block * self._size, (block + 1) * self._size)
 
     def facts(self, branch: int, block: int, step: int | None = None) -> dict[str, str]:
-        run, requests = self._runs[branch], self._requests
+        node, requests = self._nodes[branch], self._requests
         last = len(requests) - 1 if step is None else step
-        owner = requests[run.owner]
+        owner = requests[node.owner]
         facts = {"as of": "the end of the log" if step is None else f"request {requests[step].id}"}
         if not self._simulation.log.hash_only:
-            hashes = self._hashes(run.owner)
+            hashes = self._hashes(node.owner)
             facts |= {"hash": hashes[block], "parent": hashes[block - 1] if block else "none"}
         hits = self.branches[branch].hits if step is None else self._hits_until(branch, step)
-        evictors = [requests[index].id for index in run.evictions(block) if index <= last]
+        evictors = [requests[index].id for index in node.evictions(block) if index <= last]
         facts |= {
             "adapter": owner.adapter.name if owner.adapter else "none",
-            "extra keys": ", ".join(map(repr, run.keys.at(block))) or "none",
+            "extra keys": ", ".join(map(repr, node.keys.at(block))) or "none",
             "tokens": f"{block * self._size:,} to {(block + 1) * self._size - 1:,}",
-            "stored by": owner.id + (", which comes later" if run.owner > last else ""),
+            "stored by": owner.id + (", which comes later" if node.owner > last else ""),
             "hits": f"{hits:,}",
             "evictions": f"{len(evictors):,}, by {prose.listing(evictors)}" if evictors else "0",
         }
-        lapses = self._lapses.get(branch, ())
-        causes = dict.fromkeys(one.cause for one in lapses if one.start <= block < one.end)
+        missed = self._missed.get(branch, ())
+        causes = dict.fromkeys(one.cause for one in missed if one.start <= block < one.end)
         if causes and step is None:
             facts["missed for"] = prose.listing(causes)
         if wronged := list(self._wrongly_served(branch, block, last)):
@@ -155,12 +157,12 @@ class _PoolTree:
         return facts | {"text": self.text(branch, block)}
 
     def _hits_until(self, branch: int, step: int) -> int:
-        below = {self._runs[branch]}
-        for run in self._runs[branch:]:
-            if run.parent in below:
-                below.add(run)
-        services, start = self._simulation.services[: step + 1], self.branches[branch].start
-        return sum(one.hit_blocks > start and one.last_run in below for one in services)
+        below = {self._nodes[branch]}
+        for node in self._nodes[branch:]:
+            if node.parent in below:
+                below.add(node)
+        outcomes, start = self._simulation.outcomes[: step + 1], self.branches[branch].start
+        return sum(one.hit_blocks > start and one.last_node in below for one in outcomes)
 
     def _wrongly_served(self, branch: int, block: int, last: int) -> Iterator[str]:
         for index, start, end in self._wrong_hits.get(branch, ()):
@@ -168,58 +170,58 @@ class _PoolTree:
                 request = self._requests[index]
                 yield f"{request.id} ({request.adapter.name if request.adapter else 'base model'})"
 
-    def _branch(self, run: RecordedRun) -> Branch:
-        owner = self._requests[run.owner]
+    def _branch(self, node: RecordedNode) -> Branch:
+        owner = self._requests[node.owner]
         remarks = ["salted"] if owner.salt else []
         if owner.base_model:
             remarks.append(owner.base_model)
         if self._simulation.setup.replicas > 1:
-            remarks.append(f"replica {self._simulation.replica_name(run.owner)}")
+            remarks.append(f"replica {self._simulation.replica_name(node.owner)}")
         return Branch(
-            parent=self._numbers.get(run.parent),
-            start=run.start,
-            end=run.end,
+            parent=self._numbers.get(node.parent),
+            start=node.start,
+            end=node.end,
             lora=owner.adapter and Lora(owner.adapter.name, owner.adapter.path),
-            hits=run.hits_ending,
-            history=run.history,
+            hits=node.hits_ending,
+            history=node.history,
             remark=", ".join(remarks),
-            resumes=self._resumes.get(run),
+            resumes=self._resumes.get(node),
         )
 
-    def _mark_wrong(self, index: int, run: Run, start: int, end: int) -> None:
-        if start < run.end and run.start < end:
-            branch = self.branches[self._numbers[run]]
-            so_far = run.end if branch.wrong_from is None else branch.wrong_from
-            branch.wrong_from = min(so_far, max(start, run.start))
-            self._wrong_hits.setdefault(self._numbers[run], []).append((index, start, end))
+    def _mark_wrong(self, index: int, node: RadixNode, start: int, end: int) -> None:
+        if start < node.end and node.start < end:
+            branch = self.branches[self._numbers[node]]
+            so_far = node.end if branch.wrong_from is None else branch.wrong_from
+            branch.wrong_from = min(so_far, max(start, node.start))
+            self._wrong_hits.setdefault(self._numbers[node], []).append((index, start, end))
 
     def _mark_losses(self, index: int, spans: list[Span]) -> None:
         """A block takes the cause that covers its middle."""
-        size, found = self._size, self._diagnosis.breaks.get(index)
-        is_charged = found and any(span.cause == found.cause for span in spans)
-        point = found.at / size if found and is_charged else None
+        size, found = self._size, self._diagnosis.divergences.get(index)
+        is_blamed = found and any(span.cause == found.cause for span in spans)
+        point = found.at / size if found and is_blamed else None
         earliest = spans[0].start / size if point is None else min(spans[0].start / size, point)
-        for run in self._simulation.services[index].last_run.lineage():
-            if run.end <= earliest:
+        for node in self._simulation.outcomes[index].last_node.path_to_root():
+            if node.end <= earliest:
                 break
-            branch = self.branches[number := self._numbers[run]]
-            if point is not None and run.start <= point < run.end and point not in branch.breaks:
+            branch = self.branches[number := self._numbers[node]]
+            if point is not None and node.start <= point < node.end and point not in branch.breaks:
                 branch.breaks = [*branch.breaks[-_MOST_MARKS:], point]
             for span in spans:
-                start = max((span.start + size // 2) // size, run.start)
-                end = min((span.end + size // 2) // size, run.end)
+                start = max((span.start + size // 2) // size, node.start)
+                end = min((span.end + size // 2) // size, node.end)
                 if start < end:
-                    lapse = _Lapse(start, end, span.cause)
-                    self._lapses[number] = _with_lapse(self._lapses.get(number, ()), lapse)
+                    missed_range = _MissedRange(start, end, span.cause)
+                    self._missed[number] = _merge_range(self._missed.get(number, ()), missed_range)
 
 
-def _with_lapse(lapses: Sequence[_Lapse], new: _Lapse) -> list[_Lapse]:
+def _merge_range(missed: Sequence[_MissedRange], new: _MissedRange) -> list[_MissedRange]:
     """Lapses with one more, which absorbs those of its cause that it touches."""
     apart = []
-    for old in lapses:
+    for old in missed:
         if old.cause == new.cause and old.start <= new.end and new.start <= old.end:
             start, end = min(old.start, new.start), max(old.end, new.end)
-            new = _Lapse(start, end, new.cause, old.times + new.times)
+            new = _MissedRange(start, end, new.cause, old.times + new.times)
         else:
             apart.append(old)
     return [*apart, new]

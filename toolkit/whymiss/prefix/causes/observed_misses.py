@@ -29,21 +29,21 @@ _HOSTED_MINIMUM = 1024
 _LARGEST_HOSTED_MINIMUM = 4096
 _TOGETHER_SECONDS = 2
 """Where a log has no end times, calls that start within this are taken to overlap."""
-_ENOUGH_TO_CALL_IT_OFF = 3
-_MISSES_FOR_A_FLUKE = 8
+_MIN_MISSES_FOR_CACHING_OFF = 3
+_MISSES_PER_OUTLIER = 8
 """A hit in the same conditions refutes a cause, unless this many misses stand against it."""
 _EVEN_SCALE = 1.3
 """If two tokenizers' counts differ by more, the difference may lie in one part of a prompt."""
 
 
-class _Chance(NamedTuple):
+class _ExpectedHit(NamedTuple):
     """A request that had a prefix to reuse. Tokens are as the server counts them."""
 
     request: Request
     reusable: int
     lost: int
     """0 if the server served about all of it."""
-    maker: Request
+    producer: Request
     """The request that computed the part that was lost, or else the deepest part."""
     last_user: Request
 
@@ -52,16 +52,16 @@ class _Chance(NamedTuple):
         return _seconds_between(self.last_user, self.request)
 
     @property
-    def head_start(self) -> float | None:
-        return _seconds_between(self.maker, self.request)
+    def seconds_after_producer(self) -> float | None:
+        return _seconds_between(self.producer, self.request)
 
     @property
     def overlaps(self) -> bool:
-        maker = self.maker
-        if self.head_start is None or maker.start is None:
+        producer = self.producer
+        if self.seconds_after_producer is None or producer.start is None:
             return False
-        return self.head_start < (
-            _TOGETHER_SECONDS if maker.end is None else maker.end - maker.start
+        return self.seconds_after_producer < (
+            _TOGETHER_SECONDS if producer.end is None else producer.end - producer.start
         )
 
     @property
@@ -83,20 +83,25 @@ def reported_tokens(request: Request) -> int:
 def findings(simulation: Simulation) -> list[Finding]:
     log = simulation.log
     by_model = grouped(log.requests, lambda request: request.base_model)
-    chances = grouped(_chances(simulation), lambda chance: chance.request.base_model)
+    expected_hits = grouped(
+        _expected_hits(simulation), lambda expected: expected.request.base_model
+    )
     is_vllm = bool(simulation.setup.server or log.release)
-    judges = {model: _Judge(by_model[model], group, is_vllm) for model, group in chances.items()}
+    classifiers = {
+        model: _MissClassifier(by_model[model], group, is_vllm)
+        for model, group in expected_hits.items()
+    }
     missed = [
-        chance
-        for model, group in chances.items()
-        for chance in group
-        if chance.lost and not judges[model].is_too_short(chance)
+        expected
+        for model, group in expected_hits.items()
+        for expected in group
+        if expected.lost and not classifiers[model].is_too_short(expected)
     ]
 
-    def topic(chance: _Chance) -> tuple[Cause, _Writer, tuple[str, ...]]:
-        judge = judges[chance.request.base_model]
-        cause, write = judge.verdict(chance)
-        return cause, write, judge.suspects(chance) if write is _unknown else ()
+    def topic(expected: _ExpectedHit) -> tuple[Cause, _Writer, tuple[str, ...]]:
+        classifier = classifiers[expected.request.base_model]
+        cause, write = classifier.classify(expected)
+        return cause, write, classifier.suspect_settings(expected) if write is _unknown else ()
 
     reported = sum(request.observed is not None for request in log.requests)
     topics = grouped(missed, topic)
@@ -109,36 +114,41 @@ def findings(simulation: Simulation) -> list[Finding]:
         summary = f"The server missed a prefix that was there to reuse in {share}. "
         words["summary"] = summary + words["summary"]
         first = group[0]
-        if not names and (changed := judges[first.request.base_model].suspects(first)):
+        if not names and (changed := classifiers[first.request.base_model].suspect_settings(first)):
             words["summary"] += " " + _changes(first, changed)
         cost, where = sum(one.lost for one in group), tuple(one.request.id for one in group)
         found.append(Finding(cause=cause, cost=cost, unit="tokens", where=where, **words))
     return found
 
 
-def _chances(simulation: Simulation) -> Iterator[_Chance]:
+def _expected_hits(simulation: Simulation) -> Iterator[_ExpectedHit]:
     requests, size = simulation.log.requests, simulation.setup.block_size
-    remade: dict[int, Request] = {}
+    recomputed_by: dict[int, Request] = {}
     last_turns: dict[str | None, Request] = {}
-    for request, service in zip(requests, simulation.services, strict=True):
+    for request, outcome in zip(requests, simulation.outcomes, strict=True):
         if request.observed is None:
             continue
         earlier = last_turns.get(request.session) if request.session else None
         last_turns[request.session] = request
-        if earlier and _is_beyond_the_replay(request, earlier):
+        if earlier and _needs_usage_to_judge(request, earlier):
             if reusable := earlier.observed:
                 fall = reusable - request.observed
-                yield _Chance(request, reusable, fall * (fall > _ROUNDING_TOKENS), earlier, earlier)
+                yield _ExpectedHit(
+                    request, reusable, fall * (fall > _ROUNDING_TOKENS), earlier, earlier
+                )
             continue
-        if not service.reused:
+        if not outcome.reused:
             continue
         scale = reported_tokens(request) / request.prompt_length
         # Hosted caches keep a reply only once it has been sent back.
-        ends = (min(end * size, requests[user].prompt_length) for _, end, _, user in service.reused)
+        ends = (
+            min(end * size, requests[last_user].prompt_length)
+            for _, end, _, last_user in outcome.reused
+        )
         ours = max(ends)
-        reusable, least = round(ours * scale), _at_least(request, ours)
+        reusable, least = round(ours * scale), _min_server_tokens(request, ours)
         tolerance = max(_ROUNDING_TOKENS, _TOLERANCE * reported_tokens(request))
-        earlier = earlier or requests[service.reused[-1][3]]
+        earlier = earlier or requests[outcome.reused[-1][3]]
         is_a_later_turn = ours + size >= earlier.prompt_length and _continues(request, earlier)
         if is_a_later_turn and earlier.observed_prompt and ours <= earlier.prompt_length:
             # The server's own count of that prompt includes what the log leaves out of it.
@@ -149,19 +159,19 @@ def _chances(simulation: Simulation) -> Iterator[_Chance]:
         is_short = not request.observed or least - request.observed > tolerance
         lost = reusable - request.observed if is_short or fall > _ROUNDING_TOKENS else 0
         position = (request.observed + tolerance if lost else reusable - tolerance) / scale
-        block = min(math.ceil((position - 1) / size), service.hit_blocks) - 1
-        _, _, maker_of, user = next(reuse for reuse in service.reused if reuse[1] > block)
-        maker = maker_of(block)
-        chance = _Chance(
+        block = min(math.ceil((position - 1) / size), outcome.hit_blocks) - 1
+        _, _, producer_of, last_user = next(reuse for reuse in outcome.reused if reuse[1] > block)
+        producer = producer_of(block)
+        expected = _ExpectedHit(
             request,
             reusable,
             max(lost, 0),
-            remade.get(maker, requests[maker]),
-            requests[user],
+            recomputed_by.get(producer, requests[producer]),
+            requests[last_user],
         )
-        if lost and chance.is_stale:
-            remade[maker] = request
-        yield chance
+        if lost and expected.is_stale:
+            recomputed_by[producer] = request
+        yield expected
 
 
 def _continues(request: Request, earlier: Request) -> bool:
@@ -171,14 +181,14 @@ def _continues(request: Request, earlier: Request) -> bool:
     return is_longer and shared >= max(earlier.prompt_length - _CLOSING_TOKENS, 1)
 
 
-def _is_beyond_the_replay(request: Request, earlier: Request) -> bool:
+def _needs_usage_to_judge(request: Request, earlier: Request) -> bool:
     """Tell whether a turn goes on from the last in a way that only its usage can judge."""
     if request.logged_length is not None or earlier.logged_length is not None:
         return reported_tokens(request) >= reported_tokens(earlier)
     return request.base_model != earlier.base_model and _continues(request, earlier)
 
 
-def _at_least(request: Request, ours: int) -> float:
+def _min_server_tokens(request: Request, ours: int) -> float:
     """The fewest of the server's tokens that `ours`, from the start of a prompt, can be."""
     reported, rest = reported_tokens(request), request.prompt_length - ours
     scale = reported / request.prompt_length
@@ -187,14 +197,14 @@ def _at_least(request: Request, ours: int) -> float:
     return reported - rest if scale < 1 / _EVEN_SCALE else ours * scale
 
 
-_Writer = Callable[[Sequence[_Chance]], dict[str, Any]]
+_Writer = Callable[[Sequence[_ExpectedHit]], dict[str, Any]]
 
 
-class _Judge:
+class _MissClassifier:
     """Decides each cause from the rest of one model's traffic."""
 
     def __init__(
-        self, requests: Sequence[Request], chances: Sequence[_Chance], is_vllm: bool
+        self, requests: Sequence[Request], expected_hits: Sequence[_ExpectedHit], is_vllm: bool
     ) -> None:
         self._is_vllm = is_vllm
         unasked = (one for one in requests if one.asks_for_caching is False)
@@ -202,67 +212,71 @@ class _Judge:
         self._needs_markers = not is_vllm and not any(
             one.observed or one.observed_written for one in unasked
         )
-        changes = Counter(name for one in chances if not one.lost for name in one.changed)
-        missed = Counter(name for one in chances if one.lost for name in one.changed)
+        changes = Counter(name for one in expected_hits if not one.lost for name in one.changed)
+        missed = Counter(name for one in expected_hits if one.lost for name in one.changed)
         self._harmless = {
-            name for name, hits in changes.items() if hits * _MISSES_FOR_A_FLUKE > missed[name]
+            name for name, hits in changes.items() if hits * _MISSES_PER_OUTLIER > missed[name]
         }
         stale = grouped(
-            (one for one in chances if one.is_stale), lambda one: one.last_user.cache_seconds
+            (one for one in expected_hits if one.is_stale), lambda one: one.last_user.cache_seconds
         )
         self._longest_survived = {
-            life: _best_hit(group, lambda one: one.idle or 0) for life, group in stale.items()
+            life: _hardest_hit(group, lambda one: one.idle or 0) for life, group in stale.items()
         }
-        overlapping = [one for one in chances if one.overlaps]
-        self._quickest_hit = -_best_hit(overlapping, lambda one: -(one.head_start or 0))
+        overlapping = [one for one in expected_hits if one.overlaps]
+        self._quickest_hit = -_hardest_hit(
+            overlapping, lambda one: -(one.seconds_after_producer or 0)
+        )
         cached = [one.observed or one.observed_written for one in requests]
         self._shortest_cached = min(filter(None, cached), default=math.inf)
-        self._cached_nothing = not any(cached) and len(chances) >= _ENOUGH_TO_CALL_IT_OFF
-        had_easy_chance = not all(one.is_stale or one.overlaps for one in chances)
-        self._is_off = self._cached_nothing and had_easy_chance
+        self._cached_nothing = not any(cached) and len(expected_hits) >= _MIN_MISSES_FOR_CACHING_OFF
+        had_easy_case = not all(one.is_stale or one.overlaps for one in expected_hits)
+        self._is_off = self._cached_nothing and had_easy_case
 
-    def is_too_short(self, chance: _Chance) -> bool:
+    def is_too_short(self, expected: _ExpectedHit) -> bool:
         """Whether a hosted cache's minimum length may be all that is wrong."""
-        request = chance.request
+        request = expected.request
         is_unasked = self._needs_markers and request.asks_for_caching is False
         if request.observed or self._cached_nothing or is_unasked:
             return False
         wrote_nothing = request.asks_for_caching and request.observed_written == 0
         minimum = _LARGEST_HOSTED_MINIMUM if wrote_nothing else _HOSTED_MINIMUM
-        return chance.reusable < min(minimum, self._shortest_cached)
+        return expected.reusable < min(minimum, self._shortest_cached)
 
-    def suspects(self, chance: _Chance) -> tuple[str, ...]:
+    def suspect_settings(self, expected: _ExpectedHit) -> tuple[str, ...]:
         """Return the settings that changed at a miss, but for those that change at hits too."""
-        return tuple(name for name in chance.changed if name not in self._harmless)
+        return tuple(name for name in expected.changed if name not in self._harmless)
 
-    def verdict(self, chance: _Chance) -> tuple[Cause, _Writer]:
-        request, earlier = chance.request, chance.last_user
+    def classify(self, expected: _ExpectedHit) -> tuple[Cause, _Writer]:
+        request, earlier = expected.request, expected.last_user
         if request.base_model != earlier.base_model:
             return Cause.SETTING, _other_model
         if self._needs_markers and False in (request.asks_for_caching, earlier.asks_for_caching):
             return Cause.UNCACHED, _never_asked
-        if not self._is_vllm and BILLING_HEADER in self.suspects(chance):
+        if not self._is_vllm and BILLING_HEADER in self.suspect_settings(expected):
             return Cause.VOLATILE_TEXT, _billing_line
-        if chance.overlaps and (chance.head_start or 0) < self._quickest_hit:
+        if expected.overlaps and (expected.seconds_after_producer or 0) < self._quickest_hit:
             return Cause.CONCURRENT, _concurrent
         if self._is_off:
-            return Cause.UNCACHED, _off_in_vllm if self._is_vllm else _off
-        if self._needs_markers and earlier.asks_for_caching and _was_never_written(chance):
+            return Cause.UNCACHED, _caching_off_in_vllm if self._is_vllm else _caching_off
+        if self._needs_markers and earlier.asks_for_caching and _was_never_written(expected):
             return Cause.UNCACHED, _past_the_marker
         if request.replica != earlier.replica:
             return Cause.OTHER_REPLICA, _other_replica
         # vLLM's entries are evicted, and never expire.
-        is_stale = chance.is_stale and not self._is_vllm
-        if is_stale and (chance.idle or 0) > self._longest_survived[earlier.cache_seconds]:
+        is_stale = expected.is_stale and not self._is_vllm
+        if is_stale and (expected.idle or 0) > self._longest_survived[earlier.cache_seconds]:
             return Cause.EXPIRED, _expired
         return Cause.UNKNOWN, _unknown
 
 
-def _best_hit(chances: Sequence[_Chance], difficulty: Callable[[_Chance], float]) -> float:
+def _hardest_hit(
+    expected_hits: Sequence[_ExpectedHit], difficulty: Callable[[_ExpectedHit], float]
+) -> float:
     """The most difficult conditions in which the server hit, flukes apart."""
-    hits = sorted((difficulty(one) for one in chances if not one.lost), reverse=True)
-    flukes = (len(chances) - len(hits)) // _MISSES_FOR_A_FLUKE
-    return hits[flukes] if flukes < len(hits) else -math.inf
+    hits = sorted((difficulty(one) for one in expected_hits if not one.lost), reverse=True)
+    outliers = (len(expected_hits) - len(hits)) // _MISSES_PER_OUTLIER
+    return hits[outliers] if outliers < len(hits) else -math.inf
 
 
 def _seconds_between(earlier: Request, later: Request) -> float | None:
@@ -271,13 +285,13 @@ def _seconds_between(earlier: Request, later: Request) -> float | None:
     )
 
 
-def _was_never_written(chance: _Chance) -> bool:
+def _was_never_written(expected: _ExpectedHit) -> bool:
     """Whether the request got all that the one before it had read or written."""
-    earlier = chance.last_user
+    earlier = expected.last_user
     if earlier.observed is None or earlier.observed_written is None:
         return False
     held = earlier.observed + earlier.observed_written
-    return held - (chance.request.observed or 0) <= _ROUNDING_TOKENS
+    return held - (expected.request.observed or 0) <= _ROUNDING_TOKENS
 
 
 def _duration(seconds: float) -> str:
@@ -286,7 +300,7 @@ def _duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
-def _never_asked(group: Sequence[_Chance]) -> dict[str, Any]:
+def _never_asked(group: Sequence[_ExpectedHit]) -> dict[str, Any]:
     return {
         "subject": (marker := group[0].request.cache_marker),
         "summary": "Their usage or options are those of an API that caches only on request, and "
@@ -295,7 +309,7 @@ def _never_asked(group: Sequence[_Chance]) -> dict[str, Any]:
     }
 
 
-def _past_the_marker(group: Sequence[_Chance]) -> dict[str, Any]:
+def _past_the_marker(group: Sequence[_ExpectedHit]) -> dict[str, Any]:
     return {
         "subject": (marker := group[0].last_user.cache_marker),
         "summary": "It had never stored that part, as happens to all that follows the last marker.",
@@ -303,8 +317,8 @@ def _past_the_marker(group: Sequence[_Chance]) -> dict[str, Any]:
     }
 
 
-def _off(group: Sequence[_Chance]) -> dict[str, Any]:
-    is_short = max(chance.reusable for chance in group) < _LARGEST_HOSTED_MINIMUM
+def _caching_off(group: Sequence[_ExpectedHit]) -> dict[str, Any]:
+    is_short = max(expected.reusable for expected in group) < _LARGEST_HOSTED_MINIMUM
     return {
         "subject": "prefix caching",
         "summary": "It reported no cached token for that model in the whole log."
@@ -314,7 +328,7 @@ def _off(group: Sequence[_Chance]) -> dict[str, Any]:
     }
 
 
-def _off_in_vllm(group: Sequence[_Chance]) -> dict[str, Any]:
+def _caching_off_in_vllm(group: Sequence[_ExpectedHit]) -> dict[str, Any]:
     return {
         "subject": "prefix caching",
         "summary": "It reported no cached token for that model in the whole log.",
@@ -323,7 +337,7 @@ def _off_in_vllm(group: Sequence[_Chance]) -> dict[str, Any]:
     }
 
 
-def _billing_line(group: Sequence[_Chance]) -> dict[str, Any]:
+def _billing_line(group: Sequence[_ExpectedHit]) -> dict[str, Any]:
     return {
         "subject": BILLING_HEADER,
         "summary": "Each system prompt opens with a billing line that changes. Some servers drop "
@@ -332,7 +346,7 @@ def _billing_line(group: Sequence[_Chance]) -> dict[str, Any]:
     }
 
 
-def _other_model(group: Sequence[_Chance]) -> dict[str, Any]:
+def _other_model(group: Sequence[_ExpectedHit]) -> dict[str, Any]:
     return {
         "subject": "model",
         "summary": "The conversation moved to another model, which has its own cache.",
@@ -340,7 +354,7 @@ def _other_model(group: Sequence[_Chance]) -> dict[str, Any]:
     }
 
 
-def _after_a_change(group: Sequence[_Chance], names: Sequence[str]) -> dict[str, Any]:
+def _after_a_change(group: Sequence[_ExpectedHit], names: Sequence[str]) -> dict[str, Any]:
     return {
         "subject": prose.listing(map(quotes.setting, names), 3),
         "summary": f"Request {group[0].request.id} hit {group[0].request.observed:,} tokens of "
@@ -351,8 +365,8 @@ def _after_a_change(group: Sequence[_Chance], names: Sequence[str]) -> dict[str,
     }
 
 
-def _changes(chance: _Chance, names: Sequence[str]) -> str:
-    before, now = chance.last_user.settings or {}, chance.request.settings or {}
+def _changes(expected: _ExpectedHit, names: Sequence[str]) -> str:
+    before, now = expected.last_user.settings or {}, expected.request.settings or {}
     changes = (
         say(
             "{} went from {} to {}",
@@ -361,22 +375,22 @@ def _changes(chance: _Chance, names: Sequence[str]) -> str:
         )
         for name in names
     )
-    return say("In request {}, {}.", chance.request.id, prose.listing(changes, 4))
+    return say("In request {}, {}.", expected.request.id, prose.listing(changes, 4))
 
 
-def _concurrent(group: Sequence[_Chance]) -> dict[str, Any]:
+def _concurrent(group: Sequence[_ExpectedHit]) -> dict[str, Any]:
     first = group[0]
     return {
-        "subject": first.maker.id,
+        "subject": first.producer.id,
         "summary": "Each began before the first request with its prefix had been answered. Request "
-        f"{first.request.id} began {first.head_start:.1f} s after {first.maker.id}.",
+        f"{first.request.id} began {first.seconds_after_producer:.1f} s after {first.producer.id}.",
         "advice": "A hosted entry can be read only once its first reply has begun. Send one "
         "request, wait for its first token, and then send the rest.",
     }
 
 
-def _expired(group: Sequence[_Chance]) -> dict[str, Any]:
-    gaps = sorted(chance.idle or 0 for chance in group)
+def _expired(group: Sequence[_ExpectedHit]) -> dict[str, Any]:
+    gaps = sorted(expected.idle or 0 for expected in group)
     span = " to ".join(dict.fromkeys(map(_duration, (gaps[0], gaps[-1]))))
     return {
         "subject": f"{_duration(median_high(gaps))} idle",
@@ -386,7 +400,7 @@ def _expired(group: Sequence[_Chance]) -> dict[str, Any]:
     }
 
 
-def _other_replica(group: Sequence[_Chance]) -> dict[str, Any]:
+def _other_replica(group: Sequence[_ExpectedHit]) -> dict[str, Any]:
     return {
         "subject": "replica",
         "summary": "The log shows that it was last used on another replica.",
@@ -394,7 +408,7 @@ def _other_replica(group: Sequence[_Chance]) -> dict[str, Any]:
     }
 
 
-def _unknown(group: Sequence[_Chance]) -> dict[str, Any]:
+def _unknown(group: Sequence[_ExpectedHit]) -> dict[str, Any]:
     first = group[0]
     after = (
         f", {_duration(first.idle)} after {first.last_user.id}" if first.idle is not None else ""

@@ -1,0 +1,195 @@
+"""The tables behind a replay's charts."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from whymiss.errors import WhymissError
+from whymiss.findings import Cause, Finding, grouped
+from whymiss.prefix.analysis import summary
+from whymiss.prefix.analysis.summary import HIT, Shares
+from whymiss.prefix.cache import sizing
+from whymiss.prefix.cache.capacity import hit_rates
+from whymiss.prefix.cache.history import PoolSnapshot
+from whymiss.prefix.cache.model_config import (
+    bytes_per_number,
+    numbers_per_token,
+    read_config,
+    required_int,
+)
+from whymiss.prefix.cache.simulation import Setup, Simulation
+from whymiss.prefix.causes.diagnosis import Diagnosis
+from whymiss.prefix.causes.observed_misses import reported_tokens
+
+BASE_MODEL = "base model"
+
+_POOL_SIZES = 12
+_FEWEST_POOL_SIZES = 5
+_PERIODS = 40
+
+_TIMELINE_PERIODS = 80
+_LEVELS = ["blocks_in_use", "running", "waiting"]
+_COUNTS = ["hit_tokens", "missed_tokens", "preemptions"]
+
+_MOST_CONVERSATIONS = 4
+_FEWEST_CONVERSATIONS = 2
+
+
+def by_capacity(simulation: Simulation) -> pd.DataFrame:
+    """From a pool that holds a typical request to one that never evicts."""
+    if simulation.setup.server:
+        return _by_capacity_of_server(simulation)
+    size, own = simulation.setup.block_size, simulation.setup.num_blocks
+    unbounded = simulation.rerun(num_blocks=None) if own else simulation
+    needs = [-(-outcome.computed_length // size) for outcome in unbounded.outcomes]
+    taken = np.subtract(needs, [outcome.hit_blocks for outcome in unbounded.outcomes])
+    largest = np.bincount([*map(simulation.pool_of, range(len(taken)))], taken).max() + 1
+    spread = np.geomspace(min(np.median(needs) + 1, largest), largest, _POOL_SIZES)
+    sizes = sorted({*np.ceil(spread).astype(int).tolist(), *([own] if own else [])})
+    rates = list(hit_rates(unbounded, sizes))
+    return pd.DataFrame({"num_blocks": sizes, "hit_rate": rates})
+
+
+def _by_capacity_of_server(simulation: Simulation) -> pd.DataFrame:
+    """A pool's size moves every admission, so each size takes a replay of its own."""
+    own, largest = simulation.setup.num_blocks, sizing.non_evicting_pool_size(simulation)
+    typical = int(np.median([request.fed_length for request in simulation.log.requests]))
+    count = min(max(sizing.affordable_replays(simulation), _FEWEST_POOL_SIZES), _POOL_SIZES)
+    spread = np.geomspace(min(simulation.blocks_to_run(typical), largest), largest, count)
+    sizes = sorted({*np.ceil(spread).astype(int).tolist(), *([own] if own else [])})
+    rates = [(simulation if n == own else simulation.rerun(num_blocks=n)).hit_rate for n in sizes]
+    return pd.DataFrame({"num_blocks": sizes, "hit_rate": rates})
+
+
+def with_memory(capacity: pd.DataFrame, setup: Setup, model: Any) -> pd.DataFrame:
+    if model is None:
+        return capacity.copy()
+    # A block holds one group's layers, and vLLM makes its groups equal in size.
+    groups = len(setup.server.groups) if setup.server else 1
+    block_bytes = setup.block_size * _bytes_per_token(model) / groups
+    return capacity.assign(gib=capacity.num_blocks * block_bytes / 2**30)
+
+
+def causes_over_time(requests: pd.DataFrame, misses: pd.DataFrame) -> pd.DataFrame:
+    """Missed tokens by cause, in periods named after the position of their first request."""
+    period = -(-len(requests) // _PERIODS)
+    starts = pd.Series(np.arange(len(requests)) // period * period, index=requests.id)
+    return misses.groupby([misses.id.map(starts), "cause"]).tokens.sum().unstack(fill_value=0)
+
+
+def by_adapter(requests: pd.DataFrame) -> pd.DataFrame:
+    groups = requests.groupby(requests.adapter.fillna(BASE_MODEL))
+    totals = groups[["prompt_tokens", "cached_tokens"]].sum()
+    totals["hit_rate"] = totals.cached_tokens / totals.prompt_tokens
+    return totals.sort_values("prompt_tokens", ascending=False)
+
+
+def _bytes_per_token(model: Any) -> int:
+    """Keys and values of every layer, in the model's own precision."""
+    settings = read_config(model)
+    layers = required_int(settings, "num_hidden_layers", "n_layer")
+    return layers * numbers_per_token(settings) * bytes_per_number(settings)
+
+
+def pool_timeline(simulation: Simulation) -> pd.DataFrame:
+    """A row a period, from `start` to `end` in seconds.
+
+    Tokens and preemptions are summed over the period and the pools. Blocks and requests are the
+    most that any one pool had at once, since one full pool preempts however empty the others are.
+    """
+    if not simulation.setup.server:
+        raise WhymissError("Only a replay with a server has a clock. Pass server=wm.Server(...).")
+    pools = [
+        pd.DataFrame(one, columns=PoolSnapshot._fields) for one in simulation.timelines() if one
+    ]
+    end = max((pool.seconds.iloc[-1] for pool in pools), default=0) or 1
+    edges = np.linspace(0, end, _TIMELINE_PERIODS + 1)
+    levels, counts = (
+        np.zeros((_TIMELINE_PERIODS, len(_LEVELS)), int),
+        np.zeros((_TIMELINE_PERIODS, len(_COUNTS)), int),
+    )
+    for pool in pools:
+        period = (np.searchsorted(edges, pool.seconds, "right") - 1).clip(0, _TIMELINE_PERIODS - 1)
+        held = pool[_LEVELS].to_numpy()
+        np.add.at(counts, period, pool[_COUNTS].to_numpy())
+        np.maximum.at(levels, period, held)
+        # A level lasts until the next moment, which may be periods later.
+        earlier = np.searchsorted(pool.seconds, edges[:-1], "right") - 1
+        levels = np.maximum(levels, held[earlier] * (earlier >= 0)[:, None])
+    table = pd.DataFrame(np.hstack([levels, counts]), columns=_LEVELS + _COUNTS)
+    return table.assign(start=edges[:-1], end=edges[1:])
+
+
+class ConversationTurns(NamedTuple):
+    ids: list[str]
+    turns: list[Shares]
+
+    @property
+    def broken(self) -> list[int]:
+        """The turns that lost tokens to a fault. The first counts only if the second did too."""
+        faulty = [at for at, turn in enumerate(self.turns) if summary.faults(turn)]
+        return [at for at in faulty if at or 1 in faulty]
+
+    @property
+    def losses(self) -> Counter[str]:
+        lost = Counter[str]()
+        for turn in self.turns[1:]:
+            lost.update(summary.faults(turn))
+        return lost
+
+
+class ConversationSample(NamedTuple):
+    """The conversations worth a look, out of all that have two turns or more."""
+
+    strips: list[ConversationTurns]
+    total: int
+    broken: int
+
+
+def select_conversations(
+    diagnosis: Diagnosis, observed_misses: Sequence[Finding]
+) -> ConversationSample:
+    """The worst conversation for each cause, then the next worst, or else the longest."""
+    requests = diagnosis.log.requests
+    observed_causes = {name: found.cause for found in observed_misses for name in found.where}
+
+    def conversation(index: int) -> Hashable:
+        request = requests[index]
+        by_history = request.chat or not request.session
+        return diagnosis.conversations.first[index] if by_history else request.session
+
+    strips = [
+        ConversationTurns(
+            [requests[index].id for index in own],
+            [
+                _turn_shares(diagnosis, index, observed_causes.get(requests[index].id))
+                for index in own
+            ],
+        )
+        for own in grouped(range(len(requests)), conversation).values()
+        if len(own) > 1
+    ]
+    strips.sort(key=lambda strip: (-strip.losses.total(), -len(strip.turns)))
+    by_cause = grouped(
+        (strip for strip in strips if strip.losses), lambda strip: strip.losses.most_common(1)[0][0]
+    )
+    chosen = [worst for worst, *_ in by_cause.values()][:_MOST_CONVERSATIONS]
+    others = [strip for strip in strips[:_FEWEST_CONVERSATIONS] if strip not in chosen]
+    chosen += others[: max(_FEWEST_CONVERSATIONS - len(chosen), 0)]
+    return ConversationSample(chosen, len(strips), sum(map(len, by_cause.values())))
+
+
+def _turn_shares(diagnosis: Diagnosis, index: int, observed_cause: Cause | None) -> Shares:
+    """A turn by the replay, but with the server's own hit where that fell short."""
+    request = diagnosis.log.requests[index]
+    tokens = Counter[str](dict[str, int](diagnosis.tokens_by_cause(index).items()))
+    wrong = sum(span.end - span.start for span in diagnosis.wrong_hits.get(index, ()))
+    hit = request.prompt_length - tokens.total() - wrong
+    if observed_cause:
+        served = round((request.observed or 0) * request.prompt_length / reported_tokens(request))
+        tokens[observed_cause] += max(hit - served, 0)
+        hit = min(hit, served)
+    return summary.in_drawing_order({HIT: hit, Cause.WRONG_HIT: wrong, **tokens})

@@ -1,0 +1,120 @@
+"""The tree that numbers a pool's blocks, and into which the pool's history is written."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from typing import cast
+
+from whymiss.prefix.cache.history import RecordedNode
+from whymiss.prefix.cache.radix_tree import RadixNode, RadixTree
+from whymiss.prefix.cache.rules import Keys
+from whymiss.prefix.cache.scheduler.block_pool import KeyChange
+from whymiss.prefix.requests.sharing import lent
+
+
+class IndexedNode(RecordedNode):
+    __slots__ = ("base", "losses")
+    base: int
+    """A block's key is this plus its position."""
+    losses: list[tuple[int, int, int]]
+    """A request, and the start and end of the blocks that it evicted."""
+
+    @property
+    def block_keys(self) -> range:
+        return range(self.base + self.start, self.base + self.end)
+
+    def evictions(self, block: int) -> list[int]:
+        return [evictor for evictor, start, end in self.losses if start <= block < end]
+
+
+class BlockIndex(RadixTree):
+    _new_node = IndexedNode
+    root: IndexedNode
+
+    def __init__(self, ids_per_block: int) -> None:
+        super().__init__(ids_per_block)
+        self.key_count = 0
+
+    def insert(self, index: int, tokens: bytes, keys: Keys, blocks: int) -> IndexedNode:
+        """Number a request's blocks, and return the run in which they end."""
+        node: RadixNode = self.root
+        tokens = lent(tokens)
+        while node.end < blocks and (child := self.follow(node, tokens, keys, blocks)):
+            node = child
+        if node.end < blocks:
+            node = new = cast("IndexedNode", self.grow(node, blocks, tokens, keys, index))
+            new.base = self.new_keys(new.end - new.start).start - new.start
+        return cast("IndexedNode", node)
+
+    def new_keys(self, count: int) -> range:
+        self.key_count += count
+        return range(self.key_count - count, self.key_count)
+
+    def keys_of(self, last_node: IndexedNode) -> list[int]:
+        keys: list[int] = []
+        for node in reversed(cast("list[IndexedNode]", list(last_node.path_to_root()))):
+            keys += node.block_keys
+        return keys
+
+    def cut(self, last_node: IndexedNode, end: int) -> IndexedNode:
+        """The run that ends at block `end` of a path, or the path's last if it is shorter."""
+        for node in last_node.path_to_root():
+            if node.start < end:
+                return cast("IndexedNode", node if node.end <= end else self.split(node, end))
+        return self.root
+
+    def count_hit(self, last_node: IndexedNode, end: int) -> None:
+        self.cut(last_node, end).hits_ending += 1
+
+    def split(self, node: RadixNode, at: int) -> IndexedNode:
+        head, tail = cast("IndexedNode", super().split(node, at)), cast("IndexedNode", node)
+        head.base = tail.base
+        return head
+
+    def keep_only(self, last_nodes: Iterable[RadixNode]) -> None:
+        """Drop the runs that lie on none of these paths."""
+        wanted = {node for last_node in last_nodes for node in last_node.path_to_root()}
+        for node in (self.root, *wanted):
+            node.children = {key: child for key, child in node.children.items() if child in wanted}
+
+    def nodes(self) -> list[IndexedNode]:
+        """All but the root, parents first."""
+        nodes = list(self.root.children.values())
+        for node in nodes:  # Grows as it goes.
+            nodes += node.children.values()
+        return cast("list[IndexedNode]", nodes)
+
+    def write_history(self, changes: Iterable[KeyChange]) -> None:
+        """Fill in each run's history. Only a drawing needs it, so this waits until one does."""
+        nodes = sorted(self.nodes(), key=lambda node: node.block_keys.start)
+        starts = [node.block_keys.start for node in nodes]
+        for node in nodes:
+            node.history, node.losses = [], []
+        cached = bytearray(self.key_count)
+        for step, actor, keys, is_cached in changes:
+            for key in keys:
+                cached[key] = is_cached
+            for node, start, end in _key_ranges(keys, nodes, starts):
+                if not is_cached:
+                    node.losses.append((actor, start - node.base, end - node.base))
+                last = cached.rfind(1, node.base + node.start, node.base + node.end)
+                if node.history and node.history[-1][0] == step:
+                    node.history.pop()
+                node.history.append((step, node.start if last < 0 else last + 1 - node.base))
+        for node in nodes:
+            # A window may pass over a run and keep none of it.
+            node.history = node.history or [(node.owner, node.start)]
+
+
+def _key_ranges(
+    keys: Sequence[int], nodes: list[IndexedNode], starts: list[int]
+) -> Iterator[tuple[IndexedNode, int, int]]:
+    """Keys as ranges, each within a run. Those of an unseen output lie in no run."""
+    keys, at = sorted(keys), 0
+    while at < len(keys):
+        first, number = keys[at], bisect_right(starts, keys[at]) - 1
+        stop = nodes[number].block_keys.stop if number >= 0 else 0
+        end, at = first + 1, at + 1
+        while at < len(keys) and keys[at] == end < stop:
+            end, at = end + 1, at + 1
+        if first < stop:
+            yield nodes[number], first, end

@@ -1,1 +1,0 @@
-"""What only models with windows or recurrent state can miss."""

@@ -1,1 +1,0 @@
-"""A `Server` put together from what a real one reported."""

@@ -1,1 +1,0 @@
-"""What a Hugging Face config says about a model's cache."""
