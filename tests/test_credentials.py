@@ -78,6 +78,50 @@ def test_json_inside_any_text_loses_its_credential_and_nothing_else(place, spell
     assert credentials.hidden(prompt(secret(0))) == prompt("(hidden)").replace("sk-(", "(")
 
 
+ASSIGNMENTS = [
+    *("api_key = {}", "api_key\t=\t{}", "API_KEY ={}", "password:\t{}", "apiKey := {}"),
+    *('api_key: str = "{}"', "api_key: str | None = '{}'", "api_key: Optional[str] = {}"),
+    *('apiKey := "{}"', 'var apiKey string = "{}"', "'api_key' => '{}'", 'token: str="{}"'),
+    *("My API key: {}", "**API key:** `{}`", "**Secret key**: {}", "the API key is {}"),
+]
+
+
+@pytest.mark.parametrize("form", ASSIGNMENTS)
+@pytest.mark.parametrize("spell", [str, json.dumps])
+def test_a_named_credential_is_hidden_in_any_languages_assignment(form, spell):
+    assert credentials.hidden(spell(form.format(secret(0)))) == spell(form.format("(hidden)"))
+
+
+@pytest.mark.parametrize("prefix", ["sk_live_", "gsk_", "glpat-", "xai-", "nvapi-", "ya29."])
+def test_a_well_known_key_is_hidden_with_no_name_and_after_saving(prefix, tmp_path):
+    replay = replayed([{"prompt": f"use {prefix}{secret(0)} now"}], tokenizer="bytes")
+    for one in (replay, wm.load(replay.save(tmp_path / "saved.json"))):
+        assert "".join(one.explain(one.requests.id[0]).spans.text) == "use (hidden) now"
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        *('api_key = os.environ["KEY"]', "password = input()", "token = arg0_1", "token = word"),
+        *("api_key: str = None", "api_key = settings.api_key", "def f(token: Tensor, n = 123456)"),
+        *("xai-grok-2-vision-latest", "the sort key: name_2026", "The password is required."),
+    ],
+)
+def test_code_that_only_handles_a_credential_is_kept(code):
+    assert credentials.hidden(code) == code
+
+
+def test_a_key_that_names_requests_is_masked_and_still_tells_them_apart(tmp_path):
+    keys = [f"sk-{secret(n // 2)}" for n in range(4)]
+    rows = [
+        chat(f"At 09:0{n} {text(0, 60)}", "hi", id=keys[n], session_id=keys[n]) for n in range(4)
+    ]
+    replay = replayed(rows)
+    outputs = [*shown(replay, tmp_path), unpacked(replay.save(tmp_path / "saved.json"))]
+    assert leaks(outputs, WHOLE_LEAK) == []
+    assert [name.partition("#")[2] for name in replay.requests.id] == ["", "2", "", "2"]
+
+
 def test_a_schema_that_asks_for_a_password_holds_none():
     field = {"type": "string", "description": "The user's own", "minLength": 8}
     schema = {"properties": {"password": field}, "required": ["password", "username"]}

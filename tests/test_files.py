@@ -59,13 +59,21 @@ def test_compression_is_known_by_content_and_not_by_name(tmp_path):
 
 
 @pytest.mark.parametrize("length", [300, 30_000])
-def test_cut_gzip_data_loses_a_thousandth_more_than_it_has_to(length):
+def test_cut_gzip_data_loses_only_what_was_cut(length):
     text = "".join(f"{number**5}\n" for number in range(length)).encode()
     cut = gzip.compress(text)[:-200]
     whole = zlib.decompressobj(31).decompress(cut)
     source = files.Source.of_bytes("log", cut)
-    assert text.startswith(read := source.text().encode())
-    assert (source.is_cut, len(read) >= 0.999 * len(whole) - 1) == (True, True)
+    assert (source.text().encode(), source.is_cut) == (whole, True)
+
+
+@pytest.mark.parametrize(
+    "spoil", [lambda z: z + b"\n", lambda z: z + b"more", lambda z: z[:-8] + b"1234" + z[-4:]]
+)
+def test_gzip_data_with_a_bad_ending_is_read_whole_with_a_note(spoil):
+    source = files.Source.of_bytes("log", spoil(gzip.compress(TEXT.encode())))
+    assert list(source.lines()) == [(1, "first é"), (4, "last ✓")]
+    assert (len(source.damage), source.is_cut) == (1, False)
 
 
 @pytest.mark.parametrize(

@@ -25,10 +25,16 @@ def archived(path):
     return path
 
 
+def replayed_while_open(path):
+    with path.open() as file:
+        return wm.replay(file)
+
+
 # Each is a file, and how a result comes to be read from a copy of it.
 READS = {
     **{kind: (path, wm.load) for kind, path in samples.FILES.items() if path.is_file()},
     "list of logs": (REQUESTS, lambda path: wm.replay([REQUESTS, path])),
+    "open file": (REQUESTS, replayed_while_open),
     "folder of logs": (REQUESTS, lambda path: wm.replay(path.parent)),
     "folder of traces": (samples.FILES["recording"], lambda path: wm.load(path.parent)),
     "server's log": (LOG, lambda path: wm.replay(REQUESTS, server=path)),

@@ -25,7 +25,7 @@ OBSERVED = {"choices": [{"text": "!"}], "usage": {"prompt_tokens": 5, "cached_to
 
 def test_another_chat_or_text_keeps_the_output_and_the_labels():
     labels = {"id": "x", "ts": 3, "cache_salt": "s", "response": OBSERVED}
-    log = read([{"request": chat(None, "a"), **labels}, {"prompt": "a", **labels}])
+    log = read([{"request": chat(None, "a"), **labels}, {"prompt": "c", **labels}])
     log.requests = [
         with_chat(log.requests[0], Chat([Message("user", ["bb"], "")]), log),
         with_text(log.requests[1], "bb", log),

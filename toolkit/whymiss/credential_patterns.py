@@ -6,7 +6,21 @@ from functools import lru_cache
 
 Span = tuple[int, int]
 
-KEY_PREFIX = re.compile(r"hf_|sk-|gh[pousr]_|github_pat_|AKIA|xox[abp]-|AIza|eyJ|")
+_RANDOM = r"(?=[\w-]{0,20}[A-Za-z\d]{16})[\w-]+"
+"""Has a long run of letters and digits, as the name of a model or a variable does not."""
+# The prefix of each well-known kind of key, and what follows it.
+_KEYS = {
+    **dict.fromkeys(("sk_live_", "sk_test_", "rk_live_", "whsec_", "gsk_", "xai-"), _RANDOM),
+    **dict.fromkeys(("pplx-", "nvapi-", "r8_", "lsv2_", r"ya29\."), _RANDOM),
+    **dict.fromkeys(("sk-", "glpat-"), r"[\w-]{16,}"),
+    **dict.fromkeys(("gh[pousr]_", "github_pat_"), r"\w{20,}"),
+    "hf_": r"[A-Za-z\d]{20,}",
+    "AKIA": r"[A-Z\d]{16}",
+    "xox[abp]-": r"[\w-]{10,}",
+    "AIza": r"[\w-]{30,}",
+    "eyJ": r"[\w-]{8,}\.[\w-]{8,}\.[\w-]+",
+}
+KEY_PREFIX = re.compile("|".join([*_KEYS, ""]))
 """The start that all keys of one kind share, if any."""
 MOST_VALUES = 8
 """That one flag of a command line may take."""
@@ -44,14 +58,7 @@ _SHAPES = [
         b"bearer": _START + r"[Bb]earer\s+((?![a-zA-Z][a-z]{0,14}\b(?![.-]\w))[\w.~+/=-]{4,})",
         b"basic": _START + r"Basic\s+((?=\w*[a-z]\w*[A-Z\d])[A-Za-z\d+/]{8,}=*)",
         b"private key-----": r"PRIVATE KEY-----(?<!END PRIVATE KEY-----)(?=\s|\\+[nr])([^-]+)",
-        b"hf_": _START + r"(hf_[A-Za-z\d]{20,})",
-        b"sk-": _START + r"(sk-[\w-]{16,})",
-        b"gh[pousr]_": _START + r"(gh[pousr]_\w{20,})",
-        b"github_pat_": _START + r"(github_pat_\w{20,})",
-        b"akia": _START + r"(AKIA[A-Z\d]{16})",
-        b"xox": _START + r"(xox[abp]-[\w-]{10,})",
-        b"aiza": _START + r"(AIza[\w-]{30,})",
-        b"eyj": _START + r"(eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]+)",
+        **{key.lower().encode(): f"{_START}({key}{rest})" for key, rest in _KEYS.items()},
     }.items()
 ]
 _NAME_CLUES = [
@@ -78,13 +85,20 @@ _IN_A_QUERY = re.compile(
 _QUOTE = r"""\\*+["']"""
 _GAP = r"(?:\s|\\+[nrt])*+"
 _STRING = rf"(?P<quote>{_QUOTE})(?P<quoted>(?:(?!(?<!\\)(?P=quote)).){{0,{_LONGEST}}})(?P=quote)?"
-# What follows the name in `name='value'`, `"name": [...]`, `L['name'] == 'value'`, `"name": 12`,
-# `NAME=value` and `--name value`.
+_TYPE = r"""(?::[A-Za-z_.\[\]|&? \t]{1,40}?| +string)(?=[ \t]=|=\\*["'])"""
+_SIGN = r":=|=>|==?|:"
+_SPACE = r"(?:[ \t]|\\+t)"
+# What follows the name in `name: str = 'value'`, `"name": [...]`, `L['name'] == 'value'`,
+# `"name": 12`, `NAME = value`, `**name:** value` and `--name value`.
 _ASSIGNED = re.compile(
-    rf"(?:{_QUOTE})?\]?\s*+(?:==?|:){_GAP}(?:{_STRING}|(?P<opening>[\[{{]))"
+    rf"(?:{_QUOTE}|{_TYPE})?\]?(?:\*\*)?{_GAP}(?:{_SIGN})(?:\*\*)?{_GAP}"
+    rf"(?:{_STRING}|(?P<opening>[\[{{]))"
     rf"|{_QUOTE}\s*:\s*(?P<number>\d+)"
-    r"""|\]?(?P<link>=|: | )(?P<bare>[^\s,;&'"()\[\]{}\\][^\s,;&'")\]}\\]*)"""
+    rf"|(?:{_TYPE})?\]?(?:\*\*)?(?P<link>{_SPACE}*+(?::?=|:(?:\*\*)?{_SPACE}){_SPACE}*+| is | )`?"
+    r"""(?P<bare>[^\s,;&'"`()\[\]{}\\][^\s,;&'"`)\]}\\]*)"""
 )
+_EXPRESSION = re.compile(r"[\w.]+[(\[].*|[A-Za-z]{0,15}\d{0,2}(?:[_.][A-Za-z]{0,15}\d{0,2})+")
+_WORD_BEFORE = re.compile(r"(?P<words>[A-Za-z]+ )\Z")
 _NEXT_ITEM = re.compile(rf"{_GAP},{_GAP}{_STRING}(?P<closing>{_GAP}[\])])?")
 _JSON_PART = re.compile(rf"{_STRING}(?P<colon>\s*:)?|(?P<number>\d+)|(?P<bracket>[\[\]{{}}])")
 _AFTER_A_WORD = re.compile(rf"(?P<words>{_QUOTE}[\w .-]*?[ .])\Z")
@@ -143,7 +157,8 @@ def _named(text: str, start: int, name: str) -> Iterator[Span]:
         yield query.span(1)
     end, before = start + len(name), text[max(start - 80, 0) : start]
     closing = _END_OF_NAME.match(text, end)
-    if closing and (longer := _AFTER_A_WORD.search(before)):
+    longer = _AFTER_A_WORD.search(before) if closing else None
+    if longer := longer or (_WORD_BEFORE.search(before) if name.lower() == "key" else None):
         name = longer["words"] + name
     if not is_secret(name):
         return
@@ -212,6 +227,13 @@ def _is_prose(name: str, link: str, value: str) -> bool:
     """Tell whether what follows a credential's name is a variable or a sentence's next word."""
     if link == " ":
         return not name.startswith("--") or value.startswith("-")
+    if "=" in link and (value == name or value.startswith(("=", ">"))):
+        return True
     if link == "=":
-        return value == name or value.startswith("=")
-    return len(value) < 6 or value.rstrip(".").isalpha()
+        return False
+    is_word = value.rstrip(".").isalpha() and len(value) < 20
+    if "=" in link:  # With spaces it may be code, in which a token is seldom a credential.
+        return bool(_EXPRESSION.fullmatch(value)) or (is_word and "token" in name.lower())
+    if link == " is ":
+        return is_word or len(value) < 12 or bool(_EXPRESSION.fullmatch(value))
+    return len(value) < 6 or is_word

@@ -62,6 +62,10 @@ def _sources_of(arguments: Iterable[object]) -> Iterable[str]:
         for one in argument if isinstance(argument, list | tuple) else [argument]:
             if isinstance(one, HasSources):
                 yield from one._source_files
+            elif hasattr(one, "fileno"):  # An open file. Not every kind has a name.
+                with suppress(OSError, ValueError, TypeError):
+                    yield os.path.realpath(f"/dev/fd/{one.fileno()}")
+                    yield os.path.realpath(getattr(one, "name", ""))
 
 
 def _is_same(path: str | os.PathLike[str], source: str) -> bool:

@@ -94,6 +94,56 @@ def test_one_call_shows_that_a_whole_source_leaves_the_cached_out_of_its_input()
     assert counted(replay) == [(5000, 1000), (1005, 1000)]
 
 
+@given(st.integers(3, 40), st.data())
+def test_one_odd_row_changes_only_itself(size, data):
+    counts = [(1000, 800)] * size
+    counts[at := data.draw(st.integers(0, size - 1))] = 10, 800
+    rows = [{"prompt": [1], "prompt_tokens": whole, "cached_tokens": c} for whole, c in counts]
+    counts[at] = 810, 800
+    assert counted(wm.replay(rows)) == counts
+
+
+@pytest.mark.parametrize("name", ["input_tokens", "prompt_tokens"])
+@pytest.mark.parametrize("includes", [True, False])
+@pytest.mark.parametrize("tokenizer", [None, "bytes"])
+@pytest.mark.parametrize("shares", [[0, 0.4, 0.4, 0.4], [0.45] * 3, [0.9] * 3])
+def test_the_prompts_size_shows_whether_a_count_includes_the_cached(
+    name, includes, tokenizer, shares
+):
+    bodies = [chat(text(0, 400), text(n, 100)) for n in range(len(shares))]
+    sizes = wm.replay(bodies, tokenizer=tokenizer).requests.prompt_tokens
+    truth = [(size + 9, int(size * share)) for size, share in zip(sizes, shares, strict=True)]
+    usages = [{name: n - c * (not includes), "cache_read_input_tokens": c} for n, c in truth]
+    rows = [{"request": body, "usage": usage} for body, usage in zip(bodies, usages, strict=True)]
+    assert counted(wm.replay(rows, tokenizer=tokenizer)) == truth
+
+
+@pytest.mark.parametrize(("total", "whole"), [(1010, 1000), (1050, 1000), (1810, 1800)])
+def test_the_total_shows_whether_the_input_includes_the_cached(total, whole):
+    usage = {"input_tokens": 1000, "cache_read_input_tokens": 800, "output_tokens": 10}
+    replay = wm.replay([{"prompt": [1], "usage": usage | {"total_tokens": total}}])
+    assert counted(replay) == [(whole, 800)]
+
+
+def test_a_model_that_gives_no_count_is_unreported_beside_one_that_counts_hits():
+    calls = [("a", None), ("a", 96), ("b", None), ("b", None)]
+    rows = [{"model": m, "prompt": [1], "prompt_tokens": 100, "cached_tokens": c} for m, c in calls]
+    assert [cached for _, cached in counted(wm.replay(rows))] == [0, 96, None, None]
+
+
+@pytest.mark.parametrize(
+    ("columns", "cells", "expected"),
+    [
+        ("Input Tokens,Cache Read,Cache Write", ["10,0,90", "4,96,0"], [(100, 0), (100, 96)]),
+        ("Prompt Tokens,Cached", ["100,0", "100,96"], [(100, 0), (100, 96)]),
+        ("Prompt Tokens,Cached", ["100,0", "100,1"], [(100, None), (100, None)]),
+    ],
+)
+def test_a_column_need_not_say_tokens_unless_it_is_a_flag(columns, cells, expected):
+    table = "\n".join([f"Prompt,{columns}", *(f"a,{row}" for row in cells), ""])
+    assert counted(wm.replay(table)) == expected
+
+
 @given(st.lists(st.sampled_from([None, 0, 96]), max_size=8))
 def test_a_rate_over_part_of_a_log_is_not_the_headline(counts):
     counts = [0, 96, None, *counts]
@@ -346,6 +396,65 @@ def test_one_call_is_one_request_however_many_spans_it_has(ways, seed):
 def test_equal_calls_that_one_library_made_together_stay_apart():
     spans = [span("sdk", 0, 5, 8) | {"id": str(n)} for n in range(3)]
     assert len(wm.replay([*spans, span("other", 1, 50, 51)]).requests) == 4
+
+
+@pytest.mark.parametrize("has_reply", [True, False])
+def test_another_call_inside_a_span_is_another_request(has_reply):
+    spans = [span("a", 0, 5, 9), span("b", 1, 6, 7, "a0")]
+    spans = [one | {"output": "Yes." if has_reply else None} for one in spans]
+    assert list(wm.replay(spans).requests.id) == ["a0", "b1"]
+
+
+def test_a_wrapper_that_logs_only_the_question_is_the_same_call():
+    inner = span("b", 0, 6, 7, "a0") | {"input": [{"role": "user", "content": "Doc. Question 0"}]}
+    assert list(wm.replay([span("a", 0, 5, 9), inner]).requests.id) == ["b0"]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "count"),
+    [
+        (span("a", 0, 5, None), span("a", 0, 5, None), 1),
+        (span("a", 0, None, None), span("a", 0, None, None), 1),
+        (span("a", 0, 5, None), span("a", 0, 5, 8), 1),
+        (span("a", 0, 5, None), span("b", 0, 5.01, None), 1),
+        (span("a", 0, 5, None), span("a", 0, 9, None), 2),
+        (span("a", 0, 5, None), span("b", 0, 9, None), 2),
+        (span("a", 0, 5, None), span("a", 0, 5, None) | {"output": "No."}, 2),
+        ({"id": "x", "prompt": "a"}, {"id": "x", "prompt": "a"}, 2),
+    ],
+)
+def test_records_with_no_end_are_one_call_unless_something_tells_them_apart(first, second, count):
+    assert len(wm.replay([first, second]).requests) == count
+
+
+@pytest.mark.parametrize("role", ["function", "ipython", "system", "prompter", "critic"])
+@pytest.mark.parametrize("keys", [("conversations", "from", "value"), ("traj", "role", "content")])
+def test_a_turn_of_the_assistant_is_a_request_after_any_other_role(role, keys):
+    turns = [("user", "a"), ("assistant", "b"), (role, "c"), ("assistant", "d")]
+    log = read([{keys[0]: [dict(zip(keys[1:], one, strict=True)) for one in turns]}])
+    assert [request.reply.parts for request in log.requests] == [["b"], ["d"]]
+
+
+@pytest.mark.parametrize(
+    ("length", "ending", "key"),
+    [(777, "", "messages"), (777, "...", "inputs"), (777, "…", "inputs"), (1000, "", "inputs")],
+)
+def test_a_cut_with_no_mark_shows_in_the_servers_count(length, ending, key, tmp_path):
+    messages = chat(text(0, 2000)[:length] + ending, "Hello")["messages"]
+    rows = [{"model": "m", key: messages, "usage": {"prompt_tokens": 9000}}] * 2
+    replay = wm.replay(rows, 1, tokenizer="bytes")
+    assert replay.requests.prompt_tokens.tolist() == [9000, 9000]
+    assert replay.requests.cached_tokens[1] == pytest.approx(length + len("system: "), abs=2)
+    if key == "messages":
+        fixed = replay.save(tmp_path / "fixed.jsonl", as_log=True)
+        assert wm.replay(fixed, 1).requests.equals(replay.requests)
+
+
+def test_a_copy_that_may_only_lack_its_tools_is_kept_with_a_warning():
+    row = {"model": "m", "inputs": chat("Be brief.", "Hello")["messages"], "prompt_tokens": 9000}
+    replay = wm.replay([row])
+    assert replay.requests.prompt_tokens[0] < 20
+    assert repr(replay).startswith("Warning: The server counted over twice")
 
 
 @pytest.mark.parametrize(("whole", "is_cut"), [(70, False), (5000, True)])

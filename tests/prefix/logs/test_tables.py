@@ -27,6 +27,10 @@ FORMS = [
     "%d/%b/%Y:%H:%M:%S +0000",
     "%a, %d %b %Y %H:%M:%S GMT",
     "%Y-%m-%d %H:%M:%S UTC",
+    "%a %d/%m/%Y %H:%M:%S",
+    "%A, %m/%d/%Y %I:%M:%S %p",
+    "%a %b %d %H:%M:%S UTC %Y",
+    "%Y%m%d%H%M%S",
 ]
 
 
@@ -55,6 +59,9 @@ def test_dates_that_stay_ambiguous_are_read_as_close_together_and_say_so(dates):
     [
         "Mon Mar 02 2026 10:00:00 GMT+0100 (CET)",
         "2026/03/02 10:00+01:00",
+        "2026-03-02 01:00:00 PST",
+        "Mon Mar  2 02:00:00 PDT 2026",
+        20260302090000,
         pd.Timestamp("2026-03-02T09"),
     ],
 )
@@ -137,6 +144,14 @@ def test_parquet_and_its_frames_read_as_the_rows_do(name, tmp_path):
     for replay in (wm.load(path), wm.load(tmp_path), wm.replay(pd.read_parquet(path))):
         assert replay.requests.equals(expected.requests)
         assert texts(replay._analysis.simulation.log) == texts(expected._analysis.simulation.log)
+
+
+@pytest.mark.parametrize("rows", [*TABLES.values(), [chat("s", "q")]])
+def test_a_csv_of_printed_arrays_is_refused_with_the_cause(rows, tmp_path):
+    pytest.importorskip("pyarrow")
+    pd.DataFrame(rows).to_parquet(path := tmp_path / "log")
+    with pytest.raises(wm.WhymissError, match="holds a NumPy array"):
+        wm.replay(pd.read_parquet(path).to_csv())
 
 
 def test_parquet_without_pyarrow_says_what_to_install(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Turning stored bytes into UTF-8 lines, a piece at a time."""
 
 import codecs
+import gzip
 import io
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -24,6 +25,10 @@ _STRAY = "\udcff"
 codecs.register_error("whymiss", lambda bad: (_STRAY * (bad.end - bad.start), bad.end))
 
 
+class CorruptDataError(OSError):
+    """Compressed data fails its check, or other bytes follow it."""
+
+
 class PieceStream(io.RawIOBase):
     """A stream of what `read(size)` returns. It counts the bytes, and has no file name."""
 
@@ -41,25 +46,27 @@ class PieceStream(io.RawIOBase):
 
 
 def decompressed(read: Callable[[int], bytes], name: str) -> Iterator[bytes]:
-    """Yield a stream's contents. Compressed data that is cut raises EOFError after the last."""
+    """Yield all that a stream holds, and then raise EOFError or CorruptDataError if it is bad."""
     stored, piece, size = PieceStream(read), bytearray(), 0
-    stream: Any = xopen(file := io.BufferedReader(stored), "rb", threads=0)
+    file = io.BufferedReader(stored)
+    # The gzip reader that xopen picks drops what it has unpacked when it meets damage.
+    is_gzip = file.peek(2).startswith(b"\x1f\x8b")
+    stream: Any = gzip.GzipFile(fileobj=file) if is_gzip else xopen(file, "rb", threads=0)
     try:
-        # The read that meets a cut is lost, so each is a thousandth of what came before it.
-        while part := stream.read1(_CHUNK_BYTES if stream is file else min(size >> 10, MIB) + 1):
+        while part := stream.read1(_CHUNK_BYTES):
             piece += part
             size += len(part)
             if size > MAX_LINE_BYTES and size > MAX_EXPANSION * stored.count:
-                raise ValueError(f"it unpacks to over {MAX_EXPANSION} times its size, the limit")
+                raise WhymissError(f"it unpacks to over {MAX_EXPANSION} times its size, the limit")
             if len(piece) >= _CHUNK_BYTES:
                 yield bytes(piece)
                 piece.clear()
-    except EOFError:
-        yield bytes(piece)
-        raise
     except Exception as error:  # Each decompressor has its own.
-        reason = getattr(error, "strerror", None) or error
-        raise WhymissError.at(name, None, f"cannot be read: {reason}.") from None
+        is_cut, reason = isinstance(error, EOFError), getattr(error, "strerror", None)
+        if reason or isinstance(error, WhymissError) or not (size or is_cut):
+            raise WhymissError.at(name, None, f"cannot be read: {reason or error}.") from None
+        yield bytes(piece)
+        raise error if is_cut else CorruptDataError(error) from None
     yield bytes(piece)
 
 

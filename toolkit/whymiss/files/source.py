@@ -132,6 +132,9 @@ class Source:
             yield from pieces
         except EOFError:
             self.note_cut(None, part)
+        except decoding.CorruptDataError as error:
+            cause = f"{part} is damaged, or other bytes follow it. What could be read is shown"
+            self.damage.append(f"{self}: {cause} ({error}).")
 
 
 Readable: TypeAlias = PathLike | Source
@@ -161,10 +164,10 @@ def is_folder(given: Readable) -> bool:
 
 def read_text(path: PathLike) -> str:
     """The text of a file that is of no use unless it is whole."""
-    with opened(Path(path), warn=False) as source:
+    with opened(Path(path)) as source:
         text = source.text()
-    if source.is_cut:
-        raise WhymissError.at(source, None, "is cut short.")
+        if source.is_cut:
+            raise WhymissError.at(source, None, "is cut short.")
     return text
 
 

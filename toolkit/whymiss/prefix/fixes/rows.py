@@ -65,7 +65,9 @@ def _content_of(request: Request, log: Log, reader: BodyReader) -> Row:
             lengths["output_length"] = request.unseen_output
         return {**lengths, "hash_ids": unpack(request.tokens)}
     if request.logged_length is not None:  # Its tokens are stand-ins, which no server would take.
-        return {"request": _as_sent(request.body, request)} if request.body else _unlogged(request)
+        if not request.body:
+            return _unlogged(request)
+        return {"request": _as_sent(request.body, request), "prompt_is_cut": True}
     request = replace(request, tokens=request.ids().tobytes())
     body, cut = body_of(request, log), request.prompt_length * ID_BYTES
     prompt, output = request.tokens[:cut], request.tokens[cut:]

@@ -1,41 +1,102 @@
 """One account of a log's calls: each call once, with the server's tokens under one convention."""
 
+import math
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import pairwise
+from statistics import median
+from typing import TypeVar
 
 from msgspec.structs import replace
 
 from whymiss.findings import grouped
 from whymiss.prefix.read.exchange import Exchange, Occurrence, Usage
 from whymiss.prefix.read.shapes import dialects
+from whymiss.prefix.read.shapes.usage import BARE_COUNT
 from whymiss.prefix.read.values import Remarks, objects
 
 _MOST_COMPARED = 16
 """Spans above a call, and calls that began just before it."""
+_SAMPLE = 15
+_SHORTEST_MEASURED = 32
+_PROMPT_KEYS = ("messages", "input", "prompt", "system", "tools", "hash_ids")
+_USUAL_SECONDS = 1.0
+"""How long a call is taken to last when its record has no end."""
 
+Item = TypeVar("Item")
+Measure = Callable[[Exchange], int]
+"""Returns the tokens in a call's logged prompt, or 0 if that is not known."""
 _Pairs = Iterator[tuple[Exchange, Exchange]]
 
 
-def settle_usage(exchanges: list[Exchange]) -> None:
+def settle_usage(exchanges: list[Exchange], measure: Measure) -> None:
     """Complete each call's counts from what the others show of how their source counts."""
     counted = [one for one in exchanges if one.answer.usage]
-    for alike in grouped(counted, lambda one: _usage(one).prompt_name).values():
-        everywhere = {_usage(one).cached for one in alike} - {None}
-        for group in grouped(alike, lambda one: (one.labels.model, one.recorder)).values():
-            usages = list(map(_usage, group))
-            counts = {one.cached for one in usages} - {None} or everywhere
-            missing = 0 if counts and 0 not in counts else None  # It may count only its hits.
-            # A prompt that is smaller than its parts does not include them.
-            whole = [one for one in usages if one.prompt is not None and one.prompt_name]
-            rests = [((one.prompt or 0) - (one.cached or 0), one.written or 0) for one in whole]
-            lacks_cached = any(rest < 0 for rest, _ in rests)
-            lacks_written = any(rest < written for rest, written in rests)
-            for exchange, usage in zip(group, usages, strict=True):
-                apart = lacks_cached * (usage.cached or 0) + lacks_written * (usage.written or 0)
-                prompt = None if usage.prompt is None else usage.prompt + apart
-                cached = missing if usage.cached is None else usage.cached
-                exchange.answer.usage = replace(usage, prompt=prompt, cached=cached)
+    for alike in grouped(counted, lambda one: (_usage(one).prompt_name, one.labels.model)).values():
+        of_model = {_usage(one).cached for one in alike} - {None}
+        for group in grouped(alike, lambda one: one.recorder).values():
+            counts = {_usage(one).cached for one in group} - {None} or of_model
+            is_bare = any(BARE_COUNT.fullmatch(_usage(one).cached_name) for one in group[:_SAMPLE])
+            is_flag = is_bare and counts - {0} == {1}
+            missing = 0 if counts and 0 not in counts and not is_flag else None  # Hits only.
+            for one in group:
+                if is_flag or _usage(one).cached is None:
+                    one.answer.usage = replace(_usage(one), cached=missing)
+            _settle_prompts([one for one in group if _usage(one).prompt is not None], measure)
+
+
+def _settle_prompts(calls: list[Exchange], measure: Measure) -> None:
+    """Make each count of a prompt include its cached and written tokens, once."""
+    misses = [one for one in calls if not (_usage(one).cached or _usage(one).written)]
+    for is_sum, group in grouped(calls, lambda one: _usage(one).is_sum).items():
+        cached = [_usage(one).cached or 0 for one in group]
+        written = [_usage(one).written or 0 for one in group]
+        counts = [
+            (_usage(one).prompt or 0) - is_sum * (cached[at] + written[at])
+            for at, one in enumerate(group)
+        ]
+        is_apart = is_sum
+        # Some gateways include the cached tokens and not the written ones.
+        for parts, before in ((cached, [0] * len(group)), (written, cached)):
+            rows = [row for row in zip(group, counts, parts, before, strict=True) if row[2]]
+            is_apart = _is_apart(_sample(rows), is_apart, _sample(misses), measure)
+            counts = [
+                count + part * (is_apart or count < part + other)
+                for count, part, other in zip(counts, parts, before, strict=True)
+            ]
+        for one, count in zip(group, counts, strict=True):
+            one.answer.usage = replace(_usage(one), prompt=count)
+
+
+def _is_apart(
+    rows: list[tuple[Exchange, int, int, int]],
+    usual: bool,
+    misses: list[Exchange],
+    measure: Measure,
+) -> bool:
+    """Decide by vote whether a source's count of the prompt leaves out a part of it.
+
+    A row has a call, that count, the part, and another part that the count is known to include.
+    """
+    undecided = [row for row in rows if row[1] >= row[2] + row[3]]
+    votes = [True] * (len(rows) - len(undecided))
+    if len(votes) < len(undecided) or (undecided and not usual):
+        # The misses show how the server's tokens compare with ours.
+        scales = [(_usage(one).prompt or 0) / size for one in misses if (size := measure(one))]
+        scale = median(scales or [1])
+        for call, count, part, _ in undecided if 0.5 < scale < 2 else ():
+            if (expected := measure(call) * scale) > _SHORTEST_MEASURED:
+                within, apart = (abs(math.log(each / expected)) for each in (count, count + part))
+                margin = 0.1 if scales or min(within, apart) < 0.01 else 0.3
+                if min(within, apart) < 0.3 and abs(within - apart) > margin:
+                    votes.append(apart < within)
+    against = votes.count(not usual)
+    # It takes a quarter of the rows, and one alone is too few unless it is one of two.
+    return usual != (against > votes.count(usual) and 4 * against >= len(rows) + 2)
+
+
+def _sample(items: list[Item]) -> list[Item]:
+    return items[:: len(items) // _SAMPLE + 1]
 
 
 def once_each(
@@ -68,25 +129,48 @@ def _complete(kept: Exchange, other: Exchange) -> None:
 
 def _by_id(exchanges: list[Exchange], parents: Mapping[str, str]) -> _Pairs:
     """Pair a request with its result or its copy, and a span with each wrapper around it."""
-    named = grouped(exchanges, lambda one: one.labels.custom_id or one.labels.name)
-    named.pop(None, None)
-    for name, alike in named.items():
-        for one, later in pairwise(alike):
-            has_its_times = one.end is not None and (one.start, one.end) == (later.start, later.end)
-            is_result = (one.api == "unlogged") != (later.api == "unlogged")
-            if is_result or (has_its_times and one.body == later.body):
+    for keys in (lambda one: one.answer.id, lambda one: one.labels.custom_id or one.labels.name):
+        named = grouped(exchanges, keys)
+        named.pop(None, None)
+        for one, later in (pair for alike in named.values() for pair in pairwise(alike)):
+            if (one.api == "unlogged") != (later.api == "unlogged") or _is_copy(one, later):
                 yield later, one
-        inner = alike[-1]
+    for name, (*_, inner) in named.items():
         for _ in range(_MOST_COMPARED if parents else 0):
             for outer in named.get(name := parents.get(str(name)), ()):
-                is_same = inner.body.get("messages", 0) == outer.body.get("messages")
-                if outer is not inner and (is_same or _starts_within(inner, outer)):
+                if outer is not inner and _wraps(outer, inner):
                     yield inner, outer
+
+
+def _is_copy(one: Exchange, other: Exchange) -> bool:
+    """Tell whether two records with one id are of one call, and not of a call that was repeated."""
+    if one.start != other.start or len({one.end, other.end} - {None}) > 1:
+        return False
+    is_label = one.labels.label is not None and one.labels.name == str(one.labels.label)
+    has_proof = (one.start is not None or one.answer.usage) and not is_label
+    is_same_answer = _agree(one, other, "prompt", "cached") and _replies_agree(one, other)
+    is_timed = None not in (one.end, other.end) and one.labels.name == other.labels.name
+    has_prompt = all(one.body.get(key) == other.body.get(key) for key in _PROMPT_KEYS)
+    return has_prompt and bool(is_timed or (has_proof and is_same_answer))
+
+
+def _wraps(outer: Exchange, inner: Exchange) -> bool:
+    """Tell whether a span records the same call as one inside it, which may add to its prompt."""
+    if inner.body.get("messages", 0) == outer.body.get("messages"):
+        return True
+    if outer.api == "unlogged" or not _starts_within(inner, outer):
+        return _starts_within(inner, outer)
+    is_alike = _agree(inner, outer, "prompt") and _replies_agree(inner, outer)
+    if inner.api == "unlogged":
+        return is_alike
+    asked, sent = _questions(outer), _questions(inner)
+    return asked == sent or (is_alike and asked[-1] in "".join(sent))
 
 
 def _by_time(exchanges: list[Exchange], dropped: set[int]) -> _Pairs:
     """Pair the records that two libraries made of one call, which need not be in one trace."""
-    timed = [one for one in exchanges if one.end is not None and id(one) not in dropped]
+    timed = [one for one in exchanges if one.start is not None and id(one) not in dropped]
+    timed = [one for one in timed if one.end or one.answer.usage or one.answer.replies]
     if len({one.recorder for one in timed}) < 2:
         return
     recent = deque[Exchange](maxlen=_MOST_COMPARED)
@@ -109,9 +193,12 @@ def _is_same(one: Exchange, other: Exchange) -> bool:
     )
     if short not in long and not (_usage(one).prompt and _usage(other).prompt):
         return False
-    replies = {each.answer.reply().text for each in (one, other) if each.answer.replies}
     # Two libraries spell a tool's result differently, but agree on what the user said.
-    return len(replies) < 2 and _questions(one) == _questions(other)
+    return _replies_agree(one, other) and _questions(one) == _questions(other)
+
+
+def _replies_agree(one: Exchange, other: Exchange) -> bool:
+    return len({each.answer.reply().text for each in (one, other) if each.answer.replies}) < 2
 
 
 def _questions(exchange: Exchange) -> list[str]:
@@ -123,9 +210,9 @@ def _questions(exchange: Exchange) -> list[str]:
 
 
 def _starts_within(inner: Exchange, outer: Exchange) -> bool:
-    if inner.start is None or outer.start is None or outer.end is None:
+    if inner.start is None or outer.start is None:
         return False
-    return outer.start <= inner.start < outer.end
+    return outer.start <= inner.start < (outer.end or outer.start + _USUAL_SECONDS)
 
 
 def _agree(one: Exchange, other: Exchange, *counts: str) -> bool:

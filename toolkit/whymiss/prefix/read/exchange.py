@@ -43,6 +43,7 @@ class Labels(LoraLabels, kw_only=True, gc=False):
     weights_version: str | int | None = None
     cache_salt: str | None = None
     mm: list[MediaItem] | None = None
+    prompt_is_cut: bool | None = None
 
     @property
     def name(self) -> str | None:
@@ -60,8 +61,10 @@ class Usage(msgspec.Struct, frozen=True, gc=False):
     cached: int | None = None
     written: int | None = None
     prompt_name: str = ""
-    """What the log calls `prompt`, if that was taken to include the cached tokens."""
+    cached_name: str = ""
     written_name: str = ""
+    is_sum: bool = False
+    """Whether the cached and written tokens were added to the log's count, as its names suggest."""
 
 
 class Reply(msgspec.Struct, gc=False):

@@ -7,7 +7,7 @@ import warnings
 from collections import Counter
 from typing import Any
 
-from whymiss import files, prose
+from whymiss import credentials, files, prose
 from whymiss.errors import DamagedInputWarning, WhymissError, check_choice
 from whymiss.findings import Note, NoteKind
 from whymiss.prefix.cache.rules import RELEASES, Rules, as_rules
@@ -44,7 +44,8 @@ def read_log(source: object, options: ReplayOptions, adapters: Adapters | None =
             log.tokenizer = tokenizers.load(settings.tokenizer, template)
         release = RELEASES[rules.release if rules else log.release or Rules().release]
         builder = Builder(log, release.strips_billing_header, reading.remarks, template)
-        builder.looks_for_cuts = reading.may_hold_cuts
+        builder.looks_for_cuts, builder.is_own_log = reading.may_hold_cuts, settings.order == "file"
+        entries = reading.accounted(entries, builder)
         reading.serve(entries, builder, "file" if settings.order == "file" else options.order)
     reading.finish(rows.name_of(source))
     return log
@@ -66,6 +67,7 @@ class _Reading:
         self.remarks = Remarks()
         self.may_hold_cuts = False
         self._log = log
+        self._parents: dict[str, str] = {}
         self._adapters = adapters
         self._skips = skip_bad_lines
         self._skipped: list[int | None] = []
@@ -90,11 +92,16 @@ class _Reading:
         self._log.notes += finder.notes()
         self._refusal = finder.first_refusal
         self.may_hold_cuts = finder.store.holds(*CUT_WORDS)
-        entries = self._expanded(finder)
-        accounting.settle_usage([entry for entry in entries if isinstance(entry, Exchange)])
-        if finder.settings.order != "file":  # Then whymiss wrote it, with each call once.
-            entries = accounting.once_each(entries, finder.parents, self.remarks)
-        return entries, finder.settings
+        self._parents = finder.parents
+        return self._expanded(finder), finder.settings
+
+    def accounted(self, entries: list[Occurrence], builder: Builder) -> list[Occurrence]:
+        """Return each call once, with its usage under one convention."""
+        exchanges = [entry for entry in entries if isinstance(entry, Exchange)]
+        accounting.settle_usage(exchanges, builder.measurer())
+        if builder.is_own_log:
+            return entries
+        return accounting.once_each(entries, self._parents, self.remarks)
 
     def serve(self, entries: list[Occurrence], builder: Builder, order: str) -> None:
         """Fill the log with requests. `entries` is emptied, so that each is freed once used."""
@@ -145,6 +152,7 @@ class _Reading:
             warning = say("Skipped {}. {}", skipped, Quote(self._first_problem, ""))
             log.notes.insert(0, Note(warning, NoteKind.DAMAGE))
             warnings.warn(str(warning), DamagedInputWarning, stacklevel=5)
+        _mask_ids(log.requests)
         _make_ids_unique(log.requests)
 
     def _expanded(self, finder: Finder) -> list[Occurrence]:
@@ -197,6 +205,15 @@ class _Reading:
             raise problem from problem.__cause__
         self._skipped.append(line)
         self._first_problem = self._first_problem or problem
+
+
+def _mask_ids(requests: list[Request]) -> None:
+    """Mask a credential that names a request or a session, since ids are shown everywhere."""
+    names = [name for one in requests for name in (one.id, one.session)]
+    if credentials.Secrets("\n".join(filter(None, names))).count:
+        masked = iter(credentials.each_sealed(names))
+        for request in requests:
+            request.id, request.session = next(masked), next(masked)
 
 
 def _make_ids_unique(requests: list[Request]) -> None:

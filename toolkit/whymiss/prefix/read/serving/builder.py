@@ -1,6 +1,7 @@
 """`Builder`: exchanges as requests, with the tokens that vLLM would have made of them."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import groupby
 from typing import Annotated, Any
@@ -27,6 +28,8 @@ _EXPORTERS_CUT = re.compile(
     r"[. (]{0,5}litellm_truncated skipped \d|redacted-by-litellm|__REDACTED__|<truncated due to"
 )
 _ANY_CUT = re.compile(rf"{_EXPORTERS_CUT.pattern}|(?i:[\[<(][^\])>\n]{{0,40}}(truncat|redact)ed)")
+_TEMPLATE_TOKENS = 512
+"""How many tokens a server may add to a prompt, as a default system prompt does."""
 _MOST_UNLOGGED = 1 << 21
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
 _MARKERS = {
@@ -59,12 +62,30 @@ class Builder:
         """`template` is for the stand-in tokenizer, should the log need one."""
         self.converter = Converter(strips_billing_header)
         self.looks_for_cuts = False
+        self.is_own_log = False
+        """Whether whymiss wrote the log, with each call once and each cut prompt labelled."""
+        self._strips = strips_billing_header
         self._cuts = 0
         self._log = log
         self._remarks = remarks
         self._template = template
         self._shows_tools: dict[str, bool] = {}
         self._turns: dict[int, tuple[Chat, earlier_turns.Prompt]] = {}
+
+    def measurer(self) -> Callable[[Exchange], int]:
+        """Return a function that counts a logged prompt's tokens, and leaves this log as it is."""
+        log = Log(tokenizer=self._log.tokenizer)
+        builder = Builder(log, self._strips, Remarks(), self._template)
+
+        def measure(exchange: Exchange) -> int:
+            # A transcript lacks its system prompt, and the size of media is only assumed.
+            if exchange.recorder and exchange.api != "unlogged":
+                with suppress(ValueError, *BAD_INPUT):
+                    [request] = builder.requests_of(msgspec.structs.replace(exchange, recorder=""))
+                    return 0 if request.media else request.prompt_length
+            return 0
+
+        return measure
 
     def prepare(self, exchanges: list[Exchange]) -> None:
         """Make the prompts of long transcripts together, which takes far less than one by one."""
@@ -91,8 +112,9 @@ class Builder:
             requests = self._completions(exchange, sampling)
         else:
             requests = [self._chat(exchange)]
-        if self.looks_for_cuts and exchange.recorder:
-            requests = [self._without_cut(request, exchange) for request in requests]
+        if exchange.recorder:
+            count = (usage and len(requests) == 1 and usage.prompt) or 0
+            requests = [self._without_cut(request, exchange, count) for request in requests]
         for request in requests:
             if usage and len(requests) == 1:
                 self._observe(request, usage, exchange)
@@ -215,18 +237,44 @@ class Builder:
                 NoteKind.DAMAGE,
             )
 
-    def _without_cut(self, request: Request, exchange: Exchange) -> Request:
-        """Keep only what comes before the place where an exporter cut or redacted a prompt."""
-        tokenizer, usage = self._log.tokenizer, exchange.answer.usage
-        if tokenizer is None or exchange.answer.reply().prompt_ids:
+    def _without_cut(self, request: Request, exchange: Exchange, count: int) -> Request:
+        """Keep only what comes before an exporter's cut. `count` is the server's, or 0."""
+        # Tools cut their output too. Only the server's count shows that the model saw more.
+        is_short, tokenizer = count > 2 * request.prompt_length, self._log.tokenizer
+        has_text = (request.chat or request.text) and not exchange.answer.reply().prompt_ids
+        if not (tokenizer and has_text and (is_short or self.looks_for_cuts)):
             return request
         text = chats.render(request.chat, tokenizer) if request.chat else request.text or ""
-        # Tools cut their output too. Only the server's count shows that the model saw more.
-        is_short = usage and (usage.prompt or 0) > 2 * request.prompt_length
-        if not (mark := (_ANY_CUT if is_short else _EXPORTERS_CUT).search(text)):
+        mark = (_ANY_CUT if is_short else _EXPORTERS_CUT).search(text)
+        end = mark.start() if mark else None
+        # A stand-in tokenizer may count too few, but hardly any text has a token for two bytes.
+        size = len(text.encode(errors="replace")) // 2
+        is_far_short = is_short and count > max(size, request.prompt_length + _TEMPLATE_TOKENS)
+        may_be_cut = exchange.labels.prompt_is_cut or not self.is_own_log
+        if end is None and is_far_short and may_be_cut and not request.media:
+            end = self._unmarked_cut(request, exchange, text)
+        if end is None:
             return request
-        before = tokenizer.packed(text[: mark.start()], request.chat is None)
-        return self._cut_at(request, common_length(before, request.tokens), usage)
+        before = tokenizer.packed(text[:end], request.chat is None)
+        return self._cut_at(request, common_length(before, request.tokens), exchange.answer.usage)
+
+    def _unmarked_cut(self, request: Request, exchange: Exchange, text: str) -> int | None:
+        """Find where a prompt that is far too short was cut: at the end of its longest text."""
+        chat = request.chat
+        parts = [part for one in chat.messages for part in one.parts] if chat else [text]
+        longest = max(parts, key=len, default="")
+        kept, length = longest.removesuffix("...").removesuffix("…"), len(longest)
+        is_round = length % 100 == 0 or (length >= 128 and length.bit_count() == 1)
+        # A tracer's copy may lack the tools, and a hosted tool adds what it finds.
+        has_no_excuse = exchange.is_logged and not (chat and chat.tools)
+        if kept != longest or is_round or has_no_excuse:
+            return max(text.find(kept.strip()), 0) + len(kept.strip())
+        self._remarks.add(
+            "The server counted over twice the tokens that the log shows for {}. The replay "
+            "covers only what was logged.",
+            NoteKind.DAMAGE,
+        )
+        return None
 
     def _cut_at(self, request: Request, shown: int, usage: Usage | None) -> Request:
         self._remarks.add(

@@ -13,16 +13,17 @@ from whymiss.prefix.read.shapes import wrapping
 from whymiss.prefix.read.values import Row, objects, plain_name, word
 
 _ROLES = {
-    **dict.fromkeys(("user", "human", "human_message"), "user"),
+    **dict.fromkeys(("user", "human", "human_message", "prompter"), "user"),
     **dict.fromkeys(("assistant", "ai", "model", "aimessage", "aimessage_chunk"), "assistant"),
     **dict.fromkeys(("gemini", "gpt", "chatgpt", "bing", "bard"), "assistant"),
     **dict.fromkeys(("system", "system_message"), "system"),
     **dict.fromkeys(("tool", "tool_result", "tool_message", "observation"), "tool"),
+    **dict.fromkeys(("function", "function_response", "ipython"), "tool"),
     "developer": "developer",
 }
 _REMARKS = ("info", "warning", "error")
 """The types of what an agent tells its user and no model."""
-_SPEAKERS = {*_ROLES, *_REMARKS}
+_SPEAKERS = {*_ROLES, *_REMARKS} - {"function"}
 _CALLS = {"tool_call", "tool_use", "function_call"}
 _RESULTS = {"tool_call_response", "tool_result", "function_response"}
 _OWN_SPELLINGS = {"tool_call", "toolCall", "tool-call", "tool-result", "tool_call_response"}
@@ -39,6 +40,10 @@ def is_message(value: Any) -> bool:
     message = _unwrapped(value)
     is_typed = plain_name(word(message.get("type"))) in _SPEAKERS and "content" in message
     return isinstance(message.get("role"), str) or is_typed or message.keys() == {"parts"}
+
+
+def is_from_client(message: Row) -> bool:
+    return _ROLES.get(word(message.get("role"))) in ("user", "tool")
 
 
 def is_item(value: Any) -> bool:
@@ -176,7 +181,7 @@ def _unwrapped(message: Row) -> Row:
     if "role" in message:
         return message
     if "value" in message and (speaker := plain_name(word(message.get("from")))):  # ShareGPT
-        role = "assistant" if speaker == "function_call" else _ROLES.get(speaker)
+        role = "assistant" if speaker == "function_call" else _ROLES.get(speaker, speaker)
         return {"role": role, "content": message["value"]}
     if isinstance(path := message.get("id"), list) and isinstance(message.get("kwargs"), dict):
         return {"type": path[-1] if path else None, **message["kwargs"]}  # As LangChain saves it.

@@ -223,6 +223,6 @@ def _is_error(response: Any) -> bool:
 def _without_history(items: Any) -> Any:
     """A list of output, without the conversation that some frameworks put before the reply."""
     for index in range(len(items) - 1, -1, -1):
-        if isinstance(items[index], dict) and items[index].get("role") in ("user", "tool"):
+        if isinstance(items[index], dict) and dialects.is_from_client(items[index]):
             return items[index + 1 :]
     return items

@@ -22,10 +22,13 @@ UNIT_SUFFIX = rf"(?:_(?:unix|epoch|in))?(?:_(?:{'|'.join(_UNITS)}))?"
 # Since 1970, each of these is 1973 in the finer unit and the year 5138 in the coarser.
 _MAGNITUDES = ((1e17, 10**9), (1e14, 10**6), (1e11, 10**3))
 _WITH_UNIT = re.compile(r"([\d.]+) ?([a-zµ]+)")
-_DAY_AND_MONTH = re.compile(r"\s*(\d\d?)([-/.])(\d\d?)\2\d\d")
+_DAY_AND_MONTH = re.compile(r"\s*(?:[A-Za-z]+[.,]* +)?(\d\d?)([-/.])(\d\d?)\2\d\d")
 _DATE_OR_CLOCK = re.compile(r"\d{4}|\d\D\d\d?\D\d\d")
 # What Kibana, nginx and JavaScript add, and dateutil refuses or misreads.
 _DECORATION = re.compile(r"@|(?<=/\d{4}):|(?:GMT|UTC)(?=[+-])|\(.*\)")
+# Hours from UTC. Any other name is taken for UTC, which keeps the steps between times.
+_ZONES = {"PST": -8, "PDT": -7, "MST": -7, "MDT": -6, "CST": -6, "CDT": -5, "EST": -5, "EDT": -4}
+_ZONES |= {"BST": 1, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3, "JST": 9, "AEST": 10, "AEDT": 11}
 
 
 class Stamps(NamedTuple):
@@ -58,6 +61,10 @@ def assign(dated: Sequence[tuple[Occurrence, Stamps]], remarks: Remarks) -> None
 def moment(value: Any, name: str = "", day_first: bool | None = None) -> float | None:
     """Read a time in seconds. Without `day_first`, a date such as 01/02/2026 is not one."""
     if (number := number_in(value)) is not None:
+        if 2e13 <= number < 2.1e13 and not _unit_in(name):  # As ms, it would be after 2600.
+            with suppress(ValueError):
+                whole = datetime.strptime(f"{int(number)}Z", "%Y%m%d%H%M%S%z")
+                return whole.timestamp() + number % 1
         by_size = next((unit for least, unit in _MAGNITUDES if number >= least), None)
         return number / (by_size or _unit_in(name) or 1)
     if isinstance(value, list) and len(value) == 2:
@@ -96,7 +103,7 @@ def _parsed(text: str, day_first: bool | None) -> datetime | None:
         _DECORATION.sub(" ", text),
         default=datetime(2000, 1, 1),
         dayfirst=has_order and day_first,
-        tzinfos=lambda _, offset: offset or 0,  # A zone's name may mean several zones.
+        tzinfos=lambda zone, offset: offset or 3600 * _ZONES.get(zone, 0),
     )
     return when
 

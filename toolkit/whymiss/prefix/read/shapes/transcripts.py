@@ -20,6 +20,7 @@ SETTINGS = {
 }
 """Only the body of one call has any of these."""
 
+_NO_QUESTION = ("assistant", "system", "developer")
 _EXPANDED = "The log holds whole conversations, read as {}: one before each turn of the assistant."
 _IN_TURN = (
     " Turns have no times, so conversations are served one after another. In a small pool, "
@@ -69,7 +70,7 @@ class Expansion:
             yield self._single(whole) if turns[-1] == len(messages) - 1 else whole
         else:
             check_length(messages)
-            if (is_sharegpt or not turns) and messages and _role(messages[-1]) in ("user", "tool"):
+            if (is_sharegpt or not turns) and messages and _role(messages[-1]) not in _NO_QUESTION:
                 turns.append(len(messages))
             yield from self._turns(whole, turns, number, is_sharegpt)
 
@@ -135,7 +136,7 @@ def _answers(messages: list[Row]) -> list[int]:
     return [
         index
         for index in range(1, len(messages))
-        if _role(messages[index]) == "assistant" and _role(messages[index - 1]) in ("user", "tool")
+        if _role(messages[index]) == "assistant" != _role(messages[index - 1])
     ]
 
 
@@ -157,5 +158,7 @@ def _repeat_turns(rows: list[list[Row]]) -> bool:
     return 2 * repeats > len(histories)
 
 
-def _time_of(message: Row) -> float | None:
+def _time_of(message: object) -> float | None:
+    if not isinstance(message, dict):
+        return None
     return times.moment(message.get("timestamp") or message.get("created_at") or message.get("ts"))

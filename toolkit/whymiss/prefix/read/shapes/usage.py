@@ -13,6 +13,9 @@ from whymiss.prefix.read.values import MISSING, Row, number_in, plain_name
 HOLDER = re.compile(r"(?!total_)(\w+_)?(usage(_\w+)?|metrics)|tokens|token_counts?")
 """Matches the name of an object that holds counts."""
 
+BARE_COUNT = re.compile(r"cached|cache_(read|write|creation)s?")
+"""Matches the name of a count that does not say "tokens"."""
+
 _TOKENS = r"(tokens?_)?(total_|num_|native_tokens_)?({})(_tokens?)?(_count|_total)?"
 _LIFE = re.compile(r"\d+_?[mh](_|$)")
 # A nested count is named by its path. The first pattern that is found in a name gives its meaning.
@@ -42,7 +45,7 @@ class Counts(dict[str, dict[str, int]]):
         if not isinstance(holder, dict) or "details" in name.split("_")[2:]:
             name, holder = "", {name: holder}
         for key, item in _flat(holder):
-            if (name or "token" in key) and meaning(key):
+            if (name or "token" in key or BARE_COUNT.fullmatch(key)) and meaning(key):
                 count = number_in(item, is_whole=True)
                 if count is not None and 0 <= count < 2**31:
                     known = self.setdefault(name, {})
@@ -84,7 +87,7 @@ def meaning(name: str) -> str:
 def is_counted(name: str) -> bool:
     """Tell whether a name is a count's, or that of an object of counts, wherever it stands."""
     is_lone = "token" in name and meaning(name.removesuffix("_details"))
-    return bool(HOLDER.fullmatch(name) or is_lone)
+    return bool(HOLDER.fullmatch(name) or BARE_COUNT.fullmatch(name) or is_lone)
 
 
 def _usage(counts: dict[str, int], is_traced: bool) -> Usage | None:
@@ -102,13 +105,13 @@ def _usage(counts: dict[str, int], is_traced: bool) -> Usage | None:
     called = names.get("prompt", "")
     if cached is None and (written or called == "prompt_token_count"):
         cached = 0  # Protocol buffers, and so Gemini, leave out a zero.
-    rest = None if total is None else total - (prompt or 0) - (output or 0)
-    is_beside = _BESIDE_THE_INPUT.match(names.get("cached") or "cache_read")
-    is_apart = "input" in called and is_beside and not is_traced and rest != 0
+    parts, cached_name = (cached or 0) + (written or 0), names.get("cached", "")
+    has_room = total is None or total - (prompt or 0) - (output or 0) >= parts
+    is_beside = "input" in called and _BESIDE_THE_INPUT.match(cached_name or "cache_read")
+    is_sum = bool(is_beside and has_room and not is_traced)
     marker = min((name for name in counts if meaning(name) == "written"), key=len, default="")
-    if prompt is not None and is_apart:
-        return Usage(prompt + (cached or 0) + (written or 0), cached, written, "", marker)
-    return Usage(prompt, cached, written, called, marker)
+    whole = None if prompt is None else prompt + parts * is_sum
+    return Usage(whole, cached, written, called, cached_name, marker, is_sum)
 
 
 def _is_given(value: object) -> bool:

@@ -22,6 +22,11 @@ _LIST_COLUMNS = {"messages", "tools", "prompt_token_ids", "output_token_ids", "h
 _TEXT_COLUMNS = {"id", "prompt", "system", "response", "cache_salt"}
 _OTHER_COLUMNS = {*_REQUEST_COLUMNS, *_LIST_COLUMNS, *_TEXT_COLUMNS, "op", "input_length"}
 _PYTHON_LITERAL = re.compile(r"[\[{][\s\[{]*'")
+_NUMPY_REPR = re.compile(r"\[\s*\d+\s+\d|[\[{].*(?:\barray\(\[|\}\s+\{')", re.S)
+_LOSSY = (
+    "holds a NumPy array as to_csv prints it, which drops commas and may drop items. "
+    "Pass the Parquet file or the DataFrame itself, or write it with to_json."
+)
 
 
 class Header(NamedTuple):
@@ -120,6 +125,9 @@ def _row(cells: dict[str, str], source: files.Source, line: int) -> Any:
         if key != "prompt" and _PYTHON_LITERAL.match(text):  # As DataFrame.to_csv writes it.
             with suppress(SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
                 row[name] = ast.literal_eval(text)
+        holds_data = key in {*_LIST_COLUMNS, *_REQUEST_COLUMNS, *survey.HTTP_REPLIES} - {"prompt"}
+        if holds_data and row[name] is text and '{"' not in text[:3] and _NUMPY_REPR.match(text):
+            return WhymissError.at(f"{source}, column {name}", line, _LOSSY)
         try:
             if key in _LIST_COLUMNS and row[name] is text:
                 row[name] = files.parse_json(text, f"{source}, column {name}", line)

@@ -3,6 +3,7 @@
 import ast
 import re
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -106,7 +107,10 @@ def rows(source: files.Source) -> Iterator[PlacedRow]:
         )
     if settings:
         yield source, None, {"op": "settings", **settings}
+    seen: Counter[str] = Counter()
     for name, entry in finished or unclaimed.items():
+        seen[name] += 1  # The server logs each call once, so a repeat must not pass for a copy.
+        entry.labels["id"] = name if seen[name] == 1 else f"{name}#{seen[name]}"
         if not (source.is_cut and entry.line == source.open_line):
             yield source, entry.line, _pair(name, entry, source)
 
@@ -204,7 +208,6 @@ def _pair(name: str, entry: _LoggedRequest, source: files.Source) -> Row | Whymi
         )
     response = {"prompt_token_ids": entry.ids, "choices": [entry.choice]}
     return {
-        "id": name,
         "start_time": entry.time,
         **entry.labels,
         "request": body,
