@@ -17,8 +17,8 @@ from tests.paths import FIXTURES
 from tests.rendering import as_json
 from tests.samples import FILES
 from whymiss.compiles.analysis import RecordingAnalysis
+from whymiss.compiles.buckets.recorded import padding_for
 from whymiss.compiles.model import Call, Compile, Trace
-from whymiss.compiles.padding.estimate import padding_for
 from whymiss.compiles.results import Recording
 
 SIZES = [3, 3, 3, 4, 9, 10, 10, 30]

@@ -37,7 +37,7 @@ THREE = FixTrial(AS_IT_IS, graphs=3, eager_calls=0)
     ],
 )
 def test_what_counts_as_help(baseline, tried, helps):
-    assert list(table.of(Trials([baseline, tried])).helps) == [False, helps]
+    assert list(table.to_frame(Trials([baseline, tried])).helps) == [False, helps]
 
 
 @pytest.mark.parametrize(
@@ -55,9 +55,9 @@ def test_what_counts_as_help(baseline, tried, helps):
     ],
 )
 def test_the_verdict_is_shown_with_the_table(trials, words):
-    assert words in verdict.of(trials)
-    assert words in repr(table.of(trials))
-    assert words in table.of(trials)._repr_html_()
+    assert words in verdict.summary(trials)
+    assert words in repr(table.to_frame(trials))
+    assert words in table.to_frame(trials)._repr_html_()
 
 
 def test_fixes_add_to_each_other_and_to_the_programs_own_settings():
@@ -116,12 +116,18 @@ def test_an_expected_compile_fails_by_its_cause_but_is_no_fault():
 
 def test_dash_m_is_ours_only_in_place_of_the_script():
     module = Script("json.tool", ("a",), is_module=True)
-    assert Script.of("-m", "json.tool", "a") == Script.of("-mjson.tool", "a") == module
-    assert Script.of(__file__, "-m", "json") == Script(__file__, ("-m", "json"))
-    assert Script.of("bin/torchrun", "a.py") == Script.of("-m", "torch.distributed.run", "a.py")
+    assert (
+        Script.from_command("-m", "json.tool", "a")
+        == Script.from_command("-mjson.tool", "a")
+        == module
+    )
+    assert Script.from_command(__file__, "-m", "json") == Script(__file__, ("-m", "json"))
+    assert Script.from_command("bin/torchrun", "a.py") == Script.from_command(
+        "-m", "torch.distributed.run", "a.py"
+    )
 
 
 @pytest.mark.parametrize("words", [["-m"], ["-m", "no_such_module.x"], ["-m", "--x"], ["no.py"]])
 def test_a_missing_script_or_module_is_refused(words):
     with pytest.raises(wm.WhymissError):
-        Script.of(*words)
+        Script.from_command(*words)

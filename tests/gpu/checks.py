@@ -10,7 +10,7 @@ import whymiss as wm
 from whymiss import prose
 from whymiss.compiles.sweeps.measurements import STATES
 from whymiss.runtime import playground
-from whymiss.runtime.workers.processes import Host
+from whymiss.runtime.workers.processes import Subprocess
 
 
 class Net(torch.nn.Module):
@@ -87,7 +87,9 @@ def wrong_hit(_device):
     folder, policy = Path(tempfile.mkdtemp()), {"only": ["scale"], "guards": False}
     for embeds in (False, True):
         config = {"scale": 2, "shift": None, "gain": None, "enable_prompt_embeds": embeds}
-        start = playground.restart(Host(), folder, playground.Settings(policy, config, "silu"))
+        start = playground.restart(
+            Subprocess(), folder, playground.Settings(policy, config, "silu")
+        )
     assert [found.cause for found in start.findings] == ["wrong_hit"], start
     return ""
 

@@ -12,11 +12,10 @@ from torch import nn
 import whymiss as wm
 from tests.runtime import quick
 from tests.runtime.gpu_path import stand_ins
-from whymiss.compiles.sweeps import recorded_inputs
 from whymiss.runtime import models
 from whymiss.runtime.internals.inputs import Inputs
-from whymiss.runtime.sweep import timing, training
-from whymiss.runtime.sweep.presets import block_by_block
+from whymiss.runtime.sweep import context, timing
+from whymiss.runtime.sweep.options import block_by_block
 from whymiss.runtime.tiny import TinyLlama
 
 TRACED = {"traced": {"backend": "aot_eager"}}
@@ -136,7 +135,7 @@ def test_recompiles_after_the_first_call_are_found_and_each_call_has_its_own_obj
 
 def test_calls_that_take_turns_keep_their_ratio_while_the_machine_slows():
     slowness = itertools.count(100)
-    ratio = timing.in_turns(lambda: 3 * next(slowness), lambda: 2 * next(slowness))
+    ratio = timing.interleaved_speedup(lambda: 3 * next(slowness), lambda: 2 * next(slowness))
     assert 1.48 < ratio.low <= ratio.median <= ratio.high < 1.5
 
 
@@ -183,9 +182,9 @@ def test_inputs_can_be_made_like_a_recordings_calls(fresh_dynamo):
     with wm.record() as run:
         for size in (3, 5, 3):
             step(torch.ones(2, size).double(), torch.ones(size, dtype=torch.bool), scale=2)
-    calls = recorded_inputs.of_calls(run._analysis.trace, "masked")
+    calls = models.arguments_by_shape(run._analysis.trace, "masked")
     assert list(calls) == [(2, 3), (2, 5)]
-    made = models.inputs_for(masked, partial(models.like_recorded, calls), (2, 5), "cpu").kwargs
+    made = models.inputs_for(masked, partial(models.inputs_like_call, calls), (2, 5), "cpu").kwargs
     assert (made["x"].dtype, made["mask"].dtype) == (torch.float64, torch.bool)
     assert (made["mask"].shape, made["scale"]) == ((5,), 2)
 
@@ -193,12 +192,12 @@ def test_inputs_can_be_made_like_a_recordings_calls(fresh_dynamo):
 def test_a_training_step_uses_the_models_own_loss():
     weight = torch.ones(2, requires_grad=True)
     for _ in range(2):
-        training.step(
+        context.training_step(
             lambda: {"logits": weight * 5, "loss": weight.sum()}, Inputs((), {}), [weight]
         )
     assert weight.grad.tolist() == [1, 1]
     with pytest.raises(wm.WhymissError, match="needs an output with a gradient"):
-        training.step(weight.argmax, Inputs((), {}), [weight])
+        context.training_step(weight.argmax, Inputs((), {}), [weight])
 
 
 def test_a_machine_is_busy_when_others_take_a_third_of_it():

@@ -12,7 +12,7 @@ from .prefix.cache.rules import Rules as Rules
 from .prefix.cache.server import Server as Server
 from .runtime.audit import audit as audit
 from .runtime.compile_cache import CompileCache as CompileCache
-from .runtime.gate import expect as expect
+from .runtime.expect import expect as expect
 from .runtime.generate import generate as generate
 from .runtime.sweep import sweep as sweep
 from .runtime.trials import record as record

@@ -148,7 +148,7 @@ def buckets(sizes_or_recording: object, max_graphs: int = 8) -> Buckets:
 
     It takes sizes, shapes, a mapping of either to counts, a recording or a recording's path.
     """
-    from whymiss.compiles.padding import analysis
+    from whymiss.compiles.buckets import analysis
 
     given = sizes_or_recording
     given = load(given) if isinstance(given, str | os.PathLike) else given

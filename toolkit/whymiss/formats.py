@@ -128,7 +128,7 @@ def _saved_audit() -> FromSaved:
 
 @_saved("buckets")
 def _saved_buckets() -> FromSaved:
-    from whymiss.compiles.padding.analysis import BucketsAnalysis
+    from whymiss.compiles.buckets.analysis import BucketsAnalysis
 
     return BucketsAnalysis.from_saved
 

@@ -24,6 +24,10 @@ def seconds(value: float) -> str:
     return f"{value * 1000:.2g} ms"
 
 
+def percent(share: float) -> str:
+    return "under 0.1%" if 0 < share < 0.0005 else f"{share:.1%}" if share else "0%"
+
+
 def listing(items: Iterable[object], most: int = 8) -> str:
     """Join items as `a, b and c`, or past `most` items as `a, b and 7 more`."""
     words = [item if isinstance(item, str) else str(item) for item in items]

@@ -32,9 +32,9 @@ SPAWNING = """
 import sys
 
 if "whymiss.runtime" in " ".join(sys.orig_argv):
-    from whymiss.runtime.sweep import host
+    from whymiss.runtime.workers import forking
 
-    host._forks = lambda bench: False
+    forking.can_fork = lambda: False
 """
 
 

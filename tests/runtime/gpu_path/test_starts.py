@@ -5,7 +5,7 @@ import torch
 
 import whymiss as wm
 from tests.runtime.gpu_path import stand_ins
-from whymiss.runtime.compile_cache import verification
+from whymiss.runtime import outputs
 from whymiss.runtime.compile_cache.startup import Startup
 from whymiss.runtime.generate import engines
 from whymiss.runtime.internals.inputs import Inputs
@@ -50,9 +50,11 @@ def capturing(monkeypatch):
 
 
 def captured(model, example):
-    from whymiss.runtime.compile_cache.capture import Captured
+    from whymiss.runtime.compile_cache.cuda_graphs import CudaGraph
 
-    return Captured(lambda inputs: inputs.fed_to(model), Inputs.of(example), model, None)
+    return CudaGraph(
+        lambda inputs: inputs.pass_to(model), Inputs.from_example(example), model, None
+    )
 
 
 def test_a_wrong_hit_that_raises_in_capture_is_still_reported(capturing, tmp_path):
@@ -75,13 +77,13 @@ def test_a_graph_updates_its_argument_and_refuses_weights_that_moved(monkeypatch
     current = stand_ins.cuda_graphs(monkeypatch)
     model, x = Scaled(4, 4), torch.randn(2, 4)
     graph, copy = captured(model, torch.ones(2, 4)), x.clone()
-    torch.testing.assert_close((graph(Inputs.of(x)), x), (model(copy), copy))
+    torch.testing.assert_close((graph(Inputs.from_example(x)), x), (model(copy), copy))
     assert current == ["cpu", "cpu"]
 
     model.load_state_dict(Scaled(4, 4).state_dict())
-    assert graph.fits(Inputs.of(x))
+    assert graph.fits(Inputs.from_example(x))
     model.load_state_dict(Scaled(4, 4).state_dict(), assign=True)
-    assert not graph.fits(Inputs.of(x))
+    assert not graph.fits(Inputs.from_example(x))
 
 
 def test_a_tensor_on_another_device_is_not_captured():
@@ -100,8 +102,8 @@ def test_the_switch_for_tf32_is_in_the_key(tmp_path, request):
 
 
 def symptom_when_off_by(share, model):
-    inputs = Inputs.of(torch.linspace(1, 2, 16).reshape(4, 4))
-    return verification.symptom(lambda x: model(x) * (1 + share), model, inputs)
+    inputs = Inputs.from_example(torch.linspace(1, 2, 16).reshape(4, 4))
+    return outputs.describe_mismatch(lambda x: model(x) * (1 + share), model, inputs)
 
 
 def test_rounding_in_bfloat16_is_no_wrong_hit_though_the_output_is_float32():

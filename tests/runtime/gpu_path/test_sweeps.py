@@ -13,7 +13,7 @@ from tests.runtime import quick
 from tests.runtime.gpu_path import stand_ins
 from whymiss.runtime import devices
 from whymiss.runtime.internals import inductor
-from whymiss.runtime.sweep.bench import Bench
+from whymiss.runtime.sweep.context import SweepContext
 from whymiss.runtime.sweep.run import SweepRun
 
 
@@ -91,9 +91,9 @@ class Where(torch.nn.Linear):
 )
 def test_a_functions_weights_move_with_its_inputs(wrap):
     (job,) = SweepRun(wrap(Where(4, 4)), [(4,)], ["cold"])._jobs
-    bench = Bench(job.arguments[0])
-    bench.device = "meta"  # It stands in for a GPU.
-    assert bench.inputs((4,)).fed_to(bench.model) == {"meta"}
+    context = SweepContext(job.arguments[0])
+    context.device = "meta"  # It stands in for a GPU.
+    assert context.inputs((4,)).pass_to(context.model) == {"meta"}
 
 
 @pytest.mark.slow

@@ -15,10 +15,10 @@ import torch
 
 import whymiss as wm
 from whymiss.compiles import fixes
-from whymiss.runtime.internals import ambient
-from whymiss.runtime.trials import host
+from whymiss.runtime.internals import torch_state
 from whymiss.runtime.trials import run as trials_run
-from whymiss.runtime.trials.trial import TrialRequest
+from whymiss.runtime.trials import worker
+from whymiss.runtime.trials.worker import TrialRequest
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
@@ -27,13 +27,13 @@ PASTED += [name for name, _ in fixes.NO_DUCK_SIZING.settings]
 
 
 def graphs_after_pasting(line, work):
-    before = ambient.values_of(PASTED)
+    before = torch_state.current_values(PASTED)
     torch.compiler.reset()
     try:
         exec(line, {"torch": torch})
         return int((wm.record(work).compiles.graph != "").sum())
     finally:
-        ambient.assign(before)
+        torch_state.assign(before)
 
 
 def best_of(table):
@@ -53,9 +53,19 @@ def test_varying_lengths_in_a_warm_model_need_one_graph_and_nothing_here_changes
 
     work()
     run = wm.record(work)
-    before = ambient.Ambient.now(), dict(os.environ), torch.get_rng_state().tolist(), list(ran)
+    before = (
+        torch_state.TorchState.current(),
+        dict(os.environ),
+        torch.get_rng_state().tolist(),
+        list(ran),
+    )
     table = run.what_if()
-    assert before == (ambient.Ambient.now(), os.environ, torch.get_rng_state().tolist(), ran)
+    assert before == (
+        torch_state.TorchState.current(),
+        os.environ,
+        torch.get_rng_state().tolist(),
+        ran,
+    )
     assert wm.record(work).compiles.empty
 
     assert list(table.columns[:5]) == ["fix", "graphs", "eager_calls", "seconds", "error"]
@@ -113,7 +123,7 @@ def test_nothing_helps_a_loop_over_a_dimension():
 
 @pytest.mark.slow
 def test_a_crash_a_hang_and_other_values_are_rows(monkeypatch):
-    monkeypatch.setattr(trials_run, "_LONGEST_WAIT", 3)
+    monkeypatch.setattr(trials_run, "_IDLE_SECONDS", 3)
 
     def work():
         if torch.compiler.config.dynamic_sources:
@@ -214,6 +224,6 @@ def test_record_refuses_what_it_cannot_call(wrong):
 
 
 def test_a_setting_that_this_torch_lacks_is_a_row_and_starts_no_worker():
-    search = host._Search(TrialRequest(None, Path(), False, None))
+    search = worker._FixSearch(TrialRequest(None, Path(), False, None))
     fix = fixes.CompileFix("gone", (("torch._dynamo.config.not_in_this_release", True),))
-    assert "has no torch._dynamo.config.not_in_this_release" in search._attempt(fix).trial.error
+    assert "has no torch._dynamo.config.not_in_this_release" in search._run(fix).trial.error

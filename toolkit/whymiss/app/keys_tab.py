@@ -27,7 +27,7 @@ from whymiss.report import (
 )
 from whymiss.runtime import playground
 from whymiss.runtime.playground import Restart, Settings
-from whymiss.runtime.workers.processes import Host, WorkerError
+from whymiss.runtime.workers.processes import Subprocess, WorkerError
 
 _SECTION = {"amount": 3}
 
@@ -107,12 +107,12 @@ class KeysTab(ipywidgets.VBox):
     def _start(self) -> None:
         settings = Settings(_merged(self.policy), _merged(self.config), self.activation.value)
         self._folder = self._folder or tempfile.TemporaryDirectory(prefix="whymiss-")
-        host = Host()
-        self.buttons.on_cancel(host.cancel)
+        process = Subprocess()
+        self.buttons.on_cancel(process.cancel)
         once = "" if self.starts else " The first one also probes the device."
         controls.put(self.buttons.status, f"Starting a new process…{once}")
         try:
-            restart = playground.restart(host, Path(self._folder.name), settings, self._settings)
+            restart = playground.restart(process, Path(self._folder.name), settings, self._settings)
         except WorkerError as error:
             raise WhymissError(f"The start failed: {error}.") from error
         if restart:

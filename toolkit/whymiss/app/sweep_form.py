@@ -8,7 +8,7 @@ from whymiss.app import variables
 from whymiss.compiles.sweeps.measurements import DEFAULT_VARIANT, STATES, Shape, parse_shapes
 from whymiss.errors import WhymissError
 from whymiss.render import controls
-from whymiss.runtime.sweep.presets import PRESETS
+from whymiss.runtime.sweep.options import PRESETS
 from whymiss.runtime.sweep.run import SweepRun
 
 INPUTS_EXAMPLE = "torch.randn(shape), torch.ones(shape)"
@@ -90,9 +90,9 @@ class SweepForm(ipywidgets.VBox):
         """The function that makes inputs. If they have shapes of their own, Shapes shows those."""
         if not (text := self.inputs.value.strip()):
             return None
-        from whymiss.runtime.sweep import written_inputs  # It imports torch.
+        from whymiss.runtime import models
 
-        inputs = written_inputs.read(text, model, variables.namespace())
+        inputs = models.parse_inputs(text, model, variables.namespace())
         if inputs.shapes:
             self.shapes.value = _written(_among(self.shapes.value, inputs.shapes))
         return inputs.make

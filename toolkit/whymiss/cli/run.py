@@ -18,7 +18,7 @@ from whymiss.runtime.scripts.script import Script
 
 if TYPE_CHECKING:
     from whymiss.compiles.analysis import RecordingAnalysis
-    from whymiss.runtime.scripts.gathering import Member
+    from whymiss.runtime.scripts.launching import Rank
 
 
 def run(
@@ -40,15 +40,15 @@ def run(
 
     Options that whymiss does not know, and everything after --, go to the script.
     """
-    program = Script.of(script, *context.args)
+    program = Script.from_command(script, *context.args)
     _warn_of_misspelt_options(context)
     launched = [one for one in program.arguments if program.launches_ranks and one.endswith(".py")]
     sources = [Path(name) for name in (script, *launched)]
     destination = output.Destination(as_json, html, redact, save, fail_on, sources)
 
-    from whymiss.runtime.scripts.gathering import Member
+    from whymiss.runtime.scripts.launching import Rank
 
-    member = None if program.launches_ranks else Member.here()
+    member = None if program.launches_ranks else Rank.from_environment()
     if member and what_if:
         raise WhymissError(
             "One rank cannot run its job again. Put whymiss first: "
@@ -76,37 +76,37 @@ def _record(
     from whymiss.compiles.trials import model, verdict
     from whymiss.runtime.scripts import launching
     from whymiss.runtime.trials.run import try_fixes
-    from whymiss.runtime.trials.work import ScriptWork, Surroundings
+    from whymiss.runtime.trials.work import Environment, ScriptWork
 
-    surroundings, began = Surroundings.now(), time.perf_counter()
-    trace, ending, first_rank = launching.recorded(script)
+    environment, began = Environment.current(), time.perf_counter()
+    trace, exit_status, first_rank = launching.record_script(script)
     seconds, recording = time.perf_counter() - began, RecordingAnalysis(trace)
     if first_rank:
         destination.keep_apart(f"rank{first_rank}")
-    if what_if and ending.status != output.INTERRUPTED:
+    if what_if and exit_status.status != output.INTERRUPTED:
         typer.echo(f"whymiss: {verdict.SIDE_EFFECTS}", err=True)
-        recording.trials = try_fixes(ScriptWork(script), surroundings, seconds, trace)
+        recording.trials = try_fixes(ScriptWork(script), environment, seconds, trace)
         if recording.trials.unfinished == model.CANCELLED:
             return recording, output.INTERRUPTED
-    return recording, ending.status
+    return recording, exit_status.status
 
 
 def _record_rank(
-    script: Script, member: "Member", destination: output.Destination
+    script: Script, member: "Rank", destination: output.Destination
 ) -> "tuple[RecordingAnalysis | None, int]":
     """Record one rank of a job. There is nothing to deliver if rank 0 will do that."""
     from whymiss.compiles.analysis import RecordingAnalysis
     from whymiss.runtime.scripts import rank
 
     store = member.store()
-    trace, (status, _) = rank.recorded(script)
+    trace, (status, _) = rank.record_rank(script)
     if store is not None and member.rank == 0:
         return RecordingAnalysis(member.gather(store, trace, failed=bool(status))), status
-    if store is not None and member.hand_over(store, trace):
+    if store is not None and member.send_to_rank_0(store, trace):
         return None, status
     if member.rank:
         destination.keep_apart(f"rank{member.rank}")
-    return RecordingAnalysis(member.alone(trace)), status
+    return RecordingAnalysis(member.label_trace(trace)), status
 
 
 def _warn_of_misspelt_options(context: typer.Context) -> None:

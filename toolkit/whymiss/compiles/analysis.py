@@ -166,7 +166,7 @@ class RecordingAnalysis(Analysis):
 
     def headline(self) -> str:
         headline = headlines.of_run(self.trace)
-        return f"{headline} " + verdict.of(self.trials) if self.trials else headline
+        return f"{headline} " + verdict.summary(self.trials) if self.trials else headline
 
     def diff(self, after: Self) -> ComparisonAnalysis:
         old, new = self.trace, after.trace
@@ -229,7 +229,7 @@ def shapes_of(compiled: Compile) -> dict[str, tuple[int | str, ...]]:
 def _table_of(trials: Trials) -> "DataFrame":
     from whymiss.compiles.trials import table  # It imports pandas.
 
-    return table.of(trials)
+    return table.to_frame(trials)
 
 
 def _frame(rows: list[Any], columns: str) -> "DataFrame":

@@ -12,9 +12,9 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
     from whymiss.compiles.analysis import RecordingAnalysis
+    from whymiss.compiles.buckets.analysis import BucketsAnalysis
     from whymiss.compiles.bytecode.analysis import BytecodeAnalysis
     from whymiss.compiles.inductor.analysis import InductorCacheAnalysis
-    from whymiss.compiles.padding.analysis import BucketsAnalysis
     from whymiss.compiles.sweeps.analysis import SweepAnalysis
 
 
@@ -137,12 +137,12 @@ class Buckets(Result["BucketsAnalysis"]):
 
     def plot(self) -> "Figure":
         """Chart waste against graphs."""
-        from whymiss.compiles.padding import page
+        from whymiss.compiles.buckets import page
 
         return page.plot(self._analysis)
 
     def _sections(self) -> Sections:
-        from whymiss.compiles.padding import page
+        from whymiss.compiles.buckets import page
 
         return page.sections(self._analysis)
 
@@ -162,9 +162,9 @@ class Sweep(Result["SweepAnalysis"]):
 
     def plot(self) -> "Figure":
         """Chart the times as bars stacked by phase or, for many shapes, against size."""
-        from whymiss.compiles.sweeps import bar_chart
+        from whymiss.compiles.sweeps import plots
 
-        return bar_chart.plot(self._analysis)
+        return plots.plot(self._analysis)
 
     @provenance.tracked
     def recording(

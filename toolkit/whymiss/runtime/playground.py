@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from whymiss.findings import Cause, Finding
 from whymiss.results import analysis_of
-from whymiss.runtime.workers.processes import Host
+from whymiss.runtime.workers.processes import Subprocess
 
 SOURCE = """\
 import torch
@@ -70,10 +70,10 @@ class Restart(NamedTuple):
 
 
 def restart(
-    host: Host, folder: Path, settings: Settings, earlier: Settings | None = None
+    process: Subprocess, folder: Path, settings: Settings, earlier: Settings | None = None
 ) -> Restart | None:
     """None if the host was cancelled. `earlier` are the settings of the start before."""
-    start: Restart | None = next(iter(list(host.run(f"{__name__}:_start", folder, settings))), None)
+    start = next(iter(list(process.run(_start, folder, settings))), None)
     if start is None or earlier is None or earlier.key_policy == settings.key_policy:
         return start
     findings = [

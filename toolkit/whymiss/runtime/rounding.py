@@ -11,25 +11,28 @@ from whymiss.runtime.internals.operators import OutputWatch
 # Each is a share of the largest value.
 _BY_BITS = {8: 0.25, 16: 0.03}
 _BY_FLOAT32_PRECISION = {"tf32": 0.008, "bf16": _BY_BITS[16]}
-_USUAL = 1e-4
+_DEFAULT_TOLERANCE = 1e-4
 
 
-def of_type(dtype: torch.dtype) -> float:
+def dtype_tolerance(dtype: torch.dtype) -> float:
     """The tolerance for numbers that were computed in this type, under torch's settings."""
     if dtype == torch.float32:
-        return max(_BY_FLOAT32_PRECISION.get(one, _USUAL) for one in _matmul_precisions().values())
-    return _BY_BITS.get(dtype.itemsize * 8, _USUAL)
+        return max(
+            _BY_FLOAT32_PRECISION.get(one, _DEFAULT_TOLERANCE)
+            for one in _matmul_precisions().values()
+        )
+    return _BY_BITS.get(dtype.itemsize * 8, _DEFAULT_TOLERANCE)
 
 
-def of_run(run: Callable[[], object]) -> float:
+def run_tolerance(run: Callable[[], object]) -> float:
     """The tolerance for the coarsest arithmetic in a run, which its output's type may hide."""
     tolerances = {0.0}
 
-    def see(operator: str, output: torch.Tensor) -> None:
+    def note(operator: str, output: torch.Tensor) -> None:
         if output.is_floating_point():
-            tolerances.update([of_type(output.dtype), _of_cudnn(operator, output)])
+            tolerances.update([dtype_tolerance(output.dtype), _cudnn_tolerance(operator, output)])
 
-    with suppress(Exception), OutputWatch(see):  # A few operators refuse to be watched.
+    with suppress(Exception), OutputWatch(note):  # A few operators refuse to be watched.
         run()
     return max(tolerances)
 
@@ -56,7 +59,7 @@ def _matmul_precisions() -> dict[str, str]:
     return {name: getattr(backends, name).matmul.fp32_precision for name in ("cuda", "mkldnn")}
 
 
-def _of_cudnn(operator: str, output: torch.Tensor) -> float:
+def _cudnn_tolerance(operator: str, output: torch.Tensor) -> float:
     """Unlike products, cuDNN's convolutions use TF32 by default."""
     if not (output.is_cuda and output.dtype == torch.float32 and "conv" in operator):
         return 0

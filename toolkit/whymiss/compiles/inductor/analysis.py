@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 from whymiss import prose
 from whymiss.analysis import ComparisonAnalysis, DataAnalysis
 from whymiss.compiles.analysis import RecordingAnalysis
-from whymiss.compiles.inductor import comparing, entry_findings, keyed
-from whymiss.compiles.inductor.contents import InductorContents
-from whymiss.compiles.inductor.keyed import KeyedGraph
+from whymiss.compiles.inductor import comparison, graphs
+from whymiss.compiles.inductor.entries import InductorContents
+from whymiss.compiles.inductor.graphs import KeyedGraph
 from whymiss.findings import Cause, Finding, Note, damage_notes
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class InductorCacheAnalysis(DataAnalysis[InductorContents]):
 
     @cached_property
     def graphs(self) -> list[KeyedGraph]:
-        return keyed.of_folder(self.data)
+        return graphs.graphs_in_folder(self.data)
 
     def headline(self) -> str:
         entries = self.data.entries
@@ -69,7 +69,7 @@ class InductorCacheAnalysis(DataAnalysis[InductorContents]):
 
     @property
     def findings(self) -> list[Finding]:
-        return list(entry_findings.of_entries(self.data.entries))
+        return list(comparison.entry_problems(self.data.entries))
 
     def notes(self) -> list[Note]:
         notes = list(self.data.notes)
@@ -97,23 +97,23 @@ class InductorCacheAnalysis(DataAnalysis[InductorContents]):
         return {"entries": self.entries}
 
     def diff(self, after: "InductorCacheAnalysis | RecordingAnalysis") -> ComparisonAnalysis:
-        return _compared(self, after)
+        return _compare(self, after)
 
     def diff_from(self, before: RecordingAnalysis) -> ComparisonAnalysis:
-        return _compared(before, self)
+        return _compare(before, self)
 
 
 def inputs_of(graph: KeyedGraph) -> str:
     return " ".join(f"{one.dtype}[{', '.join(map(str, one.shape))}]" for one in graph.inputs)
 
 
-def _compared(
+def _compare(
     before: InductorCacheAnalysis | RecordingAnalysis,
     after: InductorCacheAnalysis | RecordingAnalysis,
 ) -> ComparisonAnalysis:
     import pandas as pd
 
-    keys = comparing.KeyComparison(_graphs_of(before), _graphs_of(after))
+    keys = comparison.KeyComparison(_graphs_of(before), _graphs_of(after))
     findings = keys.findings()
     notes: list[str] = []
     words = ("earlier folder", "later folder")
@@ -124,7 +124,7 @@ def _compared(
         words = ("folder", "run")
         notes += _unkeyed(after)
         findings += [found for found in after.findings if found.cause == Cause.UNCACHED]
-    table = pd.DataFrame(keys.rows(), columns=comparing.COLUMNS)
+    table = pd.DataFrame(keys.rows(), columns=comparison.COLUMNS)
     notes += keys.notes(words[0])
     return ComparisonAnalysis(
         (before, after), keys.headline(*words), findings, table, map(Note, notes)
@@ -133,7 +133,9 @@ def _compared(
 
 def _graphs_of(side: InductorCacheAnalysis | RecordingAnalysis) -> list[KeyedGraph]:
     return (
-        side.graphs if isinstance(side, InductorCacheAnalysis) else list(keyed.of_run(side.trace))
+        side.graphs
+        if isinstance(side, InductorCacheAnalysis)
+        else list(graphs.graphs_in_trace(side.trace))
     )
 
 

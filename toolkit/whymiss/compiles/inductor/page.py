@@ -4,7 +4,7 @@ from functools import partial
 
 from whymiss import prose
 from whymiss.compiles.inductor.analysis import InductorCacheAnalysis, inputs_of
-from whymiss.compiles.inductor.keyed import KeyedGraph
+from whymiss.compiles.inductor.graphs import KeyedGraph
 from whymiss.report import Choice, Code, Fold, Heading, Name, Remark, Sections, Table
 
 _MOST_ROWS = 50

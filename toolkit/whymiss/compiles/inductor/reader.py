@@ -8,11 +8,15 @@ from itertools import islice
 from pathlib import Path
 
 from whymiss import files, prose, provenance
-from whymiss.compiles.inductor import entry_file
 from whymiss.compiles.inductor.analysis import InductorCacheAnalysis
-from whymiss.compiles.inductor.contents import GraphEntry, InductorContents
-from whymiss.compiles.inductor.entry_file import UnreadableEntry
-from whymiss.compiles.inductor.kernels import KernelIndex
+from whymiss.compiles.inductor.entries import (
+    GraphEntry,
+    InductorContents,
+    KernelIndex,
+    UnreadableEntry,
+    fields_in,
+    is_an_entry,
+)
 from whymiss.errors import DamagedInputWarning, WhymissError
 
 MAX_ENTRIES = 10_000
@@ -131,7 +135,7 @@ def _entry(
     # torch names an entry by its checksum, so a file of such a name was one.
     was_one = bool(_CHECKSUM.fullmatch(path.name) and _KEY.fullmatch(entry.key))
     with path.open("rb") as file:
-        if not entry_file.is_an_entry(start := file.read(_START_BYTES)):
+        if not is_an_entry(start := file.read(_START_BYTES)):
             entry.is_damaged = True
             if was_one:
                 return entry, "it is empty" if not start else "it does not start as an entry does"
@@ -141,7 +145,7 @@ def _entry(
         data = start + file.read(MAX_ENTRY_BYTES)
     is_intact = not was_one or _checksum(data) == path.name
     try:
-        fields = entry_file.fields_in(data)
+        fields = fields_in(data)
     except UnreadableEntry as error:
         entry.is_damaged = not is_intact or not data.endswith(b".")
         return entry, str(error)

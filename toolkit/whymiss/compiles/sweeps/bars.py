@@ -1,5 +1,6 @@
-"""A sweep's measurements as rows, each with what it should be compared to."""
+"""Whether compiling pays for itself, and after how many calls."""
 
+import math
 from collections.abc import Iterable, Iterator
 from itertools import product
 from typing import NamedTuple
@@ -14,7 +15,33 @@ from whymiss.compiles.sweeps.measurements import (
     Shape,
     State,
 )
-from whymiss.compiles.sweeps.payoff import Payoff, payoff
+
+
+class Payoff(NamedTuple):
+    calls: float
+    """The fewest calls that take no longer in all than eager's. Infinite if none do."""
+    is_clear: bool
+    """Whether the same side won three quarters of the turns that compiled and eager calls took."""
+
+    def __str__(self) -> str:
+        if not self.is_clear:
+            return "no clear gain over eager"
+        if math.isinf(self.calls):
+            return "never pays off"
+        if self.calls == 1:
+            return "pays off at once"
+        return f"pays off after {float(f'{self.calls:.2g}'):,.0f} calls"
+
+
+def payoff(first: Measurement | None, later: Measurement | None) -> Payoff | None:
+    """Solve first + (n - 1) * later <= n * eager for n. None if one of them has no time."""
+    if not (first and later and first.seconds and later.seconds and later.over_eager):
+        return None
+    gain = later.seconds * (later.over_eager.median - 1)
+    is_clear = not later.over_eager.low <= 1 <= later.over_eager.high
+    spent = first.seconds + (later.settling if first.state == "cold" else 0)
+    calls = max(spent - later.seconds, 0) / gain if gain > 0 else math.inf
+    return Payoff(max(math.ceil(calls), 1) if math.isfinite(calls) else calls, is_clear)
 
 
 class Bar(NamedTuple):
@@ -41,7 +68,7 @@ class Bar(NamedTuple):
     @property
     def name(self) -> str:
         """The state, and the variant if it has one."""
-        return name_of(Cell.of(self.shape, self.variant, self.state))
+        return name_of(Cell.create(self.shape, self.variant, self.state))
 
     @property
     def note(self) -> str:
@@ -91,7 +118,7 @@ def bars(data: Measurements, states: Iterable[State], absence: str) -> Iterator[
     by_cell = {item.cell: item for item in data.items}
     for shape, variant, state in product(data.shapes, data.variants, states):
         item, cold, later = (
-            by_cell.get(Cell.of(shape, variant, one)) for one in (state, "cold", "memory")
+            by_cell.get(Cell.create(shape, variant, one)) for one in (state, "cold", "memory")
         )
         compiled_cold = cold if cold and cold.observed == "cold" and state != "eager" else None
         yield Bar(
@@ -108,7 +135,7 @@ def bars(data: Measurements, states: Iterable[State], absence: str) -> Iterator[
 
 def distinct(rows: Iterable[Bar]) -> list[Bar]:
     """The bars with eager's once a shape, where the table repeats it for each variant."""
-    return list({Cell.of(bar.shape, bar.variant, bar.state): bar for bar in rows}.values())
+    return list({Cell.create(bar.shape, bar.variant, bar.state): bar for bar in rows}.values())
 
 
 def _ratio(slower: Measurement | None, faster: Measurement | None) -> float | None:

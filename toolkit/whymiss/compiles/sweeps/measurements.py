@@ -36,7 +36,7 @@ class Cell(NamedTuple):
     state: State
 
     @classmethod
-    def of(cls, shape: Shape, variant: str, state: State) -> Self:
+    def create(cls, shape: Shape, variant: str, state: State) -> Self:
         """Eager compiles nothing, so all variants share its cell."""
         return cls(shape, DEFAULT_VARIANT if state == "eager" else variant, state)
 
@@ -85,7 +85,7 @@ class Measurement(Struct, omit_defaults=True):
 
     @property
     def cell(self) -> Cell:
-        return Cell.of(self.shape, self.variant, self.state)
+        return Cell.create(self.shape, self.variant, self.state)
 
     @property
     def seconds(self) -> float | None:
@@ -109,7 +109,7 @@ class Measurements(Struct, omit_defaults=True):
     def cells(self, shapes: Iterable[Shape]) -> list[Cell]:
         """What was asked for at these shapes."""
         cells = product(shapes, self.variants, self.states)
-        return list(dict.fromkeys(starmap(Cell.of, cells)))
+        return list(dict.fromkeys(starmap(Cell.create, cells)))
 
 
 def parse_shapes(text: str) -> list[Shape]:

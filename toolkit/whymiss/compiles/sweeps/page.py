@@ -7,9 +7,9 @@ from whymiss.compiles import names
 from whymiss.compiles import page as recording
 from whymiss.compiles.analysis import RecordingAnalysis
 from whymiss.compiles.sweeps.analysis import SweepAnalysis
-from whymiss.compiles.sweeps.bar_chart import plot
 from whymiss.compiles.sweeps.bars import distinct
 from whymiss.compiles.sweeps.measurements import STATES
+from whymiss.compiles.sweeps.plots import plot
 from whymiss.render import tables
 from whymiss.report import Choice, Fold, Picture, Remark, Sections, Table
 

@@ -47,7 +47,7 @@ class TrialTable(pd.DataFrame):
         return "".join(parts)
 
 
-def of(trials: Trials) -> pd.DataFrame:
+def to_frame(trials: Trials) -> pd.DataFrame:
     rows = [
         (
             row.fix,
@@ -62,7 +62,7 @@ def of(trials: Trials) -> pd.DataFrame:
         for row in trials.rows
     ]
     table = TrialTable(pd.DataFrame(rows, columns=list(_TYPES), dtype=object).astype(_TYPES))
-    table.attrs["verdict"] = credentials.hidden(str(verdict.of(trials)))
+    table.attrs["verdict"] = credentials.hidden(str(verdict.summary(trials)))
     table.attrs["line"] = trials.best.line if trials.best else ""
     table.attrs["notes"] = verdict.remarks(trials)
     return table

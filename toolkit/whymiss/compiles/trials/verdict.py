@@ -14,7 +14,7 @@ _WIDTH = 100
 _ANSWERS = {True: "yes", False: "no", None: "–"}
 
 
-def of(trials: Trials) -> str:
+def summary(trials: Trials) -> str:
     stopped = ""
     if trials.unfinished:
         runs = prose.count(len(trials.rows), "run")

@@ -8,8 +8,8 @@ from typing import Any
 from whymiss.errors import WhymissError
 from whymiss.keys.audit import AuditAnalysis, Trial
 from whymiss.keys.results import Audit
-from whymiss.runtime.audit import host, variants
-from whymiss.runtime.workers import shipping
+from whymiss.runtime.audit import variants, worker
+from whymiss.runtime.workers import pickling
 from whymiss.runtime.workers.executors import Job, JobFailure, Runner
 
 
@@ -43,20 +43,26 @@ def audit(
             raise WhymissError(f"{name} must be a function of the config, not {function!r:.80}.")
     planned = variants.plan(config, vary)
     runner = Runner(executor)
-    parcel = shipping.pack((build, config, key, planned), "build, config or key")
-    places = [
-        host.VariantPlace(index, variant.environment) for index, variant in enumerate(planned)
-    ]
-    shares = [places] if runner.is_local else [[place] for place in places]
-    jobs = [Job(f"{host.__name__}:compare", (parcel, share), environment) for share in shares]
+    payload = pickling.dump((build, config, key, planned), "build, config or key")
+    refs = [worker.VariantRef(index, variant.environment) for index, variant in enumerate(planned)]
+    shares = [refs] if runner.is_local else [[ref] for ref in refs]
+    jobs = [Job(worker.compare, (payload, share), environment) for share in shares]
 
     trials = [Trial(variant.name, variant.before, variant.after) for variant in planned]
     for job, event in runner.run(jobs):
         if isinstance(event, JobFailure):
-            lost = [at for at, _ in shares[job] if not (trials[at].variant or trials[at].problem)]
-            outcomes = [host.TrialOutcome(at, None, None, event.reason) for at in lost]
+            lost = [
+                position
+                for position, _ in shares[job]
+                if not (trials[position].variant or trials[position].problem)
+            ]
+            outcomes = [
+                worker.TrialOutcome(position, None, None, event.reason) for position in lost
+            ]
         else:
             outcomes = [event]
-        for at, baseline, variant, problem in outcomes:
-            trials[at] = replace(trials[at], baseline=baseline, variant=variant, problem=problem)
+        for position, baseline, variant, problem in outcomes:
+            trials[position] = replace(
+                trials[position], baseline=baseline, variant=variant, problem=problem
+            )
     return Audit(AuditAnalysis(trials))

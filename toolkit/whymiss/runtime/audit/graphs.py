@@ -27,12 +27,12 @@ _SOURCE_NOISE = re.compile(r"(?<=_)(?:modules|parameters|buffers)_")
 
 def key_text(key: object) -> str:
     try:
-        return json.dumps(hashing.plain(key, "key"), sort_keys=True)
+        return json.dumps(hashing.to_json(key, "key"), sort_keys=True)
     except WhymissError:
         return key.hexdigest() if hasattr(key, "hexdigest") else repr(key)
 
 
-def of_build(build: Callable[[Any], object], config: object) -> tuple[str, str, bool]:
+def trace_build(build: Callable[[Any], object], config: object) -> tuple[str, str, bool]:
     """What `describe` gives, and whether a tensor's contents chose the path that was traced."""
     # So that a random constant is the same in each variant.
     random.seed(0)
@@ -52,7 +52,7 @@ def of_build(build: Callable[[Any], object], config: object) -> tuple[str, str, 
 
 def describe(model: Model, arguments: object) -> tuple[str, str]:
     """The text to read, and the text to compare, in which variables' names do not count."""
-    inputs = Inputs.of(arguments)
+    inputs = Inputs.from_example(arguments)
     given = named_leaves(inputs.kwargs or inputs.args)
     before = [f"argument {path}: {_kind(leaf)}" for path, leaf in given.items()]
     named: list[str] = []
@@ -83,9 +83,9 @@ def _traced(model: Model, inputs: Inputs) -> tuple[list[tuple[GraphModule, list[
 
     with torch.no_grad():
         try:
-            output = inputs.fed_to(torch.compile(model, backend=keep, dynamic=False))
+            output = inputs.pass_to(torch.compile(model, backend=keep, dynamic=False))
         except Exception:
-            inputs.fed_to(model)  # If the model itself is at fault, its own error is plainer.
+            inputs.pass_to(model)  # If the model itself is at fault, its own error is plainer.
             raise
     if not graphs:
         raise WhymissError("Dynamo traced no graph")

@@ -30,7 +30,7 @@ class Variant:
         return {} if self.path else {self.name: self.after}
 
     def applied_to(self, config: Any) -> Any:
-        return _with(config, self.path, self.after) if self.path else config
+        return _replace_field(config, self.path, self.after) if self.path else config
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def _variants(name: str, value: Any, fields: Mapping[str, _ConfigField]) -> list
         if isinstance(value, bool):
             value = int(value)
         text = value if value is None or value is _NO_VALUE else str(value)
-        return [_differing(Variant(name, os.environ.get(name), text, None))]
+        return [_check_differs(Variant(name, os.environ.get(name), text, None))]
     check_choice("A name in vary that is no ENVIRONMENT_VARIABLE", name, fields)
     field = fields[name]
     if field.others and (value is None or value is _NO_VALUE):
@@ -75,10 +75,10 @@ def _variants(name: str, value: Any, fields: Mapping[str, _ConfigField]) -> list
     if isinstance(field.value, Enum):
         with suppress(ValueError):
             value = type(field.value)(value)
-    return [_differing(Variant(name, field.value, value, field.path))]
+    return [_check_differs(Variant(name, field.value, value, field.path))]
 
 
-def _differing(variant: Variant) -> Variant:
+def _check_differs(variant: Variant) -> Variant:
     name, before, after = variant.name, variant.before, variant.after
     if after is _NO_VALUE:
         raise WhymissError(f"{name} is no boolean or enum, so vary must give its other value.")
@@ -115,8 +115,8 @@ def _other_values(section: Any, name: str, value: Any) -> list[Any]:
     return []
 
 
-def _with(section: Any, path: tuple[str, ...], value: Any) -> Any:
+def _replace_field(section: Any, path: tuple[str, ...], value: Any) -> Any:
     name, *deeper = path
     if deeper:
-        value = _with(configs.field_of(section, name), tuple(deeper), value)
+        value = _replace_field(configs.field_of(section, name), tuple(deeper), value)
     return configs.with_field(section, name, value)

@@ -9,7 +9,7 @@ from whymiss import files
 from whymiss.errors import WhymissError, check_choice
 from whymiss.runtime import devices
 from whymiss.runtime.compile_cache import hashing, sizes
-from whymiss.runtime.compile_cache.policy import SOURCES, Policy
+from whymiss.runtime.compile_cache.policy import SOURCES, KeyPolicy
 from whymiss.runtime.compile_cache.start import Start
 from whymiss.runtime.compile_cache.startup import Startup
 from whymiss.runtime.internals import inductor
@@ -48,7 +48,7 @@ class CompileCache:
         check_choice("pending", pending, ["compile_sizes", "all_sizes"])
         self.folder = Path(folder).expanduser().absolute()
         self._waits_for_captures = pending == "all_sizes"
-        self._policy = Policy(
+        self._policy = KeyPolicy(
             ignore=_names("ignore", ignore),
             only=None if only is None else _names("only", only),
             env=_names("env", env),
@@ -84,7 +84,7 @@ class CompileCache:
         captured = sizes.checked("capture_sizes", capture_sizes)
         self._make_folder()
         with torch.no_grad(), inductor.without_shared_header():
-            sizing = sizes.Sizing(inputs, max(compiled + captured, default=0))
+            sizing = sizes.SizedInputs(inputs, max(compiled + captured, default=0))
             if not (sizing.device == "cpu" or devices.is_gpu(sizing.device)):
                 raise WhymissError(f"The inputs are on {sizing.device}. Use the CPU or CUDA.")
             inductor.require_compiler(sizing.device)

@@ -13,22 +13,22 @@ from whymiss.quotes import Quote, say
 from whymiss.runtime.compile_cache import entries, sources
 from whymiss.runtime.compile_cache.entries import Manifest, StoredEntry
 from whymiss.runtime.compile_cache.policy import Factors
-from whymiss.runtime.internals.aot import Objection
+from whymiss.runtime.internals.aot import FailedGuard
 from whymiss.runtime.internals.inputs import Model
 
-_STAND_INS_FOR_SOURCE = ("code.commit", "code.version")
+_SOURCE_PROXIES = ("code.commit", "code.version")
 
 
 def miss(model: Model, now: Factors, stored: Sequence[StoredEntry]) -> list[Finding]:
     """Why the key differs from that of the nearest entry for the same model."""
     name = now["compiler"]["model"]
-    kin = [entry for entry in stored if entry.factors["compiler"].get("model") == name]
-    if not kin:
+    same_model = [entry for entry in stored if entry.factors["compiler"].get("model") == name]
+    if not same_model:
         summary = "The folder holds no entry for this model."
         return [Finding(cause=Cause.FIRST_COMPILE, subject=name, summary=summary)]
-    nearest = kin[factors.nearest(now, [entry.factors for entry in kin])]
+    nearest = same_model[factors.nearest(now, [entry.factors for entry in same_model])]
     found = key_findings.compare_keys(nearest.factors, now)
-    if len(found) == 1 and found[0].subject in _STAND_INS_FOR_SOURCE and _unedited(model, nearest):
+    if len(found) == 1 and found[0].subject in _SOURCE_PROXIES and _unedited(model, nearest):
         return [_needless(found[0])]
     summary = f"The key differs from {nearest.folder.name}'s in how a value is written."
     return found or [Finding(cause=Cause.UNKNOWN, subject="key", summary=summary)]
@@ -42,9 +42,9 @@ def unhashed_changes(model: Model, fields: dict[str, str], manifest: Manifest) -
     return outermost + _edited_sources(model, manifest)
 
 
-def guard_miss(objection: Objection, unhashed: Sequence[str]) -> Finding:
+def guard_miss(failed_guard: FailedGuard, unhashed: Sequence[str]) -> Finding:
     behind = prose.listing(unhashed, 4) or "the setting behind it"
-    subject = quotes.expression(objection.subject)
+    subject = quotes.expression(failed_guard.subject)
     return Finding(
         cause=Cause.GUARD_MISS,
         subject=subject,
@@ -54,11 +54,11 @@ def guard_miss(objection: Objection, unhashed: Sequence[str]) -> Finding:
             subject,
         ),
         advice=f"Put {behind} in the key, so that each value has an entry of its own.",
-        evidence={"guard": objection.guard},
+        evidence={"guard": failed_guard.guard},
     )
 
 
-def wrong_hit(symptom: str, unhashed: Sequence[str]) -> Finding:
+def wrong_hit(mismatch: str, unhashed: Sequence[str]) -> Finding:
     if unhashed:
         names = prose.listing(unhashed, 4)
         cause = f"{names} changed since the entry was compiled, and the key did not."
@@ -68,7 +68,7 @@ def wrong_hit(symptom: str, unhashed: Sequence[str]) -> Finding:
     return Finding(
         cause=Cause.WRONG_HIT,
         subject=names,
-        summary=say("The loaded artifact {}. {}", symptom, cause),
+        summary=say("The loaded artifact {}. {}", mismatch, cause),
         advice=f"Make the key follow {names}."
         if unhashed
         else "Look for an environment variable to declare, or a setting that the config lacks.",
@@ -115,21 +115,23 @@ def not_writable(key: str, reason: str) -> Finding:
     )
 
 
-def ran_eagerly(turned_down: Counter[Objection]) -> list[Finding]:
-    by_subject = grouped(turned_down, lambda objection: quotes.expression(objection.subject))
+def ran_eagerly(guard_failures: Counter[FailedGuard]) -> list[Finding]:
+    by_subject = grouped(
+        guard_failures, lambda failed_guard: quotes.expression(failed_guard.subject)
+    )
     return [
         Finding(
             cause=Cause.GUARD_MISS,
             subject=subject,
             summary=say(
                 "{} ran uncompiled, because the artifacts' guards refused {}.",
-                prose.count(sum(turned_down[item] for item in objections), "call"),
+                prose.count(sum(guard_failures[item] for item in failed_guards), "call"),
                 subject,
             ),
             advice="Compile with inputs like these. If it is a size, add it to compile_sizes.",
-            evidence={"guard": "\n".join(item.guard for item in objections)},
+            evidence={"guard": "\n".join(item.guard for item in failed_guards)},
         )
-        for subject, objections in by_subject.items()
+        for subject, failed_guards in by_subject.items()
     ]
 
 
@@ -149,5 +151,5 @@ def _unedited(model: Model, entry: StoredEntry) -> bool:
 
 
 def _edited_sources(model: Model, manifest: Manifest) -> list[str]:
-    now = sources.again(model, manifest.sources)
+    now = sources.rehash(model, manifest.sources)
     return [source["path"] for source in manifest.sources if source not in now]

@@ -23,25 +23,25 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def plain(value: object, name: str, depth: int = 0) -> Any:
+def to_json(value: object, name: str, depth: int = 0) -> Any:
     """`value` as JSON data. `name` is the dotted field that an error names."""
     if depth > MAX_DEPTH:
         field = ".".join(name.split(".")[:3])
         raise WhymissError(f"{field} holds itself, or nests deeper than {MAX_DEPTH} levels.")
     if (fields := fields_of(value)) is not None:
-        section = {key: plain(item, f"{name}.{key}", depth + 1) for key, item in fields.items()}
+        section = {key: to_json(item, f"{name}.{key}", depth + 1) for key, item in fields.items()}
         return section | class_tag(value)
     match value:
         case Enum():
-            return f"{type(value).__qualname__}({plain(value.value, name, depth + 1)!r})"
+            return f"{type(value).__qualname__}({to_json(value.value, name, depth + 1)!r})"
         case Mapping():
-            return sorted((plain(pair, name, depth + 1) for pair in value.items()), key=digest)
+            return sorted((to_json(pair, name, depth + 1) for pair in value.items()), key=digest)
         case Set():
-            return sorted((plain(item, name, depth + 1) for item in value), key=digest)
+            return sorted((to_json(item, name, depth + 1) for item in value), key=digest)
         case list() | tuple() | range():
-            return [plain(item, f"{name}[{at}]", depth + 1) for at, item in enumerate(value)]
+            return [to_json(item, f"{name}[{at}]", depth + 1) for at, item in enumerate(value)]
         case _ if callable(uuid := getattr(value, "uuid", None)) and not isinstance(value, type):
-            return plain(uuid(), name, depth + 1)
+            return to_json(uuid(), name, depth + 1)
     return _scalar(value, name)
 
 

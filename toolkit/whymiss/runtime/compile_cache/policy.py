@@ -24,7 +24,7 @@ SOURCES = ("files", "version", "commit", "none")
 
 
 @dataclass(frozen=True)
-class Policy:
+class KeyPolicy:
     ignore: tuple[str, ...]
     only: tuple[str, ...] | None
     env: tuple[str, ...]
@@ -70,14 +70,14 @@ class Policy:
             "autocast": torch.is_autocast_enabled(kind) and str(torch.get_autocast_dtype(kind)),
             "matmul_precision": rounding.matmul_precision(),
             "deterministic": torch.are_deterministic_algorithms_enabled(),
-            "inductor_config": hashing.plain(inductor.settings(), "inductor_config"),
+            "inductor_config": hashing.to_json(inductor.settings(), "inductor_config"),
         }
 
     def _selected(self, value: object, name: str) -> Any:
         fields = fields_of(value)
         named = (*self.ignore, *(self.only or ()))
         if fields is None or (name and not any(_is_within(other, name) for other in named)):
-            return hashing.plain(value, f"config.{name}")
+            return hashing.to_json(value, f"config.{name}")
         paths = {key: f"{name}.{key}" if name else key for key in fields}
         return hashing.class_tag(value) | {
             key: self._selected(item, paths[key])
@@ -95,15 +95,15 @@ class Policy:
         )
 
 
-def every_field(value: object, name: str = "", depth: int = 0) -> Iterator[tuple[str, str]]:
+def field_digests(value: object, name: str = "", depth: int = 0) -> Iterator[tuple[str, str]]:
     """A digest of each field, hashed or not, by which a wrong hit can be traced to one."""
     if (fields := fields_of(value)) and depth < hashing.MAX_DEPTH:
         for key, item in fields.items():
-            yield from every_field(item, f"{name}.{key}" if name else key, depth + 1)
+            yield from field_digests(item, f"{name}.{key}" if name else key, depth + 1)
     elif name:
         try:
             # A quick hash would let a weak password be guessed.
-            yield name, hashing.digest(credentials.sealed(hashing.plain(value, name), name))
+            yield name, hashing.digest(credentials.sealed(hashing.to_json(value, name), name))
         except WhymissError:
             return
 

@@ -14,14 +14,14 @@ MAX_SIZES = 1024
 _USUAL_SIZE = 8
 
 
-class Sizing:
+class SizedInputs:
     """Given a function of the size, the dimensions that follow it are dynamic. Given one
     example, the first dimension is, as in vLLM."""
 
     def __init__(self, inputs: object, largest: int) -> None:
         self._make = inputs if callable(inputs) else None
         if self._make is None:
-            self.example = Inputs.of(inputs)
+            self.example = Inputs.from_example(inputs)
             tensors = self.example.tensors()
             first = next((len(tensor) for tensor in tensors if tensor.ndim), None)
             self.dims: Dims = [[0] if tensor.shape[:1] == (first,) else [] for tensor in tensors]
@@ -35,7 +35,7 @@ class Sizing:
 
     def at(self, size: int) -> Inputs:
         if self._make is not None:
-            return Inputs.of(self._make(size))
+            return Inputs.from_example(self._make(size))
         dims = iter(self.dims)
 
         def resized(tensor: torch.Tensor) -> torch.Tensor:

@@ -31,17 +31,18 @@ _CONSTANTS = (bool, int, float, str, bytes, tuple, list, dict, frozenset, set)
 
 def hashed_sources(model: Model, modules: Iterable[str]) -> list[Source]:
     """These modules' files as they are now, and the model's code that has no file."""
-    listed = [_hashed(name, file) for name in set(modules) if (file := file_of(name))]
-    loose: dict[str, list[str]] = {}
-    for item in _loose_definitions(model):
-        loose.setdefault(_loose_name(item), []).append(_live_digest(item))
+    listed = [_hash_file(name, file) for name in set(modules) if (file := file_of(name))]
+    fileless: dict[str, list[str]] = {}
+    for item in _fileless_definitions(model):
+        fileless.setdefault(_top_level_name(item), []).append(_live_digest(item))
     listed += [
-        {"path": name, "hash": hashing.digest(sorted(set(parts)))} for name, parts in loose.items()
+        {"path": name, "hash": hashing.digest(sorted(set(parts)))}
+        for name, parts in fileless.items()
     ]
     return sorted(listed, key=lambda source: source["path"])
 
 
-def again(model: Model, earlier: Iterable[Source]) -> list[Source]:
+def rehash(model: Model, earlier: Iterable[Source]) -> list[Source]:
     return hashed_sources(model, (source["module"] for source in earlier if "module" in source))
 
 
@@ -64,10 +65,10 @@ def file_of(module: str) -> Path | None:
     return Path(origin) if origin and origin.endswith(".py") and Path(origin).is_file() else None
 
 
-def _hashed(module: str, file: Path) -> Source:
+def _hash_file(module: str, file: Path) -> Source:
     text = file.read_bytes()
     depth = module.count(".") + (2 if file.name == "__init__.py" else 1)
-    content = [hashlib.sha256(text).hexdigest(), *_outdated(module, file, text)]
+    content = [hashlib.sha256(text).hexdigest(), *_stale_code(module, file, text)]
     return {
         "path": "/".join(file.parts[-depth:]),
         "module": module,
@@ -75,7 +76,7 @@ def _hashed(module: str, file: Path) -> Source:
     }
 
 
-def _outdated(module: str, file: Path, text: bytes) -> list[str]:
+def _stale_code(module: str, file: Path, text: bytes) -> list[str]:
     """Code that runs here and is no longer in its file. It must not be stored as the new code."""
     if module not in sys.modules or file.stat().st_mtime < psutil.Process().create_time():
         return []
@@ -95,19 +96,19 @@ def _outdated(module: str, file: Path, text: bytes) -> list[str]:
     return sorted(running - written)
 
 
-def _loose_definitions(model: Model) -> Iterator[Any]:
+def _fileless_definitions(model: Model) -> Iterator[Any]:
     """Functions and classes that the model reaches and that no file holds."""
     seen: dict[int, object] = {}
     waiting: list[object] = [model]
     while waiting:
         if id(item := waiting.pop()) not in seen:
             seen[id(item)] = item
-            if isinstance(item, FunctionType | type) and _is_loose(item):
+            if isinstance(item, FunctionType | type) and _has_no_file(item):
                 yield item
-            waiting.extend(_parts(item))
+            waiting.extend(_code_references(item))
 
 
-def _parts(item: Any) -> Iterable[object]:
+def _code_references(item: Any) -> Iterable[object]:
     """What an object holds that leads to code. Every attribute would reach the interpreter."""
     match item:
         case FunctionType():
@@ -115,10 +116,10 @@ def _parts(item: Any) -> Iterable[object]:
             for cell in item.__closure__ or ():
                 with suppress(ValueError):
                     cells.append(cell.cell_contents)
-            named = _globals_named(item).values() if _is_loose(item) else ()
+            named = _globals_named(item).values() if _has_no_file(item) else ()
             return [*cells, *(item.__defaults__ or ()), *named]
         case type():
-            return [*item.__bases__, *vars(item).values()] if _is_loose(item) else ()
+            return [*item.__bases__, *vars(item).values()] if _has_no_file(item) else ()
         case MethodType() | staticmethod() | classmethod():
             return [item.__func__, getattr(item, "__self__", None)]
         case property():
@@ -129,23 +130,23 @@ def _parts(item: Any) -> Iterable[object]:
             return list(item.values())
         case list() | tuple():
             return item
-    if isinstance(item, nn.Module) or _is_loose(type(item)):
+    if isinstance(item, nn.Module) or _has_no_file(type(item)):
         return [type(item), getattr(item, "__dict__", None)]
     return ()
 
 
-def _is_loose(item: FunctionType | type) -> bool:
+def _has_no_file(item: FunctionType | type) -> bool:
     if isinstance(item, type):
         methods = [member for member in vars(item).values() if isinstance(member, FunctionType)]
         in_a_cell = item.__module__ == "__main__" and not file_of("__main__")
-        return in_a_cell or any(map(_is_loose, methods))
+        return in_a_cell or any(map(_has_no_file, methods))
     module = sys.modules.get(item.__globals__.get("__name__", ""))
     return getattr(module, "__dict__", None) is not item.__globals__ or not hasattr(
         module, "__file__"
     )
 
 
-def _loose_name(item: Any) -> str:
+def _top_level_name(item: Any) -> str:
     return str(item.__qualname__.partition(".")[0])
 
 
@@ -160,7 +161,7 @@ def _live_digest(item: Any) -> str:
     for name, value in around.items():
         if isinstance(value, _CONSTANTS) and not name.startswith("__"):
             with suppress(Exception):
-                constants[name] = hashing.plain(value, name)
+                constants[name] = hashing.to_json(value, name)
     return hashing.digest([code, constants])
 
 

@@ -20,17 +20,17 @@ from whymiss.findings import Finding, Note, ranked
 from whymiss.keys import factors
 from whymiss.results import Result
 from whymiss.runtime.compile_cache import explanations
-from whymiss.runtime.compile_cache.capture import Captured
+from whymiss.runtime.compile_cache.cuda_graphs import CudaGraph
 from whymiss.runtime.compile_cache.entries import GENERAL, key_of
 from whymiss.runtime.compile_cache.policy import Factors
-from whymiss.runtime.compile_cache.sizes import Sizing
-from whymiss.runtime.internals.aot import Artifact, Objection
+from whymiss.runtime.compile_cache.sizes import SizedInputs
+from whymiss.runtime.internals.aot import Artifact, FailedGuard
 from whymiss.runtime.internals.inputs import Inputs, Model
 from whymiss.saved import SavedResult
 
 
 @dataclass(frozen=True)
-class Ready:
+class LoadedArtifact:
     """An artifact that was compiled or loaded."""
 
     artifact: Artifact
@@ -44,19 +44,19 @@ class StartAnalysis(Analysis):
 
     kind = noun = "start"
 
-    def __init__(self, model: Model, sizing: Sizing) -> None:
+    def __init__(self, model: Model, sizing: SizedInputs) -> None:
         self.hit = self.saved = False
         self.seconds = 0.0
         self.equals_eager: bool | None = None
         self._model = model
         self._sizing = sizing
         self.key_factors: Factors = {}
-        self.ready: dict[str, Ready] = {}
-        self.captured: dict[int, Captured] = {}
+        self.ready: dict[str, LoadedArtifact] = {}
+        self.captured: dict[int, CudaGraph] = {}
         self.recorded_findings: list[Finding] = []
         self.remarks: list[str] = []
         self.unhashed: list[str] = []
-        self._turned_down: Counter[Objection] = Counter()
+        self._guard_failures: Counter[FailedGuard] = Counter()
         # Kernels are read from here for as long as the model is in use.
         self.scratch = Path(tempfile.mkdtemp(prefix="whymiss-"))
         weakref.finalize(self, _remove, self.scratch, os.getpid())
@@ -66,14 +66,14 @@ class StartAnalysis(Analysis):
         size = self._sizing.size_of(inputs)
         with torch.no_grad():
             for ready in filter(None, [self.ready.get(str(size)), self.ready[GENERAL]]):
-                if (objection := ready.artifact.objection(self._model, inputs)) is None:
+                if (failed_guard := ready.artifact.failed_guard(self._model, inputs)) is None:
                     captured = self.captured.get(size or 0)
                     if captured and captured.fits(inputs):
                         return captured(inputs)
                     return ready.artifact(self._model, inputs)
-                last = objection
-            self._turned_down[last] += 1
-            return inputs.fed_to(self._model)
+                last = failed_guard
+            self._guard_failures[last] += 1
+            return inputs.pass_to(self._model)
 
     @property
     def key(self) -> str:
@@ -96,7 +96,7 @@ class StartAnalysis(Analysis):
 
     @property
     def findings(self) -> list[Finding]:
-        return ranked([*self.recorded_findings, *explanations.ran_eagerly(self._turned_down)])
+        return ranked([*self.recorded_findings, *explanations.ran_eagerly(self._guard_failures)])
 
     def notes(self) -> list[Note]:
         notes = list(self.remarks)

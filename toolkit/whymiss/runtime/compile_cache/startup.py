@@ -14,13 +14,13 @@ from whymiss import prose
 from whymiss.errors import WhymissError
 from whymiss.findings import Finding
 from whymiss.quotes import Quote, say
-from whymiss.runtime import devices
-from whymiss.runtime.compile_cache import entries, explanations, hashing, sources, verification
-from whymiss.runtime.compile_cache.capture import Captured
+from whymiss.runtime import devices, outputs
+from whymiss.runtime.compile_cache import entries, explanations, hashing, sources
+from whymiss.runtime.compile_cache.cuda_graphs import CudaGraph
 from whymiss.runtime.compile_cache.entries import GENERAL, Manifest, StoredEntry
-from whymiss.runtime.compile_cache.policy import Factors, Policy, every_field
-from whymiss.runtime.compile_cache.sizes import Sizing
-from whymiss.runtime.compile_cache.start import Ready, StartAnalysis
+from whymiss.runtime.compile_cache.policy import Factors, KeyPolicy, field_digests
+from whymiss.runtime.compile_cache.sizes import SizedInputs
+from whymiss.runtime.compile_cache.start import LoadedArtifact, StartAnalysis
 from whymiss.runtime.internals import aot, inductor
 from whymiss.runtime.internals.inputs import Inputs, Model
 from whymiss.runtime.workers.processes import reason
@@ -32,9 +32,9 @@ class Startup:
     def __init__(
         self,
         folder: Path,
-        policy: Policy,
+        policy: KeyPolicy,
         model: Model,
-        sizing: Sizing,
+        sizing: SizedInputs,
         config: object,
         compile_sizes: Sequence[int],
     ) -> None:
@@ -45,7 +45,7 @@ class Startup:
             "compiler": policy.compiler(model, sizing.device, compile_sizes),
         }
         self._lock = hashing.digest(self._known)[:16]
-        self._fields = dict(every_field(config))
+        self._fields = dict(field_digests(config))
         self.start = StartAnalysis(model, sizing)
 
     def load_or_compile(self, pending: set[int]) -> None:
@@ -102,12 +102,12 @@ class Startup:
                     ready.get(str(size), ready[GENERAL]).artifact,
                     self._sizing.at(size),
                 )
-                if artifact.objection(self._model, inputs):
+                if artifact.failed_guard(self._model, inputs):
                     skipped.setdefault("its guards refuse that", []).insert(0, size)
                     continue
                 try:
                     run = partial(artifact, self._model)
-                    self.start.captured[size] = Captured(run, inputs, module, pool)
+                    self.start.captured[size] = CudaGraph(run, inputs, module, pool)
                 except Exception as error:  # A wrong hit may raise, and `verify` explains that.
                     skipped.setdefault(Quote(reason(error), "it raised"), []).insert(0, size)
         self.start.remarks += [
@@ -117,14 +117,16 @@ class Startup:
 
     def verify(self) -> None:
         start = self.start
-        symptoms = (verification.symptom(start, self._model, item) for _, item in self._examples())
-        symptom = next(filter(None, symptoms), None)
-        start.equals_eager = symptom is None
-        if symptom and start.hit:
-            start.recorded_findings.append(explanations.wrong_hit(symptom, start.unhashed))
-        elif symptom:
+        mismatches = (
+            outputs.describe_mismatch(start, self._model, item) for _, item in self._examples()
+        )
+        mismatch = next(filter(None, mismatches), None)
+        start.equals_eager = mismatch is None
+        if mismatch and start.hit:
+            start.recorded_findings.append(explanations.wrong_hit(mismatch, start.unhashed))
+        elif mismatch:
             start.remarks.append(
-                say("The new artifact {}. Is the model random or stateful?", symptom)
+                say("The new artifact {}. Is the model random or stateful?", mismatch)
             )
 
     def _warm_up(self) -> None:
@@ -150,7 +152,7 @@ class Startup:
             code = entry.factors["code"]
             if self.start.hit or entry.factors["config"] != self._known["config"]:
                 continue
-            now = self._factors(sources.again(self._model, code.get("files", ())))
+            now = self._factors(sources.rehash(self._model, code.get("files", ())))
             if entries.key_of(now) == entries.key_of(entry.factors):
                 yield entry
 
@@ -168,21 +170,23 @@ class Startup:
                 yield explanations.load_failure(entry.folder.name, reason(error))
                 continue
             unhashed = explanations.unhashed_changes(self._model, self._fields, manifest)
-            if objection := ready[GENERAL].artifact.objection(self._model, self._sizing.example):
-                yield explanations.guard_miss(objection, unhashed)
+            if failed_guard := ready[GENERAL].artifact.failed_guard(
+                self._model, self._sizing.example
+            ):
+                yield explanations.guard_miss(failed_guard, unhashed)
                 continue
             self.start.hit, self.start.ready, self.start.key_factors = True, ready, entry.factors
             self.start.unhashed = unhashed
             return
 
-    def _unpacked(self, archive: Path, manifest: Manifest) -> dict[str, Ready]:
+    def _unpacked(self, archive: Path, manifest: Manifest) -> dict[str, LoadedArtifact]:
         scratch, device, ready = self._new_scratch(), self._sizing.device, {}
         artifacts = entries.unpack(archive, scratch)
         with inductor.cache_folder(scratch):
             for size, guards in manifest.guards.items():
                 began = devices.clock(device)
                 artifact = aot.Artifact(artifacts[size])
-                ready[size] = Ready(artifact, devices.clock(device) - began, *guards)
+                ready[size] = LoadedArtifact(artifact, devices.clock(device) - began, *guards)
         return ready
 
     def _compile_and_save(self, pending: set[int]) -> list[Finding]:
@@ -219,7 +223,9 @@ class Startup:
                 f"{'the general size' if size == GENERAL else f'size {size}'}: {reason(error)}."
             ) from error
         seconds = devices.clock(self._sizing.device) - began
-        self.start.ready[size] = Ready(artifact, seconds, built.guards_kept, built.guards_total)
+        self.start.ready[size] = LoadedArtifact(
+            artifact, seconds, built.guards_kept, built.guards_total
+        )
         return built
 
     def _guard_notes(self) -> Iterator[str]:

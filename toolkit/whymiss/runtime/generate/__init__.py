@@ -48,7 +48,7 @@ def generate(
 
     The other arguments are those of `replay`.
     """
-    passed_over = devices.unusable_gpu() if device == "auto" else None
+    unused_gpu = devices.unusable_gpu() if device == "auto" else None
     rules, device = as_rules(rules), devices.resolve(device)
     if type(max_tokens) is not int or max_tokens < 1:
         raise WhymissError(f"max_tokens must be a whole number from 1, not {max_tokens!r}.")
@@ -73,7 +73,7 @@ def generate(
         )
         server = ModelServer(engine, simulation, device, max_tokens)
         stopped = _serve_all(server, log)
-    notes = [*engine.notes(), *filter(None, [passed_over, stopped])]
+    notes = [*engine.notes(), *filter(None, [unused_gpu, stopped])]
     return Generation(GenerationAnalysis(simulation, server.outputs, notes))
 
 

@@ -30,7 +30,7 @@ class Engine(ABC):
 
     def __init__(self, device: str) -> None:
         self._device = device
-        self._made_up: dict[str, None] = {}
+        self._random_adapters: dict[str, None] = {}
 
     @abstractmethod
     def prepare(self, request: Request) -> None:
@@ -44,15 +44,17 @@ class Engine(ABC):
         return int(logits.argmax())
 
     def notes(self) -> list[str]:
-        if not self._made_up:
+        if not self._random_adapters:
             return []
         return [
-            f"No weights were found for {prose.listing(self._made_up)}, so each has random LoRA "
-            "weights, seeded by its path."
+            f"No weights were found for {prose.listing(self._random_adapters)}, so each has "
+            "random LoRA weights, seeded by its path."
         ]
 
     def _seed_for(self, request: Request) -> int:
-        self._made_up[request.adapter.name if request.adapter else "the updated base"] = None
+        self._random_adapters[request.adapter.name if request.adapter else "the updated base"] = (
+            None
+        )
         return zlib.crc32(repr(request.weights).encode())
 
 
@@ -64,13 +66,13 @@ class TinyEngine(Engine):
             layer for name, layer in self._model.named_modules() if name.endswith("_proj")
         ]
         self._lora: dict[nn.Module, tuple[Tensor, Tensor]] = {}
-        self._folded_ids = False
+        self._wrapped_ids = False
         for projection in self._projections:
             projection.register_forward_hook(self._add_lora)
 
     def prepare(self, request: Request) -> None:
         self._lora = {}
-        self._folded_ids |= request.ids(0, request.prompt_length).max() >= self._vocabulary
+        self._wrapped_ids |= request.ids(0, request.prompt_length).max() >= self._vocabulary
         if request.weights != _BASE_WEIGHTS:
             generator = torch.Generator().manual_seed(self._seed_for(request))
             for layer in self._projections:
@@ -90,7 +92,7 @@ class TinyEngine(Engine):
 
     def notes(self) -> list[str]:
         notes = ["The tiny model is untrained, so its text is noise. Compare it, don't read it."]
-        if self._folded_ids:
+        if self._wrapped_ids:
             notes.append(f"Token ids were taken modulo its vocabulary of {self._vocabulary}.")
         return notes + super().notes()
 

@@ -20,7 +20,7 @@ _BlockId = tuple[int, int]
 """The request that computed a block, and the block's place in it."""
 
 
-class _Pass(NamedTuple):
+class _ForwardResult(NamedTuple):
     seconds_to_first_token: float
     first_logits: Tensor
     generated: list[int]
@@ -70,12 +70,12 @@ class ModelServer:
         if outcome.evicted_blocks or index in simulation.log.resets:
             self._blocks = {block: self._blocks[block] for block in self._still_cached()}
 
-    def _run(self, prompt: list[int], hits: list[_BlockId]) -> _Pass:
+    def _run(self, prompt: list[int], hits: list[_BlockId]) -> _ForwardResult:
         times: list[float] = []
         # A short time is mostly noise, so it is taken again while that is cheap.
         while not times or (len(times) < _MOST_TIMINGS and sum(times) < _TIMING_BUDGET):
             start = devices.clock(self._device)
-            past = _joined([self._blocks[hit] for hit in hits]) if hits else None
+            past = _concatenate([self._blocks[hit] for hit in hits]) if hits else None
             first_logits, after_prompt = self._engine.extend(prompt[len(hits) * self._size :], past)
             generated = [self._engine.choose(first_logits)]
             times.append(devices.clock(self._device) - start)
@@ -83,9 +83,9 @@ class ModelServer:
         while len(generated) < self._max_tokens and generated[-1] not in self._engine.stop_ids:
             logits, past = self._engine.extend(generated[-1:], past)
             generated.append(self._engine.choose(logits))
-        return _Pass(min(times), first_logits, generated, after_prompt, past)
+        return _ForwardResult(min(times), first_logits, generated, after_prompt, past)
 
-    def _with_reply(self, request: Request, served: _Pass) -> tuple[Request, Past]:
+    def _with_reply(self, request: Request, served: _ForwardResult) -> tuple[Request, Past]:
         """The request with its reply, and the keys and values of both."""
         if not request.output_length:
             tokens, length = request.tokens + pack(served.generated), len(served.generated)
@@ -112,16 +112,18 @@ class ModelServer:
         return cached
 
 
-def _joined(blocks: list[Past]) -> Past:
+def _concatenate(blocks: list[Past]) -> Past:
     return [
         (torch.cat([keys for keys, _ in layer], 2), torch.cat([values for _, values in layer], 2))
         for layer in zip(*blocks, strict=True)
     ]
 
 
-def _rounding_error(served: _Pass) -> float:
+def _rounding_error(served: _ForwardResult) -> float:
     """How far logits may move just because the same sums were done in another order."""
     # Many models return float32 logits, whatever they compute in.
     types = served.first_logits.dtype, served.after_prompt[0][0].dtype
-    relative = max(rounding.of_type(torch.float32), *(8 * torch.finfo(one).eps for one in types))
+    relative = max(
+        rounding.dtype_tolerance(torch.float32), *(8 * torch.finfo(one).eps for one in types)
+    )
     return relative * max(1.0, served.first_logits.abs().max().item())

@@ -41,7 +41,7 @@ class Built:
     traced_modules: frozenset[str]
 
 
-class Objection(NamedTuple):
+class FailedGuard(NamedTuple):
     """A guard that failed, in the model's own names."""
 
     subject: str
@@ -64,19 +64,19 @@ class Artifact:
     def __call__(self, model: Model, inputs: Inputs) -> Any:
         return self._function(model, *inputs)
 
-    def objection(self, model: Model, inputs: Inputs) -> Objection | None:
+    def failed_guard(self, model: Model, inputs: Inputs) -> FailedGuard | None:
         scope = {"model": model, "args": inputs.args, "kwargs": inputs.kwargs}
         guards = self._function._artifacts.guard_manager
         if not guards.check(scope):
             failures = guards.check_verbose(scope).verbose_code_parts or ["a guard failed"]
-            return _in_own_names(failures[0].split("  #")[0].strip(), model)
+            return _with_user_names(failures[0].split("  #")[0].strip(), model)
         scopes = {"L": scope, "G": self._function.fn.__globals__}
         for source, expression, value in self._expected:
             with suppress(Exception):
-                now = _portable(eval(expression, scopes))
+                now = _stable_repr(eval(expression, scopes))
                 if value in (now, credentials.sealed(now, source)):
                     continue
-            return _in_own_names(f"{source} == {value}", model)
+            return _with_user_names(f"{source} == {value}", model)
         return None
 
 
@@ -84,16 +84,16 @@ def build(model: Model, inputs: Inputs, dynamic: Dims, *, guards: bool = True) -
     """Compile for these inputs, keeping as many guards as torch can save and load, or none."""
     marked = inputs.marked(dynamic)
     for policy in (_all_that_can_be_saved, _inputs_only) if guards else ():
-        chooser = _Chooser(policy)
+        guard_filter = _GuardFilter(policy)
         try:
             with _quiet_guard_errors():
-                built = _build(model, marked, chooser)
-                if Artifact(built.data).objection(model, inputs) is None:
+                built = _build(model, marked, guard_filter)
+                if Artifact(built.data).failed_guard(model, inputs) is None:
                     return built
         except Exception:
-            if not chooser.total:  # It failed before guards came into it.
+            if not guard_filter.total:  # It failed before guards came into it.
                 raise
-    return _build(model, marked, _Chooser(lambda guards: [False] * len(guards)))
+    return _build(model, marked, _GuardFilter(lambda guards: [False] * len(guards)))
 
 
 def _call(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -101,7 +101,7 @@ def _call(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return model(*args, **kwargs)
 
 
-class _Chooser:
+class _GuardFilter:
     """A guard filter that notes what it saw.
 
     torch cannot save a guard on a function's identity, and rebuilds one on a global from the value
@@ -120,17 +120,19 @@ class _Chooser:
         for guard, kept in zip(guards, keep, strict=True):
             if isinstance(guard.value, ModuleType):
                 self.modules.add(guard.value.__name__)
-            elif not kept and any(keep) and _pins_a_value(guard):
-                self.expected[guard.orig_guard.name] = _sealed(guard)
+            elif not kept and any(keep) and _specializes_on_value(guard):
+                self.expected[guard.orig_guard.name] = _masked_repr(guard)
                 self.kept += 1
         return keep
 
 
-def _build(model: Model, inputs: Inputs, chooser: _Chooser) -> Built:
+def _build(model: Model, inputs: Inputs, guard_filter: _GuardFilter) -> Built:
     with torch._dynamo.config.patch(
         enable_aot_compile=True, automatic_dynamic_shapes=False, **_GUARD_HOOKS
     ):
-        compiler: Any = torch.compile(_call, fullgraph=True, options={"guard_filter_fn": chooser})
+        compiler: Any = torch.compile(
+            _call, fullgraph=True, options={"guard_filter_fn": guard_filter}
+        )
         function = compiler.aot_compile(((model, *inputs), {}))
     sources = function.source_info().inlined_sources
     modules = {source.module for source in sources}
@@ -141,10 +143,14 @@ def _build(model: Model, inputs: Inputs, chooser: _Chooser) -> Built:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "artifact")
         function.save_compiled_function(str(path))
-        parts = path.read_bytes(), _installed_globals(function.fn), list(chooser.expected.items())
+        parts = (
+            path.read_bytes(),
+            _installed_globals(function.fn),
+            list(guard_filter.expected.items()),
+        )
     data = cloudpickle.dumps(parts)
-    traced = frozenset((modules | chooser.modules) - {__name__})
-    return Built(data, chooser.kept, chooser.total, traced)
+    traced = frozenset((modules | guard_filter.modules) - {__name__})
+    return Built(data, guard_filter.kept, guard_filter.total, traced)
 
 
 def _without_credentials(pickled: bytes) -> bytes:
@@ -190,7 +196,11 @@ def _inputs_only(guards: Sequence[Any]) -> list[bool]:
 
 def _can_be_saved(guard: Any) -> bool:
     kinds = [guard.guard_type, *guard.derived_guard_types]
-    if guard.has_value and type(guard.value) is str and _sealed(guard) != _portable(guard.value):
+    if (
+        guard.has_value
+        and type(guard.value) is str
+        and _masked_repr(guard) != _stable_repr(guard.value)
+    ):
         return False  # Its checksum is checked instead.
     return not guard.is_global and not _is_on_local_class(guard) and _UNSAVEABLE.isdisjoint(kinds)
 
@@ -199,24 +209,24 @@ def _is_on_local_class(guard: Any) -> bool:
     return bool(getattr(guard.orig_guard, "_unserializable", False))
 
 
-def _pins_a_value(guard: Any) -> bool:
+def _specializes_on_value(guard: Any) -> bool:
     # Of the globals that Dynamo installs, only its imports are there again after a load.
     source = guard.orig_guard.name
     if not (_SOURCE.fullmatch(source) and source.startswith(("L[", "G['__import_"))):
         return False
     by_value = guard.guard_type in ("CONSTANT_MATCH", "EQUALS_MATCH")
     pinned = by_value or not _UNSAVEABLE.isdisjoint([guard.guard_type, *guard.derived_guard_types])
-    return bool(pinned and guard.has_value and _portable(guard.value))
+    return bool(pinned and guard.has_value and _stable_repr(guard.value))
 
 
-def _sealed(guard: Any) -> str:
-    text = _portable(guard.value)
+def _masked_repr(guard: Any) -> str:
+    text = _stable_repr(guard.value)
     return (
         str(credentials.sealed(text, guard.orig_guard.name)) if type(guard.value) is str else text
     )
 
 
-def _portable(value: object) -> str:
+def _stable_repr(value: object) -> str:
     """Text that stands for a constant or a function in any process. Empty for anything else."""
     if isinstance(value, FunctionType) and "<" in value.__qualname__:
         value = value.__code__
@@ -240,7 +250,7 @@ def _quiet_guard_errors() -> Iterator[None]:
         logger.disabled = before
 
 
-def _in_own_names(guard: str, model: Model) -> Objection:
+def _with_user_names(guard: str, model: Model) -> FailedGuard:
     names: list[str] = []
     with suppress(TypeError, ValueError):
         parameters = inspect.signature(getattr(model, "forward", model)).parameters.values()
@@ -255,4 +265,4 @@ def _in_own_names(guard: str, model: Model) -> Objection:
         return re.sub(r"^(?:L\['kwargs'\]|L|G)\['(\w+)'\]", r"\1", text)
 
     first = _SOURCE.search(guard)
-    return Objection(rename(first) if first else guard.split()[0], _SOURCE.sub(rename, guard))
+    return FailedGuard(rename(first) if first else guard.split()[0], _SOURCE.sub(rename, guard))

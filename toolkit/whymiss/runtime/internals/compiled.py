@@ -18,7 +18,7 @@ from whymiss.runtime.internals import entries, tracing
 _INLINING_CODE = external_utils.wrap_inline(len).__code__
 
 
-def reduced(obj: Any) -> Any:
+def reduce(obj: Any) -> Any:
     """How to pickle a compiled function or module. NotImplemented for anything else."""
     kind = type(obj)  # isinstance would run the code of a proxy.
     if issubclass(kind, eval_frame.OptimizeContext):
@@ -27,11 +27,11 @@ def reduced(obj: Any) -> Any:
         return eval_frame.DisableContext, ()
     if issubclass(kind, eval_frame.OptimizedModule):
         hooks = {name: value for name, value in vars(obj).items() if "_hook" in name}
-        return _applied, (obj.dynamo_ctx, obj._orig_mod), hooks, None, None, _update
+        return _apply, (obj.dynamo_ctx, obj._orig_mod), hooks, None, None, _update
     if issubclass(kind, torch.nn.Module) and vars(obj).get("_compiled_call_impl"):
         make, arguments, state, *rest = obj.__reduce_ex__(4)
         return make, arguments, {**state, "_compiled_call_impl": obj._compiled_call_impl}, *rest
-    return _reduced_function(obj) if kind is FunctionType else NotImplemented
+    return _reduce_function(obj) if kind is FunctionType else NotImplemented
 
 
 def any_uses_inductor() -> bool:
@@ -42,7 +42,7 @@ def any_uses_inductor() -> bool:
 
 def with_default_options(model: Any) -> bool:
     """Whether this is what plain `torch.compile(model)` returns."""
-    if (recipe := reduced(model)) is NotImplemented or recipe[0] is not _applied:
+    if (recipe := reduce(model)) is NotImplemented or recipe[0] is not _apply:
         return False
     context = recipe[1][0]
     backend: Any = eval_frame.innermost_backend(getattr(context, "callback", None) or len)
@@ -50,7 +50,7 @@ def with_default_options(model: Any) -> bool:
 
 
 @contextmanager
-def noting_calls() -> Iterator[list[str]]:
+def logging_calls() -> Iterator[list[str]]:
     """A list that gains the name of each compiled function or module that is called."""
     names = _CalledNames()
     with tracing.tapping_calls(names):
@@ -71,14 +71,14 @@ class _CalledNames(list[str]):
     def ended(self, raised: bool) -> None: ...
 
 
-def _reduced_function(function: Any) -> Any:
+def _reduce_function(function: Any) -> Any:
     file = function.__code__.co_filename
     if file == eval_frame.__file__ and function.__code__.co_name in ("compile_wrapper", "_fn"):
         closure = _closure(function)
         target = closure["fn"]
         if getattr(target, "__code__", None) is _INLINING_CODE:  # torch adds this frame again.
             target = _closure(target)["fn"]
-        return _applied, (closure["self"], target)
+        return _apply, (closure["self"], target)
     if file == external_utils.__file__ and "disable" in function.__code__.co_name:
         return torch.compiler.disable, (function._torchdynamo_orig_callable, False)
     return NotImplemented
@@ -108,7 +108,7 @@ def _context(backend: Any, options: dict[str, Any]) -> Any:
     return torch._dynamo.optimize(backend, **options)
 
 
-def _applied(context: Any, target: Any) -> Any:
+def _apply(context: Any, target: Any) -> Any:
     return context(target)
 
 

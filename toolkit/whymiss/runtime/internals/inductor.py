@@ -21,11 +21,11 @@ _INCLUDE_VARIABLES = ("CPATH", "C_INCLUDE_PATH")
 
 
 def require_compiler(device: str) -> None:
-    if lacking := _lacking_for_cpu() if device == "cpu" else _lacking_for_gpu():
-        raise WhymissError(f"torch.compile needs {lacking}")
+    if missing := _missing_for_cpu() if device == "cpu" else _missing_for_gpu():
+        raise WhymissError(f"torch.compile needs {missing}")
 
 
-def _lacking_for_cpu() -> str | None:
+def _missing_for_cpu() -> str | None:
     compilers = config.cpp.cxx
     names = [compilers] if isinstance(compilers, str) else [name for name in compilers if name]
     if any(map(shutil.which, names)):
@@ -36,7 +36,7 @@ def _lacking_for_cpu() -> str | None:
     )
 
 
-def _lacking_for_gpu() -> str | None:
+def _missing_for_gpu() -> str | None:
     """Triton builds a small C extension before its first kernel. Runtime images often cannot."""
     if not has_triton_package():
         return "Triton on a GPU. Install a CUDA build of torch, which brings it, or use the CPU."

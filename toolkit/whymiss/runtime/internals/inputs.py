@@ -19,13 +19,13 @@ class Inputs(NamedTuple):
     kwargs: dict[str, Any]
 
     @classmethod
-    def of(cls, given: object) -> Self:
+    def from_example(cls, given: object) -> Self:
         """A tuple or list holds arguments, a mapping holds keywords, and all else is one."""
         if isinstance(given, Mapping):
             return cls((), dict(given))
         return cls(tuple(given) if isinstance(given, tuple | list) else (given,), {})
 
-    def fed_to(self, model: Model) -> Any:
+    def pass_to(self, model: Model) -> Any:
         return model(*self.args, **self.kwargs)
 
     def tensors(self) -> list[torch.Tensor]:
@@ -39,7 +39,7 @@ class Inputs(NamedTuple):
         )
         return type(self)(args, kwargs)
 
-    def with_own_objects(self) -> Self:
+    def with_copied_state(self) -> Self:
         """The same tensors, with copies of what a call may fill, such as a KV cache."""
         args, kwargs = pytree.tree_map(_own_copy, tuple(self))
         return type(self)(args, kwargs)

@@ -12,9 +12,9 @@ from whymiss.compiles.merging import RankTrace
 from whymiss.compiles.model import Trace
 from whymiss.errors import WhymissError
 from whymiss.results import analysis_of
+from whymiss.runtime.internals import torch_state
 from whymiss.runtime.recorder import record
-from whymiss.runtime.scripts.script import Ending, Script
-from whymiss.runtime.workers import conditions
+from whymiss.runtime.scripts.script import ExitStatus, Script
 from whymiss.runtime.workers.processes import reason
 
 FOLDER_VARIABLE = "WHYMISS_RANKS"
@@ -22,7 +22,7 @@ JOB = "job"
 TERMINATED = 128 + signal.SIGTERM
 
 
-def recorded(script: Script) -> tuple[Trace, Ending]:
+def record_rank(script: Script) -> tuple[Trace, ExitStatus]:
     """Run a rank's script. torchrun ends all ranks when one fails, and their work is kept too."""
     process = os.getpid()
 
@@ -33,9 +33,9 @@ def recorded(script: Script) -> tuple[Trace, Ending]:
 
     signal.signal(signal.SIGTERM, end)
     with record() as recording:
-        ending = script.run()
+        exit_status = script.run()
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    return analysis_of(recording).trace, ending
+    return analysis_of(recording).trace, exit_status
 
 
 def started_in(folder: Path) -> list[int]:
@@ -57,14 +57,14 @@ def _main() -> int:
     (folder / f"{rank}.started").touch()
     script, settings = pickle.loads((folder / JOB).read_bytes())
     if settings is not None:
-        conditions.impose(settings)
-    trace, ending = recorded(replace(script, arguments=tuple(sys.argv[1:])))
-    if ending.error:
-        (folder / f"{rank}.error").write_text(reason(ending.error), errors="replace")
+        torch_state.isolate_worker(settings)
+    trace, exit_status = record_rank(replace(script, arguments=tuple(sys.argv[1:])))
+    if exit_status.error:
+        (folder / f"{rank}.error").write_text(reason(exit_status.error), errors="replace")
     # A rank that torchrun restarts is another process, and keeps a trace of its own.
     path = folder / f"{rank}.{os.getpid()}.trace"
     files.write_atomically(path, RankTrace(rank, trace).encoded())
-    return ending.status
+    return exit_status.status
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ _TORCHRUN = "torch.distributed.run"
 _LAUNCHERS = (_TORCHRUN, "torch.distributed.launch")
 
 
-class Ending(NamedTuple):
+class ExitStatus(NamedTuple):
     status: int = 0
     error: BaseException | None = None
 
@@ -29,7 +29,7 @@ class Script:
     is_module: bool = False
 
     @classmethod
-    def of(cls, first: str, *rest: str) -> Self:
+    def from_command(cls, first: str, *rest: str) -> Self:
         """From what would follow `python` on a command line, or from `torchrun` and its own."""
         if first.startswith("-m") and not Path(first).is_file():
             name, *arguments = (first[2:], *rest) if first[2:] else rest or ("",)
@@ -45,7 +45,7 @@ class Script:
     def launches_ranks(self) -> bool:
         return self.is_module and self.target in _LAUNCHERS
 
-    def run(self) -> Ending:
+    def run(self) -> ExitStatus:
         sys.argv = [self.target, *self.arguments]
         try:
             if self.is_module:
@@ -57,15 +57,15 @@ class Script:
                 runpy.run_path(str(path.absolute()), run_name="__main__")
         except SystemExit as stop:
             if isinstance(stop.code, int | None):
-                return Ending(stop.code or 0)
+                return ExitStatus(stop.code or 0)
             print(stop.code, file=sys.stderr)
-            return Ending(1, stop)
+            return ExitStatus(1, stop)
         except KeyboardInterrupt:
-            return Ending(INTERRUPTED)
+            return ExitStatus(INTERRUPTED)
         except Exception as error:
             traceback.print_exc()
-            return Ending(1, error)
-        return Ending()
+            return ExitStatus(1, error)
+        return ExitStatus()
 
 
 def _check_module(name: str) -> None:

@@ -4,14 +4,14 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from whymiss.compiles.sweeps.measurements import State
-from whymiss.runtime.workers.shipping import Parcel
+from whymiss.runtime.workers.pickling import Payload
 
 Variant = Mapping[str, Any] | Callable[[Any], Any]
 """Keyword arguments for torch.compile, or a function that compiles the model its own way."""
 
 
 class SweepRequest(NamedTuple):
-    parcel: Parcel
+    payload: Payload
     """The model or its name, the function that makes its inputs, and the variants by name."""
     states: list[State]
     """Those asked for, and those that they depend on."""
@@ -36,7 +36,7 @@ class Activity(NamedTuple):
     text: str
 
 
-class OneTime(NamedTuple):
+class SetupCost(NamedTuple):
     step: str
     seconds: float
 

@@ -1,7 +1,7 @@
 """A sweep in progress, as its caller sees it: the request checked, and results as they come."""
 
 import sys
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import closing
 
@@ -11,12 +11,18 @@ from whymiss.compiles.results import Sweep
 from whymiss.compiles.sweeps.analysis import SweepAnalysis
 from whymiss.compiles.sweeps.measurements import Gap, Measurement, Measurements, Shape
 from whymiss.errors import WhymissError
-from whymiss.runtime.sweep import arguments
-from whymiss.runtime.sweep.messages import Activity, Machine, Notice, OneTime, SweepRequest, Variant
-from whymiss.runtime.workers import shipping
+from whymiss.runtime.sweep import options
+from whymiss.runtime.sweep.messages import (
+    Activity,
+    Machine,
+    Notice,
+    SetupCost,
+    SweepRequest,
+    Variant,
+)
+from whymiss.runtime.workers import pickling
 from whymiss.runtime.workers.executors import Job, JobFailure, Runner
 
-_HOST = "whymiss.runtime.sweep.host:measure"
 _SIDE_BY_SIDE = (
     "An executor ran the shapes. Those that shared a machine slowed one another, and each paid "
     "the one-time costs, of which the largest are shown."
@@ -46,20 +52,20 @@ class SweepRun:
         backward: bool = False,
     ) -> None:
         self._runner = Runner(executor)
-        model, name = arguments.checked_model(model, inputs)
-        ways = arguments.checked_variants(variants)
+        model, name = options.checked_model(model, inputs)
+        ways = options.checked_variants(variants)
         data = Measurements(
             name,
-            arguments.checked_shapes(shapes),
-            arguments.checked_states(states),
+            options.checked_shapes(shapes),
+            options.checked_states(states),
             bool(dynamic),
             notes=[] if self._runner.is_local else [_SIDE_BY_SIDE],
             variants=list(ways),
             backward=bool(backward),
         )
         request = SweepRequest(
-            _packed(model, inputs, ways),
-            arguments.with_prerequisites(data.states),
+            _dump_model(model, inputs, ways),
+            options.with_prerequisites(data.states),
             str(device),
             data.dynamic,
             data.backward,
@@ -72,7 +78,7 @@ class SweepRun:
         # share a graph, and local ones the one-time costs.
         together = self._runner.is_local or data.dynamic
         self._shapes_by_job = [data.shapes] if together else [[shape] for shape in data.shapes]
-        self._jobs = [Job(_HOST, (request, shapes)) for shapes in self._shapes_by_job]
+        self._jobs = [Job(_measure, (request, shapes)) for shapes in self._shapes_by_job]
         self._data = data
         self._wanted = set(data.cells(data.shapes))
         self.total = len(self._wanted)
@@ -90,7 +96,7 @@ class SweepRun:
                 if isinstance(event, Activity):
                     activity = event.text
                 else:
-                    self._take(event, self._shapes_by_job[index])
+                    self._handle_event(event, self._shapes_by_job[index])
                 yield activity
         self._refuse_if_nothing_ran()
 
@@ -102,23 +108,23 @@ class SweepRun:
         return Sweep(SweepAnalysis(data, is_running=True))
 
     def result(self) -> Sweep:
-        self._fill(self._data.shapes, Gap("cancelled"))
+        self._fill_gaps(self._data.shapes, Gap("cancelled"))
         return Sweep(SweepAnalysis(self._data))
 
-    def _take(self, event: object, shapes: Sequence[Shape]) -> None:
+    def _handle_event(self, event: object, shapes: Sequence[Shape]) -> None:
         match event:
             case Measurement():
                 self._data.items.append(event)
-            case OneTime(step, seconds):
+            case SetupCost(step, seconds):
                 self._data.one_time[step] = max(seconds, self._data.one_time.get(step, 0))
             case Machine(facts):
                 self._data.machine = facts
             case Notice(text) if text not in self._data.notes:
                 self._data.notes.append(text)
             case JobFailure(reason):
-                self._fill(shapes, Gap("crashed", reason))
+                self._fill_gaps(shapes, Gap("crashed", reason))
 
-    def _fill(self, shapes: Sequence[Shape], gap: Gap) -> None:
+    def _fill_gaps(self, shapes: Sequence[Shape], gap: Gap) -> None:
         measured = {item.cell for item in self._data.items}
         self._data.items += [
             Measurement(cell.shape, cell.state, gap=gap, variant=cell.variant)
@@ -135,13 +141,19 @@ class SweepRun:
             )
 
 
-def _packed(model: object, inputs: object, variants: dict[str, Variant]) -> shipping.Parcel:
+def _measure(request: SweepRequest, shapes: Sequence[Shape]) -> Iterator[object]:
+    from whymiss.runtime.sweep import worker  # It imports torch, which the caller need not.
+
+    return worker.measure(request, shapes)
+
+
+def _dump_model(model: object, inputs: object, variants: dict[str, Variant]) -> pickling.Payload:
     contents = model, inputs, variants
     if "torch" not in sys.modules:  # Then nothing in it was compiled, and the caller is spared it.
-        return shipping.pack(contents, "The model")
+        return pickling.dump(contents, "The model")
     from whymiss.runtime.internals import compiled
 
-    return shipping.pack(contents, "The model", compiled.reduced)
+    return pickling.dump(contents, "The model", compiled.reduce)
 
 
 def _matmul_precision() -> str | None:

@@ -19,7 +19,7 @@ from whymiss.runtime.internals import aot, compiled, inductor
 from whymiss.runtime.internals.inputs import Dims, Inputs, Model, varying_dims
 from whymiss.runtime.recorder import record
 from whymiss.runtime.sweep import timing
-from whymiss.runtime.sweep.bench import Bench
+from whymiss.runtime.sweep.context import SweepContext
 from whymiss.runtime.sweep.timing import TimedCall
 from whymiss.runtime.workers.processes import reason
 
@@ -36,7 +36,7 @@ class NextCalls(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Chain:
+class ShapeGroup:
     """Shapes that run in one process, in order, and the files that their states pass on."""
 
     shapes: Sequence[Shape]
@@ -55,44 +55,48 @@ class Chain:
         return self.folder / f"{self.shapes.index(shape)}.aot"
 
 
-def cold(bench: Bench, chain: Chain) -> Iterator[Measurement]:
+def cold(context: SweepContext, group: ShapeGroup) -> Iterator[Measurement]:
     """Measure `cold`, and `memory`, which is the same process a moment later."""
-    races = "eager" in bench.request.states
-    with _ready(bench, chain, chain.warm) as (samples, dynamic):
-        for shape, call, eager in _calls(bench, chain, samples, dynamic):
-            first, settled = _first_call(shape, "cold", call, chain.warm)
+    compares_eager = "eager" in context.request.states
+    with _prepare(context, group, group.warm) as (samples, dynamic):
+        for shape, call, eager in _calls(context, group, samples, dynamic):
+            first, next_calls = _measure_first_call(shape, "cold", call, group.warm)
             yield first
-            if "memory" in bench.request.states and settled:
-                yield _later_call(shape, call, settled, eager if races else None)
-        if "portable" in bench.request.states and (saved := torch.compiler.save_cache_artifacts()):
-            chain.portable_file.write_bytes(saved[0])
+            if "memory" in context.request.states and next_calls:
+                yield _measure_later_call(
+                    shape, call, next_calls, eager if compares_eager else None
+                )
+        if "portable" in context.request.states and (
+            saved := torch.compiler.save_cache_artifacts()
+        ):
+            group.portable_file.write_bytes(saved[0])
 
 
-def disk(bench: Bench, chain: Chain) -> Iterator[Measurement]:
-    yield from _restart(bench, chain, "disk", chain.warm)
+def disk(context: SweepContext, group: ShapeGroup) -> Iterator[Measurement]:
+    yield from _measure_restart(context, group, "disk", group.warm)
 
 
-def portable(bench: Bench, chain: Chain) -> Iterator[Measurement]:
+def portable(context: SweepContext, group: ShapeGroup) -> Iterator[Measurement]:
     # A GPU kernel remembers its first folder, and would find its tuning there.
-    shutil.rmtree(chain.warm, ignore_errors=True)
-    if chain.portable_file.exists():
-        yield from _restart(bench, chain, "portable", chain.folder / "empty")
+    shutil.rmtree(group.warm, ignore_errors=True)
+    if group.portable_file.exists():
+        yield from _measure_restart(context, group, "portable", group.folder / "empty")
     else:
         gap = Gap("unsupported", "torch.compiler.save_cache_artifacts had nothing to save")
-        yield from (Measurement(shape, "portable", gap=gap) for shape in chain.shapes)
+        yield from (Measurement(shape, "portable", gap=gap) for shape in group.shapes)
 
 
-def save_aot(bench: Bench, chain: Chain) -> Iterator[Measurement]:
+def save_aot(context: SweepContext, group: ShapeGroup) -> Iterator[Measurement]:
     """An artifact for each shape that no earlier one accepts. It yields only gaps."""
-    if obstacle := _obstacle_to_aot(bench, chain):
+    if obstacle := _why_no_aot(context, group):
         gap = Gap("not applicable", f"an artifact is built {obstacle}")
-        yield from (Measurement(shape, "aot", gap=gap) for shape in chain.shapes)
+        yield from (Measurement(shape, "aot", gap=gap) for shape in group.shapes)
         return
-    model = inductor.uncompiled(bench.model)
-    with _ready(bench, chain, chain.warm) as (samples, dynamic):
+    model = inductor.uncompiled(context.model)
+    with _prepare(context, group, group.warm) as (samples, dynamic):
         artifacts: list[aot.Artifact] = []
         for shape, inputs in samples.items():
-            if any(artifact.objection(model, inputs) is None for artifact in artifacts):
+            if any(artifact.failed_guard(model, inputs) is None for artifact in artifacts):
                 continue
             try:
                 built = aot.build(model, inputs, dynamic)
@@ -101,92 +105,96 @@ def save_aot(bench: Bench, chain: Chain) -> Iterator[Measurement]:
             except Exception as error:
                 yield Measurement(shape, "aot", gap=Gap("unsupported", reason(error)))
                 continue
-            chain.aot_file(shape).write_bytes(built.data)
+            group.aot_file(shape).write_bytes(built.data)
             note = f"{built.guards_kept:,} of {built.guards_total:,} guards were saved"
-            chain.aot_file(shape).with_suffix(".note").write_text(note)
+            group.aot_file(shape).with_suffix(".note").write_text(note)
 
 
-def load_aot(bench: Bench, chain: Chain) -> Iterator[Measurement]:
-    with _ready(bench, chain, chain.warm) as (samples, _):
+def load_aot(context: SweepContext, group: ShapeGroup) -> Iterator[Measurement]:
+    with _prepare(context, group, group.warm) as (samples, _):
         loaded: list[aot.Artifact] = []
         for shape, inputs in samples.items():
             try:
-                yield _aot_call(bench, chain, shape, inputs, loaded)
+                yield _measure_aot_call(context, group, shape, inputs, loaded)
             except Exception as error:
                 yield Measurement(shape, "aot", gap=Gap("load failed", reason(error)))
 
 
 @contextmanager
-def _ready(bench: Bench, chain: Chain, folder: Path) -> Iterator[tuple[dict[Shape, Inputs], Dims]]:
+def _prepare(
+    context: SweepContext, group: ShapeGroup, folder: Path
+) -> Iterator[tuple[dict[Shape, Inputs], Dims]]:
     """Inputs for each shape, and their dynamic dimensions."""
     with inductor.cache_folder(folder), torch.no_grad():
-        inductor.start_compile_workers(bench.device)
-        samples = {shape: bench.inputs(shape) for shape in chain.shapes}
+        inductor.start_compile_workers(context.device)
+        samples = {shape: context.inputs(shape) for shape in group.shapes}
         # The first pass of any kind pages in the weights and starts the threads.
-        _eagerly(bench, bench.model, bench.inputs(chain.shapes[0]))
+        _time_eager(context, context.model, context.inputs(group.shapes[0]))
         first, *others = samples.values()
         dynamic: Dims = varying_dims([first, *others])
-        if bench.request.dynamic and not others:
+        if context.request.dynamic and not others:
             dynamic = [range(tensor.ndim) for tensor in first.tensors()]
         yield samples, dynamic
 
 
 def _calls(
-    bench: Bench, chain: Chain, samples: dict[Shape, Inputs], dynamic: Dims
+    context: SweepContext, group: ShapeGroup, samples: dict[Shape, Inputs], dynamic: Dims
 ) -> Iterator[tuple[Shape, TimedCall, TimedCall]]:
     """A compiled and an eager call at each shape.
 
     The first call applies the variant too, since that may compile at once.
     """
-    model = cache(partial(bench.compiled, chain.variant))
+    model = cache(partial(context.compiled, group.variant))
 
     def call(*args: object, **kwargs: object) -> object:
         return model()(*args, **kwargs)
 
     # A function may have changed the model, so that only what it returned still takes the inputs.
-    plain = call if callable(bench.variants[chain.variant]) else bench.model
+    plain = call if callable(context.variants[group.variant]) else context.model
     for shape, inputs in samples.items():
-        compiled_call = partial(bench.time, call, inputs.marked(dynamic))
-        yield shape, compiled_call, partial(_eagerly, bench, plain, inputs)
+        compiled_call = partial(context.time, call, inputs.marked(dynamic))
+        yield shape, compiled_call, partial(_time_eager, context, plain, inputs)
 
 
-def _eagerly(bench: Bench, model: Model, inputs: Inputs) -> float:
+def _time_eager(context: SweepContext, model: Model, inputs: Inputs) -> float:
     with torch.compiler.set_stance("force_eager"):
-        return bench.time(model, inputs)
+        return context.time(model, inputs)
 
 
-def _obstacle_to_aot(bench: Bench, chain: Chain) -> str | None:
-    if bench.request.backward:
+def _why_no_aot(context: SweepContext, group: ShapeGroup) -> str | None:
+    if context.request.backward:
         return "for inference alone"
-    is_otherwise = bench.request.is_compiled and not compiled.with_default_options(bench.model)
-    if is_otherwise or bench.variants[chain.variant]:
+    is_otherwise = context.request.is_compiled and not compiled.with_default_options(context.model)
+    if is_otherwise or context.variants[group.variant]:
         return "from the whole model, with default options"
     return None
 
 
-def _restart(bench: Bench, chain: Chain, state: State, folder: Path) -> Iterator[Measurement]:
-    with _ready(bench, chain, folder) as (samples, dynamic):
-        began = devices.clock(bench.device)
+def _measure_restart(
+    context: SweepContext, group: ShapeGroup, state: State, folder: Path
+) -> Iterator[Measurement]:
+    with _prepare(context, group, folder) as (samples, dynamic):
+        began = devices.clock(context.device)
         if state == "portable":
-            torch.compiler.load_cache_artifacts(chain.portable_file.read_bytes())
-        loading = devices.clock(bench.device) - began if state == "portable" else 0
-        for shape, call, _ in _calls(bench, chain, samples, dynamic):
-            item = _first_call(shape, state, call, folder)[0]
+            torch.compiler.load_cache_artifacts(group.portable_file.read_bytes())
+        loading = devices.clock(context.device) - began if state == "portable" else 0
+        for shape, call, _ in _calls(context, group, samples, dynamic):
+            item = _measure_first_call(shape, state, call, folder)[0]
             if loading and not item.gap:
                 item.phases["cache_load"] = item.phases.get("cache_load", 0) + loading
                 loading = 0
             yield item
 
 
-def _first_call(
+def _measure_first_call(
     shape: Shape, state: State, call: TimedCall, folder: Path
 ) -> tuple[Measurement, NextCalls | None]:
-    libraries, load = set(folder.rglob("*.so")), timing.OtherWork()
+    libraries, load = set(folder.rglob("*.so")), timing.LoadMonitor()
     try:
         with record() as recording:
             seconds = call()
         busy, built = load.was_busy(), set(folder.rglob("*.so")) - libraries
-        settled = _settle(call)
+        next_calls = _call_until_stable(call)
     except Exception as error:
         gap = Gap("compile failed", reason(error))
         return Measurement(shape, state, trace=analysis_of(recording).trace, gap=gap), None
@@ -196,21 +204,21 @@ def _first_call(
         phases.update(one.phases)
     rest = max(seconds - phases.total(), 0)
     # No span covers running the model, so the next calls say how much of the rest that was.
-    run = min(rest, *settled.seconds) if trace.compiles else rest
+    run = min(rest, *next_calls.seconds) if trace.compiles else rest
     spent = {**phases, "other": rest - run, "run": run}
     measured = Measurement(
         shape,
         state,
-        _observed(trace, state),
+        _observed_state(trace, state),
         {name: part for name, part in spent.items() if part},
         trace,
         built_kernels=bool(built),
         busy=busy,
     )
-    return measured, settled
+    return measured, next_calls
 
 
-def _settle(call: TimedCall) -> NextCalls:
+def _call_until_stable(call: TimedCall) -> NextCalls:
     seconds: list[float] = []
     with record() as recording:
         for count in range(1, _MOST_SETTLING_CALLS + 1):
@@ -224,37 +232,43 @@ def _settle(call: TimedCall) -> NextCalls:
     return NextCalls(seconds, analysis_of(recording).trace)
 
 
-def _later_call(
-    shape: Shape, call: TimedCall, settled: NextCalls, eager: TimedCall | None
+def _measure_later_call(
+    shape: Shape, call: TimedCall, next_calls: NextCalls, eager: TimedCall | None
 ) -> Measurement:
     """The best of several, timed without the recorder, which would weigh on a call this short."""
-    seconds, busy = timing.steady(call)
+    seconds, busy = timing.best_time(call)
     with record() as recording:
         call()
-    observed = _observed(analysis_of(recording).trace, "memory")
+    observed = _observed_state(analysis_of(recording).trace, "memory")
     return Measurement(
         shape,
         "memory",
         observed,
         {"run": seconds},
-        settled.trace if settled.trace.compiles else analysis_of(recording).trace,
-        over_eager=timing.in_turns(eager, call) if eager and observed != "eager" else None,
-        settling=sum(max(one - seconds, 0) for one in settled.seconds),
+        next_calls.trace if next_calls.trace.compiles else analysis_of(recording).trace,
+        over_eager=timing.interleaved_speedup(eager, call)
+        if eager and observed != "eager"
+        else None,
+        settling=sum(max(one - seconds, 0) for one in next_calls.seconds),
         busy=busy,
     )
 
 
-def _aot_call(
-    bench: Bench, chain: Chain, shape: Shape, inputs: Inputs, loaded: list[aot.Artifact]
+def _measure_aot_call(
+    context: SweepContext,
+    group: ShapeGroup,
+    shape: Shape,
+    inputs: Inputs,
+    loaded: list[aot.Artifact],
 ) -> Measurement:
-    file, model, phases = chain.aot_file(shape), inductor.uncompiled(bench.model), {}
-    load = timing.OtherWork()
+    file, model, phases = group.aot_file(shape), inductor.uncompiled(context.model), {}
+    load = timing.LoadMonitor()
     with record() as recording:
         if file.exists():
             phases["cache_load"] = _timed(
-                bench, lambda: loaded.insert(0, aot.Artifact(file.read_bytes()))
+                context, lambda: loaded.insert(0, aot.Artifact(file.read_bytes()))
             )
-        phases["run"] = _timed(bench, partial(_run_first_to_accept, loaded, model, inputs))
+        phases["run"] = _timed(context, partial(_run_first_to_accept, loaded, model, inputs))
     busy, trace = load.was_busy(), analysis_of(recording).trace
     if not file.exists():
         return Measurement(shape, "aot", "memory", phases, trace, busy=busy)
@@ -264,14 +278,14 @@ def _aot_call(
 
 
 def _run_first_to_accept(artifacts: list[aot.Artifact], model: Model, inputs: Inputs) -> object:
-    objection = None
+    failed_guard = None
     for artifact in artifacts:
-        if (objection := artifact.objection(model, inputs)) is None:
+        if (failed_guard := artifact.failed_guard(model, inputs)) is None:
             return artifact(model, inputs)
-    raise RuntimeError(f"a guard failed: {objection and objection.guard}")
+    raise RuntimeError(f"a guard failed: {failed_guard and failed_guard.guard}")
 
 
-def _observed(trace: Trace, state: State) -> str:
+def _observed_state(trace: Trace, state: State) -> str:
     hits = [one.outcome == "hit" for one in trace.compiles if one.graph]
     if not hits:
         return "memory" if any(call.served_by == "memory" for call in trace.calls) else "eager"
@@ -281,5 +295,5 @@ def _observed(trace: Trace, state: State) -> str:
     return "partial" if not all(hits) else "portable" if state == "portable" else "disk"
 
 
-def _timed(bench: Bench, call: Callable[[], object]) -> float:
-    return timing.once(call, bench.device)
+def _timed(context: SweepContext, call: Callable[[], object]) -> float:
+    return timing.time_call(call, context.device)

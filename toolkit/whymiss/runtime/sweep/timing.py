@@ -23,24 +23,24 @@ _BUSY_SHARE = 1 / 3
 _NOTICEABLE_SECONDS = 0.05
 
 
-class Steady(NamedTuple):
+class BestTime(NamedTuple):
     seconds: float
     busy: bool
 
 
-def once(call: Callable[[], object], device: str) -> float:
+def time_call(call: Callable[[], object], device: str) -> float:
     began = devices.clock(device)
     call()
     return devices.clock(device) - began
 
 
-def steady(timed_call: TimedCall) -> Steady:
+def best_time(timed_call: TimedCall) -> BestTime:
     """The best of several calls."""
-    load = OtherWork()
-    return Steady(min(_repeated(timed_call, _FEWEST_CALLS)), load.was_busy())
+    load = LoadMonitor()
+    return BestTime(min(_repeated(timed_call, _FEWEST_CALLS)), load.was_busy())
 
 
-def in_turns(baseline: TimedCall, timed_call: TimedCall) -> Quartiles:
+def interleaved_speedup(baseline: TimedCall, timed_call: TimedCall) -> Quartiles:
     """How many times as fast as `baseline` a call is. Taking turns cancels the machine's drift."""
     ratios = _repeated(lambda: baseline() / timed_call(), _FEWEST_PAIRS)
     return Quartiles(*statistics.quantiles(ratios))
@@ -54,7 +54,7 @@ def _repeated(measure: Callable[[], float], fewest: int) -> list[float]:
     return values
 
 
-class OtherWork:
+class LoadMonitor:
     """What other processes take of the machine, from now on."""
 
     def __init__(self) -> None:

@@ -12,7 +12,7 @@ from whymiss.compiles.trials.model import Trials
 from whymiss.errors import WhymissError
 from whymiss.results import analysis_of
 from whymiss.runtime import recorder
-from whymiss.runtime.trials.work import Surroundings, Workload
+from whymiss.runtime.trials.work import Environment, Workload
 
 
 @overload
@@ -31,7 +31,7 @@ def record(
     if workload is None:
         return recorder.record()
     _check(workload)
-    work, surroundings = Workload(workload), Surroundings.now()
+    work, environment = Workload(workload), Environment.current()
     began = time.perf_counter()
     with recorder.record() as recording:
         workload()
@@ -40,7 +40,7 @@ def record(
     def try_fixes(trace: Trace) -> Trials:
         from whymiss.runtime.trials import run  # Most recordings never need it.
 
-        return run.try_fixes(work, surroundings, seconds, trace)
+        return run.try_fixes(work, environment, seconds, trace)
 
     analysis_of(recording).try_fixes = try_fixes
     return recording

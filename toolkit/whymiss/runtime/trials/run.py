@@ -7,27 +7,27 @@ from whymiss.compiles import counts
 from whymiss.compiles.model import Trace
 from whymiss.compiles.trials.model import AS_IT_IS, CANCELLED, FixTrial, Trials
 from whymiss.runtime.internals import compiled
-from whymiss.runtime.trials.trial import TrialRequest, allowance
-from whymiss.runtime.trials.work import Surroundings, Work
-from whymiss.runtime.workers import shipping
+from whymiss.runtime.trials import worker
+from whymiss.runtime.trials.work import Environment, Work
+from whymiss.runtime.trials.worker import TrialRequest, time_limit
+from whymiss.runtime.workers import pickling
 from whymiss.runtime.workers.executors import Job, JobFailure, Runner
-from whymiss.runtime.workers.patience import Patience
+from whymiss.runtime.workers.processes import Timeouts
 from whymiss.runtime.workers.progress import progress_bar
 
-_HOST = "whymiss.runtime.trials.host:try_fixes"
 _LONGEST_COLD_START = 3600
-_LONGEST_WAIT = 30
+_IDLE_SECONDS = 30
 
 
-def try_fixes(work: Work, surroundings: Surroundings, seconds: float, trace: Trace) -> Trials:
+def try_fixes(work: Work, environment: Environment, seconds: float, trace: Trace) -> Trials:
     """Try fixes on work that took `seconds` to record as `trace`."""
     request = TrialRequest(
-        shipping.pack(work, "The work", compiled.reduced),
-        surroundings.folder,
+        pickling.dump(work, "The work", compiled.reduce),
+        environment.folder,
         _uses_inductor(trace),
-        _patience(seconds, trace),
+        _timeouts(seconds, trace),
     )
-    trials = _collected(Job(_HOST, (request,), surroundings.changes()))
+    trials = _collect_results(Job(worker.try_fixes, (request,), environment.changes()))
     recorded, cold = len(counts.graphs(trace)), trials.rows[0].graphs if trials.rows else None
     if cold is not None and cold != recorded:
         why = (
@@ -40,12 +40,12 @@ def try_fixes(work: Work, surroundings: Surroundings, seconds: float, trace: Tra
     return trials
 
 
-def _patience(seconds: float, trace: Trace) -> Patience:
+def _timeouts(seconds: float, trace: Trace) -> Timeouts:
     first_calls = {call.function: call for call in reversed(trace.calls)}.values()
     was_cold = all(call.served_by == "compile" for call in first_calls)
     # A run that found graphs in memory, or kernels on disk, says little about a cold one's time.
     extra = 0 if was_cold and not _uses_inductor(trace) else _LONGEST_COLD_START
-    return Patience(allowance(seconds) + extra, _LONGEST_WAIT + 2 * seconds)
+    return Timeouts(time_limit(seconds) + extra, _IDLE_SECONDS + 2 * seconds)
 
 
 def _uses_inductor(trace: Trace) -> bool:
@@ -54,7 +54,7 @@ def _uses_inductor(trace: Trace) -> bool:
     return compiled.any_uses_inductor()
 
 
-def _collected(job: Job) -> Trials:
+def _collect_results(job: Job) -> Trials:
     trials, activity = Trials(), AS_IT_IS
     try:
         with (

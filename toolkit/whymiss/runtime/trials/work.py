@@ -9,14 +9,14 @@ from typing import Any, NamedTuple, Self
 
 from whymiss.compiles.model import Trace
 from whymiss.results import analysis_of
-from whymiss.runtime.internals.ambient import Ambient
+from whymiss.runtime.internals.torch_state import TorchState
 from whymiss.runtime.recorder import record
 from whymiss.runtime.scripts import launching
 from whymiss.runtime.scripts.script import Script
 from whymiss.runtime.workers.processes import reason
 
 
-class Done(NamedTuple):
+class WorkResult(NamedTuple):
     trace: Trace
     returned: object = None
     error: str = ""
@@ -25,21 +25,21 @@ class Done(NamedTuple):
 @dataclass(frozen=True)
 class Workload:
     function: Callable[[], object]
-    ambient: Ambient = field(default_factory=Ambient.now)
+    torch_state: TorchState = field(default_factory=TorchState.current)
 
     @contextmanager
     def prepared(self) -> Iterator[None]:
-        with self.ambient.restored():
+        with self.torch_state.restored():
             yield
 
-    def do(self, settings: Mapping[str, Any]) -> Done:
+    def run(self, settings: Mapping[str, Any]) -> WorkResult:
         returned, error = None, ""
         with record() as recording:
             try:
                 returned = self.function()
             except (Exception, SystemExit) as raised:
                 error = reason(raised)
-        return Done(analysis_of(recording).trace, returned, error)
+        return WorkResult(analysis_of(recording).trace, returned, error)
 
 
 @dataclass(frozen=True)
@@ -50,25 +50,28 @@ class ScriptWork:
     def prepared(self) -> Iterator[None]:
         yield  # A script sets its own modes.
 
-    def do(self, settings: Mapping[str, Any]) -> Done:
-        trace, ending, _ = launching.recorded(self.script, settings)
-        if ending.error:
-            return Done(trace, error=reason(ending.error))
-        return Done(trace, error=f"the script exited with {ending.status}" if ending.status else "")
+    def run(self, settings: Mapping[str, Any]) -> WorkResult:
+        trace, exit_status, _ = launching.record_script(self.script, settings)
+        if exit_status.error:
+            return WorkResult(trace, error=reason(exit_status.error))
+        return WorkResult(
+            trace,
+            error=f"the script exited with {exit_status.status}" if exit_status.status else "",
+        )
 
 
 Work = Workload | ScriptWork
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class Environment:
     """Where the work began. It may have changed folder or environment since."""
 
     folder: Path
-    environment: dict[str, str]
+    variables: dict[str, str]
 
     @classmethod
-    def now(cls) -> Self:
+    def current(cls) -> Self:
         return cls(Path.cwd(), dict(os.environ))
 
     def changes(self) -> dict[str, str | None]:
@@ -76,6 +79,6 @@ class Surroundings:
         return {
             **dict.fromkeys(os.environ),
             "PYTHONHASHSEED": "0",
-            **self.environment,
+            **self.variables,
             "TORCH_TRACE": None,  # The trials' compiles would be mixed into the user's trace.
         }

@@ -1,18 +1,18 @@
 """Running several jobs, each in a host: here one after another, or through an executor."""
 
 import secrets
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, as_completed
 from dataclasses import dataclass, field
 from typing import Any
 
 from whymiss.errors import WhymissError
-from whymiss.runtime.workers.processes import Host, WorkerError, reason
+from whymiss.runtime.workers.processes import Subprocess, WorkerError, reason
 
 
 @dataclass(frozen=True)
 class Job:
-    steps: str
+    steps: Callable[..., Iterator[object]]
     arguments: tuple[object, ...]
     environment: Mapping[str, str | None] = field(default_factory=dict)
     # Dask takes equal calls for one, and would hand back an earlier run's measurements.
@@ -34,7 +34,7 @@ class Runner:
             kind = type(executor).__name__
             raise WhymissError(f"executor must be a concurrent.futures.Executor, not {kind}.")
         self.cancelled = False
-        self._host: Host | None = None
+        self._process: Subprocess | None = None
 
     @property
     def is_local(self) -> bool:
@@ -43,34 +43,34 @@ class Runner:
     def run(self, jobs: Sequence[Job]) -> Generator[tuple[int, Any]]:
         """Each item with its job's index. Through an executor, a job's items come all at once."""
         if self._executor is not None:
-            yield from _spread(self._executor, jobs)
+            yield from _run_on_executor(self._executor, jobs)
             return
         for index, job in enumerate(jobs):
-            self._host = Host(job.environment)
+            self._process = Subprocess(job.environment)
             if self.cancelled:
                 return
-            yield from ((index, item) for item in _items(self._host, job))
+            yield from ((index, item) for item in _run_job(self._process, job))
 
     def cancel(self) -> None:
         """Stop a local run, from any thread."""
         self.cancelled = True
-        if self._host:
-            self._host.cancel()
+        if self._process:
+            self._process.cancel()
 
 
-def _items(host: Host, job: Job) -> Iterator[Any]:
+def _run_job(process: Subprocess, job: Job) -> Iterator[Any]:
     try:
-        yield from host.run(job.steps, *job.arguments)
+        yield from process.run(job.steps, *job.arguments)
     except WorkerError as error:
         yield JobFailure(str(error))
 
 
-def _whole(job: Job) -> list[Any]:
-    return list(_items(Host(job.environment), job))
+def _run_to_end(job: Job) -> list[Any]:
+    return list(_run_job(Subprocess(job.environment), job))
 
 
-def _spread(executor: Executor, jobs: Sequence[Job]) -> Iterator[tuple[int, Any]]:
-    futures = {executor.submit(_whole, job): index for index, job in enumerate(jobs)}
+def _run_on_executor(executor: Executor, jobs: Sequence[Job]) -> Iterator[tuple[int, Any]]:
+    futures = {executor.submit(_run_to_end, job): index for index, job in enumerate(jobs)}
     try:
         for future in as_completed(futures):
             try:

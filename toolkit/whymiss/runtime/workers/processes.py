@@ -1,14 +1,8 @@
-"""Running a generator in other processes, and leaving nothing behind.
-
-A `Host` is a new interpreter with a temporary folder and a process group of its own. It never
-imports the caller's script, and is no fork of a notebook's kernel, whose threads would hang it.
-Inside a host, `in_child` gives each step a process that has run none of the others.
-"""
+"""Telling a worker that hangs from one that is slow."""
 
 import multiprocessing
 import os
 import pickle
-import pkgutil
 import shutil
 import signal
 import subprocess
@@ -21,25 +15,68 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import psutil
 
 from whymiss import prose
 from whymiss.errors import WhymissError
-from whymiss.runtime.workers.patience import Patience, Watch
 
+# Threads that only poll use less of a processor than this.
+_BUSY_SHARE = 0.02
+_SAMPLE_SECONDS = 1
 Item = TypeVar("Item")
 
+PLATFORM_CAN_FORK = sys.platform == "linux"
+
 _POLL_SECONDS = 0.2
-_DEATH_SECONDS = 5
+_KILL_WAIT_SECONDS = 5
+
+
+class Timeouts(NamedTuple):
+    seconds: float
+    """How long a worker may run."""
+    idle_seconds: float
+    """How long it and its children may go without using the processor, as in a deadlock."""
+
+
+class Watchdog:
+    def __init__(self, pid: int, timeouts: Timeouts) -> None:
+        self._pid, self._timeouts = pid, timeouts
+        self._began = self._sampled_at = self._busy_at = time.monotonic()
+        self._used = 0.0
+
+    def timeout_reason(self) -> str:
+        """Why the worker should be stopped now, if it should."""
+        now = time.monotonic()
+        if now - self._began > self._timeouts.seconds:
+            return f"it had not finished after {prose.seconds(self._timeouts.seconds)}"
+        if now - self._sampled_at < _SAMPLE_SECONDS:
+            return ""
+        used = self._processor_seconds()
+        # The total falls when a child ends, which is a sign of life too.
+        if abs(used - self._used) > _BUSY_SHARE * (now - self._sampled_at):
+            self._busy_at = now
+        self._used, self._sampled_at = used, now
+        if now - self._busy_at > self._timeouts.idle_seconds:
+            return f"it did nothing for {prose.seconds(self._timeouts.idle_seconds)}"
+        return ""
+
+    def _processor_seconds(self) -> float:
+        total = 0.0
+        with suppress(psutil.Error):
+            worker = psutil.Process(self._pid)
+            for process in (worker, *worker.children(recursive=True)):
+                with suppress(psutil.Error):
+                    total += sum(process.cpu_times()[:4])  # Its own, and its ended children's.
+        return total
 
 
 class WorkerError(Exception):
     """A worker raised or died. All that it yielded before then has been delivered."""
 
 
-class Host:
+class Subprocess:
     def __init__(self, environment: Mapping[str, str | None] | None = None) -> None:
         """`environment` changes the caller's own. None unsets a variable."""
         self.cancelled = False
@@ -47,7 +84,7 @@ class Host:
         self._process: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
 
-    def run(self, steps: str, *arguments: object) -> Iterator[Any]:
+    def run(self, steps: Callable[..., Iterator[Item]], *arguments: object) -> Iterator[Item]:
         """What the generator named "module:function" yields in the host. Cancel ends it early.
 
         It goes by name so that the caller need not import it, and torch with it.
@@ -62,7 +99,7 @@ class Host:
                 if self.cancelled:
                     return
                 self._process = process = self._start(folder, writer.fileno())
-            yield from _received(reader, process.poll)
+            yield from _receive(reader, process.poll)
         except WorkerError:
             if not self.cancelled:
                 raise
@@ -87,7 +124,7 @@ class Host:
         environment = {**os.environ, **self._environment, **private}
         with (folder / "log").open("wb") as log:
             return subprocess.Popen(
-                [sys.executable, "-c", f"__import__('{__name__}', fromlist='_')._serve({pipe})"],
+                [sys.executable, "-c", f"__import__('{__name__}', fromlist='_')._main({pipe})"],
                 env={name: value for name, value in environment.items() if value is not None},
                 stdin=subprocess.PIPE,
                 stdout=log,
@@ -108,16 +145,16 @@ class Host:
             process.communicate()
 
 
-def in_child(
+def run_in_child(
     steps: Callable[..., Iterator[Item]],
     *arguments: object,
-    fork: bool = sys.platform == "linux",
-    patience: Patience | None = None,
+    fork: bool,
+    timeouts: Timeouts | None = None,
 ) -> Generator[Item]:
     """Inside a host: what `steps(*arguments)` yields in a process of its own.
 
     A fork inherits the host's imports. It hangs if the host has used CUDA, or torch on more than
-    one thread. A child that outlasts `patience` is stopped, as if it had died.
+    one thread. A child that outlasts `timeouts` is stopped, as if it had died.
     """
     context: Any = multiprocessing.get_context("fork" if fork else "spawn")
     reader, writer = context.Pipe(duplex=False)
@@ -126,8 +163,8 @@ def in_child(
         with writer:
             child.start()
         try:
-            watch = Watch(child.pid, patience) if patience else None
-            yield from _received(reader, lambda: child.exitcode, watch)
+            watchdog = Watchdog(child.pid, timeouts) if timeouts else None
+            yield from _receive(reader, lambda: child.exitcode, watchdog)
         finally:
             _kill(_descendants(child.pid))
             child.kill()
@@ -142,21 +179,21 @@ def reason(error: BaseException) -> str:
     return prose.shorten(f"{type(error).__name__}: {first_paragraph}", 300).rstrip(".:")
 
 
-def _serve(pipe: int) -> None:
+def _main(pipe: int) -> None:
     """The host's main function."""
     folder = Path(os.environ["TMPDIR"])
-    # Not a daemon: the host stays until the caller ends it, or is gone.
-    threading.Thread(target=_end_with_the_caller, args=[folder]).start()
+    # Not a daemon: the subprocess stays until the caller ends it, or is gone.
+    threading.Thread(target=_exit_with_parent, args=[folder]).start()
 
     def steps() -> Iterator[object]:
-        name, arguments = pickle.loads((folder / "job").read_bytes())
-        yield from pkgutil.resolve_name(name)(*arguments)
+        function, arguments = pickle.loads((folder / "job").read_bytes())
+        yield from function(*arguments)
 
     with suppress(BrokenPipeError):
         _send(Connection(pipe, readable=False), steps, ())
 
 
-def _end_with_the_caller(folder: Path) -> None:
+def _exit_with_parent(folder: Path) -> None:
     """Clean up and exit when standard input closes, as it does however the caller dies."""
     os.read(0, 1)
     _kill(_descendants(os.getpid()))
@@ -180,13 +217,13 @@ def _send(
         pipe.send(("end", None))
 
 
-def _received(
-    pipe: Connection, exit_code: Callable[[], int | None], watch: Watch | None = None
+def _receive(
+    pipe: Connection, exit_code: Callable[[], int | None], watchdog: Watchdog | None = None
 ) -> Iterator[Any]:
     # A dead worker's children may hold the pipe open, so its end of file is not enough.
     while (code := exit_code()) is None or pipe.poll():
-        if watch and (complaint := watch.complaint()):
-            raise WorkerError(f"the worker process was stopped: {complaint}")
+        if watchdog and (timeout_reason := watchdog.timeout_reason()):
+            raise WorkerError(f"the worker process was stopped: {timeout_reason}")
         if not pipe.poll(_POLL_SECONDS):
             continue
         try:
@@ -217,7 +254,7 @@ def _kill(processes: list[psutil.Process]) -> None:
     for process in processes:
         with suppress(psutil.Error):
             process.kill()
-    deadline = time.monotonic() + _DEATH_SECONDS
+    deadline = time.monotonic() + _KILL_WAIT_SECONDS
     for process in processes:
         with suppress(psutil.Error):
             while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:

@@ -152,7 +152,7 @@ def _advise_padding(group: MissGroup) -> str:
     if not (is_at_limit and trace.calls):
         return ""
     # Imported here because it loads NumPy, which most traces never need.
-    from whymiss.compiles.padding.estimate import padding_for
+    from whymiss.compiles.buckets.recorded import padding_for
 
     callers = (call.function for call in trace.calls if compiled.id in call.compiles)
     if not (best := padding_for(trace, next(callers, ""))):

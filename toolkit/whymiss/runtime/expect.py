@@ -1,0 +1,56 @@
+"""`expect`: fail a test that compiles, or runs eagerly, more often than it should."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from numbers import Integral
+
+from whymiss import prose
+from whymiss.compiles import counts, names
+from whymiss.compiles.results import Recording
+from whymiss.errors import WhymissError
+from whymiss.results import analysis_of
+from whymiss.runtime.recorder import record
+
+
+def expect(
+    compiles: int | None = 0, eager_calls: int | None = 0
+) -> AbstractContextManager[Recording]:
+    """Raise AssertionError, with the findings, if a `with` block passes either limit.
+
+    A wrong hit always fails it. None lifts a limit. The block gets the recording, and its own
+    exception passes through.
+    """
+    for name, limit in {"compiles": compiles, "eager_calls": eager_calls}.items():
+        is_count = isinstance(limit, Integral) and not isinstance(limit, bool) and limit >= 0
+        if limit is not None and not is_count:
+            raise WhymissError(f"{name} must be a whole number from 0, or None, not {limit!r:.60}.")
+    return _enforce_limits(compiles, eager_calls)
+
+
+@contextmanager
+def _enforce_limits(compiles: int | None, eager_calls: int | None) -> Iterator[Recording]:
+    __tracebackhide__ = True  # pytest then shows the user's block, and not this one.
+    with record() as recording:
+        yield recording
+    trace = analysis_of(recording).trace
+    excesses = [
+        _describe_excess(
+            "compile", compiles, [names.of_whole_function(c) for c in counts.compiles(trace)]
+        ),
+        _describe_excess(
+            "eager call", eager_calls, [call.function for call in counts.eager_calls(trace)]
+        ),
+    ]
+    if any(call.ignored_hooks for call in trace.calls):
+        excesses.append("A graph ran without a hook, so its results may be wrong.")
+    if any(excesses):
+        raise AssertionError(" ".join(filter(None, excesses)) + f"\n\n{recording!r}")
+
+
+def _describe_excess(noun: str, limit: int | None, functions: list[str]) -> str:
+    if limit is None or len(functions) <= limit:
+        return ""
+    allowed = f"at most {prose.count(limit, noun)}" if limit else f"no {noun}"
+    shares = prose.listing(f"{n:,} of {name}" for name, n in Counter(functions).most_common())
+    return prose.printable(f"Expected {allowed}, and saw {len(functions):,}: {shares}.")

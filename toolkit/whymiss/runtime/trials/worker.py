@@ -1,0 +1,235 @@
+"""One trial, in a process of its own: apply a fix, do the work, and count."""
+
+import multiprocessing
+import os
+import pickle
+import shutil
+import tempfile
+import time
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from whymiss import prose
+from whymiss.compiles import counts, fixes
+from whymiss.compiles.analysis import RecordingAnalysis
+from whymiss.compiles.fixes import CompileFix
+from whymiss.compiles.model import Trace
+from whymiss.compiles.trials import candidates
+from whymiss.compiles.trials.model import AS_IT_IS, FixTrial, Trials
+from whymiss.findings import Cause
+from whymiss.runtime import outputs
+from whymiss.runtime.internals import torch_state
+from whymiss.runtime.trials.work import Work
+from whymiss.runtime.workers import forking
+from whymiss.runtime.workers.pickling import Payload
+from whymiss.runtime.workers.processes import Timeouts, WorkerError, run_in_child
+
+_MOST_FIXES = 12
+_MOST_FOLLOW_UPS = 3
+_NO_FIX = CompileFix(AS_IT_IS, ())
+_BEST_SCORE = FixTrial("", graphs=1).score
+_NOT_REPEATABLE = (
+    "Run twice as it is, with the same seeds, the work returned different values. So whether a "
+    "fix changes them cannot be told."
+)
+
+
+@dataclass(frozen=True)
+class TrialRequest:
+    work: Payload
+    folder: Path
+    """The working directory."""
+    uses_inductor: bool
+    timeouts: Timeouts
+    """For the work as it is. A fix's trial is timed against that run."""
+
+
+@dataclass(frozen=True)
+class TrialResult:
+    trial: FixTrial
+    suggested_fixes: list[CompileFix] = field(default_factory=list)
+    """The fixes that this run suggests."""
+
+
+def time_limit(seconds: float) -> float:
+    """How long a trial may take, when a like run took this long. A fix may compile far more."""
+    return 60 + 20 * seconds
+
+
+def _warm_up(request: TrialRequest, device: str = "cpu") -> None:
+    """Pay what the first compile of a process pays, so that no trial's time includes it."""
+    backend = "inductor" if request.uses_inductor else "eager"
+    # If this fails, the trial will say why.
+    with suppress(Exception), forking.warming_up():
+        forking.compile_trivial(backend, device)
+
+
+def run_trial(
+    request: TrialRequest, fix: CompileFix, scratch: Path, is_warm: bool
+) -> Iterator[TrialResult]:
+    if not is_warm:
+        _warm_up(request, "cuda" if torch.cuda.is_available() else "cpu")
+    os.chdir(request.folder)
+    os.environ.update(
+        TORCHINDUCTOR_CACHE_DIR=str(scratch), TRITON_CACHE_DIR=str(scratch / "triton")
+    )
+    # Being a child fixed this, and the work may want to choose.
+    multiprocessing.set_start_method(None, force=True)
+    work: Work = request.work.load()
+    with work.prepared():
+        torch_state.isolate_worker(dict(fix.settings))
+        began = time.perf_counter()
+        trace, returned, error = work.run(dict(fix.settings))
+        seconds = time.perf_counter() - began
+    trial = FixTrial(str(fix.name), fix.line, error=error)
+    if not error:
+        trial.graphs, trial.eager_calls = len(counts.graphs(trace)), len(counts.eager_calls(trace))
+        trial.seconds, trial.frames_given_up = seconds, len(counts.frames_given_up(trace))
+        trial.wrong_hits = sum(
+            one.cause == Cause.WRONG_HIT for one in RecordingAnalysis(trace).findings
+        )
+        trial.agrees = _agrees(returned, scratch.parent / "returned", is_baseline=not fix.settings)
+    yield TrialResult(trial, list(_suggest_fixes(trace)))
+
+
+def _agrees(returned: object, kept: Path, is_baseline: bool) -> bool | None:
+    """Compare with what the first run of the work as it is left in `kept`, or leave it there."""
+    try:
+        actual = outputs.leaves(returned)
+        if kept.exists():
+            return outputs.agree(pickle.loads(kept.read_bytes()), actual)
+        if actual and is_baseline:
+            kept.write_bytes(pickle.dumps(actual))
+            return True
+    except Exception:  # Values of any kind may come back, and the counts hold without them.
+        pass
+    return None
+
+
+def _suggest_fixes(trace: Trace) -> Iterator[CompileFix]:
+    for found in candidates.for_run(trace):
+        in_force = torch_state.current_values(name for name, _ in found.settings)
+        if fix := candidates.on_top_of(found, in_force):
+            yield fix
+
+
+@dataclass(frozen=True)
+class Progress:
+    """All that is known so far, sent before each run and at the end."""
+
+    trials: Trials
+    activity: str = ""
+    waiting: int = 0
+
+
+def try_fixes(request: TrialRequest) -> Iterator[Progress]:
+    return _FixSearch(request).steps()
+
+
+class _FixSearch:
+    def __init__(self, request: TrialRequest) -> None:
+        self._request, self._timeouts = request, request.timeouts
+        self._trials = Trials()
+        self._tried: list[tuple[CompileFix, TrialResult]] = []
+        self._is_repeatable: bool | None = None
+        self._forks = forking.can_fork()
+
+    def steps(self) -> Iterator[Progress]:
+        if self._forks:
+            yield Progress(self._trials, "Starting the compiler", 1)
+            with forking.on_one_thread():
+                _warm_up(self._request)
+        began = time.monotonic()
+        yield from self._try([_NO_FIX])
+        if not self._trials.rows[0].error:
+            self._timeouts = self._timeouts._replace(seconds=time_limit(time.monotonic() - began))
+        yield from self._try(self._tried[0][1].suggested_fixes)
+        yield from self._try_together()
+        yield from self._follow_up()
+        yield Progress(self._trials)
+
+    def _try_together(self) -> Iterator[Progress]:
+        baseline = self._trials.rows[0]
+        alone = [(fix, done.trial) for fix, done in self._tried[1:]]
+        helpful = [fix for fix, trial in alone if trial.improves_on(baseline)]
+        if helpful[1:]:
+            yield from self._try([fixes.together(helpful)])
+        # Two causes of one recompile must both go before it does.
+        harmless = [
+            fix
+            for fix, trial in alone
+            if trial.score <= baseline.score and trial.agrees is not False
+        ]
+        if harmless[1:] and self._best()[1].trial.score > _BEST_SCORE:
+            yield from self._try([fixes.together(harmless)])
+
+    def _follow_up(self) -> Iterator[Progress]:
+        """Mending one fault may uncover the next, as in the code after a graph break."""
+        for _ in range(_MOST_FOLLOW_UPS):
+            best, done = self._best()
+            if best is _NO_FIX or done.trial.score <= _BEST_SCORE:
+                return
+            new = [
+                fix for fix in done.suggested_fixes if fix not in self._tried[0][1].suggested_fixes
+            ]
+            yield from self._try(fixes.together([best, fix]) for fix in new)
+            if self._best()[0] is best:
+                return
+
+    def _best(self) -> tuple[CompileFix, TrialResult]:
+        best = self._trials.best
+        return next((pair for pair in self._tried if pair[1].trial is best), self._tried[0])
+
+    def _try(self, candidates: Iterable[CompileFix]) -> Iterator[Progress]:
+        fresh = self._untried(candidates)
+        for position, fix in enumerate(fresh):
+            waiting = len(fresh) - position
+            yield Progress(self._trials, str(fix.name), waiting)
+            done = self._run(fix)
+            if done.trial.agrees is False and not (yield from self._check_repeatable(waiting)):
+                done.trial.agrees = None
+            self._tried.append((fix, done))
+            self._trials.rows.append(done.trial)
+
+    def _untried(self, candidates: Iterable[CompileFix]) -> list[CompileFix]:
+        lines, fresh = {fix.line for fix, _ in self._tried}, []
+        for fix in candidates:
+            if fix.line not in lines:
+                lines.add(fix.line)
+                fresh.append(fix)
+        if fresh[_MOST_FIXES:]:
+            left = prose.count(len(fresh) - _MOST_FIXES, "less likely fix", "less likely fixes")
+            self._trials.notes.append(f"{left} went untried.")
+        return fresh[:_MOST_FIXES]
+
+    def _check_repeatable(self, waiting: int) -> Generator[Progress, None, bool]:
+        """Whether the work agrees with itself. If not, a difference is no fault of a fix."""
+        if self._is_repeatable is None:
+            yield Progress(self._trials, f"{AS_IT_IS}, again", waiting)
+            self._is_repeatable = self._run(_NO_FIX).trial.agrees is not False
+            if not self._is_repeatable:
+                self._trials.notes.append(_NOT_REPEATABLE)
+                self._trials.rows[0].agrees = None
+        return self._is_repeatable
+
+    def _run(self, fix: CompileFix) -> TrialResult:
+        wanted = [name for name, _ in fix.settings]
+        if absent := [name for name in wanted if name not in torch_state.current_values(wanted)]:
+            return _failed(fix, f"torch {torch.__version__} has no {prose.listing(absent)}")
+        scratch = Path(tempfile.mkdtemp())
+        arguments = self._request, fix, scratch, self._forks
+        try:
+            (done,) = run_in_child(run_trial, *arguments, fork=self._forks, timeouts=self._timeouts)
+        except WorkerError as error:
+            return _failed(fix, str(error))
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+        return done
+
+
+def _failed(fix: CompileFix, error: str) -> TrialResult:
+    return TrialResult(FixTrial(str(fix.name), fix.line, error=error))
