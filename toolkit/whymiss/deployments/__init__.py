@@ -1,1 +1,1 @@
-"""What a vLLM server leaves behind: logs, cache folders, KV events and metrics."""
+"""Reads what a vLLM server leaves behind: start-up logs, KV events and metrics."""

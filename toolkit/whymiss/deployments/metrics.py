@@ -1,4 +1,4 @@
-"""A saved /metrics page: the hit rate that a server observed, and the size of its pool."""
+"""Reads a saved /metrics page for the hit rate that a server observed and the size of its pool."""
 
 import math
 import re
@@ -45,7 +45,7 @@ _COLUMNS = ["engine", "hits", "queries", "hit_rate"]
 
 
 class _Page(Struct):
-    """What was read from a page. It is the saved format: add fields, never rename one."""
+    """Holds what was read from a page. It is the saved format: add fields, never rename one."""
 
     values: dict[str, dict[str, float]] = {}
     """By metric and engine."""
@@ -54,10 +54,10 @@ class _Page(Struct):
     notes: list[Note] = []
     is_sglang: bool = False
     lines: dict[str, int] = {}
-    """Each metric's first."""
+    """The first line of each metric."""
 
     def gauges(self) -> list[float]:
-        """Rates that the server worked out itself."""
+        """List the hit rates that the server computed itself."""
         return [*(self.values.get(_V0_RATE) or self.values.get(_SGLANG_RATE, {})).values()]
 
     def counts(self) -> dict[str, tuple[float, float]]:
@@ -112,7 +112,7 @@ def read(source: files.Source) -> "MetricsAnalysis":
 
 
 def _whole_samples(source: files.Source) -> Iterator[tuple[int, str, re.Match[str]]]:
-    """The lines that matter, less a last one that was cut short."""
+    """Yield the lines of the wanted metrics, except a last one that was cut short."""
     held, earlier, last = None, "", 0
     for last, line in source.lines():
         if wanted := _WANTED.match(line):
@@ -127,7 +127,7 @@ def _whole_samples(source: files.Source) -> Iterator[tuple[int, str, re.Match[st
 
 
 def _is_cut(line: str, earlier: str, is_open: bool) -> bool:
-    """Whether a page's last sample has lost part of its number, judged by the sample before it."""
+    """Tell whether the last sample lost part of its number, judging by the sample before it."""
     value, before = _VALUE.search(line), _VALUE.search(earlier)
     if value is None:
         return is_open
@@ -173,7 +173,7 @@ def _sample(line: str, source: files.Source, number: int) -> tuple[dict[str, str
 
 
 class MetricsAnalysis(DataAnalysis[_Page]):
-    """The hit rate and the pool that a server reports."""
+    """Reports a server's hit rate and pool size from one metrics page."""
 
     kind = "metrics"
     noun = "metrics page"
@@ -290,7 +290,7 @@ class MetricsAnalysis(DataAnalysis[_Page]):
 
 
 class MetricsChangeAnalysis(ComparisonAnalysis):
-    """What a server did between two pages."""
+    """Reports what a server did between two metrics pages."""
 
     kind = "metrics_change"
 

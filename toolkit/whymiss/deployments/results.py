@@ -1,4 +1,4 @@
-"""The public results about a vLLM server. Each imports its page when it is first shown."""
+"""Defines the public results about a vLLM server. Each imports its page when first shown."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class StartupLog(Result["StartupLogAnalysis"]):
-    """What the compile cache did while a server started, and where the time went.
+    """Shows what the compile cache did while a server started, and where the time went.
 
     `came_up` describes the last start. Of several, all else but `verdicts` and `findings`
     describes the last to reach torch.compile.
@@ -88,7 +88,7 @@ class StartupLog(Result["StartupLogAnalysis"]):
 
 
 class Metrics(Result["MetricsAnalysis"]):
-    """The hit rate and the pool that a server reports."""
+    """Shows the hit rate and the pool that a server reports."""
 
     @property
     def hit_rate(self) -> float | None:
@@ -110,7 +110,7 @@ class Metrics(Result["MetricsAnalysis"]):
 
 
 class MetricsChange(Comparison):
-    """What a server did between two metrics pages."""
+    """Shows what a server did between two metrics pages."""
 
     _analysis: "MetricsChangeAnalysis"
 
@@ -120,7 +120,7 @@ class MetricsChange(Comparison):
 
 
 class Capture(Result["CaptureAnalysis"]):
-    """The blocks that a server's KV events leave in its cache."""
+    """Shows the blocks that a server's KV events leave in its cache."""
 
     @property
     def blocks(self) -> "DataFrame":
@@ -155,7 +155,7 @@ class Capture(Result["CaptureAnalysis"]):
 
 
 class Listener(Capture):
-    """A capture that is still growing. Every member gives the state at that moment."""
+    """Shows a capture that is still growing. Every member gives the current state."""
 
     _analysis: "ListenerAnalysis"
 
@@ -168,7 +168,7 @@ class Listener(Capture):
         return self._analysis.running
 
     def stop(self) -> None:
-        """Close the sockets. What was heard stays."""
+        """Close the sockets. The events received so far are kept."""
         self._analysis.stop()
 
     def __enter__(self) -> Self:

@@ -1,4 +1,4 @@
-"""What a replay needs to know of a server, from its start-up log or its metrics page."""
+"""Extracts the server settings that a replay needs from a start-up log or a metrics page."""
 
 import math
 import re
@@ -22,7 +22,7 @@ _NOT_MODELLED = {
 
 
 def from_start(start: ServerStart, block_size: int | None, num_blocks: int | None) -> ServerFacts:
-    """`block_size` and `num_blocks` are those that the log gives outright."""
+    """Collect a start's facts. `block_size` and `num_blocks` are those that the log states."""
     if start.is_sglang:
         return from_sglang(start.prefix_hit_rate)
     given, sizes, release = start.effective_settings, start.sizes, start.release
@@ -66,7 +66,7 @@ def from_start(start: ServerStart, block_size: int | None, num_blocks: int | Non
 def from_metrics(
     configs: Sequence[Mapping[str, str]], block_size: int | None, num_blocks: int | None
 ) -> ServerFacts:
-    """`configs` are the labels of `cache_config_info`, for each engine."""
+    """Collect a page's facts from `configs`, the labels of each engine's `cache_config_info`."""
     if not configs:
         return ServerFacts()
     constants = {"None": None, "True": True, "False": False}
@@ -106,7 +106,7 @@ def _adapters(modules: object) -> dict[str, str]:
 
 
 def _interval(given: Mapping[str, Any]) -> dict[str, int | None]:
-    """None and 0 are both settings here."""
+    """Read the retention interval, for which None and 0 both differ from being absent."""
     value = given.get(_INTERVAL, "")
     if value is None:
         return {_INTERVAL: None}

@@ -1,1 +1,1 @@
-"""Compile-cache keys of vLLM's design: their factors, folders and audits. None needs torch."""
+"""Explains compile-cache keys of vLLM's design: their factors, folders and audits."""

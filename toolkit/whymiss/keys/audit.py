@@ -1,4 +1,4 @@
-"""The analysis behind `audit`: which settings change the graph but not the key, and the reverse."""
+"""Analyses an audit: which settings change the graph but not the key, and the reverse."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
@@ -22,7 +22,7 @@ _VERDICTS = {
 
 @dataclass(frozen=True)
 class Traced:
-    """One config's key, and its graph as text, with its inputs, constants and outputs."""
+    """Holds one config's key, and its graph as text with its inputs, constants and outputs."""
 
     key: str
     graph: str
@@ -33,7 +33,7 @@ class Traced:
 
 @dataclass(frozen=True)
 class Trial:
-    """One field at one other value. With `Traced`, it is the saved format: add, never rename."""
+    """Records one field tried at another value. It is the saved format: add, never rename."""
 
     field: str
     before: Any
@@ -67,7 +67,7 @@ class Trial:
 
 
 class AuditAnalysis(DataAnalysis[list[Trial]]):
-    """Each setting changed alone, and what that did to the key and to the traced graph."""
+    """Reports what changing each setting alone did to the key and to the traced graph."""
 
     kind = noun = "audit"
     data_type = list[Trial]
@@ -138,7 +138,7 @@ class AuditAnalysis(DataAnalysis[list[Trial]]):
 
 
 def _field_findings(trials: Sequence[Trial]) -> list[Finding]:
-    """The findings for one field. It is needless only if none of its values changed the graph."""
+    """Make one field's findings. It is needless only if none of its values changed the graph."""
     first = {trial.verdict: trial for trial in reversed(trials)}
     found = []
     if "wrong_hit" in first:

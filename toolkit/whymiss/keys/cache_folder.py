@@ -1,4 +1,4 @@
-"""The entries of a compile cache, and why there is more than one."""
+"""Analyses the entries of a compile cache, to explain why there is more than one."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -23,16 +23,18 @@ _SHORTLIST = 8
 
 
 class Entry(Struct):
+    """Describes the files that a compile cache holds under one key."""
+
     name: str
     factors: Factors | None
     ranks: int = 1
     parts: tuple[str, ...] = ()
     written: float | None = None
-    """When its factors were, in seconds since the epoch. Only an investigation keeps it."""
+    """When its factors were written, in seconds since the epoch. Only an investigation keeps it."""
 
 
 class FolderContents(Struct):
-    """What was read from a folder. With `Entry`, it is the saved format: add, never rename."""
+    """Holds what was read from a folder. It is the saved format: add, never rename."""
 
     entries: list[Entry]
     aot_artifacts: int = 0
@@ -40,7 +42,7 @@ class FolderContents(Struct):
 
 
 class CacheFolderAnalysis(DataAnalysis[FolderContents]):
-    """A compile-cache root, one entry or one factors file."""
+    """Compares the key factors of the entries in a compile cache."""
 
     kind = "cache_folder"
     noun = "compile-cache folder"
@@ -133,7 +135,7 @@ class CacheFolderAnalysis(DataAnalysis[FolderContents]):
         return {"entries": self.entries, "varying": self.varying}
 
     def diff(self, after: Self) -> ComparisonAnalysis:
-        """Set each entry of `after` against the nearest one here."""
+        """Compare each entry of `after` with the nearest entry of this cache."""
         found, rows = [], []
         for name, new in after.factors_by_entry.items() if self.factors_by_entry else ():
             if self._fingerprints.get(name) == after._fingerprints[name]:
@@ -158,7 +160,7 @@ class CacheFolderAnalysis(DataAnalysis[FolderContents]):
         return ComparisonAnalysis((self, after), _diff_headline(found, comparable), found, table)
 
     def _nearest(self, new: Factors, prints: set[tuple[str, str]]) -> str:
-        """The entry that differs in the fewest causes, among those that differ in few factors."""
+        """Find the entry with the fewest root causes, among those with few changes."""
         counts = {name: len(prints ^ own) for name, own in self._fingerprints.items()}
         few = sorted(counts, key=lambda name: counts[name])[:_SHORTLIST]
         return few[factors.nearest(new, [self.factors_by_entry[name] for name in few])]
@@ -193,13 +195,16 @@ class CacheFolderAnalysis(DataAnalysis[FolderContents]):
 
     @property
     def host_specific_factors(self) -> list[str]:
-        """Factors that have caused no miss yet, because they are the same in every entry."""
+        """Factors that look specific to a host, but are the same in every entry so far."""
         first, varying = next(iter(self._flat.values()), {}), set(self.varying["factor"])
         names = (name for name, value in first.items() if factors.names_a_host(name, value))
         return [name for name in names if name not in varying]
 
     def _nearest_pairs(self) -> Iterator[tuple[str, str]]:
-        """The edges of a minimum spanning tree over the entries, by factors that differ (Prim)."""
+        """Yield the edges of a minimum spanning tree over the entries (Prim).
+
+        The distance between two entries is the number of factors that differ.
+        """
         names, codes = list(self.factors_by_entry), self._codes.to_numpy()
         if len(names) < 2:
             return

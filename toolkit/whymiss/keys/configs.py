@@ -1,4 +1,4 @@
-"""Reading the fields of a config, whatever kind of object holds them."""
+"""Reads and replaces the fields of a config, whatever kind of object holds them."""
 
 import copy
 import dataclasses
@@ -9,7 +9,7 @@ from typing import Any
 
 
 def fields_of(section: object) -> dict[str, Any] | None:
-    """The settings in a config or one of its sections. None for a single value."""
+    """Return the fields of a config or one of its sections, or None for a single value."""
     if isinstance(section, type):
         return None
     if isinstance(section, Mapping):
@@ -26,7 +26,7 @@ def fields_of(section: object) -> dict[str, Any] | None:
 
 
 def with_field(section: Any, name: str, value: object) -> Any:
-    """A copy of a config or a section, with one field changed."""
+    """Copy a config or a section, with one field changed."""
     if isinstance(section, Mapping):
         changed: Any = copy.copy(section) if isinstance(section, dict) else dict(section)
         changed[name] = value
@@ -41,5 +41,5 @@ def with_field(section: Any, name: str, value: object) -> Any:
 
 
 def field_of(section: Any, name: str) -> Any:
-    """A field as the config holds it. `fields_of` may give a nested section as a dict instead."""
+    """Return a field as the config holds it, where `fields_of` may convert it to a dict."""
     return section[name] if isinstance(section, Mapping) else getattr(section, name)

@@ -1,4 +1,4 @@
-"""The factors of a compile-cache key, as `cache_key_factors.json` lists them, and their diff."""
+"""Flattens and compares the factors of compile-cache keys, from `cache_key_factors.json`."""
 
 import re
 from collections import defaultdict
@@ -53,12 +53,12 @@ _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.I)
 
 
 def flatten(factors: Factors) -> dict[str, Any]:
-    """Each factor by its dotted name. A group's hash is left out unless it is all there is."""
+    """Map dotted names to factors. A group's hash is left out unless it is all there is."""
     return dict(leaves(_readable(factors, _itemised_groups(factors))))
 
 
 def changes(before: Factors, after: Factors) -> list[Change]:
-    """Every factor that differs, once. A group known only by its hash is named as the group."""
+    """List each factor that differs. A group known only by its hash is named as the group."""
     listed = _itemised_groups(before) & _itemised_groups(after)
     old, new = _readable(before, listed), _readable(after, listed)
     in_files = list(_file_changes(_take_files(old), _take_files(new)))
@@ -74,7 +74,7 @@ def changes(before: Factors, after: Factors) -> list[Change]:
 
 
 def root_causes(found: Sequence[Change]) -> list[tuple[Change, list[Change]]]:
-    """The changes that nothing else brought about, each with its consequences."""
+    """List the changes that no other change explains, each with its consequences."""
     explains = [change for change in found if _consequences(change)]
     # Which files Dynamo traces depends on the code and the configuration.
     steer_tracing = [
@@ -94,7 +94,7 @@ def root_causes(found: Sequence[Change]) -> list[tuple[Change, list[Change]]]:
 
 
 def nearest(factors: Factors, candidates: Sequence[Factors]) -> int:
-    """The index of the candidate that differs in the fewest causes."""
+    """Return the index of the candidate that differs in the fewest causes."""
 
     def distance(index: int) -> tuple[int, int]:
         found = changes(candidates[index], factors)
@@ -104,7 +104,7 @@ def nearest(factors: Factors, candidates: Sequence[Factors]) -> int:
 
 
 def _spelling_changes(before: Factors, after: Factors, listed: set[str]) -> Iterator[Change]:
-    """Changes of spelling or order alone. vLLM hashes text, so they too make another key."""
+    """Yield changes of spelling or order alone, which matter because vLLM hashes text."""
     for group in sorted(listed):
         yield from between(before[group], after[group], group)
 
@@ -190,7 +190,7 @@ def _take_files(tree: dict[str, Any]) -> dict[str, str]:
 
 
 def _file_changes(before: dict[str, str], after: dict[str, str]) -> Iterator[Change]:
-    """A change for each edited file, one for all that moved, and one for all that came or went."""
+    """Yield a change for each edited file, one for all moves, and one for all added or lost."""
     gone, new = before.keys() - after.keys(), after.keys() - before.keys()
     by_name = defaultdict(list)
     for path in sorted(new):
@@ -236,7 +236,7 @@ def _explains(cause: Change, change: Change) -> bool:
 
 
 def moved_prefix(before: Any, after: Any) -> tuple[str, str] | None:
-    """The two prefixes, if these are one path under different roots."""
+    """Return the two roots if both values are the same path under different roots."""
     if not (isinstance(before, str) and isinstance(after, str)) or before == after:
         return None
     old, new = before.split("/"), after.split("/")
@@ -256,7 +256,7 @@ def looks_specific_to_a_host(change: Change) -> bool:
 
 
 def names_a_host(name: str, value: Any) -> bool:
-    """Whether a value holds an address, a random id or someone's home folder."""
+    """Tell whether a value holds an address, a random id or someone's home folder."""
     if not isinstance(value, str) or "version" in name.lower():  # 12.4.1.3 is no address.
         return False
     local = value.startswith(("127.", "0.0.0.0"))

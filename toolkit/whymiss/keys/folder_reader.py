@@ -1,4 +1,4 @@
-"""Reading a compile-cache root, one entry or one factors file.
+"""Reads a compile-cache root, one entry or one factors file.
 
 Only `cache_key_factors.json` is ever opened. The index beside it is Python, and the artifacts
 are pickles.
@@ -32,7 +32,7 @@ _MAX_VISITS = 100_000
 
 
 def recognises(source: files.Source) -> bool:
-    """Whether this is a file of factors. Its groups come in any order, and may fill the head."""
+    """Tell whether this is a file of factors. Its groups come in any order."""
     group = rf'"(?:(?:{"|".join(factors.GROUPS)})"\s*:\s*\{{|(?:config|code|compiler)_hash"\s*:)'
     has_a_hash = re.search(r'(?<!\\)"(?:code|compiler)_hash"\s*:', source.head)
     return re.match(r"\s*\{\s*" + ("" if has_a_hash else group), source.head) is not None
@@ -50,7 +50,7 @@ def entry_of_file(source: files.Source) -> Entry:
 
 
 def is_an_entry(folder: Path, names: Iterable[str]) -> bool:
-    """Whether a folder with these names in it holds the files of one key, and nothing else."""
+    """Tell whether a folder with these names in it holds the files of one key, and nothing else."""
     visible = [name for name in names if not name.startswith(".")]
     if not any(map(_RANK.fullmatch, visible)):
         return False
@@ -59,7 +59,7 @@ def is_an_entry(folder: Path, names: Iterable[str]) -> bool:
 
 
 def read_entry(folder: Path, called: str) -> tuple[Entry, Path | None, list[WhymissError]]:
-    """One entry, with the file that gave its factors. Errors give the folder another name."""
+    """Read one entry, with the file that gave its factors. Errors name the folder as `called`."""
 
     def name_of(file: Path) -> str:
         return posixpath.normpath(f"{called}/{file.relative_to(folder).as_posix()}")
@@ -68,7 +68,7 @@ def read_entry(folder: Path, called: str) -> tuple[Entry, Path | None, list[Whym
 
 
 def files_in(folder: Path) -> list[Path]:
-    """The folders of a cache's entries and AOT artifacts."""
+    """Return the folders of a cache's entries and AOT artifacts."""
     marked = list(_artifact_folders(folder))
     return [one.parent if one.parent.name == _AOT else _entry_and_part(one)[0] for one in marked]
 
@@ -131,7 +131,7 @@ def _factors_in(source: files.Source) -> factors.Factors:
 
 
 def _artifact_folders(start: Path) -> Iterator[Path]:
-    """The folders that hold one rank's files for one model part, and those of AOT artifacts."""
+    """Yield each folder of one rank's files for a model part, or of an AOT artifact."""
     for visits, (folder, subfolders, filenames) in enumerate(files.walk(start)):
         if visits > _MAX_VISITS:
             limit = f"holds more than {_MAX_VISITS:,} folders. Name torch_compile_cache itself."
@@ -153,5 +153,5 @@ def _entry_and_part(folder: Path) -> tuple[Path, str]:
 
 
 def _age(folder: Path) -> tuple[int, str]:
-    """When a folder was made, to the minute: a copy's finer times show only the copying order."""
+    """Return a sort key by time, to the minute: a copy's seconds show only the copying order."""
     return int(folder.stat().st_mtime // 60), str(folder)

@@ -1,4 +1,4 @@
-"""Findings from the factors that differ between two compile-cache keys."""
+"""Turns the factors that differ between two compile-cache keys into findings, and words them."""
 
 import re
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ _SAME_IMAGE = "Build the cache with the image and on the kind of hardware that w
 
 
 def compare_keys(before: factors.Factors, after: factors.Factors) -> list[Finding]:
-    """One finding for each change that no other change accounts for."""
+    """Make one finding for each change that no other change explains."""
     found = factors.root_causes(factors.changes(before, after))
     return [finding(change, consequences) for change, consequences in found]
 
@@ -51,7 +51,7 @@ def finding(change: Change, consequences: Sequence[Change] = ()) -> Finding:
 
 
 def is_about(found: Finding, factor: str) -> bool:
-    """Whether a finding names this factor, or the group of factors that it is in."""
+    """Tell whether a finding names this factor, or the group of factors that it is in."""
     subject = str(found.subject)
     if found.cause == Cause.VERSION:
         return any(fnmatchcase(factor, key) for key, name in _VERSIONS.items() if name == subject)
@@ -105,7 +105,7 @@ def _setting(change: Change) -> Finding:
 
 
 def masked_value(name: str, value: Any) -> Any:
-    """A value for a table or a finding: None if it is unset, and with no credential in it."""
+    """Return a value with its credentials masked, or None if it is unset."""
     return None if value is UNSET else credentials.hidden(value, name)
 
 
@@ -114,7 +114,7 @@ def masked_pair(change: Change) -> tuple[Any, Any]:
 
 
 def format_value(name: str, value: Any) -> str:
-    """A value in a few characters."""
+    """Format a factor's value briefly, with its credentials masked."""
     if value is UNSET:
         return "unset"
     value = masked_value(name, value)
@@ -125,7 +125,7 @@ def format_value(name: str, value: Any) -> str:
 
 
 def describe_change(change: Change) -> str:
-    """A change as a clause, such as "dtype changed from float16 to bfloat16"."""
+    """Word a change as a clause, such as "dtype changed from float16 to bfloat16"."""
     name, before, after = quotes.setting(change.subject), change.before, change.after
     if credentials.is_secret(change.subject):
         return name + " changed"

@@ -1,4 +1,4 @@
-"""What `find`, `ls -R`, `du` or `tree` prints for a compile cache: its keys, without factors."""
+"""Reads a compile cache's keys from the output of `find`, `ls -R`, `du` or `tree`."""
 
 import re
 
@@ -29,7 +29,7 @@ def read(source: files.Source) -> CacheFolderAnalysis:
 
 
 def entries_in(source: files.Source) -> list[tuple[Entry, int]]:
-    """Each entry, with the first line that names it."""
+    """Return each entry, with the first line that names it."""
     seen: dict[str, tuple[int, set[str], set[str]]] = {}
     for number, line in source.lines():
         if found := _ENTRY.search(line[:_LONGEST_LINE].rstrip()):

@@ -1,4 +1,4 @@
-"""The pages of a compile cache's folder and of an audit."""
+"""Lays out the pages of a compile-cache folder and of an audit."""
 
 import pandas as pd
 

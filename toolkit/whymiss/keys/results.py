@@ -1,4 +1,4 @@
-"""The public results about compile-cache keys. Each imports its page when it is first shown."""
+"""Defines the public results about compile-cache keys. Each imports its page when first shown."""
 
 from typing import TYPE_CHECKING
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class CacheFolder(Result["CacheFolderAnalysis"]):
-    """A compile-cache root, one entry or one factors file."""
+    """Shows how the keys differ in a compile-cache root, one entry or one factors file."""
 
     @property
     def entries(self) -> "DataFrame":
@@ -37,7 +37,7 @@ class CacheFolder(Result["CacheFolderAnalysis"]):
 
 
 class Audit(Result["AuditAnalysis"]):
-    """Each setting changed alone, and what that did to the key and to the traced graph."""
+    """Shows what changing each setting alone did to the key and to the traced graph."""
 
     @property
     def table(self) -> "DataFrame":

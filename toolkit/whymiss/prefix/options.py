@@ -1,4 +1,4 @@
-"""`ReplayOptions`: every option of a replay, declared once.
+"""Declares every option of a replay, once, in `ReplayOptions`.
 
 The command line and the workbench each make their flags or boxes from `INPUTS`. This module imports
 no library, so that `--help` is quick.
@@ -21,6 +21,8 @@ ROUTINGS = ("round_robin", "conversation", "adapter")
 
 
 class Topic(StrEnum):
+    """Groups the options in `--help` and in the workbench's form."""
+
     MAIN = ""
     READING = "Reading the log"
     KEYS = "Keys and replicas"
@@ -29,7 +31,7 @@ class Topic(StrEnum):
 
 @dataclass(frozen=True)
 class Input:
-    """How a command or a form asks for an option."""
+    """Describes how a command or a form asks for an option."""
 
     topic: Topic
     type: type
@@ -49,7 +51,7 @@ def _option(*asked: Any, default: Any = None, **more: Any) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class ReplayOptions:
-    """The arguments of `wm.replay`, whose docstring describes each."""
+    """Holds the arguments of `wm.replay`, whose docstring describes each."""
 
     block_size: int | None = _option(
         Topic.MAIN, int, "By default the file's, or the release's.", "default"

@@ -1,4 +1,4 @@
-"""The public results about the prefix cache. Each imports its page when it is first shown."""
+"""Defines the public results about the prefix cache. Each imports its page when first shown."""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Replay(Result["ReplayAnalysis"]):
-    """What the cache did with each request. Causes are worked out when they are first asked for."""
+    """Shows what the cache did with each request. Causes are worked out on first use."""
 
     @property
     def hit_rate(self) -> float:
@@ -114,7 +114,7 @@ class Replay(Result["ReplayAnalysis"]):
 
 
 class Generation(Replay):
-    """A replay that a real model served. `requests` also has what the model did with each."""
+    """Shows a replay that a real model served. `requests` also has the model's outputs."""
 
     _analysis: "GenerationAnalysis"
 
@@ -125,7 +125,7 @@ class Generation(Replay):
 
 
 class Explanation(Result["ExplanationAnalysis"]):
-    """What hit and what was lost in one request. The findings are the whole replay's."""
+    """Shows which spans of one request hit, and why the others missed."""
 
     @property
     def closest(self) -> str | None:
@@ -154,7 +154,7 @@ class Explanation(Result["ExplanationAnalysis"]):
 
 
 class BlockTree(Result["BlockTreeAnalysis"]):
-    """The blocks that a cache has stored, with a branch wherever two prompts diverge."""
+    """Shows the blocks that a cache has stored, with a branch wherever two prompts diverge."""
 
     @property
     def table(self) -> "DataFrame":

@@ -1,4 +1,4 @@
-"""From `replay`'s `server=` to a `Server`, with notes on what was read and what was assumed."""
+"""Builds a `Server` from what a real one reported, noting what was read and what was assumed."""
 
 import math
 from collections import Counter
@@ -48,10 +48,10 @@ _NOT_MODELLED = {
 
 @dataclass
 class ServerFacts:
-    """A result's `_server_facts()`. What it does not say is None."""
+    """Holds what a start-up log or a metrics page says about a server. The unknown is None."""
 
     arguments: dict[str, Any] = field(default_factory=dict)
-    """Those of `Server` that it gives outright."""
+    """The arguments of `Server` that the source states directly."""
     release: tuple[int, ...] | None = None
     is_older: bool | None = None
     """Whether it precedes 0.35, which a metrics page shows without naming its release."""
@@ -60,7 +60,7 @@ class ServerFacts:
     has_state: bool | None = None
     has_attention: bool | None = None
     window: int | None = None
-    """Of a model in which every layer slides."""
+    """The sliding window, if every layer has one."""
     tokens: int | None = None
     """The "KV cache size"."""
     concurrency: float | None = None
@@ -115,7 +115,7 @@ class ServerFacts:
         return self.max_model_len % size == 0 and self.tokens % size not in (0, size - 1)
 
     def pool_for(self, groups: Sequence[str], block_size: int, batched_tokens: int) -> int:
-        """The pool's blocks, from the "KV cache size", or 0 if that does not settle them.
+        """Work out the pool's blocks from the logged "KV cache size", or return 0 if unknown.
 
         That size is `max_model_len` times the requests of that length which fit at once. A window
         or a state takes few blocks however long the request, so it is not blocks times block size.
@@ -140,12 +140,14 @@ class ServerFacts:
 
 @runtime_checkable
 class DescribesServer(Protocol):
-    """An analysis that tells of a server, as those of a start-up log and a metrics page do."""
+    """Marks an analysis that reports a server's settings: a start-up log's or a metrics page's."""
 
     def server_facts(self) -> ServerFacts: ...
 
 
 class ResolvedServer(NamedTuple):
+    """Holds the server to replay on, with the facts and notes that it came from."""
+
     server: Server | None
     release: str | None = None
     """The nearest to the server's own, if that is known."""
@@ -154,7 +156,7 @@ class ResolvedServer(NamedTuple):
 
 
 def resolve_server(given: object, block_size: int | None, num_blocks: int | None) -> ResolvedServer:
-    """The server that `given` stands for. What a caller states outranks what was read."""
+    """Turn `replay`'s `server=` into a `Server`. What the caller states overrides what was read."""
     if given is None or isinstance(given, Server):
         return ResolvedServer(given)
     facts, nouns, damage = ServerFacts(), dict[str, None](), list[Note]()
@@ -182,6 +184,8 @@ def resolve_server(given: object, block_size: int | None, num_blocks: int | None
 
 
 class _Resolver:
+    """Fills in each argument of `Server` from the caller, the facts, the model or a default."""
+
     def __init__(self, facts: ServerFacts, stated: dict[str, Any]) -> None:
         self._facts, self._stated = facts, dict(stated)
         self._derived: list[str] = []
@@ -242,7 +246,7 @@ class _Resolver:
             )
 
     def _model_config(self) -> Config | None:
-        """The stated model's, or that of the model named, which is never downloaded."""
+        """Read the config of the model given, or of the logged one if it needs no download."""
         if (model := self._stated.pop("model", None)) is not None:
             if "groups" in self._stated:
                 raise WhymissError("Give groups or model, not both.")

@@ -1,1 +1,1 @@
-"""KV events: `wire` decodes them, `stream` puts them in order, `pools` applies them."""
+"""Reads KV events: `wire` decodes them, `stream` puts them in order and `pools` applies them."""

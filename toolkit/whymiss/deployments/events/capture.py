@@ -40,7 +40,7 @@ class _Line(msgspec.Struct, kw_only=True):
 
 
 def recognises(source: files.Source) -> bool:
-    """Whether the start has a message's fields, in lines or in an array."""
+    """Tell whether a file starts with a KV message's fields, in lines or in an array."""
     has_a_number = re.search(r'[{,]\s*"seq"\s*:\s*"[\w+/\\]{11,22}="', source.head)
     return bool(has_a_number and re.search(r'[{,]\s*"payload"\s*:\s*"', source.head))
 
@@ -63,7 +63,7 @@ def read(source: files.Source) -> "CaptureAnalysis":
 
 @dataclass
 class _Snapshot:
-    """The pools at one moment, decoded on demand and outside the lock."""
+    """Holds a copy of the pools, so that it can be decoded on demand and outside the lock."""
 
     changes: int
     pools: Mapping[PoolId, ObservedPool]
@@ -92,7 +92,7 @@ class _Snapshot:
 
 
 class CaptureAnalysis(Analysis):
-    """The blocks that a server's KV events leave in its cache."""
+    """Reports the blocks that a server's KV events leave in its cache."""
 
     kind = "capture"
     noun = "capture of KV events"

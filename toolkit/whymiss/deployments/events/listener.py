@@ -1,4 +1,4 @@
-"""Following a running server's KV events over ZeroMQ, in a thread of its own."""
+"""Follows a running server's KV events over ZeroMQ, in a background thread."""
 
 import threading
 import time
@@ -46,7 +46,7 @@ def listen(
 
 
 class Subscription:
-    """One rank's publisher, and its replay socket if it has one."""
+    """Receives one rank's events, and fills gaps from its replay socket if it has one."""
 
     def __init__(
         self,
@@ -67,7 +67,7 @@ class Subscription:
         self._heard_at = float("-inf")
         self._held_when_asked: int | None = None
         self._is_checking = False
-        """Whether the open question asks from the checkpoint, rather than about a gap."""
+        """Whether the pending replay request checks for a restart, rather than filling a gap."""
 
     def serve(self, stream: Stream, now: float) -> None:
         """Give `stream` the messages that have come, and ask the replay socket about any gap."""
@@ -98,7 +98,7 @@ class Subscription:
 
     @property
     def _publisher(self) -> Publisher | None:
-        """The one that the replay socket speaks for."""
+        """The publisher whose events the replay socket resends."""
         return next(iter(self._publishers), None)
 
     def _take(self, stream: Stream, frames: Sequence[bytes]) -> None:
@@ -117,7 +117,7 @@ class Subscription:
             self._take(stream, [self._publisher.topic, *frames[1:]])
 
     def _end_replay(self, stream: Stream, now: float) -> None:
-        """Give up on the gaps that were asked about. A later one gets a question of its own."""
+        """Skip the gaps that the replay did not fill. A later gap gets its own request."""
         if self._publisher and self._is_checking:
             stream.confirm(self._publisher)
         if self._publisher and self._held_when_asked is not None:
@@ -134,7 +134,7 @@ class Subscription:
 
 
 class ListenerAnalysis(CaptureAnalysis):
-    """A capture that is still growing. Every member gives the state at that moment."""
+    """Reports a capture that is still growing. Every member gives the current state."""
 
     def __init__(self, context: zmq.Context[Socket], sources: Sequence[Subscription]) -> None:
         super().__init__(Stream())

@@ -1,7 +1,7 @@
-"""The blocks that each pool holds, kept up to date event by event.
+"""Tracks the blocks in each of a server's pools from its events, and finds missed reuse in them.
 
-This is the hot path. A block is only an entry that points at the event that stored it, so whole
-events go in with one `dict.update`.
+Applying events is the hot path. A block is only an entry that points at the event that stored it,
+so whole events go in with one `dict.update`, and tokens are decoded later.
 """
 
 from collections import Counter, defaultdict
@@ -51,14 +51,14 @@ _DUPLICATED = {
 
 
 class Publisher(NamedTuple):
-    """One sender of events, with its own sequence numbers."""
+    """Identifies one sender of events, which has its own sequence numbers."""
 
     topic: bytes
     rank: int
 
 
 class PoolId(NamedTuple):
-    """Which pool a block is in. The same hash in two pools is two blocks."""
+    """Identifies a pool. The same hash in two pools is two blocks."""
 
     publisher: Publisher
     group: int
@@ -67,10 +67,12 @@ class PoolId(NamedTuple):
 
 @dataclass
 class ObservedPool:
+    """Holds one pool's cached and recently evicted blocks."""
+
     live: dict[Hash, Stored] = field(default_factory=dict)
     extra_copies: Counter[Hash] = field(default_factory=Counter)
     evicted: dict[Hash, Stored] = field(default_factory=dict)
-    """The latest to go."""
+    """The most recently evicted blocks."""
     cleared: set[Hash] = field(default_factory=set)
     """What the last reset dropped."""
     reports_hits: bool | None = None
@@ -83,6 +85,8 @@ class ObservedPool:
 
 
 class ObservedPools:
+    """Applies events to the pools that they name."""
+
     def __init__(self) -> None:
         self.by_id: dict[PoolId, ObservedPool] = {}
         self.recomputed = Counter[Cause]()
@@ -169,7 +173,7 @@ class ObservedPools:
 
 
 def _is_a_hit(pool: ObservedPool, event: Stored) -> bool:
-    """Whether an event reports blocks that were reused. It looks just like one for new blocks.
+    """Tell whether a BlockStored event reports reused blocks rather than new copies.
 
     A prompt whose first blocks are all cached would hit them, and store no copy. The exception is
     its last block, which is always computed, so one block alone settles nothing.
@@ -186,6 +190,8 @@ def _latest_half(items: dict[Hash, Any]) -> dict[Hash, Any]:
 
 
 class CachedBlock(NamedTuple):
+    """Describes one block, with its tokens and extra keys decoded."""
+
     place: PoolId
     hash: str
     parent: str | None
@@ -252,7 +258,7 @@ def block_findings(blocks: Sequence[CachedBlock], recomputed: Mapping[Cause, int
 def hashed_differently(
     before: Sequence[CachedBlock], after: Sequence[CachedBlock]
 ) -> Finding | None:
-    """A finding if two servers hash the same first blocks differently. Later keys are not whole."""
+    """Return a finding if two servers give the same first blocks different hashes."""
     old, new = _first_blocks(before), _first_blocks(after)
     shared = sorted(old.keys() & new.keys())
     if not shared or any(old[tokens] & new[tokens] for tokens in shared):
@@ -297,7 +303,7 @@ def _first_blocks(blocks: Sequence[CachedBlock]) -> dict[tuple[int, ...], set[st
 
 
 def _duplicated_tokens(blocks: Sequence[CachedBlock]) -> Counter[Cause]:
-    """The tokens cached more than once under the same prefix, by what sets the copies apart."""
+    """Count the tokens cached more than once under one prefix, by what separates the copies."""
     children = defaultdict(list)
     for block in blocks:
         if block.copies and block.tokens:

@@ -1,4 +1,4 @@
-"""Putting each publisher's messages in order, and keeping account of what never came."""
+"""Puts each publisher's messages in sequence order, and tracks gaps and restarts."""
 
 import math
 from collections import defaultdict, deque
@@ -20,6 +20,8 @@ _OVERHEAD_BYTES = 250
 
 @dataclass
 class _Progress:
+    """Tracks how far one publisher's messages have been applied."""
+
     expected: int = 0
     latest_time: float = float("-inf")
     held: dict[int, tuple[Frames, Batch]] = field(default_factory=dict)
@@ -36,7 +38,7 @@ class _Progress:
     """The last message before the connection dropped, until a replay has checked what followed."""
 
     def is_from_a_later_run(self, seq: int, time: float) -> bool:
-        """Whether a number that came before is now a restarted server's, rather than a repeat."""
+        """Tell whether a number seen before is from a restarted server, not a repeat."""
         seen = [(math.inf, self.latest_time), *filter(None, [self.checkpoint])]
         return any(seq <= number and time > then for number, then in seen)
 
@@ -46,6 +48,8 @@ class _Progress:
 
 
 class Stream:
+    """Applies KV messages to the pools in order, holding back those that follow a gap."""
+
     def __init__(self) -> None:
         self.pools = ObservedPools()
         self.kept = deque[Frames]()
@@ -61,7 +65,7 @@ class Stream:
         """No later message has come to show whether a malformed one left a gap."""
 
     def take(self, frames: Sequence[bytes], place: str = "") -> Publisher | None:
-        """Apply a message, or hold it behind a gap. Gives its sender, unless it is malformed."""
+        """Apply a message, or hold it behind a gap. Return its sender, or None if malformed."""
         if len(frames) != 3 or len(frames[1]) != wire.SEQUENCE_BYTES:
             self.record_malformed(
                 f"{place}a message is not a topic, a sequence number and a payload."
@@ -102,7 +106,7 @@ class Stream:
         return self._progress[publisher].expected if publisher else 0
 
     def begin_check(self, publisher: Publisher | None) -> int:
-        """The number to replay from, to learn whether the server has restarted unseen."""
+        """Return the number to replay from, to learn whether the server restarted unseen."""
         if publisher is None:
             return 0
         progress = self._progress[publisher]
@@ -110,7 +114,7 @@ class Stream:
         return progress.checkpoint[0] if progress.checkpoint else progress.expected
 
     def confirm(self, publisher: Publisher) -> None:
-        """Note that the replay showed no restart. It vouches only for what came before it."""
+        """Record that the replay showed no restart among the messages before it began."""
         progress = self._progress[publisher]
         progress.checkpoint, progress.dropped_after = (
             progress.being_checked or progress.checkpoint,
@@ -118,7 +122,7 @@ class Stream:
         )
 
     def note_disconnect(self, publishers: Iterable[Publisher]) -> None:
-        """A server that restarts meanwhile may come back at just the number that is expected."""
+        """Suspect a restart, since a new server may resume at just the expected number."""
         for progress in map(self._progress.__getitem__, publishers):
             if progress.last and progress.dropped_after is None:
                 progress.checkpoint, progress.dropped_after = progress.last, progress.last[0]
@@ -127,7 +131,7 @@ class Stream:
         return publisher is not None and self._progress[publisher].may_have_restarted
 
     def last_held(self, publisher: Publisher | None) -> int | None:
-        """The number of the newest message that waits behind a gap."""
+        """Return the number of the newest message that waits behind a gap."""
         return max(self._progress[publisher].held, default=None) if publisher else None
 
     def skip_gaps(self, only: Container[Publisher] | None = None, up_to: float = math.inf) -> None:
@@ -141,7 +145,7 @@ class Stream:
                     self._apply_ready(publisher)
 
     def warnings(self) -> list[str]:
-        """Why the blocks may not be what the server holds."""
+        """List the reasons why the blocks may not be what the server holds."""
         everyone = self._progress.values()
         missed = sum(one.missed for one in everyone)
         strays = self._unexplained_removals

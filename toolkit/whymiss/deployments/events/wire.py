@@ -1,4 +1,4 @@
-"""vLLM's KV events as it sends them: msgpack maps in recent releases, arrays in older ones."""
+"""Decodes vLLM's KV events: msgpack maps in recent releases, and arrays in older ones."""
 
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ END_OF_REPLAY = b"\xff" * SEQUENCE_BYTES
 
 
 class Frames(NamedTuple):
-    """The three frames of a ZeroMQ message."""
+    """Holds the three frames of a ZeroMQ message."""
 
     topic: bytes
     seq: bytes
@@ -23,7 +23,7 @@ class Frames(NamedTuple):
 
 
 class Stored(msgspec.Struct, tag="BlockStored", gc=False):
-    """Blocks that were stored. For speed, tokens and keys are decoded only on demand."""
+    """Reports blocks that were stored. For speed, tokens and keys are decoded only on demand."""
 
     block_hashes: list[Hash]
     parent_block_hash: Hash | None = None
@@ -96,6 +96,8 @@ _UNREADABLE = (
 
 
 class Decoder:
+    """Decodes batches in either encoding, skipping events of unknown kinds."""
+
     def __init__(self) -> None:
         self.unknown_events = 0
         self._decoders = [msgspec.msgpack.Decoder(kind) for kind in (Batch, _ArrayBatch)]
@@ -115,7 +117,7 @@ class Decoder:
         return None
 
     def _known_events_of(self, payload: bytes) -> bytes:
-        """The batch without any kind of event that a later release has added."""
+        """Re-encode a batch without the kinds of event that later releases have added."""
         try:
             batch = msgspec.msgpack.decode(payload, type=_AnyBatch)
             kinds = [one["type"] if isinstance(one, dict) else one[0] for one in batch.events]
@@ -131,7 +133,7 @@ class Decoder:
 
 
 def decode_field(raw: msgspec.Raw, shape: Any) -> Any:
-    """A field that was left encoded, or None if it is absent or not of this shape."""
+    """Decode a field that was left raw, or return None if it is absent or of another type."""
     try:
         return msgspec.msgpack.decode(raw, type=shape)
     except _UNREADABLE:
@@ -148,5 +150,5 @@ def mask_credentials(payload: bytes) -> bytes:
 
 
 def as_hex(block_hash: Hash) -> str:
-    """A hash in hex. An integer is the digest's last eight bytes, which SGLang signs."""
+    """Format a hash in hex. An integer is the digest's last eight bytes, which SGLang signs."""
     return block_hash.hex() if isinstance(block_hash, bytes) else f"{block_hash % (1 << 64):016x}"

@@ -1,1 +1,1 @@
-"""vLLM's start-up log: `reader` turns its lines into the `model`, and `causes` explains that."""
+"""Reads vLLM's start-up log: `reader` turns lines into the `model`, and `causes` explains it."""

@@ -1,4 +1,4 @@
-"""The analysis of a start-up log: what the compile cache did, and where the time went."""
+"""Analyses a start-up log: what the compile cache did, and where the time went."""
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -35,14 +35,14 @@ _POOL_SIZES = {"tokens", "block_size", "num_blocks", "blocks_of_all_engines"}
 
 
 class LogFile(NamedTuple):
-    """One file of a rotated log, whose lines are numbered as one."""
+    """Locates one file of a rotated log, whose lines are numbered across all its files."""
 
     name: str
     lines_before: int
 
 
 class LoggedStarts(Struct):
-    """What was read from a log. With the model, it is the saved format: add, never rename."""
+    """Holds what was read from a log. It is the saved format: add fields, never rename one."""
 
     starts: list[ServerStart]
     hit_rate: float | None = None
@@ -51,7 +51,7 @@ class LoggedStarts(Struct):
 
 
 class StartupLogAnalysis(DataAnalysis[LoggedStarts]):
-    """The starts in one log. `start` is the last to reach torch.compile, or else the last."""
+    """Reports the starts in one log. `start` is the last to reach torch.compile, if any did."""
 
     kind = "startup_log"
     noun = "start-up log"
@@ -194,12 +194,12 @@ class StartupLogAnalysis(DataAnalysis[LoggedStarts]):
         return ComparisonAnalysis((self, after), joined(" ", said), found, table, map(Note, notes))
 
     def server_facts(self) -> ServerFacts:
-        """Of the last start that sized its pool, which need not be the last to compile."""
+        """Return the facts of the last start that logged its pool's size."""
         sized = [start for start in self.starts if start.sizes.keys() & _POOL_SIZES]
         return self.with_only((sized or self.starts)[-1]).start_facts
 
     def locate(self, line: int) -> tuple[str, int]:
-        """Which file of a rotated log a line is in, and its number there."""
+        """Convert a rotated log's line number to a file and a line in that file."""
         name, before = [file for file in self.data.files if file.lines_before < line][-1]
         return name, line - before
 
@@ -256,7 +256,7 @@ class StartupLogAnalysis(DataAnalysis[LoggedStarts]):
 
     @property
     def _default_block_size(self) -> int | None:
-        """On CUDA. When it changed between these two releases is not known."""
+        """The release's default on CUDA. It is unknown between 0.20 and 0.35."""
         release = self.start.release
         is_sized = self.start.sizes.keys() & _POOL_SIZES
         if release is None or not is_sized or self.settings.get("device_config") == "cpu":
@@ -265,7 +265,7 @@ class StartupLogAnalysis(DataAnalysis[LoggedStarts]):
 
 
 def share_a_cost(found: list[Finding]) -> bool:
-    """Whether two changes to the key are charged for the same compiles."""
+    """Tell whether two changes to the key are blamed for the same compiles."""
     changes = [one for one in found if one.cause in causes.KEY_CHANGES]
     return sum(len(one.where) for one in changes) > len({at for one in changes for at in one.where})
 

@@ -1,4 +1,4 @@
-"""Findings about a start: from its own log, or from that and an earlier start's."""
+"""Explains why a start compiled, from its own log or by comparison with an earlier start."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -28,14 +28,14 @@ _EMPTY_ARTIFACT = "the artifact is empty"
 
 
 class StartupAttribution(NamedTuple):
-    """A finding, and the compiles that paid for it."""
+    """Pairs a finding with the compiles that it caused."""
 
     outcomes: Sequence[CompileOutcome]
     finding: Finding
     costs_time: bool = True
 
     def with_cost(self, place: Callable[[CompileOutcome], str]) -> Finding:
-        """The finding with the cost, the places and the log lines of its compiles."""
+        """Return the finding with the cost, places and log lines of its compiles."""
         group = self.outcomes
         slowest = on_slowest_rank(group, lambda one: one.compile.process, lambda one: one.seconds)
         cost = sum(outcome.seconds for outcome in slowest) if self.costs_time else 0
@@ -51,7 +51,7 @@ class StartupAttribution(NamedTuple):
 def attribute_compiles(
     start: ServerStart, earlier: ServerStart | None = None, recorded: Sequence[Finding] = ()
 ) -> list[StartupAttribution]:
-    """Why a start compiled. `recorded` is what differs between the two starts' cache entries."""
+    """Find why a start compiled. `recorded` is what differs between the two cache entries."""
     outcomes = start.outcomes()
     by_verdict = grouped(outcomes, lambda outcome: outcome.verdict)
     found = [
@@ -98,7 +98,7 @@ def prefix_caching_off(start: ServerStart) -> list[Finding]:
 
 
 def parts_never_stored(before: ServerStart, after: ServerStart) -> list[str]:
-    """The parts that `after` compiled, and that `before` did not get to or did not finish."""
+    """List the parts that `after` compiled, and that `before` did not reach or finish."""
     old, new = (grouped(start.outcomes(), lambda one: one.part) for start in (before, after))
     names = list(old)
 
@@ -117,7 +117,10 @@ def parts_never_stored(before: ServerStart, after: ServerStart) -> list[str]:
 
 
 def same_key(before: ServerStart, after: ServerStart) -> bool | None:
-    """None if the logs do not both name it. The folder's key covers more than the AOT one."""
+    """Tell whether two starts had the same cache key, or return None if a log omits it.
+
+    The folder's key is preferred, since it covers more than the AOT artifact's.
+    """
     for kind in ("folder", "aot"):
         old, new = before.keys(kind), after.keys(kind)
         if old and new:  # A draft model has an AOT key of its own, which one start may not reach.

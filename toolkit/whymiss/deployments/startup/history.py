@@ -1,4 +1,4 @@
-"""Starts in order: which earlier one explains each, and which cache entry is whose."""
+"""Chooses the earlier start that best explains each one, and matches starts to cache entries."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -15,10 +15,12 @@ _IN_THE_HUB_CACHE = re.compile(r"models--[^/]*?--([^/]+)/snapshots/.*")
 
 
 class StartHistory:
+    """Pairs each start with a baseline: the earlier start to compare it with."""
+
     def __init__(
         self, logs: Mapping[ServerStart, object], entries: Mapping[str, Factors] | None = None
     ) -> None:
-        """`logs` has each start, oldest first, with the log that it is from."""
+        """Choose the baselines. `logs` maps each start, oldest first, to its log."""
         self._logs, self._entries = logs, entries or {}
         self._folders: dict[str, str] = {}
         self._differences: dict[tuple[str, str], list[Finding]] = {}
@@ -41,17 +43,17 @@ class StartHistory:
         )
 
     def key_of(self, start: ServerStart) -> str | None:
-        """The name of its cache entry. A hit may log only the artifact that another start saved."""
+        """Name a start's cache entry. A hit may log only the artifact that another start saved."""
         through_aot = (self._folders.get(key) for key in sorted(start.keys("aot")))
         return next(filter(None, [*sorted(start.keys("folder")), *through_aot]), None)
 
     def _is_related(self, one: ServerStart, other: ServerStart) -> bool:
-        """Whether one start could have been meant to fill the cache for the other."""
+        """Tell whether one start could have been meant to fill the cache for the other."""
         is_a_restart = self._logs[one] is self._logs[other] and one.container == other.container
         return is_a_restart or may_be_one_model(one, other)
 
     def _nearest(self, start: ServerStart, related: Sequence[ServerStart]) -> ServerStart:
-        """One with the same key, or else the fewest changes. `related` has the latest first."""
+        """Choose a start with the same key, or else the fewest changes, preferring the latest."""
         if start.verdict == Verdict.HIT:
             return next((one for one in related if causes.same_key(one, start)), related[0])
         if same := [one for one in related if causes.same_key(one, start)]:
@@ -75,7 +77,7 @@ class StartHistory:
         return best
 
     def _recorded(self, before: ServerStart, after: ServerStart) -> list[Finding]:
-        """What differs between two starts' cache entries, if both are at hand."""
+        """Compare the factors of two starts' cache entries, if both are available."""
         old, new = self.key_of(before) or "", self.key_of(after) or ""
         if old == new or old not in self._entries or new not in self._entries:
             return []
@@ -86,7 +88,7 @@ class StartHistory:
 
 
 def may_be_one_model(one: ServerStart, other: ServerStart) -> bool:
-    """By architecture and the last part of each name, since a model may move to another folder."""
+    """Compare two starts' models by architecture and base name, since a folder may move."""
     if one.architecture and other.architecture and one.architecture != other.architecture:
         return False
     return not (one.model and other.model) or short_name(one.model) == short_name(other.model)

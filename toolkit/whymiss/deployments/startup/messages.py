@@ -1,4 +1,7 @@
-"""The messages that a server logs while it starts: vLLM's since 0.6, and a few of SGLang's."""
+"""Parses log lines into records, and finds in them the messages that a server logs as it starts.
+
+It knows vLLM's messages since 0.6, and a few of SGLang's.
+"""
 
 import re
 from bisect import bisect_right
@@ -105,7 +108,7 @@ NOT_PROOF_OF_A_START = {"hit_rate", *SERVER}
 
 @dataclass
 class LogRecord:
-    """A message, with the lines that continue it."""
+    """Holds a log message and its continuation lines, with who wrote it and when."""
 
     container: str
     process: str
@@ -116,7 +119,7 @@ class LogRecord:
     """From a collector's timestamp. vLLM's own has none."""
     lines: list[str]
     numbers: list[int]
-    """Of each line."""
+    """The line number of each line."""
     last_message: int = 0
     """Which line begins its last message. Those of one process and one second share a record."""
 
@@ -140,13 +143,15 @@ def parse_records(lines: Iterable[LogLine]) -> Iterator[LogRecord]:
 
 
 class _Splitter:
+    """Separates each line's prefix, which has its process and time, from its text."""
+
     def __init__(self) -> None:
         self._clocks = {True: Clock(), False: Clock()}
         self._origins: dict[Clock, int] = {}
         self._waiting: list[str] = []
 
     def split(self, line: LogLine) -> tuple[LogRecord, str]:
-        """A line as a record, and the prefix that a line continuing it would have."""
+        """Return a line as a record, and the prefix that a continuation line would have."""
         text = line.text[:_MAX_LINE]
         header = _HEADER.search(text, 0, _MAX_PREFIX)
         dated = _OTHER_CLOCK.search(text, 0, header.start() if header else _MAX_PREFIX)
@@ -177,7 +182,7 @@ class _Splitter:
         return float(int(now) - self._origins[clock])
 
     def _process(self, names: list[str], has_header: bool) -> str:
-        """The innermost name. When two ranks' prefixes land on one line, the next line has none."""
+        """Name a line's process. If two ranks' prefixes land on one line, the next has none."""
         if not names:
             return self._waiting.pop(0) if self._waiting and has_header else MAIN
         *outer, name = names
@@ -187,6 +192,8 @@ class _Splitter:
 
 
 class LoggedMessage(NamedTuple):
+    """Holds one recognised message and its line number."""
+
     kind: str
     match: re.Match[str]
     line: int
@@ -212,7 +219,7 @@ def find_messages(record: LogRecord) -> list[LoggedMessage]:
 
 
 def _kinds_in(text: str) -> Iterable[str]:
-    """The kinds worth trying. Most of a long log is lines of statistics."""
+    """Choose the patterns worth trying. Most of a long log is lines of statistics."""
     if "\n" not in text and "Avg prompt throughput" in text:
         return ["hit_rate"]
     return ["prefill"] if "\n" not in text and text.startswith("Prefill batch") else _PATTERNS

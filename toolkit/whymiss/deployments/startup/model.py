@@ -1,4 +1,4 @@
-"""One start of a server as plain data: what each process compiled, and how long each step took."""
+"""Holds one server start as plain data: what each process compiled, and how long each step took."""
 
 import re
 from collections import defaultdict
@@ -21,7 +21,7 @@ _LAST_KNOWN_TO_LOG_EVERY_HIT = (0, 27)
 
 
 class Verdict(StrEnum):
-    """What the compile cache did for one process and part. The worst is listed first."""
+    """Says what the compile cache did for one process and part. The worst is listed first."""
 
     LOAD_FAILURE = "load failure"
     DISABLED = "disabled"
@@ -32,7 +32,7 @@ class Verdict(StrEnum):
 
 @dataclass
 class LoggedCompile:
-    """What one process logged about one part of the model."""
+    """Holds what one process logged about compiling one part of the model."""
 
     process: str
     part: str | None
@@ -63,7 +63,7 @@ class LoggedCompile:
         return self.keys.get("folder") or self.keys.get("aot")
 
     def joined(self, other: "LoggedCompile") -> "LoggedCompile":
-        """What two ranks said between them, with the longer of any two times."""
+        """Merge two ranks' messages, keeping the longer of any two times."""
 
         def longer(own: dict[str, float], others: dict[str, float]) -> dict[str, float]:
             return {name: max(own.get(name, 0), others.get(name, 0)) for name in own | others}
@@ -82,7 +82,7 @@ class LoggedCompile:
         )
 
     def verdict(self, release: tuple[int, ...] | None) -> tuple[Verdict, str]:
-        """Whether the cache hit, and the line that says so."""
+        """Decide whether the cache hit, and return the message that shows it."""
         said = self.said
         if "load_failure" in said or self.is_empty:
             return Verdict.LOAD_FAILURE, said.get("load_failure") or said["reconstructed"]
@@ -106,7 +106,7 @@ class LoggedCompile:
         return "together" in self.said.get("total", "") or (recent and not self.is_closed)
 
     def phases(self, is_hit: bool, earlier: float) -> dict[str, float]:
-        """Seconds that do not overlap. `earlier` is what this process spent on other parts."""
+        """Split the compile's seconds by phase. `earlier` is the time spent on other parts."""
         building = sum(self.compiled.values())
         parts = {
             "dynamo": self.seconds.get("dynamo", 0),
@@ -125,6 +125,8 @@ class LoggedCompile:
 
 @dataclass
 class CompileOutcome:
+    """Pairs a logged compile with its verdict and its seconds by phase."""
+
     compile: LoggedCompile
     part: str
     verdict: Verdict
@@ -137,12 +139,14 @@ class CompileOutcome:
 
     @property
     def line(self) -> int:
-        """Of the evidence."""
+        """The line number of the message that supports the verdict."""
         kinds = (kind for kind, text in self.compile.said.items() if text == self.evidence)
         return self.compile.lines.get(next(kinds, ""), self.compile.line)
 
 
 class LogGap(NamedTuple):
+    """Measures time between two log lines that no message accounts for."""
+
     seconds: float
     after_line: int
     before_line: int
@@ -150,12 +154,14 @@ class LogGap(NamedTuple):
 
 @dataclass(eq=False)
 class ServerStart:
+    """Holds everything that the log says about one start of a server."""
+
     compiles: list[LoggedCompile] = field(default_factory=list)
     version: str | None = None
     settings: dict[str, dict[str, Any]] = field(default_factory=dict)
     """By where they were logged: "args", "config" or "env"."""
     hashes: dict[str, str] = field(default_factory=dict)
-    """Of each group of factors. Only DEBUG logs have them."""
+    """The hash of each group of key factors. Only DEBUG logs have them."""
     sizes: dict[str, int] = field(default_factory=dict)
     stages: dict[str, dict[str, float]] = field(default_factory=lambda: defaultdict(dict))
     """Seconds by stage and process."""
@@ -178,17 +184,17 @@ class ServerStart:
     lines: dict[str, int] = field(default_factory=dict)
     """The first line of each kind of message."""
     engine_spans: list[tuple[float, float]] = field(default_factory=list)
-    """The times that "init engine" covers. It wraps other steps, so it explains no silence."""
+    """The times that "init engine" covers. It wraps other steps, so it explains no gap."""
     before_pauses: dict[int, str] = field(default_factory=dict)
     """The messages that a pause followed, by line."""
     error: tuple[int, str] | None = None
     """The first exception after the last step, with its line."""
     hit_rate: float | None = None
-    """The last that vLLM logged."""
+    """The last prefix-cache hit rate that vLLM logged."""
     is_sglang: bool = False
     cached_tokens: int = 0
     prompt_tokens: int = 0
-    """Over SGLang's prefill batches."""
+    """Summed, like `cached_tokens`, over SGLang's prefill batches."""
 
     @property
     def line(self) -> int:
@@ -196,7 +202,7 @@ class ServerStart:
 
     @property
     def came_up(self) -> bool | None:
-        """None for an excerpt, which has neither the first lines of a start nor the last."""
+        """Whether it began to serve. None for an excerpt that shows neither end of a start."""
         # An engine inside a script has no banner, and no API server to wait for.
         if self.is_serving or ("engine" in self.stages and "banner" not in self.lines):
             return True
@@ -254,7 +260,7 @@ class ServerStart:
         return self.lines.get(next(kinds, ""), self.line)
 
     def keys(self, kind: str) -> set[str]:
-        """The hashes that name its "folder" or its "aot" artifacts."""
+        """Return the hashes that name its "folder" or its "aot" artifacts."""
         return {one.keys[kind] for one in self.compiles if kind in one.keys}
 
     def outcomes(self) -> list[CompileOutcome]:
@@ -269,7 +275,7 @@ class ServerStart:
         return found
 
     def phases(self) -> dict[str, float]:
-        """Where the time went. Ranks run in parallel, so the slowest stands for them all."""
+        """Split the start's seconds by phase. Ranks run in parallel, so the slowest counts."""
         longest = defaultdict(float, {name: max(by.values()) for name, by in self.stages.items()})
         compiling: dict[str, float] = defaultdict(float)
         outcomes = self.outcomes()
@@ -289,7 +295,7 @@ class ServerStart:
         return phases
 
     def gaps(self) -> list[LogGap]:
-        """Seconds between two lines that no line accounts for, longest first."""
+        """List the gaps between lines that no message accounts for, longest first."""
         found = []
         for (begin, _, last), (end, first, _) in zip(self.moments, self.moments[1:], strict=False):
             if end - begin > 1 and end <= (self.ended or 0):
@@ -299,12 +305,12 @@ class ServerStart:
         return sorted((one for one in found if one.seconds >= SHORTEST_GAP), reverse=True)
 
     def stall(self) -> LogGap | None:
-        """The longest silence, if it is a large part of the start."""
+        """Return the longest gap, if it is a large part of the start."""
         least = max(_SHORTEST_STALL, _SHARE_OF_A_STALL * (self.seconds or 0))
         return next((one for one in self.gaps()[:1] if one.seconds >= least), None)
 
     def _merged_compiles(self) -> list[LoggedCompile]:
-        """The compiles, with Ray's workers joined: it prints a repeated line under just one."""
+        """Merge the compiles of Ray's workers, since Ray prints a repeated line once."""
         whole, shared = [], dict[tuple[str, str], LoggedCompile]()
         for one in self.compiles:
             if (kind := process_kind(one.process)) not in self.deduplicated:
@@ -324,5 +330,5 @@ class ServerStart:
 
 
 def process_kind(process: str) -> str:
-    """A process's name without its rank, pid and address."""
+    """Strip the rank, pid and address from a process's name."""
     return re.sub(r"\d+| (?:pid|rank)=.*", "", process)

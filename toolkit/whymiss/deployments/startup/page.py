@@ -1,4 +1,4 @@
-"""Where a start's time went, and each process's verdict."""
+"""Lays out a start-up log's page: where the time went, and each process's verdict."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -96,7 +96,7 @@ def plot(log: StartupLogAnalysis) -> Figure:
 
 
 def plot_starts(starts: Sequence[tuple[str, ServerStart]]) -> Figure:
-    """A bar for each of the latest starts, split by phase."""
+    """Draw a bar for each of the latest starts, split by phase."""
     starts = starts[-_MOST_STARTS:]
     spent = [start.phases() for _, start in starts]
     longest = max(sum(one.values()) for one in spent)

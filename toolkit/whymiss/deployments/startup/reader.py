@@ -1,4 +1,4 @@
-"""Recognising and reading a server's log."""
+"""Reads a server's log, assigning each message to its start and its compile."""
 
 import re
 from collections import Counter
@@ -36,7 +36,7 @@ _MOST_SPANS = 2_000
 
 
 def recognises(source: files.Source) -> bool:
-    """Whether this is a server's log, other than one with requests and no start."""
+    """Tell whether this is a server's log, other than one with requests and no start."""
     found = list(messages.parse_records(loglines.of_head(source)))
     kinds = (message.kind for record in found for message in messages.find_messages(record))
     if any(kind not in messages.NOT_PROOF_OF_A_START for kind in kinds):
@@ -47,7 +47,7 @@ def recognises(source: files.Source) -> bool:
 
 
 def may_be_prose(source: files.Source) -> bool:
-    """Whether this could be someone's notes, which only mention what a server prints."""
+    """Tell whether this could be someone's notes, which only mention what a server prints."""
     found = list(messages.parse_records(loglines.of_head(source)))
     kinds = {message.kind for record in found for message in messages.find_messages(record)}
     has_times = any(record.time is not None for record in found)
@@ -59,7 +59,7 @@ def read(source: files.Source) -> StartupLogAnalysis:
 
 
 def read_rotated(sources: Iterable[files.Source]) -> StartupLogAnalysis:
-    """The files of one log, oldest first. A start may run on from one into the next."""
+    """Read the files of one log, oldest first. A start may continue from one into the next."""
     log = _RotatedLog(sources)
     data = _starts_in(log)
     data.files = log.files
@@ -67,7 +67,7 @@ def read_rotated(sources: Iterable[files.Source]) -> StartupLogAnalysis:
 
 
 class _RotatedLog:
-    """The lines of several files, numbered as one."""
+    """Yields the lines of several files, numbered as one."""
 
     def __init__(self, sources: Iterable[files.Source]) -> None:
         self._sources = sources
@@ -110,6 +110,8 @@ def _starts_in(log: _RotatedLog) -> LoggedStarts:
 
 
 class _StartAssembler:
+    """Builds `ServerStart`s from log records, taken in order."""
+
     def __init__(self) -> None:
         self.starts: dict[ServerStart, None] = {}
         self.compiles = 0
@@ -200,7 +202,7 @@ class _StartAssembler:
     def _compile(
         self, start: ServerStart, process: str, record: LogRecord, message: LoggedMessage
     ) -> LoggedCompile:
-        """The compile that a message belongs to: that of its part, or else the latest."""
+        """Find or start the compile that a message belongs to: its part's, or the latest."""
         by_part = self._latest.setdefault((start, process), {})
         part, latest = _part(record, message.kind, message.match), by_part.get(None)
         unnamed = latest if latest and latest.part is None else None
@@ -270,8 +272,10 @@ def _part(record: LogRecord, kind: str, match: re.Match[str]) -> str | None:
 
 
 def _is_another_compile(current: LoggedCompile, kind: str) -> bool:
-    """Whether a message opens a new compile. Releases log an AOT artifact on either side of the
-    total."""
+    """Tell whether a message opens a new compile.
+
+    Releases differ in whether they log an AOT artifact before or after the total.
+    """
     if not current.is_closed:  # Some releases log the total on the first rank only.
         return "aot_hit" in current.said and kind in (*_OPENS_A_COMPILE, "stored", "load_failure")
     if kind in ("aot_hit", "load_failure"):

@@ -1,4 +1,4 @@
-"""What a headline says of a start: how it ended, where its time went and how it serves."""
+"""Writes the sentences about a start: how it ended, where its time went and how it serves."""
 
 from collections.abc import Callable, Iterator
 
@@ -39,7 +39,7 @@ def name_line(line: int) -> str:
 
 
 def describe_failure(start: ServerStart, name: str, place: LineNamer) -> Iterator[str]:
-    """`name` is what the sentence calls the start."""
+    """Say why a start never came up, calling it `name`. Yield nothing if it did."""
     if start.came_up is not False:
         return
     if start.error:
@@ -64,7 +64,7 @@ def describe_time(start: ServerStart, place: LineNamer) -> Iterator[str]:
 
 
 def describe_duration(start: ServerStart, name: str, place: LineNamer) -> Iterator[str]:
-    """How long a start took, and the one thing that took longest."""
+    """Say how long a start took, and which one thing took longest."""
     if not (start.seconds and (spent := start.phases())):
         return
     longest, stall = max(spent, key=lambda phase: spent[phase]), start.stall()
@@ -83,7 +83,7 @@ def describe_gap(start: ServerStart, gap: LogGap, place: LineNamer) -> str:
 
 
 def describe_time_change(before: ServerStart, after: ServerStart, than: str = "") -> Iterator[str]:
-    """Which phases made the later start longer or shorter. `than` names the earlier."""
+    """Say which phases made the later start longer or shorter. `than` names the earlier."""
     if before.seconds is None or after.seconds is None:
         return
     growth = after.seconds - before.seconds
@@ -106,7 +106,7 @@ def describe_time_change(before: ServerStart, after: ServerStart, than: str = ""
 
 
 def _steps(start: ServerStart) -> dict[str, float]:
-    """Seconds by phase, in words, with torch.compile as one."""
+    """Sum a start's seconds by phase name, counting all of torch.compile as one."""
     spent = start.phases()
     steps = {PHASE_WORDS[name]: took for name, took in spent.items() if name not in _COMPILING}
     return steps | {"torch.compile": sum(spent.get(name, 0) for name in _COMPILING)}

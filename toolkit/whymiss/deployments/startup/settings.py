@@ -1,4 +1,4 @@
-"""The settings that a log prints as Python reprs, read as text and never evaluated."""
+"""Parses and compares the settings that a log prints as Python reprs, without evaluating them."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -41,14 +41,14 @@ _NOT_IN_THE_KEY = """
 
 
 def parse(text: str) -> dict[str, Any]:
-    """`a=1, b=Config(c=[2])`, `{'a': 1}` or `Namespace(a=1)` as nested dicts of text."""
+    """Parse `a=1, b=Config(c=[2])`, `{'a': 1}` or `Namespace(a=1)` into nested dicts."""
     text = _ADDRESS.sub("", text)
     opening = _OPENING.match(text)
     return _fields(list(_items(text[opening.end() if opening else 0 :])), 0)
 
 
 def merged(sources: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-    """The settings in force: the arguments, overridden by the engine's configuration."""
+    """Return the effective settings: the arguments, overridden by the engine's configuration."""
     pairs = (pair for kind in ("args", "config") for pair in sources.get(kind, {}).items())
     return {_SAME_SETTING.get(name, name): value for name, value in pairs}
 
@@ -56,7 +56,7 @@ def merged(sources: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
 def differences(
     before: Mapping[str, Mapping[str, Any]], after: Mapping[str, Mapping[str, Any]]
 ) -> list[Change]:
-    """The settings that differ, among those that both logs print."""
+    """Return the settings that differ, among those that both logs print."""
     both = before.keys() & after.keys()
     old, new = (merged({kind: side[kind] for kind in both}) for side in (before, after))
     env = between(before["env"], after["env"], "env") if "env" in both else ()

@@ -1,1 +1,1 @@
-"""The analyses behind `replay` and `generate`: tables, findings, trees and how they are saved."""
+"""Analyses a replay or a generation: tables, findings, block trees and the saved form."""

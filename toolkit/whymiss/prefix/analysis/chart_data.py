@@ -1,4 +1,4 @@
-"""The tables behind a replay's charts."""
+"""Computes the data behind a replay's charts."""
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -39,7 +39,7 @@ _FEWEST_CONVERSATIONS = 2
 
 
 def by_capacity(simulation: Simulation) -> pd.DataFrame:
-    """From a pool that holds a typical request to one that never evicts."""
+    """Tabulate the hit rate, from a pool that holds a typical request to one that never evicts."""
     if simulation.setup.server:
         return _by_capacity_of_server(simulation)
     size, own = simulation.setup.block_size, simulation.setup.num_blocks
@@ -54,7 +54,7 @@ def by_capacity(simulation: Simulation) -> pd.DataFrame:
 
 
 def _by_capacity_of_server(simulation: Simulation) -> pd.DataFrame:
-    """A pool's size moves every admission, so each size takes a replay of its own."""
+    """Replay the log at each size, since a pool's size moves every admission."""
     own, largest = simulation.setup.num_blocks, sizing.non_evicting_pool_size(simulation)
     typical = int(np.median([request.fed_length for request in simulation.log.requests]))
     count = min(max(sizing.affordable_replays(simulation), _FEWEST_POOL_SIZES), _POOL_SIZES)
@@ -74,7 +74,7 @@ def with_memory(capacity: pd.DataFrame, setup: Setup, model: Any) -> pd.DataFram
 
 
 def causes_over_time(requests: pd.DataFrame, misses: pd.DataFrame) -> pd.DataFrame:
-    """Missed tokens by cause, in periods named after the position of their first request."""
+    """Sum missed tokens by cause, in periods labelled by the index of their first request."""
     period = -(-len(requests) // _PERIODS)
     starts = pd.Series(np.arange(len(requests)) // period * period, index=requests.id)
     return misses.groupby([misses.id.map(starts), "cause"]).tokens.sum().unstack(fill_value=0)
@@ -88,14 +88,14 @@ def by_adapter(requests: pd.DataFrame) -> pd.DataFrame:
 
 
 def _bytes_per_token(model: Any) -> int:
-    """Keys and values of every layer, in the model's own precision."""
+    """Size one token's keys and values over all layers, in the model's own precision."""
     settings = read_config(model)
     layers = required_int(settings, "num_hidden_layers", "n_layer")
     return layers * numbers_per_token(settings) * bytes_per_number(settings)
 
 
 def pool_timeline(simulation: Simulation) -> pd.DataFrame:
-    """A row a period, from `start` to `end` in seconds.
+    """Tabulate the pools' load in equal periods, each from `start` to `end` in seconds.
 
     Tokens and preemptions are summed over the period and the pools. Blocks and requests are the
     most that any one pool had at once, since one full pool preempts however empty the others are.
@@ -124,6 +124,8 @@ def pool_timeline(simulation: Simulation) -> pd.DataFrame:
 
 
 class ConversationTurns(NamedTuple):
+    """Holds each turn of a conversation, split into its hit and the causes of its miss."""
+
     ids: list[str]
     turns: list[Shares]
 
@@ -142,7 +144,7 @@ class ConversationTurns(NamedTuple):
 
 
 class ConversationSample(NamedTuple):
-    """The conversations worth a look, out of all that have two turns or more."""
+    """Holds the conversations to chart, and counts of all that have two turns or more."""
 
     strips: list[ConversationTurns]
     total: int
@@ -152,7 +154,7 @@ class ConversationSample(NamedTuple):
 def select_conversations(
     diagnosis: Diagnosis, observed_misses: Sequence[Finding]
 ) -> ConversationSample:
-    """The worst conversation for each cause, then the next worst, or else the longest."""
+    """Choose the worst conversation for each cause, then the next worst or the longest."""
     requests = diagnosis.log.requests
     observed_causes = {name: found.cause for found in observed_misses for name in found.where}
 
@@ -183,7 +185,7 @@ def select_conversations(
 
 
 def _turn_shares(diagnosis: Diagnosis, index: int, observed_cause: Cause | None) -> Shares:
-    """A turn by the replay, but with the server's own hit where that fell short."""
+    """Split a turn's tokens as the replay does, but use the server's hit where that was lower."""
     request = diagnosis.log.requests[index]
     tokens = Counter[str](dict[str, int](diagnosis.tokens_by_cause(index).items()))
     wrong = sum(span.end - span.start for span in diagnosis.wrong_hits.get(index, ()))

@@ -1,4 +1,4 @@
-"""One request beside the closest earlier one."""
+"""Compares one request with the closest earlier one."""
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -21,7 +21,7 @@ _Part = tuple[int, int, str]
 
 
 class ExplanationAnalysis(Analysis):
-    """What hit and what was lost in one request. The findings are the whole replay's."""
+    """Shows which spans of one request hit, and why the others missed."""
 
     kind = "explanation"
     noun = "request"
@@ -117,7 +117,7 @@ def _both_ends(text: str) -> str:
 
 
 def _filled(parts: list[_Part], length: int, filler: str) -> Iterator[_Part]:
-    """Parts that tile 0 to `length`: gaps are filled, and overlaps go to the first."""
+    """Make parts cover 0 to `length` exactly. Gaps get `filler`, and overlaps go to the first."""
     done = 0
     for start, end, outcome in [*parts, (length, length, filler)]:
         if start > done:
@@ -128,7 +128,7 @@ def _filled(parts: list[_Part], length: int, filler: str) -> Iterator[_Part]:
 
 
 def _cut(parts: Iterator[_Part], at: int | None) -> Iterator[_Part]:
-    """The parts, split at the first difference so that it can be marked."""
+    """Split the parts at the first difference, so that it can be marked."""
     for start, end, outcome in parts:
         if at is not None and start < at < end:
             yield start, at, outcome

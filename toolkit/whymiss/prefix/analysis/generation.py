@@ -1,4 +1,4 @@
-"""A replay that a real model served, with each output checked against an uncached pass."""
+"""Analyses a replay that a real model served, checking each output against an uncached pass."""
 
 from copy import deepcopy
 from dataclasses import replace
@@ -16,6 +16,8 @@ from whymiss.prefix.cache.simulation import Simulation
 
 
 class Output(NamedTuple):
+    """Records what the model generated for one request, with and without the cache."""
+
     ids: list[int]
     uncached_ids: list[int]
     logit_error: float
@@ -32,7 +34,7 @@ class _StoredGeneration(Struct):
 
 
 class GenerationAnalysis(ReplayAnalysis):
-    """All that a replay has, and what the model did with each request."""
+    """Extends a replay with the model's output for each request."""
 
     kind = noun = "generation"
 

@@ -1,4 +1,4 @@
-"""The analysis of a replay: its tables, findings and fixes, and how it is saved."""
+"""Builds a replay's tables, findings and fixes from its simulation."""
 
 import json
 from collections.abc import Callable, Iterable, Mapping
@@ -34,12 +34,12 @@ _RANDOM_ROOT = (
 
 
 class ReplayAnalysis(Analysis):
-    """What the cache did with each request. Causes are worked out when they are first asked for."""
+    """Reports what the cache did with each request. Causes are worked out on first use."""
 
     kind = noun = "replay"
 
     def __init__(self, simulation: Simulation, stored: storage.StoredReplay | None = None) -> None:
-        """`stored` is what a replay was opened from, which holds its measured fixes."""
+        """Wrap a simulation. A reopened replay passes `stored`, which has its measured fixes."""
         self.simulation = simulation
         self._known_forecasts = (stored.forecasts, stored.plan) if stored else ()
         self._asked_tables: dict[str, pd.DataFrame] = {}
@@ -257,7 +257,7 @@ class ReplayAnalysis(Analysis):
 
 
 def _as_served(simulation: Simulation) -> Log:
-    """A replay's log, with the block size and the replicas that it was served with."""
+    """Return a replay's log with the block size and the replicas that it was served with."""
     log = simulation.log
     if simulation.setup.replicas > 1:
         names = map(simulation.replica_name, range(len(log.requests)))
@@ -268,6 +268,6 @@ def _as_served(simulation: Simulation) -> Log:
 
 
 def _unobserved(log: Log) -> Log:
-    """A log without the server's figures, which describe it as it was before an edit."""
+    """Drop the server's reported usage from a log, since it predates an edit."""
     blank = dict.fromkeys(("observed", "observed_prompt", "observed_written"))
     return replace(log, requests=[msgspec.structs.replace(one, **blank) for one in log.requests])

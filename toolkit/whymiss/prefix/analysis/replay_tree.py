@@ -1,4 +1,4 @@
-"""A replay's pools as a tree to draw."""
+"""Converts a replay's pools into a block tree to draw."""
 
 import heapq
 from collections import defaultdict
@@ -21,14 +21,14 @@ from whymiss.render.tree.outline import Branch, Lora, RequestStep
 _OTHER_KEY = (Cause.ADAPTER, Cause.SALT, Cause.MEDIA, Cause.OTHER_REPLICA)
 _NOTABLE_FOR_A_CAUSE = 20
 _MOST_MARKS = 50
-"""On one run of blocks."""
+"""The most divergences that are marked on one branch."""
 
 _HITS_FOR_A_MISS = 10
 """Blocks that hit more often than this for each miss are not drawn as missed."""
 
 
 class _MissedRange(NamedTuple):
-    """Blocks that some requests computed because of one fault."""
+    """Counts how often one cause made requests recompute a range of blocks."""
 
     start: int
     end: int
@@ -56,7 +56,7 @@ def _why_empty(diagnosis: Diagnosis) -> str:
 
 
 def _costliest(diagnosis: Diagnosis) -> list[int]:
-    """The requests that lost most to each cause, with the worst of every cause first."""
+    """List the requests that lost most to each cause, with the worst of every cause first."""
     losses: defaultdict[Cause, dict[int, int]] = defaultdict(dict)
     for index, misses in enumerate(diagnosis.misses):
         for span in (*misses, *diagnosis.wrong_hits.get(index, ())):
@@ -69,6 +69,8 @@ def _costliest(diagnosis: Diagnosis) -> list[int]:
 
 
 class _TreeBuilder:
+    """Turns each radix node into a branch, and describes its blocks on demand."""
+
     def __init__(self, diagnosis: Diagnosis) -> None:
         self._diagnosis = diagnosis
         self._simulation = simulation = diagnosis.simulation
@@ -196,7 +198,7 @@ class _TreeBuilder:
             self._wrong_hits.setdefault(self._numbers[node], []).append((index, start, end))
 
     def _mark_losses(self, index: int, spans: list[Span]) -> None:
-        """A block takes the cause that covers its middle."""
+        """Mark a request's missed blocks, each with the cause that covers its middle."""
         size, found = self._size, self._diagnosis.divergences.get(index)
         is_blamed = found and any(span.cause == found.cause for span in spans)
         point = found.at / size if found and is_blamed else None
@@ -216,7 +218,7 @@ class _TreeBuilder:
 
 
 def _merge_range(missed: Sequence[_MissedRange], new: _MissedRange) -> list[_MissedRange]:
-    """Lapses with one more, which absorbs those of its cause that it touches."""
+    """Add a range, merging it with those of the same cause that it touches."""
     apart = []
     for old in missed:
         if old.cause == new.cause and old.start <= new.end and new.start <= old.end:

@@ -1,4 +1,4 @@
-"""Replaying a request log: from the options to a server, a log and its analysis."""
+"""Runs a replay: resolves the server from the options, reads the log and simulates it."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -69,7 +69,7 @@ def _agreed(name: str, given: int | None, servers: int | None) -> int | None:
 
 
 def _with_logged_replicas(log: Log, setup: Setup) -> Setup:
-    """The setup with the replicas that the log names, unless the caller gave a number of them."""
+    """Use the replicas that the log names, unless the caller gave a number of them."""
     logged = Counter(request.replica for request in log.requests)
     if len(logged.keys() - {None}) < 2:
         return setup

@@ -1,4 +1,7 @@
-"""A replay as a saved file holds it. With `Request` and `Setup`: add fields, never rename one."""
+"""Packs a replay for saving, and restores it.
+
+The structs here, `Request` and `Setup` are the saved format: add fields, but never rename one.
+"""
 
 import json
 import lzma
@@ -30,6 +33,8 @@ _MOST_DICTIONARY_BYTES = 16 * files.MIB
 
 
 class StoredReplay(Struct, kw_only=True, omit_defaults=True):
+    """Holds a replay as it is saved."""
+
     setup: Setup
     resets: set[int]
     tokens_per_id: int
@@ -50,7 +55,7 @@ class StoredReplay(Struct, kw_only=True, omit_defaults=True):
 
 
 class _Tables(Struct):
-    """The requests, with everything that several of them share held once."""
+    """Holds the requests, storing once whatever several of them share."""
 
     messages: list[Message]
     pieces: list[str]

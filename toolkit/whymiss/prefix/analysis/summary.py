@@ -1,4 +1,4 @@
-"""The server's own count of cached tokens, added up over a log."""
+"""Summarises a replay: the server's own totals, the headline, the notes and the token shares."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -43,7 +43,7 @@ Shares = dict[str, int]
 
 
 class ReportedTotals(NamedTuple):
-    """Totals over the requests for which the server gave cached tokens."""
+    """Totals the usage of the requests for which the server reported cached tokens."""
 
     requests: int
     cached: int
@@ -88,7 +88,7 @@ def reported_totals(simulation: Simulation) -> ReportedTotals:
 def check_reported_rate(log: Log, own_rate: float) -> None:
     """Warn if the requests' usage contradicts the rate that the server itself logged.
 
-    Zeros from a server that hits are no counts, and are dropped.
+    If the server hits but every request reports zero, the zeros are dropped as unreported.
     """
     counted = [request for request in log.requests if request.observed is not None]
     if not counted:
@@ -111,6 +111,7 @@ def check_reported_rate(log: Log, own_rate: float) -> None:
 
 
 def headline(simulation: Simulation, observed: ReportedTotals) -> str:
+    """Write a replay's first sentence, leading with the server's own figures if there are any."""
     log, server = simulation.log, _describe_setup(simulation)
     count = prose.count(len(log.requests), "request")
     cut = sum(request.logged_length is not None for request in log.requests)
@@ -155,7 +156,7 @@ def _describe_setup(simulation: Simulation) -> str:
 
 
 def replay_notes(simulation: Simulation) -> list[Note]:
-    """The log's own notes, then the replay's."""
+    """List the log's own notes, then what the replay assumed."""
     found = simulation.log.notes
     if simulation.setup.server:
         unseen = Note(
@@ -200,13 +201,13 @@ def _overload(simulation: Simulation) -> Iterator[str]:
 
 
 def replayed_shares(prompt_tokens: int, findings: Sequence[Finding]) -> Shares:
-    """A wrong hit is a finding too, so `hit` is the right hits alone."""
+    """Split the prompt tokens into correct hits and each cause, as the replay predicts."""
     lost = _by_cause(findings)
     return in_drawing_order({HIT: prompt_tokens - lost.total(), **lost})
 
 
 def reported_shares(observed: ReportedTotals, observed_misses: Sequence[Finding]) -> Shares:
-    """By the server's own counts."""
+    """Split the prompt tokens into hits and each cause, by the server's own counts."""
     lost = _by_cause(observed_misses)
     rest = observed.total - observed.cached - lost.total()
     unreported = observed.unreported if observed.requests else 0

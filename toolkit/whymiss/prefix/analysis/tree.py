@@ -1,4 +1,4 @@
-"""Blocks as a tree to draw, whether they come from a replay or from a server's events."""
+"""Holds blocks as a tree to draw, and builds one from blocks that name their parents."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -19,7 +19,7 @@ from whymiss.render.tree.outline import Branch, Lora, Outline, RequestStep
 
 
 class BlockTreeAnalysis(Analysis):
-    """The blocks that a cache has stored, with a branch wherever two prompts part."""
+    """Holds the blocks that a cache has stored, with a branch wherever two prompts diverge."""
 
     kind = "block_tree"
     noun = "block tree"
@@ -35,7 +35,7 @@ class BlockTreeAnalysis(Analysis):
         notable: Sequence[int] = (),
         why_empty: str = "No block has been stored yet.",
     ) -> None:
-        """`text` and `facts` describe a block, given its branch and its position.
+        """Make a tree. `text` and `facts` describe a block, given its branch and position.
 
         `facts` may also be given a step, to describe the block as that request left it.
         """
@@ -79,7 +79,7 @@ class BlockTreeAnalysis(Analysis):
 
 
 class TreeBlock(NamedTuple):
-    """One block, for `from_blocks`."""
+    """Describes one block to `from_blocks`."""
 
     hash: str
     parent: str | None
@@ -96,7 +96,7 @@ def from_blocks(
     tokenizer: Tokenizer | None = None,
     notes: Sequence[str] = (),
 ) -> BlockTreeAnalysis:
-    """A tree of blocks in any order. One whose parent is not among them becomes a root."""
+    """Build a tree from blocks in any order. One whose parent is missing becomes a root."""
     by_hash = {block.hash: block for block in blocks}
     children: defaultdict[str | None, list[TreeBlock]] = defaultdict(list)
     for block in by_hash.values():
@@ -132,7 +132,7 @@ def from_blocks(
 
     @lru_cache(16)
     def in_context(branch: int) -> tuple[NDArray[np.uint32], list[int]]:
-        """A branch's tokens between its neighbours', and where each of its blocks starts."""
+        """Return a branch's tokens between its neighbours', and where each block starts."""
         run = members[branch]
         before, after = _neighbours(run[0], above)[::-1], _neighbours(run[-1], first_below)
         tokens = [block.tokens for block in (*before, *run, *after)]
@@ -162,7 +162,7 @@ def from_blocks(
 
 
 def _neighbours(block: TreeBlock, step: Callable[[TreeBlock], TreeBlock | None]) -> list[TreeBlock]:
-    """The blocks on one side of this one that a credential in it could run into."""
+    """List the blocks on one side of this one that a credential in it could extend into."""
     found, room = [], showing.REACH
     while room > 0 and (further := step(block)):
         found.append(block := further)

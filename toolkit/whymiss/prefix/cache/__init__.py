@@ -1,1 +1,1 @@
-"""vLLM's prefix cache: its keys, its pool of blocks, and a log served from them."""
+"""Simulates vLLM's prefix cache: block keys, the block pool and the scheduler."""

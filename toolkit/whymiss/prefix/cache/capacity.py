@@ -1,4 +1,4 @@
-"""A log's hit rate at many pool sizes, for far less than a replay of each.
+"""Computes a log's hit rate at many pool sizes, much faster than a replay at each.
 
 The finished tree is first cut into chains that follow its heaviest branches, so that a path
 crosses few of them. No tokens are compared again, and no history is kept.
@@ -18,7 +18,7 @@ _ENDLESS = 1 << 62
 
 
 def hit_rates(unbounded: Simulation, sizes: list[int]) -> list[float]:
-    """For each `num_blocks`, exactly what `unbounded.varied(num_blocks=...).hit_rate` is."""
+    """Return `unbounded.rerun(num_blocks=size).hit_rate` for each size, without rerunning."""
     with without_garbage_collection():
         paths = _paths(unbounded)
         total = max(unbounded.prompt_tokens, 1)
@@ -67,7 +67,7 @@ def _paths(unbounded: Simulation) -> list[Path]:
 
 
 class _Stretch:
-    """Blocks of a chain that have the same copies, oldest first. The last one has no end."""
+    """Groups the blocks of a chain that have the same copies. A chain's last one has no end."""
 
     __slots__ = ("copies", "end", "next", "start")
     next: "_Stretch"
@@ -89,7 +89,7 @@ class _Stretch:
 
 
 class _Blocks:
-    """Physical blocks that hold a stretch up to `end`, as a link in the free queue."""
+    """Links the physical blocks that hold a stretch, up to `end`, into the free queue."""
 
     __slots__ = ("end", "newer", "older", "stretch")
     older: "_Blocks"

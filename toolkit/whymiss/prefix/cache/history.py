@@ -1,4 +1,4 @@
-"""What a pool records as it serves a log. Causes and the tree read this, and never a pool."""
+"""Defines what a pool records as it serves a log. Diagnosis reads these, and never a pool."""
 
 from collections.abc import Callable
 from itertools import pairwise
@@ -10,13 +10,15 @@ from whymiss.prefix.cache.rules import Keys
 Status = Literal["ok", "truncated", "rejected"]
 
 Reuse = tuple[int, int, Callable[[int], int], int]
-"""Blocks that hit: start, end, the request that computed each, and the last that used them.
+"""Blocks that hit: start, end, a function giving each block's producer, and their last user.
 
-Those that computed them had the same weights and media.
+A producer is the request that computed a block. Those of one range share weights and media.
 """
 
 
 class RecordedNode(RadixNode):
+    """Adds to a radix node the history of when its blocks were cached, and its hits."""
+
     __slots__ = ("history", "hits_ending")
 
     def __init__(
@@ -24,21 +26,21 @@ class RecordedNode(RadixNode):
     ) -> None:
         RadixNode.__init__(self, parent, end, tokens, keys, owner)
         self.history: list[tuple[int, int]] = []
-        """Pairs of a request's index and the block up to which the run was cached after it.
+        """Pairs of a request's index and the block up to which the node was cached after it.
 
         Where requests overlap, "after it" lasts until the next one is admitted.
         """
         self.hits_ending = 0
-        """How many hits ended with this run. Those below it passed through it too."""
+        """How many hits ended at this node. Those that ended below it passed through it too."""
 
     def evictions(self, block: int) -> list[int]:
-        """The requests that pushed a block out. A reset counts as the request that follows it."""
+        """List the requests that evicted a block. A reset counts as the request after it."""
         changes = pairwise(self.history)
         return [step for (_, before), (step, after) in changes if after <= block < before]
 
 
 class NearMiss(NamedTuple):
-    """What a pool had computed of a prompt, past its hit, when it admitted it. In blocks."""
+    """Records how many blocks of a prompt, beyond its hit, the pool had once computed."""
 
     kept: int
     """The furthest point at which every group had kept what it needs, evicted since or not."""
@@ -54,7 +56,7 @@ class NearMiss(NamedTuple):
 
 
 class Scheduling(NamedTuple):
-    """What a scheduler adds to a `Service`."""
+    """Holds the part of a request's outcome that only a scheduler knows."""
 
     preemptions: int
     first_token_seconds: float | None
@@ -62,7 +64,7 @@ class Scheduling(NamedTuple):
 
 
 class RequestOutcome(NamedTuple):
-    """What the pool did for one request."""
+    """Records what the pool did for one request."""
 
     status: Status
     hit_blocks: int
@@ -75,7 +77,7 @@ class RequestOutcome(NamedTuple):
 
 
 class PoolSnapshot(NamedTuple):
-    """One pool at the end of a step that changed something. Nothing changes until the next."""
+    """Records a pool's load after a scheduler step that changed it."""
 
     seconds: float
     """On the modelled clock, from the log's first request."""

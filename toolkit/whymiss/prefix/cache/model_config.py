@@ -1,4 +1,7 @@
-"""A model's config as plain data, read without running any of the model's code."""
+"""Works out a model's KV cache groups and block size from its Hugging Face config.
+
+The config is read as plain data, and none of the model's code is run.
+"""
 
 import math
 import os
@@ -75,7 +78,7 @@ _HALF = 2
 
 
 def read_config(model: Any) -> Config:
-    """The language model's settings, from a name, a folder, a file, a dict, a config or a model."""
+    """Return the language model's settings from a name, folder, file, dict, config or model."""
     if isinstance(model, str | os.PathLike):
         model = _load(model)
     config = getattr(model, "config", model)
@@ -93,7 +96,7 @@ def read_config(model: Any) -> Config:
 
 
 def find_local_config(name: str) -> Path | None:
-    """The config.json of a model that is on this machine, in a folder or Hugging Face's cache."""
+    """Find a model's config.json in a folder or Hugging Face's cache, without downloading."""
     try:
         if (path := Path(name, "config.json")).is_file():
             return path
@@ -106,7 +109,7 @@ def find_local_config(name: str) -> Path | None:
 
 
 def optional_int(config: Config, *names: str) -> int | None:
-    """The first of these settings that is a positive whole number."""
+    """Return the first of the named settings that is a positive integer."""
     values = map(config.get, names)
     return next((one for one in values if type(one) is int and 0 < one < _LARGEST), None)
 
@@ -118,12 +121,12 @@ def required_int(config: Config, *names: str) -> int:
 
 
 def bytes_per_number(config: Config) -> int:
-    """The bytes in one of the model's numbers."""
+    """Return 4 for a float32 model, and 2 for any other."""
     return 4 if "32" in str(config.get("dtype") or config.get("torch_dtype")) else 2
 
 
 def numbers_per_token(config: Config) -> int:
-    """What one attention layer caches for a token."""
+    """Count the numbers that one attention layer caches for a token."""
     if config.get("kv_lora_rank"):
         # Latent attention caches one compressed vector in place of keys and values.
         return required_int(config, "kv_lora_rank") + required_int(config, "qk_rope_head_dim")
@@ -160,7 +163,7 @@ def _download(name: str) -> Any:
 
 
 def cache_groups(config: Config) -> tuple[str, ...]:
-    """A model's groups, as `Server` names them.
+    """Group a model's layers as vLLM 0.35 does, and name each group as `Server` does.
 
     Every group has room for the same number of layers, so that any block of the pool fits any
     group. A kind with more layers than that takes several groups.
@@ -186,7 +189,7 @@ def _with_defaults(config: Config) -> Config:
 
 
 def _layer_cache_kinds(config: Config) -> list[str]:
-    """The kind of each layer's cache, in order."""
+    """Return the kind of each layer's cache, in order."""
     for setting, what in _NOT_MODELLED.items():
         # Some models look both ways within an image only.
         if config.get(setting) not in (None, False, 0, [], "vision"):
@@ -211,7 +214,7 @@ def _layer_cache_kinds(config: Config) -> list[str]:
 
 
 def _listed_layer_types(config: Config) -> list[Any]:
-    """The layers' types, if the config spells them out."""
+    """Return the layers' types, if the config spells them out."""
     for setting in ("layer_types", "layers_block_type", "block_types"):
         if isinstance(listed := config.get(setting), list | tuple) and listed:
             return list(listed)
@@ -237,7 +240,7 @@ def _derived_layer_types(config: Config) -> list[str]:
 
 
 def _full_among_recurrent(config: Config, count: int) -> Container[int] | None:
-    """The positions of the full-attention layers, or None if the model has no recurrent state."""
+    """Return the full-attention layers' positions, or None if the model has no recurrent state."""
     if config.get("model_type") in ("mamba", "mamba2", "falcon_mamba", "rwkv", "xlstm"):
         return ()
     if every := optional_int(config, "full_attention_interval"):
@@ -276,7 +279,7 @@ def _window(config: Config) -> int | None:
 
 
 def _widths_differ(config: Config) -> bool:
-    """Whether full and sliding layers cache different amounts. vLLM evens that out in tokens."""
+    """Tell whether full and sliding layers cache different amounts for a token."""
     by_layer = config.get("per_layer_config")
     overrides = list(by_layer.values()) if isinstance(by_layer, Mapping) else []
     overrides.append(
@@ -296,7 +299,7 @@ def _widths_differ(config: Config) -> bool:
 
 
 def hybrid_block_size(config: Config, groups: Sequence[str]) -> int | None:
-    """The size that vLLM 0.35 picks on one GPU, or None if the model leaves it free.
+    """Return the block size that vLLM 0.35 needs for attention mixed with state, or None.
 
     A state takes one block, and all blocks have the same bytes. So a block grows, by whole
     default blocks, until its tokens' keys and values are as large as a state.
@@ -316,7 +319,7 @@ def hybrid_block_size(config: Config, groups: Sequence[str]) -> int | None:
 
 
 def _state_bytes(config: Config) -> int:
-    """One layer's state: the last inputs of its convolution, and a matrix for each head."""
+    """Size one layer's recurrent state: its convolution's last inputs and a matrix a head."""
     number = partial(required_int, config)
     if "conv_L_cache" in config:
         return number("conv_dim", "hidden_size") * (number("conv_L_cache") - 1) * _HALF

@@ -1,8 +1,8 @@
-"""vLLM's block pool, serving one request at a time.
+"""Simulates vLLM's block pool, serving one request at a time.
 
-vLLM keeps an object per block. Here the free queue holds stretches of whole runs. That is exact
-because a request frees its blocks last to first: a stretch is always evicted from its end, and
-never before the runs below it. A conversation's history is one stretch, so a turn takes a few
+vLLM keeps an object per block. Here the free queue holds segments of whole radix nodes. That is
+exact because a request frees its blocks last to first: a segment is always evicted from its end,
+and never before the nodes below it. A conversation's history is one segment, so a turn takes a few
 steps however many came before it.
 """
 
@@ -17,6 +17,8 @@ from whymiss.prefix.requests.sharing import lent
 
 
 class PoolNode(RecordedNode):
+    """Adds to a radix node the physical copies that hold its blocks."""
+
     __slots__ = ("copies",)
 
     def __init__(
@@ -28,11 +30,11 @@ class PoolNode(RecordedNode):
 
 
 class _Copy:
-    """Physical blocks that hold a run from `start` up to `end`."""
+    """Stands for the physical blocks that hold a node from `start` up to `end`."""
 
     __slots__ = ("above", "end", "node", "producer", "segment", "start")
     segment: "_Segment"
-    """Its own if that starts with this copy. Otherwise it may be any that starts with another."""
+    """The segment that starts with this copy. It is stale if no segment does."""
 
     def __init__(self, node: PoolNode, start: int, end: int, producer: int) -> None:
         self.node, self.start, self.end = node, start, end
@@ -48,9 +50,9 @@ class _Copy:
 
 
 class _Segment:
-    """Copies down one path that the same request used last, as a link in the free queue.
+    """Links into the free queue the copies along one path that one request used last.
 
-    Where there are several, each is its run's oldest, so whoever hits one has hit those above it.
+    Where there are several, each is its node's oldest, so a hit on one also hits those above it.
     """
 
     __slots__ = ("first", "inputs", "last", "last_user", "newer", "older")
@@ -75,7 +77,7 @@ class _Segment:
         self.older.newer, self.newer.older = self.newer, self.older
 
     def cut_above(self, copy: _Copy) -> "_Segment":
-        """Keep `copy` and those below it, and return a new stretch for the rest."""
+        """Keep `copy` and those below it, and return a new segment for the rest."""
         assert copy.above
         upper = _Segment(self.first, copy.above, self.last_user, self.inputs)
         upper.link_after(self)
@@ -83,7 +85,7 @@ class _Segment:
         return upper
 
     def try_merge(self, lower: "_Segment") -> bool:
-        """Join the next stretch of a path to this one, if they can be one."""
+        """Join the next segment of a path to this one if possible, and tell whether it was."""
         above, below = self.last, lower.first
         are_oldest = above.node.copies[0] is above and below.node.copies[0] is below
         if not are_oldest or self.inputs != lower.inputs:
@@ -93,6 +95,8 @@ class _Segment:
 
 
 class Pool(RadixTree):
+    """Serves requests one at a time from an LRU pool of blocks."""
+
     _new_node = PoolNode
     root: PoolNode
 
@@ -114,7 +118,7 @@ class Pool(RadixTree):
         anchor.older = anchor.newer = anchor
 
     def look_up(self, request: Request, keys: Keys) -> list[_Segment]:
-        """Find the blocks that a request hits. This may split runs, but changes nothing else."""
+        """Find the blocks that a request hits. This may split nodes, but changes nothing else."""
         # The last token is always computed, because its logits are needed.
         limit = (request.prompt_length - 1) // self._block_size
         if not request.reads_cache or limit >= self._capacity:

@@ -1,5 +1,8 @@
-"""A radix tree of blocks. A node is a run of blocks with no branch, so a prompt costs a few steps
-and a few comparisons of bytes, however long it is."""
+"""Stores token sequences in a radix tree of blocks.
+
+A node is a run of blocks with no branch, so a prompt costs a few steps and a few comparisons of
+bytes, however long it is.
+"""
 
 from collections.abc import Iterator
 from typing import cast
@@ -10,7 +13,7 @@ from whymiss.prefix.requests.sharing import lent
 
 
 class RadixNode:
-    """Blocks `start` to `end` of the request that first stored them, whose bytes it borrows."""
+    """Covers blocks `start` to `end` of the request that first stored them, sharing its bytes."""
 
     __slots__ = ("children", "end", "keys", "owner", "parent", "start", "tokens", "visit")
 
@@ -24,14 +27,14 @@ class RadixNode:
         self.keys = keys
         self.owner = owner
         self.visit: tuple[int, RadixNode] | None = None
-        """The latest request to pass through, and the deepest run that no later one has reached.
+        """The latest request to pass through, and the deepest node that no later one has reached.
 
-        `RunTree.add` keeps this only in the first run of such a stretch, and skips the others.
+        `RadixTree.add` keeps this only in the first node of such a path, and skips the others.
         """
         self.children: dict[object, RadixNode] = {}
 
     def path_to_root(self) -> Iterator["RadixNode"]:
-        """This run and those above it, short of the root."""
+        """Yield this node and its ancestors, without the root."""
         node = self
         while node.parent:
             yield node
@@ -39,6 +42,8 @@ class RadixNode:
 
 
 class RadixTree:
+    """Finds the longest stored prefix of a request, comparing tokens and extra keys."""
+
     def __init__(self, ids_per_block: int) -> None:
         self._stride = ids_per_block * ID_BYTES
         self._ids_per_block = ids_per_block
@@ -47,7 +52,10 @@ class RadixTree:
     def add(
         self, index: int, tokens: bytes, keys: Keys, asked: int, blocks: int
     ) -> tuple[int, int]:
-        """Store `blocks` blocks. Return how many of the first `asked` were known, and from whom."""
+        """Store a request's first `blocks` blocks.
+
+        Return how many of its first `asked` were already there, and the last request that had them.
+        """
         node, known, last_user, tokens = self.root, 0, -1, lent(tokens)
         while node.end < blocks and (child := self.child_of(node, tokens, keys)):
             visit, start = child.visit, node.end
@@ -69,7 +77,7 @@ class RadixTree:
         return known, last_user
 
     def clear(self) -> None:
-        """Free the runs at once. Each refers to its parent, so they would wait for a collection."""
+        """Free the nodes now. Each refers to its parent, so they would wait for a collection."""
         waiting = [self.root]
         while waiting:
             node = waiting.pop()
@@ -78,7 +86,7 @@ class RadixTree:
             node.visit = None
 
     def follow(self, node: RadixNode, tokens: bytes, keys: Keys, limit: int) -> RadixNode | None:
-        """The child that a request goes on into, split so that the request covers all of it."""
+        """Return the child that a request continues into, split where the request leaves it."""
         if (child := self.child_of(node, tokens, keys)) is None:
             return None
         end = self.shared_until(child, tokens, keys, node.end, min(child.end, limit))
@@ -91,7 +99,7 @@ class RadixTree:
         return node.children.get((block, keys.special.get(node.end, keys.usual)))
 
     def shared_until(self, node: RadixNode, tokens: bytes, keys: Keys, start: int, end: int) -> int:
-        """Return the first block from `start` at which a request leaves the path to a run."""
+        """Return the first block from `start` at which a request leaves the path to a node."""
         if tokens is not node.tokens:
             at, stop = start * self._stride, end * self._stride
             stored = cast("bytes", memoryview(node.tokens)[at:stop])
@@ -105,7 +113,7 @@ class RadixTree:
         return child
 
     def split(self, node: RadixNode, at: int) -> RadixNode:
-        """Return a new run for the blocks before `at`. References to the old one keep its end."""
+        """Split a node at block `at` and return the new head. The old object becomes the tail."""
         assert node.parent
         head = self.grow(node.parent, at, node.tokens, node.keys, node.owner)
         head.visit = node.visit

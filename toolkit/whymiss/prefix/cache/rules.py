@@ -1,4 +1,7 @@
-"""What goes into a block's key besides its tokens, release by release."""
+"""Builds each block's extra keys and hash, by the rules of each vLLM release.
+
+The pools compare tokens and keys, so hashes are computed only when someone asks to see them.
+"""
 
 import hashlib
 import pickle
@@ -21,6 +24,8 @@ FIXED_SEED = "vllm-none-hash"
 
 @dataclass(frozen=True)
 class Release:
+    """Describes how one vLLM release keys and frees its blocks."""
+
     block_size: int = 64
     """The default on CUDA. A CPU server starts from 128."""
     adapter_key: str = "name_and_path"
@@ -54,7 +59,7 @@ RELEASES = {"vllm-0.35": _V0_35, "vllm-0.20": _V0_20, "vllm-0.11": _V0_11}
 
 @dataclass(frozen=True)
 class Rules:
-    """A vLLM release's prefix cache, with any part of its key changed.
+    """Selects a vLLM release's prefix cache, with any part of its key changed.
 
     `Rules(adapter="none")` leaves the adapter out of the key, and `Rules("vllm-0.11",
     prompt_adapter=True)` adds the prompt adapter's id to the LoRA's.
@@ -89,7 +94,7 @@ def describe_rules(rules: Rules) -> str:
 
 
 class Keys(NamedTuple):
-    """The extra keys of each of a request's blocks."""
+    """Holds the extra keys of a request's blocks: the usual ones, and exceptions by block."""
 
     usual: ExtraKeys
     special: dict[int, ExtraKeys]
@@ -98,7 +103,7 @@ class Keys(NamedTuple):
         return self.special.get(block, self.usual)
 
     def agree_until(self, other: "Keys", start: int, end: int) -> int:
-        """The first block from `start` whose keys differ, or `end`."""
+        """Return the first block from `start` whose keys differ, or `end`."""
         if self.usual == other.usual:
             suspects = sorted(self.special.keys() | other.special.keys())
             differing = (n for n in suspects if start <= n < end and self.at(n) != other.at(n))
@@ -111,7 +116,7 @@ NO_KEYS = Keys((), {})
 
 
 class KeyBuilder:
-    """Gives requests their extra keys. Requests that are keyed alike share one `Keys`."""
+    """Builds a request's extra keys. Requests that are keyed alike share one `Keys`."""
 
     def __init__(self, rules: Rules, block_size: int) -> None:
         self._rules = rules
@@ -191,7 +196,7 @@ ALGORITHMS: dict[str, Callable[[object], bytes]] = {
 def hash_chain(
     blocks: Iterable[tuple[Sequence[int], tuple[object, ...]]], algorithm: str, seed: str
 ) -> Iterator[bytes]:
-    """The hash of each block, given its tokens and its extra keys."""
+    """Yield vLLM's hash of each block, bit for bit, given its tokens and extra keys."""
     digest = ALGORITHMS[algorithm]
     parent = digest(seed)
     for tokens, extra_keys in blocks:
@@ -200,7 +205,7 @@ def hash_chain(
 
 
 def _unshared(value: object) -> object:
-    """A copy whose strings are distinct objects, since pickle writes a repeat as a reference.
+    """Copy a value so that equal strings are distinct, since pickle writes a repeat as a reference.
 
     In a server the tags are shared literals, and every other string is an object of its own.
     """

@@ -1,4 +1,4 @@
-"""wm.Server: a model's groups of layers, its pool, its scheduler's limits and a clock."""
+"""Defines `wm.Server`: a model's KV cache groups, its pool, its scheduler's limits and a clock."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -32,7 +32,7 @@ _NOT_MODELLED = {
 
 @dataclass(frozen=True)
 class Server:
-    """A vLLM 0.35 server to replay a log on, with requests that overlap as their times say.
+    """Describes a vLLM 0.35 server to replay a log on, with requests that overlap in time.
 
     Args:
         groups: The model's KV cache groups, which share one pool. Each is "full",
@@ -84,13 +84,13 @@ class Server:
 
 
 def window_of(group: str) -> int | None:
-    """The tokens in a sliding group's window, or None for another kind."""
+    """Return the tokens in a sliding group's window, or None for another kind."""
     found = _SLIDING.fullmatch(group)
     return int(found[1]) if found else None
 
 
 def is_hybrid(server: Server | None) -> bool:
-    """Whether some group can resume only where a window or a state was kept."""
+    """Tell whether some group can resume only where a window or a state was kept."""
     return server is not None and any(group != FULL for group in server.groups)
 
 

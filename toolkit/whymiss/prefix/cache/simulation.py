@@ -1,4 +1,4 @@
-"""A log served by one pool for each base model and replica."""
+"""Serves a request log from one simulated pool for each base model and replica."""
 
 import gc
 import os
@@ -27,15 +27,15 @@ MAX_EXPANDED_BYTES = 4 << 30
 _MANY_REQUESTS = 50_000
 
 LOGGED = "logged"
-"""Not a choice: it is how a log that names each request's replica is routed."""
+"""The routing of a log that names each request's replica. Users cannot choose it."""
 
 _CLOSING_TOKENS = 8
-"""The end of a prompt invites the reply, and the next turn may render that differently."""
+"""A prompt ends with the generation prompt, which the next turn may render differently."""
 
 
 @dataclass(frozen=True)
 class Setup:
-    """The server that a log is replayed on."""
+    """Describes the servers that a log is replayed on."""
 
     rules: Rules
     block_size: int
@@ -121,40 +121,40 @@ class Simulation:
 
     @cached_property
     def roots(self) -> list[RecordedNode]:
-        """The root of each pool's tree of runs, with every run's history written."""
+        """The root of each pool's radix tree, with every node's history written."""
         caches = [scheduler.cache for scheduler in self.schedulers]
         for cache in caches:
             cache.block_index.write_history(cache.pool.changes)
         return [cache.block_index.root for cache in caches] or [pool.root for pool in self.pools]
 
     def timelines(self) -> list[list[PoolSnapshot]]:
-        """Each pool's moments, numbered as by `pool_of`. Without a server there is no clock."""
+        """List each pool's snapshots, numbered as by `pool_of`. Empty without a server."""
         return [scheduler.timeline() for scheduler in self.schedulers]
 
     def resume_points(self) -> dict[RecordedNode, list[int]]:
-        """By run, the block boundaries that a hybrid model could resume from at the end."""
+        """List, for each node, the boundaries from which a hybrid model could resume."""
         schedulers = self.schedulers if is_hybrid(self.setup.server) else []
         found = (scheduler.cache.resume_points() for scheduler in schedulers)
         return {node: points for by_node in found for node, points in by_node.items()}
 
     def blocks_to_run(self, tokens: int) -> int:
-        """A `num_blocks` in which a request of this length can run alone."""
+        """Return a `num_blocks` in which a request of this length can run alone."""
         if self.schedulers:
             return self.schedulers[0].cache.blocks_to_run(tokens)
         return -(-tokens // self.setup.block_size) + 1
 
     def pool_of(self, index: int) -> int:
-        """The number of the pool that served a request. Each base model has its own replicas."""
+        """Return the number of a request's pool. Each base model has its own replicas."""
         model = self._models.get(self.log.requests[index].base_model, 0)
         return model * self.setup.replicas + self.replica_of[index]
 
     def replica_name(self, index: int) -> str | int | None:
-        """A request's replica as the log names it, or else by number."""
+        """Return a request's replica as the log names it, or else by number."""
         is_logged = self.setup.routing == LOGGED
         return self.log.requests[index].replica if is_logged else self.replica_of[index]
 
     def rerun(self, log: Log | None = None, **changes: object) -> Self:
-        """The same again, with other requests or another setup."""
+        """Run a new simulation with another log or a changed setup."""
         return type(self)(log or self.log, replace(self.setup, **changes))  # type: ignore[arg-type]
 
     def new_pool(self, num_blocks: int | None) -> Pool:
@@ -166,7 +166,7 @@ class Simulation:
         )
 
     def producers(self, request: Request) -> list[int]:
-        """For each block that `request` would hit next, the index of the request that made it."""
+        """List the request that computed each block that `request` would hit next."""
         segments = self.pools[0].look_up(request, self.key_builder(request))
         return [one.last.producer_of(block) for one in segments for block in one.blocks]
 
@@ -178,7 +178,7 @@ class Simulation:
         return self.outcomes[-1]
 
     def block_hashes(self, index: int) -> list[str]:
-        """vLLM's hash of each full block of a request's prompt and output."""
+        """Compute vLLM's hash of each full block of a request's prompt and output."""
         request, size = self.log.requests[index], self.setup.block_size
         count = (request.prompt_length + request.output_length) // size
         width = size // self.log.tokens_per_id
@@ -216,7 +216,7 @@ def without_garbage_collection() -> Iterator[None]:
 
 
 def _at_block_size(log: Log, block_size: int) -> Log:
-    """A hash-only trace, with each id repeated if the blocks are smaller than the trace's."""
+    """Repeat each id of a hash-only trace if the blocks are smaller than the trace's own."""
     if block_size % log.tokens_per_id == 0:
         return log
     repeats, remainder = divmod(log.tokens_per_id, block_size)
@@ -238,7 +238,7 @@ def _at_block_size(log: Log, block_size: int) -> Log:
 
 
 def route(log: Log, replicas: int, routing: str) -> list[int]:
-    """Each request's replica. Requests, conversations or adapters take turns as they appear."""
+    """Choose each request's replica, dealing out requests, conversations or adapters in turn."""
     if replicas == 1 or routing == "round_robin":
         return [index % replicas for index in range(len(log.requests))]
     groups: Iterable[Hashable]
@@ -253,7 +253,7 @@ def route(log: Log, replicas: int, routing: str) -> list[int]:
 
 
 def _conversations(log: Log) -> Iterator[Hashable]:
-    """Each request's conversation: by session id, first user message, or a prompt that grew."""
+    """Identify each request's conversation: by session, first user message or prompt prefix."""
     tree, per_id = RadixTree(1), log.tokens_per_id
     found: list[Hashable] = []
     for index, request in enumerate(log.requests):

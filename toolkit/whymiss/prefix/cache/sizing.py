@@ -1,4 +1,4 @@
-"""How large a server's pool has to be, measured by replaying the log."""
+"""Measures how large a scheduled server's pool has to be, by replaying the log."""
 
 import math
 
@@ -11,20 +11,20 @@ _MOST_WORK = 12_000_000
 
 
 def affordable_replays(simulation: Simulation) -> int:
-    """How many times to replay a log for one answer. A large log gets fewer."""
+    """Return how many replays one search may take. A large log gets fewer."""
     outputs = sum(one.output_length + one.unseen_output for one in simulation.log.requests)
     work = simulation.prompt_tokens // simulation.setup.block_size + outputs + 1
     return max(_MOST_WORK // work, 1)
 
 
 def non_evicting_pool_size(simulation: Simulation) -> int:
-    """A `num_blocks` with which the server does exactly what it does with an unbounded pool."""
+    """Return a `num_blocks` with which the server behaves as with an unbounded pool."""
     unbounded = simulation.rerun(num_blocks=None) if simulation.setup.num_blocks else simulation
     return max(scheduler.cache.pool.most_needed for scheduler in unbounded.schedulers) + 1
 
 
 def smallest_lossless_pool(simulation: Simulation) -> int:
-    """The least `num_blocks` tried with which no hit is lost to eviction, or 0 if none was lost."""
+    """Search for a small `num_blocks` that loses no hit to eviction. 0 if none was lost."""
     too_few = simulation.setup.num_blocks
     if not too_few or not _loses_to_eviction(simulation):
         return 0

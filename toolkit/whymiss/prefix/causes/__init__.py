@@ -1,1 +1,1 @@
-"""Why each token missed. docs/prefix-cache.md describes the ladder that these modules climb."""
+"""Finds why each prompt token missed the cache. `diagnosis` is the entry point."""

@@ -1,10 +1,10 @@
-"""How far each request would have hit in ever more forgiving caches.
+"""Attributes missed blocks by replaying the log with the cache's limits removed one by one.
 
-Each rung lifts one restriction: the pool's size, then the replicas, the resets, and each kind of
-extra key. The blocks that a rung adds to the hit were lost to the restriction that it lifts.
+The order is the pool's size, the replicas, the resets, and each kind of extra key. The blocks that
+a step adds to a request's hit were lost to the limit that it removed.
 
-With a server, a larger pool would move every admission. So the pool itself says what it had
-evicted or never kept, and the first rung lifts time: all that earlier requests went on to compute.
+With a scheduler, a larger pool would move every admission. So the pool itself records what it
+evicted or never kept, and the first step assumes that all earlier requests had finished.
 """
 
 from collections import defaultdict
@@ -22,13 +22,15 @@ from whymiss.prefix.requests.model import ID_BYTES
 
 
 class PrefixMatch(NamedTuple):
-    """How many of a request's tokens were seen before, and the latest request that had them."""
+    """Holds how many of a request's tokens were seen before, and the last request with them."""
 
     tokens: int
     earlier: int
 
 
 class CacheAblation:
+    """Computes each request's hit with each limit removed. `by_cause` has them in order."""
+
     def __init__(self, simulation: Simulation) -> None:
         self._simulation = simulation
         log, setup = simulation.log, simulation.setup
@@ -76,7 +78,7 @@ class CacheAblation:
         return max(self.pool_needed.values(), default=0)
 
     def whole_blocks(self, index: int) -> PrefixMatch:
-        """What a cache with no limit and no extra keys would have hit."""
+        """Return the hit in a cache with no size limit and no extra keys."""
         size, (tokens, earlier) = self._simulation.setup.block_size, self.shared[index]
         usable = min(tokens, self._simulation.log.requests[index].prompt_length - 1)
         return PrefixMatch(usable // size * size, earlier)
@@ -99,7 +101,7 @@ class CacheAblation:
     def _match_in_trees(
         self, key_builder: KeyBuilder, resets: set[int], pool_of: Callable[[int], int] | None = None
     ) -> Iterator[PrefixMatch]:
-        """The reach in one tree for each base model, or with `pool_of` for each pool."""
+        """Yield each hit in an unbounded cache for each base model, or for each pool."""
         simulation = self._simulation
         log, size = simulation.log, simulation.setup.block_size
         trees: defaultdict[object, RadixTree] = defaultdict(
@@ -148,7 +150,7 @@ class CacheAblation:
 
 
 class _FreeQueue:
-    """How many blocks each request still has in an unbounded free queue: a stack distance."""
+    """Counts each request's blocks in an unbounded free queue, to give LRU stack distances."""
 
     _GROUP = 512
 
@@ -169,7 +171,7 @@ class _FreeQueue:
         self._group_totals[turn // self._GROUP] += blocks
 
     def depth(self, turn: int, position: int) -> int:
-        """At least the number of blocks that outlast the one at `position` of a request."""
+        """Return an upper bound on the blocks evicted later than a request's block `position`."""
         next_group = turn // self._GROUP + 1
         later = sum(self._held[turn + 1 : next_group * self._GROUP])
         return min(self._held[turn], position) + later + sum(self._group_totals[next_group:])

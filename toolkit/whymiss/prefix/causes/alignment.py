@@ -1,4 +1,4 @@
-"""Finding text that a prompt repeats after it has diverged, by hashing short stretches of ids."""
+"""Finds text that a prompt repeats after it has diverged, by hashing n-grams of token ids."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -12,9 +12,9 @@ Ids = NDArray[np.uint32]
 
 _MULTIPLIER = 0x9E3779B97F4A7C15
 _FULLY_INDEXED = 2_000_000
-"""Past this many new tokens the index keeps only a sample of stretches."""
+"""Past this many new tokens the index keeps only a sample of n-grams."""
 _SPARSEST_BITS = 4
-"""The sample is never thinner than one stretch in 2**4."""
+"""The sample is never thinner than one n-gram in 2**4."""
 _BATCH = 15_000
 """In ids. Enough to spread the cost of each numpy call, and few enough for the CPU's cache."""
 _MOST_VOTED = 2
@@ -25,7 +25,7 @@ _WIDEST = 32
 
 
 class Match(NamedTuple):
-    """Tokens `start` to `end` of a prompt say what an earlier request said elsewhere."""
+    """Pairs tokens `start` to `end` of a prompt with the same tokens in an earlier request."""
 
     start: int
     end: int
@@ -36,10 +36,10 @@ class Match(NamedTuple):
 def candidate_requests(
     requests: Sequence[Request], known: Sequence[int], width: int
 ) -> dict[int, list[int]]:
-    """For each request, a few earlier ones that hold text which follows its first `known` tokens.
+    """Shortlist, for each request, earlier ones with text that follows its `known` tokens.
 
-    Each stretch votes for the last request that had it. The index is one sorted array, whose
-    entries hold a stretch's hash in their high bits and its request in their low bits.
+    Each n-gram votes for the last request that had it. The index is one sorted array, whose entries
+    hold an n-gram's hash in their high bits and its request in their low bits.
     """
     new = sum(request.fed_length - start for request, start in zip(requests, known, strict=True))
     width = _significant_width((each.ids(0, each.fed_length) for each in requests), new, width)
@@ -78,9 +78,9 @@ def candidate_requests(
 
 
 def align(current: Ids, prior: Ids, start: int, width: int) -> list[Match]:
-    """From `start` on, each stretch of `mine` of `width` ids or more that `theirs` has too.
+    """Find each run of `width` or more ids after `start` that both sequences contain.
 
-    In a long text of very few distinct ids, stretches so short recur by chance and are passed over.
+    In a long text of very few distinct ids, such short runs recur by chance and are passed over.
     """
     width = _significant_width([prior[start:]], len(prior) - start, width)
     current_hashes, prior_hashes = (
@@ -125,7 +125,7 @@ def same_tokens_until(current: Ids, prior: Ids) -> int:
 
 
 def _batches(requests: Sequence[Request], known: Sequence[int]) -> Iterator[tuple[int, list[Ids]]]:
-    """The new ids of some requests at a time, with the index of the first."""
+    """Yield the new ids of several requests at a time, with the index of the first."""
     texts: list[Ids] = []
     first = total = 0
     for request, start in zip(requests, known, strict=True):
@@ -138,7 +138,7 @@ def _batches(requests: Sequence[Request], known: Sequence[int]) -> Iterator[tupl
 
 
 def _significant_width(texts: Iterable[Ids], length: int, width: int) -> int:
-    """The width, or more if `length` ids of a tiny vocabulary would repeat it by chance."""
+    """Widen the n-gram if `length` ids from a tiny vocabulary would repeat it by chance."""
     if length < _LONG_TEXT:
         return width
     vocabulary: set[int] = set()
@@ -153,7 +153,7 @@ def _significant_width(texts: Iterable[Ids], length: int, width: int) -> int:
 
 
 def ngram_hashes(ids: Ids, width: int) -> NDArray[np.uint64]:
-    """A hash of the ids from each position on, as many as the largest power of two in `width`."""
+    """Hash the n-gram at each position, where n is `width` rounded down to a power of two."""
     hashes = ids.astype(np.uint64)
     hashes += np.uint64(1)
     covered, weight = 1, _MULTIPLIER
@@ -166,7 +166,7 @@ def ngram_hashes(ids: Ids, width: int) -> NDArray[np.uint64]:
 
 
 def _common_length(one: Ids, other: Ids) -> int:
-    """Like `common_length`, in growing windows, because most stretches end early."""
+    """Measure a common prefix in growing windows, because most matches end early."""
     limit, done, window = min(len(one), len(other)), 0, 256
     while done < limit:
         end = min(done + window, limit)

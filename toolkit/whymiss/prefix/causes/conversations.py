@@ -1,4 +1,4 @@
-"""Which earlier request each chat continues, whether or not the log names its conversations."""
+"""Links each chat request to the earlier one that it continues, with or without session ids."""
 
 import re
 from collections import Counter
@@ -24,7 +24,7 @@ _DISTINCTIVE = 40
 
 
 class Link(NamedTuple):
-    """A request's place in its conversation."""
+    """Points from a request to the previous one in its conversation."""
 
     previous: int
     history: int
@@ -32,12 +32,12 @@ class Link(NamedTuple):
 
 
 def turns_of(chat: Chat) -> list[Message]:
-    """The messages that follow the system prompt."""
+    """Return the messages that follow the system prompt."""
     return chat.messages[len(system_of(chat)) :]
 
 
 def as_sent(chat: Chat) -> Chat:
-    """A chat as the client sent it, before the server merged any system messages."""
+    """Return a chat as the client sent it, before the server merged any system messages."""
     return replace(chat, messages=chat.as_sent, as_sent=None) if chat.as_sent else chat
 
 
@@ -50,12 +50,14 @@ def system_text(chat: Chat) -> str:
 
 
 def key_of(message: Message) -> Hashable:
-    """Equal for two messages that say the same, wherever they stand."""
+    """Return a key that is equal for two messages with the same role, text and tool names."""
     calls = message.extras.get("tool_calls") or ()
     return message.role, *message.parts, *(call["function"].get("name") for call in calls)
 
 
 class Conversations:
+    """Groups a log's requests into conversations, by the turns that they share."""
+
     def __init__(self, requests: Sequence[Request]) -> None:
         self._requests = requests
         self._seen: dict[int, tuple[int, ...]] = {}
@@ -73,7 +75,7 @@ class Conversations:
         self.followers = Counter(link.previous for link in self.links.values())
 
     def forks_at(self, index: int) -> bool:
-        """Whether a later turn goes on, and so does the one before it by another way."""
+        """Tell whether a request is continued, and shares its previous request with another."""
         return self.followers[index] > 0 and self.followers[self.links[index].previous] > 1
 
     def _follow(self, index: int, request: Request) -> Link | None:
@@ -98,7 +100,7 @@ class Conversations:
         return link
 
     def _link_to_own_agent(self, chat: Chat, turns: list[Message], link: Link) -> Link:
-        """Where agents take turns over one history, the link to this agent's own last turn."""
+        """Relink to this agent's own last turn, where agents share one history."""
         system, earlier = list(map(key_of, system_of(chat))), link.previous
         for _ in range(_REMEMBERED):
             other = self._requests[earlier].chat
@@ -112,7 +114,7 @@ class Conversations:
         return link
 
     def _is_one_agent(self, chat: Chat, earlier: int) -> bool:
-        """Whether two system prompts are versions of one, which may come round again by chance."""
+        """Tell whether two system prompts are near enough to be versions of one."""
         chats = chat, self._requests[earlier].chat or chat
         current, prior = (Counter(re.findall(r"\w+", system_text(each))) for each in chats)
         return (current & prior).total() > _SAME_PROMPT * (current | prior).total()
@@ -120,7 +122,7 @@ class Conversations:
     def _index_keys(
         self, request: Request, turns: list[Message], digest: int
     ) -> Iterator[Hashable]:
-        """What a later turn would hold of this request, each under the name of its kind."""
+        """Yield the keys under which a later turn could look this request up."""
         yield "whole", request.session, digest
         yield "last", key_of(turns[-1])
         if len(turns) > 1:
@@ -133,14 +135,14 @@ class Conversations:
             yield "session", request.session
 
     def _requests_with(self, *index_keys: Hashable) -> list[int]:
-        """The latest requests that left any of these clues, newest first."""
+        """List the latest requests indexed under any of these keys, newest first."""
         found = {index for index_key in index_keys for index in self._seen.get(hash(index_key), ())}
         return sorted(found, reverse=True)
 
     def _extended(
         self, request: Request, turns: list[Message], digest: int, end: int
     ) -> Link | None:
-        """The request whose turns are exactly this one's first `end`."""
+        """Find the request whose turns are exactly this one's first `end`."""
 
         def evidence(index: int) -> tuple[bool, bool]:
             other = self._requests[index]
@@ -161,7 +163,7 @@ class Conversations:
         return Link(best, end) if is_plain or any(evidence(best)) else None
 
     def _altered(self, request: Request, turns: list[Message], end: int) -> Link | None:
-        """The request that turn `end` answers, although what came before it has changed."""
+        """Find the request that turn `end` answers, although the turns before it changed."""
         if turns[end].role != "assistant":
             return None
         index_keys = [("last", key_of(turns[end - 1])), ("reply", key_of(turns[end]))]
@@ -185,7 +187,7 @@ class Conversations:
 
 
 def _is_alike(one: Message, other: Message) -> bool:
-    """Whether two messages are the same, or one is the other reordered or added to."""
+    """Tell whether two messages are the same, or one is the other reordered or added to."""
     if one.role != other.role:
         return False
     shorter, longer = sorted((text_of(one).strip(), text_of(other).strip()), key=len)
@@ -197,7 +199,7 @@ def _is_alike(one: Message, other: Message) -> bool:
 
 
 def _ends_one_call(*histories: list[Message]) -> bool:
-    """Whether two histories end with a result of the same call, whatever each result says."""
+    """Tell whether two histories end with a result of the same call, whatever each result says."""
     if any(turns[-1].role != "tool" for turns in histories):
         return False
     current, prior = (
@@ -208,7 +210,7 @@ def _ends_one_call(*histories: list[Message]) -> bool:
 
 
 def _is_one_conversation(current: list[Message], prior: list[Message]) -> bool:
-    """Whether two histories that end alike are one, rather than two that share stock phrases."""
+    """Tell whether two histories that end alike share more than stock phrases."""
     known = set(map(key_of, prior))
     shared = sum(len(text_of(turn)) for turn in current if key_of(turn) in known)
     if _is_alike(current[0], prior[0]) or key_of(current[0]) in known:

@@ -1,4 +1,4 @@
-"""Every prompt cut into spans, each of which hit or has exactly one cause."""
+"""Splits every prompt into spans, each of which hit or has exactly one cause."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -18,6 +18,8 @@ from whymiss.prefix.requests.model import Request, common_length
 
 
 class Span(NamedTuple):
+    """Assigns a cause to a range of a prompt's tokens."""
+
     start: int
     end: int
     cause: Cause
@@ -26,6 +28,8 @@ class Span(NamedTuple):
 
 
 class Diagnosis:
+    """Explains every missed or wrongly hit token of a simulation."""
+
     def __init__(self, simulation: Simulation) -> None:
         self.simulation = simulation
         self.log = log = simulation.log
@@ -78,7 +82,7 @@ class Diagnosis:
         return totals
 
     def closest(self, index: int) -> int | None:
-        """The earlier request to show beside this one."""
+        """Choose the earlier request to show beside this one."""
         if wrong := self.wrong_hits.get(index):
             return wrong[0].earlier
         if found := self.divergences.get(index):
@@ -87,7 +91,7 @@ class Diagnosis:
         return self._under_own_key(index, earlier) if earlier >= 0 else None
 
     def _under_own_key(self, index: int, earlier: int) -> int:
-        """A request whose blocks this one can use, if one shares as many as `earlier` does."""
+        """Prefer to `earlier` a request with the same extra keys, if one shares as much."""
         requests, per_id = self.log.requests, self.log.tokens_per_id
 
         def key(at: int) -> tuple[object, ...]:
@@ -110,7 +114,7 @@ class Diagnosis:
         return scheduling.near_miss if scheduling else None
 
     def evictor(self, index: int, block: int) -> int | None:
-        """The request that last pushed out one of this request's blocks, before it came."""
+        """Return the request that last evicted one of this request's blocks before it arrived."""
         if near := self.near_miss(index):
             return near.evictor
         path = self.simulation.outcomes[index].last_node.path_to_root()
@@ -132,7 +136,7 @@ class Diagnosis:
         return spans
 
     def _causes_in_order(self, index: int, request: Request) -> Iterator[tuple[Cause, int, int]]:
-        """Each cause in order of precedence, where its tokens end, and who had them before."""
+        """Yield each cause by precedence, with its last token and the earlier request."""
         if not request.reads_cache:
             yield Cause.UNCACHED, *self.ablation.whole_blocks(index)
         if near := self.near_miss(index):
@@ -170,7 +174,7 @@ def wrong_hits(simulation: Simulation) -> Iterator[tuple[int, list[Span]]]:
 
 
 def _same_media_until(one: Request, other: Request) -> int:
-    """The first token at which two requests' media differ. All after it depends on them too."""
+    """Find the first token at which two requests' media differ."""
     if one.media == other.media:
         return one.prompt_length
     current, prior = (

@@ -1,4 +1,4 @@
-"""A break in a prefix, as plain data, and the kinds of change that make one."""
+"""Describes where a prompt diverges from an earlier request, and the text on both sides of it."""
 
 import re
 from bisect import bisect
@@ -22,7 +22,7 @@ from whymiss.prefix.requests.chat import text_of
 from whymiss.prefix.requests.model import Chat, Log, Message
 
 RESYNC_TOKENS = 8
-"""Tokens in common that show two prompts to be back in step."""
+"""After a divergence, this many tokens in common show that two prompts match again."""
 
 PHRASE_WORDS = 5
 _CONTEXT = 6
@@ -36,7 +36,7 @@ _STAMPS = {
 
 
 class Kind(Enum):
-    """What a client, a template or a server did to break a prefix."""
+    """Names what a client, a template or a server did to make a prompt diverge."""
 
     VOLATILE = auto()
     """A short span keeps changing."""
@@ -89,7 +89,7 @@ SERVER_SETTINGS = {Cause.BLOCK_BOUNDARY, Cause.EVICTED, Cause.REJECTED}
 
 @dataclass
 class Divergence:
-    """Where a prompt parts from an earlier request that it goes on to repeat."""
+    """Records where a prompt first differs from an earlier request that it goes on to repeat."""
 
     request: int
     earlier: int
@@ -97,7 +97,7 @@ class Divergence:
     """The first token that differs."""
     matches: list[Match]
     repeats: list[Match]
-    """The matches that are long enough to be charged."""
+    """The matches that are long enough to count as lost reuse."""
     kind: Kind = Kind.EDITED
     field: Field = Field("")  # noqa: RUF009 (a tuple)
     stamp: str | None = None
@@ -107,7 +107,7 @@ class Divergence:
 
     @property
     def fix_kind(self) -> Kind:
-        """The kind whose remedy it needs. A past reply or result is to be left as it first came."""
+        """The kind whose fix applies. A changed reply or tool result counts as `REWRITTEN`."""
         was_given = self.in_history and self.field.role in ("assistant", "tool")
         is_changed = self.cause in (Cause.REORDERED, Cause.VOLATILE_TEXT, Cause.EDITED)
         return Kind.REWRITTEN if was_given and is_changed else self.kind
@@ -118,7 +118,7 @@ class Divergence:
 
     @property
     def resync(self) -> Match:
-        """Where the two prompts are first back in step."""
+        """The first match after the divergence."""
         return min(self.matches, key=lambda match: match.start + match.prior_start)
 
     @property
@@ -133,7 +133,7 @@ class Divergence:
 
 
 class DivergencePair:
-    """A break with both of its requests, and what the rules below ask about them."""
+    """Joins a divergence to its two requests, to answer the questions that classify it."""
 
     def __init__(self, log: Log, conversations: Conversations, found: Divergence) -> None:
         self.log, self.found = log, found
@@ -146,7 +146,7 @@ class DivergencePair:
 
     @cached_property
     def gap(self) -> tuple[str, str] | None:
-        """The text that each has in place of the other's, if there is a tokenizer."""
+        """Each prompt's text between the divergence and the resync, if there is a tokenizer."""
         return self.texts_until(self.found.resync) if self.log.tokenizer else None
 
     @cached_property
@@ -156,7 +156,7 @@ class DivergencePair:
 
     @cached_property
     def fields(self) -> tuple[str, str] | None:
-        """The whole text of the field that holds the break, in each request."""
+        """The whole text of the field that holds the divergence, in each request."""
         return texts_at(self.log, self.found)
 
     @property
@@ -187,7 +187,7 @@ class DivergencePair:
         return self.link.history == len(turns_of(self.prior.chat))
 
     def texts_until(self, resync: Match) -> tuple[str, str]:
-        """Both prompts' text at the break, with enough context to complete a cut character."""
+        """Decode both prompts up to a match, with context to complete a cut character."""
         start, context = max(self.found.at - _CONTEXT, 0), min(_CONTEXT, resync.end - resync.start)
         return (
             self.log.text(self.current, start, resync.start + context),
@@ -196,7 +196,7 @@ class DivergencePair:
 
 
 def texts_at(log: Log, found: Divergence) -> tuple[str, str] | None:
-    """The message, tool description or prompt that holds a break, in each of its two requests."""
+    """Return each request's message, tool description or prompt at a divergence."""
     current, prior = log.requests[found.request], log.requests[found.earlier]
     if not (current.chat and prior.chat):
         return (current.text, prior.text) if current.text and prior.text else None
@@ -210,7 +210,7 @@ def texts_at(log: Log, found: Divergence) -> tuple[str, str] | None:
 
 
 def _text_around(chat: Chat, at: int) -> str:
-    """The text of the run of messages that holds number `at`."""
+    """Return the text of message `at`, joined with its neighbours of the same role."""
     runs = passages.runs_of((chat if at else as_sent(chat)).messages)
     return text_of(passages.joined(runs[bisect(list(accumulate(map(len, runs))), at)]))
 
@@ -233,7 +233,7 @@ def is_short(pair: DivergencePair) -> bool:
 
 
 def detect_stamp(pair: DivergencePair) -> str | None:
-    """What the changed text is, if it looks like a clock or an id."""
+    """Name the changed text if it looks like a time, a date, an id or a long number."""
     is_brief = max(pair.added, pair.removed) <= _STAMP_TOKENS
     if pair.gap and is_brief and pair.changed_words <= _SHORT_WORDS:
         return _stamp(*pair.gap)

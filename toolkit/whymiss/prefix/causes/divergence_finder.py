@@ -1,4 +1,4 @@
-"""Finding where each prompt parts from an earlier request that it goes on to repeat."""
+"""Finds where each prompt diverges from an earlier request that it goes on to repeat."""
 
 import zlib
 from bisect import bisect
@@ -22,6 +22,8 @@ _TURNS_COMPARED = 8
 
 
 class DivergenceFinder:
+    """Chooses the earlier request to compare each prompt with, and aligns the two."""
+
     def __init__(
         self, log: Log, block_size: int, shared: Sequence[PrefixMatch], conversations: Conversations
     ) -> None:
@@ -31,7 +33,7 @@ class DivergenceFinder:
         self._links = conversations.links
 
     def divergences(self) -> Iterator[Divergence]:
-        """Each break in order. Only those that need no further judgement have their kind."""
+        """Yield the divergences in order. Most are `EDITED` until they are classified."""
         log = self._log
         if log.hash_only:
             yield from self._in_hash_trace()
@@ -53,7 +55,7 @@ class DivergenceFinder:
                 yield found
 
     def _in_hash_trace(self) -> Iterator[Divergence]:
-        """Chained hashes differ for good after a break, so only a session shows what was lost."""
+        """Compare the turns of each session, since chained hashes never match again."""
         log, size = self._log, self._log.tokens_per_id
         sessions: defaultdict[object, deque[int]] = defaultdict(
             lambda: deque(maxlen=_TURNS_COMPARED)
@@ -82,7 +84,7 @@ class DivergenceFinder:
                 )
 
     def _shortest(self, request: Request) -> int:
-        """The fewest tokens that count as a repeat. Less is a common phrase, or the template's."""
+        """Return the fewest tokens that count as a repeat, and not as a common phrase."""
         tokenizer = self._log.tokenizer
         if tokenizer and request.prompt_field == "prompt":
             return tokenizer.phrase
@@ -119,7 +121,7 @@ class DivergenceFinder:
         return best
 
     def _shuffled(self, index: int, longest: PrefixMatch) -> Divergence | None:
-        """The break, if a prompt goes on with its longest match's ids too shuffled to align."""
+        """Detect a prompt that has its longest match's ids, but too shuffled to align."""
         current, at = self._log.requests[index], longest.tokens
         if longest.earlier < 0 or not (current.chat or current.text):
             return None
@@ -160,7 +162,7 @@ class DivergenceFinder:
         return Divergence(index, earlier, at, matches, long)
 
     def _reusable(self, found: Divergence) -> list[Match]:
-        """The repeats that two conversations could share: those before either's own reply."""
+        """Keep the repeats that two conversations could share: those before any own reply."""
         log = self._log
         current, prior = log.requests[found.request], log.requests[found.earlier]
         if not (log.tokenizer and found.repeats):
@@ -183,7 +185,7 @@ class DivergenceFinder:
         return kept
 
     def _end_of(self, request: Request, reply: int) -> int:
-        """About the token at which message number `reply` starts."""
+        """Estimate the token at which message number `reply` starts."""
         assert request.chat
         log, length = self._log, request.prompt_length
         if reply == len(request.chat.messages):
@@ -196,7 +198,7 @@ class DivergenceFinder:
         return bisect(range(length), offset, key=lambda end: len(log.text(request, 0, end)))
 
     def _length_without_template(self, request: Request, match: Match) -> int:
-        """A match's length, less the words with which a template closes every prompt."""
+        """Measure a match without the template's generation prompt."""
         log, length = self._log, match.end - match.start
         if not (request.chat and log.tokenizer) or length > _LONGEST_CLOSING:
             return length
@@ -212,7 +214,7 @@ class DivergenceFinder:
         return min(match.end, end - closing_tokens) - match.start
 
     def _retokenized(self, index: int, longest: PrefixMatch) -> Divergence | None:
-        """The break, if a prompt goes on with the text of its longest match but in other ids."""
+        """Detect a prompt that continues its longest match's text in other token ids."""
         log, at = self._log, longest.tokens
         current, prior = log.requests[index], log.requests[longest.earlier]
         ends = current.prompt_length, prior.fed_length
@@ -237,7 +239,7 @@ class DivergenceFinder:
         return Divergence(index, longest.earlier, at, matches, matches, Kind.RETOKENIZED, where)
 
     def _end_of_text(self, request: Request, start: int, limit: int, text: str) -> int:
-        """Where a request's tokens from `start` stop spelling `text`."""
+        """Find where a request's tokens from `start` stop decoding to `text`."""
 
         def strays(end: int) -> bool:
             return not text.startswith(self._log.text(request, start, end).rstrip("\ufffd"))
@@ -246,7 +248,7 @@ class DivergenceFinder:
 
 
 def _content(request: Request) -> alignment.Ids:
-    """A request's ids, with each image's placeholders made its own so that two do not match."""
+    """Return a request's ids with each image's placeholders made unique to that image."""
     ids = request.ids().copy() if request.media else request.ids()
     for identifier, offset, length in request.media:
         ids[offset : offset + length] = zlib.crc32(identifier.encode(errors="replace"))
@@ -254,7 +256,7 @@ def _content(request: Request) -> alignment.Ids:
 
 
 def _first_own_reply(chat: Chat, other: Chat) -> int:
-    """The number of the first reply that follows a turn of its own. Worked examples are shared."""
+    """Find the first assistant message after the turns that two chats have in common."""
     turns, prior = turns_of(chat), turns_of(other)
     same = 0
     while same < min(len(turns), len(prior)) and key_of(turns[same]) == key_of(prior[same]):

@@ -1,4 +1,4 @@
-"""What each kind of break is, in the request's own terms, and what to do about it."""
+"""Writes the summary and advice for each kind of divergence."""
 
 import re
 from collections import Counter
@@ -19,13 +19,13 @@ _EXCERPT_TOKENS = 24
 _MOST_EVENTS = 4
 
 _Event = str | Callable[[Diagnosis, Sequence[Divergence]], str]
-"""What happens at the break, as a clause that follows "where"."""
+"""What happens at the divergence, as a clause that follows "where"."""
 
 
 def words(
     diagnosis: Diagnosis, divergences: Sequence[Divergence], share: str, typical: int
 ) -> dict[str, Any]:
-    """A finding's fields for breaks of one kind. `typical` is the tokens that each one lost."""
+    """Word the finding for divergences of one kind, which each lost about `typical` tokens."""
     log = diagnosis.log
     names = Counter(found.field.name for found in divergences)
     example = next(found for found in divergences if found.field.name == names.most_common(1)[0][0])

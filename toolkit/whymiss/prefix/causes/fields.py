@@ -1,4 +1,4 @@
-"""From a position in a prompt back to the field of the request that put it there."""
+"""Maps a position in a prompt back to the field of the request that put it there."""
 
 import json
 import re
@@ -21,9 +21,11 @@ _API_PATH = re.compile(
 
 
 class Field(NamedTuple):
+    """Names a place in a request's body, such as `messages[2].content`."""
+
     name: str
     role: str | None = None
-    """Of the message that holds it, if one does."""
+    """The role of the message that holds it, if one does."""
     message: int = -1
     reordered: bool = False
     """The two requests hold the same JSON there, in another order."""
@@ -32,7 +34,7 @@ class Field(NamedTuple):
 
 
 def field_at(log: Log, current: Request, prior: Request, position: int) -> Field:
-    """The field at the token where two prompts part."""
+    """Find the field at the token where two prompts diverge."""
     chat, other = current.chat, prior.chat
     if chat is None or other is None:
         return Field(current.prompt_field if chat is None else "messages")
@@ -60,13 +62,13 @@ def field_at(log: Log, current: Request, prior: Request, position: int) -> Field
 
 
 def quoted_path(path: str) -> str:
-    """A field's path, whose keys inside a schema, arguments or documents are private."""
+    """Mark as private the part of a field's path inside a schema, arguments or documents."""
     public = match[0] if (match := _API_PATH.match(path)) else ""
     return Quote(path, path if public == path else f"{public}.{OMITTED}")
 
 
 def sorted_json(value: Any) -> Any:
-    """The same JSON with its keys, and the names under `required` and `enum`, in order."""
+    """Copy JSON with its keys, and the names under `required` and `enum`, sorted."""
     if isinstance(value, list):
         return [sorted_json(item) for item in value]
     if not isinstance(value, dict):
@@ -102,7 +104,7 @@ def _is_description(key: object, value: object) -> bool:
 
 
 def as_json(text: str) -> Any:
-    """The object or array that a text spells, or None."""
+    """Parse a text as a JSON object or array, or return None."""
     try:
         return files.parse_json(text, "") if text.lstrip().startswith(("{", "[")) else None
     except WhymissError:
@@ -117,7 +119,7 @@ def _first_changed(chat: Chat, other: Chat) -> int:
 
 
 def _message_at(chat: Chat, prompt: str, offset: int) -> tuple[int, bool]:
-    """The first message that ends after a character, and whether its text covers it.
+    """Find the first message that ends after a character, and tell whether it covers it.
 
     Templates trim text and drop its start, such as reasoning, so each is found by its end.
     """
@@ -140,7 +142,7 @@ def _message_at(chat: Chat, prompt: str, offset: int) -> tuple[int, bool]:
 
 
 def _setting(chat: Chat, other: Chat) -> Field | None:
-    """What differs between two chats outside their messages."""
+    """Find the first field outside the messages in which two chats differ."""
     documents = chat.options.get("documents"), other.options.get("documents")
     pairs = {
         "tools": (chat.tools, other.tools),
@@ -166,7 +168,7 @@ def _message_difference(current: Message, prior: Message) -> tuple[str, bool]:
 
 
 def _difference(one: Any, two: Any, path: str) -> tuple[str, bool]:
-    """The path of the first difference, and whether it is one of order alone."""
+    """Return the path of the first difference, and whether it is one of order alone."""
     if isinstance(one, dict) and isinstance(two, dict):
         if list(one) != list(two):
             return path, one.keys() == two.keys()

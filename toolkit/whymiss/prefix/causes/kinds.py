@@ -1,4 +1,4 @@
-"""Judging what kind of change made a break, from its two requests alone."""
+"""Classifies a divergence from its two requests alone. `patterns` then uses the whole log."""
 
 import re
 from collections.abc import Callable
@@ -27,6 +27,7 @@ _QUESTION_WORDS = 4
 
 
 def classify_pair(pair: DivergencePair) -> Kind:
+    """Return the kind given by the first rule that applies, or else `EDITED`."""
     return next(filter(None, (rule(pair) for rule in _RULES)), Kind.EDITED)
 
 
@@ -164,7 +165,7 @@ _RULES: list[Callable[[DivergencePair], Kind | None]] = [
 
 
 def _is_reordered(pair: DivergencePair) -> bool:
-    # Long items: what each prompt has at the break, the other has further on.
+    # Long items: what each prompt has at the divergence, the other has further on.
     found = pair.found
     first, near = found.matches[0], found.at + RESYNC_TOKENS
     displaced = [later for later in found.matches[1:] if later.prior_start <= near]
@@ -191,7 +192,7 @@ def _same_items(pair: DivergencePair, until: Match) -> bool:
 
 
 def _looks_like_a_later_turn(pair: DivergencePair) -> bool:
-    """Without roles: the old prompt is all there but for one part, and more follows."""
+    """Guess, without roles, whether a prompt is the earlier one edited once and extended."""
     found, length = pair.found, pair.prior.prompt_length
     last = max(found.matches, key=lambda match: match.prior_end)
     goes_on = last.prior_end >= length - RESYNC_TOKENS and last.end < pair.current.prompt_length

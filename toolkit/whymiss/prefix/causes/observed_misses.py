@@ -1,4 +1,4 @@
-"""Requests for which the server reported far fewer cached tokens than were there to reuse.
+"""Explains requests for which the server reported far fewer cached tokens than were reusable.
 
 A stand-in tokenizer is off by several percent, and a hosted cache rounds to its own unit. So this
 compares shares of each prompt, with a tolerance, and never exact counts.
@@ -24,20 +24,20 @@ _TOLERANCE = 0.15
 _ROUNDING_TOKENS = 256
 _CLOSING_TOKENS = 8
 _MOST_SETTINGS = 5
-"""Findings that name a setting. The rest of such misses are one finding."""
+"""At most this many findings name a setting. The rest of such misses are one finding."""
 _HOSTED_MINIMUM = 1024
 _LARGEST_HOSTED_MINIMUM = 4096
 _TOGETHER_SECONDS = 2
 """Where a log has no end times, calls that start within this are taken to overlap."""
 _MIN_MISSES_FOR_CACHING_OFF = 3
 _MISSES_PER_OUTLIER = 8
-"""A hit in the same conditions refutes a cause, unless this many misses stand against it."""
+"""A hit under the same conditions rules a cause out, unless there are this many misses for it."""
 _EVEN_SCALE = 1.3
 """If two tokenizers' counts differ by more, the difference may lie in one part of a prompt."""
 
 
 class _ExpectedHit(NamedTuple):
-    """A request that had a prefix to reuse. Tokens are as the server counts them."""
+    """Compares a request's reusable prefix with its reported hit, in the server's tokens."""
 
     request: Request
     reusable: int
@@ -76,7 +76,7 @@ class _ExpectedHit(NamedTuple):
 
 
 def reported_tokens(request: Request) -> int:
-    """The length of a prompt by the server's count, or by ours if it gave none."""
+    """Return a prompt's length by the server's count, or by ours if it gave none."""
     return request.observed_prompt or max(request.prompt_length, request.observed or 0)
 
 
@@ -182,14 +182,14 @@ def _continues(request: Request, earlier: Request) -> bool:
 
 
 def _needs_usage_to_judge(request: Request, earlier: Request) -> bool:
-    """Tell whether a turn goes on from the last in a way that only its usage can judge."""
+    """Tell whether a turn continues the last, but its text is cut or its model changed."""
     if request.logged_length is not None or earlier.logged_length is not None:
         return reported_tokens(request) >= reported_tokens(earlier)
     return request.base_model != earlier.base_model and _continues(request, earlier)
 
 
 def _min_server_tokens(request: Request, ours: int) -> float:
-    """The fewest of the server's tokens that `ours`, from the start of a prompt, can be."""
+    """Convert a prefix of `ours` tokens to the fewest that the server could count for it."""
     reported, rest = reported_tokens(request), request.prompt_length - ours
     scale = reported / request.prompt_length
     if scale > _EVEN_SCALE:
@@ -201,7 +201,7 @@ _Writer = Callable[[Sequence[_ExpectedHit]], dict[str, Any]]
 
 
 class _MissClassifier:
-    """Decides each cause from the rest of one model's traffic."""
+    """Decides the cause of each reported miss from the rest of one model's traffic."""
 
     def __init__(
         self, requests: Sequence[Request], expected_hits: Sequence[_ExpectedHit], is_vllm: bool
@@ -234,7 +234,7 @@ class _MissClassifier:
         self._is_off = self._cached_nothing and had_easy_case
 
     def is_too_short(self, expected: _ExpectedHit) -> bool:
-        """Whether a hosted cache's minimum length may be all that is wrong."""
+        """Tell whether a hosted cache's minimum prompt length may explain a miss."""
         request = expected.request
         is_unasked = self._needs_markers and request.asks_for_caching is False
         if request.observed or self._cached_nothing or is_unasked:
@@ -273,7 +273,7 @@ class _MissClassifier:
 def _hardest_hit(
     expected_hits: Sequence[_ExpectedHit], difficulty: Callable[[_ExpectedHit], float]
 ) -> float:
-    """The most difficult conditions in which the server hit, flukes apart."""
+    """Return the greatest difficulty at which the server hit, ignoring outliers."""
     hits = sorted((difficulty(one) for one in expected_hits if not one.lost), reverse=True)
     outliers = (len(expected_hits) - len(hits)) // _MISSES_PER_OUTLIER
     return hits[outliers] if outliers < len(hits) else -math.inf
@@ -286,7 +286,7 @@ def _seconds_between(earlier: Request, later: Request) -> float | None:
 
 
 def _was_never_written(expected: _ExpectedHit) -> bool:
-    """Whether the request got all that the one before it had read or written."""
+    """Tell whether the request hit all that the previous one had read or written."""
     earlier = expected.last_user
     if earlier.observed is None or earlier.observed_written is None:
         return False

@@ -1,4 +1,4 @@
-"""The structure of a prompt's text: its words, its passages, and what in it is only boilerplate."""
+"""Splits a prompt's text into words and passages, and tells content from boilerplate."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from whymiss.prefix.requests.model import Log, Message
 
 _IDEOGRAPH = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 WORD = re.compile(rf"[{_IDEOGRAPH}]|[^\s{_IDEOGRAPH}]+")
-"""What spaces part, or one character of a script that has none."""
+"""Matches text between spaces, or one character of a script that has no spaces."""
 
 _CONTENT_WORD = re.compile(rf"[{_IDEOGRAPH}]{{1,2}}|[^\W{_IDEOGRAPH}]+")
 _KEY = re.compile(r"""\\?["'][\w .-]{1,40}\\?["']\s*:|^\w*\\?["']\s*:|\b\w+=|</?[\w|-]+>""")
@@ -25,7 +25,7 @@ _OFTEN = 3
 _FEWEST_ITEMS = 3
 
 BORDER = "\x1e"
-"""Parts the messages of one role that are read as one text. It counts as white space."""
+"""Separates messages of one role that are read as one text. It counts as white space."""
 
 _ITEM_TAG = re.compile(r"<(\w+)(?: [^<>\n]{0,200})?>")
 _TAG = re.compile(r"<(/?)([A-Za-z][\w-]*)(?: [^<>\n]{0,200})?(?<!/)>")
@@ -43,6 +43,8 @@ _PLACE = re.compile(
 
 
 class Passage(NamedTuple):
+    """Holds one item of a list in a prompt, such as a retrieved document."""
+
     label: str
     """Such as "[2] ". It stays in its place when the passages are sorted."""
     text: str
@@ -54,7 +56,7 @@ class Passage(NamedTuple):
 
 
 def passages_of(text: str) -> list[Passage]:
-    """A text cut into the items of its JSON list, or else at its coarsest separator."""
+    """Split a text into the items of its JSON list, or else at its coarsest separator."""
     if items := json_items(text):
         return items
     for separator in [*_around_tags(text), *_SEPARATORS]:
@@ -74,14 +76,14 @@ def passages_of(text: str) -> list[Passage]:
 
 
 def _around_tags(text: str) -> list[str]:
-    """A separator for the outermost element that a text repeats, if it has one."""
+    """Build a separator pattern for the outermost XML element that a text repeats, if any."""
     counts = Counter(_ITEM_TAG.findall(text))
     repeated = (tag for tag, count in counts.items() if 1 < count == text.count(f"</{tag}>"))
     return [rf"((?<=</{tag}>)\s+|(?<=\S)\s+(?=<{tag}[ >]))" for tag in islice(repeated, 1)]
 
 
 def json_items(text: str) -> list[Passage]:
-    """The items of a JSON list that makes up most of a text, with what stands around it."""
+    """Split a text that is mostly a JSON list into its items and the text around them."""
     if not (opening := _JSON_LIST.search(text)):
         return []
     items, start = [], opening.end()
@@ -101,7 +103,7 @@ def json_items(text: str) -> list[Passage]:
 
 
 def is_balanced(text: str) -> bool:
-    """Whether a text closes every brace, tag and code fence that it opens, and no other."""
+    """Tell whether a text closes every brace, tag and code fence that it opens, and no other."""
     tags = Counter(_TAG.findall(text))
     return (
         all(count == tags["" if closes else "/", name] for (closes, name), count in tags.items())
@@ -112,7 +114,7 @@ def is_balanced(text: str) -> bool:
 
 
 def runs_of(messages: list[Message]) -> list[list[Message]]:
-    """Messages in groups. Plain ones that follow each other in one role make one group."""
+    """Group consecutive plain-text messages that have the same role."""
 
     def key(message: Message) -> object:
         is_plain = not message.extras and message.parts == [text_of(message)]
@@ -122,12 +124,12 @@ def runs_of(messages: list[Message]) -> list[list[Message]]:
 
 
 def joined(run: list[Message]) -> Message:
-    """A run of messages as one, since a client can move text between them freely."""
+    """Join a group of messages into one, since a client can move text between them freely."""
     return replace(run[0], parts=[f"\n{BORDER}\n".join(map(text_of, run))]) if run[1:] else run[0]
 
 
 def texts_in(log: Log, roles: set[str | None]) -> list[str]:
-    """Each distinct text in these roles, in the order that they first appear. Tools have None."""
+    """List the distinct texts in these roles, in order. The role None selects tool descriptions."""
     texts: dict[str, None] = {}
     for request in log.requests:
         runs = runs_of(request.chat.as_sent or request.chat.messages) if request.chat else ()
@@ -139,7 +141,7 @@ def texts_in(log: Log, roles: set[str | None]) -> list[str]:
 
 
 def is_substantial(repeat: str, prompt: str) -> bool:
-    """Whether text that two prompts share says something. Keys and punctuation alone do not."""
+    """Tell whether shared text has real content, rather than only keys and punctuation."""
     values = _KEY.sub('"', repeat[:2000])
     words = len(_CONTENT_WORD.findall(values))
     if words < _PHRASE_WORDS:

@@ -1,4 +1,4 @@
-"""Judging breaks by the rest of the log: what keeps changing, what slides and what is no fault."""
+"""Classifies divergences by patterns across the log, such as a span that keeps changing."""
 
 import dataclasses
 from collections import Counter, defaultdict
@@ -34,7 +34,7 @@ from whymiss.prefix.requests.model import Log, common_length
 _SAME_SITE_TOKENS = 24
 """A value that changes may start with the same few tokens, so its divergence wanders."""
 _SENTENCE = 48
-"""In tokens. So little after a user's own words is a stamp or a sign-off, and no document."""
+"""In tokens. A shorter repeat after a user's own words is a sign-off, not a document."""
 _LIST_LENGTH = 3
 _WORTH_A_FINDING = 256
 """In tokens. A shorter repeat among new text is a closing instruction or an idiom."""
@@ -45,7 +45,7 @@ _RESPELLED = 0.15
 
 @dataclass
 class ChangeSite:
-    """One place in a family of prompts, and the breaks that changed its text."""
+    """Collects the divergences at one position in a family of prompts."""
 
     at: int
     field: str
@@ -55,7 +55,7 @@ class ChangeSite:
 def classify_divergences(
     log: Log, conversations: Conversations, divergences: Sequence[Divergence]
 ) -> list[ChangeSite]:
-    """Give each break its field and its kind. Returns the places where text keeps changing."""
+    """Set each divergence's field and kind. Return the sites where text keeps changing."""
     sites = _Sites()
     for found in divergences:
         if found.kind != Kind.EDITED:
@@ -86,6 +86,8 @@ def classify_divergences(
 
 
 class _Sites:
+    """Groups divergences by the position at which they occur."""
+
     def __init__(self) -> None:
         self._all: list[ChangeSite] = []
         self._by_request: defaultdict[int, list[ChangeSite]] = defaultdict(list)
@@ -113,7 +115,7 @@ class _Sites:
             self._short.add(found.request)
 
     def mark_volatile(self) -> list[ChangeSite]:
-        """Call a site volatile if its short span changed twice, or looks like a clock or an id."""
+        """Mark a site volatile if its short span changed twice, or looks like a time or an id."""
         volatile = []
         for site in self._all:
             short = [found for found in site.divergences if found.request in self._short]
@@ -129,7 +131,7 @@ class _Sites:
 def _classify_windows(
     log: Log, conversations: Conversations, divergences: Sequence[Divergence]
 ) -> None:
-    """A window slides if two turns in a row drop history. A drop now and then is the remedy."""
+    """Keep `WINDOW` only where consecutive turns drop history. Rarer drops are `TRIMMED`."""
     links, first = conversations.links, conversations.first
     drops = {
         index
@@ -149,7 +151,7 @@ def _classify_windows(
 def _classify_passage_lists(
     log: Log, conversations: Conversations, divergences: Sequence[Divergence]
 ) -> None:
-    """Judge the lists that start with another passage, by what the rest of the log's lists do."""
+    """Decide whether lists of passages differ by order, or only by what was retrieved."""
     unsure = (Kind.EDITED, Kind.QUESTION_FIRST, Kind.SHUFFLED)
     pairs = [
         (found, passages.passages_of(both[0]), passages.passages_of(both[1]))
@@ -189,7 +191,7 @@ def _first_difference(current: list[Passage], prior: list[Passage]) -> int | Non
 
 
 def _starts_with_a_passage(current: list[Passage], prior: list[Passage]) -> bool:
-    """Whether the first difference is an item like those that the two lists share."""
+    """Tell whether the first difference is an item like those that the two lists share."""
     if len(current) < _LIST_LENGTH or (at := _first_difference(current, prior)) is None:
         return False
     known, first = {one.text for one in prior}, current[at]
@@ -201,7 +203,10 @@ def _starts_with_a_passage(current: list[Passage], prior: list[Passage]) -> bool
 
 
 def _is_other_retrieval(current: list[Passage], prior: list[Passage], places: Counter[str]) -> bool:
-    """Whether two lists are picks from one pool, and not one document after two questions."""
+    """Tell whether two prompts hold different retrieved passages.
+
+    The alternative is that they hold the same document after different questions.
+    """
     at = _first_difference(current, prior) or 0
     rests = [[one.text for one in side[at + 1 :]] for side in (current, prior)]
     # A question always has one place, where a passage's depends on what else was picked.
@@ -210,7 +215,7 @@ def _is_other_retrieval(current: list[Passage], prior: list[Passage], places: Co
 
 
 def _classify_system_blocks(log: Log, divergences: Sequence[Divergence]) -> None:
-    """A system prompt with three versions or more has a block that keeps changing."""
+    """Mark edits as `SYSTEM_BLOCK` where a system prompt has three versions or more."""
     edits = [
         found
         for found in divergences
@@ -227,7 +232,7 @@ def _classify_system_blocks(log: Log, divergences: Sequence[Divergence]) -> None
 
 
 def _is_incidental(log: Log, found: Divergence) -> bool:
-    """Whether a user's text repeats another's only here and there, as code and forms do."""
+    """Tell whether a user's text repeats another's only here and there, as code and forms do."""
     request, role = log.requests[found.request], found.field.role
     is_the_users = role in ("user", "tool") or (request.text and not request.chat)
     if not (is_the_users and found.kind in (Kind.EDITED, Kind.QUESTION_FIRST)):
@@ -239,7 +244,7 @@ def _is_incidental(log: Log, found: Divergence) -> bool:
 
 
 def connected_texts(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
-    """For each text, all those that a chain of pairs joins it to."""
+    """Map each text to its connected component in the graph that the pairs form."""
     family_of: dict[str, list[str]] = {}
     for pair in pairs:
         smaller, larger = sorted((family_of.setdefault(text, [text]) for text in pair), key=len)
@@ -250,10 +255,11 @@ def connected_texts(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
 
 
 class _GapFiller:
-    """Takes a log's breaks in order.
+    """Decides which tokens between a divergence's repeats are not new either.
 
     A gap is not new if it stands for a past turn, if the earlier request had its tokens in another
-    order, or if another conversation was given the same text midway, as with a tool.
+    order, or if another conversation was given the same text midway, as with a tool. Divergences
+    must be passed in order.
     """
 
     def __init__(self, log: Log, conversations: Conversations) -> None:
@@ -262,7 +268,7 @@ class _GapFiller:
         self._put_in: set[int] = set()
 
     def filled(self, found: Divergence) -> list[Match]:
-        """Return a break's repeats, each widened over the gap before it if that is not new."""
+        """Return the repeats, each widened over the gap before it if that is not new."""
         current, prior = (self._log.requests[at] for at in (found.request, found.earlier))
         is_rewritten = found.in_history and found.fix_kind in (Kind.REWRITTEN, Kind.RENDERED)
         is_reordered, is_later_turn = found.cause == Cause.REORDERED, found.request in self._links
@@ -293,7 +299,7 @@ class _GapFiller:
         return [*repeats[:-1], repeats[-1]._replace(end=max(done, end, min(resumed, len(ids))))]
 
     def _resumed_until(self, found: Divergence) -> int:
-        """Find the end of an unlogged reply that a call computes, and the next turn again."""
+        """Find the end of an unlogged reply that both a side call and the next turn hold."""
         requests, follower = self._log.requests, self._last_follower.get(found.earlier, -1)
         if found.kind != Kind.SYSTEM_SWAPPED or follower <= found.request:
             return 0
@@ -314,7 +320,7 @@ class _GapFiller:
 
 
 def _take_tokens(gap: Ids, unmatched: Counter[int]) -> bool:
-    """Take a gap's tokens out of the spare ones, if nearly all of them are there."""
+    """Remove a gap's tokens from the unmatched ones if nearly all are there, and tell if so."""
     tokens = Counter(gap.tolist())
     is_there = (tokens - unmatched).total() <= len(gap) * _RESPELLED
     if is_there:

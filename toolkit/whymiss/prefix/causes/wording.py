@@ -1,4 +1,4 @@
-"""Spans gathered into findings: one for each cause and subject, in words."""
+"""Groups diagnosed spans into findings, and writes the summary and advice for each cause."""
 
 import re
 from collections import Counter, defaultdict
@@ -24,6 +24,8 @@ Words = dict[str, Any]
 
 @dataclass
 class _Losses:
+    """Holds the spans that make up one finding."""
+
     diagnosis: Diagnosis
     spans: dict[int, list[Span]]
     """By request."""
@@ -50,7 +52,7 @@ class _Losses:
 def findings(
     diagnosis: Diagnosis, forecast: Callable[[Cause, Kind | None], str | None]
 ) -> list[Finding]:
-    """The findings of a replay.
+    """Make one finding for each cause and subject in a diagnosis.
 
     `forecast` says what the fix for a cause was measured to gain, or None if it gains nothing.
     """
@@ -79,7 +81,7 @@ def findings(
 
 
 def _topic(diagnosis: Diagnosis, index: int, span: Span) -> object:
-    """What tells two findings of one cause apart."""
+    """Return the key that separates findings of one cause."""
     current, prior = diagnosis.log.requests[index], diagnosis.log.requests[span.earlier]
     if span.cause == Cause.WRONG_HIT:
         return current.weights == prior.weights
@@ -128,7 +130,7 @@ def _wrong_hit(group: _Losses) -> Words:
 
 
 def _wrong_hit_advice(pairs: list[tuple[Request, Request]], rules: Rules) -> str:
-    """Advice that changes something which this key holds."""
+    """Advise a change to something that this release's key really contains."""
     if any(one.adapter == two.adapter or _reloaded(one, two) for one, two in pairs):
         return (
             "The key does not see this change. Load new weights from a new path, or reset the "
@@ -360,13 +362,13 @@ def _media_names(request: Request) -> str:
 
 
 def _lacking_group(diagnosis: Diagnosis, index: int) -> str | None:
-    """The kind of group that kept nothing where this request's prefix ended."""
+    """Return the kind of group that had no checkpoint where this request's prefix ended."""
     near = diagnosis.near_miss(index)
     return near.lacking if near else None
 
 
 def _checkpoint_words(diagnosis: Diagnosis, indexes: list[int], share: str) -> dict[str, Any]:
-    """A finding's fields for requests that one kind of group failed. The costliest is described."""
+    """Word a `no_checkpoint` finding, using the costliest request as its example."""
     setup, requests = diagnosis.simulation.setup, diagnosis.log.requests
     server, size = setup.server or Server(), setup.block_size
     misses = {index: near for index in indexes if (near := diagnosis.near_miss(index))}

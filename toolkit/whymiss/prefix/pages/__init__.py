@@ -1,1 +1,1 @@
-"""The sections and charts of a replay's report."""
+"""Lays out the sections and charts of the prefix cache's reports."""

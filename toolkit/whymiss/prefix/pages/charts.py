@@ -1,4 +1,4 @@
-"""A replay's charts: causes over time, hit rate against capacity, and hit rate by adapter."""
+"""Draws a replay's charts: causes, capacity, adapters, the timeline and conversations."""
 
 from typing import Any
 

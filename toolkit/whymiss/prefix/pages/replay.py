@@ -1,4 +1,4 @@
-"""A replay: where its tokens went, its conversations and tree, and its what-ifs and tables."""
+"""Lays out the pages of a replay, a generation and one explained request."""
 
 from collections.abc import Callable
 from functools import partial
@@ -50,7 +50,7 @@ _MOST_ROWS = 20
 
 
 def lead(replay: ReplayAnalysis) -> Sections:
-    """One bar, or two where the server's own figures differ from the replay's."""
+    """Draw the token shares as one bar, or two if the server's figures differ from ours."""
     replayed, reported = replay.replayed_shares, replay.reported_shares
     whole = f"{sum(replayed.values()):,} prompt tokens"
     if not reported:
@@ -103,7 +103,7 @@ def sections(replay: ReplayAnalysis) -> Sections:
 
 
 def explanation_sections(explanation: ExplanationAnalysis) -> Sections:
-    """A request's text beside the closest earlier one's, marked with what became of each part."""
+    """Show a request's text beside the closest earlier one's, marked with each outcome."""
     at = explanation.first_difference
     columns = [_column(f"Request {explanation.request.id}", explanation.spans, at)]
     if explanation.closest is not None:

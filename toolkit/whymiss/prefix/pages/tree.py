@@ -1,4 +1,4 @@
-"""A tree of blocks, from a replay or from KV events."""
+"""Lays out a block tree, from a replay or from KV events, marking its private text."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -42,7 +42,7 @@ def section(
 
 
 def _without_credentials(outline: Outline) -> Outline:
-    """An outline is too large to pass through `for_showing`, and a model may be named by a URL."""
+    """Mask credentials in names here, since an outline is too large for general redaction."""
     hidden = cache(credentials.hidden)
 
     def shown(branch: Branch) -> Branch:

@@ -1,1 +1,1 @@
-"""vLLM's scheduler on a modelled clock, over a pool that several groups of layers share."""
+"""Simulates vLLM's scheduler on a modelled clock, over a pool that KV cache groups share."""

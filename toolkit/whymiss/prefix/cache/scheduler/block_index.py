@@ -1,4 +1,4 @@
-"""The tree that numbers a pool's blocks, and into which the pool's history is written."""
+"""Gives each distinct block an integer key, and records the pool's history by radix node."""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,6 +12,8 @@ from whymiss.prefix.requests.sharing import lent
 
 
 class IndexedNode(RecordedNode):
+    """Adds to a radix node the integer keys of its blocks, and their evictions."""
+
     __slots__ = ("base", "losses")
     base: int
     """A block's key is this plus its position."""
@@ -27,6 +29,8 @@ class IndexedNode(RecordedNode):
 
 
 class BlockIndex(RadixTree):
+    """Numbers blocks so that equal prefixes get equal keys, which stand in for vLLM's hashes."""
+
     _new_node = IndexedNode
     root: IndexedNode
 
@@ -35,7 +39,7 @@ class BlockIndex(RadixTree):
         self.key_count = 0
 
     def insert(self, index: int, tokens: bytes, keys: Keys, blocks: int) -> IndexedNode:
-        """Number a request's blocks, and return the run in which they end."""
+        """Number a request's blocks, and return the node in which they end."""
         node: RadixNode = self.root
         tokens = lent(tokens)
         while node.end < blocks and (child := self.follow(node, tokens, keys, blocks)):
@@ -56,7 +60,7 @@ class BlockIndex(RadixTree):
         return keys
 
     def cut(self, last_node: IndexedNode, end: int) -> IndexedNode:
-        """The run that ends at block `end` of a path, or the path's last if it is shorter."""
+        """Split a path at block `end`, and return the last node before that point."""
         for node in last_node.path_to_root():
             if node.start < end:
                 return cast("IndexedNode", node if node.end <= end else self.split(node, end))
@@ -71,20 +75,20 @@ class BlockIndex(RadixTree):
         return head
 
     def keep_only(self, last_nodes: Iterable[RadixNode]) -> None:
-        """Drop the runs that lie on none of these paths."""
+        """Drop the nodes that lie on none of these paths."""
         wanted = {node for last_node in last_nodes for node in last_node.path_to_root()}
         for node in (self.root, *wanted):
             node.children = {key: child for key, child in node.children.items() if child in wanted}
 
     def nodes(self) -> list[IndexedNode]:
-        """All but the root, parents first."""
+        """List every node but the root, parents first."""
         nodes = list(self.root.children.values())
         for node in nodes:  # Grows as it goes.
             nodes += node.children.values()
         return cast("list[IndexedNode]", nodes)
 
     def write_history(self, changes: Iterable[KeyChange]) -> None:
-        """Fill in each run's history. Only a drawing needs it, so this waits until one does."""
+        """Fill in each node's history. Only the tree needs it, so it is done on demand."""
         nodes = sorted(self.nodes(), key=lambda node: node.block_keys.start)
         starts = [node.block_keys.start for node in nodes]
         for node in nodes:
@@ -108,7 +112,7 @@ class BlockIndex(RadixTree):
 def _key_ranges(
     keys: Sequence[int], nodes: list[IndexedNode], starts: list[int]
 ) -> Iterator[tuple[IndexedNode, int, int]]:
-    """Keys as ranges, each within a run. Those of an unseen output lie in no run."""
+    """Group keys into ranges, each within a node. Keys of unlogged output are skipped."""
     keys, at = sorted(keys), 0
     while at < len(keys):
         first, number = keys[at], bisect_right(starts, keys[at]) - 1

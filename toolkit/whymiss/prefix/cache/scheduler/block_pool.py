@@ -1,6 +1,6 @@
-"""A pool of counted blocks, from which every group of layers draws.
+"""Simulates vLLM's reference-counted block pool, from which every KV cache group draws.
 
-A block with no hash is like any other, so it is only counted, and stands as None in a table.
+Blocks with no hash are interchangeable, so they are only counted, and are None in a block table.
 """
 
 import sys
@@ -15,6 +15,8 @@ _NO_GROUP = -1
 
 
 class CachedBlock(msgspec.Struct, gc=False, eq=False):
+    """Stands for one physical block that has a hash."""
+
     group: int
     key: int
     """Stands for vLLM's hash: equal prefixes have equal keys."""
@@ -26,7 +28,7 @@ class CachedBlock(msgspec.Struct, gc=False, eq=False):
 
 
 class CachedBlockMap:
-    """One group's cached blocks, by key."""
+    """Maps keys to one group's cached blocks."""
 
     def __init__(self) -> None:
         self.oldest: list[CachedBlock | None] = []
@@ -42,7 +44,7 @@ KeyChange = tuple[int, int, Sequence[int], bool]
 
 
 class ChangeLog:
-    """The keys that a group gained and lost, packed, since a long log has millions."""
+    """Records the keys that a group gained and lost. It is packed, since there can be millions."""
 
     def __init__(self) -> None:
         self._headers, self._keys = array("q"), array("I")
@@ -60,10 +62,12 @@ class ChangeLog:
 
 
 class BlockPool:
+    """Allocates, caches and frees blocks, evicting the least recently used."""
+
     def __init__(
         self, num_blocks: int | None, groups: int, recorded: int, *, reuses_unhashed_first: bool
     ) -> None:
-        """`recorded` is the group whose gains and losses go into `changes`."""
+        """Make an empty pool. The gains and losses of group `recorded` go into `changes`."""
         # vLLM never hands out block 0.
         self.capacity = self.free = num_blocks - 1 if num_blocks else sys.maxsize
         self.block_maps = [CachedBlockMap() for _ in range(groups)]
@@ -78,7 +82,7 @@ class BlockPool:
         self._queue: deque[CachedBlock] = deque()
         """Free blocks that are cached, the least recently used first."""
         self._evict_first: dict[CachedBlock, None] = {}
-        """Those that were moved ahead of the queue, the last of them furthest."""
+        """Free blocks that were moved ahead of the queue. The last added is evicted first."""
 
     def add_keys(self, count: int) -> None:
         for block_map in self.block_maps:
@@ -141,7 +145,7 @@ class BlockPool:
             block.last_user = last_user
 
     def release(self, blocks: Iterable[CachedBlock | None]) -> None:
-        """Let go of blocks. Those that come first will be evicted first."""
+        """Drop a reference to each block. Those that come first will be evicted first."""
         queue, before, emptied = self._queue, len(self._queue), 0
         for block in blocks:
             if block is not None:

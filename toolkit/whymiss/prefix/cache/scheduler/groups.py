@@ -1,4 +1,4 @@
-"""The rules of each kind of group: what a hit needs, what a request holds and what is kept.
+"""Models each kind of KV cache group: what a hit needs, what a request holds and what is cached.
 
 Positions are in blocks. A point is a boundary between blocks, so point 3 follows block 2.
 """
@@ -17,18 +17,18 @@ from whymiss.prefix.cache.server import FULL, RECURRENT, Server, window_of
 from whymiss.prefix.requests.model import Request
 
 IsCached = Callable[[int], object]
-"""True for a key whose block is there."""
+"""Tells whether a key's block is in the cache."""
 
 _FIRST_TURN = -1
 _CONTINUED = -2
 
 
 class BlockTable(ABC):
-    """The blocks that one request holds in one group."""
+    """Tracks the blocks that one request holds in one group."""
 
     @abstractmethod
     def prepare(self, computed: int, length: int) -> int:
-        """Free what `computed` tokens have left behind. Return the blocks that `length` adds."""
+        """Free the blocks that `computed` tokens no longer need. Return how many `length` adds."""
 
     @abstractmethod
     def fill(self, length: int, full: int) -> None:
@@ -36,10 +36,12 @@ class BlockTable(ABC):
 
     @abstractmethod
     def close(self, *, is_finished: bool) -> None:
-        """Free all, last to first."""
+        """Free every block, last to first."""
 
 
 class ScheduledRequest(msgspec.Struct, eq=False):
+    """Tracks a request's progress through the scheduler."""
+
     index: int
     request: Request
     arrival: int | None
@@ -61,7 +63,7 @@ class ScheduledRequest(msgspec.Struct, eq=False):
     """Until this many tokens are computed, a step decodes one and touches no block."""
     furthest: int = 0
     failed_restarts: int = 0
-    """How often in a row it had the pool to itself, and ran out of it no further on."""
+    """How often in a row it had the pool to itself, and ran out of blocks no further on."""
 
     status: Status = "ok"
     hit: int | None = None
@@ -75,6 +77,8 @@ class ScheduledRequest(msgspec.Struct, eq=False):
 
 
 class LayerGroup(ABC):
+    """Defines the caching rules that differ between kinds of KV cache group."""
+
     span: int | None
     """The blocks before a point that are needed to resume from it. None is all."""
     busy_offsets: tuple[int, ...] = ()
@@ -92,7 +96,7 @@ class LayerGroup(ABC):
         return slice(0 if self.span is None else max(point - self.span, 0), point)
 
     def resume_point(self, keys: list[int], limit: int, has: IsCached) -> int:
-        """The furthest point up to `limit` for which this group has what it needs."""
+        """Return the furthest point up to `limit` from which this group can resume."""
         if self.span is None:
             # Blocks are freed last to first, so a block is never evicted after its parent.
             return bisect_left(keys, True, 0, limit, key=lambda key: not has(key))
@@ -109,17 +113,17 @@ class LayerGroup(ABC):
         return cast("list[CachedBlock]", list(found))
 
     def kept_points(self, job: ScheduledRequest) -> tuple[int, ...]:
-        """Where the same prompt would resume, where a longer one would, and a missed prefix."""
+        """Return the points to cache: for the same prompt, a longer one and a branch point."""
         prompt = job.request.prompt_length
         return (prompt - 1) // self.size, prompt // self.size, job.branch_point
 
     @abstractmethod
     def new_blocks(self, hit: int, length: int, *, is_whole_prompt: bool) -> int:
-        """The blocks that must be free to admit a request and run it to `length`."""
+        """Count the blocks that must be free to admit a request and run it to `length`."""
 
     @abstractmethod
     def most_held(self, length: int) -> int:
-        """The most blocks that a request of this length holds at once."""
+        """Return the most blocks that a request of this length holds at once."""
 
     @abstractmethod
     def open(self, job: ScheduledRequest, hit: int, blocks: list[CachedBlock]) -> BlockTable: ...
@@ -131,6 +135,8 @@ def make_group(number: int, pool: BlockPool, server: Server, size: int) -> Layer
 
 
 class FullGroup(LayerGroup):
+    """Models full attention, which needs every earlier block."""
+
     span = None
 
     def new_blocks(self, hit: int, length: int, *, is_whole_prompt: bool) -> int:
@@ -163,6 +169,8 @@ class _FullTable(BlockTable):
 
 
 class SlidingGroup(LayerGroup):
+    """Models sliding-window attention, which needs only the blocks in the window."""
+
     span: int
 
     def __init__(self, number: int, pool: BlockPool, server: Server, size: int) -> None:
@@ -220,7 +228,7 @@ class _SlidingTable(BlockTable):
         self._group.pool.release(reversed(self._blocks))
 
     def _kept(self, start: int, end: int) -> range | list[int]:
-        """The positions in a range that lie in the window of a kept point."""
+        """Return the positions in a range that lie in the window of a kept point."""
         span, period = self._group.span, self._group.period
         if 0 < period <= span:
             return range(start, end)
@@ -231,6 +239,8 @@ class _SlidingTable(BlockTable):
 
 
 class RecurrentGroup(LayerGroup):
+    """Models recurrent layers, which need only the state at the resume point."""
+
     span = 1
 
     def __init__(self, number: int, pool: BlockPool, server: Server, size: int) -> None:
@@ -253,7 +263,7 @@ class RecurrentGroup(LayerGroup):
 
 
 class _RecurrentTable(BlockTable):
-    """A step leaves one state, in the block where it ends. The blocks between have none."""
+    """Holds one state a step, in the block where the step ends. Blocks between have none."""
 
     def __init__(
         self, group: RecurrentGroup, job: ScheduledRequest, hit: int, blocks: list[CachedBlock]
@@ -291,7 +301,7 @@ class _RecurrentTable(BlockTable):
         group.pool.release(reversed(states.values()))
 
     def _reply_state(self, computed: int) -> int | None:
-        """The last full block, if it holds some output and such a state is held back."""
+        """Return the last full block if it holds output and such states are held back."""
         size = self._group.size
         at = computed // size - 1
         is_output = at >= self._job.request.prompt_length // size
@@ -306,9 +316,10 @@ class _RecurrentTable(BlockTable):
 
 
 class _ConversationStates:
-    """Follows chains of requests in which each resumes from the last state of the one before.
+    """Finds the recurrent states that a conversation has moved past, to evict them first.
 
-    A chain's two newest states stay in the queue as usual, so that its last turn can be retried.
+    A conversation is a chain of requests that each resume from the last state of the one before.
+    Its two newest states stay in the queue as usual, so that its last turn can be retried.
     """
 
     def __init__(self, pool: BlockPool, block_map: CachedBlockMap) -> None:

@@ -1,4 +1,4 @@
-"""One pool and its groups: finding a hit that suits them all, and giving requests their blocks."""
+"""Finds the hit that all KV cache groups can use, and gives requests their blocks."""
 
 from array import array
 from bisect import bisect_left
@@ -24,6 +24,8 @@ _PRODUCER_AND_USER = attrgetter("producer", "last_user")
 
 
 class KVCacheManager:
+    """Coordinates the groups that share one block pool, like vLLM's class of this name."""
+
     def __init__(
         self, server: Server, size: int, tokens_per_id: int, *, reuses_unhashed_first: bool
     ) -> None:
@@ -48,7 +50,7 @@ class KVCacheManager:
     def new_job(
         self, index: int, request: Request, keys: Keys, arrival: int | None
     ) -> ScheduledRequest:
-        """A job for a request, already rejected if no hit could make its prompt fit."""
+        """Index a request's blocks. It is rejected at once if no hit could make it fit."""
         block_index, size, prompt = self.block_index, self.size, request.prompt_length
         total = request.fed_length + max(request.unseen_output - 1, 0)
         job = ScheduledRequest(index, request, arrival, total, prompt, block_index.root)
@@ -64,7 +66,7 @@ class KVCacheManager:
         return job
 
     def look_up(self, job: ScheduledRequest) -> tuple[int, int]:
-        """The blocks that a job would hit, and how many its leading kind of group has."""
+        """Return the blocks that a job would hit, and how many the primary groups match."""
         if not job.keys:
             job.keys = [*self.block_index.keys_of(job.last_node), *job.private_keys]
         # The last token is always computed, because its logits are needed.
@@ -139,11 +141,11 @@ class KVCacheManager:
             group.turns.clear()
 
     def blocks_to_run(self, tokens: int) -> int:
-        """A `num_blocks` in which a request of this length can run alone."""
+        """Return a `num_blocks` in which a request of this length can run alone."""
         return sum(group.most_held(-(-tokens // self.size)) for group in self.groups) + 1
 
     def resume_points(self) -> dict[IndexedNode, list[int]]:
-        """For each run, the block boundaries in it from which a request could now resume."""
+        """List, for each node, the block boundaries from which a request could resume."""
         points: dict[IndexedNode, list[int]] = {}
         # How many blocks in a row each group has cached, up to the end of a run.
         streaks: dict[object, list[int]] = {self.block_index.root: [0] * len(self.groups)}
@@ -203,7 +205,10 @@ def _common_resume_point(
     limit: int,
     presence: Callable[[LayerGroup], IsCached],
 ) -> int:
-    """The furthest point up to `limit` that suits every group. One's retreat may move another."""
+    """Find the furthest point up to `limit` from which every group can resume.
+
+    One group's shorter match may shorten another's, so this repeats until they agree.
+    """
     while True:
         point = limit
         for group in groups:
@@ -214,7 +219,7 @@ def _common_resume_point(
 
 
 def _reused_ranges(blocks: list[CachedBlock], hit: int) -> Iterator[Reuse]:
-    """A hit in stretches of one maker and user. A window or a state stands for all before it."""
+    """Split a hit by producer and last user. A window or a state covers all before it."""
     start, end = 0, hit - len(blocks)
     for (producer, last_user), stretch in groupby(blocks, _PRODUCER_AND_USER):
         end += len(list(stretch))

@@ -1,7 +1,7 @@
-"""vLLM's synchronous, first-come scheduler, with a modelled clock in place of a model.
+"""Simulates vLLM's synchronous, first-come scheduler, with a modelled clock in place of a model.
 
-Most steps only decode a token inside a block. A job knows how long that lasts, so such a step
-costs one comparison, and a run of steps in which no job does more is taken at once.
+Most steps only decode a token inside a block. A job knows how long that lasts, so such a step costs
+one comparison, and consecutive steps in which no job does more are taken at once.
 """
 
 from array import array
@@ -22,13 +22,15 @@ NANOS = 10**9
 """The clock counts whole nanoseconds, so that no rounding decides an arrival."""
 
 _MOST_FAILED_RESTARTS = 4
-"""A restart finds another cache, and may get further. vLLM itself would try for ever."""
+"""A preempted request may get further on its next try. vLLM itself would try for ever."""
 
 _LATEST_SECONDS = 1e18
 _MOST_UNSEEN_BLOCKS = 1 << 25
 
 
 class Scheduler:
+    """Admits, advances and preempts the requests of one pool, step by step."""
+
     def __init__(self, server: Server, cache: KVCacheManager) -> None:
         self.cache = cache
         self._server = server
@@ -41,7 +43,7 @@ class Scheduler:
         self._running: list[ScheduledRequest] = []
         self._waiting: deque[ScheduledRequest] = deque()
         self._skipped: list[ScheduledRequest] = []
-        """The front of the queue, which cannot run while `_loras` take every place."""
+        """The front of the queue, which cannot run while other adapters fill `max_loras`."""
         self._loras: set[int] = set()
         self._at_prompt_end: list[ScheduledRequest] = []
         self._hit_tokens = self._missed_tokens = 0
@@ -71,7 +73,7 @@ class Scheduler:
         return not (self._running or self._waiting or self._skipped)
 
     def _has_arrived(self, job: ScheduledRequest) -> bool:
-        """Whether a job's time has come. An idle server skips to it."""
+        """Tell whether a job has arrived. An idle server first moves its clock to the arrival."""
         if self._is_idle:
             job.arrival = self._now if job.arrival is None else job.arrival
             self._now = max(self._now, job.arrival)
@@ -115,7 +117,7 @@ class Scheduler:
         return is_busy
 
     def _skip_decode_steps(self, next_arrival: int | None) -> None:
-        """Take at once the steps that would repeat a quiet one."""
+        """Take at once all the steps in which every job only decodes within a block."""
         running = self._running
         steps = min([job.decode_only_until - job.computed for job in running])
         nanos = self._step_nanos + self._token_nanos * len(running)
@@ -127,7 +129,7 @@ class Scheduler:
                 job.computed += steps
 
     def _chunk_end(self, job: ScheduledRequest, start: int, budget: int) -> int:
-        """Where a step of prefill ends. A state is left only there, so it stops at boundaries."""
+        """Return where a prefill chunk ends. With recurrent state, it stops at block boundaries."""
         end, size = min(job.known, start + budget), self.cache.size
         prefill_end = max(job.request.prompt_length, job.known - 1)
         if not self.cache.recurrent or start >= prefill_end:
@@ -244,7 +246,7 @@ def serve_log(
     pool_of: Callable[[int], int],
     key_builder: KeyBuilder,
 ) -> list[RequestOutcome]:
-    """What became of each request. A reset waits until the requests before it have ended."""
+    """Serve each request on its pool's scheduler. A reset waits for the requests before it."""
     _check_outputs(log, schedulers[0].cache.size)
     arrivals, resets = list(_arrivals(log.requests)), sorted(log.resets)
     by_pool = grouped(range(len(log.requests)), pool_of)
@@ -268,7 +270,7 @@ def serve_log(
 
 
 def _check_outputs(log: Log, size: int) -> None:
-    """A few bytes of a trace can ask for any amount of decoding."""
+    """Refuse a trace that asks for too much decoding, which takes only a few bytes to do."""
     blocks = sum(request.unseen_output for request in log.requests) // size
     if blocks > _MOST_UNSEEN_BLOCKS:
         raise WhymissError(
@@ -278,7 +280,7 @@ def _check_outputs(log: Log, size: int) -> None:
 
 
 def _arrivals(requests: Sequence[Request]) -> Iterator[int | None]:
-    """Nanoseconds from the earliest time. A request without one comes with its neighbour."""
+    """Yield each arrival in nanoseconds from the first. An untimed one takes its neighbour's."""
     times = [_nanos(request.start) for request in requests if request.start is not None]
     origin, latest = min(times, default=0), times[0] if times else None
     for request in requests:
