@@ -46,7 +46,7 @@ def test_where_a_chunk_ends_changes_nothing(tmp_path_factory, text, chunk_bytes)
 def test_a_stray_byte_changes_only_itself_and_is_counted(text, data):
     places = sorted(data.draw(st.sets(st.integers(0, len(text)), min_size=1, max_size=3)))
     pieces = [text[start:end] for start, end in pairwise([0, *places, None])]
-    source = files.Source.of_bytes("log", b"\x96".join(piece.encode() for piece in pieces))
+    source = files.Source.from_bytes("log", b"\x96".join(piece.encode() for piece in pieces))
     assert source.text() == "\ufffd".join(pieces)
     [note] = source.damage
     assert note.startswith(f"log, line {pieces[0].count(chr(10)) + 1}: read {len(places)} byte")
@@ -63,7 +63,7 @@ def test_cut_gzip_data_loses_only_what_was_cut(length):
     text = "".join(f"{number**5}\n" for number in range(length)).encode()
     cut = gzip.compress(text)[:-200]
     whole = zlib.decompressobj(31).decompress(cut)
-    source = files.Source.of_bytes("log", cut)
+    source = files.Source.from_bytes("log", cut)
     assert (source.text().encode(), source.is_cut) == (whole, True)
 
 
@@ -71,7 +71,7 @@ def test_cut_gzip_data_loses_only_what_was_cut(length):
     "spoil", [lambda z: z + b"\n", lambda z: z + b"more", lambda z: z[:-8] + b"1234" + z[-4:]]
 )
 def test_gzip_data_with_a_bad_ending_is_read_whole_with_a_note(spoil):
-    source = files.Source.of_bytes("log", spoil(gzip.compress(TEXT.encode())))
+    source = files.Source.from_bytes("log", spoil(gzip.compress(TEXT.encode())))
     assert list(source.lines()) == [(1, "first é"), (4, "last ✓")]
     assert (len(source.damage), source.is_cut) == (1, False)
 

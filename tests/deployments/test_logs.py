@@ -336,8 +336,8 @@ def test_a_prompt_that_quotes_a_log_is_not_read(tmp_path):
     lines = timed([*HIT, f"Received request 1: prompt: '{STORED}'"])
     (path := tmp_path / "server.log").write_text("\n".join(lines))
     assert read_with(reader, path).verdict == "hit"
-    assert reader.recognises(Source.of_bytes("log", path.read_bytes()))
-    assert not reader.recognises(Source.of_bytes("log", lines[-1].encode()))
+    assert reader.recognises(Source.from_bytes("log", path.read_bytes()))
+    assert not reader.recognises(Source.from_bytes("log", lines[-1].encode()))
 
 
 def test_eager_mode_is_no_miss(load):

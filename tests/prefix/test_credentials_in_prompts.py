@@ -108,7 +108,7 @@ def test_a_tree_of_events_hides_one_across_its_branches(form):
 def test_every_cut_hides_the_credential_and_nothing_else():
     before, after = f"é {string.ascii_lowercase} password=", f" {string.ascii_lowercase}"
     data = f"{before}{secret(0, 30)}{after}".encode()
-    ids, decoder = np.array(list(data), "<u4"), tokenizers.load("bytes", None).for_showing
+    ids, decoder = np.array(list(data), "<u4"), tokenizers.load("bytes", None).masking_decoder
     low, high = len(before.encode()), len(data) - len(after)
     for cut in range(2, len(data)):
         head, tail = decoder.text(ids, 0, cut), decoder.text(ids, cut, len(data))

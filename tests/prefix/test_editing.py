@@ -11,7 +11,7 @@ from tests.prefix.traffic import chat, ids, text
 from whymiss.prefix.cache.rules import Rules
 from whymiss.prefix.cache.simulation import Setup, Simulation
 from whymiss.prefix.fixes.editing import edited, with_chat, with_text
-from whymiss.prefix.fixes.rows import rows_of
+from whymiss.prefix.fixes.fixed_log import log_rows
 from whymiss.prefix.requests.model import Chat, Message
 
 IMAGE = {"type": "image_url", "image_url": {"url": "file:///cat.png"}}
@@ -169,11 +169,11 @@ def test_rows_read_back_as_the_same_log(seed):
     tokenizer = rng.choice(["bytes", "words", None])
     log = read(rows, tokenizer, STRICT, order=rng.choice(["time", "file"]))
     log = edited(log, mark) if seed % 2 else log
-    written = "".join(json.dumps(row) + "\n" for row in rows_of(log))
+    written = "".join(json.dumps(row) + "\n" for row in log_rows(log))
     assert facts(read(written, tokenizer, STRICT)) == facts(log)
 
 
 def test_hashes_read_back_and_text_is_written_without_ids():
     log = read(OTHERS["conversation of hashes"] * 2)
-    assert facts(read(list(rows_of(log)))) == facts(log)
-    assert "token_ids" not in json.dumps(list(rows_of(read(EXPORTS["helicone"]))))
+    assert facts(read(list(log_rows(log)))) == facts(log)
+    assert "token_ids" not in json.dumps(list(log_rows(read(EXPORTS["helicone"]))))

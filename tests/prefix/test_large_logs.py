@@ -25,7 +25,7 @@ def test_turns_share_their_tokens_and_nothing_else_changes(monkeypatch, tmp_path
     monkeypatch.setattr(sharing, "UNSHARED_BYTES", 0)
     shared = replayed(rows, num_blocks=150)
     requests = shared._analysis.simulation.log.requests
-    assert len({id(sharing.lent(request.tokens)) for request in requests}) == 6 + 4
+    assert len({id(sharing.backing_bytes(request.tokens)) for request in requests}) == 6 + 4
     for request, own in zip(requests, plain._analysis.simulation.log.requests, strict=True):
         assert request.ids().tolist() == own.ids().tolist()
     for replay in (shared, wm.load(shared.save(tmp_path / "shared.json"))):
@@ -44,7 +44,7 @@ def test_turns_are_found_wherever_the_last_one_ended(monkeypatch, length):
     requests = replayed(
         conversations(3, 12, text("system", length))
     )._analysis.simulation.log.requests
-    assert len({id(sharing.lent(request.tokens)) for request in requests}) == 3
+    assert len({id(sharing.backing_bytes(request.tokens)) for request in requests}) == 3
 
 
 def test_a_small_log_keeps_its_own_tokens():

@@ -8,7 +8,7 @@ import pytest
 import whymiss as wm
 from tests.prefix.traffic import text
 from whymiss.errors import HoldsPromptsWarning
-from whymiss.prefix.requests import chat, earlier_turns
+from whymiss.prefix.requests import chat
 
 _TURN = "<|{{ m.role }}|>{{ m.content }}{{ m.tool_calls | default('') }}\n"
 _ASK = "{% if add_generation_prompt %}<|assistant|>{% endif %}"
@@ -66,9 +66,9 @@ def test_any_template_gives_the_tokens_of_a_full_rendering(name, seed, monkeypat
     options = {"tokenizer": "words", "chat_template": (LOCAL | GLOBAL)[name]}
     log = wm.replay(conversation(50, seed), **options)._analysis.simulation.log
     chats = [request.chat for request in log.requests[15:]]
-    assert bool(earlier_turns.prompts_of(chats, log.tokenizer)) == (name in LOCAL)
+    assert bool(chat.turn_prompts(chats, log.tokenizer)) == (name in LOCAL)
 
-    monkeypatch.setattr(earlier_turns, "prompts_of", lambda *_: {})
+    monkeypatch.setattr(chat, "turn_prompts", lambda *_: {})
     one_by_one = wm.replay(conversation(50, seed), **options)._analysis.simulation.log
     assert log.requests == one_by_one.requests
     assert log.notes == one_by_one.notes

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import whymiss as wm
 from tests.prefix.traffic import chat, replayed
 from tests.rendering import as_json
-from whymiss.prefix.requests import prefixes, sharing
+from whymiss.prefix.requests import sharing
 from whymiss.prefix.requests.packing import pack
 
 
@@ -74,11 +74,13 @@ def contents(replay):
 
 @given(st.lists(st.lists(st.integers(0, 2), max_size=6), max_size=12))
 def test_a_prefix_is_held_once_and_every_sequence_comes_back(sequences):
-    paths, holders = prefixes.paths_through([*map(pack, sequences)], [*map(len, sequences)])
-    own = b"".join(prefixes.own_ids(paths))
+    paths, holders = sharing.build_paths([*map(pack, sequences)], [*map(len, sequences)])
+    own = b"".join(sharing.own_ids(paths))
     nodes = {tuple(ids[: end + 1]) for ids in sequences for end in range(len(ids))}
     assert len(own) == 4 * len(nodes)
-    again = prefixes.rebuilt([(one.parent, one.shared, len(one.ids) // 4) for one in paths], own)
+    again = sharing.rebuild_paths(
+        [(one.parent, one.shared, len(one.ids) // 4) for one in paths], own
+    )
     for ids, holder in zip(sequences, holders, strict=True):
         assert again[holder].startswith(pack(ids))
 
@@ -126,7 +128,7 @@ def test_a_reopened_conversation_holds_its_tokens_and_messages_once(
     reopened = wm.load(replay.save(tmp_path / "saved.json"))
     assert contents(reopened) == contents(replay)
     requests = reopened._analysis.simulation.log.requests
-    assert len({id(sharing.lent(one.tokens)) for one in requests}) == 1
+    assert len({id(sharing.backing_bytes(one.tokens)) for one in requests}) == 1
     assert len({id(message) for one in requests for message in one.chat.messages}) == 59
     assert len({(id(one.chat.tools), id(one.settings)) for one in requests}) == 1
 

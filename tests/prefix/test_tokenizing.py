@@ -7,7 +7,7 @@ import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as pre
 
-from whymiss.prefix.requests import chat, memo, piecewise, tokenizers
+from whymiss.prefix.requests import chat, piecewise, tokenizers
 from whymiss.prefix.requests.model import Chat, Message
 
 MARKERS = ["<s>", "</s>", "<|turn|>", "[INST]"]
@@ -108,7 +108,7 @@ def assert_same_ids(theirs, texts):
 @pytest.fixture(autouse=True)
 def small_limits(monkeypatch):
     monkeypatch.setattr(piecewise, "_SHORT", 20)
-    monkeypatch.setattr(memo, "MOST_BYTES", 50_000)
+    monkeypatch.setattr(piecewise, "MOST_BYTES", 50_000)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -181,7 +181,7 @@ def test_words_are_the_same_in_pieces_and_whole():
 
 def test_a_memo_keeps_what_is_in_use_and_forgets_the_rest():
     asked = []
-    known = memo.Memo(lambda piece: asked.append(piece) or piece.encode())
+    known = piecewise.EncodingCache(lambda piece: asked.append(piece) or piece.encode())
     for number in range(10_000):
         assert known.joined(["usual", str(number)]) == b"usual%d" % number
     assert asked.count("usual") == 1

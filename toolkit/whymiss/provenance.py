@@ -25,7 +25,7 @@ class HasSources:
 Made = TypeVar("Made", bound=HasSources)
 
 
-def note(path: str | os.PathLike[str]) -> None:
+def add_source(path: str | os.PathLike[str]) -> None:
     """Count a file among the sources of the result that is being made."""
     if (read := _read.get()) is not None:
         with suppress(ValueError):  # A name with a null byte, which its reader refuses.

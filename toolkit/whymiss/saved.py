@@ -61,7 +61,7 @@ def write(path: files.PathLike, result: SavedResult, *, warn: bool = True) -> Pa
         # These keys are our own. What only a user's name gives away was masked when it was read.
         secrets = credentials.Secrets(fields, by_name=False)
         if secrets.count:
-            fields = secrets.covered(fields, credentials.seal, by_name=False)
+            fields = secrets.masked(fields, credentials.hide_with_digest, by_name=False)
         document = {"format": "whymiss", "version": VERSION} | fields
         # Unlike msgspec's encoder, this one keeps NaN and takes lone surrogates.
         text = json.dumps(document, separators=(",", ":"), default=msgspec.to_builtins)

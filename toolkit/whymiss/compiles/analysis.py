@@ -66,7 +66,7 @@ class RecordingAnalysis(Analysis):
             "graph": [one.graph for one in compiles],
             "code": ["\n\n".join(one.code) for one in compiles],
         }
-        hidden = credentials.Secrets().covered(texts, credentials.hide, by_name=False)
+        hidden = credentials.Secrets().masked(texts, credentials.hide, by_name=False)
         for name, column in hidden.items():
             # As objects, so that pandas makes no copy of most of the trace.
             table.insert(len(table.columns) - 2, name, pd.Series(column, dtype=object))
@@ -214,8 +214,10 @@ def _with_arguments_sealed(trace: Trace) -> Trace:
     for call in plain["calls"]:
         for name, value in call.get("values", {}).items():
             if (name, value) in texts:
-                call["values"][name] = secrets.covered(value, credentials.seal, name)
-    return msgspec.convert(secrets.covered(plain, credentials.seal, by_name=False), type(trace))
+                call["values"][name] = secrets.masked(value, credentials.hide_with_digest, name)
+    return msgspec.convert(
+        secrets.masked(plain, credentials.hide_with_digest, by_name=False), type(trace)
+    )
 
 
 def shapes_of(compiled: Compile) -> dict[str, tuple[int | str, ...]]:

@@ -1,16 +1,18 @@
 """The one way in for bytes, and the one way out."""
 
 from whymiss.files.decoding import MAX_LINE_BYTES, MIB, NOT_TEXT, well_formed
-from whymiss.files.folders import in_natural_order, visible_files, walk
 from whymiss.files.json_text import MAX_NESTING, json_items, parse_json
 from whymiss.files.source import (
     MAX_DOCUMENT_BYTES,
     PathLike,
     Readable,
     Source,
+    in_natural_order,
     is_folder,
     opened,
     read_text,
+    visible_files,
+    walk,
 )
 from whymiss.files.writing import check_writable, write_atomically
 

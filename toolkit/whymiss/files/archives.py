@@ -67,7 +67,9 @@ class Unpacker:
         try:
             with archive.open("rb") as file:
                 is_zip = file.peek(4).startswith(_ZIP_MAGIC)
-                for member in _of_zip(file, check) if is_zip else _of_tar(file, name, check):
+                for member in (
+                    _zip_members(file, check) if is_zip else _tar_members(file, name, check)
+                ):
                     self._members, self._bytes = self._members + 1, self._bytes + member.size
                     check(size := size + member.size)
                     if self._members > MAX_MEMBERS:
@@ -96,7 +98,7 @@ def _check_size(name: str, most: int, earlier: int, size: int) -> None:
     raise WhymissError.at(name, None, f"unpacks to {limit}. Unpack it, and give the folder.")
 
 
-def _of_tar(file: IO[bytes], name: str, check: Callable[[int], None]) -> Iterator[_Member]:
+def _tar_members(file: IO[bytes], name: str, check: Callable[[int], None]) -> Iterator[_Member]:
     pieces = decoding.decompressed(file.read, name)
 
     def read(_: int) -> bytes:
@@ -114,7 +116,7 @@ def _of_tar(file: IO[bytes], name: str, check: Callable[[int], None]) -> Iterato
             raise EOFError
 
 
-def _of_zip(file: IO[bytes], check: Callable[[int], None]) -> Iterator[_Member]:
+def _zip_members(file: IO[bytes], check: Callable[[int], None]) -> Iterator[_Member]:
     archive = zipfile.ZipFile(file)
     check(sum(one.file_size for one in archive.infolist()))
     for one in archive.infolist():

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from whymiss.files import wrappers
+from whymiss.files import decoding
 from whymiss.files.source import Source
 
 LEVEL = "(?:DEBUG|INFO|WARNING|ERROR|CRITICAL)"
@@ -20,8 +20,8 @@ _MANGLED_COLOUR = re.compile(r"(?:\\x1b|\\u001b|\\033|#033|\^\[|\ufffd|␛)?\[[\
 _QUOTED_PART = re.compile(r"""['"].*['"]""", re.S)
 _OWN_HEADER = re.compile(rf"""{LEVEL} \d\d-\d\d|[VIWE]\d{{4}} \d|['"]""")
 _PROCESS = re.compile(r"\((\w[^()]{0,60}?) pid=\d+(?:, ip=[\w.:]+)?\)|\[rank\d+\](?=:)")
-_CONTAINER = re.compile(rf"\s*{wrappers.CONTAINER}")
-_RUNTIME_PREFIX = re.compile(wrappers.TIMESTAMP)
+_CONTAINER = re.compile(rf"\s*{decoding.CONTAINER}")
+_RUNTIME_PREFIX = re.compile(decoding.TIMESTAMP)
 _MESSAGE_KEYS = ("log", "message", "msg", "textPayload", "MESSAGE")
 _TIME_KEYS = ("time", "timestamp", "asctime", "@timestamp")
 _DAY = 86_400
@@ -79,14 +79,16 @@ def _in_2000(stamp: str) -> float:
 
 
 def read(source: Source) -> Iterator[LogLine]:
-    return (cleaned(number, line) for number, line in source.lines(keep_prefixes=True))
+    return (parse_line(number, line) for number, line in source.lines(keep_prefixes=True))
 
 
-def of_head(source: Source) -> list[LogLine]:
-    return [cleaned(number, line) for number, line in enumerate(source.head.split("\n"), 1) if line]
+def read_head(source: Source) -> list[LogLine]:
+    return [
+        parse_line(number, line) for number, line in enumerate(source.head.split("\n"), 1) if line
+    ]
 
 
-def cleaned(number: int, line: str) -> LogLine:
+def parse_line(number: int, line: str) -> LogLine:
     text = _without_colour(_message_of(line))
     header = _OWN_HEADER.search(text, 0, _MAX_PREFIX)
     front = text[: header.start() if header else _MAX_PREFIX]

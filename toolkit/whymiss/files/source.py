@@ -1,11 +1,12 @@
-"""`Source`: a file, a pipe or pasted text, read once from start to end however it was saved."""
+"""Opens a file, a pipe or pasted text for one pass from start to end, and walks folders."""
 
 import io
 import os
+import re
 import stat
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import BinaryIO, Self, TypeAlias
 
 from whymiss import provenance
 from whymiss.errors import DamagedInputWarning, WhymissError
-from whymiss.files import decoding, wrappers
+from whymiss.files import decoding
 from whymiss.files.decoding import MIB
 
 PathLike = str | os.PathLike[str]
@@ -50,7 +51,7 @@ class Source:
         self._document: bytes | None = None
 
     @classmethod
-    def of_bytes(cls, name: str, contents: bytes) -> Self:
+    def from_bytes(cls, name: str, contents: bytes) -> Self:
         return cls(name, io.BytesIO(contents), len(contents))
 
     def __str__(self) -> str:
@@ -114,7 +115,7 @@ class Source:
         start = _start_of(self._raw(keep=True))
         lone_cr = b"\r" if keep_lone_cr and b"\n" in start.rstrip() else b"\n"
         pieces = decoding.with_plain_newlines(self._raw(keep), lone_cr)
-        for unwrap in wrappers.wrappers_of(start.replace(b"\r\n", b"\n")):
+        for unwrap in decoding.detect_wrappers(start.replace(b"\r\n", b"\n")):
             blocks = (block for _, block in decoding.line_blocks(pieces, self.name))
             pieces = decoding.with_plain_newlines(unwrap(blocks, keep_prefixes), lone_cr)
         yield from self._until_cut(pieces, "its last line")
@@ -176,13 +177,13 @@ def _open(given: PathLike, stack: ExitStack, alias: str) -> Source:
     if name == "-":
         if not hasattr(sys.stdin, "buffer"):
             raise WhymissError("There is no standard input here.")
-        provenance.note("/dev/stdin")
+        provenance.add_source("/dev/stdin")
         return Source("standard input", sys.stdin.buffer)
     is_text = "\n" in name.strip() or name.lstrip().startswith(('{"', "[{", "vllm:"))
     if is_text and not os.path.exists(name):  # noqa: PTH110 (it may be too long for a Path)
-        return Source.of_bytes("pasted text", name.encode(errors="replace"))
+        return Source.from_bytes("pasted text", name.encode(errors="replace"))
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises for an unknown user)
-    provenance.note(path)
+    provenance.add_source(path)
     try:
         file = stack.enter_context(path.open("rb"))
     except (OSError, ValueError) as error:
@@ -198,3 +199,30 @@ def _start_of(pieces: Iterator[bytes]) -> bytes:
     while len(start) < _HEAD_BYTES and (piece := next(pieces, None)) is not None:
         start += piece
     return start[:_HEAD_BYTES]
+
+
+def in_natural_order(name: str) -> list[str]:
+    """Return a key that sorts call-9 before call-10."""
+    return [part.zfill(20) for part in re.split(r"(\d+)", name)]
+
+
+def walk(
+    top: Path, on_error: Callable[[OSError], None] | None = None
+) -> Iterator[tuple[Path, list[str], list[str]]]:
+    """Yield each folder with the names of its subfolders and files, as `os.walk` does.
+
+    Take names out of the subfolders to pass over them. A link to a folder is never entered.
+    """
+    for folder, subfolders, names in os.walk(top, onerror=on_error):
+        subfolders.sort(key=in_natural_order)
+        yield Path(folder), subfolders, sorted(names, key=in_natural_order)
+
+
+def visible_files(top: Path, apart_from: Container[Path] = ()) -> Iterator[Path]:
+    """Yield the regular files under a folder, at any depth, that are not hidden."""
+    for folder, subfolders, names in walk(top):
+        subfolders[:], names = (
+            [name for name in listed if name[0] != "." and folder / name not in apart_from]
+            for listed in (subfolders, names)
+        )
+        yield from filter(Path.is_file, map(folder.joinpath, names))

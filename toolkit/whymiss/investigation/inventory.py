@@ -91,7 +91,7 @@ class Inventory:
         """A path that can be read more than once."""
         name = os.fspath(given)
         if name == "-" and hasattr(sys.stdin, "buffer"):
-            provenance.note("/dev/stdin")
+            provenance.add_source("/dev/stdin")
             return self._copied("standard input", sys.stdin.buffer)
         path = Path(os.path.abspath(os.path.expanduser(name)))  # noqa: PTH100, PTH111
         if os.path.isdir(path) or os.path.isfile(path):  # noqa: PTH112, PTH113
@@ -118,7 +118,7 @@ class Inventory:
         inside = Item("", item.path) if is_given and self._is_alone else item
         if not self._is_new(item):
             return
-        provenance.note(item.path)
+        provenance.add_source(item.path)
         if item.path.is_dir():
             yield from self._walk(inside, depth)
         elif not item.path.is_file():

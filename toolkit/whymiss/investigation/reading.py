@@ -29,7 +29,7 @@ from whymiss.investigation.items import Item, opened_in_turn
 from whymiss.keys.cache_folder import CacheFolderAnalysis
 from whymiss.prefix.analysis.replay import ReplayAnalysis
 from whymiss.prefix.options import ReplayOptions
-from whymiss.prefix.read.sources import server_log
+from whymiss.prefix.read import server_log
 
 _JOINED_WHEN_SAVED = (
     StartupLogAnalysis,

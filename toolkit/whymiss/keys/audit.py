@@ -76,16 +76,16 @@ class AuditAnalysis(DataAnalysis[list[Trial]]):
         secrets = credentials.Secrets([{one.field: [one.before, one.after]} for one in trials])
 
         def sealed(traced: Traced | None) -> Traced | None:
-            return traced and Traced(*secrets.covered(astuple(traced), credentials.seal))
+            return traced and Traced(*secrets.masked(astuple(traced), credentials.hide_with_digest))
 
         masked = [
             replace(
                 trial,
-                before=secrets.covered(trial.before, credentials.hide, trial.field),
-                after=secrets.covered(trial.after, credentials.hide, trial.field),
+                before=secrets.masked(trial.before, credentials.hide, trial.field),
+                after=secrets.masked(trial.after, credentials.hide, trial.field),
                 baseline=sealed(trial.baseline),
                 variant=sealed(trial.variant),
-                problem=secrets.covered(trial.problem, credentials.hide),
+                problem=secrets.masked(trial.problem, credentials.hide),
             )
             for trial in trials
         ]

@@ -10,7 +10,7 @@ from whymiss.app.open_tab.fields import SelectedFile
 from whymiss.errors import WhymissError
 from whymiss.files import archives
 from whymiss.prefix.options import ReplayOptions
-from whymiss.prefix.read.sources import rows
+from whymiss.prefix.read import rows
 from whymiss.render.jobs import Say
 from whymiss.results import AnyResult
 

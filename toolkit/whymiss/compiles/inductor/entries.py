@@ -184,7 +184,7 @@ class KernelIndex:
         for path in self._root.glob("??/c*.cpp"):
             with suppress(OSError):
                 if path.is_file() and path.stat().st_size <= _MOST_BYTES:
-                    provenance.note(path)
+                    provenance.add_source(path)
                     digest = _digest(path.read_bytes().partition(_BINDINGS)[0])
                     built[digest] = built.get(digest) or _has_a_library(path)
         return built

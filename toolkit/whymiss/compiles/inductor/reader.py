@@ -129,7 +129,7 @@ def _entry(
     """A file's entry, or None if it is something else, and what is wrong with it."""
     if not path.is_file():
         return None, "it is not a file, and was skipped"
-    provenance.note(path)
+    provenance.add_source(path)
     status = path.stat()
     entry = GraphEntry(path.parent.name, status.st_size, status.st_mtime)
     # torch names an entry by its checksum, so a file of such a name was one.

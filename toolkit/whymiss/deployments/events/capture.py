@@ -87,7 +87,9 @@ class _Snapshot:
         ]
         table = pd.DataFrame(rows, columns=_COLUMNS + _PLACE_COLUMNS)
         for name in ("adapter", "extra_keys"):  # An adapter may be named by a URL.
-            table[name] = pd.Series(credentials.each_sealed(table[name]), dtype=table[name].dtype)
+            table[name] = pd.Series(
+                credentials.each_hidden_with_digest(table[name]), dtype=table[name].dtype
+            )
         return table
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from whymiss import credentials
-from whymiss.credential_patterns import has_a_clue
+from whymiss.credentials import may_hold_secret
 from whymiss.errors import WhymissError
 
 Hash = int | bytes
@@ -142,10 +142,10 @@ def decode_field(raw: msgspec.Raw, shape: Any) -> Any:
 
 def mask_credentials(payload: bytes) -> bytes:
     """Mask the credentials in a message's texts, such as an adapter that is named by a URL."""
-    if not has_a_clue(payload):  # Most are ids and hashes alone.
+    if not may_hold_secret(payload):  # Most are ids and hashes alone.
         return payload
     batch = decode_field(msgspec.Raw(payload), Any)
-    masked = credentials.sealed(batch)
+    masked = credentials.hidden_with_digest(batch)
     return payload if masked == batch else msgspec.msgpack.encode(masked)
 
 

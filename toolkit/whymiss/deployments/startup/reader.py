@@ -37,7 +37,7 @@ _MOST_SPANS = 2_000
 
 def recognises(source: files.Source) -> bool:
     """Tell whether this is a server's log, other than one with requests and no start."""
-    found = list(messages.parse_records(loglines.of_head(source)))
+    found = list(messages.parse_records(loglines.read_head(source)))
     kinds = (message.kind for record in found for message in messages.find_messages(record))
     if any(kind not in messages.NOT_PROOF_OF_A_START for kind in kinds):
         return True
@@ -48,7 +48,7 @@ def recognises(source: files.Source) -> bool:
 
 def may_be_prose(source: files.Source) -> bool:
     """Tell whether this could be someone's notes, which only mention what a server prints."""
-    found = list(messages.parse_records(loglines.of_head(source)))
+    found = list(messages.parse_records(loglines.read_head(source)))
     kinds = {message.kind for record in found for message in messages.find_messages(record)}
     has_times = any(record.time is not None for record in found)
     return not has_times and len(kinds) < _FEWEST_KINDS_OF_A_BARE_LOG
@@ -246,7 +246,7 @@ def _add_fact(start: ServerStart, kind: str, fields: dict[str, str]) -> None:
         start.cached_tokens += int(fields["cached"])
         start.prompt_tokens += int(fields["cached"]) + int(fields["new"])
     elif fields.get("rest") and kind not in start.settings:
-        start.settings[kind] = credentials.sealed(settings.parse(fields["rest"]))
+        start.settings[kind] = credentials.hidden_with_digest(settings.parse(fields["rest"]))
     start.version = fields.get("version") or start.version
 
 
@@ -304,7 +304,7 @@ def _add_to_compile(current: LoggedCompile, message: LoggedMessage, time: float 
     elif kind == "not_saved":
         current.save_error = rest
     current.is_empty |= bool(fields.get("empty"))
-    if path := credentials.sealed(fields.get("path")):
+    if path := credentials.hidden_with_digest(fields.get("path")):
         folder = _FOLDER.match(path)
         root, key = folder.group(1, 2) if folder else ("", path)
         current.keys["folder" if kind == "folder" else "aot"] = key

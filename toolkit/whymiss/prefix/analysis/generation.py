@@ -98,7 +98,7 @@ class GenerationAnalysis(ReplayAnalysis):
     def _text(self, ids: list[int]) -> str:
         log = self.simulation.log
         text = log.tokenizer.decode(ids) if log.tokenizer else " ".join(map(str, ids))
-        return str(log.secrets.covered(text, credentials.hide))
+        return str(log.secrets.masked(text, credentials.hide))
 
     def _measured(self, found: Finding) -> Finding:
         rows = self.requests[self.requests.id.isin(found.where)]

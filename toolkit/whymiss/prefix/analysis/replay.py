@@ -21,8 +21,8 @@ from whymiss.prefix.cache.simulation import Simulation
 from whymiss.prefix.causes import observed_misses, wording
 from whymiss.prefix.causes.diagnosis import Diagnosis
 from whymiss.prefix.fixes import editing
-from whymiss.prefix.fixes.forecasts import Forecast, Forecasts
-from whymiss.prefix.fixes.rows import rows_of
+from whymiss.prefix.fixes.fixed_log import log_rows
+from whymiss.prefix.fixes.planner import FixPlanner, FixResult
 from whymiss.prefix.requests.model import Log
 from whymiss.prefix.requests.tokenizers import SavedTokenizer
 
@@ -61,13 +61,13 @@ class ReplayAnalysis(Analysis):
         table = pd.DataFrame(
             {
                 "id": [request.id for request in requests],
-                "adapter": pd.Series(credentials.each_sealed(names), dtype=object),
+                "adapter": pd.Series(credentials.each_hidden_with_digest(names), dtype=object),
                 "prompt_tokens": [request.prompt_length for request in requests],
                 "cached_tokens": [outcome.hit_blocks * size for outcome in outcomes],
                 "output_tokens": [request.output_length for request in requests],
                 "evicted_blocks": [outcome.evicted_blocks for outcome in outcomes],
                 "status": [outcome.status for outcome in outcomes],
-                "replica": credentials.each_sealed(
+                "replica": credentials.each_hidden_with_digest(
                     map(simulation.replica_name, range(len(requests)))
                 ),
             }
@@ -136,10 +136,10 @@ class ReplayAnalysis(Analysis):
         return ExplanationAnalysis(self._diagnosis, self.index_of(id))
 
     def what_if(self) -> pd.DataFrame:
-        return pd.DataFrame(self.forecasts.helpful, columns=Forecast._fields)
+        return pd.DataFrame(self.forecasts.helpful, columns=FixResult._fields)
 
     def plan(self) -> pd.DataFrame:
-        return pd.DataFrame(self.forecasts.stacked, columns=Forecast._fields)
+        return pd.DataFrame(self.forecasts.stacked, columns=FixResult._fields)
 
     def edited(
         self, function: Callable[[dict[str, Any]], Any] | str | Iterable[str]
@@ -160,7 +160,7 @@ class ReplayAnalysis(Analysis):
 
     def as_log(self) -> bytes:
         """Write the requests as JSON Lines, which can be sent again."""
-        rows = rows_of(_as_served(self.simulation))
+        rows = log_rows(_as_served(self.simulation))
         lines = "".join(f"{json.dumps(row, ensure_ascii=False, default=str)}\n" for row in rows)
         return lines.encode(errors="replace")
 
@@ -172,8 +172,8 @@ class ReplayAnalysis(Analysis):
         return Diagnosis(self.simulation)
 
     @cached_property
-    def forecasts(self) -> Forecasts:
-        return Forecasts(self._diagnosis, *self._known_forecasts)
+    def forecasts(self) -> FixPlanner:
+        return FixPlanner(self._diagnosis, *self._known_forecasts)
 
     @cached_property
     def tree(self) -> BlockTreeAnalysis:

@@ -12,9 +12,9 @@ from whymiss.prefix.analysis.replay import ReplayAnalysis
 from whymiss.prefix.cache.rules import RELEASES, Rules, as_rules
 from whymiss.prefix.cache.simulation import LOGGED, MAX_REPLICAS, Setup, Simulation
 from whymiss.prefix.options import ROUTINGS, ReplayOptions
+from whymiss.prefix.read import rows
 from whymiss.prefix.read.adapters import Adapters
 from whymiss.prefix.read.log import read_log
-from whymiss.prefix.read.sources import rows
 from whymiss.prefix.requests.model import Log
 from whymiss.prefix.server_config import ServerFacts, resolve_server
 

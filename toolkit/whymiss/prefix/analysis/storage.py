@@ -18,8 +18,8 @@ from msgspec import Struct
 from whymiss import files, saved
 from whymiss.findings import Note
 from whymiss.prefix.cache.simulation import Setup, Simulation
-from whymiss.prefix.fixes.forecasts import Forecast, Forecasts
-from whymiss.prefix.requests import prefixes
+from whymiss.prefix.fixes.planner import FixPlanner, FixResult
+from whymiss.prefix.requests import sharing
 from whymiss.prefix.requests.masking import Masker
 from whymiss.prefix.requests.model import ID_BYTES, Chat, Log, Message, Request
 from whymiss.prefix.requests.packing import pack, unpack
@@ -40,8 +40,8 @@ class StoredReplay(Struct, kw_only=True, omit_defaults=True):
     tokens_per_id: int
     hash_only: bool
     notes: list[Note]
-    forecasts: list[Forecast]
-    plan: list[Forecast] = []
+    forecasts: list[FixResult]
+    plan: list[FixResult] = []
     block_size: int | None = None
     is_estimate: bool = False
     tables: bytes = b""
@@ -99,7 +99,7 @@ class _Distinct:
 
 
 def pack_replay(
-    simulation: Simulation, forecasts: Forecasts, outputs: Sequence[list[int]] = ()
+    simulation: Simulation, forecasts: FixPlanner, outputs: Sequence[list[int]] = ()
 ) -> StoredReplay:
     """Pack a replay. `outputs` are further ids to be saved, which are masked in place."""
     log = simulation.log
@@ -145,24 +145,24 @@ def _tables_of(log: Log, outputs: Sequence[list[int]]) -> tuple[_Tables, bytes]:
     lists = [each for request in requests for each in _message_lists(request)]
     numbered = [pack(messages.numbers(each or ())) for each in lists]
     lengths = [len(each or ()) for each in lists]
-    message_paths, list_holders = prefixes.paths_through(numbered, lengths)
+    message_paths, list_holders = sharing.build_paths(numbered, lengths)
 
     # The next turn seldom repeats the last token of a reply, which `last_id` then holds.
     needed = [len(one.tokens) // ID_BYTES - bool(one.output_length) for one in requests]
-    paths, holders = prefixes.paths_through([one.tokens for one in requests], needed)
+    paths, holders = sharing.build_paths([one.tokens for one in requests], needed)
     last_ids = [_last_id(one, paths[at].ids) for one, at in zip(requests, holders, strict=True)]
     columns = _columns(requests, "tokens", "chat", "reply", "body", "last_id")
     chats = _columns([one.chat for one in requests if one.chat], "messages", "as_sent")
     fields = [values for values, _ in (*columns.values(), *chats.values())]
 
-    every_path = [*paths, *(prefixes.Path(0, 0, pack(output)) for output in outputs)]
-    own: list[Any] = list(prefixes.own_ids(every_path))
+    every_path = [*paths, *(sharing.RadixPath(0, 0, pack(output)) for output in outputs)]
+    own: list[Any] = list(sharing.own_ids(every_path))
     masker = Masker(log, every_path, chain.from_iterable(fields))
     if masker.found_any:
         own = list(map(masker.own_ids, every_path))
         last_ids = [None if number is None else STOP_ID for number in last_ids]
         for values in (messages.values, *fields):
-            values[:] = map(masker.covered, _plain(values))
+            values[:] = map(masker.masked, _plain(values))
         for output, masked in zip(outputs, own[len(paths) :], strict=True):
             output[:] = unpack(masked)
     columns["last_id"] = _column(last_ids)
@@ -182,7 +182,7 @@ def _tables_of(log: Log, outputs: Sequence[list[int]]) -> tuple[_Tables, bytes]:
         chats,
         _shapes(paths),
         _shapes(message_paths),
-        unpack(b"".join(prefixes.own_ids(message_paths))),
+        unpack(b"".join(sharing.own_ids(message_paths))),
         [(at, len(one.tokens) // ID_BYTES) for one, at in zip(requests, holders, strict=True)],
         [
             None if each is None else (at, len(each))
@@ -203,10 +203,10 @@ def _from_format_2(
         tables.vocabulary.pieces = dict(zip(ids, pieces, strict=True))
     _check_room(ID_BYTES * sum(path[2] for path in tables.token_paths + tables.message_paths))
     indexes = np.frombuffer(_decompressed(data.tokens), _index_type(len(ids)))
-    paths = prefixes.rebuilt(tables.token_paths, np.array(ids, "<u4")[indexes].tobytes())
+    paths = sharing.rebuild_paths(tables.token_paths, np.array(ids, "<u4")[indexes].tobytes())
     histories = [
         list(map(tables.messages.__getitem__, unpack(path)))
-        for path in prefixes.rebuilt(tables.message_paths, pack(tables.message_numbers))
+        for path in sharing.rebuild_paths(tables.message_paths, pack(tables.message_numbers))
     ]
     lists = (place and histories[place[0]][: place[1]] for place in tables.lists)
     chats = iter(_rows(tables.chats, Chat, source, messages=[]))
@@ -248,7 +248,7 @@ def _last_id(request: Request, path: bytes) -> int | None:
     return unpack(last)[0] if path[end - len(last) : end] != last else None
 
 
-def _shapes(paths: list[prefixes.Path]) -> list[tuple[int, int, int]]:
+def _shapes(paths: list[sharing.RadixPath]) -> list[tuple[int, int, int]]:
     return [(path.parent, path.shared, len(path.ids) // ID_BYTES) for path in paths]
 
 

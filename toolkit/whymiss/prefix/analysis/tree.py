@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from whymiss import prose
 from whymiss.analysis import Analysis
 from whymiss.findings import Note
-from whymiss.prefix.requests import showing
+from whymiss.prefix.requests import tokenizers
 from whymiss.prefix.requests.tokenizers import PLACEHOLDER_ID, Tokenizer
 from whymiss.render.tree.outline import Branch, Lora, Outline, RequestStep
 
@@ -146,7 +146,7 @@ def from_blocks(
             return " ".join(map(str, at(branch, position).tokens))
         ids, starts = in_context(branch)
         index = position - branches[branch].start
-        return tokenizer.for_showing.text(ids, starts[index], starts[index + 1])
+        return tokenizer.masking_decoder.text(ids, starts[index], starts[index + 1])
 
     def facts(branch: int, position: int, _step: int | None = None) -> dict[str, str]:
         block = at(branch, position)
@@ -163,7 +163,7 @@ def from_blocks(
 
 def _neighbours(block: TreeBlock, step: Callable[[TreeBlock], TreeBlock | None]) -> list[TreeBlock]:
     """List the blocks on one side of this one that a credential in it could extend into."""
-    found, room = [], showing.REACH
+    found, room = [], tokenizers.MAX_SECRET_TOKENS
     while room > 0 and (further := step(block)):
         found.append(block := further)
         room -= len(block.tokens) or 1

@@ -13,7 +13,7 @@ from whymiss.prefix.cache.history import RecordedNode, RequestOutcome, Reuse
 from whymiss.prefix.cache.radix_tree import RadixNode, RadixTree
 from whymiss.prefix.cache.rules import Keys
 from whymiss.prefix.requests.model import Request
-from whymiss.prefix.requests.sharing import lent
+from whymiss.prefix.requests.sharing import backing_bytes
 
 
 class PoolNode(RecordedNode):
@@ -123,7 +123,7 @@ class Pool(RadixTree):
         limit = (request.prompt_length - 1) // self._block_size
         if not request.reads_cache or limit >= self._capacity:
             return []
-        node, found, tokens = self.root, [], lent(request.tokens)
+        node, found, tokens = self.root, [], backing_bytes(request.tokens)
         while node.end < limit:
             child = cast("PoolNode | None", self.child_of(node, tokens, keys))
             if child is None or not child.copies:
@@ -157,7 +157,7 @@ class Pool(RadixTree):
 
         full, partial = divmod(computed, size)
         evicted = self._take(full + bool(partial) - hit, index)
-        tokens, inputs = lent(request.tokens), (request.weights, request.media)
+        tokens, inputs = backing_bytes(request.tokens), (request.weights, request.media)
         while node.end < full:
             child = self.follow(node, tokens, keys, full)
             node = cast("PoolNode", child or self.grow(node, full, tokens, keys, index))

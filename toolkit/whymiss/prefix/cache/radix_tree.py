@@ -9,7 +9,7 @@ from typing import cast
 
 from whymiss.prefix.cache.rules import NO_KEYS, Keys
 from whymiss.prefix.requests.model import ID_BYTES, common_length
-from whymiss.prefix.requests.sharing import lent
+from whymiss.prefix.requests.sharing import backing_bytes
 
 
 class RadixNode:
@@ -56,7 +56,7 @@ class RadixTree:
 
         Return how many of its first `asked` were already there, and the last request that had them.
         """
-        node, known, last_user, tokens = self.root, 0, -1, lent(tokens)
+        node, known, last_user, tokens = self.root, 0, -1, backing_bytes(tokens)
         while node.end < blocks and (child := self.child_of(node, tokens, keys)):
             visit, start = child.visit, node.end
             assert visit

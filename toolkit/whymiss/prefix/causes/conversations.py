@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from whymiss.prefix.requests.chat import text_of
-from whymiss.prefix.requests.histories import Histories
+from whymiss.prefix.requests.chat import HistoryCache, text_of
 from whymiss.prefix.requests.model import Chat, Message, Request
 
 SYSTEM_ROLES = ("system", "developer")
@@ -62,7 +61,7 @@ class Conversations:
         self._requests = requests
         self._seen: dict[int, tuple[int, ...]] = {}
         self._turn_before: dict[int, int] = {}
-        self._digests = Histories[list[int]]()
+        self._digests = HistoryCache[list[int]]()
         self.links: dict[int, Link] = {}
         self.first: list[int] = []
         """For each request, the one that opened its conversation."""

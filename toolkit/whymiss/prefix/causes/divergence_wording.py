@@ -92,7 +92,7 @@ def _tools(diagnosis: Diagnosis, divergences: Sequence[Divergence]) -> str:
 def _system_block(diagnosis: Diagnosis, divergences: Sequence[Divergence]) -> str:
     # Masked whole, since one line of a credential may not look like one.
     current, prior = (
-        diagnosis.log.secrets.covered(text, credentials.seal)
+        diagnosis.log.secrets.masked(text, credentials.hide_with_digest)
         for text in texts_at(diagnosis.log, divergences[0]) or ("", "")
     )
     known = set(prior.splitlines())

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from whymiss import prose, quotes
 from whymiss.findings import Cause, Finding, grouped
 from whymiss.prefix.cache.simulation import Simulation
-from whymiss.prefix.read.serving.openai import BILLING_HEADER
+from whymiss.prefix.read.preprocess.openai import BILLING_HEADER
 from whymiss.prefix.requests.model import Request, common_length
 from whymiss.quotes import Quote, say
 

@@ -16,17 +16,17 @@ from msgspec.structs import replace as changed
 from whymiss.prefix.causes.conversations import as_sent
 from whymiss.prefix.causes.fields import as_json
 from whymiss.prefix.fixes import editing
-from whymiss.prefix.fixes.chat_edits import spread
-from whymiss.prefix.read.exchange import Api
-from whymiss.prefix.read.serving import openai
-from whymiss.prefix.read.serving.responses import items_of
+from whymiss.prefix.fixes.chat_edits import split_like
+from whymiss.prefix.read.calls import Api
+from whymiss.prefix.read.preprocess import openai
+from whymiss.prefix.read.preprocess.chats import input_items
 from whymiss.prefix.read.values import Row, objects
 from whymiss.prefix.requests.chat import is_media, text_of
 from whymiss.prefix.requests.model import Chat, Log, Message, Request
 
 _MARKER = "cache_control"
 _SYSTEM_KEYS = ("system", "instructions")
-_OF_CHATS = {
+_CHAT_KEYS = {
     *("messages", "input", *_SYSTEM_KEYS, *openai.OPTIONS, _MARKER),
     *("tools", "tool_choice", "parallel_tool_calls"),
 }
@@ -71,10 +71,10 @@ class _BodyWriter:
             if new.chat is not old.chat:
                 # The next fix finds each message by its place in the new body.
                 chat = self._reader.chat_like(old, edited)
-                is_faithful = editing.words_of(chat) == editing.words_of(new.chat)
+                is_faithful = editing.chat_content(chat) == editing.chat_content(new.chat)
                 return changed(new, body=edited, chat=chat if is_faithful else new.chat)
         elif old.chat:
-            kept = {key: value for key, value in body.items() if key not in _OF_CHATS}
+            kept = {key: value for key, value in body.items() if key not in _CHAT_KEYS}
             body = {_LIMITS.get(key, key): value for key, value in kept.items()}
         elif new.text:
             body = body | {"prompt": new.text}
@@ -148,7 +148,7 @@ def _origins(body: Row, key: str, messages: list[Message]) -> list[_Origin]:
         sources.append(
             _LoggedItems(name, [{"role": "system", "content": body[name]}], groups.pop(0))
         )
-    items = items_of(body) if key == "input" else body[key]
+    items = input_items(body) if key == "input" else body[key]
     places = [int(group[0].field.partition("[")[2].partition("]")[0]) for group in groups]
     ends = [
         following if group[0].role == "assistant" else place + 1
@@ -234,7 +234,7 @@ def _write_text(holder: Row, old: Message, new: Message, api: Api) -> None:
         added = {"type": kind if api == "responses" else "text", "text": texts.pop()}
         blocks.insert(0 if new.role == "assistant" else len(blocks), added)
     if len(texts) != len(slots):
-        texts = spread("\n".join(texts), pieces, "" if text == "".join(pieces) else "\n")
+        texts = split_like("\n".join(texts), pieces, "" if text == "".join(pieces) else "\n")
     for slot, piece in zip(slots, texts, strict=False):
         slot["text"] = piece
     kept = holder[key] = [one for one in blocks if one.get("text") != ""]

@@ -9,17 +9,17 @@ from msgspec.structs import replace as changed
 from whymiss.prefix.causes.conversations import SYSTEM_ROLES, as_sent
 from whymiss.prefix.causes.passages import BORDER, joined, runs_of
 from whymiss.prefix.fixes import editing
-from whymiss.prefix.read.serving.anthropic import with_one_system_message
+from whymiss.prefix.read.preprocess.anthropic import with_one_system_message
 from whymiss.prefix.requests import chat as chats
 from whymiss.prefix.requests.model import Chat, Log, Message, Request
-from whymiss.prefix.requests.sharing import shared
+from whymiss.prefix.requests.sharing import with_shared_tokens
 from whymiss.prefix.requests.tokenizers import SavedTokenizer
 
 Prompt = Chat | str | None
 """A request's chat or its text. None stands for a request that stays as it is."""
 
 _SAMPLE = 5
-_LANDMARK = 60
+_ANCHOR_LENGTH = 60
 """The characters by which the start or the end of a piece of text is found again."""
 
 
@@ -37,7 +37,7 @@ def is_editable(log: Log) -> bool:
 
 def with_prompts(log: Log, prompts: Iterable[Prompt]) -> Log:
     """The log with each request's prompt replaced. Only those that differ are tokenized again."""
-    requests = shared(
+    requests = with_shared_tokens(
         request if _is_unchanged(request, prompt) else _with_prompt(log, request, prompt)
         for request, prompt in zip(log.requests, prompts, strict=True)
     )
@@ -50,15 +50,17 @@ def as_edited(chat: Chat) -> Chat:
     return changed(sent, messages=list(map(joined, runs_of(sent.messages))))
 
 
-def with_each(log: Log, of_chat: Callable[[int, Chat], Chat], of_text: Callable[[str], str]) -> Log:
+def with_each(
+    log: Log, edit_chat: Callable[[int, Chat], Chat], edit_text: Callable[[str], str]
+) -> Log:
     """The log with each prompt edited as the client has it. `of_chat` gets the request's index."""
 
     def edited(index: int, request: Request) -> Prompt:
         if request.chat is None:
-            return request.text and of_text(request.text)
-        chat = of_chat(index, as_edited(request.chat))
+            return request.text and edit_text(request.text)
+        chat = edit_chat(index, as_edited(request.chat))
         if runs := [run for run in runs_of(as_sent(request.chat).messages) if run[1:]]:
-            chat = changed(chat, messages=_parted(chat.messages, runs))
+            chat = changed(chat, messages=_unjoined(chat.messages, runs))
         if request.chat.as_sent is None:
             return chat
         return changed(chat, messages=with_one_system_message(chat.messages), as_sent=chat.messages)
@@ -79,14 +81,17 @@ def with_text(message: Message, text: str) -> Message:
     before = list(takewhile(chats.is_media, message.parts))
     after = list(filter(chats.is_media, message.parts[len(before) :]))
     own = message.parts[len(before) : len(message.parts) - len(after)]
-    return changed(message, parts=[*before, *filter(None, spread(text, own, "\n")), *after])
+    return changed(message, parts=[*before, *filter(None, split_like(text, own, "\n")), *after])
 
 
-def spread(text: str, pieces: list[str], joiner: str) -> list[str]:
+def split_like(text: str, pieces: list[str], joiner: str) -> list[str]:
     """Cut an edited text where its pieces met, as far as that still shows. Some may be empty."""
     cut = []
     for piece, following in pairwise(pieces):
-        opening, ending = joiner + following[:_LANDMARK], piece.strip()[-_LANDMARK:] + joiner
+        opening, ending = (
+            joiner + following[:_ANCHOR_LENGTH],
+            piece.strip()[-_ANCHOR_LENGTH:] + joiner,
+        )
         if text.startswith(piece + joiner):
             end = len(piece)
         elif (end := text.find(opening)) < 0 and ending in text + joiner:
@@ -110,7 +115,7 @@ def with_ending(messages: list[Message], at: int, ending: str) -> list[Message]:
     return [*messages[:at], changed(messages[at], parts=[*parts, ending]), *messages[at:][1:]]
 
 
-def _parted(messages: list[Message], runs: list[list[Message]]) -> list[Message]:
+def _unjoined(messages: list[Message], runs: list[list[Message]]) -> list[Message]:
     """Joined messages as several again. A run that was not edited is as it was."""
     originals, parted = {chats.text_of(joined(run)): run for run in runs}, []
     for message in messages:

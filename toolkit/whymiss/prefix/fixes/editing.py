@@ -12,18 +12,26 @@ from msgspec.structs import replace
 
 from whymiss import prose
 from whymiss.errors import WhymissError
-from whymiss.prefix.read.exchange import Answer, Api, Exchange, Labels
-from whymiss.prefix.read.log import explained
-from whymiss.prefix.read.serving import anthropic, openai
-from whymiss.prefix.read.serving.builder import Builder
-from whymiss.prefix.read.shapes.bodies import Bodies
-from whymiss.prefix.read.shapes.survey import Survey
-from whymiss.prefix.read.values import BAD_INPUT, Remarks, Row, Store, objects, shaped, word
+from whymiss.prefix.read.calls import Answer, Api, ApiCall, Labels
+from whymiss.prefix.read.log import with_location
+from whymiss.prefix.read.preprocess import anthropic, openai
+from whymiss.prefix.read.preprocess.builder import RequestBuilder
+from whymiss.prefix.read.schemas.bodies import BodyExtractor
+from whymiss.prefix.read.schemas.scan import FieldScan
+from whymiss.prefix.read.values import (
+    BAD_INPUT,
+    InternStore,
+    Remarks,
+    Row,
+    as_text,
+    convert,
+    objects,
+)
 from whymiss.prefix.requests import chat as chats
 from whymiss.prefix.requests import tokenizers
 from whymiss.prefix.requests.model import Adapter, Chat, Log, Media, Message, Request
 from whymiss.prefix.requests.packing import ID_BYTES, pack
-from whymiss.prefix.requests.sharing import shared
+from whymiss.prefix.requests.sharing import with_shared_tokens
 
 _UNOBSERVED: Row = {"observed": None, "observed_prompt": None, "observed_written": None}
 _IDENTITY = ("model", "lora_name", "lora_path", "lora_int_id", "lora_request", "adapter")
@@ -48,7 +56,7 @@ def edited(log: Log, function: Callable[[Row], Row | None]) -> Log:
     if log.hash_only:
         raise WhymissError("A hash-only trace has no bodies to edit.")
     editor = _Editor(log)
-    requests = shared(editor.apply(function, request) for request in log.requests)
+    requests = with_shared_tokens(editor.apply(function, request) for request in log.requests)
     bases = {request.base_model or editor.usual_base for request in requests}
     for request in requests:
         request.base_model = (request.base_model or editor.usual_base) if len(bases) > 1 else None
@@ -60,41 +68,43 @@ class BodyReader:
 
     def __init__(self, log: Log) -> None:
         self._log = log
-        self._builders = [Builder(log, strips, Remarks()) for strips in (True, False)]
+        self._builders = [RequestBuilder(log, strips, Remarks()) for strips in (True, False)]
 
     def api_of(self, request: Request) -> Api:
-        return self._way_of(request)[1]
+        return self._builder_and_api(request)[1]
 
     def chat_like(self, request: Request, body: Row) -> Chat:
-        builder, api = self._way_of(request)
-        return builder.converter.chat_of(api, body, self._log.tokenizer)
+        builder, api = self._builder_and_api(request)
+        return builder.converter.convert_chat(api, body, self._log.tokenizer)
 
-    def requests_like(self, request: Request, exchange: Exchange) -> list[Request]:
-        builder, api = self._way_of(request)
-        if exchange.api == "chat" and api == "anthropic":
-            exchange.api = api
-        return builder.requests_of(exchange)
+    def requests_like(self, request: Request, api_call: ApiCall) -> list[Request]:
+        builder, api = self._builder_and_api(request)
+        if api_call.api == "chat" and api == "anthropic":
+            api_call.api = api
+        return builder.build(api_call)
 
-    def _way_of(self, request: Request) -> tuple[Builder, Api]:
+    def _builder_and_api(self, request: Request) -> tuple[RequestBuilder, Api]:
         body, chat, tokenizer = request.body, request.chat, self._log.tokenizer
         if chat is None or body is None:
             return self._builders[0], "chat" if chat else "completions"
         apis: list[Api] = ["chat", "anthropic"] if "messages" in body else ["responses"]
-        has_own_blocks = any(map(anthropic.shows_in, objects(body.get("messages"))))
-        if "messages" in body and (has_own_blocks or anthropic.shows_in_body(body)):
+        has_own_blocks = any(map(anthropic.is_anthropic_message, objects(body.get("messages"))))
+        if "messages" in body and (has_own_blocks or anthropic.is_anthropic_body(body)):
             apis = ["anthropic"]
         for api, builder in product(apis, self._builders):
             with suppress(*BAD_INPUT):
-                if words_of(builder.converter.chat_of(api, body, tokenizer)) == words_of(chat):
+                if chat_content(
+                    builder.converter.convert_chat(api, body, tokenizer)
+                ) == chat_content(chat):
                     return builder, api
         return self._builders[0], apis[0]
 
 
 class _Editor:
     def __init__(self, log: Log) -> None:
-        self._log, self._bodies, self._reader = log, Bodies(Store()), BodyReader(log)
+        self._log, self._bodies, self._reader = log, BodyExtractor(InternStore()), BodyReader(log)
         self._adapters = {each.adapter.name: each.adapter for each in log.requests if each.adapter}
-        self._has_adapters, self._bases = bool(self._adapters), bases_of(log)
+        self._has_adapters, self._bases = bool(self._adapters), base_models(log)
         self.usual_base = next(iter(self._bases), "base")
 
     def apply(self, function: Callable[[Row], Row | None], request: Request) -> Request:
@@ -114,7 +124,7 @@ class _Editor:
                 return request
             return self._relabelled(self._rebuilt(request, before, after), before, after)
         except BAD_INPUT as error:
-            raise explained(error, place, None) from error.__cause__
+            raise with_location(error, place, None) from error.__cause__
 
     def _rebuilt(self, request: Request, before: Row, after: Row) -> Request:
         if "prompt_token_ids" in after and after.keys().isdisjoint(("messages", "prompt", "input")):
@@ -125,14 +135,14 @@ class _Editor:
             media, reads_cache = _moved_media(request, prompt), after.get("prompt_logprobs") is None
             request = replace(_with_prompt(request, prompt), chat=None, text=None, body=body)
             return replace(request, media=media, reads_cache=reads_cache)
-        if (found := Survey(after).prompt()) is None:
+        if (found := FieldScan(after).prompt()) is None:
             raise WhymissError("the edited body has neither messages nor a prompt.")
-        api, body, *_ = self._bodies.of(found, {}, "/responses")
-        exchange = Exchange(api, body, Labels(), Answer())
+        api, body, *_ = self._bodies.extract(found, {}, "/responses")
+        api_call = ApiCall(api, body, Labels(), Answer())
         if _is_same(_prompt_part(before), _prompt_part(after)):
-            return replace(request, body=request.body and exchange.body)
+            return replace(request, body=request.body and api_call.body)
         _tokenizer_of(self._log)
-        built, *others = self._reader.requests_like(request, exchange)
+        built, *others = self._reader.requests_like(request, api_call)
         if others:
             raise WhymissError("the function gave several prompts for one.")
         if built.chat == request.chat and built.text == request.text and request.media:
@@ -148,7 +158,7 @@ class _Editor:
         return replace(_with_prompt(request, prompt), **kept)
 
     def _relabelled(self, request: Request, before: Row, after: Row) -> Request:
-        old, new = (shaped(_with_extra(body), Labels) for body in (before, after))
+        old, new = (convert(_with_extra(body), Labels) for body in (before, after))
         if new.model != old.model:
             request.model = new.model
         if new.cache_salt != old.cache_salt:
@@ -159,7 +169,7 @@ class _Editor:
             return request
         names_adapter = any(getattr(old, name) != getattr(new, name) for name in _IDENTITY[1:])
         lora = new.lora_request or new
-        name = (lora.lora_name or word(new.adapter) or None) if names_adapter else new.model
+        name = (lora.lora_name or as_text(new.adapter) or None) if names_adapter else new.model
         # A new name is an adapter's only in a log that shows adapters.
         is_base = name is None or name in self._bases or not self._has_adapters
         if not names_adapter and is_base and name not in self._adapters:
@@ -177,7 +187,7 @@ class _Editor:
         return known._replace(id=known.id if number is None else number, path=path or known.path)
 
 
-def bases_of(log: Log) -> dict[str, None]:
+def base_models(log: Log) -> dict[str, None]:
     names = (request.base_model or request.model for request in log.requests if not request.adapter)
     return dict.fromkeys(filter(None, names))
 
@@ -247,7 +257,7 @@ def _prompt_part(body: Row) -> Row:
     return {key: value for key, value in body.items() if key not in Labels.__struct_fields__}
 
 
-def words_of(chat: Chat) -> object:
+def chat_content(chat: Chat) -> object:
     messages = [(each.role, each.parts, each.extras) for each in chat.messages]
     return messages, chat.tools, chat.options
 

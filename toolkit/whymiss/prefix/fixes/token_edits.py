@@ -9,11 +9,11 @@ from whymiss.prefix.causes.diagnosis import Diagnosis
 from whymiss.prefix.causes.divergence import Divergence, Kind
 from whymiss.prefix.causes.patterns import ChangeSite
 from whymiss.prefix.requests.model import ID_BYTES, Log, Request
-from whymiss.prefix.requests.sharing import shared
+from whymiss.prefix.requests.sharing import with_shared_tokens
 
-_LANDMARK = 8
+_ANCHOR_LENGTH = 8
 """The tokens on either side by which a volatile span is found in every request."""
-_WANDER = 32
+_MAX_SHIFT = 32
 _LONGEST_SPAN = 128
 _SMALL_GAP = 16
 _SAMPLE = 32
@@ -24,8 +24,8 @@ def with_volatile_text_last(diagnosis: Diagnosis) -> Log:
     """The log with each volatile span at the end of its prompt, even where it did not miss."""
     requests = diagnosis.log.requests
     sites = sorted(diagnosis.volatile_sites, key=lambda site: -len(site.divergences))
-    for landmarks in {_landmarks(site, requests): None for site in sites[:_SAMPLE]}:
-        requests = shared(_span_moved(request, *landmarks) for request in requests)
+    for anchors in {_anchors(site, requests): None for site in sites[:_SAMPLE]}:
+        requests = with_shared_tokens(_span_moved(request, *anchors) for request in requests)
     return replace(diagnosis.log, requests=requests)
 
 
@@ -79,14 +79,15 @@ def _extent(found: Divergence) -> tuple[int, int]:
     return end, prior_end
 
 
-def _landmarks(site: ChangeSite, requests: list[Request]) -> tuple[int, bytes, bytes]:
+def _anchors(site: ChangeSite, requests: list[Request]) -> tuple[int, bytes, bytes]:
     """About where a site's span starts, and the tokens before and after it."""
     first = min(site.divergences, key=lambda found: found.at)
-    before = requests[first.request].ids(max(first.at - _LANDMARK, 0), first.at).tobytes()
+    before = requests[first.request].ids(max(first.at - _ANCHOR_LENGTH, 0), first.at).tobytes()
     sample = site.divergences[:: len(site.divergences) // _SAMPLE + 1]
     # Two values may also end alike, so take the landmark that the most requests have.
     afters = [
-        requests[found.request].ids(found.resync.start)[:_LANDMARK].tobytes() for found in sample
+        requests[found.request].ids(found.resync.start)[:_ANCHOR_LENGTH].tobytes()
+        for found in sample
     ]
     others = [requests[found.earlier].ids().tobytes() for found in sample]
     after = max(afters, key=lambda mark: sum(mark in tokens for tokens in others))
@@ -95,7 +96,7 @@ def _landmarks(site: ChangeSite, requests: list[Request]) -> tuple[int, bytes, b
 
 def _span_moved(request: Request, near: int, before: bytes, after: bytes) -> Request:
     prompt = request.ids(0, request.prompt_length).tobytes()
-    window = max(near - _WANDER, 0) * ID_BYTES, (near + _WANDER) * ID_BYTES
+    window = max(near - _MAX_SHIFT, 0) * ID_BYTES, (near + _MAX_SHIFT) * ID_BYTES
     if request.media or (start := prompt.find(before, *window)) < 0:
         return request
     start += len(before)

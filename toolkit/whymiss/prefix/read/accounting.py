@@ -10,9 +10,9 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from whymiss.findings import grouped
-from whymiss.prefix.read.exchange import Exchange, Occurrence, Usage
-from whymiss.prefix.read.shapes import dialects
-from whymiss.prefix.read.shapes.usage import BARE_COUNT
+from whymiss.prefix.read.calls import ApiCall, LogEntry, Usage
+from whymiss.prefix.read.schemas import message_formats
+from whymiss.prefix.read.schemas.usage import BARE_COUNT
 from whymiss.prefix.read.values import Remarks, objects
 
 _MOST_COMPARED = 16
@@ -24,28 +24,30 @@ _USUAL_SECONDS = 1.0
 """How long a call is taken to last when its record has no end."""
 
 Item = TypeVar("Item")
-Measure = Callable[[Exchange], int]
+Measure = Callable[[ApiCall], int]
 """Returns the tokens in a call's logged prompt, or 0 if that is not known."""
-_Pairs = Iterator[tuple[Exchange, Exchange]]
+_Pairs = Iterator[tuple[ApiCall, ApiCall]]
 
 
-def settle_usage(exchanges: list[Exchange], measure: Measure) -> None:
+def normalize_usage(api_calls: list[ApiCall], measure: Measure) -> None:
     """Complete each call's counts from what the others show of how their source counts."""
-    counted = [one for one in exchanges if one.answer.usage]
+    counted = [one for one in api_calls if one.answer.usage]
     for alike in grouped(counted, lambda one: (_usage(one).prompt_name, one.labels.model)).values():
-        of_model = {_usage(one).cached for one in alike} - {None}
+        model_counts = {_usage(one).cached for one in alike} - {None}
         for group in grouped(alike, lambda one: one.recorder).values():
-            counts = {_usage(one).cached for one in group} - {None} or of_model
+            counts = {_usage(one).cached for one in group} - {None} or model_counts
             is_bare = any(BARE_COUNT.fullmatch(_usage(one).cached_name) for one in group[:_SAMPLE])
             is_flag = is_bare and counts - {0} == {1}
             missing = 0 if counts and 0 not in counts and not is_flag else None  # Hits only.
             for one in group:
                 if is_flag or _usage(one).cached is None:
                     one.answer.usage = replace(_usage(one), cached=missing)
-            _settle_prompts([one for one in group if _usage(one).prompt is not None], measure)
+            _normalize_prompt_counts(
+                [one for one in group if _usage(one).prompt is not None], measure
+            )
 
 
-def _settle_prompts(calls: list[Exchange], measure: Measure) -> None:
+def _normalize_prompt_counts(calls: list[ApiCall], measure: Measure) -> None:
     """Make each count of a prompt include its cached and written tokens, once."""
     misses = [one for one in calls if not (_usage(one).cached or _usage(one).written)]
     for is_sum, group in grouped(calls, lambda one: _usage(one).is_sum).items():
@@ -69,9 +71,9 @@ def _settle_prompts(calls: list[Exchange], measure: Measure) -> None:
 
 
 def _is_apart(
-    rows: list[tuple[Exchange, int, int, int]],
+    rows: list[tuple[ApiCall, int, int, int]],
     usual: bool,
-    misses: list[Exchange],
+    misses: list[ApiCall],
     measure: Measure,
 ) -> bool:
     """Decide by vote whether a source's count of the prompt leaves out a part of it.
@@ -99,13 +101,13 @@ def _sample(items: list[Item]) -> list[Item]:
     return items[:: len(items) // _SAMPLE + 1]
 
 
-def once_each(
-    entries: list[Occurrence], parents: Mapping[str, str], remarks: Remarks
-) -> list[Occurrence]:
+def deduplicate(
+    entries: list[LogEntry], parents: Mapping[str, str], remarks: Remarks
+) -> list[LogEntry]:
     """Leave out each further record of a call, after taking from it what the kept one lacks."""
-    exchanges = [each for each in entries if isinstance(each, Exchange) and each.api != "tokens"]
+    api_calls = [each for each in entries if isinstance(each, ApiCall) and each.api != "tokens"]
     dropped: set[int] = set()
-    for pairs in (_by_id(exchanges, parents), _by_time(exchanges, dropped)):
+    for pairs in (_pairs_by_id(api_calls, parents), _pairs_by_time(api_calls, dropped)):
         for pair in pairs:
             kept, other = sorted(pair, key=lambda one: one.api == "unlogged")
             if dropped.isdisjoint(map(id, pair)):
@@ -113,24 +115,24 @@ def once_each(
                 _complete(kept, other)
                 if other.api != "unlogged":
                     remarks.add("Left out {} of a call that another holds too.", noun="record")
-    for one in exchanges:
+    for one in api_calls:
         if one.api == "unlogged" and id(one) not in dropped and not _usage(one).prompt:
             remarks.add("Left out {} with no request. Pass both files of a batch.", noun="result")
             dropped.add(id(one))
     return [each for each in entries if id(each) not in dropped]
 
 
-def _complete(kept: Exchange, other: Exchange) -> None:
+def _complete(kept: ApiCall, other: ApiCall) -> None:
     fuller = other if _usage(kept).cached is None and _agree(kept, other, "prompt") else kept
     usage = fuller.answer.usage or kept.answer.usage
     kept.answer = replace(kept.answer if kept.answer.replies else other.answer, usage=usage)
     kept.labels.session_id = kept.labels.session_id or other.labels.session_id
 
 
-def _by_id(exchanges: list[Exchange], parents: Mapping[str, str]) -> _Pairs:
+def _pairs_by_id(api_calls: list[ApiCall], parents: Mapping[str, str]) -> _Pairs:
     """Pair a request with its result or its copy, and a span with each wrapper around it."""
     for keys in (lambda one: one.answer.id, lambda one: one.labels.custom_id or one.labels.name):
-        named = grouped(exchanges, keys)
+        named = grouped(api_calls, keys)
         named.pop(None, None)
         for one, later in (pair for alike in named.values() for pair in pairwise(alike)):
             if (one.api == "unlogged") != (later.api == "unlogged") or _is_copy(one, later):
@@ -142,7 +144,7 @@ def _by_id(exchanges: list[Exchange], parents: Mapping[str, str]) -> _Pairs:
                     yield inner, outer
 
 
-def _is_copy(one: Exchange, other: Exchange) -> bool:
+def _is_copy(one: ApiCall, other: ApiCall) -> bool:
     """Tell whether two records with one id are of one call, and not of a call that was repeated."""
     if one.start != other.start or len({one.end, other.end} - {None}) > 1:
         return False
@@ -154,7 +156,7 @@ def _is_copy(one: Exchange, other: Exchange) -> bool:
     return has_prompt and bool(is_timed or (has_proof and is_same_answer))
 
 
-def _wraps(outer: Exchange, inner: Exchange) -> bool:
+def _wraps(outer: ApiCall, inner: ApiCall) -> bool:
     """Tell whether a span records the same call as one inside it, which may add to its prompt."""
     if inner.body.get("messages", 0) == outer.body.get("messages"):
         return True
@@ -167,13 +169,13 @@ def _wraps(outer: Exchange, inner: Exchange) -> bool:
     return asked == sent or (is_alike and asked[-1] in "".join(sent))
 
 
-def _by_time(exchanges: list[Exchange], dropped: set[int]) -> _Pairs:
+def _pairs_by_time(api_calls: list[ApiCall], dropped: set[int]) -> _Pairs:
     """Pair the records that two libraries made of one call, which need not be in one trace."""
-    timed = [one for one in exchanges if one.start is not None and id(one) not in dropped]
+    timed = [one for one in api_calls if one.start is not None and id(one) not in dropped]
     timed = [one for one in timed if one.end or one.answer.usage or one.answer.replies]
     if len({one.recorder for one in timed}) < 2:
         return
-    recent = deque[Exchange](maxlen=_MOST_COMPARED)
+    recent = deque[ApiCall](maxlen=_MOST_COMPARED)
     for one in sorted(timed, key=lambda one: one.start or 0):
         seen = {one.recorder}
         for other in list(recent):
@@ -183,7 +185,7 @@ def _by_time(exchanges: list[Exchange], dropped: set[int]) -> _Pairs:
         recent.append(one)
 
 
-def _is_same(one: Exchange, other: Exchange) -> bool:
+def _is_same(one: ApiCall, other: ApiCall) -> bool:
     if not (_starts_within(one, other) and _agree(one, other, "prompt", "cached")):
         return False
     if "unlogged" in (one.api, other.api):
@@ -197,28 +199,28 @@ def _is_same(one: Exchange, other: Exchange) -> bool:
     return _replies_agree(one, other) and _questions(one) == _questions(other)
 
 
-def _replies_agree(one: Exchange, other: Exchange) -> bool:
+def _replies_agree(one: ApiCall, other: ApiCall) -> bool:
     return len({each.answer.reply().text for each in (one, other) if each.answer.replies}) < 2
 
 
-def _questions(exchange: Exchange) -> list[str]:
-    body = exchange.body
+def _questions(api_call: ApiCall) -> list[str]:
+    body = api_call.body
     given = body.get("messages") or body.get("input") or body.get("prompt")
-    said = (each for one in objects(given) for each in dialects.messages_of(one))
-    asked = [dialects.text_in(each["content"]) for each in said if each["role"] == "user"]
+    said = (each for one in objects(given) for each in message_formats.translate_message(one))
+    asked = [message_formats.text_in(each["content"]) for each in said if each["role"] == "user"]
     return asked or [str(given)]
 
 
-def _starts_within(inner: Exchange, outer: Exchange) -> bool:
+def _starts_within(inner: ApiCall, outer: ApiCall) -> bool:
     if inner.start is None or outer.start is None:
         return False
     return outer.start <= inner.start < (outer.end or outer.start + _USUAL_SECONDS)
 
 
-def _agree(one: Exchange, other: Exchange, *counts: str) -> bool:
+def _agree(one: ApiCall, other: ApiCall, *counts: str) -> bool:
     values = ({getattr(_usage(each), name) for each in (one, other)} for name in counts)
     return all(len(pair - {None}) < 2 for pair in values)
 
 
-def _usage(exchange: Exchange) -> Usage:
-    return exchange.answer.usage or Usage()
+def _usage(api_call: ApiCall) -> Usage:
+    return api_call.answer.usage or Usage()

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from whymiss import files, prose
 from whymiss.errors import WhymissError
 from whymiss.findings import grouped
-from whymiss.prefix.read.exchange import AdapterLoad, Labels
-from whymiss.prefix.read.values import word
+from whymiss.prefix.read.calls import AdapterLoad, Labels
+from whymiss.prefix.read.values import as_text
 from whymiss.prefix.requests.model import Adapter, Request
 from whymiss.quotes import Quote, say
 
@@ -38,11 +38,11 @@ class Adapters:
         self._ids: dict[str, int] = {}
         self._assumed: list[str] = []
 
-    def of(self, labels: Labels) -> Adapter | None:
+    def named_by(self, labels: Labels) -> Adapter | None:
         """The adapter of a row that names one outright, if only by its path or its id."""
         lora = labels.lora_request or labels
         number, path = lora.lora_int_id, lora.lora_path
-        name = lora.lora_name or word(labels.adapter) or path or (number and f"lora-{number}")
+        name = lora.lora_name or as_text(labels.adapter) or path or (number and f"lora-{number}")
         if not name:
             return None
         if (adapter := self._named.get((name, number, path))) is None:
@@ -52,7 +52,7 @@ class Adapters:
             self._named[name, number, path] = adapter
         return adapter._replace(reloads=labels.lora_reloads) if labels.lora_reloads else adapter
 
-    def settle(self, requests: list[Request], tokenizer_name: str) -> list[str]:
+    def assign(self, requests: list[Request], tokenizer_name: str) -> list[str]:
         """Give each request that named a model its adapter or base, and return what was assumed."""
         known = {one.lora_name for one in self.events if isinstance(one, AdapterLoad)}
         known |= self._paths.keys() | self._ids.keys()

@@ -1,10 +1,12 @@
-"""`read_log`: any source of requests as a `Log`, in the order that they are to be served.
+"""Reads any source of requests into a `Log`, in the order that they are to be served.
 
-Rows become exchanges first, whatever wrote them. Only then are a server's rules applied.
+Rows become API calls first, whatever wrote them. Only then are a server's rules applied.
 """
 
+import math
 import warnings
 from collections import Counter
+from itertools import pairwise
 from typing import Any
 
 from whymiss import credentials, files, prose
@@ -13,20 +15,22 @@ from whymiss.findings import Note, NoteKind
 from whymiss.prefix.cache.rules import RELEASES, Rules, as_rules
 from whymiss.prefix.cache.simulation import without_garbage_collection
 from whymiss.prefix.options import ORDERS, ReplayOptions
-from whymiss.prefix.read import accounting, ordering
+from whymiss.prefix.read import accounting, rows
 from whymiss.prefix.read.adapters import Adapters, ModelUse
-from whymiss.prefix.read.exchange import AdapterLoad, Exchange, FileSettings, Occurrence
-from whymiss.prefix.read.serving.builder import CUT_WORDS, Builder
-from whymiss.prefix.read.serving.responses import Chains
-from whymiss.prefix.read.shapes.fields import NamedFields
-from whymiss.prefix.read.shapes.finder import Finder
-from whymiss.prefix.read.shapes.transcripts import Expansion, Transcript
-from whymiss.prefix.read.sources import rows
+from whymiss.prefix.read.calls import AdapterLoad, ApiCall, FileSettings, LogEntry
+from whymiss.prefix.read.preprocess.builder import CUT_WORDS, RequestBuilder
+from whymiss.prefix.read.preprocess.chats import ResponseChains
+from whymiss.prefix.read.schemas.parser import RowParser
+from whymiss.prefix.read.schemas.records import NamedFields
+from whymiss.prefix.read.schemas.transcripts import Transcript, TranscriptExpander
 from whymiss.prefix.read.values import BAD_INPUT, Remarks
 from whymiss.prefix.requests import tokenizers
 from whymiss.prefix.requests.model import Log, Request
 from whymiss.prefix.requests.sharing import TokenSharing
 from whymiss.quotes import Quote, say
+
+_SPREADSHEET_DAYS = (43_831, 51_136)
+"""2020 and 2040, as a spreadsheet numbers them."""
 
 
 def read_log(source: object, options: ReplayOptions, adapters: Adapters | None = None) -> Log:
@@ -36,22 +40,22 @@ def read_log(source: object, options: ReplayOptions, adapters: Adapters | None =
     tokenizer, rules = options.tokenizer, as_rules(options.rules) if options.rules else None
     log = Log(tokenizer=None if tokenizer is None else tokenizers.load(tokenizer, template))
     adapters = adapters or Adapters(options.adapters, options.base_model)
-    reading = _Reading(log, adapters, options.skip_bad_lines)
+    reader = _LogReader(log, adapters, options.skip_bad_lines)
     with without_garbage_collection():
-        entries, settings = reading.find(source, named, options.block_size, options.progress)
+        entries, settings = reader.find(source, named, options.block_size, options.progress)
         log.block_size, log.release = settings.block_size, settings.release
         if log.tokenizer is None and settings.tokenizer:
             log.tokenizer = tokenizers.load(settings.tokenizer, template)
         release = RELEASES[rules.release if rules else log.release or Rules().release]
-        builder = Builder(log, release.strips_billing_header, reading.remarks, template)
-        builder.looks_for_cuts, builder.is_own_log = reading.may_hold_cuts, settings.order == "file"
-        entries = reading.accounted(entries, builder)
-        reading.serve(entries, builder, "file" if settings.order == "file" else options.order)
-    reading.finish(rows.name_of(source))
+        builder = RequestBuilder(log, release.strips_billing_header, reader.remarks, template)
+        builder.looks_for_cuts, builder.is_own_log = reader.may_hold_cuts, settings.order == "file"
+        entries = reader.accounted(entries, builder)
+        reader.serve(entries, builder, "file" if settings.order == "file" else options.order)
+    reader.finish(rows.name_of(source))
     return log
 
 
-def explained(error: Exception, place: object, line: int | None) -> WhymissError:
+def with_location(error: Exception, place: object, line: int | None) -> WhymissError:
     """Turn one of BAD_INPUT into an error that names its place."""
     if isinstance(error, WhymissError) and error.file is not None:
         return error
@@ -62,7 +66,7 @@ def explained(error: Exception, place: object, line: int | None) -> WhymissError
     return problem
 
 
-class _Reading:
+class _LogReader:
     def __init__(self, log: Log, adapters: Adapters, skip_bad_lines: bool | None) -> None:
         self.remarks = Remarks()
         self.may_hold_cuts = False
@@ -76,51 +80,53 @@ class _Reading:
 
     def find(
         self, source: Any, named: NamedFields, block_size: int | None, progress: bool
-    ) -> tuple[list[Occurrence], FileSettings]:
+    ) -> tuple[list[LogEntry], FileSettings]:
         """What happened, in the order of the source."""
-        finder = Finder(named, self.remarks, block_size)
-        for place, line, row in rows.rows_of(source, self._log.notes, named.columns, progress):
+        parser = RowParser(named, self.remarks, block_size)
+        for place, line, row in rows.read_rows(source, self._log.notes, named.columns, progress):
             if isinstance(row, WhymissError):
                 self._fail(row, line)
                 continue
             try:
-                finder.add(row, place, line)
+                parser.add(row, place, line)
             except BAD_INPUT as error:
-                self._fail(explained(error, place, line), line)
+                self._fail(with_location(error, place, line), line)
         if self._first_problem is None:
             named.check_all_were_met()
-        self._log.notes += finder.notes()
-        self._refusal = finder.first_refusal
-        self.may_hold_cuts = finder.store.holds(*CUT_WORDS)
-        self._parents = finder.parents
-        return self._expanded(finder), finder.settings
+        self._log.notes += parser.notes()
+        self._refusal = parser.first_refusal
+        self.may_hold_cuts = parser.store.contains_any(*CUT_WORDS)
+        self._parents = parser.parents
+        return self._expanded(parser), parser.settings
 
-    def accounted(self, entries: list[Occurrence], builder: Builder) -> list[Occurrence]:
+    def accounted(self, entries: list[LogEntry], builder: RequestBuilder) -> list[LogEntry]:
         """Return each call once, with its usage under one convention."""
-        exchanges = [entry for entry in entries if isinstance(entry, Exchange)]
-        accounting.settle_usage(exchanges, builder.measurer())
+        api_calls = [entry for entry in entries if isinstance(entry, ApiCall)]
+        accounting.normalize_usage(api_calls, builder.measurer())
         if builder.is_own_log:
             return entries
-        return accounting.once_each(entries, self._parents, self.remarks)
+        return accounting.deduplicate(entries, self._parents, self.remarks)
 
-    def serve(self, entries: list[Occurrence], builder: Builder, order: str) -> None:
+    def serve(self, entries: list[LogEntry], builder: RequestBuilder, order: str) -> None:
         """Fill the log with requests. `entries` is emptied, so that each is freed once used."""
         log = self._log
-        exchanges = [entry for entry in entries if isinstance(entry, Exchange)]
-        log.notes += map(Note, ordering.settle_vague_times(exchanges))
-        indexes, notes = ordering.in_order(entries, order)
+        api_calls = [entry for entry in entries if isinstance(entry, ApiCall)]
+        log.notes += map(Note, _resolve_ambiguous_times(api_calls))
+        indexes, notes = _serving_order(entries, order)
         log.notes += map(Note, notes)
-        chains = Chains([each for each in exchanges if each.api == "responses"], self.remarks)
-        log.hash_only = bool(exchanges) and exchanges[0].api == "hashes"
-        builder.prepare(exchanges)
-        del exchanges
+        chains = ResponseChains(
+            [each for each in api_calls if each.api == "responses"], self.remarks
+        )
+        log.hash_only = bool(api_calls) and api_calls[0].api == "hashes"
+        builder.prepare(api_calls)
+        del api_calls
         entries.reverse()
-        built: list[Occurrence | list[ModelUse]] = []
+        built: list[LogEntry | list[ModelUse]] = []
         origins: dict[int, tuple[str, int | None]] = {}
         count, sharing = 0, TokenSharing()
         while entries:
             entry = entries.pop()
-            if isinstance(entry, Exchange):
+            if isinstance(entry, ApiCall):
                 origins[len(built)] = str(entry.place), entry.line
                 built.append(requests := self._requests(entry, count, builder, chains))
                 count += len(requests)
@@ -130,7 +136,7 @@ class _Reading:
                 built.append(entry)
         sharing.finish()
         for index in indexes:
-            self._happen(event := built[index])
+            self._add_to_log(event := built[index])
             if isinstance(event, list):
                 log.origins += [origins[index]] * len(event)
 
@@ -144,7 +150,7 @@ class _Reading:
             reasons = (str(note.text) for note in self.remarks.notes())
             cause = " ".join(["holds no requests.", *reasons])
             raise self._refusal or WhymissError.at(name, None, cause)
-        assumed = self._adapters.settle(log.requests, log.tokenizer.name if log.tokenizer else "")
+        assumed = self._adapters.assign(log.requests, log.tokenizer.name if log.tokenizer else "")
         log.notes += [*map(Note, assumed), *self.remarks.notes()]
         if self._first_problem:
             lines = prose.listing(sorted(filter(None, self._skipped)))
@@ -155,43 +161,43 @@ class _Reading:
         _mask_ids(log.requests)
         _make_ids_unique(log.requests)
 
-    def _expanded(self, finder: Finder) -> list[Occurrence]:
-        found = finder.occurrences()
+    def _expanded(self, parser: RowParser) -> list[LogEntry]:
+        found = parser.entries()
         transcripts = [entry for entry in found if isinstance(entry, Transcript)]
         if not transcripts:
             return found
-        expansion = Expansion(transcripts, finder.store, self.remarks)
-        entries: list[Occurrence] = []
+        expansion = TranscriptExpander(transcripts, parser.store, self.remarks)
+        entries: list[LogEntry] = []
         for entry in found:
             try:
                 if isinstance(entry, Transcript):
-                    entries += list(expansion.of(entry, len(entries)))
+                    entries += list(expansion.expand(entry, len(entries)))
                 else:
                     entries.append(entry)
             except BAD_INPUT as error:
-                self._fail(explained(error, entry.place, entry.line), entry.line)
+                self._fail(with_location(error, entry.place, entry.line), entry.line)
         return entries
 
     def _requests(
-        self, exchange: Exchange, number: int, builder: Builder, chains: Chains
+        self, api_call: ApiCall, number: int, builder: RequestBuilder, chains: ResponseChains
     ) -> list[ModelUse]:
         try:
-            if (exchange.api == "hashes") != self._log.hash_only:
+            if (api_call.api == "hashes") != self._log.hash_only:
                 raise WhymissError("a hash-only trace cannot be mixed with other requests.")
-            if exchange.api == "responses":
-                chains.complete(exchange)
-            requests = builder.requests_of(exchange)
+            if api_call.api == "responses":
+                chains.complete(api_call)
+            requests = builder.build(api_call)
         except BAD_INPUT as error:
-            self._fail(explained(error, exchange.place, exchange.line), exchange.line)
+            self._fail(with_location(error, api_call.place, api_call.line), api_call.line)
             return []
-        labels, name = exchange.labels, exchange.labels.name
+        labels, name = api_call.labels, api_call.labels.name
         for index, request in enumerate(requests, number):
             request.id = str(index) if name is None else files.well_formed(name)
             request.base_model = labels.base_model and files.well_formed(labels.base_model)
-            request.adapter = self._adapters.of(labels)
-        return [ModelUse(request, labels.model, exchange.answer.model) for request in requests]
+            request.adapter = self._adapters.named_by(labels)
+        return [ModelUse(request, labels.model, api_call.answer.model) for request in requests]
 
-    def _happen(self, event: Occurrence | list[ModelUse]) -> None:
+    def _add_to_log(self, event: LogEntry | list[ModelUse]) -> None:
         if isinstance(event, list):
             self._log.requests += [use.request for use in event]
             self._adapters.events += event
@@ -211,7 +217,7 @@ def _mask_ids(requests: list[Request]) -> None:
     """Mask a credential that names a request or a session, since ids are shown everywhere."""
     names = [name for one in requests for name in (one.id, one.session)]
     if credentials.Secrets("\n".join(filter(None, names))).count:
-        masked = iter(credentials.each_sealed(names))
+        masked = iter(credentials.each_hidden_with_digest(names))
         for request in requests:
             request.id, request.session = next(masked), next(masked)
 
@@ -228,3 +234,65 @@ def _make_ids_unique(requests: list[Request]) -> None:
             while (numbered := f"{given}#{seen[given]}") in taken:
                 seen[given] += 1
             request.id = numbered
+
+
+def _resolve_ambiguous_times(api_calls: list[ApiCall]) -> list[str]:
+    """Decide whether a time that comes with a duration is the start or the end, and say so.
+
+    A turn cannot start before the turn that it continues has ended.
+    """
+    spans = sorted(
+        (
+            (each.start, each.end - each.start, each.body.get("messages") or [None])
+            for each in api_calls
+            if each.time_is_ambiguous and each.start is not None and each.end is not None
+        ),
+        key=lambda span: span[0],
+    )
+    ending_in: dict[int, tuple[float, float]] = {}
+    against_start = against_end = 0
+    for time, seconds, messages in spans:
+        earlier = (ending_in.get(id(message)) for message in reversed(messages[:-1]))
+        if before := next(filter(None, earlier), None):
+            against_start += time < before[0] + before[1]
+            against_end += time - seconds < before[0]
+        ending_in[id(messages[-1])] = time, seconds
+    if against_start <= against_end:
+        return ["Took each row's time for the start of its call."] if spans else []
+    for each in api_calls:
+        if each.time_is_ambiguous and each.start is not None and each.end is not None:
+            each.start, each.end = 2 * each.start - each.end, each.start
+    return ["Took each row's time for the end of its call, because turns would otherwise overlap."]
+
+
+def _serving_order(entries: list[LogEntry], order: str) -> tuple[list[int], list[str]]:
+    """The indexes of the entries as they are to be served, and what to say about that."""
+    indexes = list(range(len(entries)))
+    times = [entry.start for entry in entries if entry.start is not None]
+    if not times:
+        return indexes, []
+    is_sorted = all(one <= other for one, other in pairwise(times))
+    notes = []
+    if _SPREADSHEET_DAYS[0] < min(times) and max(times) < _SPREADSHEET_DAYS[1]:
+        notes.append("Took the times for seconds. If a spreadsheet made days of them, write dates.")
+    if order == "file":
+        note = "The log is not in time order, and was served in the order of the file."
+        return indexes, notes if is_sorted else [*notes, note]
+    if untimed := sum(isinstance(each, ApiCall) and each.start is None for each in entries):
+        count = prose.count(untimed, "request")
+        notes.append(
+            f"There is no time for {count}, so each stays beside its neighbour in the log."
+        )
+    if is_sorted:
+        return indexes, notes
+    # What has no time comes just after its earlier neighbour, which is below it if newest is first.
+    is_reversed = all(one >= other for one, other in pairwise(times))
+    keys, latest = {}, -math.inf
+    for step, index in enumerate(reversed(indexes) if is_reversed else indexes):
+        start = entries[index].start
+        latest = latest if start is None else start
+        keys[index] = latest, step + 1 if is_reversed and start is None else 0
+    notes.append(
+        'The log is not in time order, so it was sorted. Pass order="file" to serve it as it is.'
+    )
+    return sorted(indexes, key=keys.__getitem__), notes

@@ -1,4 +1,4 @@
-"""Checking the values of a row, and storing those that recur once."""
+"""Converts, unwraps and interns the values of a row, which may be JSON text or flattened keys."""
 
 import json
 import math
@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from whymiss import prose
+from whymiss import files, prose
 from whymiss.errors import WhymissError
 from whymiss.findings import Note, NoteKind
 from whymiss.quotes import say
@@ -18,7 +18,7 @@ from whymiss.quotes import say
 Row = dict[str, Any]
 PlacedRow = tuple[object, int | None, Any]
 """The source, the line and the row. A row that cannot be parsed is the error that says why."""
-Shape = TypeVar("Shape")
+Target = TypeVar("Target")
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 BAD_INPUT = (WhymissError, msgspec.ValidationError, RecursionError)
@@ -26,18 +26,24 @@ MISSING = {"", "-", "n/a", "#n/a", "na", "<na>", "nan", "none", "null", "\\n"}
 """How exports write an empty cell, in lower case."""
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.'\s])\d{3}(?:\1\d{3})*(?:(?!\1)[,.]\d+)?")
 
+MAX_DEPTH = 12
+"""How far down in a row anything is looked for."""
 
-def shaped(value: Any, shape: type[Shape], at: str = "") -> Shape:
+_JSON_START = re.compile(r'\s*(\{\s*"|\[\s*[{\[])')
+_STREAM = re.compile(r'\A(?:(?:event|id|retry|):.*\s+)*+data: ?[{\[]|\A\{".*\}\s*\n\{"')
+
+
+def convert(value: Any, target: type[Target], at: str = "") -> Target:
     """A value as a type. It is lenient, because pandas turns 1 into 1.0 and CSV into "1".
 
     `at` is where the value stands, for the error.
     """
     try:
-        return msgspec.convert(value, shape, strict=False)
+        return msgspec.convert(value, target, strict=False)
     except UnicodeEncodeError:
         # Text that was cut in the middle of an emoji holds half a surrogate pair.
         mended = json.dumps(value, ensure_ascii=False, default=str).encode(errors="replace")
-        return shaped(json.loads(mended), shape, at)
+        return convert(json.loads(mended), target, at)
     except msgspec.ValidationError as error:
         if not at:
             raise
@@ -52,7 +58,7 @@ def plain_name(key: object) -> str:
     return "_".join(re.findall(r"[^\W_]+", words))
 
 
-def number_in(value: Any, is_whole: bool = False) -> float | None:
+def parse_number(value: Any, is_whole: bool = False) -> float | None:
     """Read a number as a spreadsheet may write it. "1,024" has one meaning only if `is_whole`."""
     if isinstance(value, str):
         value = value.strip()
@@ -71,12 +77,12 @@ def objects(items: Any) -> list[Row]:
     return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
 
 
-def word(value: Any) -> str:
+def as_text(value: Any) -> str:
     """A value that names a kind of thing, or nothing if it is not text."""
     return value if isinstance(value, str) else ""
 
 
-class Store:
+class InternStore:
     """One private copy of each distinct message, list of tools and text.
 
     Every request resends its history, so later stages can do their work once for each copy and
@@ -87,7 +93,7 @@ class Store:
         self._values: dict[int, Any] = {}
         self._texts: dict[str, str] = {}
 
-    def kept(self, value: Any) -> Any:
+    def intern(self, value: Any) -> Any:
         if isinstance(value, str):
             return self._texts.setdefault(value, value)
         try:
@@ -102,7 +108,7 @@ class Store:
             return self._copy(value)
         return known
 
-    def holds(self, *words: str) -> bool:
+    def contains_any(self, *words: str) -> bool:
         return any(word in text for text in self._texts for word in words)
 
     def _copy(self, value: Any) -> Any:
@@ -128,3 +134,93 @@ class Remarks:
             Note(say(sentence, prose.count(count, noun)), kind)
             for (sentence, kind, noun), count in self._counts.items()
         ]
+
+
+def unwrap(value: Any) -> Any:
+    """A value as plain objects and lists, at its top level."""
+    if isinstance(value, str):
+        if not _JSON_START.match(value):
+            return value
+        try:
+            value = files.parse_json(value, "text")
+        except WhymissError:
+            return value
+    if isinstance(value, list) and _is_pairs(value):
+        value = _pairs_to_dict(value)
+    if isinstance(value, dict):
+        for key in value:
+            if isinstance(key, str) and "." in key:
+                return _unflatten(value)
+    return value
+
+
+def stream_events(value: Any) -> list[Any]:
+    """Return the events of a stream that was kept as text: server-sent, or one on each line."""
+    if not (isinstance(value, str) and _STREAM.search(value)):
+        return []
+    lines = (line.removeprefix("data:") for line in value.split("\n"))
+    return [event for event in map(unwrap, lines) if isinstance(event, dict)] or [{}]
+
+
+def value_at(value: Any, steps: list[str]) -> Any:
+    """What a path leads to, or None."""
+    for step in steps:
+        value = unwrap(value)
+        if isinstance(value, dict):
+            value = value.get(step, value.get(plain_name(step)))  # A CSV's columns are renamed.
+        elif isinstance(value, list) and re.fullmatch(r"-?[0-9]{1,9}", step):
+            value = value[int(step)] if -len(value) <= int(step) < len(value) else None
+        else:
+            return None
+    return value
+
+
+def _is_pairs(items: list[Any]) -> bool:
+    return bool(items) and all(
+        isinstance(item, dict) and isinstance(item.get("key"), str) and "value" in item
+        for item in items
+    )
+
+
+def _pairs_to_dict(items: list[Row]) -> Row:
+    return {item["key"]: _otlp_value(item["value"]) for item in items}
+
+
+def _otlp_value(value: Any) -> Any:
+    """The value inside one of OTLP's, such as `{"intValue": "7"}`."""
+    if not (isinstance(value, dict) and len(value) == 1):
+        return value
+    [(kind, inner)] = value.items()
+    if not str(kind).lower().endswith("value"):
+        return value
+    if isinstance(inner, dict) and isinstance(items := inner.get("values", []), list):
+        return _pairs_to_dict(items) if _is_pairs(items) else list(map(_otlp_value, items))
+    is_whole = kind.startswith("int") and re.fullmatch(r"[0-9]{1,20}", str(inner))
+    return int(inner) if is_whole else inner
+
+
+def _unflatten(flat: Row) -> Row:
+    """`{"a.0.b": 1}` as `{"a": [{"b": 1}]}`. Where a key is also a parent, its children win."""
+    root = _Unflattened()
+    for key, value in flat.items():
+        *parents, last = str(key).split(".", MAX_DEPTH)
+        holder = root
+        for parent in parents:
+            if not isinstance(child := holder.get(parent), _Unflattened):
+                holder[parent] = _Unflattened(child if isinstance(child, dict) else {})
+            holder = holder[parent]
+        if not isinstance(holder.get(last), _Unflattened):
+            holder[last] = value
+    return {key: _with_lists(value) for key, value in root.items()}
+
+
+class _Unflattened(dict[str, Any]):
+    """An object made here, which can be added to without changing the row."""
+
+
+def _with_lists(value: Any) -> Any:
+    if not isinstance(value, _Unflattened):
+        return value
+    if all(re.fullmatch(r"[0-9]{1,9}", str(key)) for key in value):
+        return [_with_lists(value[key]) for key in sorted(value, key=int)]
+    return {key: _with_lists(item) for key, item in value.items()}

@@ -1,15 +1,20 @@
-"""A chat as the tokens that vLLM would make of it."""
+"""Renders and tokenizes a chat as vLLM would, with a shortcut for long conversations."""
 
 import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cache
-from typing import Any
+from itertools import pairwise
+from operator import is_
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jinja2
 from jinja2 import nodes
+from msgspec.structs import replace
 
 from whymiss import prose
 from whymiss.errors import WhymissError
-from whymiss.prefix.requests.model import Chat, Media, Message
+from whymiss.prefix.requests.model import Chat, Media, Message, common_length
 from whymiss.prefix.requests.packing import ID_BYTES, pack, unpack
 from whymiss.prefix.requests.tokenizers import PLACEHOLDER_ID, Tokenizer
 
@@ -20,6 +25,14 @@ MAX_MEDIA_TOKENS = 1 << 22
 # Private-use characters carry an item's identifier through the template.
 _MEDIA_START = "\ue000"
 _MEDIA = re.compile("\ue000([^\ue000\ue001]*)\ue001")
+
+Value = TypeVar("Value")
+
+LONG_HISTORY = 24
+"""A history with fewer messages than this is as quickly done again."""
+
+_KEPT_MESSAGES = 3
+"""An excerpt ends with at least this many, since a template may look at a message's neighbours."""
 
 
 def media_part(identifier: str) -> str:
@@ -127,3 +140,96 @@ def _loops_over_parts(template: str) -> bool:
             if "content" in (getattr(node, part, None) for part in ("attr", "name", "value")):
                 return True
     return False
+
+
+class HistoryCache(Generic[Value]):
+    """Keeps a value for the latest turn of each long conversation.
+
+    Messages are compared by identity, since equal objects may list their keys in another order.
+    """
+
+    def __init__(self) -> None:
+        self._latest: dict[tuple[int, int], tuple[Sequence[object], Value]] = {}
+
+    def add(self, messages: Sequence[object], value: Value) -> None:
+        if len(messages) >= LONG_HISTORY:
+            self._latest[len(messages), id(messages[-1])] = messages, value
+
+    def pop(self, messages: Sequence[object], default: Value) -> tuple[int, Value]:
+        """Take out the longest history that these messages start with: its length and value."""
+        for length in range(len(messages), LONG_HISTORY - 1, -1) if self._latest else ():
+            key = length, id(messages[length - 1])
+            if key in self._latest and all(map(is_, self._latest[key][0], messages)):
+                return length, self._latest.pop(key)[1]
+        return 0, default
+
+
+class TurnPrompt(NamedTuple):
+    """A turn's tokens, as a start of the last turn's and an ending of its own."""
+
+    start: memoryview
+    ending: bytes
+    excerpt: Chat
+    """A shorter chat that the template ends in the same way."""
+
+    def packed(self) -> bytes:
+        return b"".join([self.start, self.ending])
+
+
+def turn_prompts(chats: Sequence[Chat], tokenizer: Tokenizer) -> dict[int, TurnPrompt]:
+    """Return the prompt of each chat that has a shortcut, by the chat's index."""
+    conversations: list[list[int]] = []
+    histories = HistoryCache[list[int]]()
+    for index, chat in enumerate(chats):
+        _, turns = histories.pop(chat.messages, [])
+        if not turns or replace(chats[turns[-1]], messages=[]) != replace(chat, messages=[]):
+            conversations.append(turns := [])
+        turns.append(index)
+        histories.add(chat.messages, turns)
+    prompts: dict[int, TurnPrompt] = {}
+    for turns in (turns[::-1] for turns in conversations if len(turns) > 2):
+        with suppress(WhymissError):  # The template may refuse an excerpt.
+            found = list(_last_to_first([chats[index] for index in turns], tokenizer))
+            is_whole = len(found) == len(turns)
+            if is_whole and found[-1].packed() == packed(chats[turns[-1]], tokenizer)[0]:
+                prompts.update(zip(turns, found, strict=True))
+    return prompts
+
+
+def _last_to_first(chats: list[Chat], tokenizer: Tokenizer) -> Iterator[TurnPrompt]:
+    """Yield each chat's prompt, until one fails its check."""
+    whole, media = packed(chats[0], tokenizer)
+    opening = next(_replies(chats[-1], range(1, len(chats[-1].messages))), None)
+    if media or opening is None:
+        return
+    start, ending = memoryview(whole), b""
+    yield TurnPrompt(start, ending, chats[0])
+    for later, chat in pairwise(chats):
+        resume = _where_to_resume(chat, later, opening)
+        excerpts = [
+            replace(one, messages=one.messages[:opening] + one.messages[resume:])
+            for one in (later, chat)
+        ]
+        (theirs, _), (own, _) = (packed(excerpt, tokenizer) for excerpt in excerpts)
+        shared = common_length(theirs, own) * ID_BYTES
+        cut = max(len(start) + len(ending) - len(theirs) + shared, 0)
+        start, ending = start[:cut], bytes(start[cut:]) + ending
+        kept = cut - len(start)
+        if ending[kept:] != theirs[shared:]:
+            return
+        ending = ending[:kept] + own[shared:]
+        yield TurnPrompt(start, ending, excerpts[1])
+
+
+def _where_to_resume(chat: Chat, later: Chat, opening: int) -> int:
+    """Return the reply at which the excerpts of two turns go on after their opening."""
+    last = len(chat.messages) - _KEPT_MESSAGES
+    if any(message.role == "user" for message in later.messages[len(chat.messages) :]):
+        # A new question makes some templates drop the reasoning since the one before it.
+        places = range(len(chat.messages) - 1, -1, -1)
+        last = min(last, next((at for at in places if chat.messages[at].role == "user"), 0))
+    return next(_replies(chat, range(last, opening, -1)), opening)
+
+
+def _replies(chat: Chat, places: range) -> Iterator[int]:
+    return (at for at in places if chat.messages[at].role == "assistant")

@@ -12,11 +12,11 @@ from functools import cache
 from itertools import count
 from typing import Any
 
-from whymiss.credential_patterns import KEY_PREFIX
-from whymiss.prefix.requests import showing
+from whymiss.credentials import KEY_PREFIX
+from whymiss.prefix.requests import tokenizers
 from whymiss.prefix.requests.model import Log
 from whymiss.prefix.requests.packing import ID_BYTES, pack, unpack
-from whymiss.prefix.requests.prefixes import Path, own_ids
+from whymiss.prefix.requests.sharing import RadixPath, own_ids
 from whymiss.prefix.requests.tokenizers import PLACEHOLDER_ID, STOP_ID, unknown_piece
 
 # Hex digits stay hex, so that what looked like an id still does.
@@ -26,12 +26,12 @@ _FIRST_LETTERS = {2: 0x100, 3: 0x4E00, 4: 0x20000}
 
 
 class Masker:
-    def __init__(self, log: Log, paths: Sequence[Path], values: Iterable[Any]) -> None:
+    def __init__(self, log: Log, paths: Sequence[RadixPath], values: Iterable[Any]) -> None:
         """Search all that is to be saved first, since one prompt may give away another's."""
         self._secrets = deepcopy(log.secrets)
         self._in_texts = log.secrets.count > 0
-        self._decoder = log.tokenizer and log.tokenizer.for_showing
-        self._stand_in = cache(_StandIns().of)
+        self._decoder = log.tokenizer and log.tokenizer.masking_decoder
+        self._stand_in = cache(_StandIns().make)
         self._ids: dict[Hashable, int] = {}
         self.pieces: dict[int, bytes] = {}
         """The text of each id that was made up."""
@@ -44,16 +44,16 @@ class Masker:
         used = {*unpack(b"".join(own_ids(paths)))} if self.found_any else ()
         self._unused_ids = (number for number in count(STOP_ID + 1) if number not in used)
 
-    def own_ids(self, path: Path) -> bytes:
+    def own_ids(self, path: RadixPath) -> bytes:
         """Return what a path adds to its parent, with made-up ids for those of each credential."""
         ids = unpack(window := _in_context(path))
         self._replace_credentials(window, ids)
-        own = ids[min(path.shared, showing.REACH) :]
+        own = ids[min(path.shared, tokenizers.MAX_SECRET_TOKENS) :]
         return pack(list(map(self._renumbered, own)) if self._in_texts else own)
 
-    def covered(self, value: Any) -> Any:
+    def masked(self, value: Any) -> Any:
         """Return plain data with a stand-in for each credential."""
-        return self._secrets.covered(value, lambda secret: self._stand_in(secret)[0])
+        return self._secrets.masked(value, lambda secret: self._stand_in(secret)[0])
 
     def _replace_credentials(self, tokens: bytes, ids: list[int]) -> None:
         if not self._decoder:
@@ -94,7 +94,7 @@ class _StandIns:
         """For each node, its mark and its made-up character. Nodes that match have one mark."""
         self._taken: defaultdict[Hashable, set[str]] = defaultdict(set)
 
-    def of(self, secret: str) -> tuple[str, list[Hashable]]:
+    def make(self, secret: str) -> tuple[str, list[Hashable]]:
         """Return a stand-in, and a mark for each of its bytes that only a matching byte has."""
         prefix = match[0] if (match := KEY_PREFIX.match(secret)) else ""
         rest = secret[len(prefix) :]
@@ -131,5 +131,5 @@ def _choices(character: str) -> Iterable[str]:
     return map(chr, count(_FIRST_LETTERS[len(character.encode())]))
 
 
-def _in_context(path: Path) -> bytes:
-    return path.ids[max(path.shared - showing.REACH, 0) * ID_BYTES :]
+def _in_context(path: RadixPath) -> bytes:
+    return path.ids[max(path.shared - tokenizers.MAX_SECRET_TOKENS, 0) * ID_BYTES :]

@@ -157,7 +157,7 @@ class Log:
         if self.hash_only or self.tokenizer is None:
             return self.text(request, start, end)
         whole = cast("bytes", memoryview(request.tokens).obj)
-        return self.tokenizer.for_showing.text(request.ids(), start, end, self.secrets, whole)
+        return self.tokenizer.masking_decoder.text(request.ids(), start, end, self.secrets, whole)
 
     @cached_property
     def secrets(self) -> Secrets:

@@ -26,10 +26,10 @@ def compiled(template: str) -> jinja2.Template:
         value, **{"ensure_ascii": False} | options
     )
     environment.globals["raise_exception"] = _refuse
-    return _with_verdicts_kept(environment).from_string(template)
+    return _with_cached_checks(environment).from_string(template)
 
 
-def _with_verdicts_kept(sandbox: Any) -> jinja2.Environment:
+def _with_cached_checks(sandbox: Any) -> jinja2.Environment:
     """A copy of a sandbox that judges each attribute of each type once, rather than at each use."""
     copy: jinja2.Environment = sandbox.overlay()
     verdicts: dict[tuple[type, str], bool] = {}
@@ -103,7 +103,7 @@ class ChatRenderer:
 
     def _compile(self, template: str) -> jinja2.Template:
         sandbox = self._helpers._compile_jinja_template(template).environment
-        return _with_verdicts_kept(sandbox).from_string(template)
+        return _with_cached_checks(sandbox).from_string(template)
 
 
 def _refuse(reason: str) -> NoReturn:

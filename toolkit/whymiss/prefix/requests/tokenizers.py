@@ -1,25 +1,30 @@
-"""Text to ids and back, through a model's own tokenizer or one of two that need no download."""
+"""Encodes and decodes text, with a model's own tokenizer or one of two that need no download."""
 
 import os
 import re
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from functools import cached_property
-from itertools import groupby
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, cached_property, lru_cache
+from itertools import accumulate, groupby
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
-from whymiss import files, prose
+from whymiss import credentials, files, prose
+from whymiss.credentials import Secrets
 from whymiss.errors import WhymissError
 from whymiss.prefix.requests import templates
-from whymiss.prefix.requests.memo import Memo
 from whymiss.prefix.requests.packing import pack, unpack
-from whymiss.prefix.requests.piecewise import Piecewise
-from whymiss.prefix.requests.showing import ShowingDecoder
+from whymiss.prefix.requests.piecewise import EncodingCache, PiecewiseEncoder
+
+MAX_SECRET_TOKENS = 8192
+"""How many tokens a credential, with what gives it away, is taken to span at most."""
+_NONE_KNOWN = Secrets()
 
 PLACEHOLDER_ID = (1 << 31) + 1
 """Stands for a token of an image. No vocabulary reaches this far."""
@@ -37,6 +42,63 @@ _PLAIN_TEMPLATE = """\
 
 {% endfor %}
 {% if add_generation_prompt %}assistant: {% endif %}"""
+
+
+class SecretTokens(NamedTuple):
+    """A credential and the tokens that hold it, from `start` up to `end`."""
+
+    start: int
+    end: int
+    secret: str
+    offset: int
+    """The bytes of the first token that come before it."""
+
+
+class MaskingDecoder:
+    """Half of a credential no longer looks like one, so each is found once, in the whole text."""
+
+    def __init__(self, decode: Callable[[list[int]], str], piece: Callable[[int], bytes]) -> None:
+        self._decode = decode
+        self.piece = cache(piece)
+        self._secrets_in = lru_cache(256)(self.secrets_in)
+
+    def text(
+        self,
+        ids: NDArray[np.uint32],
+        start: int,
+        end: int,
+        known: Secrets = _NONE_KNOWN,
+        whole: bytes | None = None,
+    ) -> str:
+        """Decode `ids[start:end]`, with "(hidden)" for the tokens of each credential.
+
+        `whole` is a packed sequence that starts with `ids`, where several share one.
+        """
+        parts: list[str] = []
+        done = start
+        for low, high, _, _ in self._secrets_in(whole or ids.tobytes(), known):
+            if high > done and low < min(end, len(ids)):
+                if low > done or not parts:
+                    parts += [self._decode(ids[done:low].tolist()), credentials.HIDDEN]
+                done = high
+        return "".join([*parts, self._decode(ids[done:end].tolist())])
+
+    def spelled(self, ids: Sequence[int]) -> str:
+        """Join the tokens' pieces. Unlike decoding, this keeps every byte."""
+        return b"".join(map(self.piece, ids)).decode(errors="surrogateescape")
+
+    def secrets_in(self, tokens: bytes, known: Secrets) -> list[SecretTokens]:
+        text = self.spelled(ids := unpack(tokens))
+        spans = known.spans(text)
+        starts = list(accumulate(map(len, map(self.piece, ids)), initial=0)) if spans else []
+        found, done, high = [], 0, 0
+        for start, end in spans:
+            low = high + len(text[done:start].encode(errors="surrogateescape"))
+            high, done = low + len(text[start:end].encode(errors="surrogateescape")), end
+            first = bisect_right(starts, low) - 1
+            last = bisect_left(starts, high)
+            found.append(SecretTokens(first, last, text[start:end], low - starts[first]))
+        return found
 
 
 class Vocabulary(msgspec.Struct):
@@ -68,8 +130,8 @@ class Tokenizer(ABC):
     def decode(self, ids: list[int]) -> str: ...
 
     @cached_property
-    def for_showing(self) -> ShowingDecoder:
-        return ShowingDecoder(self.decode, self._piece)
+    def masking_decoder(self) -> MaskingDecoder:
+        return MaskingDecoder(self.decode, self._piece)
 
     def vocabulary(self, ids: list[int]) -> Vocabulary:
         pieces = {number: self._piece(number) for number in ids}
@@ -98,9 +160,9 @@ class Words(Tokenizer):
         super().__init__(name, template)
         self._pieces: dict[int, str] = {}
         # A space or a newline always ends a token, so the text can be cut after either.
-        self._lines = Memo(self._line)
-        self._words = Memo(self._whole)
-        self._spaced_words = Memo(lambda word: self._whole(word + " "))
+        self._lines = EncodingCache(self._line)
+        self._words = EncodingCache(self._whole)
+        self._spaced_words = EncodingCache(lambda word: self._whole(word + " "))
 
     def packed(self, text: str, add_special_tokens: bool = False) -> bytes:
         return self._lines.joined(files.well_formed(text).split("\n"), self._words["\n"])
@@ -174,10 +236,12 @@ class HuggingFace(Tokenizer):
         return pack(list(getattr(encoded, "ids", encoded)))
 
     @cached_property
-    def _piecewise(self) -> Piecewise | None:
+    def _piecewise(self) -> PiecewiseEncoder | None:
         # Only the markers that a template can write are worth looking for.
         own = (getattr(self._tokenizer, name, "") for name in ("chat_template", "eos_token"))
-        return Piecewise.of(self._tokenizer, " ".join(map(str, [self._template, *own])))
+        return PiecewiseEncoder.from_tokenizer(
+            self._tokenizer, " ".join(map(str, [self._template, *own]))
+        )
 
     @cached_property
     def _renderer(self) -> templates.ChatRenderer:

@@ -73,7 +73,10 @@ def scan(folder: Path) -> tuple[list[StoredEntry], dict[str, str]]:
         with suppress(KeyError, TypeError):
             if key_of(stored) == path.name:
                 # An older entry may hold credentials as they are.
-                settings = {group: credentials.sealed(stored[group]) for group in ("env", "config")}
+                settings = {
+                    group: credentials.hidden_with_digest(stored[group])
+                    for group in ("env", "config")
+                }
                 sound.append(
                     StoredEntry(path, {group: stored[group] for group in GROUPS} | settings)
                 )

@@ -41,12 +41,14 @@ class KeyPolicy:
             )
         for name in self.only or ():
             _check_field(config, name)
-        hashed = credentials.sealed(self._selected({} if config is None else config, ""))
+        hashed = credentials.hidden_with_digest(
+            self._selected({} if config is None else config, "")
+        )
         hashed.pop(hashing.CLASS, None)
         if not self.placeholders:
             # As vLLM once did: a list that each section joins only if it is there.
             hashed = {"sections": [value for value in hashed.values() if value is not None]}
-        env = credentials.sealed({name: os.environ.get(name) for name in self.env})
+        env = credentials.hidden_with_digest({name: os.environ.get(name) for name in self.env})
         return {"env": env, "config": hashed}
 
     def code(self, model: Model) -> Factors:
@@ -103,7 +105,10 @@ def field_digests(value: object, name: str = "", depth: int = 0) -> Iterator[tup
     elif name:
         try:
             # A quick hash would let a weak password be guessed.
-            yield name, hashing.digest(credentials.sealed(hashing.to_json(value, name), name))
+            yield (
+                name,
+                hashing.digest(credentials.hidden_with_digest(hashing.to_json(value, name), name)),
+            )
         except WhymissError:
             return
 

@@ -74,7 +74,7 @@ class Artifact:
         for source, expression, value in self._expected:
             with suppress(Exception):
                 now = _stable_repr(eval(expression, scopes))
-                if value in (now, credentials.sealed(now, source)):
+                if value in (now, credentials.hidden_with_digest(now, source)):
                     continue
             return _with_user_names(f"{source} == {value}", model)
         return None
@@ -222,7 +222,9 @@ def _specializes_on_value(guard: Any) -> bool:
 def _masked_repr(guard: Any) -> str:
     text = _stable_repr(guard.value)
     return (
-        str(credentials.sealed(text, guard.orig_guard.name)) if type(guard.value) is str else text
+        str(credentials.hidden_with_digest(text, guard.orig_guard.name))
+        if type(guard.value) is str
+        else text
     )
 
 

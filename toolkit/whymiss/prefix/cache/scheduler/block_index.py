@@ -8,7 +8,7 @@ from whymiss.prefix.cache.history import RecordedNode
 from whymiss.prefix.cache.radix_tree import RadixNode, RadixTree
 from whymiss.prefix.cache.rules import Keys
 from whymiss.prefix.cache.scheduler.block_pool import KeyChange
-from whymiss.prefix.requests.sharing import lent
+from whymiss.prefix.requests.sharing import backing_bytes
 
 
 class IndexedNode(RecordedNode):
@@ -41,7 +41,7 @@ class BlockIndex(RadixTree):
     def insert(self, index: int, tokens: bytes, keys: Keys, blocks: int) -> IndexedNode:
         """Number a request's blocks, and return the node in which they end."""
         node: RadixNode = self.root
-        tokens = lent(tokens)
+        tokens = backing_bytes(tokens)
         while node.end < blocks and (child := self.follow(node, tokens, keys, blocks)):
             node = child
         if node.end < blocks:

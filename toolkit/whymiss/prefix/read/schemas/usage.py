@@ -6,9 +6,9 @@ from functools import lru_cache
 from typing import Any
 
 from whymiss.errors import WhymissError
-from whymiss.prefix.read.exchange import Usage
-from whymiss.prefix.read.shapes import wrapping
-from whymiss.prefix.read.values import MISSING, Row, number_in, plain_name
+from whymiss.prefix.read import values
+from whymiss.prefix.read.calls import Usage
+from whymiss.prefix.read.values import MISSING, Row, parse_number, plain_name
 
 HOLDER = re.compile(r"(?!total_)(\w+_)?(usage(_\w+)?|metrics)|tokens|token_counts?")
 """Matches the name of an object that holds counts."""
@@ -19,7 +19,7 @@ BARE_COUNT = re.compile(r"cached|cache_(read|write|creation)s?")
 _TOKENS = r"(tokens?_)?(total_|num_|native_tokens_)?({})(_tokens?)?(_count|_total)?"
 _LIFE = re.compile(r"\d+_?[mh](_|$)")
 # A nested count is named by its path. The first pattern that is found in a name gives its meaning.
-_MEANINGS = {
+_COUNT_KINDS = {
     "": r"audio|image|video|text|cost|price|rate|miss|uncached|no_?cache|non_cached|^cache_hit$",
     "written": r"cache\w*(creation|writ)|ephemeral",
     "cached": r"^(?!output|completion)\w*(cached|cache_?(read|hit))",
@@ -28,7 +28,7 @@ _MEANINGS = {
     "total": f"^{_TOKENS.format('total')}$",
 }
 _BESIDE_THE_INPUT = re.compile(r"(?!\w*details|input_tokens_)(input_cache|\w*cache_?read)")
-_WORDS_OF_THE_MODEL = {"content", "text", "arguments", "args", "input", "logprobs", "messages"}
+_GENERATED_KEYS = {"content", "text", "arguments", "args", "input", "logprobs", "messages"}
 
 
 class Counts(dict[str, dict[str, int]]):
@@ -41,12 +41,12 @@ class Counts(dict[str, dict[str, int]]):
         """
         if not is_counted(name):
             return False
-        holder = wrapping.opened(value)
+        holder = values.unwrap(value)
         if not isinstance(holder, dict) or "details" in name.split("_")[2:]:
             name, holder = "", {name: holder}
         for key, item in _flat(holder):
-            if (name or "token" in key or BARE_COUNT.fullmatch(key)) and meaning(key):
-                count = number_in(item, is_whole=True)
+            if (name or "token" in key or BARE_COUNT.fullmatch(key)) and count_kind(key):
+                count = parse_number(item, is_whole=True)
                 if count is not None and 0 <= count < 2**31:
                     known = self.setdefault(name, {})
                     # A stream's last event may give zero for what its first one counted.
@@ -57,14 +57,14 @@ class Counts(dict[str, dict[str, int]]):
 
     def search(self, value: Any, depth: int = 0) -> None:
         """Take in the counts anywhere in a response, except in what the model wrote."""
-        value = wrapping.events(value) or wrapping.opened(value)
+        value = values.stream_events(value) or values.unwrap(value)
         if isinstance(value, list) and value and isinstance(value[0], dict | list | str):
-            for item in value if depth < wrapping.MAX_DEPTH else ():
+            for item in value if depth < values.MAX_DEPTH else ():
                 self.search(item, depth + 1)
         for key, item in value.items() if isinstance(value, dict) else ():
             name = plain_name(key)
-            is_words = name in _WORDS_OF_THE_MODEL and not wrapping.events(item)
-            if not (is_words or self.add(name, item)) and depth < wrapping.MAX_DEPTH:
+            is_words = name in _GENERATED_KEYS and not values.stream_events(item)
+            if not (is_words or self.add(name, item)) and depth < values.MAX_DEPTH:
                 self.search(item, depth + 1)
 
     def usage(self, is_traced: bool = False) -> Usage | None:
@@ -79,21 +79,21 @@ class Counts(dict[str, dict[str, int]]):
 
 
 @lru_cache(maxsize=4096)
-def meaning(name: str) -> str:
-    return next((kind for kind, pattern in _MEANINGS.items() if re.search(pattern, name)), "")
+def count_kind(name: str) -> str:
+    return next((kind for kind, pattern in _COUNT_KINDS.items() if re.search(pattern, name)), "")
 
 
 @lru_cache(maxsize=4096)
 def is_counted(name: str) -> bool:
     """Tell whether a name is a count's, or that of an object of counts, wherever it stands."""
-    is_lone = "token" in name and meaning(name.removesuffix("_details"))
+    is_lone = "token" in name and count_kind(name.removesuffix("_details"))
     return bool(HOLDER.fullmatch(name) or BARE_COUNT.fullmatch(name) or is_lone)
 
 
 def _usage(counts: dict[str, int], is_traced: bool) -> Usage | None:
     names: dict[str, str] = {}
     for name in sorted(counts, key=counts.__getitem__):
-        names[meaning(name)] = name  # A gateway may leave another API's field at zero.
+        names[count_kind(name)] = name  # A gateway may leave another API's field at zero.
     prompt, cached, written, output, total = (
         counts.get(names.get(kind, ""))
         for kind in ("prompt", "cached", "written", "output", "total")
@@ -109,7 +109,7 @@ def _usage(counts: dict[str, int], is_traced: bool) -> Usage | None:
     has_room = total is None or total - (prompt or 0) - (output or 0) >= parts
     is_beside = "input" in called and _BESIDE_THE_INPUT.match(cached_name or "cache_read")
     is_sum = bool(is_beside and has_room and not is_traced)
-    marker = min((name for name in counts if meaning(name) == "written"), key=len, default="")
+    marker = min((name for name in counts if count_kind(name) == "written"), key=len, default="")
     whole = None if prompt is None else prompt + parts * is_sum
     return Usage(whole, cached, written, called, cached_name, marker, is_sum)
 

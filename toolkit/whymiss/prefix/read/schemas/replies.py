@@ -7,9 +7,10 @@ import msgspec
 
 from whymiss import files
 from whymiss.errors import WhymissError
-from whymiss.prefix.read.exchange import Answer, Reply
-from whymiss.prefix.read.shapes import dialects, usage, wrapping
-from whymiss.prefix.read.values import Row, Store, objects, plain_name, shaped, word
+from whymiss.prefix.read import values
+from whymiss.prefix.read.calls import Answer, Reply
+from whymiss.prefix.read.schemas import message_formats, usage
+from whymiss.prefix.read.values import InternStore, Row, as_text, convert, objects, plain_name
 from whymiss.prefix.requests.model import pack
 
 _WRAPPERS = {
@@ -72,31 +73,33 @@ class ResponseReader:
         if earlier:  # A tracer may give the reply twice, and the usage only the second time.
             self._replies = defaultdict(Reply)
         if is_http and isinstance(response, str) and response.lstrip().startswith("{"):
-            response = wrapping.events(response) or files.parse_json(response, "response")
+            response = values.stream_events(response) or files.parse_json(response, "response")
         self._answer.failed |= is_http and _is_error(response)
         try:
             self._take(response, 0)
         except (WhymissError, msgspec.ValidationError):
             if is_http:
                 raise
-        if not any(usage.meaning(name) == "cached" for one in self.counts.values() for name in one):
+        if not any(
+            usage.count_kind(name) == "cached" for one in self.counts.values() for name in one
+        ):
             self.counts.search(response if is_http or not isinstance(response, str) else None)
         if isinstance(response, str) and not (is_http or self.has_reply or self._answer.id):
             self._replies[0].text = response
         self._replies = earlier or self._replies
 
-    def answer(self, store: Store, is_traced: bool = False) -> Answer:
+    def answer(self, store: InternStore, is_traced: bool = False) -> Answer:
         for reply in self._replies.values():
-            reply.text, reply.reasoning = store.kept(reply.text), store.kept(reply.reasoning)
+            reply.text, reply.reasoning = store.intern(reply.text), store.intern(reply.reasoning)
         self._answer.replies = dict(self._replies)
         self._answer.usage = self.counts.usage(is_traced)
         return self._answer
 
     def _take(self, value: Any, depth: int) -> None:
-        if depth > wrapping.MAX_DEPTH:
+        if depth > values.MAX_DEPTH:
             return
         if isinstance(value, str):
-            value = wrapping.events(value) or wrapping.opened(value)
+            value = values.stream_events(value) or values.unwrap(value)
         if isinstance(value, str):
             self._replies[0].text += value
         elif isinstance(value, list | tuple):
@@ -108,22 +111,22 @@ class ResponseReader:
     def _take_object(self, chunk: Row, depth: int) -> None:
         self._take_facts(chunk)
         if chunk.get("choices") is not None:
-            self._take_choices(shaped(chunk["choices"], list[_ReplyChoice], "choices"))
+            self._take_choices(convert(chunk["choices"], list[_ReplyChoice], "choices"))
             return
-        kind = word(chunk.get("type"))
+        kind = as_text(chunk.get("type"))
         if kind.startswith("response."):
             self._take_responses_event(kind, chunk, depth)
         elif isinstance(chunk.get("delta"), dict):
-            self._take_delta(self._replies[0], shaped(chunk["delta"], _Delta, "delta"))
+            self._take_delta(self._replies[0], convert(chunk["delta"], _Delta, "delta"))
         elif isinstance(chunk.get("content_block"), dict):
             self._take_message({"role": "assistant", "content": [chunk["content_block"]]})
         elif kind == "reasoning":
-            self._replies[0].reasoning += dialects.text_in(chunk.get("content"))
-        elif dialects.is_item(chunk) or kind in ("tool_use", "thinking"):
+            self._replies[0].reasoning += message_formats.text_in(chunk.get("content"))
+        elif message_formats.is_responses_item(chunk) or kind in ("tool_use", "thinking"):
             if chunk.get("name") or kind == "thinking":
                 part = chunk if kind == "thinking" else chunk | {"type": "tool_call"}
                 self._take_message({"role": "assistant", "content": [part]})
-        elif dialects.is_message(chunk):
+        elif message_formats.is_message(chunk):
             self._take_message(chunk)
             for key in ("message", "kwargs"):
                 if isinstance(chunk.get(key), dict):
@@ -137,7 +140,7 @@ class ResponseReader:
         keys = [
             key
             for key, value in wrapper.items()
-            if value and (plain_name(key) in _WRAPPERS or wrapping.events(value))
+            if value and (plain_name(key) in _WRAPPERS or values.stream_events(value))
         ]
         # The fullest form first: an object may also give its text alone.
         keys.sort(key=lambda key: isinstance(wrapper[key], str))
@@ -159,9 +162,9 @@ class ResponseReader:
             if name == "prompt_token_ids" and value:
                 self._replies[0].prompt_ids = pack(value, name)
             elif name == "id":
-                answer.id = answer.id or word(value)
+                answer.id = answer.id or as_text(value)
             elif name in ("model", "model_version"):
-                answer.model = answer.model or word(value)
+                answer.model = answer.model or as_text(value)
             elif name in ("status", "status_code") or (name == "type" and value in _NO_RESULT):
                 self.status = self.status or value
             if name in ("status", "stop_reason") and value in ("incomplete", "max_tokens"):
@@ -181,7 +184,7 @@ class ResponseReader:
         """Text arrives piece by piece and calls whole, and the last event may repeat them all."""
         item, response = event.get("item"), event.get("response")
         if kind == "response.output_text.delta":
-            self._replies[0].text += word(event.get("delta"))
+            self._replies[0].text += as_text(event.get("delta"))
         elif kind == "response.output_item.done" and isinstance(item, dict):
             if item.get("type") != "message" or not self._replies[0].text:
                 self._take(item, depth + 1)
@@ -192,7 +195,7 @@ class ResponseReader:
 
     def _take_message(self, message: Row) -> None:
         reply = self._replies[0]
-        for said in dialects.messages_of(message):
+        for said in message_formats.translate_message(message):
             if said["role"] == "assistant":
                 reply.text += "".join(part.get("text", "") for part in said["content"])
                 reply.reasoning += said.get("reasoning", "")
@@ -202,12 +205,14 @@ class ResponseReader:
 
     @staticmethod
     def _take_delta(reply: Reply, delta: _Delta) -> None:
-        reply.text += dialects.text_in(delta.content) or delta.text or ""
+        reply.text += message_formats.text_in(delta.content) or delta.text or ""
         reply.reasoning += delta.reasoning or delta.reasoning_content or delta.thinking or ""
         if delta.partial_json and reply.calls:
             reply.calls[max(reply.calls)]["function"]["arguments"] += delta.partial_json
         for position, call in enumerate(delta.tool_calls or ()):
-            piece = dialects.tool_call(call.function.name, call.function.arguments or "", call.id)
+            piece = message_formats.tool_call(
+                call.function.name, call.function.arguments or "", call.id
+            )
             reply.calls = reply.calls or {}
             whole = reply.calls.setdefault(position if call.index is None else call.index, piece)
             if whole is not piece:
@@ -223,6 +228,6 @@ def _is_error(response: Any) -> bool:
 def _without_history(items: Any) -> Any:
     """A list of output, without the conversation that some frameworks put before the reply."""
     for index in range(len(items) - 1, -1, -1):
-        if isinstance(items[index], dict) and dialects.is_from_client(items[index]):
+        if isinstance(items[index], dict) and message_formats.is_from_client(items[index]):
             return items[index + 1 :]
     return items

@@ -1,6 +1,6 @@
-"""Moving the text that varies between requests to after the text that they share.
+"""Moves the text that varies between requests to after the text that they share.
 
-The versions of a message are compared to learn its steady parts. What lies between those is
+The versions of a message are compared to learn its stable parts. What lies between those is
 widened to a whole paragraph, line or sentence, and moved. No word is lost.
 """
 
@@ -17,13 +17,14 @@ from whymiss.prefix.causes.conversations import SYSTEM_ROLES, system_of, turns_o
 from whymiss.prefix.causes.diagnosis import Diagnosis
 from whymiss.prefix.causes.divergence import Kind, has_stamp, texts_at
 from whymiss.prefix.causes.fields import descriptions, with_descriptions
-from whymiss.prefix.fixes import chat_edits, units
+from whymiss.prefix.causes.passages import WORD, is_balanced
+from whymiss.prefix.fixes import chat_edits
 from whymiss.prefix.requests.chat import text_of
 from whymiss.prefix.requests.model import Chat, Log
 
 _RUN = 5
 """Words in a row that all versions have, for those words to count as steady."""
-_FEWEST_STEADY = 20
+_FEWEST_STABLE = 20
 """In characters."""
 _SAMPLE = 8
 _FAMILIES_TRIED = 50
@@ -34,9 +35,22 @@ _CUE = re.compile(r"(?:\s*<\|[\w-]+\|>[\w\s]{0,12})+\Z|\n+[\w ]{1,20}: ?\Z")
 _Carried = list[tuple[int, list[str]]]
 """What was moved to the end of each turn so far, with the number of replies that follow it."""
 
+_MOST_WORDS_ALONG = 20
+"""Steady words that may move with a varying one, to keep its sentence whole."""
+_MOST_LABEL_WORDS = 6
+
+_NEARBY = 500
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])|\n")
+_LARGER_UNITS = [re.compile(r"\n"), re.compile(r"\n\s*\n")]
+_HEADING = re.compile(r"(?:^|(?<=\n))(?:#+ [^\n]{1,60}|[^\n]{1,60}:)\n\Z")
+_JSON_MEMBER = re.compile(r'(,\s*)?("[^"\n]{1,40}":\s*(?:"(?:[^"\\\n]|\\.)*"|[\w.+-]+)),?')
+_CODE_LINE = re.compile(r"(?m)^(?:  |\t).*[=(;]")
+
+Span = tuple[int, int]
+
 
 class _Split(NamedTuple):
-    steady: str
+    stable: str
     varying: list[str]
     is_refreshed: bool
     """Whether the text changes between the turns of a conversation."""
@@ -45,14 +59,14 @@ class _Split(NamedTuple):
 def with_varying_text_last(diagnosis: Diagnosis, faults: Container[Kind]) -> Log:
     """The log with what varies moved, in every message like those that had one of these faults."""
     log, first = diagnosis.log, diagnosis.conversations.first
-    dissector = _Dissector(diagnosis, faults)
+    splitter = _PromptSplitter(diagnosis, faults)
     # What a conversation sends with every turn can stay in its history.
     fixed: dict[int, set[str]] = {}
     for index, request in enumerate(log.requests):
         if request.chat:
             pieces = {
                 piece
-                for _, split in dissector.splits(chat_edits.as_edited(request.chat))
+                for _, split in splitter.splits(chat_edits.as_edited(request.chat))
                 for piece in split.varying
             }
             fixed[first[index]] = fixed.get(first[index], pieces) & pieces
@@ -63,13 +77,13 @@ def with_varying_text_last(diagnosis: Diagnosis, faults: Container[Kind]) -> Log
         if sent and (link := diagnosis.conversations.links.get(index)):
             since = sum(one.role == "assistant" for one in turns_of(sent)[link.history :])
             past = [(replies + since, pieces) for replies, pieces in carried[link.previous]]
-        chat, carried[index] = _moved_in_chat(chat, dissector, fixed[first[index]], past)
+        chat, carried[index] = _moved_in_chat(chat, splitter, fixed[first[index]], past)
         return chat
 
-    return chat_edits.with_each(log, in_chat, lambda text: _moved_in_text(text, dissector))
+    return chat_edits.with_each(log, in_chat, lambda text: _moved_in_text(text, splitter))
 
 
-class _Dissector:
+class _PromptSplitter:
     def __init__(self, diagnosis: Diagnosis, faults: Container[Kind]) -> None:
         pairs, self._refreshed = [], set[str]()
         for found in diagnosis.divergences.values():
@@ -82,7 +96,7 @@ class _Dissector:
         families = {id(family): family for family in self._family_of.values()}
         by_size = sorted(families.values(), key=len, reverse=True)
         samples = {id(family): family[:: -(-len(family) // _SAMPLE)] for family in by_size}
-        self._patterns = {key: _steady_parts(sample) for key, sample in samples.items()}
+        self._patterns = {key: _stable_parts(sample) for key, sample in samples.items()}
         self._in_all = {
             line
             for sample in samples.values()
@@ -125,7 +139,7 @@ class _Dissector:
     def _candidates(self, text: str) -> Iterator[list[str]]:
         if text in self._family_of:
             yield self._patterns[id(self._family_of[text])]
-            yield _steady_parts([text, self._partner[text]])
+            yield _stable_parts([text, self._partner[text]])
         else:
             yield from islice(self._patterns.values(), _FAMILIES_TRIED)
 
@@ -134,7 +148,7 @@ def _unordered(text: str) -> set[str]:
     return {" ".join(sorted(re.findall(r"\w+", line))) for line in text.split("\n")}
 
 
-def _steady_parts(versions: Sequence[str]) -> list[str]:
+def _stable_parts(versions: Sequence[str]) -> list[str]:
     """The stretches of the first version that every other one has too, in order."""
 
     def runs(words: list[str]) -> Iterator[tuple[str, ...]]:
@@ -149,8 +163,8 @@ def _steady_parts(versions: Sequence[str]) -> list[str]:
     opening = len(list(takewhile(lambda column: len(set(column)) == 1, zip(*every, strict=False))))
     done = words[opening - 1].end() if 0 < opening < _RUN else 0
     parts = [text[:done].strip()] if done else []
-    for is_steady, group in groupby(range(len(mine)), lambda at: mine[at] in common):
-        if is_steady:
+    for is_stable, group in groupby(range(len(mine)), lambda at: mine[at] in common):
+        if is_stable:
             starts = list(group)
             start, done = max(words[starts[0]].start(), done), words[starts[-1] + _RUN - 1].end()
             parts.append(text[start:done].strip())
@@ -168,7 +182,7 @@ def _gaps(text: str, pattern: list[str]) -> list[tuple[int, int]] | None:
         gaps.append((done, start))
         done = start + len(part)
     found = sum(map(len, pattern)) - missing
-    if found < _FEWEST_STEADY or missing > found / 9:
+    if found < _FEWEST_STABLE or missing > found / 9:
         return None
     return [(start, end) for start, end in [*gaps, (done, len(text))] if text[start:end].strip()]
 
@@ -176,46 +190,46 @@ def _gaps(text: str, pattern: list[str]) -> list[tuple[int, int]] | None:
 def _is_short(text: str) -> bool:
     """Whether text that varies is a value or a few, and so no block with a fix of its own."""
     words = len(passages.WORD.findall(text[:1000]))
-    return words <= units.MOST_LABEL_WORDS or (words <= units.MOST_WORDS_ALONG and has_stamp(text))
+    return words <= _MOST_LABEL_WORDS or (words <= _MOST_WORDS_ALONG and has_stamp(text))
 
 
-def _split_at(text: str, gaps: list[units.Span], is_refreshed: bool) -> _Split | None:
-    steady, varying, done = [], list[str](), 0
-    for start, end in filter(None, (units.movable(text, *gap) for gap in gaps)):
+def _split_at(text: str, gaps: list[Span], is_refreshed: bool) -> _Split | None:
+    stable, varying, done = [], list[str](), 0
+    for start, end in filter(None, (_movable_unit(text, *gap) for gap in gaps)):
         if start <= done and varying:
             varying[-1] += text[done:end]
         else:
-            steady.append(text[done:start])
+            stable.append(text[done:start])
             varying.append(text[start:end])
         done = max(done, end)
-    kept = [*steady, text[done:]]
+    kept = [*stable, text[done:]]
     # Each piece that moves takes the space after it, and leaves the space before it.
     joined = kept[0] + "".join(part.lstrip() for part in kept[1:])
     pieces = [piece.strip().strip(", \n") if '":' in piece else piece.strip() for piece in varying]
     return _Split(joined.strip(), pieces, is_refreshed) if pieces else None
 
 
-def _moved_in_text(text: str, dissector: _Dissector) -> str:
-    if not (split := dissector.split(text)):
+def _moved_in_text(text: str, splitter: _PromptSplitter) -> str:
+    if not (split := splitter.split(text)):
         return text
     cue = found[0] if (found := _CUE.search(text[-200:])) else ""
     if split.varying[-1].endswith(cue.strip()) and text.rstrip().endswith(split.varying[-1]):
-        return "\n\n".join([split.steady, *split.varying]) + text[len(text.rstrip()) :]
-    return "\n\n".join([split.steady.removesuffix(cue.rstrip()), *split.varying]) + cue
+        return "\n\n".join([split.stable, *split.varying]) + text[len(text.rstrip()) :]
+    return "\n\n".join([split.stable.removesuffix(cue.rstrip()), *split.varying]) + cue
 
 
 def _moved_in_chat(
-    chat: Chat, dissector: _Dissector, fixed: set[str], past: _Carried
+    chat: Chat, splitter: _PromptSplitter, fixed: set[str], past: _Carried
 ) -> tuple[Chat, _Carried]:
     """Move a chat's varying text. Past turns keep what was moved to them, as history must."""
     messages = list(chat.messages)
     first_user = next((at for at, one in enumerate(messages) if one.role == "user"), -1)
     endings: defaultdict[int, list[str]] = defaultdict(list)
     latest: list[str] = []
-    for at, split in dissector.splits(chat):
+    for at, split in splitter.splits(chat):
         is_the_users = at is not None and messages[at].role == "user"
         if at is not None:
-            messages[at] = chat_edits.with_text(messages[at], split.steady)
+            messages[at] = chat_edits.with_text(messages[at], split.stable)
         for piece in split.varying:
             if at is not None and is_the_users and (piece in fixed or not split.is_refreshed):
                 endings[at].append(piece)
@@ -231,7 +245,63 @@ def _moved_in_chat(
     for at in sorted(endings, reverse=True):
         messages = chat_edits.with_ending(messages, at, "\n\n".join(endings[at]))
 
-    def steady(text: str) -> str:
-        return split.steady if (split := dissector.split(text)) else text
+    def stable(text: str) -> str:
+        return split.stable if (split := splitter.split(text)) else text
 
-    return changed(chat, messages=messages, tools=with_descriptions(chat.tools, steady)), carried
+    return changed(chat, messages=messages, tools=with_descriptions(chat.tools, stable)), carried
+
+
+def _movable_unit(text: str, start: int, end: int) -> Span | None:
+    """The largest unit around a span that holds little else. None if no unit can be taken out."""
+    end = start + len(text[start:end].rstrip())
+    start = end - len(text[start:end].lstrip())
+    if members := _json_members(text, start, end):
+        return members
+    line_start = text.rfind("\n", 0, start) + 1
+    if text.count("```", 0, start) % 2 or _CODE_LINE.match(text, line_start):
+        return None
+    units = reversed([(start, end), *_enclosing_units(text, start, end)])
+    return next((unit for unit in units if is_balanced(text[slice(*unit)])), None)
+
+
+def _enclosing_units(text: str, start: int, end: int) -> list[Span]:
+    """A span's sentence, then its line, paragraph and heading, while the rest only labels it."""
+    opening, closing = _unit_around(text, start, end, _SENTENCE_END)
+    along = f"{text[opening:start]} {text[end:closing]}"
+    if (
+        len(WORD.findall(along[:1000])) > _MOST_WORDS_ALONG
+        or len(along) > (len(text) - (end - start)) / 2
+    ):
+        return []
+    units = [(opening, closing)]
+    for boundary in _LARGER_UNITS:
+        before, after = _unit_around(text, opening, closing, boundary)
+        rest = f"{text[before:opening]} {text[closing:after]}"[:1000]
+        if len(WORD.findall(rest)) > _MOST_LABEL_WORDS or re.search(r"[.!?\u3002]", rest):
+            break
+        opening, closing = before, after
+        units.append((opening, closing))
+    # A heading stays with whatever else stands under it.
+    is_alone = not text[closing : closing + 2].strip()
+    heading = _HEADING.search(text, max(opening - 70, 0), opening)
+    return [*units, (heading.start(), closing)] if heading and is_alone else units
+
+
+def _unit_around(text: str, start: int, end: int, boundary: re.Pattern[str]) -> Span:
+    marks = boundary.finditer(text, max(start - _NEARBY, 0), start)
+    opening = max((mark.end() for mark in marks), default=0)
+    return opening, mark.start() if (mark := boundary.search(text, end)) else len(text)
+
+
+def _json_members(text: str, start: int, end: int) -> Span | None:
+    """The members of an object that make up a span, with the one comma that goes with them."""
+    near = _JSON_MEMBER.finditer(text, max(start - _NEARBY, 0), end + _NEARBY)
+    members = [one for one in near if one.start(2) < end and start < one.end(2)]
+    if not members or text.count("{", 0, members[0].start(2)) <= text.count("}", 0, start):
+        return None
+    opening, closing = members[0].start(2), members[-1].end()
+    if re.search(r"\w", text[start:opening] + text[closing:end]):
+        return None
+    if text[closing - 1] != "," and (before := text[:opening].rstrip()).endswith(","):
+        opening = len(before) - 1
+    return (opening, closing) if is_balanced(text[opening:closing]) else None

@@ -6,9 +6,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from whymiss.prefix.fixes.editing import BodyReader, as_logged, bases_of, body_of, without_none
-from whymiss.prefix.read.exchange import Answer, Exchange, Labels, Reply
-from whymiss.prefix.read.shapes.survey import fact_named
+from whymiss.prefix.fixes.editing import BodyReader, as_logged, base_models, body_of, without_none
+from whymiss.prefix.read.calls import Answer, ApiCall, Labels, Reply
+from whymiss.prefix.read.schemas.scan import fact_named
 from whymiss.prefix.read.values import BAD_INPUT, Row
 from whymiss.prefix.requests import tokenizers
 from whymiss.prefix.requests.model import Log, Request
@@ -18,7 +18,7 @@ _CHAT_PATH = "/v1/chat/completions"
 _PATHS = {"anthropic": "/v1/messages", "responses": "/v1/responses"}
 
 
-def rows_of(log: Log) -> Iterator[Row]:
+def log_rows(log: Log) -> Iterator[Row]:
     """The log as rows of JSON Lines, which read back as the same tokens in the same order."""
     tokenizer = log.tokenizer
     is_built_in = isinstance(tokenizer, tuple(tokenizers.BUILT_IN.values()))
@@ -27,7 +27,7 @@ def rows_of(log: Log) -> Iterator[Row]:
         "block_size": log.block_size,
         "release": log.release,
     }
-    reader, model = BodyReader(log), next(iter(bases_of(log)), None)
+    reader, model = BodyReader(log), next(iter(base_models(log)), None)
     yield {"op": "settings", "order": "file", **without_none(settings)}
     for index in range(len(log.requests) + 1):
         if index in log.resets:
@@ -128,9 +128,9 @@ def _remade(request: Request, body: Row, reader: BodyReader) -> bytes:
         said = as_logged(request.reply)
         reply.text, reply.reasoning = "".join(request.reply.parts), said.get("reasoning", "")
         reply.calls = dict(enumerate(said.get("tool_calls", ())))
-    exchange = Exchange(reader.api_of(request), body, Labels(), Answer({0: reply}))
+    api_call = ApiCall(reader.api_of(request), body, Labels(), Answer({0: reply}))
     with suppress(*BAD_INPUT):
-        made = reader.requests_like(request, exchange)[0]
+        made = reader.requests_like(request, api_call)[0]
         if made.prompt_length == request.prompt_length:
             return made.tokens
     return b""

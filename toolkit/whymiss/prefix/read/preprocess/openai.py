@@ -8,8 +8,8 @@ import msgspec
 
 from whymiss import files
 from whymiss.errors import WhymissError
-from whymiss.prefix.read.shapes import dialects
-from whymiss.prefix.read.values import Row, objects, shaped, word
+from whymiss.prefix.read.schemas import message_formats
+from whymiss.prefix.read.values import Row, as_text, convert, objects
 from whymiss.prefix.requests.chat import media_part
 from whymiss.prefix.requests.model import Message
 
@@ -71,22 +71,24 @@ class _ChatOptions(msgspec.Struct):
 OPTIONS = frozenset(_ChatOptions.__struct_fields__)
 
 
-def message_of(message: Row, field: str = "", strip_billing_header: bool = False) -> Message:
+def convert_message(message: Row, field: str = "", strip_billing_header: bool = False) -> Message:
     if _is_only_text(message):
         converted = Message(message["role"], [message["content"]], field, _NO_EXTRAS)
     else:
-        converted = _message(shaped(message, _ChatMessage, field.removesuffix(".content")), field)
+        converted = _message(convert(message, _ChatMessage, field.removesuffix(".content")), field)
     if strip_billing_header and converted.role == "system":
         converted.parts = _without_billing_header(converted.parts)
     return converted
 
 
-def tools_of(tools: Any) -> list[Row] | None:
+def convert_tools(tools: Any) -> list[Row] | None:
     listed = [
-        tool if tool.get("type", "function") == "function" else dialects.other_tool(tool)
-        for tool in shaped(tools, list[Row], "tools")
+        tool
+        if tool.get("type", "function") == "function"
+        else message_formats.translate_other_tool(tool)
+        for tool in convert(tools, list[Row], "tools")
     ]
-    return [_tool(tool) for tool in shaped(listed, list[_Tool], "tools")] or None
+    return [_tool(tool) for tool in convert(listed, list[_Tool], "tools")] or None
 
 
 def billing_header(body: Row) -> str:
@@ -94,21 +96,21 @@ def billing_header(body: Row) -> str:
     messages = body.get("messages")
     first = objects(messages[:1]) if isinstance(messages, list) and "system" not in body else ()
     system = first[0].get("content") if first else body.get("system")
-    text = word(next(iter(objects(system)), {}).get("text") or system)
+    text = as_text(next(iter(objects(system)), {}).get("text") or system)
     return text.partition("\n")[0][:200] if text.startswith(BILLING_HEADER) else ""
 
 
-def options_of(body: Row) -> tuple[Row, bool]:
+def template_options(body: Row) -> tuple[Row, bool]:
     """The arguments of the template, and whether the tokenizer adds its special tokens."""
-    fields = shaped(body, _ChatOptions)
+    fields = convert(body, _ChatOptions)
     return _template_options(fields), fields.add_special_tokens
 
 
 def _is_only_text(message: Any) -> bool:
     """Whether a message needs no converting, as most do not."""
-    if not isinstance(message, dict) or len(message) != 2 or not word(message.get("role")):
+    if not isinstance(message, dict) or len(message) != 2 or not as_text(message.get("role")):
         return False
-    return bool(word(message.get("content")))
+    return bool(as_text(message.get("content")))
 
 
 def _message(message: _ChatMessage, field: str) -> Message:
@@ -131,9 +133,9 @@ def _part(part: str | Row) -> str:
         return part
     kind = str(part.get("type") or " ".join(part))
     if kind in _TEXT_PARTS:
-        return shaped(part.get(_TEXT_PARTS[kind]) or "", str)
+        return convert(part.get(_TEXT_PARTS[kind]) or "", str)
     if not any(word in kind for word in _MEDIA_WORDS):
-        return _part(dialects.other_part(part))
+        return _part(message_formats.translate_other_part(part))
     # vLLM hashes the decoded item. Its address or its data is the nearest that a log has.
     source = part.get("uuid") or part.get(kind) or part.get("image_url") or part
     if isinstance(source, dict):
@@ -145,7 +147,9 @@ def _part(part: str | Row) -> str:
 
 def _call(call: Row) -> Row:
     """A tool call with its arguments as an object, which is empty if they are anything else."""
-    function = shaped(dialects.call_of(call) if "custom" in call else call, _ToolCall).function
+    function = convert(
+        message_formats.translate_call(call) if "custom" in call else call, _ToolCall
+    ).function
     arguments = function.get("arguments")
     if isinstance(arguments, str):
         try:

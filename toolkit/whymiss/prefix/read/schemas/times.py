@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from dateutil import parser
 
-from whymiss.prefix.read.exchange import Exchange, Occurrence
-from whymiss.prefix.read.values import Remarks, number_in
+from whymiss.prefix.read.calls import ApiCall, LogEntry
+from whymiss.prefix.read.values import Remarks, parse_number
 
 _UNITS = {
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
@@ -31,36 +31,36 @@ _ZONES = {"PST": -8, "PDT": -7, "MST": -7, "MDT": -6, "CST": -6, "CDT": -5, "EST
 _ZONES |= {"BST": 1, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3, "JST": 9, "AEST": 10, "AEDT": 11}
 
 
-class Stamps(NamedTuple):
+class Timestamps(NamedTuple):
     """A record's times as it gives them, each with its key's name."""
 
     start: tuple[Any, str] | None
     end: tuple[Any, str] | None
     seconds: float | None
-    is_vague: bool
+    is_ambiguous: bool
     """Whether the name of `start` leaves open that it is the end."""
 
 
-def assign(dated: Sequence[tuple[Occurrence, Stamps]], remarks: Remarks) -> None:
+def assign_times(dated: Sequence[tuple[LogEntry, Timestamps]], remarks: Remarks) -> None:
     """Give each occurrence its times, with the day and the month settled by all the dates."""
     values = (stamp[0] for _, stamps in dated for stamp in stamps[:2] if stamp)
     day_first = _is_day_first({one for one in values if isinstance(one, str)}, remarks)
-    for occurrence, stamps in dated:
-        start, end = (stamp and moment(*stamp, day_first) for stamp in stamps[:2])
+    for entry, stamps in dated:
+        start, end = (stamp and parse_time(*stamp, day_first) for stamp in stamps[:2])
         if (stamps.start and start is None) or (stamps.end and end is None):
             remarks.add("Could not read {}, as a date or as a number.", noun="time")
         is_derived = stamps.seconds is not None and (start is None) != (end is None)
         if is_derived and stamps.seconds is not None:
             start = (end or 0) - stamps.seconds if start is None else start
             end = start + stamps.seconds
-        occurrence.start = end if start is None else start
-        if isinstance(occurrence, Exchange):
-            occurrence.end, occurrence.time_is_vague = end, is_derived and stamps.is_vague
+        entry.start = end if start is None else start
+        if isinstance(entry, ApiCall):
+            entry.end, entry.time_is_ambiguous = end, is_derived and stamps.is_ambiguous
 
 
-def moment(value: Any, name: str = "", day_first: bool | None = None) -> float | None:
+def parse_time(value: Any, name: str = "", day_first: bool | None = None) -> float | None:
     """Read a time in seconds. Without `day_first`, a date such as 01/02/2026 is not one."""
-    if (number := number_in(value)) is not None:
+    if (number := parse_number(value)) is not None:
         if 2e13 <= number < 2.1e13 and not _unit_in(name):  # As ms, it would be after 2600.
             with suppress(ValueError):
                 whole = datetime.strptime(f"{int(number)}Z", "%Y%m%d%H%M%S%z")
@@ -69,8 +69,8 @@ def moment(value: Any, name: str = "", day_first: bool | None = None) -> float |
         return number / (by_size or _unit_in(name) or 1)
     if isinstance(value, list) and len(value) == 2:
         value = {"seconds": value[0], "nanos": value[1]}
-    if isinstance(value, dict) and (seconds := number_in(value.get("seconds"))) is not None:
-        return seconds + (number_in(value.get("nanos")) or 0) / 1e9
+    if isinstance(value, dict) and (seconds := parse_number(value.get("seconds"))) is not None:
+        return seconds + (parse_number(value.get("nanos")) or 0) / 1e9
     with suppress(ValueError, OverflowError, TypeError):
         when = _parsed(value[:100], day_first) if isinstance(value, str) else value
         if isinstance(when, datetime):
@@ -78,14 +78,14 @@ def moment(value: Any, name: str = "", day_first: bool | None = None) -> float |
     return None
 
 
-def duration(value: Any, name: str) -> float | None:
+def parse_duration(value: Any, name: str) -> float | None:
     """Read a duration in seconds, or None unless it or its name gives the unit."""
     if isinstance(value, timedelta):
         return value.total_seconds()
     if isinstance(value, str) and (written := _WITH_UNIT.fullmatch(value.strip())):
         value, name = written.groups()
     unit = _unit_in(name)
-    number = number_in(value, is_whole=unit != 1 and "." not in str(value))
+    number = parse_number(value, is_whole=unit != 1 and "." not in str(value))
     return None if number is None or unit is None or number < 0 else number / unit
 
 
@@ -115,7 +115,7 @@ def _is_day_first(texts: set[str], remarks: Remarks) -> bool:
         return has_day_first
 
     def span(day_first: bool) -> float:
-        moments = [moment(text, "", day_first) or 0 for text in dates.values()]
+        moments = [parse_time(text, "", day_first) or 0 for text in dates.values()]
         return round((max(moments) - min(moments)) / 86_400)
 
     order = "day, month" if (day_first := span(True) < span(False)) else "month, day"

@@ -102,7 +102,7 @@ class Answer(msgspec.Struct, gc=False):
         return self.replies.get(index) or Reply()
 
 
-class Occurrence(msgspec.Struct, kw_only=True, gc=False):
+class LogEntry(msgspec.Struct, kw_only=True, gc=False):
     """Something that happened at the server."""
 
     start: float | None = None
@@ -110,7 +110,7 @@ class Occurrence(msgspec.Struct, kw_only=True, gc=False):
     line: int | None = None
 
 
-class Exchange(Occurrence, gc=False):
+class ApiCall(LogEntry, gc=False):
     api: Api
     body: Row
     """Token ids in it are packed, and its messages, tools and texts belong to a `Store`."""
@@ -121,7 +121,7 @@ class Exchange(Occurrence, gc=False):
     """Whether the body is as the client sent it, rather than put together from a record of it."""
     field: str | Sequence[str] = "messages"
     """What the log calls the list of messages, or where it holds each one."""
-    time_is_vague: bool = False
+    time_is_ambiguous: bool = False
     """Whether the row has a duration, and does not say if its time is the start or the end."""
     recorder: str = ""
     """What wrote the record, as far as a span's name and shape tell."""
@@ -130,11 +130,11 @@ class Exchange(Occurrence, gc=False):
     """What the body says of caching, such as each `cache_control`. None if the log drops that."""
 
 
-class Reset(Occurrence, gc=False):
+class Reset(LogEntry, gc=False):
     pass
 
 
-class AdapterLoad(Occurrence, gc=False):
+class AdapterLoad(LogEntry, gc=False):
     lora_name: str
     lora_path: str
     load_inplace: bool = False

@@ -7,9 +7,9 @@ from typing import Any
 import jinja2.sandbox
 import msgspec
 
-from whymiss.prefix.read.serving.openai import BILLING_HEADER
-from whymiss.prefix.read.shapes import dialects
-from whymiss.prefix.read.values import Row, objects, shaped, word
+from whymiss.prefix.read.preprocess.openai import BILLING_HEADER
+from whymiss.prefix.read.schemas import message_formats
+from whymiss.prefix.read.values import Row, as_text, convert, objects
 from whymiss.prefix.requests.model import Message
 
 TOOL_CHANGES = ("tool_addition", "tool_removal")
@@ -30,63 +30,63 @@ class _AnthropicTool(msgspec.Struct):
     defer_loading: bool | None = None
 
 
-def shows_in_body(body: Row) -> bool:
+def is_anthropic_body(body: Row) -> bool:
     """Whether a body is Anthropic's, apart from its messages. With no sign, both read alike."""
     tools = objects(body.get("tools"))
     return body.get("system") is not None or any("input_schema" in tool for tool in tools)
 
 
-def shows_in(message: Row) -> bool:
+def is_anthropic_message(message: Row) -> bool:
     return any(
         block.get("type") in _OWN_BLOCKS or "source" in block or "signature" in block
         for block in objects(message.get("content"))
     )
 
 
-def messages_of(given: Any, at: str, strip_billing_header: bool) -> Iterator[Row]:
+def convert_message(given: Any, at: str, strip_billing_header: bool) -> Iterator[Row]:
     """One message as OpenAI's, in which each tool result is a message that comes first."""
     if isinstance(given, dict) and _is_openais(given):
         yield given  # Gateways mix the two forms.
         return
-    message = shaped(given, _AnthropicMessage, at)
+    message = convert(given, _AnthropicMessage, at)
     blocks = _blocks(message.content)
     if message.role == "system":
-        texts = [word(block.get("text")) for block in blocks]
+        texts = [as_text(block.get("text")) for block in blocks]
         if strip_billing_header and isinstance(message.content, list):
             texts = [text for text in texts if not text.startswith(BILLING_HEADER)]
         if any(texts):
             yield {"role": "system", "content": "".join(texts)}
         return
-    for result in _of_type(blocks, "tool_result"):
+    for result in _blocks_of_type(blocks, "tool_result"):
         yield from _results(result)
     parts = _parts(blocks)
     calls = [
-        dialects.tool_call(block.get("name"), block.get("input") or {}, block.get("id"))
-        for block in _of_type(blocks, "tool_use")
+        message_formats.tool_call(block.get("name"), block.get("input") or {}, block.get("id"))
+        for block in _blocks_of_type(blocks, "tool_use")
     ]
-    reasoning = "".join(word(block.get("thinking")) for block in blocks) or None
+    reasoning = "".join(as_text(block.get("thinking")) for block in blocks) or None
     if parts or message.role != "user":
         yield {"role": message.role, "content": parts, "tool_calls": calls, "reasoning": reasoning}
 
 
-def tools_of(tools: Any) -> list[Row]:
+def convert_tools(tools: Any) -> list[Row]:
     """Tools in OpenAI's form, which some already have."""
     return [
         tool
         if "function" in tool or "name" not in tool
-        else _function(shaped(tool, _AnthropicTool, f"tools[{index}]"))
-        for index, tool in enumerate(shaped(tools, list[Row], "tools"))
+        else _function(convert(tool, _AnthropicTool, f"tools[{index}]"))
+        for index, tool in enumerate(convert(tools, list[Row], "tools"))
     ]
 
 
 def tools_in_effect(tools: Any, changes: list[Row]) -> list[Row]:
     """The tools after the blocks that add and remove them. A template sees only one list."""
-    declared = {word(tool.get("name")): tool for tool in objects(tools)}
+    declared = {as_text(tool.get("name")): tool for tool in objects(tools)}
     removed = set()
     for change in changes:
-        tool = shaped(change.get("tool"), Row, "tool")
+        tool = convert(change.get("tool"), Row, "tool")
         definition = tool.get("definition")
-        name = word((definition if isinstance(definition, dict) else tool).get("name"))
+        name = as_text((definition if isinstance(definition, dict) else tool).get("name"))
         if change["type"] == "tool_removal":
             removed.add(name)
             continue
@@ -98,7 +98,7 @@ def tools_in_effect(tools: Any, changes: list[Row]) -> list[Row]:
     return [tool for name, tool in declared.items() if name not in removed]
 
 
-def options_of(body: Row) -> Row:
+def template_options(body: Row) -> Row:
     """What a body says to the template, under OpenAI's names."""
     thinking, output = (body.get(key) for key in ("thinking", "output_config"))
     effort = output.get("effort") if isinstance(output, dict) else None
@@ -138,10 +138,11 @@ def _is_openais(message: Row) -> bool:
 
 def _results(result: Row) -> Iterator[Row]:
     inner = _blocks(result.get("content"))
-    answer = {"role": "tool", "tool_call_id": word(result.get("tool_use_id"))}
-    text = "\n".join(word(block.get("text")) for block in _of_type(inner, "text"))
+    answer = {"role": "tool", "tool_call_id": as_text(result.get("tool_use_id"))}
+    text = "\n".join(as_text(block.get("text")) for block in _blocks_of_type(inner, "text"))
     names = [
-        block.get("tool_name") or block.get("name") for block in _of_type(inner, "tool_reference")
+        block.get("tool_name") or block.get("name")
+        for block in _blocks_of_type(inner, "tool_reference")
     ]
     if text or not any(names):
         yield answer | {"content": text}
@@ -172,5 +173,5 @@ def _blocks(content: Any) -> list[Row]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else objects(content)
 
 
-def _of_type(blocks: list[Row], kind: str) -> list[Row]:
+def _blocks_of_type(blocks: list[Row], kind: str) -> list[Row]:
     return [block for block in blocks if block.get("type") == kind]

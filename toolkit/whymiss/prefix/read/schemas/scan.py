@@ -6,9 +6,10 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from whymiss import credentials, files
-from whymiss.prefix.read.exchange import Labels
-from whymiss.prefix.read.shapes import dialects, times, usage, wrapping
-from whymiss.prefix.read.values import Row, objects, plain_name, shaped
+from whymiss.prefix.read import values
+from whymiss.prefix.read.calls import Labels
+from whymiss.prefix.read.schemas import message_formats, times, usage
+from whymiss.prefix.read.values import Row, convert, objects, plain_name
 
 Path = tuple[str, ...]
 
@@ -77,7 +78,7 @@ _FITS: dict[str, Callable[[Any], bool]] = {
 _OBJECT_FACTS = {"lora_request", "mm", "tools", "system", "start", "end", "time"}
 
 
-class Spot(NamedTuple):
+class FieldRef(NamedTuple):
     """A value, and the object that holds it."""
 
     value: Any
@@ -91,106 +92,106 @@ class Spot(NamedTuple):
         return ".".join(map(str, (*self.path, self.key)))
 
 
-class Survey:
+class FieldScan:
     """What a record holds. Of two values for one fact, the outer comes first."""
 
     def __init__(self, record: Row) -> None:
         self.record = record
-        self.prompts: list[Spot] = []
-        self.replies: list[Spot] = []
-        self.lists: list[Spot] = []
+        self.prompts: list[FieldRef] = []
+        self.replies: list[FieldRef] = []
+        self.lists: list[FieldRef] = []
         """Lists of objects, which may be steps or spans."""
-        self.message: Spot | None = None
-        self.others: list[Spot] = []
+        self.message: FieldRef | None = None
+        self.others: list[FieldRef] = []
         """Values of no known meaning, which may be settings."""
         self.counts = usage.Counts()
         self.is_traced = False
         """Whether the counts are OpenTelemetry's, whose input should include the cached tokens."""
-        self._facts: list[tuple[str, bool, Spot]] = []
+        self._facts: list[tuple[str, bool, FieldRef]] = []
         queue: list[tuple[Row, Path]] = [(record, ())]
         for holder, path in queue:
-            self._sort(holder, path, queue)
+            self._scan(holder, path, queue)
 
-    def prompt(self) -> Spot | None:
+    def prompt(self) -> FieldRef | None:
         """The value that is most likely to be what was sent."""
         if len(self.prompts) > 1:
             return min(self.prompts, key=_rank)
         return self.prompts[0] if self.prompts else None
 
-    def facts(self, spine: Path) -> dict[str, Spot]:
+    def facts(self, prompt_path: Path) -> dict[str, FieldRef]:
         """Each fact about a prompt that is held at `spine`."""
-        found: dict[str, Spot] = {}
-        for fact, anywhere, spot in self._facts:
-            if fact in _LABELS and spot.path[-1:] == ("extra_body",):
+        found: dict[str, FieldRef] = {}
+        for fact, anywhere, ref in self._facts:
+            if fact in _LABELS and ref.path[-1:] == ("extra_body",):
                 # OpenAI's client sends these as part of the body, over its own.
-                if fact not in found or found[fact].path == spine:
-                    found[fact] = spot
-            elif fact not in found and (anywhere or spot.path == spine[: len(spot.path)]):
-                found[fact] = spot
+                if fact not in found or found[fact].path == prompt_path:
+                    found[fact] = ref
+            elif fact not in found and (anywhere or ref.path == prompt_path[: len(ref.path)]):
+                found[fact] = ref
         return found
 
-    def _sort(self, holder: Row, path: Path, queue: list[tuple[Row, Path]]) -> None:
-        for key, name, role, anywhere in _layout(tuple(holder), path[-1] if path else ""):
+    def _scan(self, holder: Row, path: Path, queue: list[tuple[Row, Path]]) -> None:
+        for key, name, role, anywhere in _classify_keys(tuple(holder), path[-1] if path else ""):
             value = holder[key]
             if value is None or (role in _FITS and name not in _STRICT and not _FITS[role](value)):
                 continue
-            spot = Spot(value, name, key, holder, path)
+            ref = FieldRef(value, name, key, holder, path)
             if role == "reply":
-                self.replies.append(spot)
-            elif role == "prompt" and (prompt := _as_prompt(spot)):
+                self.replies.append(ref)
+            elif role == "prompt" and (prompt := _as_prompt(ref)):
                 self.prompts.append(prompt)
             elif role == "usage":
-                self.counts.add(name, value, is_strict=name == "cached_tokens" and is_http(spot))
+                self.counts.add(name, value, is_strict=name == "cached_tokens" and is_http(ref))
                 self.is_traced |= "gen_ai" in path
             elif role == "setting":
-                self.others.append(spot)
+                self.others.append(ref)
             elif role not in ("", "prompt") and (
                 role in _OBJECT_FACTS or not isinstance(value, dict | list)
             ):
-                self._facts.append((role, anywhere, spot))
-            elif len(path) < wrapping.MAX_DEPTH:
-                self._look_inside(spot, queue)
+                self._facts.append((role, anywhere, ref))
+            elif len(path) < values.MAX_DEPTH:
+                self._look_inside(ref, queue)
 
-    def _look_inside(self, spot: Spot, queue: list[tuple[Row, Path]]) -> None:
-        value = spot.value
-        is_body = spot.key in HTTP_WRAPPERS and is_http(spot)
+    def _look_inside(self, ref: FieldRef, queue: list[tuple[Row, Path]]) -> None:
+        value = ref.value
+        is_body = ref.key in HTTP_WRAPPERS and is_http(ref)
         if is_body and isinstance(value, str) and value.lstrip()[:1] == "{":
-            value = shaped(files.parse_json(value, "request"), Row)
-        value = wrapping.opened(value)
+            value = convert(files.parse_json(value, "request"), Row)
+        value = values.unwrap(value)
         if isinstance(value, dict):
-            if self.message is None and spot.name in ("message", "payload") and _is_turn(value):
-                self.message = spot._replace(value=value)
+            if self.message is None and ref.name in ("message", "payload") and _is_turn(value):
+                self.message = ref._replace(value=value)
             else:
-                queue.append((value, (*spot.path, spot.key)))
+                queue.append((value, (*ref.path, ref.key)))
         elif _is_messages(value):
-            self.prompts.append(spot._replace(value=value))
+            self.prompts.append(ref._replace(value=value))
         elif isinstance(value, list) and value and isinstance(value[0], dict):
-            self.lists.append(spot._replace(value=value))
-        elif wrapping.events(value):
-            self.replies.append(spot)
-        elif _may_be_a_setting(spot.name):
-            self.others.append(spot)
+            self.lists.append(ref._replace(value=value))
+        elif values.stream_events(value):
+            self.replies.append(ref)
+        elif _may_be_a_setting(ref.name):
+            self.others.append(ref)
 
 
-def is_http(spot: Spot) -> bool:
+def is_http(ref: FieldRef) -> bool:
     """Whether a value is where an API's body would have it."""
-    return HTTP_WRAPPERS.issuperset(spot.path)
+    return HTTP_WRAPPERS.issuperset(ref.path)
 
 
-def is_sent(spot: Spot) -> bool:
+def is_sent(ref: FieldRef) -> bool:
     """Whether a value's name says that it was sent, as `history` and `traj` do not."""
-    return spot.name in _PROMPTS or bool(spot.path and plain_name(spot.path[-1]) in _PROMPTS)
+    return ref.name in _PROMPTS or bool(ref.path and plain_name(ref.path[-1]) in _PROMPTS)
 
 
-def is_traced(spot: Spot) -> bool:
+def is_traced(ref: FieldRef) -> bool:
     """Whether messages are a tracer's copy, which leaves out such things as `cache_control`."""
-    return "gen_ai" in spot.path or "llm" in spot.path
+    return "gen_ai" in ref.path or "llm" in ref.path
 
 
-def setting_name(spot: Spot) -> str:
+def setting_name(ref: FieldRef) -> str:
     """Name a value by its key, and the key above it unless that only wraps the request."""
-    is_wrapped = not spot.path or spot.path[-1] in (*HTTP_WRAPPERS, "payload")
-    return str(spot.key) if is_wrapped else f"{spot.path[-1]}.{spot.key}"
+    is_wrapped = not ref.path or ref.path[-1] in (*HTTP_WRAPPERS, "payload")
+    return str(ref.key) if is_wrapped else f"{ref.path[-1]}.{ref.key}"
 
 
 @lru_cache(maxsize=4096)
@@ -200,11 +201,11 @@ def _may_be_a_setting(name: str) -> bool:
 
 def fact_named(name: str) -> str:
     """The fact that a key of this name gives, at the top of a row."""
-    return next((role for _, _, role, _ in _layout((name,), "")), "")
+    return next((role for _, _, role, _ in _classify_keys((name,), "")), "")
 
 
 @lru_cache(maxsize=1024)
-def _layout(keys: tuple[Any, ...], parent: object) -> list[tuple[Any, str, str, bool]]:
+def _classify_keys(keys: tuple[Any, ...], parent: object) -> list[tuple[Any, str, str, bool]]:
     """Each key with its plain name, its role, and whether it has that role anywhere.
 
     Rows of one log have the same keys, so the names are matched once.
@@ -236,26 +237,26 @@ def _role(name: str, parent: str) -> tuple[str, bool]:
     return "", False
 
 
-def _as_prompt(spot: Spot) -> Spot | None:
+def _as_prompt(ref: FieldRef) -> FieldRef | None:
     """A value under a prompt's name, if it has a prompt's shape or an API would take it for one."""
-    value, name = spot.value, spot.name
+    value, name = ref.value, ref.name
     if name in ("prompt_token_ids", "hash_ids", "conversations"):
         is_steps = name == "conversations" and isinstance(value, list) and _holds_lists(value)
-        return None if is_steps else spot
-    if name == "prompt" and is_http(spot) and not isinstance(value, dict):
-        return spot
-    inner = wrapping.opened(value)
-    if name == "contents" and (is_http(spot) or "model" in spot.holder) and not _is_messages(inner):
-        inner = [inner if dialects.is_message(inner) else {"parts": inner}]
+        return None if is_steps else ref
+    if name == "prompt" and is_http(ref) and not isinstance(value, dict):
+        return ref
+    inner = values.unwrap(value)
+    if name == "contents" and (is_http(ref) or "model" in ref.holder) and not _is_messages(inner):
+        inner = [inner if message_formats.is_message(inner) else {"parts": inner}]
     if isinstance(inner, list) and len(inner) == 1 and _is_messages(inner[0]):
         inner = inner[0]  # LangChain logs a batch of one.
-    if _is_messages(inner) or (name == "messages" and is_http(spot) and inner != {}):
-        return spot if inner is value else spot._replace(value=inner)
-    if name == "input" and isinstance(inner, list) and "previous_response_id" in spot.holder:
-        return spot
+    if _is_messages(inner) or (name == "messages" and is_http(ref) and inner != {}):
+        return ref if inner is value else ref._replace(value=inner)
+    if name == "input" and isinstance(inner, list) and "previous_response_id" in ref.holder:
+        return ref
     is_wrapper = isinstance(inner, dict) and not inner.keys().isdisjoint(_PROMPTS)
     is_text = isinstance(value, str) and name in ("prompt", "input", "inputs") and not is_wrapper
-    return spot if is_text else None
+    return ref if is_text else None
 
 
 def _is_name(value: Any) -> bool:
@@ -270,18 +271,18 @@ def _holds_lists(items: list[Any]) -> bool:
 
 
 def _is_turn(value: Any) -> bool:
-    return dialects.is_message(value) or dialects.is_item(value)
+    return message_formats.is_message(value) or message_formats.is_responses_item(value)
 
 
 def _is_messages(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and _is_turn(value[0]) and _is_turn(value[-1])
 
 
-def _rank(spot: Spot) -> tuple[object, ...]:
-    is_text = isinstance(spot.value, str) and not (spot.name == "prompt" and is_http(spot))
-    in_body = bool(spot.path) and is_http(spot)
+def _rank(ref: FieldRef) -> tuple[object, ...]:
+    is_text = isinstance(ref.value, str) and not (ref.name == "prompt" and is_http(ref))
+    in_body = bool(ref.path) and is_http(ref)
     # A body that has both messages and their ids is read by its messages, which name fields.
-    name = "prompt" if in_body and spot.name == "prompt_token_ids" else spot.name
+    name = "prompt" if in_body and ref.name == "prompt_token_ids" else ref.name
     order = _PROMPTS.index(name) if name in _PROMPTS else len(_PROMPTS)
-    is_ids = spot.name == "prompt_token_ids"
-    return is_text, not in_body, bool(spot.path), not is_sent(spot), order, not is_ids
+    is_ids = ref.name == "prompt_token_ids"
+    return is_text, not in_body, bool(ref.path), not is_sent(ref), order, not is_ids

@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from whymiss.prefix.read.shapes import wrapping
-from whymiss.prefix.read.values import Row, objects, plain_name, word
+from whymiss.prefix.read import values
+from whymiss.prefix.read.values import Row, as_text, objects, plain_name
 
 _ROLES = {
     **dict.fromkeys(("user", "human", "human_message", "prompter"), "user"),
@@ -21,9 +21,9 @@ _ROLES = {
     **dict.fromkeys(("function", "function_response", "ipython"), "tool"),
     "developer": "developer",
 }
-_REMARKS = ("info", "warning", "error")
+_NOTICES = ("info", "warning", "error")
 """The types of what an agent tells its user and no model."""
-_SPEAKERS = {*_ROLES, *_REMARKS} - {"function"}
+_SPEAKERS = {*_ROLES, *_NOTICES} - {"function"}
 _CALLS = {"tool_call", "tool_use", "function_call"}
 _RESULTS = {"tool_call_response", "tool_result", "function_response"}
 _OWN_SPELLINGS = {"tool_call", "toolCall", "tool-call", "tool-result", "tool_call_response"}
@@ -38,17 +38,17 @@ def is_message(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
     message = _unwrapped(value)
-    is_typed = plain_name(word(message.get("type"))) in _SPEAKERS and "content" in message
+    is_typed = plain_name(as_text(message.get("type"))) in _SPEAKERS and "content" in message
     return isinstance(message.get("role"), str) or is_typed or message.keys() == {"parts"}
 
 
 def is_from_client(message: Row) -> bool:
-    return _ROLES.get(word(message.get("role"))) in ("user", "tool")
+    return _ROLES.get(as_text(message.get("role"))) in ("user", "tool")
 
 
-def is_item(value: Any) -> bool:
+def is_responses_item(value: Any) -> bool:
     """Whether a value is one of the Responses API's items that have no role."""
-    return isinstance(value, dict) and word(value.get("type")).endswith(_RESPONSES_ITEMS)
+    return isinstance(value, dict) and as_text(value.get("type")).endswith(_RESPONSES_ITEMS)
 
 
 def is_native(message: Any) -> bool:
@@ -63,30 +63,30 @@ def is_native(message: Any) -> bool:
     if role == "toolResult" or (content is None and ("parts" in message or "contents" in message)):
         return False
     for part in objects(content):
-        if word(part.get("type")) in _OWN_SPELLINGS or not part.keys() & {"type", "image_url"}:
+        if as_text(part.get("type")) in _OWN_SPELLINGS or not part.keys() & {"type", "image_url"}:
             return False
     calls = message.get("tool_calls")
     return not calls or all("function" in call for call in objects(calls))
 
 
-def messages_of(given: Row) -> Iterator[Row]:
+def translate_message(given: Row) -> Iterator[Row]:
     """One message as OpenAI's, in which the result of a call is a message of its own."""
     message = _unwrapped(given)
-    speaker = word(message.get("role")) or word(message.get("type")) or "user"
-    if speaker in _REMARKS:
+    speaker = as_text(message.get("role")) or as_text(message.get("type")) or "user"
+    if speaker in _NOTICES:
         return
     role = _ROLES.get(plain_name(speaker), speaker)
     content = _first(message, "content", "parts", "contents")
     parts: list[Any] = []
     made = objects(_first(message, "tool_calls", "toolCalls"))
-    calls = list(map(call_of, made))
-    reasoning, results = word(_first(message, "reasoning", "reasoning_content")), 0
+    calls = list(map(translate_call, made))
+    reasoning, results = as_text(_first(message, "reasoning", "reasoning_content")), 0
     for whole in content if isinstance(content, list) else [content] if content else []:
         kind, part = _kind_of(whole)
         if kind in _CALLS:
             # LangChain lists a call both among the parts and apart from them.
             is_known = _call_id(part) and _call_id(part) in [call["id"] for call in calls]
-            calls += [] if is_known else [call_of(part)]
+            calls += [] if is_known else [translate_call(part)]
         elif kind in _RESULTS:
             results += 1
             yield _result(part)
@@ -95,7 +95,7 @@ def messages_of(given: Row) -> Iterator[Row]:
         elif kind == "text":
             parts.append({"type": "text", "text": text_in(_first(part, "text", "content"))})
         elif kind not in ("redacted_thinking", "step_start", "cache_point"):
-            parts.append(other_part(part))
+            parts.append(translate_other_part(part))
     if parts or calls or not results:
         extras = {
             "tool_calls": calls,
@@ -106,22 +106,22 @@ def messages_of(given: Row) -> Iterator[Row]:
         yield from (_result(call) for call in made if call.get("result") is not None)
 
 
-def other_part(part: Row) -> Row:
+def translate_other_part(part: Row) -> Row:
     """Translate a part of any other type: as media if it is a file, and otherwise as text."""
     own = {key: value for key, value in part.items() if not CACHE_MARK.fullmatch(str(key))}
     source = _inner(own, "source")
     if source.get("type") == "text":
         return {"type": "text", "text": text_in(_first(source, "data", "text"))}
-    if MEDIA.search(word(own.get("type")) or " ".join(map(str, own))):
+    if MEDIA.search(as_text(own.get("type")) or " ".join(map(str, own))):
         return {"type": "image_url", "image_url": own}
     return {"type": "text", "text": json.dumps(own, ensure_ascii=False, default=str)}
 
 
-def other_tool(tool: Row) -> Row:
+def translate_other_tool(tool: Row) -> Row:
     """Translate a tool that is no function as one, with all that it says as its parameters."""
     own = {key: value for key, value in tool.items() if not CACHE_MARK.fullmatch(str(key))}
-    kind = word(own.get("type")) or next(map(str, own), "")
-    return {"function": {"name": word(_inner(own, kind).get("name")) or kind, "parameters": own}}
+    kind = as_text(own.get("type")) or next(map(str, own), "")
+    return {"function": {"name": as_text(_inner(own, kind).get("name")) or kind, "parameters": own}}
 
 
 def _result(part: Row) -> Row:
@@ -129,13 +129,13 @@ def _result(part: Row) -> Row:
     return {"role": "tool", "content": result, "tool_call_id": _call_id(part)}
 
 
-def call_of(given: Row) -> Row:
+def translate_call(given: Row) -> Row:
     call = _inner(given, "tool_call")
     function = _inner(call, "function", "custom")
     arguments = _first(function, "arguments", "args", "input", "action")
-    if "custom" in word(call.get("type")):  # Its input is free text.
+    if "custom" in as_text(call.get("type")):  # Its input is free text.
         arguments = {"input": arguments}
-    name = word(_first(function, "name", "toolName", "type"))
+    name = as_text(_first(function, "name", "toolName", "type"))
     return tool_call(name, arguments or "", _call_id(call))
 
 
@@ -145,22 +145,22 @@ def tool_call(name: object, arguments: object, call_id: object = None) -> Row:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": text}}
 
 
-def tools_of(given: Any) -> list[Row]:
+def translate_tools(given: Any) -> list[Row]:
     """The functions in a list of tools, in OpenAI's form."""
     tools = []
-    listed = wrapping.opened(given)
-    for item in objects(list(map(wrapping.opened, listed)) if isinstance(listed, list) else None):
+    listed = values.unwrap(given)
+    for item in objects(list(map(values.unwrap, listed)) if isinstance(listed, list) else None):
         tool = _inner(item, "tool", "json_schema", "function", "toolSpec")
         declared = _first(tool, "functionDeclarations", "function_declarations")
         for function in objects(declared) or [tool]:
             schema = _first(function, "parameters", "input_schema", "inputSchema", *_GEMINI_SCHEMA)
             if isinstance(name := function.get("name"), str):
-                fields = {"name": name, "description": word(function.get("description")) or None}
-                schema = wrapping.opened(schema) if word(schema) else schema
+                fields = {"name": name, "description": as_text(function.get("description")) or None}
+                schema = values.unwrap(schema) if as_text(schema) else schema
                 schema = _inner(schema, "json") if isinstance(schema, dict) else None
                 tools.append({"type": "function", "function": {**fields, "parameters": schema}})
             elif "cachePoint" not in function:
-                tools.append(other_tool(function))
+                tools.append(translate_other_tool(function))
     return tools
 
 
@@ -180,7 +180,7 @@ def text_in(value: Any) -> str:
 def _unwrapped(message: Row) -> Row:
     if "role" in message:
         return message
-    if "value" in message and (speaker := plain_name(word(message.get("from")))):  # ShareGPT
+    if "value" in message and (speaker := plain_name(as_text(message.get("from")))):  # ShareGPT
         role = "assistant" if speaker == "function_call" else _ROLES.get(speaker, speaker)
         return {"role": role, "content": message["value"]}
     if isinstance(path := message.get("id"), list) and isinstance(message.get("kwargs"), dict):
@@ -193,11 +193,11 @@ def _kind_of(part: Any) -> tuple[str, Row]:
     if not isinstance(part, dict):
         return ("text", {"text": part}) if isinstance(part, str) else ("", {"value": part})
     part = _inner(part, "message_content")
-    if _PART_AS_TEXT.match(word(part.get("content"))) and part.get("type") == "text":
+    if _PART_AS_TEXT.match(as_text(part.get("content"))) and part.get("type") == "text":
         part = _inner(part, "content")  # OpenLLMetry writes a part that it does not know as JSON.
     if "cachePoint" in part:
         return "cache_point", {}
-    if kind := plain_name(word(part.get("type"))):
+    if kind := plain_name(as_text(part.get("type"))):
         return "text" if kind.endswith("_text") else kind, part
     for key, inner in part.items():
         if plain_name(key) in _CALLS | _RESULTS and isinstance(inner, dict):
@@ -208,7 +208,7 @@ def _kind_of(part: Any) -> tuple[str, Row]:
 def _inner(holder: Row, *keys: str) -> Row:
     """What is left when each of these wrappers that is there has been taken off, in turn."""
     for key in keys:
-        if key in holder and isinstance(inner := wrapping.opened(holder[key]), dict):
+        if key in holder and isinstance(inner := values.unwrap(holder[key]), dict):
             holder = inner
     return holder
 
@@ -219,4 +219,4 @@ def _first(holder: Row, *keys: str) -> Any:
 
 def _call_id(holder: Row) -> str | None:
     keys = ("tool_call_id", "toolCallId", "call_id", "tool_use_id", "toolUseId", "id")
-    return word(_first(holder, *keys)) or None
+    return as_text(_first(holder, *keys)) or None

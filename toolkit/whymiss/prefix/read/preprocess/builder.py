@@ -11,13 +11,13 @@ import msgspec
 from whymiss import files
 from whymiss.errors import WhymissError
 from whymiss.findings import NoteKind
-from whymiss.prefix.read.exchange import Exchange, Labels, MediaItem, Reply, Usage
-from whymiss.prefix.read.serving import openai
-from whymiss.prefix.read.serving.chats import Converter
-from whymiss.prefix.read.values import BAD_INPUT, Remarks, Row, shaped, word
+from whymiss.prefix.read.calls import ApiCall, Labels, MediaItem, Reply, Usage
+from whymiss.prefix.read.preprocess import openai
+from whymiss.prefix.read.preprocess.chats import ChatConverter
+from whymiss.prefix.read.values import BAD_INPUT, Remarks, Row, as_text, convert
+from whymiss.prefix.requests import chat, tokenizers
 from whymiss.prefix.requests import chat as chats
-from whymiss.prefix.requests import earlier_turns, tokenizers
-from whymiss.prefix.requests.histories import LONG
+from whymiss.prefix.requests.chat import LONG_HISTORY
 from whymiss.prefix.requests.model import Chat, Log, Media, Request, common_length
 from whymiss.prefix.requests.packing import ID_BYTES, pack, unpack
 
@@ -55,12 +55,12 @@ _SAMPLING = frozenset(_Sampling.__struct_fields__)
 _USUAL_SAMPLING = _Sampling()
 
 
-class Builder:
+class RequestBuilder:
     def __init__(
         self, log: Log, strips_billing_header: bool, remarks: Remarks, template: str | None = None
     ) -> None:
         """`template` is for the stand-in tokenizer, should the log need one."""
-        self.converter = Converter(strips_billing_header)
+        self.converter = ChatConverter(strips_billing_header)
         self.looks_for_cuts = False
         self.is_own_log = False
         """Whether whymiss wrote the log, with each call once and each cut prompt labelled."""
@@ -70,56 +70,62 @@ class Builder:
         self._remarks = remarks
         self._template = template
         self._shows_tools: dict[str, bool] = {}
-        self._turns: dict[int, tuple[Chat, earlier_turns.Prompt]] = {}
+        self._turns: dict[int, tuple[Chat, chat.TurnPrompt]] = {}
 
-    def measurer(self) -> Callable[[Exchange], int]:
+    def measurer(self) -> Callable[[ApiCall], int]:
         """Return a function that counts a logged prompt's tokens, and leaves this log as it is."""
         log = Log(tokenizer=self._log.tokenizer)
-        builder = Builder(log, self._strips, Remarks(), self._template)
+        builder = RequestBuilder(log, self._strips, Remarks(), self._template)
 
-        def measure(exchange: Exchange) -> int:
+        def measure(api_call: ApiCall) -> int:
             # A transcript lacks its system prompt, and the size of media is only assumed.
-            if exchange.recorder and exchange.api != "unlogged":
+            if api_call.recorder and api_call.api != "unlogged":
                 with suppress(ValueError, *BAD_INPUT):
-                    [request] = builder.requests_of(msgspec.structs.replace(exchange, recorder=""))
+                    [request] = builder.build(msgspec.structs.replace(api_call, recorder=""))
                     return 0 if request.media else request.prompt_length
             return 0
 
         return measure
 
-    def prepare(self, exchanges: list[Exchange]) -> None:
+    def prepare(self, api_calls: list[ApiCall]) -> None:
         """Make the prompts of long transcripts together, which takes far less than one by one."""
-        long = [one for one in exchanges if one.api == "chat" and len(one.body["messages"]) >= LONG]
+        long = [
+            one
+            for one in api_calls
+            if one.api == "chat" and len(one.body["messages"]) >= LONG_HISTORY
+        ]
         long = [one for one in long if not (one.is_logged or one.answer.reply().prompt_ids)]
         with suppress(*BAD_INPUT):  # Each is met again, in its own place.
-            made = [self.converter.chat_of(x.api, x.body, self._tokenizer(), x.field) for x in long]
-            prompts = earlier_turns.prompts_of(made, self._tokenizer()) if made else {}
+            made = [
+                self.converter.convert_chat(x.api, x.body, self._tokenizer(), x.field) for x in long
+            ]
+            prompts = chat.turn_prompts(made, self._tokenizer()) if made else {}
             self._turns = {id(long[at]): (made[at], prompt) for at, prompt in prompts.items()}
 
-    def requests_of(self, exchange: Exchange) -> list[Request]:
+    def build(self, api_call: ApiCall) -> list[Request]:
         """A request for each prompt, with all but its id, its adapter and its base model."""
-        body, usage = exchange.body, exchange.answer.usage
+        body, usage = api_call.body, api_call.answer.usage
         is_usual = _SAMPLING.isdisjoint(body)
-        sampling = _USUAL_SAMPLING if is_usual else shaped(body, _Sampling)
-        if exchange.api == "tokens":
-            reply = exchange.answer.replies[0]
+        sampling = _USUAL_SAMPLING if is_usual else convert(body, _Sampling)
+        if api_call.api == "tokens":
+            reply = api_call.answer.replies[0]
             requests = [_joined(reply.prompt_ids, reply.output_ids)]
-        elif exchange.api == "hashes":
+        elif api_call.api == "hashes":
             requests = [self._hashed(body)]
-        elif exchange.api == "unlogged":
+        elif api_call.api == "unlogged":
             requests = [self._cut_at(_joined(b"", b""), 0, usage)]
-        elif exchange.api == "completions":
-            requests = self._completions(exchange, sampling)
+        elif api_call.api == "completions":
+            requests = self._completions(api_call, sampling)
         else:
-            requests = [self._chat(exchange)]
-        if exchange.recorder:
+            requests = [self._chat(api_call)]
+        if api_call.recorder:
             count = (usage and len(requests) == 1 and usage.prompt) or 0
-            requests = [self._without_cut(request, exchange, count) for request in requests]
+            requests = [self._without_cut(request, api_call, count) for request in requests]
         for request in requests:
             if usage and len(requests) == 1:
-                self._observe(request, usage, exchange)
+                self._observe(request, usage, api_call)
             if not is_usual:
-                _apply(sampling, request)
+                _apply_sampling(sampling, request)
             if sampling.truncate_prompt_tokens == -1:
                 self._remarks.add(
                     "Nothing was cut from {} with truncate_prompt_tokens=-1, because the log does "
@@ -127,8 +133,8 @@ class Builder:
                 )
             if not request.prompt_length:
                 raise WhymissError("the prompt is empty.")
-            _label(request, exchange.labels)
-            request.start, request.end = exchange.start, exchange.end
+            _apply_labels(request, api_call.labels)
+            request.start, request.end = api_call.start, api_call.end
         return requests
 
     def _hashed(self, body: Row) -> Request:
@@ -142,30 +148,30 @@ class Builder:
             "", body["hash_ids"], body["input_length"], unseen_output=body["output_length"]
         )
 
-    def _completions(self, exchange: Exchange, sampling: _Sampling) -> list[Request]:
-        given, requests = exchange.body["prompt"], []
+    def _completions(self, api_call: ApiCall, sampling: _Sampling) -> list[Request]:
+        given, requests = api_call.body["prompt"], []
         for index, prompt in enumerate(given if isinstance(given, list) else [given]):
-            reply = exchange.answer.reply(index * (sampling.n or 1))
+            reply = api_call.answer.reply(index * (sampling.n or 1))
             text = prompt if isinstance(prompt, str) else None
             if is_made := text is not None and not reply.prompt_ids:
                 prompt = self._tokenizer().packed(prompt, sampling.add_special_tokens)
             request = self._request(reply.prompt_ids or prompt, reply, None, is_made)
             request.text = text
-            if exchange.is_logged:
-                request.body = exchange.body if given is text else exchange.body | {"prompt": text}
+            if api_call.is_logged:
+                request.body = api_call.body if given is text else api_call.body | {"prompt": text}
             requests.append(request)
         return requests
 
-    def _chat(self, exchange: Exchange) -> Request:
-        body, reply, usage = exchange.body, exchange.answer.reply(), exchange.answer.usage
+    def _chat(self, api_call: ApiCall) -> Request:
+        body, reply, usage = api_call.body, api_call.answer.reply(), api_call.answer.usage
         tokenizer = self._log.tokenizer if reply.prompt_ids else self._tokenizer()
-        chat, known = self._turns.pop(id(exchange), (None, None))
-        chat = chat or self.converter.chat_of(exchange.api, body, tokenizer, exchange.field)
+        chat, known = self._turns.pop(id(api_call), (None, None))
+        chat = chat or self.converter.convert_chat(api_call.api, body, tokenizer, api_call.field)
         if tokenizer is None or reply.prompt_ids:
-            prompt, media = reply.prompt_ids, _locate(chats.media_in(chat), reply.prompt_ids)
+            prompt, media = reply.prompt_ids, _locate_media(chats.media_in(chat), reply.prompt_ids)
         else:
             # A count that includes what the log leaves out says nothing about an image.
-            counted = usage.prompt if usage and exchange.is_logged else None
+            counted = usage.prompt if usage and api_call.is_logged else None
             prompt, media = (
                 (known.packed(), ()) if known else chats.packed(chat, tokenizer, counted)
             )
@@ -184,7 +190,7 @@ class Builder:
             prompt, reply, known.excerpt if known else chat, not reply.prompt_ids
         )
         request.chat, request.media = chat, media
-        if exchange.is_logged:
+        if api_call.is_logged:
             request.body = body
         return request
 
@@ -196,7 +202,7 @@ class Builder:
                 "or sign. For exact figures pass tokenizer= (--tokenizer), the Hugging Face name "
                 "or folder of the served model."
             )
-        said = openai.message_of(reply.message()) if reply.has_words else None
+        said = openai.convert_message(reply.message()) if reply.has_words else None
         output = reply.output_ids
         # A stand-in's ids would mean nothing after the server's.
         tokenizer = self._log.tokenizer if is_made or not self._log.is_estimate else None
@@ -237,11 +243,11 @@ class Builder:
                 NoteKind.DAMAGE,
             )
 
-    def _without_cut(self, request: Request, exchange: Exchange, count: int) -> Request:
+    def _without_cut(self, request: Request, api_call: ApiCall, count: int) -> Request:
         """Keep only what comes before an exporter's cut. `count` is the server's, or 0."""
         # Tools cut their output too. Only the server's count shows that the model saw more.
         is_short, tokenizer = count > 2 * request.prompt_length, self._log.tokenizer
-        has_text = (request.chat or request.text) and not exchange.answer.reply().prompt_ids
+        has_text = (request.chat or request.text) and not api_call.answer.reply().prompt_ids
         if not (tokenizer and has_text and (is_short or self.looks_for_cuts)):
             return request
         text = chats.render(request.chat, tokenizer) if request.chat else request.text or ""
@@ -250,15 +256,15 @@ class Builder:
         # A stand-in tokenizer may count too few, but hardly any text has a token for two bytes.
         size = len(text.encode(errors="replace")) // 2
         is_far_short = is_short and count > max(size, request.prompt_length + _TEMPLATE_TOKENS)
-        may_be_cut = exchange.labels.prompt_is_cut or not self.is_own_log
+        may_be_cut = api_call.labels.prompt_is_cut or not self.is_own_log
         if end is None and is_far_short and may_be_cut and not request.media:
-            end = self._unmarked_cut(request, exchange, text)
+            end = self._unmarked_cut(request, api_call, text)
         if end is None:
             return request
         before = tokenizer.packed(text[:end], request.chat is None)
-        return self._cut_at(request, common_length(before, request.tokens), exchange.answer.usage)
+        return self._cut_at(request, common_length(before, request.tokens), api_call.answer.usage)
 
-    def _unmarked_cut(self, request: Request, exchange: Exchange, text: str) -> int | None:
+    def _unmarked_cut(self, request: Request, api_call: ApiCall, text: str) -> int | None:
         """Find where a prompt that is far too short was cut: at the end of its longest text."""
         chat = request.chat
         parts = [part for one in chat.messages for part in one.parts] if chat else [text]
@@ -266,8 +272,8 @@ class Builder:
         kept, length = longest.removesuffix("...").removesuffix("…"), len(longest)
         is_round = length % 100 == 0 or (length >= 128 and length.bit_count() == 1)
         # A tracer's copy may lack the tools, and a hosted tool adds what it finds.
-        has_no_excuse = exchange.is_logged and not (chat and chat.tools)
-        if kept != longest or is_round or has_no_excuse:
+        is_unexplained = api_call.is_logged and not (chat and chat.tools)
+        if kept != longest or is_round or is_unexplained:
             return max(text.find(kept.strip()), 0) + len(kept.strip())
         self._remarks.add(
             "The server counted over twice the tokens that the log shows for {}. The replay "
@@ -289,21 +295,21 @@ class Builder:
         cut.prompt_field, cut.logged_length, cut.body = "prompt", shown, request.body
         return cut
 
-    def _observe(self, request: Request, usage: Usage, exchange: Exchange) -> None:
+    def _observe(self, request: Request, usage: Usage, api_call: ApiCall) -> None:
         request.observed, request.observed_prompt = usage.cached, usage.prompt
-        request.observed_written, request.settings = usage.written, exchange.settings
-        if line := openai.billing_header(exchange.body):
+        request.observed_written, request.settings = usage.written, api_call.settings
+        if line := openai.billing_header(api_call.body):
             request.settings = (request.settings or {}) | {openai.BILLING_HEADER: line}
         is_estimate = isinstance(self._log.tokenizer, tuple(tokenizers.BUILT_IN.values()))
-        is_whole = exchange.is_logged and not exchange.body.get("truncate_prompt_tokens")
+        is_whole = api_call.is_logged and not api_call.body.get("truncate_prompt_tokens")
         if usage.prompt not in (None, request.prompt_length) and is_whole and not is_estimate:
             self._remarks.add(
                 "The server counted another number of prompt tokens for {}. "
                 "Check the tokenizer and the chat template."
             )
-        if (marks := exchange.cache_marks) is None:
+        if (marks := api_call.cache_marks) is None:
             return
-        lives = (re.fullmatch(r"(\d{1,9})([smh])", word(mark.get("ttl"))) for mark in marks)
+        lives = (re.fullmatch(r"(\d{1,9})([smh])", as_text(mark.get("ttl"))) for mark in marks)
         seconds = (float(life[1]) * _SECONDS[life[2]] for life in lives if life)
         request.cache_seconds = max(seconds, default=None)
         is_explicit = any(mark.get("mode") == "explicit" for mark in marks)
@@ -316,7 +322,7 @@ def _joined(prompt: bytes, output: bytes) -> Request:
     return Request("", prompt + output, len(prompt) // ID_BYTES, len(output) // ID_BYTES)
 
 
-def _apply(sampling: _Sampling, request: Request) -> None:
+def _apply_sampling(sampling: _Sampling, request: Request) -> None:
     # Echoing a prompt needs its log probabilities: in a chat always, and otherwise if asked for.
     echoes = sampling.echo and (request.chat is not None or sampling.logprobs is not None)
     request.reads_cache = sampling.prompt_logprobs is None and not echoes
@@ -327,7 +333,7 @@ def _apply(sampling: _Sampling, request: Request) -> None:
         request.prompt_length = keep
 
 
-def _label(request: Request, labels: Labels) -> None:
+def _apply_labels(request: Request, labels: Labels) -> None:
     if labels.cache_salt:
         request.salt = files.well_formed(labels.cache_salt)
     request.prompt_adapter_id = labels.prompt_adapter_id
@@ -351,7 +357,7 @@ def _listed_media(items: list[MediaItem], prompt_length: int) -> tuple[Media, ..
     return tuple(Media(item.identifier, item.offset, item.length) for item in items)
 
 
-def _locate(identifiers: list[str], prompt: bytes) -> tuple[Media, ...]:
+def _locate_media(identifiers: list[str], prompt: bytes) -> tuple[Media, ...]:
     """Where each item is in the server's ids, which show it as a long run of one placeholder."""
     if not identifiers:
         return ()

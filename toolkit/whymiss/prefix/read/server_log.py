@@ -50,7 +50,7 @@ class _LoggedRequest:
     choice: Row = field(default_factory=dict)
 
 
-def is_one(source: files.Source) -> bool:
+def is_server_log(source: files.Source) -> bool:
     return any(_MESSAGE.search(line) for line in _text_lines(source))
 
 
@@ -62,13 +62,13 @@ def _text_lines(source: files.Source) -> list[str]:
     """The first lines of a server's log. JSON rows and CSV cells may only quote such lines."""
     if not _MESSAGE.search(source.head):
         return []
-    starts = (line.text[:_LONGEST_PREFIX] for line in loglines.of_head(source))
+    starts = (line.text[:_LONGEST_PREFIX] for line in loglines.read_head(source))
     return [start.partition('"')[0] for start in starts]
 
 
-def rows(source: files.Source) -> Iterator[PlacedRow]:
+def read_rows(source: files.Source) -> Iterator[PlacedRow]:
     entries: dict[str, _LoggedRequest] = {}
-    unclaimed: dict[str, _LoggedRequest] = {}
+    unmatched: dict[str, _LoggedRequest] = {}
     finished: list[tuple[str, _LoggedRequest]] = []
     settings: Row = {}
     clock, has_requests = loglines.Clock(), False
@@ -82,14 +82,14 @@ def rows(source: files.Source) -> Iterator[PlacedRow]:
         rest, has_requests = line[match.end() :], True
         try:
             if match["body"]:
-                unclaimed[match["body"]] = _LoggedRequest(number, time, _body(rest))
+                unmatched[match["body"]] = _LoggedRequest(number, time, _body(rest))
             elif match["output"]:
                 _read_output(match, rest, entries)
             else:
                 name = match["received"] or match["details"]
                 # A client may send one id again. The line of details comes first, if at all.
                 if name not in entries or "id" in entries[name].labels:
-                    entries[name] = _LoggedRequest(number, time, _claim(name, unclaimed))
+                    entries[name] = _LoggedRequest(number, time, _take_body(name, unmatched))
                     finished.append((name, entries[name]))
                 _read_input(rest, entries[name])
                 if match["received"]:
@@ -108,11 +108,11 @@ def rows(source: files.Source) -> Iterator[PlacedRow]:
     if settings:
         yield source, None, {"op": "settings", **settings}
     seen: Counter[str] = Counter()
-    for name, entry in finished or unclaimed.items():
+    for name, entry in finished or unmatched.items():
         seen[name] += 1  # The server logs each call once, so a repeat must not pass for a copy.
         entry.labels["id"] = name if seen[name] == 1 else f"{name}#{seen[name]}"
         if not (source.is_cut and entry.line == source.open_line):
-            yield source, entry.line, _pair(name, entry, source)
+            yield source, entry.line, _as_row(name, entry, source)
 
 
 def _settings_in(line: str) -> Row:
@@ -143,10 +143,10 @@ def _body(text: str) -> Row:
     return body
 
 
-def _claim(name: str, unclaimed: dict[str, _LoggedRequest]) -> Row | None:
+def _take_body(name: str, unmatched: dict[str, _LoggedRequest]) -> Row | None:
     """The body that was logged before a request: by its bare id, or else the latest."""
     bare = re.sub(r"^chatcmpl-|^cmpl-(.*)-\d+$", r"\1", name)
-    entry = unclaimed.pop(bare, None) or (unclaimed.popitem()[1] if unclaimed else None)
+    entry = unmatched.pop(bare, None) or (unmatched.popitem()[1] if unmatched else None)
     return entry.body if entry else None
 
 
@@ -193,7 +193,7 @@ def _string(literal: str) -> str:
         raise WhymissError("the text is not a valid Python string.") from None
 
 
-def _pair(name: str, entry: _LoggedRequest, source: files.Source) -> Row | WhymissError:
+def _as_row(name: str, entry: _LoggedRequest, source: files.Source) -> Row | WhymissError:
     body = entry.body or {}
     if "messages" not in body and (entry.ids or entry.text):
         # The logged text has been through the chat template, which writes the special tokens.

@@ -1,1 +1,0 @@
-"""Files, folders and tables as rows."""
