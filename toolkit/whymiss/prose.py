@@ -24,6 +24,13 @@ def seconds(value: float) -> str:
     return f"{value * 1000:.2g} ms"
 
 
+def duration(seconds: float) -> str:
+    """Format a long wait roughly, in seconds, minutes or hours."""
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
 def percent(share: float) -> str:
     return "under 0.1%" if 0 < share < 0.0005 else f"{share:.1%}" if share else "0%"
 

@@ -97,8 +97,8 @@ class Starting:
 
     @cached_property
     def _of_starts(self) -> list[Finding]:
-        return causes.combined(
-            self._with_sources(one.priced(charge), one)
+        return causes.merge_repeats(
+            (charge.finding, self._with_sources(charge, one))
             for one in self.starts
             for charge in self._charges(one)
         )
@@ -110,8 +110,8 @@ class Starting:
                 yield charge
             # The start that filled the cache for the others had to compile.
             elif not self._is_a_baseline(one):
-                changes = self._since_an_older_entry(one) if is_first else []
-                yield from [charge._replace(finding=finding) for finding in changes] or [charge]
+                changes = self._since_an_older_entry(one, charge) if is_first else []
+                yield from changes or [charge]
 
     def _is_a_baseline(self, one: DatedStart) -> bool:
         return one.start in self._baselines
@@ -120,7 +120,9 @@ class Starting:
     def _baselines(self) -> set[object]:
         return set(self._history.baselines.values())
 
-    def _since_an_older_entry(self, one: DatedStart) -> list[Finding]:
+    def _since_an_older_entry(
+        self, one: DatedStart, charge: causes.StartupAttribution
+    ) -> list[causes.StartupAttribution]:
         """For a start with no earlier log, what differs from the nearest entry before its own."""
         if (own := self.factors.get(key := self.key_of(one) or "")) is None:
             return []
@@ -134,23 +136,26 @@ class Starting:
         if not older:
             return []
         nearest = older[factors.nearest(own, [self.factors[name] for name in older])]
-        source = f"{causes.SOURCES}entry {nearest}, whose files are older."
+        source = f"entry {nearest}, whose files are older"
         changes = key_findings.compare_keys(self.factors[nearest], own)
-        return [replace(finding, summary=finding.summary + source) for finding in changes]
+        return [
+            charge._replace(finding=found, missing=None, compared_with=source) for found in changes
+        ]
 
-    def _with_sources(self, finding: Finding, one: DatedStart) -> Finding:
+    def _with_sources(self, charge: causes.StartupAttribution, one: DatedStart) -> Finding:
         """A finding with the start that it was compared with, and the line of its factor."""
         baseline, key = self._baseline(one), self.key_of(one)
+        finding = one.priced(charge)
         summary = finding.summary
-        if baseline:
-            summary += f"{causes.SOURCES}{baseline.name}."
+        if source := baseline.name if baseline else charge.compared_with:
+            summary += f" Compared with {source}."
         if finding.cause in causes.KEY_CHANGES and key and key in self.factors:
             (recorded,) = entries.places_of(self._entries[key][1], [key], finding)
             summary += f" The factor is at {recorded}."
         advice = finding.advice
-        if advice == causes.ADD_AN_EARLIER_LOG:
+        if charge.missing == causes.MissingInput.EARLIER_LOG:
             advice = f"{causes.KEEP_THE_CACHE} If it is, add an earlier start's log."
-        elif advice == causes.ADD_THE_CACHE:
+        elif charge.missing == causes.MissingInput.CACHE_FOLDER:
             keys = [self.key_of(start) for start in (baseline, one) if start]
             missing = [causes.key_name(key) for key in keys if key and key not in self.factors]
             advice = "Add the cache folder, whose cache_key_factors.json files have every factor"

@@ -12,6 +12,8 @@ from whymiss.changes import differing
 from whymiss.errors import WhymissError, check_choice
 from whymiss.findings import Note, NoteKind
 from whymiss.prefix.cache.model_config import (
+    FULL,
+    RECURRENT,
     Config,
     cache_groups,
     find_local_config,
@@ -19,8 +21,8 @@ from whymiss.prefix.cache.model_config import (
     raise_not_modelled,
     read_config,
 )
-from whymiss.prefix.cache.rules import RELEASES, Rules
-from whymiss.prefix.cache.server import FULL, RECURRENT, Server, is_hybrid, window_of
+from whymiss.prefix.cache.rules import RELEASES, Rules, nearest_release
+from whymiss.prefix.cache.server import Server, is_hybrid, window_of
 
 _CONCURRENCY_ROUNDING = 0.006
 """A log gives the concurrency to two decimals."""
@@ -191,7 +193,7 @@ class _Resolver:
         self._derived: list[str] = []
         self._assumed: list[str] = []
         self._warnings: list[str] = []
-        self.release = _nearest_release(facts.release) if facts.release else None
+        self.release = nearest_release(facts.release) if facts.release else None
         self._config = self._model_config()
         groups = self._groups()
         found = {**facts.arguments, "groups": groups}
@@ -330,12 +332,6 @@ class _Resolver:
         return blocks
 
 
-def _nearest_release(release: tuple[int, ...]) -> str:
-    minor = release[0] * 1000 + release[1]
-    return min(RELEASES, key=lambda name: abs(int(name.rpartition(".")[2]) - minor))
-
-
 def _describe_groups(groups: Sequence[str]) -> str:
     counts = Counter(groups).items()
-    counted = (f"{count} {group} group{'s' * (count > 1)}" for group, count in counts)
-    return prose.listing(counted)
+    return prose.listing(prose.count(count, f"{group} group") for group, count in counts)

@@ -32,7 +32,7 @@ class _Progress:
     last: tuple[int, float] | None = None
     """The number and time of the last message that was applied."""
     checkpoint: tuple[int, float] | None = None
-    """Likewise for one that is known to be from the same run as all before it."""
+    """Likewise for the last message that is known to follow no restart."""
     being_checked: tuple[int, float] | None = None
     dropped_after: int | None = None
     """The last message before the connection dropped, until a replay has checked what followed."""

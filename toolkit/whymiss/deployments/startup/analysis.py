@@ -124,7 +124,8 @@ class StartupLogAnalysis(DataAnalysis[LoggedStarts]):
         for number, start in enumerate(self.starts, 1):
             label = f"start {number}, " if len(self.starts) > 1 else ""
             found += _by_process(history.attributions(start), label)
-        return ranked(causes.combined([*found, *causes.prefix_caching_off(self.starts[-1])]))
+        found += causes.prefix_caching_off(self.starts[-1])
+        return ranked(causes.merge_repeats((one, one) for one in found))
 
     def notes(self) -> list[Note]:
         notes = list(sentences.caveats(self.start))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from enum import Enum, auto
 from typing import NamedTuple
 
 from whymiss import prose
@@ -12,19 +13,16 @@ from whymiss.findings import Cause, Finding, grouped, merged, on_slowest_rank
 from whymiss.keys import factors, key_findings
 from whymiss.quotes import Quote
 
-ADD_THE_CACHE = (
-    "Give investigate both logs and the cache folder, whose cache_key_factors.json files have "
-    "every factor."
-)
 KEEP_THE_CACHE = "Keep VLLM_CACHE_ROOT on a volume that outlives the process."
-ADD_AN_EARLIER_LOG = (
-    f"{KEEP_THE_CACHE} If it is, give investigate this log with an earlier start's and the cache "
-    "folder."
-)
 KEY_CHANGES = (Cause.SETTING, Cause.VERSION, Cause.GRAPH)
-SOURCES = " Compared with "
-"""What leads from a summary to the files that it rests on."""
 _EMPTY_ARTIFACT = "the artifact is empty"
+
+
+class MissingInput(Enum):
+    """Names the input that would let a finding be more specific."""
+
+    EARLIER_LOG = auto()
+    CACHE_FOLDER = auto()
 
 
 class StartupAttribution(NamedTuple):
@@ -33,6 +31,9 @@ class StartupAttribution(NamedTuple):
     outcomes: Sequence[CompileOutcome]
     finding: Finding
     costs_time: bool = True
+    missing: MissingInput | None = None
+    compared_with: str = ""
+    """What the start was compared with, if that was not an earlier start."""
 
     def with_cost(self, place: Callable[[CompileOutcome], str]) -> Finding:
         """Return the finding with the cost, places and log lines of its compiles."""
@@ -66,20 +67,26 @@ def attribute_compiles(
     if earlier is not None and (misses or unclear):
         return [*found, *_against_baseline(earlier, start, misses or unclear, recorded)]
     for part, group in grouped(misses, lambda outcome: outcome.part).items():
-        found.append(StartupAttribution(group, _miss(part, group, outcomes)))
+        finding = _miss(part, group, outcomes)
+        missing = MissingInput.EARLIER_LOG if finding.cause == Cause.FIRST_COMPILE else None
+        found.append(StartupAttribution(group, finding, missing=missing))
     for part, group in grouped(unclear, lambda outcome: outcome.part).items():
         if all(miss.part != part for miss in misses):
             found.append(StartupAttribution(group, _cannot_tell(part)))
     return found
 
 
-def combined(findings: Iterable[Finding]) -> list[Finding]:
-    """Several starts' findings, with each story once. One part can miss for several reasons."""
+def merge_repeats(findings: Iterable[tuple[Finding, Finding]]) -> list[Finding]:
+    """Merge the findings that several starts share. Each pair is as diagnosed, and as shown.
 
-    def story(finding: Finding) -> str:
-        return "" if finding.cause in KEY_CHANGES else str(finding.summary).partition(SOURCES)[0]
+    One part can miss for several reasons, so only key changes merge across summaries.
+    """
 
-    return [one for alike in grouped(findings, story).values() for one in merged(alike)]
+    def reason(pair: tuple[Finding, Finding]) -> str:
+        return "" if pair[0].cause in KEY_CHANGES else str(pair[0].summary)
+
+    groups = grouped(findings, reason).values()
+    return [one for alike in groups for one in merged([shown for _, shown in alike])]
 
 
 def prefix_caching_off(start: ServerStart) -> list[Finding]:
@@ -165,8 +172,10 @@ def _against_baseline(
     else:
         is_named = any(finding.cause != Cause.UNKNOWN for finding in recorded)
         found = recorded if is_named else _changed_factors(before, after) or recorded
-        for finding in found or [_nothing_logged_differs(same)]:
-            yield StartupAttribution(group, finding)
+        yield from (StartupAttribution(group, finding) for finding in found)
+        if not found:
+            unexplained = _nothing_logged_differs(same)
+            yield StartupAttribution(group, unexplained, missing=MissingInput.CACHE_FOLDER)
 
 
 def _changed_factors(before: ServerStart, after: ServerStart) -> list[Finding]:
@@ -249,7 +258,8 @@ def _miss(
         subject=part,
         summary=f"vLLM had no cached entry for {part} and compiled it. One log cannot say whether "
         "the cache was empty or the key had changed.",
-        advice=ADD_AN_EARLIER_LOG,
+        advice=f"{KEEP_THE_CACHE} If it is, give investigate this log with an earlier start's and "
+        "the cache folder.",
     )
 
 
@@ -325,5 +335,6 @@ def _nothing_logged_differs(same: bool | None) -> Finding:
         subject="the cache key",
         summary=f"{opening}, but no logged setting that is in the key differs. These logs do not "
         "show environment variables, source files or the compiler.",
-        advice=ADD_THE_CACHE,
+        advice="Give investigate both logs and the cache folder, whose cache_key_factors.json "
+        "files have every factor.",
     )

@@ -95,7 +95,7 @@ _PATTERNS = {
     kind: re.compile(pattern.replace(" ", r"\s+"))  # A line may be wrapped at any space.
     for kind, pattern in (COMPILING | STAGES | SIZES | SERVER | SGLANG | _OTHERS).items()
 }
-# Every message has one of these. Looking for them first makes a long log quick to read.
+# Every message has one of these words. Looking for them first makes a long log quick to read.
 _KEYWORDS = (
     *("Dynamo", "Starting", "Time spent", "args:", "blocks", "cache", "compil", "engine"),
     *("factors", "failure", "graph", "reconstructed", "size", "startup", "took", "version"),

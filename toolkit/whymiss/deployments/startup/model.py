@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from whymiss.deployments.startup import settings
 from whymiss.findings import on_slowest_rank
+from whymiss.prefix.cache.rules import parse_release
 
 ANY_SHAPE = "any"
 CACHES_PREFIXES = "enable_prefix_caching"
@@ -114,7 +115,7 @@ class LoggedCompile:
             "inductor": 0 if is_hit else building,
         }
         rest = self.seconds.get("total", 0) - sum(parts.values())
-        # The total that "takes" runs on from one part to the next.
+        # A total worded with "takes" is cumulative over the parts.
         if "takes" in self.said.get("total", "") and rest > earlier - _ROUNDING:
             rest -= earlier
         if rest >= _ROUNDING:
@@ -236,10 +237,7 @@ class ServerStart:
 
     @property
     def release(self) -> tuple[int, ...] | None:
-        numbers = (self.version or "").split(".")[:2]
-        known = len(numbers) == 2 and all(map(str.isdecimal, numbers))
-        # A build from source with no tag calls itself 0.1.dev.
-        return tuple(map(int, numbers)) if known and numbers != ["0", "1"] else None
+        return parse_release(self.version or "")
 
     @property
     def seconds(self) -> float | None:

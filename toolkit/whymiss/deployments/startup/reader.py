@@ -170,7 +170,7 @@ class _StartAssembler:
         if message.kind != "serving":
             self.starts[start] = None
             start.lines.setdefault(kind, message.line)
-            start.error = None  # It went on, so that was not what ended it.
+            start.error = None  # The start continued, so that error was not fatal.
         if _RAY_SUMMARY.search(record.lines[0]):
             start.deduplicated.add(process_kind(process))
         if kind in messages.COMPILING:

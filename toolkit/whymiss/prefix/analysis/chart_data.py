@@ -116,7 +116,7 @@ def pool_timeline(simulation: Simulation) -> pd.DataFrame:
         held = pool[_LEVELS].to_numpy()
         np.add.at(counts, period, pool[_COUNTS].to_numpy())
         np.maximum.at(levels, period, held)
-        # A level lasts until the next moment, which may be periods later.
+        # A level lasts until the next snapshot, which may be periods later.
         earlier = np.searchsorted(pool.seconds, edges[:-1], "right") - 1
         levels = np.maximum(levels, held[earlier] * (earlier >= 0)[:, None])
     table = pd.DataFrame(np.hstack([levels, counts]), columns=_LEVELS + _COUNTS)

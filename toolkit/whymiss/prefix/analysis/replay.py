@@ -269,5 +269,5 @@ def _as_served(simulation: Simulation) -> Log:
 
 def _unobserved(log: Log) -> Log:
     """Drop the server's reported usage from a log, since it predates an edit."""
-    blank = dict.fromkeys(("observed", "observed_prompt", "observed_written"))
-    return replace(log, requests=[msgspec.structs.replace(one, **blank) for one in log.requests])
+    requests = [msgspec.structs.replace(one, **editing.UNOBSERVED) for one in log.requests]
+    return replace(log, requests=requests)

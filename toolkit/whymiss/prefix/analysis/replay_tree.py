@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import zip_longest
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from whymiss import prose
 from whymiss.findings import Cause
@@ -13,7 +13,7 @@ from whymiss.prefix.analysis import summary
 from whymiss.prefix.analysis.summary import ORDINARY
 from whymiss.prefix.analysis.tree import BlockTreeAnalysis
 from whymiss.prefix.cache.history import RecordedNode
-from whymiss.prefix.cache.radix_tree import RadixNode
+from whymiss.prefix.cache.radix_tree import RadixNode, breadth_first
 from whymiss.prefix.cache.simulation import without_garbage_collection
 from whymiss.prefix.causes.diagnosis import Diagnosis, Span
 from whymiss.render.tree.outline import Branch, Lora, RequestStep
@@ -78,10 +78,7 @@ class _TreeBuilder:
         self._size = simulation.setup.block_size
         self._hashes = lru_cache(16)(simulation.block_hashes)
 
-        nodes = [node for root in simulation.roots for node in root.children.values()]
-        for node in nodes:  # Grows as it goes, so that parents come first.
-            nodes += node.children.values()
-        self._nodes = cast("list[RecordedNode]", nodes)
+        self._nodes = nodes = breadth_first(simulation.roots)[len(simulation.roots) :]
         self._numbers: dict[RadixNode | None, int] = {
             node: number for number, node in enumerate(nodes)
         }

@@ -59,7 +59,7 @@ class _Tables(Struct):
 
     messages: list[Message]
     pieces: list[str]
-    """The text of each of `ids`. A tokenizer or a template would be code to run."""
+    """The text of each of `ids`. Saving the tokenizer instead would mean running its code."""
     vocabulary: Vocabulary | None
     """Without its pieces."""
     ids: list[int]

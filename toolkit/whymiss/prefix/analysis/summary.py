@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from whymiss import prose
 from whymiss.findings import Cause, Finding, Note, NoteKind
+from whymiss.prefix.cache.model_config import RECURRENT
 from whymiss.prefix.cache.rules import Rules, describe_rules
-from whymiss.prefix.cache.server import RECURRENT, is_hybrid
+from whymiss.prefix.cache.server import is_hybrid
 from whymiss.prefix.cache.simulation import LOGGED, Simulation
 from whymiss.prefix.causes.observed_misses import reported_tokens
 from whymiss.prefix.requests.model import Log

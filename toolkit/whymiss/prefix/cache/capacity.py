@@ -7,7 +7,7 @@ crosses few of them. No tokens are compared again, and no history is kept.
 import gc
 from collections import defaultdict
 
-from whymiss.prefix.cache.radix_tree import RadixNode
+from whymiss.prefix.cache.radix_tree import RadixNode, breadth_first
 from whymiss.prefix.cache.rules import RELEASES
 from whymiss.prefix.cache.simulation import Simulation, without_garbage_collection
 
@@ -47,9 +47,7 @@ def _cached_tokens(unbounded: Simulation, paths: list[Path], num_blocks: int) ->
 
 
 def _paths(unbounded: Simulation) -> list[Path]:
-    nodes: list[RadixNode] = [pool.root for pool in unbounded.pools]
-    for node in nodes:  # Grows as it goes, so that parents come first.
-        nodes += node.children.values()
+    nodes: list[RadixNode] = breadth_first(pool.root for pool in unbounded.pools)
     weights: defaultdict[RadixNode | None, int] = defaultdict(int)
     for node in reversed(nodes):
         weights[node] += 1

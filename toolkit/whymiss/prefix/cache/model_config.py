@@ -29,17 +29,17 @@ _HUB_NAME = re.compile(r"\w[\w.-]{0,95}(?:/\w[\w.-]{0,95})?(?<!\.json)")
 _INNER = ("thinker_config", "text_config", "llm_config", "language_config")
 _LARGEST = 1 << 40
 
-_FULL, _SLIDING, _RECURRENT = "full", "sliding", "recurrent"
+FULL, _SLIDING, RECURRENT = "full", "sliding", "recurrent"
 _MOST_LAYERS = 4096
 _NEARLY_AS_MANY = 1.5
 
 _CACHES: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys(("full_attention", "attention", "*"), (_FULL,)),
+    **dict.fromkeys(("full_attention", "attention", "*"), (FULL,)),
     # A sparse layer reads only some tokens, but caches them all.
-    **dict.fromkeys(("indexed_attention", "deepseek_sparse_attention"), (_FULL,)),
+    **dict.fromkeys(("indexed_attention", "deepseek_sparse_attention"), (FULL,)),
     "sliding_attention": (_SLIDING,),
-    **dict.fromkeys(("linear_attention", "mamba", "mamba2", "conv", "M"), (_RECURRENT,)),
-    "hybrid": (_RECURRENT, _FULL),
+    **dict.fromkeys(("linear_attention", "mamba", "mamba2", "conv", "M"), (RECURRENT,)),
+    "hybrid": (RECURRENT, FULL),
     **dict.fromkeys(("mlp", "moe", "-", "E"), ()),
 }
 """What a layer caches, by each name that configs give it."""
@@ -206,10 +206,10 @@ def _layer_cache_kinds(config: Config) -> list[str]:
                 "Chunked local attention" if is_chunked else f"A layer of type {name!r:.60}"
             )
     kinds = [kind for name in names for kind in _CACHES[name]]
-    if _SLIDING in kinds and _FULL in kinds and _widths_differ(config):
+    if _SLIDING in kinds and FULL in kinds and _widths_differ(config):
         raise_not_modelled("A model whose groups need different block sizes, as Gemma 4's do,")
     window = _window(config)
-    sliding = f"{_SLIDING}:{window}" if window else _FULL
+    sliding = f"{_SLIDING}:{window}" if window else FULL
     return [sliding if kind == _SLIDING else kind for kind in kinds]
 
 
@@ -304,7 +304,7 @@ def hybrid_block_size(config: Config, groups: Sequence[str]) -> int | None:
     A state takes one block, and all blocks have the same bytes. So a block grows, by whole
     default blocks, until its tokens' keys and values are as large as a state.
     """
-    if "recurrent" not in groups or len(set(groups)) == 1:
+    if RECURRENT not in groups or len(set(groups)) == 1:
         return None
     try:
         state, token = _state_bytes(config), numbers_per_token(config) * _HALF

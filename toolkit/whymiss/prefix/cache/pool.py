@@ -113,7 +113,7 @@ class Pool(RadixTree):
         # vLLM never hands out block 0.
         self._capacity = self._empty = num_blocks - 1 if num_blocks else sys.maxsize
         self._reuses_partial_first = reuses_partial_first
-        # The queue is a ring. Next to this anchor are its oldest and its newest stretch.
+        # The queue is a ring. Next to this anchor are its oldest and its newest segment.
         self._anchor = anchor = self._unhashed(-1)
         anchor.older = anchor.newer = anchor
 

@@ -4,8 +4,8 @@ A node is a run of blocks with no branch, so a prompt costs a few steps and a fe
 bytes, however long it is.
 """
 
-from collections.abc import Iterator
-from typing import cast
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar, cast
 
 from whymiss.prefix.cache.rules import NO_KEYS, Keys
 from whymiss.prefix.requests.model import ID_BYTES, common_length
@@ -39,6 +39,17 @@ class RadixNode:
         while node.parent:
             yield node
             node = node.parent
+
+
+Node = TypeVar("Node", bound=RadixNode)
+
+
+def breadth_first(roots: Iterable[Node]) -> list[Node]:
+    """List the roots and then every node below them, parents before children."""
+    nodes: list[Any] = list(roots)
+    for node in nodes:  # The list grows as it is read.
+        nodes += node.children.values()
+    return nodes
 
 
 class RadixTree:
@@ -78,10 +89,7 @@ class RadixTree:
 
     def clear(self) -> None:
         """Free the nodes now. Each refers to its parent, so they would wait for a collection."""
-        waiting = [self.root]
-        while waiting:
-            node = waiting.pop()
-            waiting += node.children.values()
+        for node in breadth_first([self.root]):
             node.children.clear()
             node.visit = None
 

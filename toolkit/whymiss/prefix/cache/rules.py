@@ -83,6 +83,21 @@ class Rules:
             check_choice("adapter", self.adapter, ADAPTER_KEYS)
 
 
+def parse_release(version: str) -> tuple[int, int] | None:
+    """Return a vLLM version's major and minor numbers, or None if it names no release."""
+    numbers = version.split(".")[:2]
+    if len(numbers) < 2 or not all(map(str.isdecimal, numbers)):
+        return None
+    release = int(numbers[0]), int(numbers[1])
+    return release if release > (0, 1) else None  # A source build with no tag calls itself 0.1.
+
+
+def nearest_release(release: tuple[int, ...]) -> str:
+    """Name the modelled release that is closest to a major and minor number."""
+    minor = release[0] * 1000 + release[1]
+    return min(RELEASES, key=lambda name: abs(int(name.rpartition(".")[2]) - minor))
+
+
 def as_rules(rules: str | Rules) -> Rules:
     return rules if isinstance(rules, Rules) else Rules(rules)
 

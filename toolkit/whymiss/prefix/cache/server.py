@@ -7,13 +7,14 @@ from numbers import Real
 
 from whymiss.errors import WhymissError, checked_count
 from whymiss.prefix.cache.model_config import (
+    FULL,
+    RECURRENT,
     ModelOrConfig,
     cache_groups,
     hybrid_block_size,
     read_config,
 )
 
-FULL, RECURRENT = "full", "recurrent"
 MAX_BLOCK_SIZE = 1 << 20
 MAX_NUM_BLOCKS = 1 << 40
 

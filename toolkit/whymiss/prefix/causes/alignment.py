@@ -54,7 +54,7 @@ def candidate_requests(
         places = np.flatnonzero(hashes <= sampled_below)
         ends = np.cumsum([len(text) for text in texts])
         owners = np.repeat(np.arange(len(texts)), np.diff(places.searchsorted(ends), prepend=0))
-        # A stretch must not run on into the next request.
+        # An n-gram must not run on into the next request.
         whole = places + (ends[-1] - len(hashes)) < ends[owners]
         sample = hashes[places[whole]] << np.uint64(skip_bits) & ~low
         pieces.append(sample | (owners[whole] + first).astype(np.uint64))
@@ -143,7 +143,7 @@ def _significant_width(texts: Iterable[Ids], length: int, width: int) -> int:
         return width
     vocabulary: set[int] = set()
     for ids in texts:
-        for part in (ids[: 8 * _FEW_IDS], ids):  # The start settles it for any real text.
+        for part in (ids[: 8 * _FEW_IDS], ids):  # For real text, the start is enough.
             vocabulary.update(np.unique(part).tolist())
             if len(vocabulary) > _FEW_IDS:
                 return width

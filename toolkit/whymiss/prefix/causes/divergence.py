@@ -53,7 +53,7 @@ class Kind(Enum):
     RENDERED = auto()
     """A past turn comes out differently, although the log shows no change to it."""
     LEFT_HISTORY = auto()
-    """A conversation's hashes part from those of its last turn."""
+    """A conversation's hashes diverge from those of its last turn."""
     RETOKENIZED = auto()
     TOOLS = auto()
     """A tool was added or removed."""
@@ -66,7 +66,7 @@ class Kind(Enum):
     EDITED = auto()
     UNCLEAR_IDS = auto()
     INCIDENTAL = auto()
-    """No fault: boilerplate in new text, or another pick of passages in the same order."""
+    """No fault: boilerplate in new text, or other retrieved passages in the same order."""
 
 
 _CAUSES = {

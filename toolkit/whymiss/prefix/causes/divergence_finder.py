@@ -114,7 +114,7 @@ class DivergenceFinder:
                 best = found
         if best is None:
             return None
-        # The next turn of a conversation has broken nothing, whatever it shares with another.
+        # A prompt that extends an earlier one is no fault, whatever it shares with a third.
         extends = longest.tokens >= max(requests[longest.earlier].fed_length - RESYNC_TOKENS, 1)
         if self._lost(best, longest) < self._least(index) or (extends and best.at < longest.tokens):
             return None

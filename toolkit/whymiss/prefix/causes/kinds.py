@@ -173,7 +173,7 @@ def _is_reordered(pair: DivergencePair) -> bool:
         texts = (pair.log.text(pair.current, *match[:2]) for match in (first, displaced[0]))
         if all(len(passages.WORD.findall(text)) >= PHRASE_WORDS for text in texts):
             return True
-    # Short items: by the time the prompts are level again, they have said the same words.
+    # Short items: where the prompts line up again, they have had the same words.
     level = [match for match in found.matches if abs(match.start - match.prior_start) <= 4]
     return any(_same_items(pair, match) for match in level[:RESYNC_TOKENS])
 

@@ -294,12 +294,6 @@ def _was_never_written(expected: _ExpectedHit) -> bool:
     return held - (expected.request.observed or 0) <= _ROUNDING_TOKENS
 
 
-def _duration(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
-
-
 def _never_asked(group: Sequence[_ExpectedHit]) -> dict[str, Any]:
     return {
         "subject": (marker := group[0].request.cache_marker),
@@ -391,9 +385,9 @@ def _concurrent(group: Sequence[_ExpectedHit]) -> dict[str, Any]:
 
 def _expired(group: Sequence[_ExpectedHit]) -> dict[str, Any]:
     gaps = sorted(expected.idle or 0 for expected in group)
-    span = " to ".join(dict.fromkeys(map(_duration, (gaps[0], gaps[-1]))))
+    span = " to ".join(dict.fromkeys(map(prose.duration, (gaps[0], gaps[-1]))))
     return {
-        "subject": f"{_duration(median_high(gaps))} idle",
+        "subject": f"{prose.duration(median_high(gaps))} idle",
         "summary": f"It had been idle for {span}, longer than prefixes last in this log.",
         "advice": "Ask for a longer life, if the API takes a ttl, or send a small request before "
         "the entry expires. On your own server, other traffic may have evicted it meanwhile.",
@@ -410,9 +404,8 @@ def _other_replica(group: Sequence[_ExpectedHit]) -> dict[str, Any]:
 
 def _unknown(group: Sequence[_ExpectedHit]) -> dict[str, Any]:
     first = group[0]
-    after = (
-        f", {_duration(first.idle)} after {first.last_user.id}" if first.idle is not None else ""
-    )
+    idle = first.idle
+    after = "" if idle is None else f", {prose.duration(idle)} after {first.last_user.id}"
     return {
         "subject": "cached tokens",
         "summary": f"Nothing in the log says why. Request {first.request.id} hit "

@@ -32,7 +32,7 @@ from whymiss.prefix.causes.passages import Passage
 from whymiss.prefix.requests.model import Log, common_length
 
 _SAME_SITE_TOKENS = 24
-"""A value that changes may start with the same few tokens, so its divergence wanders."""
+"""A value that changes may start with the same few tokens, so the position varies."""
 _SENTENCE = 48
 """In tokens. A shorter repeat after a user's own words is a sign-off, not a document."""
 _LIST_LENGTH = 3
@@ -169,10 +169,10 @@ def _classify_passage_lists(
     texts = passages.texts_in(log, {divergences[0].field.role}) if lists else []
     placed = {(one.text, at) for text in texts for at, one in enumerate(passages.passages_of(text))}
     places = Counter(text for text, _ in placed)
-    are_picks = 2 * sum(_is_other_retrieval(*pair[1:], places) for pair in lists) >= len(lists)
-    # Another pick is a fault only if it stands before something else that is shared.
+    are_retrievals = 2 * sum(_is_other_retrieval(*pair[1:], places) for pair in lists) >= len(lists)
+    # Different retrievals are a fault only if they come before other text that is shared.
     closing = _closing_words([side for pair in lists for side in pair[1:]])
-    if are_picks and closing < _WORTH_A_FINDING:
+    if are_retrievals and closing < _WORTH_A_FINDING:
         for found, _, _ in lists:
             if found.request not in conversations.links:
                 found.kind = Kind.INCIDENTAL
@@ -209,7 +209,7 @@ def _is_other_retrieval(current: list[Passage], prior: list[Passage], places: Co
     """
     at = _first_difference(current, prior) or 0
     rests = [[one.text for one in side[at + 1 :]] for side in (current, prior)]
-    # A question always has one place, where a passage's depends on what else was picked.
+    # A question always has the same position, but a passage's depends on what was retrieved.
     is_pooled = current[at].is_numbered or max(places[current[at].text], places[prior[at].text]) > 1
     return is_pooled and rests[0] != rests[1]
 

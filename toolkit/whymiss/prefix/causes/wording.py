@@ -10,8 +10,9 @@ from typing import Any
 from whymiss import prose, quotes
 from whymiss.findings import Cause, Finding
 from whymiss.prefix.cache.history import NearMiss
+from whymiss.prefix.cache.model_config import RECURRENT
 from whymiss.prefix.cache.rules import RELEASES, Rules
-from whymiss.prefix.cache.server import RECURRENT, Server, is_hybrid
+from whymiss.prefix.cache.server import Server, is_hybrid
 from whymiss.prefix.causes import divergence_wording
 from whymiss.prefix.causes.diagnosis import Diagnosis, Span
 from whymiss.prefix.causes.divergence import SERVER_SETTINGS, Divergence, Kind
@@ -93,7 +94,7 @@ def _topic(diagnosis: Diagnosis, index: int, span: Span) -> object:
         return None
     if span.cause == Cause.UNKNOWN and span.earlier < 0:
         return _unlogged
-    # One habit of a client breaks messages[2], then messages[4], and so on.
+    # One client bug changes messages[2], then messages[4], and so on, so ignore the index.
     kind, where = diagnosis.divergences[index].kind, diagnosis.divergences[index].field
     stem = re.split(r"[\[.]", where.name)[0]
     if span.cause in (Cause.HISTORY_REWRITTEN, Cause.RETOKENIZED):
@@ -172,8 +173,65 @@ def _evicted(group: _Losses) -> Words:
     }
 
 
+def _lacking_group(diagnosis: Diagnosis, index: int) -> str | None:
+    """Return the kind of group that had no checkpoint where this request's prefix ended."""
+    near = diagnosis.near_miss(index)
+    return near.lacking if near else None
+
+
 def _no_checkpoint(group: _Losses) -> Words:
-    return _checkpoint_words(group.diagnosis, list(group.spans), group.share)
+    """Word a `no_checkpoint` finding, using the costliest request as its example."""
+    diagnosis, indexes, share = group.diagnosis, group.spans, group.share
+    setup, requests = diagnosis.simulation.setup, diagnosis.log.requests
+    server, size = setup.server or Server(), setup.block_size
+    misses = {index: near for index in indexes if (near := diagnosis.near_miss(index))}
+    index, near = max(misses.items(), key=lambda pair: pair[1].matched - pair[1].kept)
+    thing = "recurrent state" if near.lacking == RECURRENT else "window"
+
+    def is_in_reply(one: NearMiss) -> bool:
+        return one.matched * size > requests[one.matched_producer].prompt_length
+
+    nearest = f"was token {near.kept * size:,}" if near.kept else "was the prompt's start"
+    part = "reply" if is_in_reply(near) else "prompt"
+    summary = (
+        f"{share} matched a prefix at whose end no {thing} had been kept. Request "
+        f"{requests[index].id} matched {near.matched * size:,} tokens, and the nearest point to "
+        f"resume from {nearest}. The match ends inside the {part} of "
+        f"{requests[near.matched_producer].id}, and {_retention_rule(server, near.lacking)}"
+    )
+    if 0 < (replies := sum(map(is_in_reply, misses.values()))) < len(misses):
+        summary += f" It ends inside a reply for {replies:,} of them, and a prompt for the rest."
+    return {
+        "subject": near.lacking,
+        "summary": summary,
+        "advice": _checkpoint_advice(server, near.lacking, has_branches=replies < len(misses)),
+        "before": near.kept * size,
+        "after": near.matched * size,
+    }
+
+
+def _retention_rule(server: Server, kind: str | None) -> str:
+    interval = server.prefix_cache_retention_interval
+    if kind == RECURRENT and (interval is None or interval == server.block_size):
+        return "a state exists only where a step ends. None ended there."
+    places = ["at a prompt's end"]
+    if kind == RECURRENT:
+        places.append("at a reply's last full block")
+    if interval:
+        where = " if a step ends there" if kind == RECURRENT else ""
+        places.append(f"every {interval:,} tokens{where}")
+    if len(set(server.groups)) > 1:
+        places.append("where it has seen a shared prefix missed")
+    return f"vLLM keeps one only {prose.listing(places)}."
+
+
+def _checkpoint_advice(server: Server, kind: str | None, *, has_branches: bool) -> str:
+    advice = "Keep more of them with --prefix-cache-retention-interval, which takes more blocks."
+    if kind == RECURRENT:
+        advice += " A state is left only where a step ends, so lower --max-num-batched-tokens too."
+    if has_branches:
+        advice += " Or send a shared prefix once on its own, so that a prompt ends there."
+    return advice
 
 
 def _in_flight(group: _Losses) -> Words:
@@ -359,64 +417,3 @@ def _media_field(request: Request) -> str:
 
 def _media_names(request: Request) -> str:
     return prose.listing(f"{item.identifier} at {item.offset}" for item in request.media) or "none"
-
-
-def _lacking_group(diagnosis: Diagnosis, index: int) -> str | None:
-    """Return the kind of group that had no checkpoint where this request's prefix ended."""
-    near = diagnosis.near_miss(index)
-    return near.lacking if near else None
-
-
-def _checkpoint_words(diagnosis: Diagnosis, indexes: list[int], share: str) -> dict[str, Any]:
-    """Word a `no_checkpoint` finding, using the costliest request as its example."""
-    setup, requests = diagnosis.simulation.setup, diagnosis.log.requests
-    server, size = setup.server or Server(), setup.block_size
-    misses = {index: near for index in indexes if (near := diagnosis.near_miss(index))}
-    index, near = max(misses.items(), key=lambda pair: pair[1].matched - pair[1].kept)
-    thing = "recurrent state" if near.lacking == RECURRENT else "window"
-
-    def is_in_reply(one: NearMiss) -> bool:
-        return one.matched * size > requests[one.matched_producer].prompt_length
-
-    nearest = f"was token {near.kept * size:,}" if near.kept else "was the prompt's start"
-    part = "reply" if is_in_reply(near) else "prompt"
-    summary = (
-        f"{share} matched a prefix at whose end no {thing} had been kept. Request "
-        f"{requests[index].id} matched {near.matched * size:,} tokens, and the nearest point to "
-        f"resume from {nearest}. The match ends inside the {part} of "
-        f"{requests[near.matched_producer].id}, and {_retention_rule(server, near.lacking)}"
-    )
-    if 0 < (replies := sum(map(is_in_reply, misses.values()))) < len(misses):
-        summary += f" It ends inside a reply for {replies:,} of them, and a prompt for the rest."
-    return {
-        "subject": near.lacking,
-        "summary": summary,
-        "advice": _checkpoint_advice(server, near.lacking, has_branches=replies < len(misses)),
-        "before": near.kept * size,
-        "after": near.matched * size,
-    }
-
-
-def _retention_rule(server: Server, kind: str | None) -> str:
-    interval = server.prefix_cache_retention_interval
-    if kind == RECURRENT and (interval is None or interval == server.block_size):
-        return "a state exists only where a step ends. None ended there."
-    places = ["at a prompt's end"]
-    if kind == RECURRENT:
-        places.append("at a reply's last full block")
-    if interval:
-        where = " if a step ends there" if kind == RECURRENT else ""
-        places.append(f"every {interval:,} tokens{where}")
-    if len(set(server.groups)) > 1:
-        places.append("where it has seen a shared prefix missed")
-    listed = " and ".join(filter(None, (", ".join(places[:-1]), places[-1])))
-    return f"vLLM keeps one only {listed}."
-
-
-def _checkpoint_advice(server: Server, kind: str | None, *, has_branches: bool) -> str:
-    advice = "Keep more of them with --prefix-cache-retention-interval, which takes more blocks."
-    if kind == RECURRENT:
-        advice += " A state is left only where a step ends, so lower --max-num-batched-tokens too."
-    if has_branches:
-        advice += " Or send a shared prefix once on its own, so that a prompt ends there."
-    return advice

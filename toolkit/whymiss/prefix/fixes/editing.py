@@ -33,7 +33,7 @@ from whymiss.prefix.requests.model import Adapter, Chat, Log, Media, Message, Re
 from whymiss.prefix.requests.packing import ID_BYTES, pack
 from whymiss.prefix.requests.sharing import with_shared_tokens
 
-_UNOBSERVED: Row = {"observed": None, "observed_prompt": None, "observed_written": None}
+UNOBSERVED: Row = {"observed": None, "observed_prompt": None, "observed_written": None}
 _IDENTITY = ("model", "lora_name", "lora_path", "lora_int_id", "lora_request", "adapter")
 _BODY_OPTIONS = ("add_generation_prompt", "continue_final_message")
 
@@ -118,7 +118,7 @@ class _Editor:
         after = given if returned is None else returned
         if not isinstance(after, dict):
             raise WhymissError(f"{place}: the function gave a {type(after).__name__}, not a body.")
-        request = replace(request, **_UNOBSERVED)
+        request = replace(request, **UNOBSERVED)
         try:
             if _is_same(before, after):
                 return request
@@ -204,7 +204,7 @@ def _tokenizer_of(log: Log) -> tokenizers.Tokenizer:
 def _with_prompt(request: Request, prompt: bytes) -> Request:
     tokens = prompt + request.ids(request.prompt_length).tobytes()
     length = len(prompt) // ID_BYTES
-    return replace(request, tokens=tokens, prompt_length=length, body=None, **_UNOBSERVED)
+    return replace(request, tokens=tokens, prompt_length=length, body=None, **UNOBSERVED)
 
 
 def _packed(

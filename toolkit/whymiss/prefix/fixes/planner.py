@@ -13,7 +13,8 @@ from whymiss import prose
 from whymiss.errors import WhymissError
 from whymiss.findings import Cause, grouped
 from whymiss.prefix.cache import sizing
-from whymiss.prefix.cache.server import RECURRENT, Server, window_of
+from whymiss.prefix.cache.model_config import RECURRENT
+from whymiss.prefix.cache.server import Server, window_of
 from whymiss.prefix.cache.simulation import Setup, Simulation
 from whymiss.prefix.causes.diagnosis import Diagnosis, wrong_hits
 from whymiss.prefix.causes.divergence import SERVER_SETTINGS, Kind

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from whymiss import files
 from whymiss.errors import WhymissError
 from whymiss.files import loglines
-from whymiss.prefix.cache.rules import RELEASES
+from whymiss.prefix.cache.rules import nearest_release, parse_release
 from whymiss.prefix.read.values import PlacedRow, Row
 
 PROMPT_LINE = re.compile(
@@ -30,7 +30,7 @@ _LORA = re.compile(
 )
 _LONGEST_PREFIX = 1000
 _LONGEST_SETTINGS = 10_000
-_VERSION = re.compile(r"(?:vLLM API server version |█ version |LLM engine \(v)(\d{1,3})\.(\d{1,3})")
+_VERSION = re.compile(r"(?:vLLM API server version |█ version |LLM engine \(v)(\d{1,3}\.\d{1,3})")
 _BLOCK_SIZE = re.compile(
     r"(?:Setting (?:attention|kv cache) block size to "
     r"|args: .*?\bblock_size(?:=|': ))([1-9]\d{0,4})\b"
@@ -120,10 +120,8 @@ def _settings_in(line: str) -> Row:
     if "block" in line and (size := _BLOCK_SIZE.search(line[:_LONGEST_SETTINGS])):
         return {"block_size": int(size[1])}
     version = _VERSION.search(line[:_LONGEST_PREFIX])
-    # A build from source with no tags calls itself 0.1.
-    if not version or (number := int(version[1]) * 1000 + int(version[2])) <= 1:
-        return {}
-    return {"release": min(RELEASES, key=lambda name: abs(int(name.rpartition(".")[2]) - number))}
+    release = parse_release(version[1]) if version else None
+    return {"release": nearest_release(release)} if release else {}
 
 
 def _bad_line(source: files.Source, number: int, error: WhymissError) -> Iterator[PlacedRow]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from whymiss.prefix.analysis.generation import Output
-from whymiss.prefix.cache.pool import PoolNode
+from whymiss.prefix.cache.radix_tree import breadth_first
 from whymiss.prefix.cache.simulation import Simulation
 from whymiss.prefix.requests.model import Request, pack
 from whymiss.runtime import devices, rounding
@@ -104,12 +104,9 @@ class ModelServer:
             ]
 
     def _still_cached(self) -> list[_BlockId]:
-        cached: list[_BlockId] = []
-        runs = [self._simulation.pools[0].root]
-        for run in runs:
-            runs += [child for child in run.children.values() if isinstance(child, PoolNode)]
-            cached += [(one.producer, n) for one in run.copies for n in range(run.start, one.end)]
-        return cached
+        nodes = breadth_first([self._simulation.pools[0].root])
+        copies = (copy for node in nodes for copy in node.copies)
+        return [(copy.producer, n) for copy in copies for n in range(copy.node.start, copy.end)]
 
 
 def _concatenate(blocks: list[Past]) -> Past:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import cast
 
 from whymiss.prefix.cache.history import RecordedNode
-from whymiss.prefix.cache.radix_tree import RadixNode, RadixTree
+from whymiss.prefix.cache.radix_tree import RadixNode, RadixTree, breadth_first
 from whymiss.prefix.cache.rules import Keys
 from whymiss.prefix.cache.scheduler.block_pool import KeyChange
 from whymiss.prefix.requests.sharing import backing_bytes
@@ -82,10 +82,7 @@ class BlockIndex(RadixTree):
 
     def nodes(self) -> list[IndexedNode]:
         """List every node but the root, parents first."""
-        nodes = list(self.root.children.values())
-        for node in nodes:  # Grows as it goes.
-            nodes += node.children.values()
-        return cast("list[IndexedNode]", nodes)
+        return breadth_first([self.root])[1:]
 
     def write_history(self, changes: Iterable[KeyChange]) -> None:
         """Fill in each node's history. Only the tree needs it, so it is done on demand."""
@@ -105,7 +102,7 @@ class BlockIndex(RadixTree):
                     node.history.pop()
                 node.history.append((step, node.start if last < 0 else last + 1 - node.base))
         for node in nodes:
-            # A window may pass over a run and keep none of it.
+            # A window may pass over a node and keep none of it.
             node.history = node.history or [(node.owner, node.start)]
 
 

@@ -11,9 +11,10 @@ from typing import cast
 import msgspec
 
 from whymiss.prefix.cache.history import NearMiss, Reuse, Status
+from whymiss.prefix.cache.model_config import FULL, RECURRENT
 from whymiss.prefix.cache.scheduler.block_index import IndexedNode
 from whymiss.prefix.cache.scheduler.block_pool import BlockPool, CachedBlock, CachedBlockMap
-from whymiss.prefix.cache.server import FULL, RECURRENT, Server, window_of
+from whymiss.prefix.cache.server import Server, window_of
 from whymiss.prefix.requests.model import Request
 
 IsCached = Callable[[int], object]

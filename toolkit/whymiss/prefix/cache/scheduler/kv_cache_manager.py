@@ -7,6 +7,7 @@ from itertools import groupby
 from operator import attrgetter
 
 from whymiss.prefix.cache.history import NearMiss, Reuse
+from whymiss.prefix.cache.model_config import FULL
 from whymiss.prefix.cache.rules import Keys
 from whymiss.prefix.cache.scheduler.block_index import BlockIndex, IndexedNode
 from whymiss.prefix.cache.scheduler.block_pool import NEVER, BlockPool, CachedBlock
@@ -17,7 +18,7 @@ from whymiss.prefix.cache.scheduler.groups import (
     ScheduledRequest,
     make_group,
 )
-from whymiss.prefix.cache.server import FULL, Server
+from whymiss.prefix.cache.server import Server
 from whymiss.prefix.requests.model import Request
 
 _PRODUCER_AND_USER = attrgetter("producer", "last_user")
@@ -147,7 +148,7 @@ class KVCacheManager:
     def resume_points(self) -> dict[IndexedNode, list[int]]:
         """List, for each node, the block boundaries from which a request could resume."""
         points: dict[IndexedNode, list[int]] = {}
-        # How many blocks in a row each group has cached, up to the end of a run.
+        # How many blocks in a row each group has cached, up to the end of a node.
         streaks: dict[object, list[int]] = {self.block_index.root: [0] * len(self.groups)}
         for node in self.block_index.nodes():
             usable, streaks[node] = set(range(node.start + 1, node.end + 1)), []

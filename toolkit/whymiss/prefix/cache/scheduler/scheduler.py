@@ -49,7 +49,7 @@ class Scheduler:
         self._hit_tokens = self._missed_tokens = 0
         self._load = [0, 0, 0]
         self._times, self._figures = array("d"), array("q")
-        """The timeline, packed: each moment's time, and its other fields one after another."""
+        """The timeline, packed: each snapshot's time, and its other fields one after another."""
 
     def serve(self, jobs: Iterable[ScheduledRequest]) -> None:
         """Run until all these jobs have ended. They join the queue in the order given."""
@@ -107,7 +107,7 @@ class Scheduler:
             is_busy, budget = is_busy or left < budget, left
         if budget == most and not preemptions:
             if self._waiting:
-                self._abort(self._waiting.popleft())  # It has the pool to itself, in vain.
+                self._abort(self._waiting.popleft())  # It cannot fit even in an empty pool.
                 self._record(0)
             return True
         self._now += self._step_nanos + self._token_nanos * (most - budget)
@@ -151,7 +151,7 @@ class Scheduler:
             self._at_prompt_end.append(job)
         if end == job.total:
             ending.append(job)
-        elif end == start + 1:  # After a longer chunk, the next step has blocks to leave behind.
+        elif end == start + 1:  # After a longer chunk, the next step may free blocks.
             offset, offsets = end % self.cache.size, self._busy_offsets
             busy = end - offset + offsets[bisect_left(offsets, offset)]
             job.decode_only_until = busy if busy < job.total else job.total - 1
