@@ -49,7 +49,7 @@ def recording(calls, compiles=()):
     ),
     st.integers(1, 6),
 )
-def test_it_equals_brute_force(counts, max_graphs):
+def test_the_plan_equals_brute_force(counts, max_graphs):
     *smaller, largest = sorted(counts)
     least = min(
         padded_work(counts, [*others, largest])
@@ -188,7 +188,7 @@ def test_the_limit_is_the_recordings_own(compiled):
 
 @pytest.mark.slow
 @given(st.lists(st.tuples(*[st.integers(1, 12)] * 3), min_size=1, max_size=25), st.integers(1, 12))
-def test_several_dimensions_keep_their_promise(shapes, max_graphs):
+def test_a_plan_for_several_dimensions_takes_the_graphs_that_it_states(shapes, max_graphs):
     plan = wm.buckets(shapes, max_graphs)
     assert plan.graphs == len(set(plan.warmup.shapes)) <= max_graphs
     assert plan.warmup.calls.sum() == len(shapes)
@@ -213,7 +213,7 @@ def test_graphs_go_to_the_dimension_where_they_save_most():
     assert "not an exact one" in " ".join(repr(plan).split())
 
 
-def test_combinations_that_never_occurred_are_owned_up_to():
+def test_a_note_warns_of_size_combinations_that_never_occurred():
     plan = wm.buckets([(2**power, 2 ** (9 - power)) for power in range(4)])
     assert plan.graphs == 4
     assert "would take 16 graphs, which is above the recompile limit of 8" in plan.notes[0]
@@ -230,7 +230,7 @@ def test_dimensions_that_move_together_are_one():
     assert "dim 1 of ids, dim 0 of mask, dim 1 of mask, dim 0 of labels and n" in plan.notes[0]
 
 
-def test_two_points_do_not_make_a_line():
+def test_two_calls_are_too_few_to_link_dimensions():
     assert set(wm.buckets([(2, 10), (4, 30)]).edges) == {"dim 0", "dim 1"}
 
 

@@ -45,7 +45,7 @@ def words(result):
     return [(one.cause, one.subject, one.summary, one.before, one.after) for one in result.findings]
 
 
-def test_its_entries_are_listed(folder, entry):
+def test_a_folder_lists_its_entries(folder, entry):
     cache = wm.load(folder)
     assert cache.entries.drop(columns="seconds").to_dict("records") == [
         {
@@ -116,7 +116,7 @@ def test_the_commands_take_a_folder(folder):
 
 
 @pytest.mark.slow
-def test_it_compares_only_with_runs_and_folders(folder):
+def test_a_folder_compares_only_with_runs_and_folders(folder):
     with pytest.raises(
         wm.WhymissError, match="not a folder of Inductor graphs and a compile-cache"
     ):
@@ -228,6 +228,8 @@ def test_an_empty_cache_opens(tmp_path):
 @given(data=st.data())
 def test_mutated_entries_give_a_result_or_a_clear_error(folder, entry, data):
     mutated = beside(entry, data.draw(mutations(entry.read_bytes())))
-    assert repr(wm.load(folder))
+    cache = wm.load(folder)
+    assert entry.parent.name in set(cache.entries.key)
+    assert repr(cache)
     with suppress(wm.WhymissError):
         assert repr(wm.diff(entry, mutated))

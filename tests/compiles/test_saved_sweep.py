@@ -55,7 +55,7 @@ def test_saving_again_loses_nothing(sweep, tmp_path):
     assert wm.load(sweep.save(tmp_path / "again.json"))._analysis.data == sweep._analysis.data
 
 
-def test_portable_artifacts_are_charged_for_their_kernels(sweep):
+def test_portable_artifacts_get_a_finding_for_rebuilt_kernels(sweep):
     (found,) = sweep.findings
     assert (found.cause, found.where) == ("absent", ("(1, 8) portable",))
     assert found.cost == sweep.table.phases[1]["cpp"]
@@ -90,7 +90,7 @@ def test_a_later_call_is_not_compared_with_a_compile(sweep):
     assert "×" not in labels(sweep)[-1]
 
 
-def test_a_sweep_saved_midway_does_not_wait_for_good(sweep, tmp_path):
+def test_a_sweep_saved_midway_marks_the_rest_as_not_measured(sweep, tmp_path):
     midway = Sweep(
         SweepAnalysis(
             replace(sweep._analysis.data, items=sweep._analysis.data.items[:1]), is_running=True
@@ -225,5 +225,6 @@ def test_a_damaged_sweep_gives_a_result_or_a_whymiss_error(tmp_path_factory, dat
     path.write_bytes(data)
     with suppress(wm.WhymissError):
         result = wm.load(path)
+        assert (result.table.seconds.dropna() >= 0).all()
         assert repr(result)
         assert result.to_html(path.with_suffix(".html")).exists()

@@ -36,7 +36,7 @@ THREE = FixTrial(AS_IT_IS, graphs=3, eager_calls=0)
         (FixTrial("", graphs=1, wrong_hits=1), FixTrial("", graphs=2, agrees=False), True),
     ],
 )
-def test_what_counts_as_help(baseline, tried, helps):
+def test_a_fix_helps_only_if_it_scores_better_and_keeps_the_values(baseline, tried, helps):
     assert list(table.to_frame(Trials([baseline, tried])).helps) == [False, helps]
 
 

@@ -66,7 +66,7 @@ def investigate(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("pack", [tar, zipped])
-def test_no_name_leads_outside(pack, investigate, tmp_path):
+def test_no_member_is_written_outside_the_private_folder(pack, investigate, tmp_path):
     names = ["../../../up.log", "a/../../../../up.log", "x" * 300, "deep/" * 99 + "a"]
     found = investigate(pack({**dict.fromkeys(names, LOG), f"{tmp_path}/absolute.log": LOG}))
     assert list(skipped(found)) == names
@@ -93,7 +93,7 @@ def test_links_and_devices_are_never_made(investigate, tmp_path):
         ({"MAX_LINE_BYTES": 2 << 20, "MAX_EXPANSION": 20}, "over 20 times its size"),
     ],
 )
-def test_past_a_limit_it_is_refused(pack, limits, message, investigate, monkeypatch):
+def test_an_archive_past_a_limit_is_refused(pack, limits, message, investigate, monkeypatch):
     for name, value in limits.items():
         monkeypatch.setattr(archives if hasattr(archives, name) else decoding, name, value)
     with pytest.raises(wm.WhymissError, match=f"^given: .*{message}"):
@@ -148,4 +148,7 @@ def test_load_sends_an_archive_to_investigate(tmp_path):
 def test_a_damaged_archive_gives_a_result_or_a_clear_error(tmp_path_factory, data):
     (path := tmp_path_factory.getbasetemp() / "damaged-archive").write_bytes(data)
     with suppress(wm.WhymissError), warnings.catch_warnings(action="ignore"):
-        assert repr(wm.investigate(path))
+        found = wm.investigate(path)
+        assert found.files.kind.notna().any()
+        assert (found.files.kind.isna() == found.files.skipped.notna()).all()
+        assert repr(found)

@@ -227,7 +227,7 @@ def test_two_logs_of_the_same_requests_give_their_findings_once(tmp_path):
     assert skipped(found) == {"a.jsonl": "its requests are those of b.jsonl."}
 
 
-def test_caching_that_is_off_leads_and_no_predicted_rate_passes_for_the_real_one(tmp_path):
+def test_disabled_caching_comes_first_and_no_predicted_rate_is_the_headline(tmp_path):
     text = (MADE_UP / "caching-off.log").read_text().partition("INFO 03-02 09:00:40")[0]
     found = wm.investigate(filled(tmp_path, {"s.log": text, "r.jsonl": shared_prompts()}))
     assert causes(found)[0] == ("uncached", "enable_prefix_caching")

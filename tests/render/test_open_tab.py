@@ -14,9 +14,9 @@ import whymiss as wm
 from tests.paths import SAMPLES
 from tests.prefix.traffic import ids, text
 from tests.rendering import find, markup
+from whymiss.app.open_tab.fields import Upload
 from whymiss.app.open_tab.reading import ReadAs
 from whymiss.app.open_tab.tab import OpenTab
-from whymiss.app.open_tab.upload import Upload
 from whymiss.prefix.pages import replay as replay_page
 from whymiss.render.jobs import LongJob
 
@@ -184,7 +184,7 @@ def test_an_upload_comes_in_pieces_and_one_too_large_is_refused():
     assert [(path.name, path.read_bytes()) for path in received] == [("a.log", b"abcd")]
 
 
-def test_cancel_stops_work_that_never_looks_up():
+def test_cancel_interrupts_work_that_checks_no_flag():
     job, shown, began, unwound = LongJob(), [], threading.Event(), threading.Event()
 
     def forever(_say):

@@ -130,7 +130,7 @@ def test_an_entry_for_other_sizes_is_a_guard_miss(filled, tmp_path):
 
 
 @pytest.mark.slow
-def test_real_kernels_are_found_and_missed(filled):
+def test_real_kernels_are_reported_as_built_or_lost(filled):
     with quick.workers():
         folder, _ = filled(lambda x: (x * 3).cos())
     assert list(wm.load(folder).entries.kernels) == ["built"]

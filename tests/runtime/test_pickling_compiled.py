@@ -45,7 +45,7 @@ def by_its_forward():
         by_its_forward,
     ],
 )
-def test_a_warm_one_arrives_compiled_and_still_static(make):
+def test_a_compiled_function_that_has_run_keeps_its_options_when_pickled(make):
     original = make()
     expected = original(torch.ones(2))
     copy = copied(original)

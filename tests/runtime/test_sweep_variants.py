@@ -133,7 +133,7 @@ def test_recompiles_after_the_first_call_are_found_and_each_call_has_its_own_obj
     assert "matmul precision: cuda tf32" in sweep.notes[-1]
 
 
-def test_calls_that_take_turns_keep_their_ratio_while_the_machine_slows():
+def test_interleaved_calls_keep_their_ratio_while_the_machine_slows():
     slowness = itertools.count(100)
     ratio = timing.interleaved_speedup(lambda: 3 * next(slowness), lambda: 2 * next(slowness))
     assert 1.48 < ratio.low <= ratio.median <= ratio.high < 1.5

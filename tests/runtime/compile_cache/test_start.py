@@ -147,7 +147,7 @@ def test_a_model_with_a_graph_break_is_refused_with_the_reason(tmp_path):
         wm.CompileCache(tmp_path).compile(branching, torch.ones(4))
 
 
-def test_code_that_shares_a_name_or_hangs_on_a_hook_is_not_mistaken(tmp_path):
+def test_same_named_code_and_added_hooks_are_not_hits(tmp_path):
     cache, x = wm.CompileCache(tmp_path), inputs(3)
     hooked = Net(lambda t: t)
     hooked.linear.register_forward_hook(lambda module, given, output: output * 5)

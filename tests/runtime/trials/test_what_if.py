@@ -40,7 +40,7 @@ def best_of(table):
     return table[table.helps].sort_values("graphs", kind="stable").iloc[0]
 
 
-def test_varying_lengths_in_a_warm_model_need_one_graph_and_nothing_here_changes():
+def test_what_if_finds_one_graph_for_varying_lengths_and_leaves_the_caller_unchanged():
     class Noisy(torch.nn.Linear):
         def forward(self, tokens, mask):
             return {"hidden": [super().forward(tokens) * mask + torch.rand(4)]}
@@ -122,7 +122,7 @@ def test_nothing_helps_a_loop_over_a_dimension():
 
 
 @pytest.mark.slow
-def test_a_crash_a_hang_and_other_values_are_rows(monkeypatch):
+def test_a_trial_that_crashes_hangs_or_changes_values_gets_a_row(monkeypatch):
     monkeypatch.setattr(trials_run, "_IDLE_SECONDS", 3)
 
     def work():
@@ -143,7 +143,7 @@ def test_a_crash_a_hang_and_other_values_are_rows(monkeypatch):
 
 
 @pytest.mark.slow
-def test_an_interrupt_keeps_finished_rows_and_unsteady_work_blames_no_fix(tmp_path):
+def test_an_interrupt_keeps_finished_rows_and_random_output_blames_no_fix(tmp_path):
     caller = os.getpid()
 
     def work():

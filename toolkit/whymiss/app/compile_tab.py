@@ -3,18 +3,18 @@
 import ipywidgets
 from IPython.core.getipython import get_ipython
 
-from whymiss.app.background import RunButtons
 from whymiss.app.exports import Exports
 from whymiss.app.sweep_form import INPUTS_EXAMPLE, SweepForm
 from whymiss.compiles.results import Sweep
 from whymiss.compiles.sweeps import page as sweep
 from whymiss.errors import WhymissError
 from whymiss.render import controls, html, widgets
+from whymiss.render.jobs import RunButtons
 from whymiss.report import Remark, for_showing
 from whymiss.results import analysis_of, report_of
 from whymiss.runtime.sweep.run import SweepRun, UnfitInputsError
 
-_INVITATION = (
+_EMPTY_TEXT = (
     "Press Run to time the first call at each shape, from each state of torch.compile's caches, "
     "and to see when compiling pays off. Bars appear as they are measured, and the notebook stays "
     "usable."
@@ -35,7 +35,7 @@ def tab() -> ipywidgets.Widget:
 
 
 def running() -> "CompileTab | None":
-    return next((one for one in reversed(_tabs) if one.comm and one.buttons.run.disabled), None)
+    return next((one for one in reversed(_tabs) if one.comm and one.buttons.is_busy), None)
 
 
 def _refresh(_cell: object) -> None:
@@ -51,15 +51,17 @@ class CompileTab(ipywidgets.VBox):
         self.buttons = RunButtons("Run", self._sweep)
         self.exports = Exports()
         self.progress = ipywidgets.IntProgress(layout={"width": "10em", "display": "none"})
-        self.picture = controls.text(Remark(_INVITATION, "empty"))
+        self.picture = controls.text(Remark(_EMPTY_TEXT, "empty"))
         self.details = ipywidgets.VBox()
         self.remarks = controls.text()
         buttons = self.buttons
         super().__init__(
             [
                 self.form,
-                controls.row(buttons.run, buttons.cancel, self.progress, buttons.status),
-                buttons.problem,
+                controls.row(
+                    buttons.run_button, buttons.cancel_button, self.progress, buttons.status
+                ),
+                buttons.message,
                 self.picture,
                 self.exports,
                 self.details,
@@ -79,7 +81,7 @@ class CompileTab(ipywidgets.VBox):
         finally:
             self.progress.layout.display = "none"
         # A run that measured nothing leaves the last result where it is.
-        if _has_a_time(result := run.result()):
+        if _has_measurements(result := run.result()):
             self._show(result, picker)
         elif findings := result.findings:
             raise WhymissError(f"Nothing was measured. {findings[0].summary} {findings[0].advice}")
@@ -89,7 +91,7 @@ class CompileTab(ipywidgets.VBox):
             controls.put(self.buttons.status, f"{activity}…")
             if run.done > self.progress.value:
                 self.progress.value = run.done
-                if _has_a_time(so_far := run.so_far()):
+                if _has_measurements(so_far := run.so_far()):
                     self._show(so_far, picker)
 
     def _show(self, result: Sweep, picker: controls.Picker) -> None:
@@ -103,5 +105,5 @@ class CompileTab(ipywidgets.VBox):
             controls.replace(self.details, picker)
 
 
-def _has_a_time(result: Sweep) -> bool:
+def _has_measurements(result: Sweep) -> bool:
     return any(bar.seconds is not None for bar in analysis_of(result).bars())

@@ -60,7 +60,7 @@ class Exports(ipywidgets.VBox):
 
         def write(contents: saved.SavedResult) -> None:
             # The warning about prompts is given here, where it can be seen.
-            path = saved.write(_unused(stem, ".whymiss.json.gz"), contents, warn=False)
+            path = saved.write(_unused_path(stem, ".whymiss.json.gz"), contents, warn=False)
             self._say(f"Saved {path.resolve()}." + _HOLDS_PROMPTS * contents.holds_prompts)
 
         self.job.start("Saving", lambda _: analysis_of(result).to_saved(), write)
@@ -70,7 +70,7 @@ class Exports(ipywidgets.VBox):
     ) -> None:
         is_redacted = self.redacted.value
 
-        def page(_say: jobs.Say) -> bytes:
+        def page(_report_progress: jobs.ReportProgress) -> bytes:
             report = result if isinstance(result, Report) else whole_report(result)
             return html.render(for_showing(report, redact=is_redacted)).encode()
 
@@ -78,7 +78,7 @@ class Exports(ipywidgets.VBox):
         self.job.start("Writing the report", page, partial(deliver, stem))
 
     def _write(self, stem: str, page: bytes) -> None:
-        self._say(f"Saved {files.write_atomically(_unused(stem, '.html'), page).resolve()}.")
+        self._say(f"Saved {files.write_atomically(_unused_path(stem, '.html'), page).resolve()}.")
 
     def _send(self, stem: str, page: bytes) -> None:
         self._download.send({"name": f"{stem}.html"}, [page])
@@ -95,6 +95,6 @@ class Exports(ipywidgets.VBox):
         return button
 
 
-def _unused(stem: str, suffix: str) -> Path:
+def _unused_path(stem: str, suffix: str) -> Path:
     stems = (f"{stem}{f'-{number}' * (number > 1)}" for number in count(1))
     return next(path for each in stems if not (path := Path(each + suffix)).exists())

@@ -8,10 +8,10 @@ from typing import Any
 import ipywidgets
 
 from whymiss import prose
-from whymiss.app.background import RunButtons
 from whymiss.app.exports import Exports
 from whymiss.errors import WhymissError
 from whymiss.render import controls, html, palette
+from whymiss.render.jobs import RunButtons
 from whymiss.report import (
     Chip,
     Code,
@@ -60,8 +60,8 @@ _CONFIG: dict[str, dict[str, dict[str, Any]]] = {
         "absent, X": {"shift": None, "gain": _SECTION},
     },
 }
-_INVITATION = "Press Start to start a small model from an empty compile cache, in a new process."
-_RECIPE = (
+_EMPTY_TEXT = "Press Start to start a small model from an empty compile cache, in a new process."
+_INSTRUCTIONS = (
     "Start, change something, and start again. For a wrong hit: drop the guards, leave the source "
     "out, start, change the activation, and start."
 )
@@ -82,8 +82,8 @@ class KeysTab(ipywidgets.VBox):
         self.buttons = buttons = RunButtons("Start", self._start)
         self.empty = ipywidgets.Button(description="Empty the cache", icon="trash")
         self.empty.on_click(self._empty)
-        ipywidgets.dlink((buttons.run, "disabled"), (self.empty, "disabled"))
-        self.report = controls.text(Remark(_INVITATION, "empty"))
+        ipywidgets.dlink((buttons.run_button, "disabled"), (self.empty, "disabled"))
+        self.report = controls.text(Remark(_EMPTY_TEXT, "empty"))
         self.exports = Exports()
         columns = {
             "Key policy": self.policy.values(),
@@ -96,9 +96,9 @@ class KeysTab(ipywidgets.VBox):
         super().__init__(
             [
                 controls.row(*boxes),
-                controls.text(Remark(_RECIPE)),
-                controls.row(buttons.run, buttons.cancel, self.empty, buttons.status),
-                buttons.problem,
+                controls.text(Remark(_INSTRUCTIONS)),
+                controls.row(buttons.run_button, buttons.cancel_button, self.empty, buttons.status),
+                buttons.message,
                 self.exports,
                 self.report,
             ]
@@ -128,7 +128,7 @@ class KeysTab(ipywidgets.VBox):
             self._folder.cleanup()
         self._folder, self._settings, self.starts = None, None, []
         self.exports.offer(None)
-        controls.put(self.report, Remark(_INVITATION, "empty"))
+        controls.put(self.report, Remark(_EMPTY_TEXT, "empty"))
 
 
 def _dropdown(label: str, choices: Mapping[str, object]) -> ipywidgets.Dropdown:

@@ -1,10 +1,15 @@
 """The Compile tab's settings, and the sweep that they describe."""
 
+import sys
+from collections.abc import Callable
 from contextlib import suppress
+from types import FunctionType
+from typing import Any
 
 import ipywidgets
+from IPython.core.getipython import get_ipython
 
-from whymiss.app import variables
+from whymiss.compiles.results import Recording
 from whymiss.compiles.sweeps.measurements import DEFAULT_VARIANT, STATES, Shape, parse_shapes
 from whymiss.errors import WhymissError
 from whymiss.render import controls
@@ -34,8 +39,8 @@ class SweepForm(ipywidgets.VBox):
             style=_LABELLED,
             layout={"width": "32em"},
         )
-        self._variables = _Shortcut("or a variable", self.model)
-        self._recordings = _Shortcut("or a recording's calls", self.inputs)
+        self._variables = _NamePicker("or a variable", self.model)
+        self._recordings = _NamePicker("or a recording's calls", self.inputs)
         self.shapes = ipywidgets.Text(
             "1x8, 1x32", description="Shapes", style=_LABELLED, layout={"width": "18em"}
         )
@@ -65,15 +70,15 @@ class SweepForm(ipywidgets.VBox):
 
     def refresh(self) -> None:
         """List the notebook's variables as they are now."""
-        self._variables.offer(variables.models())
-        self._recordings.offer(variables.recordings())
+        self._variables.offer(_model_names())
+        self._recordings.offer(_recording_names())
 
     def run(self) -> SweepRun:
         states = [state for state, box in self.states.items() if box.value]
         variants = {name: PRESETS[name][0] for name, box in self.variants.items() if box.value}
         if not (states and variants):
             raise WhymissError(f"Tick at least one {'variant' if states else 'state'}.")
-        model = variables.model(self.model.value.strip())
+        model = _resolve_model(self.model.value.strip())
         inputs = self._read_inputs(model)
         return SweepRun(
             model,
@@ -92,13 +97,13 @@ class SweepForm(ipywidgets.VBox):
             return None
         from whymiss.runtime import models
 
-        inputs = models.parse_inputs(text, model, variables.namespace())
+        inputs = models.parse_inputs(text, model, _namespace())
         if inputs.shapes:
-            self.shapes.value = _written(_among(self.shapes.value, inputs.shapes))
+            self.shapes.value = _format_shapes(_usable_shapes(self.shapes.value, inputs.shapes))
         return inputs.make
 
 
-class _Shortcut(ipywidgets.Dropdown):
+class _NamePicker(ipywidgets.Dropdown):
     """A list of names, each of which fills a field."""
 
     def __init__(self, label: str, field: ipywidgets.Text) -> None:
@@ -116,7 +121,7 @@ class _Shortcut(ipywidgets.Dropdown):
             self._field.value, self.value = self.value, ""
 
 
-def _among(text: str, possible: list[Shape]) -> list[Shape]:
+def _usable_shapes(text: str, possible: list[Shape]) -> list[Shape]:
     """The shapes typed, if the inputs have them all, and otherwise the first few that they have."""
     with suppress(WhymissError):
         if set(typed := parse_shapes(text)) <= set(possible):
@@ -124,7 +129,7 @@ def _among(text: str, possible: list[Shape]) -> list[Shape]:
     return possible[:_MOST_TAKEN]
 
 
-def _written(shapes: list[Shape]) -> str:
+def _format_shapes(shapes: list[Shape]) -> str:
     return ", ".join("x".join(map(str, shape)) for shape in shapes)
 
 
@@ -136,3 +141,36 @@ def _checkbox(label: str, value: bool, about: str) -> ipywidgets.Checkbox:
     return ipywidgets.Checkbox(
         value, description=label, tooltip=about, indent=False, layout={"width": "auto"}
     )
+
+
+def _model_names() -> list[str]:
+    """The names of modules, and then of the functions that the notebook defines."""
+    nn = sys.modules.get("torch.nn")
+    functions = _names_where(
+        lambda value: type(value) is FunctionType and value.__module__ == "__main__"
+    )
+    return [
+        *_names_where(lambda value: bool(nn and issubclass(type(value), nn.Module))),
+        *functions,
+    ]
+
+
+def _recording_names() -> list[str]:
+    return _names_where(lambda value: type(value) is Recording)
+
+
+def _resolve_model(name: str) -> object:
+    """The variable of this name, such as `net` or `net.encoder`, or else the name itself."""
+    first, *path = name.split(".")
+    found = _namespace().get(first)
+    for part in path:
+        found = getattr(found, part, None)
+    return found if callable(found) and name != "tiny" else name
+
+
+def _names_where(matches: Callable[[Any], bool]) -> list[str]:
+    return [name for name, value in _namespace().items() if name[:1] != "_" and matches(value)]
+
+
+def _namespace() -> dict[str, Any]:
+    return dict(getattr(get_ipython(), "user_ns", {}))

@@ -5,8 +5,7 @@ import warnings
 
 import typer
 
-from whymiss.cli.explain import diff, explain
-from whymiss.cli.investigate import investigate
+from whymiss.cli.explain import diff, explain, investigate
 from whymiss.cli.lab import lab
 from whymiss.cli.output import BAD_INPUT
 from whymiss.cli.replay import replay

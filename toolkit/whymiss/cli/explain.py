@@ -1,5 +1,6 @@
 """`whymiss explain` and `whymiss diff`: findings from files."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -34,3 +35,27 @@ def diff(
     """Say why the second of two runs missed what the first had cached."""
     destination = output.Destination(as_json, html, redact, save, fail_on, [before, after])
     destination.deliver(api.diff(before, after))
+
+
+def investigate(
+    paths: Annotated[
+        list[Path], typer.Argument(metavar="PATH...", help="Folders, archives and files, or -.")
+    ],
+    tokenizer: Annotated[
+        str | None, typer.Option(help="For requests: a Hugging Face name or folder.")
+    ] = None,
+    chat_template: Annotated[
+        str | None, typer.Option(help="For requests: a path, or the template's text.")
+    ] = None,
+    as_json: output.AsJson = False,
+    html: output.Html = None,
+    redact: output.Redact = False,
+    save: output.Save = None,
+    fail_on: output.FailOn = None,
+) -> None:
+    """Join a server's logs, caches, metrics and requests into one report."""
+    destination = output.Destination(as_json, html, redact, save, fail_on, paths)
+    found = api.investigate(
+        paths, tokenizer=tokenizer, chat_template=chat_template, progress=sys.stderr.isatty()
+    )
+    destination.deliver(found)

@@ -11,10 +11,7 @@ import typer
 from whymiss.errors import WhymissError
 
 _DEFAULT_FOLDER = "whymiss-lab"
-_SETTINGS = (
-    "--LabApp.default_url=/lab/tree/notebooks/00-tour.ipynb",
-    "--TemplateExporter.filters=clean_html=whymiss.cli.lab_export.sanitize",
-)
+_OPEN_THE_TOUR = "--LabApp.default_url=/lab/tree/notebooks/00-tour.ipynb"
 _STARTER_FILES = ("notebooks/*.ipynb", "notebooks/course/*.py", "data/**/*")
 _PACKAGE = Path(__file__).parent.parent
 
@@ -38,10 +35,13 @@ def lab(
         options.append("--allow-root")
     typer.echo(f"Notebooks and samples are in {target}")
     os.chdir(target)
-    sys.argv = ["jupyter-lab", *_SETTINGS, *options]
 
     from jupyterlab.labapp import main
 
+    from whymiss.cli.lab_export import sanitize
+
+    sanitizer = f"--TemplateExporter.filters=clean_html={sanitize.__module__}.{sanitize.__name__}"
+    sys.argv = ["jupyter-lab", _OPEN_THE_TOUR, sanitizer, *options]
     main()
 
 

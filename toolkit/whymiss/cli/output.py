@@ -68,7 +68,7 @@ class Destination:
         check_outputs([html, save], inputs)
         self._as_json, self._redact, self._fail_on = as_json, redact, set(fail_on or ())
 
-    def keep_apart(self, label: str) -> None:
+    def add_label(self, label: str) -> None:
         """Put a label in each file's name, where other processes were given the same names."""
         self._html, self._save = (
             path and _labelled(path, label) for path in (self._html, self._save)

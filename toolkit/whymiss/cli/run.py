@@ -48,15 +48,15 @@ def run(
 
     from whymiss.runtime.scripts.launching import Rank
 
-    member = None if program.launches_ranks else Rank.from_environment()
-    if member and what_if:
+    this_rank = None if program.launches_ranks else Rank.from_environment()
+    if this_rank and what_if:
         raise WhymissError(
             "One rank cannot run its job again. Put whymiss first: "
             "whymiss run --what-if torchrun ... script.py"
         )
     with _stdout_to_stderr() if as_json else nullcontext():
-        if member:
-            recording, status = _record_rank(program, member, destination)
+        if this_rank:
+            recording, status = _record_rank(program, this_rank, destination)
         else:
             recording, status = _record(program, destination, what_if)
     try:
@@ -82,7 +82,7 @@ def _record(
     trace, exit_status, first_rank = launching.record_script(script)
     seconds, recording = time.perf_counter() - began, RecordingAnalysis(trace)
     if first_rank:
-        destination.keep_apart(f"rank{first_rank}")
+        destination.add_label(f"rank{first_rank}")
     if what_if and exit_status.status != output.INTERRUPTED:
         typer.echo(f"whymiss: {verdict.SIDE_EFFECTS}", err=True)
         recording.trials = try_fixes(ScriptWork(script), environment, seconds, trace)
@@ -92,21 +92,21 @@ def _record(
 
 
 def _record_rank(
-    script: Script, member: "Rank", destination: output.Destination
+    script: Script, this_rank: "Rank", destination: output.Destination
 ) -> "tuple[RecordingAnalysis | None, int]":
     """Record one rank of a job. There is nothing to deliver if rank 0 will do that."""
     from whymiss.compiles.analysis import RecordingAnalysis
     from whymiss.runtime.scripts import rank
 
-    store = member.store()
+    store = this_rank.store()
     trace, (status, _) = rank.record_rank(script)
-    if store is not None and member.rank == 0:
-        return RecordingAnalysis(member.gather(store, trace, failed=bool(status))), status
-    if store is not None and member.send_to_rank_0(store, trace):
+    if store is not None and this_rank.rank == 0:
+        return RecordingAnalysis(this_rank.gather(store, trace, failed=bool(status))), status
+    if store is not None and this_rank.send_to_rank_0(store, trace):
         return None, status
-    if member.rank:
-        destination.keep_apart(f"rank{member.rank}")
-    return RecordingAnalysis(member.label_trace(trace)), status
+    if this_rank.rank:
+        destination.add_label(f"rank{this_rank.rank}")
+    return RecordingAnalysis(this_rank.label_trace(trace)), status
 
 
 def _warn_of_misspelt_options(context: typer.Context) -> None:

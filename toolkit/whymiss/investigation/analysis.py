@@ -12,15 +12,16 @@ import pandas as pd
 
 from whymiss import files, prose, saved
 from whymiss.analysis import Analysis, ComparisonAnalysis
-from whymiss.deployments.startup import sentences
+from whymiss.deployments.startup import causes, sentences
 from whymiss.errors import DamagedInputWarning, WhymissError
 from whymiss.files import Source
 from whymiss.findings import Cause, Finding, Note, NoteKind, describe_cost
-from whymiss.investigation import comparing, dossier, reading, timeline
-from whymiss.investigation.dossier import Dossier
+from whymiss.investigation import reading, timeline
 from whymiss.investigation.inventory import Inventory
-from whymiss.investigation.serving import Serving
-from whymiss.investigation.starting import Starting
+from whymiss.investigation.loaded import LoadedFiles, restore
+from whymiss.investigation.serving import ServingAnalysis
+from whymiss.investigation.startup import StartupAnalysis
+from whymiss.keys import key_findings
 from whymiss.prefix.analysis.replay import ReplayAnalysis
 from whymiss.prefix.options import ReplayOptions
 from whymiss.quotes import joined, say
@@ -29,6 +30,7 @@ from whymiss.report import Chapter, Report
 START_UP, SERVING = "Start-up", "Serving"
 
 _MOST_PRINTED = 20
+Sides = tuple[StartupAnalysis, ServingAnalysis]
 
 
 def investigate(given: Sequence[files.PathLike], options: ReplayOptions) -> "InvestigationAnalysis":
@@ -40,8 +42,8 @@ def investigate(given: Sequence[files.PathLike], options: ReplayOptions) -> "Inv
     except OSError as error:
         raise WhymissError(f"No temporary folder can be made: {error.strerror}.") from None
     with private:
-        found = reading.dossier_of(Inventory(given, Path(private.name)), options)
-    if not found.exhibits:
+        found = reading.read_all(Inventory(given, Path(private.name)), options)
+    if not found.results:
         raise _nothing_to_read(given, found)
     analysis = InvestigationAnalysis(found)
     for note in analysis.notes():
@@ -50,7 +52,7 @@ def investigate(given: Sequence[files.PathLike], options: ReplayOptions) -> "Inv
     return analysis
 
 
-def _nothing_to_read(given: Sequence[files.PathLike], found: Dossier) -> WhymissError:
+def _nothing_to_read(given: Sequence[files.PathLike], found: LoadedFiles) -> WhymissError:
     names = prose.listing("the pasted text" if "\n" in str(path) else path for path in given)
     # What a reader refused is more likely what was meant than what none recognised.
     skipped = sorted(found.skipped, key=lambda one: not one.may_quote)
@@ -66,15 +68,15 @@ class InvestigationAnalysis(Analysis):
 
     kind = noun = "investigation"
 
-    def __init__(self, found: Dossier) -> None:
-        self.dossier = found
-        starts = timeline.of(found)
-        self.startup, self.serving = Starting(found, starts), Serving(found, starts)
+    def __init__(self, found: LoadedFiles) -> None:
+        self.loaded = found
+        starts = timeline.dated_starts(found)
+        self.startup, self.serving = StartupAnalysis(found, starts), ServingAnalysis(found, starts)
 
     @cached_property
     def files(self) -> pd.DataFrame:
-        read = [(name, str(one.kind), None) for one in self.dossier.exhibits for name in one.files]
-        skipped = [(one.file, None, one.why) for one in self.dossier.skipped]
+        read = [(name, str(one.kind), None) for one in self.loaded.results for name in one.files]
+        skipped = [(one.file, None, one.why) for one in self.loaded.skipped]
         return pd.DataFrame([*read, *skipped], columns=["file", "kind", "skipped"], dtype=object)
 
     @cached_property
@@ -91,12 +93,15 @@ class InvestigationAnalysis(Analysis):
         return [*self.startup.findings, *self.serving.findings]
 
     def notes(self) -> list[Note]:
-        notes = [*self.dossier.notes, *self.startup.notes(), *self.serving.notes()]
+        notes = [*self.loaded.notes, *self.startup.notes(), *self.serving.notes()]
         return list(dict.fromkeys(notes))
 
     @cached_property
     def chapters(self) -> list[Chapter]:
-        sides: dict[str, Starting | Serving] = {START_UP: self.startup, SERVING: self.serving}
+        sides: dict[str, StartupAnalysis | ServingAnalysis] = {
+            START_UP: self.startup,
+            SERVING: self.serving,
+        }
         chapters = (
             Chapter(title, list(side.paragraphs()), side.findings) for title, side in sides.items()
         )
@@ -106,12 +111,12 @@ class InvestigationAnalysis(Analysis):
         return replace(super().report(), findings=(), chapters=self.chapters)
 
     def headline(self) -> str:
-        read = len({name for one in self.dossier.exhibits for name in one.files})
-        skipped = len(self.dossier.skipped)
+        read = len({name for one in self.loaded.results for name in one.files})
+        skipped = len(self.loaded.skipped)
         scope = f"Read {prose.count(read, 'item')}" + (f" and skipped {skipped:,}" * bool(skipped))
-        return joined(" ", [*self._on_starting(), *self._on_serving(), f"{scope}."])
+        return joined(" ", [*self._startup_headline(), *self._serving_headline(), f"{scope}."])
 
-    def _on_starting(self) -> Iterator[str]:
+    def _startup_headline(self) -> Iterator[str]:
         starts, findings = self.startup.starts, self.startup.findings
         if died := [one.name for one in starts if one.start.came_up is False]:
             which = "The start" if len(died) == 1 else "The starts"
@@ -124,7 +129,7 @@ class InvestigationAnalysis(Analysis):
         elif any(one.start.compiles for one in starts):
             yield "No compile-cache miss needs explaining."
 
-    def _on_serving(self) -> Iterator[str]:
+    def _serving_headline(self) -> Iterator[str]:
         if len(rates := self.serving.rates_of_processes()) > 1:
             low, high = (f"{share:.1%} in {name}" for share, name in (rates[0], rates[-1]))
             yield f"The prefix cache's hit rate ranges from {low} to {high}."
@@ -143,8 +148,8 @@ class InvestigationAnalysis(Analysis):
                 index=False, max_rows=_MOST_PRINTED, float_format="{:.0f}".format
             )
             parts.append(f"Starts\n------\n\n{shown}")
-        read = [f"{prose.listing(one.files, 4)}: {one.kind}" for one in self.dossier.exhibits]
-        skipped = [f"{one.file}: skipped: {one.why}" for one in self.dossier.skipped]
+        read = [f"{prose.listing(one.files, 4)}: {one.kind}" for one in self.loaded.results]
+        skipped = [f"{one.file}: skipped: {one.why}" for one in self.loaded.skipped]
         lines = [*_first_few(read, "read"), *_first_few(skipped, "skipped")]
         return "\n\n".join([*parts, "\n".join(["Files\n-----\n", *lines])])
 
@@ -155,14 +160,14 @@ class InvestigationAnalysis(Analysis):
 
     def diff(self, after: Self) -> ComparisonAnalysis:
         before_sides, after_sides = ((one.startup, one.serving) for one in (self, after))
-        return ComparisonAnalysis((self, after), *comparing.between(before_sides, after_sides))
+        return ComparisonAnalysis((self, after), *_compare(before_sides, after_sides))
 
     def to_saved(self) -> saved.SavedResult:
-        return self.dossier.evidence()
+        return self.loaded.to_saved()
 
     @classmethod
     def from_saved(cls, data: object, source: Source) -> Self:
-        return cls(dossier.restored(data, source))
+        return cls(restore(data, source))
 
 
 def _costliest(cache: str, finding: Finding) -> str:
@@ -177,3 +182,41 @@ def _costliest(cache: str, finding: Finding) -> str:
 def _first_few(lines: list[str], what: str) -> list[str]:
     rest = len(lines) - _MOST_PRINTED
     return lines[:_MOST_PRINTED] + [f"And {rest:,} more {what}. --json lists them."] * (rest > 0)
+
+
+def _compare(before: Sides, after: Sides) -> tuple[str, list[Finding], pd.DataFrame]:
+    """A comparison's headline, findings and table."""
+    said, found, rows = [], list[Finding](), list[tuple[str, float | None, float | None]]()
+    if before[0].starts and after[0].starts:
+        old, new = before[0].starts[-1], after[0].starts[-1]
+        if timeline.are_one_start(old, new):
+            said.append(f"Both end with the same start, {new.name}.")
+        else:
+            said.append(old.as_own_log.diff(new.as_own_log).headline())
+            found += _last_start_findings(before[0], after[0])
+        rows.append(("seconds to start", old.start.seconds, new.start.seconds))
+    if (old_rate := before[1].hit_rate()) and (new_rate := after[1].hit_rate()):
+        said.append(
+            f"The prefix cache's hit rate went from {old_rate[0]:.1%}, by {old_rate[1]}, to "
+            f"{new_rate[0]:.1%}, by {new_rate[1]}."
+        )
+        rows.append(("hit rate", old_rate[0], new_rate[0]))
+    if not before[1].caching_off:
+        found += after[1].caching_off
+    if (first := before[1].longest_replay) and (second := after[1].longest_replay):
+        found += map(second.with_locations, first.result.diff(second.result).findings)
+    if not said:
+        raise WhymissError("diff needs a start, or a hit rate, in both investigations.")
+    return joined(" ", said), found, pd.DataFrame(rows, columns=["kind", "before", "after"])
+
+
+def _last_start_findings(before: StartupAnalysis, after: StartupAnalysis) -> Iterator[Finding]:
+    old, new = before.starts[-1], after.starts[-1]
+    known = before.factors | after.factors
+    old_factors, new_factors = (
+        known.get(key or "") for key in (before.key_of(old), after.key_of(new))
+    )
+    recorded = (
+        key_findings.compare_keys(old_factors, new_factors) if old_factors and new_factors else []
+    )
+    return map(new.priced, causes.attribute_compiles(new.start, old.start, recorded))

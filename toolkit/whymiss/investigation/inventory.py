@@ -8,7 +8,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import count
+from itertools import count, filterfalse
 from pathlib import Path
 from typing import IO
 
@@ -18,8 +18,7 @@ from whymiss.errors import WhymissError
 from whymiss.files import archives
 from whymiss.findings import damage_notes
 from whymiss.investigation import rotations
-from whymiss.investigation.dossier import Dossier, Skipped
-from whymiss.investigation.items import Item
+from whymiss.investigation.loaded import LoadedFiles, NamedPath, Skipped
 from whymiss.keys import folder_reader
 
 MAX_FILES = 20_000
@@ -31,7 +30,7 @@ SAVED = "saved result"
 CACHE_ENTRY = "compile-cache entry"
 INDUCTOR_CACHE = "Inductor cache"
 
-_NEVER_EVIDENCE = {
+_SKIPPED_FOLDERS = {
     **dict.fromkeys(
         (".git", ".ipynb_checkpoints", "__MACOSX", "__pycache__", "node_modules", "site-packages"),
         "such a folder holds no evidence",
@@ -41,25 +40,27 @@ _NEVER_EVIDENCE = {
         "it holds compiled code, which is never opened",
     ),
 }
-_OF_INDUCTOR = re.compile(r"fxgraph|aotautograd|triton|locks|cache|precompiled_headers|[a-z2-7]{2}")
+_INDUCTOR_FOLDER = re.compile(
+    r"fxgraph|aotautograd|triton|locks|cache|precompiled_headers|[a-z2-7]{2}"
+)
 # A report quotes the lines that it was made from, so it would pass for a log.
 _A_REPORT = re.compile(r'\s*(?:<!doctype html|<html|\{\s*"(?:summary|cells)"\s*:\s*["\[])', re.I)
 _A_PRINTED_REPORT = re.compile(r"^(?:Files\n-----\n|    Advice: )", re.M)
-_MOST_TWINS_COMPARED = 8
+_MOST_COMPARED = 8
 
 
 class Inventory:
     """The files under some paths, by kind. Archives and pipes are copied into `private`."""
 
     def __init__(self, given: Sequence[files.PathLike], private: Path) -> None:
-        self.dossier = Dossier()
-        self.by_kind: dict[str, list[Item]] = defaultdict(list)
+        self.loaded = LoadedFiles()
+        self.by_kind: dict[str, list[NamedPath]] = defaultdict(list)
         self._private = private
         self._folders = (private / str(number) for number in count())
         self._unpacker = archives.Unpacker()
         self._visits = 0
         self._seen: set[tuple[int, int]] = set()
-        self._twins: dict[tuple[str, int], list[Item]] = defaultdict(list)
+        self._by_name_and_size: dict[tuple[str, int], list[NamedPath]] = defaultdict(list)
         self._is_alone = len(given) == 1
         # All is listed first, so that too many files are refused before any is read.
         named = self._named(given)
@@ -68,26 +69,26 @@ class Inventory:
             try:
                 self._recognise(item, is_given=item in named)
             except WhymissError as error:
-                self.dossier.skipped.append(Skipped.for_error(item.name, error))
+                self.loaded.skipped.append(Skipped.for_error(item.name, error))
         for kind, items in self.by_kind.items():
             copies = {} if kind in (CACHE_ENTRY, INDUCTOR_CACHE) else rotations.copies(items)
             for copy, whole in copies.items():
                 self._skip(copy, f"{whole.name} holds all of it")
             items[:] = [item for item in items if item not in copies]
 
-    def _named(self, given: Sequence[files.PathLike]) -> list[Item]:
+    def _named(self, given: Sequence[files.PathLike]) -> list[NamedPath]:
         """Each path under its last part, or under as many parts as tell the paths apart."""
-        items = list(map(self._at_hand, given))
+        items = list(map(self._rereadable, given))
         paths = {item.path for item in items if item.path.parent != self._private}
         if len({path.name for path in paths}) == len(paths):
             return items
         shared = os.path.commonpath([path.parent for path in paths])
         return [
-            Item(path.relative_to(shared).as_posix() if path in paths else name, path)
+            NamedPath(path.relative_to(shared).as_posix() if path in paths else name, path)
             for name, path in items
         ]
 
-    def _at_hand(self, given: files.PathLike) -> Item:
+    def _rereadable(self, given: files.PathLike) -> NamedPath:
         """A path that can be read more than once."""
         name = os.fspath(given)
         if name == "-" and hasattr(sys.stdin, "buffer"):
@@ -95,13 +96,13 @@ class Inventory:
             return self._copied("standard input", sys.stdin.buffer)
         path = Path(os.path.abspath(os.path.expanduser(name)))  # noqa: PTH100, PTH111
         if os.path.isdir(path) or os.path.isfile(path):  # noqa: PTH112, PTH113
-            return Item(path.name, path)
+            return NamedPath(path.name, path)
         with suppress(OSError, ValueError), path.open("rb") as pipe:
             return self._copied(name, pipe)
         with files.opened(name, warn=False) as source:  # Pasted text, or else an error.
             return self._copied(source.name, io.BytesIO(source.text().encode()))
 
-    def _copied(self, name: str, stream: IO[bytes]) -> Item:
+    def _copied(self, name: str, stream: IO[bytes]) -> NamedPath:
         try:
             with (path := next(self._folders)).open("wb") as copy:
                 while piece := stream.read(files.MIB):
@@ -111,11 +112,11 @@ class Inventory:
                     copy.write(piece)
         except OSError as error:
             raise WhymissError.at(name, None, f"cannot be copied: {error.strerror}.") from None
-        return Item(name, path)
+        return NamedPath(name, path)
 
-    def _files_of(self, item: Item, depth: int, is_given: bool = False) -> Iterator[Item]:
+    def _files_of(self, item: NamedPath, depth: int, is_given: bool = False) -> Iterator[NamedPath]:
         # What the only folder or archive holds needs no prefix.
-        inside = Item("", item.path) if is_given and self._is_alone else item
+        inside = NamedPath("", item.path) if is_given and self._is_alone else item
         if not self._is_new(item):
             return
         provenance.add_source(item.path)
@@ -130,7 +131,7 @@ class Inventory:
         elif folder := self._unpacked(item, inside):
             yield from self._walk(folder, depth + 1)
 
-    def _is_new(self, item: Item) -> bool:
+    def _is_new(self, item: NamedPath) -> bool:
         self._visits += 1
         if self._visits > MAX_FILES:
             limit = f"passes the limit of {MAX_FILES:,} files. Name the folders that matter."
@@ -146,78 +147,89 @@ class Inventory:
         self._seen.add((status.st_dev, status.st_ino))
         return True
 
-    def _unpacked(self, archive: Item, inside: Item) -> Item | None:
+    def _unpacked(self, archive: NamedPath, inside: NamedPath) -> NamedPath | None:
         (folder := next(self._folders)).mkdir()
         try:
             unpacked = self._unpacker.unpack(archive.path, archive.name, folder)
         except WhymissError as error:
             if not inside.name:
                 raise
-            self.dossier.skipped.append(Skipped.for_error(archive.name, error))
+            self.loaded.skipped.append(Skipped.for_error(archive.name, error))
             return None
-        self.dossier.notes += damage_notes(unpacked.damage)
+        self.loaded.notes += damage_notes(unpacked.damage)
         for name, why in unpacked.left_out:
             self._skip(inside.child(name), why)
-        return Item(inside.name, folder)
+        return NamedPath(inside.name, folder)
 
-    def _walk(self, folder: Item, depth: int) -> Iterator[Item]:
-        whole = Item(folder.name or ".", folder.path)
-        try:
-            names = sorted(os.listdir(folder.path), key=files.in_natural_order)  # noqa: PTH208
-        except OSError as error:
-            self._skip(whole, f"it cannot be read: {error.strerror}")
-            return
-        if folder_reader.is_an_entry(folder.path, names):
-            self.by_kind[CACHE_ENTRY].append(whole)
-            return
-        if folder.path.name == "fxgraph" or (folder.path / "fxgraph").is_dir():
-            self.by_kind[INDUCTOR_CACHE].append(whole)
-            names = [name for name in names if not _OF_INDUCTOR.fullmatch(name)]
-        for name in names:
-            item = folder.child(name)
-            if os.path.isdir(item.path) and name in _NEVER_EVIDENCE:  # noqa: PTH112
-                self._skip(item, _NEVER_EVIDENCE[name])
-            elif os.path.isdir(item.path) and item.path.is_symlink():  # noqa: PTH112
-                self._skip(item, "it is a link to a folder. To read that, give its path too")
-            else:
-                yield from self._files_of(item, depth)
+    def _walk(self, top: NamedPath, depth: int) -> Iterator[NamedPath]:
+        """Yield the files under a folder. A compile cache in it is listed whole instead."""
 
-    def _recognise(self, item: Item, is_given: bool) -> None:
+        def named(path: Path) -> NamedPath:
+            if path == top.path:
+                return NamedPath(top.name or ".", path)
+            return top.child(path.relative_to(top.path).as_posix())
+
+        def skip_unreadable(error: OSError) -> None:
+            self._skip(named(Path(error.filename)), f"it cannot be read: {error.strerror}")
+
+        paths: list[Path] = []
+        for folder, subfolders, names in files.walk(top.path, skip_unreadable):
+            if folder_reader.is_an_entry(folder, [*subfolders, *names]):
+                self.by_kind[CACHE_ENTRY].append(named(folder))
+                subfolders.clear()
+                continue
+            if folder.name == "fxgraph" or "fxgraph" in subfolders:
+                self.by_kind[INDUCTOR_CACHE].append(named(folder))
+                subfolders[:] = filterfalse(_INDUCTOR_FOLDER.fullmatch, subfolders)
+                names[:] = filterfalse(_INDUCTOR_FOLDER.fullmatch, names)
+            subfolders[:] = [name for name in subfolders if self._enters(named(folder / name))]
+            paths += map(folder.joinpath, names)
+            if len(paths) > MAX_FILES:
+                break  # Visiting them raises.
+        for path in sorted(paths, key=lambda one: [*map(files.in_natural_order, one.parts)]):
+            yield from self._files_of(named(path), depth)
+
+    def _enters(self, folder: NamedPath) -> bool:
+        if why := _SKIPPED_FOLDERS.get(folder.path.name):
+            self._skip(folder, why)
+        elif folder.path.is_symlink():
+            self._skip(folder, "it is a link to a folder. To read that, give its path too")
+        elif self._is_new(folder):
+            provenance.note(folder.path)
+            return True
+        return False
+
+    def _recognise(self, item: NamedPath, is_given: bool) -> None:
         with item.opened() as source:
             if _A_REPORT.match(source.head) or _A_PRINTED_REPORT.search(source.head):
                 kind, why = None, "it is a report, a web page or a notebook"
             else:
                 kind = SAVED if saved.recognises(source) else _format_name(source)
                 why = loading.why_unknown(source.head)
-            if (
-                kind == formats.startup_log.name
-                and not is_given
-                and log_reader.may_be_prose(source)
-            ):
-                kind, why = (
-                    None,
-                    "it has no times and few of a start's lines. If it is a log, give its path",
-                )
+            is_a_found_log = kind == formats.startup_log.name and not is_given
+            if is_a_found_log and log_reader.may_be_prose(source):
+                kind = None
+                why = "it has no times and few of a start's lines. If it is a log, give its path"
         if kind is None:
             self._skip(item, why)
-        elif twin := self._twin_of(item):
-            self._skip(item, f"it is a copy of {twin.name}")
+        elif original := self._find_duplicate(item):
+            self._skip(item, f"it is a copy of {original.name}")
         else:
             self.by_kind[kind].append(item)
 
-    def _twin_of(self, item: Item) -> Item | None:
+    def _find_duplicate(self, item: NamedPath) -> NamedPath | None:
         """An earlier file of this name and content, as when a folder holds its own archive."""
         if ".json" in item.path.suffixes:  # One request may well be sent twice.
             return None
-        alike = self._twins[item.path.name, item.path.stat().st_size]
-        for other in alike[:_MOST_TWINS_COMPARED]:
+        alike = self._by_name_and_size[item.path.name, item.path.stat().st_size]
+        for other in alike[:_MOST_COMPARED]:
             if filecmp.cmp(other.path, item.path, shallow=False):
                 return other
         alike.append(item)
         return None
 
-    def _skip(self, item: Item, why: str) -> None:
-        self.dossier.skipped.append(Skipped(item.name, f"{why}."))
+    def _skip(self, item: NamedPath, why: str) -> None:
+        self.loaded.skipped.append(Skipped(item.name, f"{why}."))
 
 
 def _format_name(source: files.Source) -> str | None:

@@ -8,7 +8,7 @@ from whymiss.deployments.startup import causes
 from whymiss.deployments.startup import page as startup
 from whymiss.deployments.startup.page import plot_starts
 from whymiss.investigation.analysis import START_UP, InvestigationAnalysis
-from whymiss.investigation.dossier import Dossier
+from whymiss.investigation.loaded import LoadedFiles
 from whymiss.prefix.pages import replay
 from whymiss.report import Chapter, Chip, Heading, Name, Picture, Section, Sections, Table
 
@@ -24,7 +24,7 @@ def sections(found: InvestigationAnalysis) -> Sections:
             parts += [title, _picture(found), words, _starts(found)]
         else:
             parts += [chapter, *_requests(found)]
-    return [*parts, Chapter("Files"), *_files(found.dossier)]
+    return [*parts, Chapter("Files"), *_files(found.loaded)]
 
 
 def _picture(found: InvestigationAnalysis) -> Picture | None:
@@ -56,9 +56,9 @@ def _requests(found: InvestigationAnalysis) -> Sections:
     return [title, *replay.lead(longest.result), *replay.sections(longest.result)]
 
 
-def _files(dossier: Dossier) -> Sections:
-    read = [(Name(prose.listing(one.files, 4)), str(one.kind)) for one in dossier.exhibits]
-    skipped = [(Name(one.file), one.reason) for one in dossier.skipped]
+def _files(loaded: LoadedFiles) -> Sections:
+    read = [(Name(prose.listing(one.files, 4)), str(one.kind)) for one in loaded.results]
+    skipped = [(Name(one.file), one.reason) for one in loaded.skipped]
     return [
         Table(header, rows[:_MOST_ROWS], len(rows[_MOST_ROWS:]))
         for header, rows in ((["read", "as"], read), (["skipped", "because"], skipped))

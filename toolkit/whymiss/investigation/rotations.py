@@ -6,7 +6,7 @@ from contextlib import closing
 
 from whymiss.errors import WhymissError
 from whymiss.findings import grouped
-from whymiss.investigation.items import Item
+from whymiss.investigation.loaded import NamedPath
 
 # logrotate numbers its older files, and it and the kubelet may date them instead.
 _ROTATED = re.compile(r"(.*\.[a-z]{3,6})(?:\.(\d{1,3})|[.-](\d{4}-?\d\d-?\d\d[-_\d]*))?")
@@ -18,24 +18,24 @@ def uncompressed(name: str) -> str:
     return re.sub(r"\.(gz|bz2|xz|zst)$", "", name)
 
 
-def of(items: Sequence[Item]) -> list[list[Item]]:
+def group_rotated(items: Sequence[NamedPath]) -> list[list[NamedPath]]:
     """The files of each log, oldest first."""
 
-    def parts(item: Item) -> tuple[str, str | None, str | None]:
+    def parts(item: NamedPath) -> tuple[str, str | None, str | None]:
         match = _ROTATED.fullmatch(name := uncompressed(item.name))
         return (match[1], match[2], match[3]) if match else (name, None, None)
 
-    def age(item: Item) -> tuple[bool, int, str]:
+    def age(item: NamedPath) -> tuple[bool, int, str]:
         _, number, date = parts(item)
         return not (number or date), -int(number or 0), date or ""
 
     return [sorted(one, key=age) for one in grouped(items, lambda item: parts(item)[0]).values()]
 
 
-def copies(items: Sequence[Item]) -> dict[Item, Item]:
+def copies(items: Sequence[NamedPath]) -> dict[NamedPath, NamedPath]:
     """Each file with another of its log that starts with all of it, as `gzip -k` or `cp` leaves."""
-    found: dict[Item, Item] = {}
-    for log in (log for log in of(items) if len(log) > 1):
+    found: dict[NamedPath, NamedPath] = {}
+    for log in (log for log in group_rotated(items) if len(log) > 1):
         for alike in grouped(log, _first_line).values():
             # Of two equal files, the one that needs no unpacking stays.
             few = sorted(alike, key=lambda item: item.name == uncompressed(item.name))[
@@ -48,17 +48,17 @@ def copies(items: Sequence[Item]) -> dict[Item, Item]:
     return found
 
 
-def _blocks(item: Item) -> Generator[bytes]:
+def _blocks(item: NamedPath) -> Generator[bytes]:
     with item.opened() as source:
         yield from (block for _, block in source.blocks(keep_prefixes=True))
 
 
-def _first_line(item: Item) -> str:
+def _first_line(item: NamedPath) -> str:
     with item.opened() as source:
         return source.head.partition("\n")[0]
 
 
-def _starts_with(whole: Item, part: Item) -> bool:
+def _starts_with(whole: NamedPath, part: NamedPath) -> bool:
     ahead = b""
     try:
         with closing(_blocks(whole)) as longer, closing(_blocks(part)) as shorter:

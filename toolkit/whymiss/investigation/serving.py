@@ -11,27 +11,27 @@ from whymiss.deployments.metrics import MetricsAnalysis
 from whymiss.deployments.startup import causes, sentences
 from whymiss.deployments.startup.history import may_be_one_model
 from whymiss.findings import Cause, Finding, Note, NoteKind, grouped, merged, ranked
-from whymiss.investigation.dossier import Dossier, Exhibit
+from whymiss.investigation.loaded import LoadedFile, LoadedFiles
 from whymiss.investigation.timeline import DatedStart
 from whymiss.prefix.analysis.replay import ReplayAnalysis
 from whymiss.quotes import joined, say
 
-_Page = Exhibit[MetricsAnalysis]
+_Page = LoadedFile[MetricsAnalysis]
 
 _MOST_SERVERS = 8
 _MUCH_AT_BLOCK_ENDS = 0.1
 
 
-class Serving:
-    def __init__(self, dossier: Dossier, starts: Sequence[DatedStart]) -> None:
-        self.replays = dossier.holding(ReplayAnalysis)
-        self.captures = dossier.holding(CaptureAnalysis)
-        self.pages = sorted(dossier.holding(MetricsAnalysis), key=lambda page: page.result.recency)
+class ServingAnalysis:
+    def __init__(self, loaded: LoadedFiles, starts: Sequence[DatedStart]) -> None:
+        self.replays = loaded.with_type(ReplayAnalysis)
+        self.captures = loaded.with_type(CaptureAnalysis)
+        self.pages = sorted(loaded.with_type(MetricsAnalysis), key=lambda page: page.result.recency)
         self.servers = _latest_of_each_model(starts)
         self._starts = starts
 
     @property
-    def longest_replay(self) -> Exhibit[ReplayAnalysis] | None:
+    def longest_replay(self) -> LoadedFile[ReplayAnalysis] | None:
         return max(self.replays, key=lambda one: len(one.result.requests), default=None)
 
     def hit_rate(self) -> tuple[float, str] | None:
@@ -59,17 +59,17 @@ class Serving:
 
     @cached_property
     def caching_off(self) -> list[Finding]:
-        return merged(self._switches())
+        return merged(self._caching_off_findings())
 
     @cached_property
     def findings(self) -> list[Finding]:
-        placed = [
-            one.placed(finding)
+        located = [
+            one.with_locations(finding)
             for one in [*self.replays, *self.captures]
             for finding in one.result.findings
         ]
         # Until caching is on, no other cause matters.
-        return [*self.caching_off, *ranked(placed)]
+        return [*self.caching_off, *ranked(located)]
 
     @property
     def costliest_fault(self) -> Finding | None:
@@ -85,7 +85,9 @@ class Serving:
 
     def paragraphs(self) -> Iterator[str]:
         for server in self.servers:
-            if said := list(sentences.describe_serving(server.start, server.alone.start_facts)):
+            if said := list(
+                sentences.describe_serving(server.start, server.as_own_log.start_facts)
+            ):
                 yield f"{server.name}: " + joined(" ", said)
         for page in self.pages[-_MOST_SERVERS:]:
             yield say("{}: {}", page.name, page.result.headline())
@@ -125,7 +127,7 @@ class Serving:
             if last.start.prefix_cache_switch and last not in self._replicas:
                 yield last.name
 
-    def _switches(self) -> Iterator[Finding]:
+    def _caching_off_findings(self) -> Iterator[Finding]:
         for one in self._replicas:
             for finding in causes.prefix_caching_off(one.start):
                 yield replace(finding, where=(one.at(one.start.line_of_setting(finding.subject)),))

@@ -9,7 +9,7 @@ from whymiss.deployments.startup.analysis import StartupLogAnalysis
 from whymiss.deployments.startup.causes import StartupAttribution
 from whymiss.deployments.startup.model import ServerStart, Verdict
 from whymiss.findings import Finding, grouped
-from whymiss.investigation.dossier import Dossier, Exhibit, place
+from whymiss.investigation.loaded import LoadedFile, LoadedFiles, place
 
 _YEAR = 366 * 86_400
 _MOST_COMPARED = 50
@@ -18,7 +18,7 @@ _MOST_COMPARED = 50
 @dataclass(eq=False)
 class DatedStart:
     start: ServerStart
-    log: Exhibit[StartupLogAnalysis]
+    log: LoadedFile[StartupLogAnalysis]
 
     @property
     def name(self) -> str:
@@ -27,7 +27,7 @@ class DatedStart:
         return self.log.name if is_alone else self.at(self.start.line)
 
     @property
-    def alone(self) -> StartupLogAnalysis:
+    def as_own_log(self) -> StartupLogAnalysis:
         return self.log.result.with_only(self.start)
 
     @property
@@ -51,8 +51,8 @@ class DatedStart:
         return (self.log.name, None) if self.log.is_saved else self.log.result.locate(line)
 
 
-def of(dossier: Dossier) -> list[DatedStart]:
-    logs = dossier.holding(StartupLogAnalysis)
+def dated_starts(loaded: LoadedFiles) -> list[DatedStart]:
+    logs = loaded.with_type(StartupLogAnalysis)
     every = [DatedStart(start, log) for log in logs for start in log.result.starts]
     copies = _copies(every)
     return _in_order([one for one in every if one not in copies])

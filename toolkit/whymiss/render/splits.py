@@ -2,6 +2,7 @@
 
 from markupsafe import Markup
 
+from whymiss import prose
 from whymiss.render import figures, palette
 from whymiss.render.markup import tag
 from whymiss.report import Share, SplitBar
@@ -49,8 +50,7 @@ def describe(split: SplitBar) -> str:
 
 
 def percentage(share: Share, split: SplitBar) -> str:
-    fraction = share.amount / split.total
-    return f"{fraction:.1%}" if fraction >= 0.0005 else "under 0.1%"
+    return prose.percent(share.amount / split.total)
 
 
 def _inside(share: Share, split: SplitBar) -> str:

@@ -51,9 +51,9 @@ class OptionsForm(ipywidgets.VBox):
 
     def fit(self, replay: ReplayAnalysis | None) -> None:
         """Hide the options that cannot change this replay. One that is set always shows."""
-        idle = _idle_options(replay) - self._given().keys() if replay else set()
+        irrelevant = _irrelevant_options(replay) - self._given().keys() if replay else set()
         for name, field in self._fields.items():
-            controls.reveal(field, name not in idle)
+            controls.reveal(field, name not in irrelevant)
 
     def show_option(self, name: str | None) -> None:
         """Unfold the form if this option's box is out of sight."""
@@ -115,7 +115,7 @@ def _is_private(name: str) -> bool:
     return _BOXES[name].is_private or _BOXES[name].type in _FILE_TYPES
 
 
-def _idle_options(replay: ReplayAnalysis) -> set[str]:
+def _irrelevant_options(replay: ReplayAnalysis) -> set[str]:
     simulation = replay.simulation
     requests, setup = simulation.log.requests, simulation.setup
     has_adapters = any(one.adapter for one in requests)

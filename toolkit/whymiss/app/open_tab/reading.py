@@ -11,7 +11,7 @@ from whymiss.errors import WhymissError
 from whymiss.files import archives
 from whymiss.prefix.options import ReplayOptions
 from whymiss.prefix.read import rows
-from whymiss.render.jobs import Say
+from whymiss.render.jobs import ReportProgress
 from whymiss.results import AnyResult
 
 
@@ -41,13 +41,15 @@ def read_modes(selected: SelectedFile) -> list[ReadAs]:
         return [ReadAs.ITSELF]
 
 
-def read(selected: SelectedFile, mode: ReadAs, options: ReplayOptions, say: Say) -> AnyResult:
+def read(
+    selected: SelectedFile, mode: ReadAs, options: ReplayOptions, report_progress: ReportProgress
+) -> AnyResult:
     def read_one(given: files.Readable) -> AnyResult:
         return api.replay_with(given, options) if mode == ReadAs.REQUESTS else api.load(given)
 
     if mode != ReadAs.EVIDENCE and not files.is_folder(selected.path):
         with _opened(
-            selected, say, "replaying" if mode == ReadAs.REQUESTS else "parsing"
+            selected, report_progress, "replaying" if mode == ReadAs.REQUESTS else "parsing"
         ) as source:
             return read_one(source)
     try:
@@ -59,7 +61,9 @@ def read(selected: SelectedFile, mode: ReadAs, options: ReplayOptions, say: Say)
 
 
 @contextmanager
-def _opened(selected: SelectedFile, say: Say, afterwards: str = "") -> Iterator[files.Source]:
+def _opened(
+    selected: SelectedFile, report_progress: ReportProgress, afterwards: str = ""
+) -> Iterator[files.Source]:
     """Open a file under the user's own name for it."""
     try:
         # Opening a pipe would wait for a writer, beyond the reach of Cancel.
@@ -79,5 +83,5 @@ def _opened(selected: SelectedFile, say: Say, afterwards: str = "") -> Iterator[
         return f"{done / size:.0%} read" if done < size else afterwards
 
     with file:
-        say(progress)
+        report_progress(progress)
         yield files.Source(selected.name, file, size, selected.path)

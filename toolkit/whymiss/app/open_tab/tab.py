@@ -21,12 +21,12 @@ from whymiss.render import controls, jobs, widgets
 from whymiss.report import Remark, Report, for_showing
 from whymiss.results import AnyResult, analysis_of, report_of
 
-_INVITATION = (
+_EMPTY_TEXT = (
     "Choose or upload a request log, a torch trace, a server's log, cache folder, KV events or "
     "metrics, or a saved result. A folder, an archive or several files are read as one "
     "investigation. To compare two, open one and then the other."
 )
-_ALONE = "nothing"
+_NO_COMPARISON = "nothing"
 _MOST_KEPT = 5
 _FOLDERS = (".", "data", "../data")
 _SAMPLE_FOLDERS = ("data/vllm", "../data/vllm")
@@ -55,16 +55,16 @@ class OpenTab(ipywidgets.VBox):
         path = ipywidgets.Combobox(
             description="File",
             placeholder="a file, a folder or an archive",
-            options=_nearby(),
+            options=_suggested_paths(),
             continuous_update=False,
             style={"description_width": "initial"},
             layout={"width": "32em"},
         )
         self.file = FileField(path, self._choose, takes_several=True)
         self.button = ipywidgets.Button(description="Open", button_style="primary")
-        self.mode = _chooser("Read as")
+        self.mode = _dropdown("Read as")
         self.options = OptionsForm(self._open)
-        self.earlier = _chooser("Compare with")
+        self.earlier = _dropdown("Compare with")
         self.job = jobs.LongJob()
         self.exports = Exports()
         self.view = ipywidgets.VBox()
@@ -80,7 +80,7 @@ class OpenTab(ipywidgets.VBox):
         """Take what the field holds now. The last result goes at once, being another file's."""
         self.job.cancel()
         self._clear()
-        controls.put(self.job.message, Remark(_INVITATION, "empty"))
+        controls.put(self.job.message, Remark(_EMPTY_TEXT, "empty"))
         modes: list[ReadAs] = []
         with controls.reporting_errors(self.job.message):
             modes = reading.read_modes(selected) if (selected := self.file.selected) else []
@@ -98,29 +98,33 @@ class OpenTab(ipywidgets.VBox):
         is_set = mode == ReadAs.EVIDENCE and bool(self.options.summary())
         controls.reveal(self.options, mode == ReadAs.REQUESTS or is_set)
         self.job.start(
-            f"Opening {selected.name}", lambda say: self._read(selected, mode, say), self._keep
+            f"Opening {selected.name}",
+            lambda report_progress: self._read(selected, mode, report_progress),
+            self._remember,
         )
 
-    def _read(self, selected: SelectedFile, mode: ReadAs, tell: jobs.Say) -> _Opened:
+    def _read(
+        self, selected: SelectedFile, mode: ReadAs, report_progress: jobs.ReportProgress
+    ) -> _Opened:
         has_options = mode != ReadAs.ITSELF
         summary = self.options.summary() if has_options else ""
         try:
             options = self.options.options() if has_options else ReplayOptions()
-            result = reading.read(selected, mode, options, tell)
+            result = reading.read(selected, mode, options, report_progress)
         except WhymissError as error:
             self.options.show_option(error.option)
             raise
         title = selected.title
         analysis_of(result).origin = say("{}, with {}", title, summary) if summary else title
-        return _Opened(selected.name, result, _prepare_report(result, tell))
+        return _Opened(selected.name, result, _prepare_report(result, report_progress))
 
-    def _keep(self, opened: _Opened) -> None:
+    def _remember(self, opened: _Opened) -> None:
         result = opened.result
         self._comparable = [
             one for one in self._kept if analysis_of(one.result).compares_with(analysis_of(result))
         ]
         labels = [f"{for_showing(one.origin)}" for one in self._comparable]
-        self._offer(self.earlier, [_ALONE, *labels])
+        self._offer(self.earlier, [_NO_COMPARISON, *labels])
         others = (one for one in self._kept if one.origin != opened.origin)
         self._kept = [opened, *islice(others, _MOST_KEPT - 1)]
         replay = result.replay if isinstance(result, Investigation) else result
@@ -139,10 +143,10 @@ class OpenTab(ipywidgets.VBox):
             return
         earlier = self._comparable[self.earlier.index - 1]
 
-        def compare(tell: jobs.Say) -> _Opened:
+        def compare(report_progress: jobs.ReportProgress) -> _Opened:
             result = api.diff(earlier.result, latest.result)
             analysis_of(result).origin = say("From {} to {}", earlier.origin, latest.origin)
-            return _Opened("comparison", result, _prepare_report(result, tell))
+            return _Opened("comparison", result, _prepare_report(result, report_progress))
 
         self._hide_result()
         self.job.start("Comparing", compare, self._show)
@@ -170,21 +174,21 @@ class OpenTab(ipywidgets.VBox):
         controls.reveal(chooser, len(choices) > 1)
 
 
-def _prepare_report(result: AnyResult, tell: jobs.Say) -> Report:
-    tell(lambda: "finding causes")
+def _prepare_report(result: AnyResult, report_progress: jobs.ReportProgress) -> Report:
+    report_progress(lambda: "finding causes")
     report = report_of(result)
-    tell(lambda: "drawing")
+    report_progress(lambda: "drawing")
     return widgets.prepared(report)
 
 
-def _chooser(label: str) -> ipywidgets.Dropdown:
+def _dropdown(label: str) -> ipywidgets.Dropdown:
     layout = {"width": "fit-content", "max_width": "100%"}
     return ipywidgets.Dropdown(
         description=label, style={"description_width": "initial"}, layout=layout
     )
 
 
-def _nearby() -> list[str]:
+def _suggested_paths() -> list[str]:
     """Files to suggest, from beside the notebook and from the samples."""
     found = []
     for folder in map(Path, _FOLDERS):

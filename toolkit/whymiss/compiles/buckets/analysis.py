@@ -296,7 +296,8 @@ def _remarks(histogram: SizeHistogram, plan: PaddingPlan) -> Iterator[str]:
 def _either(edges: Sequence[int]) -> str:
     if len(edges) > _MOST_EDGES_SHOWN:
         return f"one of {len(edges):,} sizes from {edges[0]} to {edges[-1]}"
-    return prose.listing(edges, _MOST_EDGES_SHOWN).replace(" and ", " or ")
+    *others, last = map(str, edges)
+    return f"{', '.join(others)} or {last}" if others else last
 
 
 def _setting(shapes: int) -> str:

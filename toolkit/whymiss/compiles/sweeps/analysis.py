@@ -175,14 +175,15 @@ def _times(bars: Sequence[Bar], where: str = "") -> str:
     clauses = []
     if first:
         starts = [f"{took[bar.state]} {_observed(bar)}" for bar in first]
-        clauses.append(f"the first call takes {prose.listing(starts)}")
+        clauses.append(f"the first call{where} takes {prose.listing(starts)}")
+        where = ""
     if "memory" in took:
         against = "".join(f" ({bar.against_eager})" for bar in bars if bar.over_eager)
-        clauses.append(f"a later call takes {took['memory']}{against}")
+        clauses.append(f"a later call{where} takes {took['memory']}{against}")
     elif "eager" in took:
-        clauses.append(f"an eager call takes {took['eager']}")
+        clauses.append(f"an eager call{where} takes {took['eager']}")
     verdict = next((f": {_verdict(bar)}" for bar in first if bar.payoff), "")
-    return f"{', and '.join(clauses)}{verdict}.".replace(" takes", f"{where} takes", 1)
+    return f"{', and '.join(clauses)}{verdict}."
 
 
 def _observed(bar: Bar) -> str:

@@ -93,14 +93,18 @@ class Bar(NamedTuple):
         return "   ".join(filter(None, words))
 
     @property
+    def shown_speedup(self) -> float | None:
+        """The speed-up over cold, for a warm first call that has no comparison with eager."""
+        is_shown = self.state in FIRST_CALL_STATES[1:] and not (self.payoff or self.over_eager)
+        return self.over_cold if is_shown else None
+
+    @property
     def _comparison(self) -> str:
         if self.payoff:
             return str(self.payoff)
         if self.over_eager:
             return self.against_eager
-        # A later call has nothing to do with how long a compile takes.
-        if self.over_cold and self.state in FIRST_CALL_STATES[1:]:
-            ratio = self.over_cold
+        if ratio := self.shown_speedup:
             return f"{float(f'{ratio:.2g}'):,.0f}×" if ratio >= 10 else f"{ratio:.1f}×"
         return ""
 

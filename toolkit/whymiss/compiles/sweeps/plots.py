@@ -78,7 +78,9 @@ def _draw_panel(axes: Axes, bars: Sequence[Bar], step: str) -> None:
         marks = " (| marks eager, timed in turns with it)" * bool(interleaved)
         axes.set_xlabel(f"Milliseconds for each later {step}{marks}", fontsize=9)
     else:
-        ratios = " (× is the speed-up over cold)" * any("×" in bar.describe() for bar in bars)
+        ratios = " (× is the speed-up over cold)" * any(
+            bar.shown_speedup or bar.over_eager for bar in bars
+        )
         axes.set_xlabel(f"Seconds for the first {step}{ratios}", fontsize=9)
 
 

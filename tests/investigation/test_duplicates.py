@@ -103,7 +103,7 @@ def test_a_log_without_its_headers_is_still_one(tmp_path):
     assert list(wm.investigate(filled(tmp_path, {"bare.txt": bare})).starts.verdict) == ["miss"]
 
 
-def test_entries_of_one_age_do_not_pass_for_a_before_and_an_after(tmp_path):
+def test_entries_of_the_same_age_are_not_ordered(tmp_path):
     def summary():
         return next(
             one.summary for one in wm.investigate(tmp_path).findings if one.subject == VARIABLE

@@ -1,6 +1,9 @@
-"""What an investigation gathered: each result with its files, and the files that gave none."""
+"""A file or folder of the evidence, under the name that the report gives it."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar, cast
 
 import msgspec
@@ -11,8 +14,26 @@ from whymiss.errors import WhymissError
 from whymiss.findings import Finding, Note
 from whymiss.quotes import Quote
 
-Read = TypeVar("Read", bound=Analysis, covariant=True)
+Loaded = TypeVar("Loaded", bound=Analysis, covariant=True)
 Wanted = TypeVar("Wanted", bound=Analysis)
+
+
+class NamedPath(NamedTuple):
+    name: str
+    """What the report calls it."""
+    path: Path
+
+    def opened(self) -> AbstractContextManager[files.Source]:
+        return files.opened(self.path, warn=False, name=self.name)
+
+    def child(self, name: str) -> "NamedPath":
+        return NamedPath(f"{self.name}/{name}" if self.name else name, self.path / name)
+
+
+def open_each(items: Sequence[NamedPath]) -> Iterator[files.Source]:
+    for item in items:
+        with item.opened() as source:
+            yield source
 
 
 class Skipped(NamedTuple):
@@ -34,12 +55,12 @@ class Skipped(NamedTuple):
 
 
 @dataclass(eq=False, frozen=True)
-class Exhibit(Generic[Read]):
+class LoadedFile(Generic[Loaded]):
     """A result, and where each part of it was read."""
 
     kind: str
     files: list[str]
-    result: Read
+    result: Loaded
     places: dict[str, str] = field(default_factory=dict)
     """The file and line of each request, compile or factor, by the name that findings use."""
     is_saved: bool = False
@@ -52,33 +73,33 @@ class Exhibit(Generic[Read]):
     def at(self, line: int | None) -> str:
         return self.name if self.is_saved else place(self.name, line)
 
-    def placed(self, finding: Finding) -> Finding:
+    def with_locations(self, finding: Finding) -> Finding:
         """A finding of this result, with files and lines in place of ids."""
         places = dict.fromkeys(self.places.get(name, self.name) for name in finding.where)
         return replace(finding, where=tuple(places) or (self.name,))
 
 
 @dataclass
-class Dossier:
-    exhibits: list[Exhibit[Analysis]] = field(default_factory=list)
+class LoadedFiles:
+    results: list[LoadedFile[Analysis]] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
 
-    def holding(self, kind: type[Wanted]) -> list[Exhibit[Wanted]]:
-        found = [one for one in self.exhibits if isinstance(one.result, kind)]
-        return cast("list[Exhibit[Wanted]]", found)
+    def with_type(self, kind: type[Wanted]) -> list[LoadedFile[Wanted]]:
+        found = [one for one in self.results if isinstance(one.result, kind)]
+        return cast("list[LoadedFile[Wanted]]", found)
 
-    def evidence(self) -> saved.SavedResult:
+    def to_saved(self) -> saved.SavedResult:
         parts = [
-            _SavedExhibit(one.kind, one.files, one.result.to_saved(), one.places, one.is_saved)
-            for one in self.exhibits
+            _SavedFile(one.kind, one.files, one.result.to_saved(), one.places, one.is_saved)
+            for one in self.results
         ]
         holds_prompts = any(part.evidence.holds_prompts for part in parts)
-        data = _SavedDossier(parts, self.skipped, self.notes)
+        data = _SavedInvestigation(parts, self.skipped, self.notes)
         return saved.SavedResult("investigation", data, holds_prompts)
 
 
-class _SavedExhibit(msgspec.Struct):
+class _SavedFile(msgspec.Struct):
     kind: str
     files: list[str]
     evidence: saved.SavedResult
@@ -86,21 +107,23 @@ class _SavedExhibit(msgspec.Struct):
     is_saved: bool = False
 
 
-class _SavedDossier(msgspec.Struct):
+class _SavedInvestigation(msgspec.Struct):
     """The saved format: add fields, never rename one."""
 
-    exhibits: list[_SavedExhibit]
+    exhibits: list[_SavedFile]
     skipped: list[Skipped] = []
     notes: list[Note] = []
 
 
-def restored(data: object, source: files.Source) -> Dossier:
-    stored = saved.convert(data, _SavedDossier, source)
-    exhibits = [
-        Exhibit(one.kind, one.files, loading.reopen(one.evidence, source), one.places, one.is_saved)
+def restore(data: object, source: files.Source) -> LoadedFiles:
+    stored = saved.convert(data, _SavedInvestigation, source)
+    results = [
+        LoadedFile(
+            one.kind, one.files, loading.reopen(one.evidence, source), one.places, one.is_saved
+        )
         for one in stored.exhibits
     ]
-    return Dossier(exhibits, stored.skipped, stored.notes)
+    return LoadedFiles(results, stored.skipped, stored.notes)
 
 
 def place(file: str, line: int | None) -> str:

@@ -19,8 +19,8 @@ from whymiss.deployments.startup.analysis import (
 from whymiss.deployments.startup.history import StartHistory
 from whymiss.deployments.startup.model import Verdict
 from whymiss.findings import Cause, Finding, Note, NoteKind, ranked
-from whymiss.investigation import entries, runs
-from whymiss.investigation.dossier import Dossier, Exhibit
+from whymiss.investigation import reading
+from whymiss.investigation.loaded import LoadedFile, LoadedFiles
 from whymiss.investigation.timeline import DatedStart
 from whymiss.keys import factors, key_findings
 from whymiss.keys.cache_folder import CacheFolderAnalysis
@@ -32,15 +32,16 @@ _CLEARLY_OLDER = 60
 """Seconds. Files that were copied together differ by less."""
 _NEEDS_AN_EARLIER_RUN = (Cause.FIRST_COMPILE, Cause.UNKNOWN)
 _COLUMNS = ["file", "line", "began", "seconds", "came_up", "verdict", "entry", "compared_with"]
+_MOST_RUNS_COMPARED = 4
 
 
-class Starting:
-    def __init__(self, dossier: Dossier, starts: Sequence[DatedStart]) -> None:
+class StartupAnalysis:
+    def __init__(self, loaded: LoadedFiles, starts: Sequence[DatedStart]) -> None:
         self.starts = starts
-        self.caches = dossier.holding(CacheFolderAnalysis)
-        self.recordings = sorted(dossier.holding(RecordingAnalysis), key=runs.began)
-        self.inductor_caches = dossier.holding(InductorCacheAnalysis)
-        self._logs = dossier.holding(StartupLogAnalysis)
+        self.caches = loaded.with_type(CacheFolderAnalysis)
+        self.recordings = sorted(loaded.with_type(RecordingAnalysis), key=_start_time)
+        self.inductor_caches = loaded.with_type(InductorCacheAnalysis)
+        self._logs = loaded.with_type(StartupLogAnalysis)
         self._dated = {one.start: one for one in starts}
         self._entries = {
             entry.name: (entry, cache)
@@ -56,11 +57,20 @@ class Starting:
 
     @cached_property
     def findings(self) -> list[Finding]:
-        of_caches = [] if self._has_explained_a_key else list(self._of_caches())
-        of_inductor = [
-            cache.placed(found) for cache in self.inductor_caches for found in cache.result.findings
+        from_caches = [] if self._has_explained_a_key else list(self._cache_findings())
+        from_inductor = [
+            cache.with_locations(found)
+            for cache in self.inductor_caches
+            for found in cache.result.findings
         ]
-        return ranked([*self._of_starts, *of_caches, *runs.findings(self.recordings), *of_inductor])
+        return ranked(
+            [
+                *self._start_findings,
+                *from_caches,
+                *_trace_findings(self.recordings),
+                *from_inductor,
+            ]
+        )
 
     def paragraphs(self) -> Iterator[str]:
         described = self._worth_describing()
@@ -71,7 +81,7 @@ class Starting:
             yield say("{}: {}", prose.listing(one.files, 2), one.result.headline())
 
     def notes(self) -> Iterator[Note]:
-        logs: list[Exhibit[Analysis]] = [*self._logs, *self.caches]
+        logs: list[LoadedFile[Analysis]] = [*self._logs, *self.caches]
         for log in logs:
             yield from (note for note in log.result.notes() if note.kind == NoteKind.DAMAGE)
         for one in [*self.recordings, *self.inductor_caches]:
@@ -96,7 +106,7 @@ class Starting:
         return self._dated[start] if start else None
 
     @cached_property
-    def _of_starts(self) -> list[Finding]:
+    def _start_findings(self) -> list[Finding]:
         return causes.merge_repeats(
             (charge.finding, self._with_sources(charge, one))
             for one in self.starts
@@ -150,7 +160,7 @@ class Starting:
         if source := baseline.name if baseline else charge.compared_with:
             summary += f" Compared with {source}."
         if finding.cause in causes.KEY_CHANGES and key and key in self.factors:
-            (recorded,) = entries.places_of(self._entries[key][1], [key], finding)
+            (recorded,) = reading.factor_locations(self._entries[key][1], [key], finding)
             summary += f" The factor is at {recorded}."
         advice = finding.advice
         if charge.missing == causes.MissingInput.EARLIER_LOG:
@@ -166,17 +176,17 @@ class Starting:
 
     @property
     def _has_explained_a_key(self) -> bool:
-        return any(finding.cause in causes.KEY_CHANGES for finding in self._of_starts)
+        return any(finding.cause in causes.KEY_CHANGES for finding in self._start_findings)
 
-    def _of_caches(self) -> Iterator[Finding]:
+    def _cache_findings(self) -> Iterator[Finding]:
         for cache in self.caches:
             for finding in cache.result.findings:
-                if finding.cause == Cause.UNKNOWN and self._of_starts:
+                if finding.cause == Cause.UNKNOWN and self._start_findings:
                     continue
                 summary = finding.summary
                 if finding.cause != Cause.UNKNOWN and not self._are_oldest_first(finding.where):
                     summary += " The files' times do not show which came first."
-                places = entries.places_of(cache, finding.where, finding)
+                places = reading.factor_locations(cache, finding.where, finding)
                 yield replace(finding, summary=summary, where=places)
 
     def _are_oldest_first(self, names: Sequence[str]) -> bool:
@@ -197,7 +207,7 @@ class Starting:
         start, baseline = one.start, self._baseline(one)
         said = [
             *sentences.describe_failure(start, "This start", one.at),
-            *one.alone.outcome_sentences(),
+            *one.as_own_log.outcome_sentences(),
             *sentences.describe_time(start, one.at),
         ]
         if not baseline and self._is_a_baseline(one) and start.verdict == Verdict.MISS:
@@ -214,7 +224,7 @@ class Starting:
             untimed := [one.name for one in self.starts if one.time is None]
         ):
             yield f"With no times to go by, {prose.listing(untimed, 3)} was taken to come first."
-        if share_a_cost(self._of_starts):
+        if share_a_cost(self._start_findings):
             yield ANY_ONE_MAY_BE_ENOUGH
         keys = dict.fromkeys(filter(None, map(self.key_of, self.starts)))
         if self._entries and (missing := [key for key in keys if key not in self._entries]):
@@ -226,3 +236,39 @@ class Starting:
             if pinned := cache.result.factors_by_entry and cache.result.host_specific_factors:
                 names = prose.listing(map(quotes.setting, pinned), 4)
                 yield say("These factors look specific to a host, so another may miss: {}.", names)
+
+
+def _start_time(run: LoadedFile[RecordingAnalysis]) -> float:
+    return float(min((one.start for one in run.result.trace.compiles), default=0))
+
+
+def _trace_findings(in_order: Sequence[LoadedFile[RecordingAnalysis]]) -> list[Finding]:
+    earlier = {run: _could_have_filled(run, in_order[:at]) for at, run in enumerate(in_order)}
+    compared = {other for others in earlier.values() for other in others}
+    found: list[Finding] = []
+    for run, others in earlier.items():
+        own: list[Finding] = run.result.findings
+        if others or run in compared:
+            own = [one for one in own if one.cause != Cause.FIRST_COMPILE]
+        diffs = (other.result.diff(run.result).findings for other in others)
+        since: list[Finding] = min(diffs, key=len, default=[])
+        named = {(one.cause, one.subject) for one in since}
+        own = [one for one in own if (one.cause, one.subject) not in named]
+        found += map(run.with_locations, [*since, *own])
+    return found
+
+
+def _could_have_filled(
+    run: LoadedFile[RecordingAnalysis], before: Sequence[LoadedFile[RecordingAnalysis]]
+) -> list[LoadedFile[RecordingAnalysis]]:
+    """The runs of the same functions that had ended when this one began, latest first."""
+
+    def functions(one: LoadedFile[RecordingAnalysis]) -> set[str]:
+        return {compiled.function for compiled in one.result.trace.compiles if compiled.lookups}
+
+    def ended(one: LoadedFile[RecordingAnalysis]) -> float:
+        return float(max((compiled.end for compiled in one.result.trace.compiles), default=0))
+
+    wanted, beginning = functions(run), _start_time(run)
+    alike = [one for one in reversed(before) if ended(one) <= beginning and functions(one) & wanted]
+    return alike[:_MOST_RUNS_COMPARED]

@@ -15,8 +15,14 @@ from whymiss.deployments.startup.history import short_name
 from whymiss.errors import WhymissError
 from whymiss.findings import Note, grouped
 from whymiss.investigation import rotations, timeline
-from whymiss.investigation.dossier import Dossier, Exhibit, Skipped, place
-from whymiss.investigation.items import Item, opened_in_turn
+from whymiss.investigation.loaded import (
+    LoadedFile,
+    LoadedFiles,
+    NamedPath,
+    Skipped,
+    open_each,
+    place,
+)
 from whymiss.prefix.analysis.replay import ReplayAnalysis
 from whymiss.prefix.options import ReplayOptions
 
@@ -30,69 +36,70 @@ _MODEL = re.compile(r'"model\\*"\s*:\s*\\*"([^"\\]{1,300})')
 _ITEM = re.compile(r", item \d+$")
 
 
-class _Witness(NamedTuple):
+class _ServerSource(NamedTuple):
     """A start or a metrics page, which may describe the server that took some requests."""
 
     name: str
     result: StartupLogAnalysis | MetricsAnalysis
     models: set[str]
+    file: str
 
 
-def add(
-    dossier: Dossier,
-    request_logs: Sequence[Item],
-    server_logs: Sequence[list[Item]],
+def add_replays(
+    loaded: LoadedFiles,
+    request_logs: Sequence[NamedPath],
+    server_logs: Sequence[list[NamedPath]],
     options: ReplayOptions,
 ) -> None:
     """Replay each log. `server_logs` are start-up logs that hold requests too."""
-    groups = [*server_logs, *_logs(request_logs)]
-    starts, pages = _starts(dossier), _pages(dossier)
-    by_traffic: dict[tuple[object, ...], list[tuple[Exhibit[ReplayAnalysis], list[str]]]] = (
+    groups = [*server_logs, *_group_logs(request_logs)]
+    starts, pages = _starts(loaded), _pages(loaded)
+    by_fingerprint: dict[tuple[object, ...], list[tuple[LoadedFile[ReplayAnalysis], list[str]]]] = (
         defaultdict(list)
     )
     for group in groups[:MAX_REPLAYS]:
         try:
-            exhibit, remarks = _replayed(group, starts, pages, options)
-            by_traffic[_traffic_of(exhibit.result)].append((exhibit, remarks))
+            replay, remarks = _replay_on_its_server(group, starts, pages, options)
+            by_fingerprint[_fingerprint(replay.result)].append((replay, remarks))
         except WhymissError as error:
-            _check(options)
+            _check_options(options)
             failed = (Skipped.for_error(item.name, error) for item in group)
             part = "its requests cannot be replayed: " if group in server_logs else ""
-            dossier.skipped += [one._replace(why=part + one.why) for one in failed]
-    for alike in by_traffic.values():
+            loaded.skipped += [one._replace(why=part + one.why) for one in failed]
+    for alike in by_fingerprint.values():
         (kept, remarks), *repeats = sorted(
             alike, key=lambda one: one[0].result.observed_hit_rate is None
         )
-        dossier.exhibits.append(kept)
-        dossier.notes += map(Note, remarks)
+        loaded.results.append(kept)
+        loaded.notes += map(Note, remarks)
         why = f"its requests are those of {kept.name}."
-        dossier.skipped += [Skipped(name, why) for one, _ in repeats for name in one.files]
+        loaded.skipped += [Skipped(name, why) for one, _ in repeats for name in one.files]
     why = f"only {MAX_REPLAYS} request logs are replayed at once. Give this one alone."
-    dossier.skipped += [Skipped(item.name, why) for group in groups[MAX_REPLAYS:] for item in group]
+    loaded.skipped += [Skipped(item.name, why) for group in groups[MAX_REPLAYS:] for item in group]
 
 
-def _check(options: ReplayOptions) -> None:
+def _check_options(options: ReplayOptions) -> None:
     """Raise if it is an option that is wrong, which is no reason to skip a file."""
     loading.replay([{"prompt_token_ids": [0]}], replace(options, fields=None))
 
 
-def _traffic_of(result: ReplayAnalysis) -> tuple[object, ...]:
+def _fingerprint(result: ReplayAnalysis) -> tuple[object, ...]:
     """Equal for two logs of the same requests, such as a gateway's and a server's."""
     requests = result.simulation.log.requests
     prompts = sorted(zlib.crc32(one.ids(0, one.prompt_length).data) for one in requests)
     return result.hit_rate, *prompts
 
 
-def _logs(items: Sequence[Item]) -> list[list[Item]]:
+def _group_logs(items: Sequence[NamedPath]) -> list[list[NamedPath]]:
     """Files are one log if only serial numbers tell them apart, or each holds one call or batch."""
 
-    def series(item: Item) -> str | None:
+    def series(item: NamedPath) -> str | None:
         is_a_document = rotations.uncompressed(item.name).endswith(".json")
         return _SERIAL.sub("#", posixpath.dirname(item.name)) if is_a_document else None
 
     documents = Counter(map(series, items))
 
-    def log_of(item: Item) -> tuple[str, str]:
+    def log_of(item: NamedPath) -> tuple[str, str]:
         folder, name = posixpath.split(rotations.uncompressed(item.name))
         if (calls := series(item)) is not None and documents[calls] >= _FEWEST_CALLS:
             return calls, "calls"
@@ -100,42 +107,50 @@ def _logs(items: Sequence[Item]) -> list[list[Item]]:
             is_a_batch = '"custom_id"' in source.head
         return folder, "batch" if is_a_batch else _ROTATION.sub("", _SERIAL.sub("#", name), count=1)
 
-    in_order = [item for log in rotations.of(items) for item in log]
+    in_order = [item for log in rotations.group_rotated(items) for item in log]
     return list(grouped(in_order, log_of).values())
 
 
-def _starts(dossier: Dossier) -> list[_Witness]:
-    served = (one for one in timeline.of(dossier) if one.start.came_up is not False)
-    return [_Witness(one.name, one.alone, _names(one.start.model_names)) for one in served]
+def _starts(loaded: LoadedFiles) -> list[_ServerSource]:
+    served = (one for one in timeline.dated_starts(loaded) if one.start.came_up is not False)
+    return [
+        _ServerSource(
+            one.name, one.as_own_log, _names(one.start.model_names), one.locate(one.start.line)[0]
+        )
+        for one in served
+    ]
 
 
-def _pages(dossier: Dossier) -> list[_Witness]:
-    pages = sorted(dossier.holding(MetricsAnalysis), key=lambda page: page.result.recency)
-    return [_Witness(one.name, one.result, _names(one.result.model_names)) for one in pages]
+def _pages(loaded: LoadedFiles) -> list[_ServerSource]:
+    pages = sorted(loaded.with_type(MetricsAnalysis), key=lambda page: page.result.recency)
+    return [
+        _ServerSource(one.name, one.result, _names(one.result.model_names), one.name)
+        for one in pages
+    ]
 
 
 def _names(models: Sequence[str]) -> set[str]:
     return set(map(short_name, models))
 
 
-def _replayed(
-    group: list[Item],
-    starts: list[_Witness],
-    pages: list[_Witness],
+def _replay_on_its_server(
+    group: list[NamedPath],
+    starts: list[_ServerSource],
+    pages: list[_ServerSource],
     options: ReplayOptions,
-) -> tuple[Exhibit[ReplayAnalysis], list[str]]:
+) -> tuple[LoadedFile[ReplayAnalysis], list[str]]:
     """A replay, and what to say of the server that it was given."""
     name = group[0].name
     remarks: list[str] = []
-    witnesses = [] if options.server else list(_witnesses(group, starts, pages, remarks))
-    server = [one.result for one in witnesses]
+    servers = [] if options.server else list(_match_servers(group, starts, pages, remarks))
+    server = [one.result for one in servers]
     on_server = replace(options, server=server) if server else options
-    sources = prose.listing(one.name for one in witnesses)
+    sources = prose.listing(one.name for one in servers)
     try:
         result = _replay(group, on_server)
         # A size that the requests' own file gives outranks one that had to be assumed.
         own, used = result.simulation.log.block_size, result.simulation.setup.block_size
-        known = any("block_size" in one.result.server_facts().arguments for one in witnesses)
+        known = any("block_size" in one.result.server_facts().arguments for one in servers)
         if server and not (known or options.block_size) and own not in (None, used):
             result = _replay(group, replace(on_server, block_size=own))
         remarks += [f"{name} was replayed with the settings in {sources}."] if server else []
@@ -147,11 +162,11 @@ def _replayed(
             f"The settings in {sources} cannot serve {name}, so it was replayed without them. "
             "Give replay both to see why."
         ]
-    if len(rotations.of(group)) > 1:
+    if len(rotations.group_rotated(group)) > 1:
         names = prose.listing((item.name for item in group), 3)
         remarks.append(f"{names} were replayed as one log. If they are separate runs, use diff.")
     log, size = result.simulation.log, result.simulation.setup.block_size
-    if not (witnesses or log.block_size or options.block_size or options.server):
+    if not (servers or log.block_size or options.block_size or options.server):
         remarks.append(
             f"Nothing here gives the server's block size, so {size} tokens, vLLM's default, was "
             "assumed. Add its metrics page or start-up log."
@@ -160,25 +175,30 @@ def _replayed(
         request.id: place(_ITEM.sub("", file), line)
         for request, (file, line) in zip(log.requests, log.origins, strict=True)
     }
-    return Exhibit(formats.request_log.name, [item.name for item in group], result, places), remarks
+    return LoadedFile(
+        formats.request_log.name, [item.name for item in group], result, places
+    ), remarks
 
 
-def _replay(group: list[Item], options: ReplayOptions) -> ReplayAnalysis:
+def _replay(group: list[NamedPath], options: ReplayOptions) -> ReplayAnalysis:
     options = replace(options, skip_bad_lines=options.skip_bad_lines is not False)
     if len(group) > 1:
-        return loading.replay(opened_in_turn(group), options)
+        return loading.replay(open_each(group), options)
     with group[0].opened() as source:
         return loading.replay(source, options)
 
 
-def _witnesses(
-    group: list[Item], starts: list[_Witness], pages: list[_Witness], remarks: list[str]
-) -> Iterator[_Witness]:
+def _match_servers(
+    group: list[NamedPath],
+    starts: list[_ServerSource],
+    pages: list[_ServerSource],
+    remarks: list[str],
+) -> Iterator[_ServerSource]:
     """The start and the page that most likely describe the server. Doubts go in `remarks`."""
     name = group[0].name
     with group[0].opened() as source:
         asked = _names(_MODEL.findall(source.head))
-    own = [one for one in starts if one.name.partition(":")[0] in {item.name for item in group}]
+    own = [one for one in starts if one.file in {item.name for item in group}]
     if not own and any(one.models & asked for one in [*starts, *pages]):
         starts, pages = (
             [one for one in kind if one.models & asked or not one.models]
@@ -197,16 +217,16 @@ def _witnesses(
     yield from [*starts[-1:], *pages[-1:]]
 
 
-def _nearest(witnesses: list[_Witness], name: str) -> list[_Witness]:
+def _nearest(servers: list[_ServerSource], name: str) -> list[_ServerSource]:
     """Those that share the most folders with a file."""
 
-    def shared(one: _Witness) -> int:
+    def shared(one: _ServerSource) -> int:
         folders = [posixpath.dirname(path).lstrip("/") for path in (name, one.name)]
         return len(posixpath.commonpath(folders))
 
-    most = max(map(shared, witnesses), default=0)
-    return [one for one in witnesses if shared(one) == most]
+    most = max(map(shared, servers), default=0)
+    return [one for one in servers if shared(one) == most]
 
 
-def _are_of_two_models(one: _Witness, other: _Witness) -> bool:
+def _are_of_two_models(one: _ServerSource, other: _ServerSource) -> bool:
     return bool(one.models and other.models) and one.models.isdisjoint(other.models)
