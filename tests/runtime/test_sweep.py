@@ -35,7 +35,7 @@ def scratch(tmp_path, monkeypatch):
 
 
 def working_under(folder):
-    """Hosts, workers and compilers inherit a TMPDIR of their own."""
+    """Subprocesses, workers and compilers inherit a TMPDIR of their own."""
     found = []
     for process in psutil.process_iter(["environ"]):
         if (process.info["environ"] or {}).get("TMPDIR", "").startswith(f"{folder}/whymiss-"):

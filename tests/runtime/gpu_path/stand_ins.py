@@ -28,7 +28,7 @@ torch.cuda.get_device_name = lambda device: "a stand-in"
 """
 
 SPAWNING = """
-# A sitecustomize: a sweep's host spawns its workers. torch's own interpreters are left alone.
+# A sitecustomize: a sweep spawns its workers. torch's own interpreters are left alone.
 import sys
 
 if "whymiss.runtime" in " ".join(sys.orig_argv):

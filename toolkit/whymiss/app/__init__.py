@@ -1,4 +1,4 @@
-"""`workbench`: the whole tool as one widget."""
+"""Provide `workbench`, the whole tool as one widget."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The workbench's Compile tab: run a sweep, watch its bars arrive, and open any compile."""
+"""Build the Compile tab, which runs a sweep and draws its bars as they arrive."""
 
 import ipywidgets
 from IPython.core.getipython import get_ipython
@@ -25,7 +25,7 @@ _tabs: list["CompileTab"] = []
 
 
 def tab() -> ipywidgets.Widget:
-    """A new tab, or the one whose sweep is still running, so that Cancel stays within reach."""
+    """Return a new tab, or the one whose sweep is still running, so that it can be cancelled."""
     if not _tabs and (shell := get_ipython()):
         shell.events.register("post_run_cell", _refresh)
     if sweeping := running():

@@ -1,4 +1,4 @@
-"""Buttons that save a result or its report beside the notebook, or download the report."""
+"""Provide buttons that save a result or its report, or download the report."""
 
 import re
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The workbench's Keys tab: change the key policy or the config, restart, and see the result."""
+"""Build the Keys tab, which restarts a small model after a change to its key policy or config."""
 
 import tempfile
 from collections.abc import Mapping

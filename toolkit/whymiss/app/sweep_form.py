@@ -1,4 +1,4 @@
-"""The Compile tab's settings, and the sweep that they describe."""
+"""Build the Compile tab's form, and turn its settings into a sweep."""
 
 import sys
 from collections.abc import Callable
@@ -92,7 +92,7 @@ class SweepForm(ipywidgets.VBox):
         )
 
     def _read_inputs(self, model: object) -> object:
-        """The function that makes inputs. If they have shapes of their own, Shapes shows those."""
+        """Evaluate the Inputs box. If the inputs have their own shapes, put those in Shapes."""
         if not (text := self.inputs.value.strip()):
             return None
         from whymiss.runtime import models
@@ -104,7 +104,7 @@ class SweepForm(ipywidgets.VBox):
 
 
 class _NamePicker(ipywidgets.Dropdown):
-    """A list of names, each of which fills a field."""
+    """Lists variable names, and copies the chosen one into a text box."""
 
     def __init__(self, label: str, field: ipywidgets.Text) -> None:
         super().__init__(description=label, style=_FITTED, layout={"width": "20em"})
@@ -122,7 +122,7 @@ class _NamePicker(ipywidgets.Dropdown):
 
 
 def _usable_shapes(text: str, possible: list[Shape]) -> list[Shape]:
-    """The shapes typed, if the inputs have them all, and otherwise the first few that they have."""
+    """Return the typed shapes if all are possible, or else the first few that are."""
     with suppress(WhymissError):
         if set(typed := parse_shapes(text)) <= set(possible):
             return typed
@@ -144,7 +144,7 @@ def _checkbox(label: str, value: bool, about: str) -> ipywidgets.Checkbox:
 
 
 def _model_names() -> list[str]:
-    """The names of modules, and then of the functions that the notebook defines."""
+    """List the notebook's modules, and then the functions that it defines."""
     nn = sys.modules.get("torch.nn")
     functions = _names_where(
         lambda value: type(value) is FunctionType and value.__module__ == "__main__"
@@ -160,7 +160,7 @@ def _recording_names() -> list[str]:
 
 
 def _resolve_model(name: str) -> object:
-    """The variable of this name, such as `net` or `net.encoder`, or else the name itself."""
+    """Look up a variable such as `net.encoder`, or else return the name itself."""
     first, *path = name.split(".")
     found = _namespace().get(first)
     for part in path:

@@ -1,4 +1,4 @@
-"""The `whymiss` command. Each subcommand imports what it needs when it runs, so help is quick."""
+"""Define the `whymiss` command. Subcommands import what they need late, so help is quick."""
 
 import sys
 import warnings

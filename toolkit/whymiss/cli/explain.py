@@ -1,4 +1,4 @@
-"""`whymiss explain` and `whymiss diff`: findings from files."""
+"""Define the commands that explain files: `explain`, `diff` and `investigate`."""
 
 import sys
 from pathlib import Path

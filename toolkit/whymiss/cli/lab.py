@@ -1,4 +1,4 @@
-"""`whymiss lab`: open the tour in JupyterLab."""
+"""Define `whymiss lab`, which opens the tour in JupyterLab."""
 
 import os
 import shutil

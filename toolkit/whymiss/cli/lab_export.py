@@ -1,4 +1,4 @@
-"""The sanitiser of JupyterLab's HTML export, under `whymiss lab`.
+"""Sanitise JupyterLab's HTML export, under `whymiss lab`.
 
 nbconvert's own knows no paragraph or heading, and so prints their tags all through a lesson's
 prose. This one also keeps the text's structure and colours, and still nothing that runs or loads.

@@ -1,4 +1,4 @@
-"""The options that every command shares, and how a result leaves the program."""
+"""Define the options that every command shares, and print or save a result by them."""
 
 import os
 import warnings
@@ -48,7 +48,7 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path]) -> Non
 
 
 class Destination:
-    """Where a result goes. Make it before the work, so that a bad option costs none."""
+    """Prints and saves a result. Create it before the work, so that a bad option fails early."""
 
     def __init__(
         self,

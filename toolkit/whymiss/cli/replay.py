@@ -1,4 +1,4 @@
-"""`whymiss replay`: replay a request log, and say why each token missed."""
+"""Define `whymiss replay`, which replays a request log and says why each token missed."""
 
 import sys
 from collections.abc import Callable

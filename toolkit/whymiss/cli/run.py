@@ -1,4 +1,4 @@
-"""`whymiss run`: record a script, a module or a torchrun job."""
+"""Define `whymiss run`, which records a script, a module or a torchrun job."""
 
 import os
 import sys

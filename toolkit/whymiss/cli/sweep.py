@@ -1,4 +1,4 @@
-"""`whymiss sweep`."""
+"""Define `whymiss sweep`, which times a model's first call from each cache state."""
 
 import os
 import pkgutil

@@ -1,1 +1,1 @@
-"""Many files of evidence, recognised, read and joined into one report."""
+"""Recognise and read a folder of a server's files, and join them into one report."""

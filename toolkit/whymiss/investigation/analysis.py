@@ -1,4 +1,4 @@
-"""The analysis behind `investigate`: a folder of evidence as one report."""
+"""Build the report of `investigate` from its start-up and serving parts, and compare two."""
 
 import tempfile
 import warnings
@@ -64,7 +64,7 @@ def _nothing_to_read(given: Sequence[files.PathLike], found: LoadedFiles) -> Why
 
 
 class InvestigationAnalysis(Analysis):
-    """What a server's files say between them, about its starts and about its prefix cache."""
+    """Reports what a server's files show about its starts and its prefix cache."""
 
     kind = noun = "investigation"
 
@@ -185,7 +185,7 @@ def _first_few(lines: list[str], what: str) -> list[str]:
 
 
 def _compare(before: Sides, after: Sides) -> tuple[str, list[Finding], pd.DataFrame]:
-    """A comparison's headline, findings and table."""
+    """Compare the last starts and the hit rates. Return a headline, findings and a table."""
     said, found, rows = [], list[Finding](), list[tuple[str, float | None, float | None]]()
     if before[0].starts and after[0].starts:
         old, new = before[0].starts[-1], after[0].starts[-1]
@@ -219,4 +219,4 @@ def _last_start_findings(before: StartupAnalysis, after: StartupAnalysis) -> Ite
     recorded = (
         key_findings.compare_keys(old_factors, new_factors) if old_factors and new_factors else []
     )
-    return map(new.priced, causes.attribute_compiles(new.start, old.start, recorded))
+    return map(new.with_cost, causes.attribute_compiles(new.start, old.start, recorded))

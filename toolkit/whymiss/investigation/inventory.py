@@ -1,4 +1,4 @@
-"""Going through folders and archives, and recognising each file by its content."""
+"""Walk folders and archives, and recognise each file by its content."""
 
 import filecmp
 import io
@@ -50,7 +50,7 @@ _MOST_COMPARED = 8
 
 
 class Inventory:
-    """The files under some paths, by kind. Archives and pipes are copied into `private`."""
+    """Sorts the files under some paths by kind. Archives and pipes are copied into `private`."""
 
     def __init__(self, given: Sequence[files.PathLike], private: Path) -> None:
         self.loaded = LoadedFiles()
@@ -77,7 +77,7 @@ class Inventory:
             items[:] = [item for item in items if item not in copies]
 
     def _named(self, given: Sequence[files.PathLike]) -> list[NamedPath]:
-        """Each path under its last part, or under as many parts as tell the paths apart."""
+        """Name each path by its last part, or by as many parts as tell the paths apart."""
         items = list(map(self._rereadable, given))
         paths = {item.path for item in items if item.path.parent != self._private}
         if len({path.name for path in paths}) == len(paths):
@@ -89,7 +89,7 @@ class Inventory:
         ]
 
     def _rereadable(self, given: files.PathLike) -> NamedPath:
-        """A path that can be read more than once."""
+        """Return a path that can be read more than once, copying a pipe or pasted text."""
         name = os.fspath(given)
         if name == "-" and hasattr(sys.stdin, "buffer"):
             provenance.add_source("/dev/stdin")
@@ -115,7 +115,7 @@ class Inventory:
         return NamedPath(name, path)
 
     def _files_of(self, item: NamedPath, depth: int, is_given: bool = False) -> Iterator[NamedPath]:
-        # What the only folder or archive holds needs no prefix.
+        # If only one folder or archive was given, its name is left out of its files' names.
         inside = NamedPath("", item.path) if is_given and self._is_alone else item
         if not self._is_new(item):
             return
@@ -195,7 +195,7 @@ class Inventory:
         elif folder.path.is_symlink():
             self._skip(folder, "it is a link to a folder. To read that, give its path too")
         elif self._is_new(folder):
-            provenance.note(folder.path)
+            provenance.add_source(folder.path)
             return True
         return False
 
@@ -218,7 +218,7 @@ class Inventory:
             self.by_kind[kind].append(item)
 
     def _find_duplicate(self, item: NamedPath) -> NamedPath | None:
-        """An earlier file of this name and content, as when a folder holds its own archive."""
+        """Find an earlier file of this name and content, as in a folder's own archive."""
         if ".json" in item.path.suffixes:  # One request may well be sent twice.
             return None
         alike = self._by_name_and_size[item.path.name, item.path.stat().st_size]

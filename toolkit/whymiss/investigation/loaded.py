@@ -1,4 +1,4 @@
-"""A file or folder of the evidence, under the name that the report gives it."""
+"""Hold and save the results that an investigation read, and the files that it skipped."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -19,6 +19,8 @@ Wanted = TypeVar("Wanted", bound=Analysis)
 
 
 class NamedPath(NamedTuple):
+    """Pairs a file or folder with the name that the report gives it."""
+
     name: str
     """What the report calls it."""
     path: Path
@@ -56,7 +58,7 @@ class Skipped(NamedTuple):
 
 @dataclass(eq=False, frozen=True)
 class LoadedFile(Generic[Loaded]):
-    """A result, and where each part of it was read."""
+    """Holds the result of one file, or of a group read as one, and where its parts came from."""
 
     kind: str
     files: list[str]
@@ -74,7 +76,7 @@ class LoadedFile(Generic[Loaded]):
         return self.name if self.is_saved else place(self.name, line)
 
     def with_locations(self, finding: Finding) -> Finding:
-        """A finding of this result, with files and lines in place of ids."""
+        """Replace the ids in a finding's `where` with files and lines."""
         places = dict.fromkeys(self.places.get(name, self.name) for name in finding.where)
         return replace(finding, where=tuple(places) or (self.name,))
 
@@ -108,7 +110,7 @@ class _SavedFile(msgspec.Struct):
 
 
 class _SavedInvestigation(msgspec.Struct):
-    """The saved format: add fields, never rename one."""
+    """Defines the saved format: add fields, never rename one."""
 
     exhibits: list[_SavedFile]
     skipped: list[Skipped] = []

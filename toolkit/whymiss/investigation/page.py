@@ -1,4 +1,4 @@
-"""An investigation: its starts, then its serving, then the files that it read and skipped."""
+"""Lay out an investigation's page: starts, then serving, then the files read and skipped."""
 
 from dataclasses import replace
 from functools import partial

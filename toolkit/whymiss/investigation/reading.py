@@ -1,4 +1,4 @@
-"""From the files of each kind to results: which belong together, and where each part stands."""
+"""Read the recognised files into results, grouping those that belong together."""
 
 import posixpath
 import re
@@ -58,7 +58,7 @@ _MOST_FACTORS_PLACED = 200
 
 
 def read_all(inventory: Inventory, options: ReplayOptions) -> LoadedFiles:
-    """Read all that was found. `options` are for `replay`."""
+    """Read every file of the inventory. `options` are for replaying request logs."""
     loaded, by_kind = inventory.loaded, inventory.by_kind
 
     def each(
@@ -108,7 +108,7 @@ def _one_per_group(items: Sequence[NamedPath]) -> list[list[NamedPath]]:
 
 
 def _group_traces(traces: Sequence[NamedPath]) -> list[list[NamedPath]]:
-    """torch names one file for each process of a run. Files that were renamed stand alone."""
+    """Group by folder the traces that torch named, one per process. Others stand alone."""
 
     def run(item: NamedPath) -> str:
         return posixpath.dirname(item.name) if "dedicated_log" in item.path.name else item.name
@@ -117,7 +117,7 @@ def _group_traces(traces: Sequence[NamedPath]) -> list[list[NamedPath]]:
 
 
 def _contains(item: NamedPath, pattern: re.Pattern[str]) -> bool:
-    """Whether any line matches, since a start can fill the head by which a file is recognised."""
+    """Search the whole file, since start-up lines can fill the head that was recognised."""
     try:
         with item.opened() as source:
             return any(pattern.search(block.decode("latin-1")) for _, block in source.blocks())
@@ -191,6 +191,7 @@ def _add_cache_entries(
     factor_files: Sequence[NamedPath],
     lists: Sequence[NamedPath],
 ) -> None:
+    """Add all compile-cache entries as one cache, with the location of each factor."""
     if len(folders) + len(factor_files) > folder_reader.MAX_ENTRIES:
         limit = f"is one of more than the limit of {folder_reader.MAX_ENTRIES:,} cache entries."
         raise WhymissError.at([*folders, *factor_files][-1].name, None, f"{limit} Give fewer.")
@@ -220,7 +221,7 @@ def _add_cache_entries(
 def factor_locations(
     cache: LoadedFile[CacheFolderAnalysis], names: Sequence[str], finding: Finding
 ) -> tuple[str, ...]:
-    """Where each of these entries records the factor that a finding is about."""
+    """Return the file and line, in each entry, of the factor that a finding is about."""
     varying = cache.result.varying["factor"] if cache.result.factors_by_entry else ()
     factor = next((one for one in varying if key_findings.is_about(finding, one)), None)
     places = (cache.places.get(f"{name} {factor}") or cache.places.get(name) for name in names)
@@ -255,7 +256,7 @@ def _read_listing(item: NamedPath) -> list[_LocatedEntry]:
 
 
 def _distinct(found: Sequence[_LocatedEntry]) -> dict[str, _LocatedEntry]:
-    """One entry for each key, which several nodes may hold. Other factors make another entry."""
+    """Keep one entry per key, which several nodes may hold, unless their factors differ."""
     by_name: dict[str, _LocatedEntry] = {}
     for one in sorted(found, key=lambda one: one.entry.factors is None):
         first = by_name.setdefault(one.entry.name, one)
@@ -266,7 +267,7 @@ def _distinct(found: Sequence[_LocatedEntry]) -> dict[str, _LocatedEntry]:
 
 
 def _factor_lines(factors: Sequence[str], file: NamedPath | None) -> Iterator[tuple[str, str]]:
-    """Each factor's line: that of the last part of its name that follows the parts before it."""
+    """Yield each factor's file and line, found by searching for its dotted parts in order."""
     if file is None or not factors:
         return
     with file.opened() as source:

@@ -1,4 +1,4 @@
-"""Request logs: which files are one log, and which server each is replayed on."""
+"""Group request files into logs, and replay each with the settings of its likeliest server."""
 
 import posixpath
 import re
@@ -37,7 +37,7 @@ _ITEM = re.compile(r", item \d+$")
 
 
 class _ServerSource(NamedTuple):
-    """A start or a metrics page, which may describe the server that took some requests."""
+    """Holds a start or a metrics page that may describe the server of some requests."""
 
     name: str
     result: StartupLogAnalysis | MetricsAnalysis
@@ -79,19 +79,19 @@ def add_replays(
 
 
 def _check_options(options: ReplayOptions) -> None:
-    """Raise if it is an option that is wrong, which is no reason to skip a file."""
+    """Raise if an option is at fault, so that a file is not skipped for it."""
     loading.replay([{"prompt_token_ids": [0]}], replace(options, fields=None))
 
 
 def _fingerprint(result: ReplayAnalysis) -> tuple[object, ...]:
-    """Equal for two logs of the same requests, such as a gateway's and a server's."""
+    """Return a value that two logs of the same requests share, such as a gateway's copy."""
     requests = result.simulation.log.requests
     prompts = sorted(zlib.crc32(one.ids(0, one.prompt_length).data) for one in requests)
     return result.hit_rate, *prompts
 
 
 def _group_logs(items: Sequence[NamedPath]) -> list[list[NamedPath]]:
-    """Files are one log if only serial numbers tell them apart, or each holds one call or batch."""
+    """Group files that differ only by serial number, or that each hold one call or batch."""
 
     def series(item: NamedPath) -> str | None:
         is_a_document = rotations.uncompressed(item.name).endswith(".json")
@@ -139,7 +139,7 @@ def _replay_on_its_server(
     pages: list[_ServerSource],
     options: ReplayOptions,
 ) -> tuple[LoadedFile[ReplayAnalysis], list[str]]:
-    """A replay, and what to say of the server that it was given."""
+    """Replay a log. Return it with notes on the server settings that were used."""
     name = group[0].name
     remarks: list[str] = []
     servers = [] if options.server else list(_match_servers(group, starts, pages, remarks))
@@ -194,7 +194,7 @@ def _match_servers(
     pages: list[_ServerSource],
     remarks: list[str],
 ) -> Iterator[_ServerSource]:
-    """The start and the page that most likely describe the server. Doubts go in `remarks`."""
+    """Yield the start and the page that best match a log. Doubts go in `remarks`."""
     name = group[0].name
     with group[0].opened() as source:
         asked = _names(_MODEL.findall(source.head))
@@ -212,13 +212,13 @@ def _match_servers(
         )
     if starts and pages and _are_of_two_models(starts[-1], pages[-1]):
         remarks.append(f"{starts[-1].name} and {pages[-1].name} are of different models.")
-        # A page is of the time when requests were served, and gives the pool outright.
+        # Prefer the metrics page: it dates from serving time, and states the pool's size.
         starts, pages = (starts, []) if own else ([], pages)
     yield from [*starts[-1:], *pages[-1:]]
 
 
 def _nearest(servers: list[_ServerSource], name: str) -> list[_ServerSource]:
-    """Those that share the most folders with a file."""
+    """Return the sources whose paths share the most folders with a file's."""
 
     def shared(one: _ServerSource) -> int:
         folders = [posixpath.dirname(path).lstrip("/") for path in (name, one.name)]

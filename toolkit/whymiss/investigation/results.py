@@ -1,4 +1,4 @@
-"""The public result of `investigate`."""
+"""Define the public result of `investigate`."""
 
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Investigation(Result["InvestigationAnalysis"]):
-    """What a server's files say between them, about its starts and about its prefix cache."""
+    """Reports what a server's files show about its starts and its prefix cache."""
 
     @property
     def files(self) -> "DataFrame":

@@ -1,4 +1,4 @@
-"""The files of a rotated log: which belong together, their order, and which only repeat another."""
+"""Group the files of a rotated log, order them, and find those that repeat another."""
 
 import re
 from collections.abc import Generator, Sequence
@@ -19,7 +19,7 @@ def uncompressed(name: str) -> str:
 
 
 def group_rotated(items: Sequence[NamedPath]) -> list[list[NamedPath]]:
-    """The files of each log, oldest first."""
+    """Group the files by the log that they were rotated from, oldest first."""
 
     def parts(item: NamedPath) -> tuple[str, str | None, str | None]:
         match = _ROTATED.fullmatch(name := uncompressed(item.name))
@@ -33,7 +33,7 @@ def group_rotated(items: Sequence[NamedPath]) -> list[list[NamedPath]]:
 
 
 def copies(items: Sequence[NamedPath]) -> dict[NamedPath, NamedPath]:
-    """Each file with another of its log that starts with all of it, as `gzip -k` or `cp` leaves."""
+    """Map each file to another of its log that starts with all of it, as `gzip -k` leaves."""
     found: dict[NamedPath, NamedPath] = {}
     for log in (log for log in group_rotated(items) if len(log) > 1):
         for alike in grouped(log, _first_line).values():

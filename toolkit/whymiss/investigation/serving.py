@@ -1,4 +1,4 @@
-"""The serving side: what the logs and metrics report, and what the replays explain."""
+"""Analyse serving: the hit rates that logs and metrics report, and the causes from replays."""
 
 import posixpath
 from collections.abc import Iterator, Sequence
@@ -35,7 +35,7 @@ class ServingAnalysis:
         return max(self.replays, key=lambda one: len(one.result.requests), default=None)
 
     def hit_rate(self) -> tuple[float, str] | None:
-        """The one rate to lead with, and its source. What a server reported outranks a replay."""
+        """Return the headline rate and its source. A server's own rate outranks a replay's."""
         longest = self.longest_replay
         if len(self.servers) > 1:
             return None
@@ -50,7 +50,7 @@ class ServingAnalysis:
         return next(((rate, source) for rate, source in reported if rate is not None), None)
 
     def rates_of_processes(self) -> list[tuple[float, str]]:
-        """The rate and name of each process's last metrics page, lowest first."""
+        """Return the rate and name of each process's last metrics page, lowest first."""
         by_process = grouped(self.pages, lambda one: tuple(one.result.data.created.items()))
         last = (pages[-1] for pages in by_process.values())
         return sorted(
@@ -73,7 +73,7 @@ class ServingAnalysis:
 
     @property
     def costliest_fault(self) -> Finding | None:
-        """Any cache loses what is new, and a little at the ends of blocks."""
+        """The costliest finding, apart from new tokens and small losses at block boundaries."""
         tokens = sum(one.result.simulation.prompt_tokens for one in self.replays)
 
         def is_a_fault(finding: Finding) -> bool:
@@ -122,7 +122,7 @@ class ServingAnalysis:
         return [one for starts in places.values() for one in _latest_of_each_model(starts)]
 
     def _replaced_while_off(self) -> Iterator[str]:
-        """The logs whose last start had caching off, and which no finding covers."""
+        """Yield the logs whose last start had caching off, and which no finding covers."""
         for *_, last in grouped(self._starts, lambda one: id(one.log)).values():
             if last.start.prefix_cache_switch and last not in self._replicas:
                 yield last.name
@@ -137,7 +137,7 @@ class ServingAnalysis:
 
 
 def _latest_of_each_model(starts: Sequence[DatedStart]) -> list[DatedStart]:
-    """The servers as they stand. A start that never came up replaced none."""
+    """Return each model's latest start, preferring those that came up."""
     latest: list[DatedStart] = []
     dead_first = sorted(starts, key=lambda one: one.start.came_up is not False)
     for one in reversed(dead_first):
@@ -152,7 +152,7 @@ def _latest_of_each_model(starts: Sequence[DatedStart]) -> list[DatedStart]:
 
 
 def _first_and_last_of_each_process(pages: Sequence[_Page]) -> Iterator[tuple[_Page, _Page]]:
-    """Only the time that its counters were made shows that two pages are of one process."""
+    """Pair each process's first and last page, matched by creation time."""
     counting = (one for one in pages if one.result.data.created and len(one.result.engines))
     for alike in grouped(counting, lambda one: tuple(one.result.data.created.items())).values():
         first, *rest = alike

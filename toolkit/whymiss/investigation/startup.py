@@ -1,4 +1,4 @@
-"""The start-up side: each start against an earlier one and its cache entry, and torch's records."""
+"""Analyse start-up: compare each start, and each torch trace, with an earlier one."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -108,20 +108,20 @@ class StartupAnalysis:
     @cached_property
     def _start_findings(self) -> list[Finding]:
         return causes.merge_repeats(
-            (charge.finding, self._with_sources(charge, one))
+            (attribution.finding, self._with_sources(attribution, one))
             for one in self.starts
-            for charge in self._charges(one)
+            for attribution in self._attributions(one)
         )
 
-    def _charges(self, one: DatedStart) -> Iterator[causes.StartupAttribution]:
-        for charge in self._history.attributions(one.start):
-            is_first = charge.finding.cause == Cause.FIRST_COMPILE
-            if charge.finding.cause not in _NEEDS_AN_EARLIER_RUN or self._baseline(one):
-                yield charge
+    def _attributions(self, one: DatedStart) -> Iterator[causes.StartupAttribution]:
+        for attribution in self._history.attributions(one.start):
+            is_first = attribution.finding.cause == Cause.FIRST_COMPILE
+            if attribution.finding.cause not in _NEEDS_AN_EARLIER_RUN or self._baseline(one):
+                yield attribution
             # The start that filled the cache for the others had to compile.
             elif not self._is_a_baseline(one):
-                changes = self._since_an_older_entry(one, charge) if is_first else []
-                yield from changes or [charge]
+                changes = self._since_an_older_entry(one, attribution) if is_first else []
+                yield from changes or [attribution]
 
     def _is_a_baseline(self, one: DatedStart) -> bool:
         return one.start in self._baselines
@@ -131,9 +131,9 @@ class StartupAnalysis:
         return set(self._history.baselines.values())
 
     def _since_an_older_entry(
-        self, one: DatedStart, charge: causes.StartupAttribution
+        self, one: DatedStart, attribution: causes.StartupAttribution
     ) -> list[causes.StartupAttribution]:
-        """For a start with no earlier log, what differs from the nearest entry before its own."""
+        """Compare a start that has no earlier log with the nearest older cache entry."""
         if (own := self.factors.get(key := self.key_of(one) or "")) is None:
             return []
         latest = (self._entries[key][0].written or 0) - _CLEARLY_OLDER
@@ -149,23 +149,24 @@ class StartupAnalysis:
         source = f"entry {nearest}, whose files are older"
         changes = key_findings.compare_keys(self.factors[nearest], own)
         return [
-            charge._replace(finding=found, missing=None, compared_with=source) for found in changes
+            attribution._replace(finding=found, missing=None, compared_with=source)
+            for found in changes
         ]
 
-    def _with_sources(self, charge: causes.StartupAttribution, one: DatedStart) -> Finding:
-        """A finding with the start that it was compared with, and the line of its factor."""
+    def _with_sources(self, attribution: causes.StartupAttribution, one: DatedStart) -> Finding:
+        """Add to a finding the start that it was compared with, and the line of its factor."""
         baseline, key = self._baseline(one), self.key_of(one)
-        finding = one.priced(charge)
+        finding = one.with_cost(attribution)
         summary = finding.summary
-        if source := baseline.name if baseline else charge.compared_with:
+        if source := baseline.name if baseline else attribution.compared_with:
             summary += f" Compared with {source}."
         if finding.cause in causes.KEY_CHANGES and key and key in self.factors:
             (recorded,) = reading.factor_locations(self._entries[key][1], [key], finding)
             summary += f" The factor is at {recorded}."
         advice = finding.advice
-        if charge.missing == causes.MissingInput.EARLIER_LOG:
+        if attribution.missing == causes.MissingInput.EARLIER_LOG:
             advice = f"{causes.KEEP_THE_CACHE} If it is, add an earlier start's log."
-        elif charge.missing == causes.MissingInput.CACHE_FOLDER:
+        elif attribution.missing == causes.MissingInput.CACHE_FOLDER:
             keys = [self.key_of(start) for start in (baseline, one) if start]
             missing = [causes.key_name(key) for key in keys if key and key not in self.factors]
             advice = "Add the cache folder, whose cache_key_factors.json files have every factor"
@@ -194,7 +195,7 @@ class StartupAnalysis:
         return 0 < times[0] <= times[-1] - _CLEARLY_OLDER
 
     def _worth_describing(self) -> list[DatedStart]:
-        """All of a few. Of many, the slowest, the last, and the last to die and to stall."""
+        """Choose all of a few starts, or else the slowest, last, last dead and last stalled."""
         if len(self.starts) <= _MOST_DESCRIBED:
             return list(self.starts)
         slowest = max(self.starts, key=lambda one: one.start.seconds or 0)
@@ -243,6 +244,7 @@ def _start_time(run: LoadedFile[RecordingAnalysis]) -> float:
 
 
 def _trace_findings(in_order: Sequence[LoadedFile[RecordingAnalysis]]) -> list[Finding]:
+    """Explain each trace by the earlier trace that is most like it."""
     earlier = {run: _could_have_filled(run, in_order[:at]) for at, run in enumerate(in_order)}
     compared = {other for others in earlier.values() for other in others}
     found: list[Finding] = []
@@ -261,7 +263,7 @@ def _trace_findings(in_order: Sequence[LoadedFile[RecordingAnalysis]]) -> list[F
 def _could_have_filled(
     run: LoadedFile[RecordingAnalysis], before: Sequence[LoadedFile[RecordingAnalysis]]
 ) -> list[LoadedFile[RecordingAnalysis]]:
-    """The runs of the same functions that had ended when this one began, latest first."""
+    """Return the runs of the same functions that ended before this one, latest first."""
 
     def functions(one: LoadedFile[RecordingAnalysis]) -> set[str]:
         return {compiled.function for compiled in one.result.trace.compiles if compiled.lookups}

@@ -1,4 +1,4 @@
-"""The starts in all the logs, each once, oldest first."""
+"""Order the starts of all the logs in time, counting each once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -41,8 +41,8 @@ class DatedStart:
             return None
         return f"{datetime(2000, 1, 1) + timedelta(seconds=self.time):%m-%d %H:%M:%S}"
 
-    def priced(self, charge: StartupAttribution) -> Finding:
-        return charge.with_cost(lambda outcome: self.at(outcome.line))
+    def with_cost(self, attribution: StartupAttribution) -> Finding:
+        return attribution.with_cost(lambda outcome: self.at(outcome.line))
 
     def at(self, line: int) -> str:
         return place(*self.locate(line))
@@ -63,7 +63,7 @@ def are_one_start(one: DatedStart, other: DatedStart) -> bool:
 
 
 def _copies(starts: Sequence[DatedStart]) -> set[DatedStart]:
-    """Those that another file holds too, as when a log was collected twice."""
+    """Find the starts that another file holds too, as when a log was collected twice."""
     copies = set()
     for alike in grouped(starts, lambda one: one.time).values():
         kept: list[DatedStart] = []
@@ -97,7 +97,7 @@ def _is_part_of(part: DatedStart, whole: DatedStart) -> bool:
 
 
 def _in_order(starts: list[DatedStart]) -> list[DatedStart]:
-    """By the logs' clocks. Where those do not tell, a miss precedes a hit."""
+    """Sort starts by their logs' clocks. Where those do not tell, a miss precedes a hit."""
     timed = [one for one in starts if one.time is not None]
     has_years = all(one.start.year for one in timed)
     first = 0 if has_years else _first_of_the_year([one.time or 0 for one in timed])
@@ -113,7 +113,7 @@ def _in_order(starts: list[DatedStart]) -> list[DatedStart]:
 
 
 def _first_of_the_year(times: list[float]) -> float:
-    """The time after the longest gap, so that December comes before the January that follows."""
+    """Return the time after the longest gap, so that December precedes January."""
     ordered = sorted(times)
     around = pairwise([ordered[-1] - _YEAR, *ordered]) if ordered else ()
     return max(around, key=lambda pair: pair[1] - pair[0], default=(0, 0))[1]

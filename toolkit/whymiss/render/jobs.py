@@ -1,4 +1,4 @@
-"""Long work in this process, with its progress on show and a button that cancels it."""
+"""Run long work in a thread, so that the notebook stays usable and Cancel can stop it."""
 
 import ctypes
 import sys
@@ -162,7 +162,7 @@ class LongJob(_BackgroundJob):
 
 
 def _interrupt(worker: threading.Thread) -> None:
-    """Unwind a thread as Ctrl-C unwinds the main one, so that no reader needs to check a flag."""
+    """Raise `_Cancelled` in a thread, as Ctrl-C would, so that no reader must check a flag."""
     frame = sys._current_frames().get(worker.ident or 0) if worker.is_alive() else None
     if frame is None:
         return
@@ -173,4 +173,4 @@ def _interrupt(worker: threading.Thread) -> None:
 
 
 class _Cancelled(BaseException):
-    """Not an Exception, which a reader might catch."""
+    """Unwinds cancelled work. It is not an Exception, which a reader might catch."""

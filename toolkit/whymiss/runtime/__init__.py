@@ -1,1 +1,1 @@
-"""Everything that imports torch."""
+"""Run models under torch. No other package imports it."""

@@ -1,4 +1,4 @@
-"""Choosing a device, and timing work on it."""
+"""Choose a device, and time work on it."""
 
 import os
 import re
@@ -14,7 +14,7 @@ _NVIDIA_DRIVER = Path("/proc/driver/nvidia/version")
 
 
 def resolve(device: object) -> str:
-    """One of "cpu", "cuda" and "cuda:N". "auto" takes CUDA when there is one."""
+    """Return "cpu", "cuda" or "cuda:N". "auto" takes CUDA when there is one."""
     name = str(device)
     numbered = re.fullmatch(r"cuda:(\d+)", name)
     if not numbered:
@@ -37,7 +37,7 @@ def is_gpu(device: str) -> bool:
 
 
 def unusable_gpu() -> str | None:
-    """Why "auto" takes the CPU on a machine that has a GPU. None if it has none, or takes it."""
+    """Explain why "auto" takes the CPU on a machine with a GPU. None in any other case."""
     if torch.cuda.is_available():
         return None
     if torch.backends.mps.is_available():
@@ -57,7 +57,7 @@ def unusable_gpu() -> str | None:
 
 
 def clock(device: str) -> float:
-    """Seconds, read once the device has finished all that was queued on it."""
+    """Return the time in seconds, once the device has finished all its queued work."""
     if is_gpu(device):
         torch.cuda.synchronize(device)
     return time.perf_counter()

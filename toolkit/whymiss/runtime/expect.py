@@ -1,4 +1,4 @@
-"""`expect`: fail a test that compiles, or runs eagerly, more often than it should."""
+"""Provide `expect`, which fails a test that compiles or runs eagerly too often."""
 
 from collections import Counter
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Finding hooks that a graph leaves out, because they were added after it was compiled."""
+"""Find hooks that a graph leaves out, because they were added after it was compiled."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +20,7 @@ class _Inlined:
 
 
 class HookWatch:
-    """Looks at a graph's modules again only when some hook was registered, or one was found."""
+    """Checks a graph's modules for hooks, and again only if one was registered or found."""
 
     def __init__(self) -> None:
         self._by_callable: WeakKeyDictionary[Any, WeakKeyDictionary[Any, _Inlined]]
@@ -29,7 +29,7 @@ class HookWatch:
     def ignored(
         self, entry: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[str, ...]:
-        """The sources of the modules with hooks that did not run when `entry` served a call."""
+        """Return the names of the modules whose hooks did not run when `entry` served a call."""
         if not (registered := entries.hooks_registered()):
             return ()
         owner = getattr(function, "__self__", function)

@@ -1,4 +1,4 @@
-"""The shapes and arguments of a recording's calls, from which a sweep can make inputs."""
+"""Load the model that a sweep was given, and make inputs of any shape for it."""
 
 import ast
 import inspect
@@ -27,13 +27,18 @@ MakeInputs = Callable[[Shape], object]
 
 
 class Arguments(NamedTuple):
+    """Describes the arguments of one recorded call."""
+
     tensors: dict[str, tuple[Shape, str]]
     """The shape and dtype of each, by parameter."""
     values: dict[str, object]
 
 
 def arguments_by_shape(trace: Trace, function: str) -> dict[Shape, Arguments]:
-    """A call for each shape of the first tensor: of `function`, or else of the most called."""
+    """Return one recorded call for each shape of the first tensor.
+
+    The calls are those of `function`, or else of the function that was called most.
+    """
     calls = [call for call in trace.calls if any(map(_can_be_swept, call.shapes.values()))]
     if not calls:
         raise WhymissError("That recording has no call with a tensor. A trace file holds no calls.")
@@ -67,7 +72,7 @@ def _arguments(call: Call, trace: Trace) -> Arguments:
 
 
 def load(name: str) -> nn.Module:
-    """The model "tiny", or a Hugging Face name or folder. Code that comes with one is not run."""
+    """Load "tiny", or a Hugging Face name or folder. Code that comes with a model is not run."""
     if name == "tiny":
         return TinyLlama()
     try:
@@ -92,7 +97,7 @@ def load(name: str) -> nn.Module:
 
 
 def find_modules(model: object, depth: int = 4) -> list[nn.Module]:
-    """The model if it is a module, or else those that its method, closure or globals name."""
+    """Return the model if it is a module, or else the modules that its code refers to."""
     if isinstance(model, nn.Module):
         return [model]
     held: list[object] = []
@@ -119,7 +124,7 @@ def inputs_for(model: Model, make: MakeInputs | None, shape: Shape, device: str)
 
 
 def inputs_like_call(calls: Mapping[Shape, Arguments], shape: Shape) -> object:
-    """Arguments like a recorded call's. Integers are ones, which suit both ids and masks."""
+    """Make arguments like a recorded call's. Integers are ones, to suit ids and masks."""
     arguments = dict(calls[shape].values)
     for name, (size, type_name) in calls[shape].tensors.items():
         dtype = getattr(torch, type_name)
@@ -131,7 +136,7 @@ def inputs_like_call(calls: Mapping[Shape, Arguments], shape: Shape) -> object:
 
 
 def _guess_inputs(model: Model, shape: Shape, device: str) -> Inputs:
-    """Token ids or random numbers, whichever the model takes."""
+    """Make token ids or random numbers, whichever the model accepts."""
     layers = [layer for module in find_modules(model) for layer in module.modules()]
     weights = (weight for layer in layers for weight in layer.parameters(recurse=False))
     dtype = next((weight.dtype for weight in weights if weight.is_floating_point()), None)
@@ -166,7 +171,10 @@ class GivenInputs(NamedTuple):
 
 
 def parse_inputs(text: str, model: object, variables: Mapping[str, Any]) -> GivenInputs:
-    """Read an expression of `shape`, or one that gives a function, a recording or arguments."""
+    """Evaluate the Compile tab's Inputs box.
+
+    It holds an expression of `shape`, or one that gives a function, a recording or arguments.
+    """
     namespace = {"torch": torch, **variables}
     try:
         tree = ast.parse(text, mode="eval")

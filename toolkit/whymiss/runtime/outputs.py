@@ -1,4 +1,4 @@
-"""Whether two runs of the work returned the same values."""
+"""Check whether two runs returned the same values, allowing for rounding."""
 
 import dataclasses
 from collections import deque
@@ -20,7 +20,7 @@ Leaves = list[tuple[str, Any]]
 
 
 def leaves(returned: object) -> Leaves:
-    """The values inside what was returned. It is empty if there is none but None."""
+    """Flatten a returned value for `agree`. The list is empty if it holds nothing but None."""
     found = list(_leaves(returned, "", ()))
     return found if any(leaf is not None for _, leaf in found) else []
 
@@ -48,12 +48,12 @@ def _leaves(value: Any, path: str, ancestors: tuple[int, ...]) -> Iterator[tuple
 
 
 def _children(value: Any) -> Any:
-    """The named parts of a container. An object that shows none cannot be compared."""
+    """Return a container's named parts. An object with none cannot be compared."""
     if isinstance(value, torch.Tensor):
         return enumerate(value.unbind())
     if isinstance(value, torch.nn.Module):
         return value.state_dict().items()
-    if type(value).__name__ in ("DataFrame", "Series"):  # By name, to spare a worker the import.
+    if type(value).__name__ in ("DataFrame", "Series"):  # By name, to avoid importing pandas.
         return value.to_dict().items()
     if isinstance(value, Mapping):
         # Any other key may print as an address, which differs from run to run.
@@ -100,7 +100,7 @@ def _largest_error(
 
 
 def describe_mismatch(compiled: Model, model: Model, inputs: Inputs) -> str | None:
-    """How `compiled` goes wrong on these inputs, as the end of a sentence. None if it does not."""
+    """Say how `compiled` differs from `model`, to end a sentence. None if they agree."""
     expected = named_leaves(inputs.mapped(torch.clone).pass_to(model))
     try:
         actual = named_leaves(inputs.mapped(torch.clone).pass_to(compiled))
@@ -118,7 +118,7 @@ def describe_mismatch(compiled: Model, model: Model, inputs: Inputs) -> str | No
 def _first_error(
     expected: dict[str, Any], actual: dict[str, Any], least_tolerance: float
 ) -> float | None:
-    """The largest difference in the first output that rounding does not explain."""
+    """Return the error of the first output that differs by more than rounding, if any."""
     for path, wanted in expected.items():
         is_tensor = isinstance(wanted, torch.Tensor)
         if (

@@ -1,6 +1,6 @@
-"""A one-kernel model that is restarted from one compile cache, with its config and key changed.
+"""Restart a one-kernel model from a compile cache, for the workbench's Keys tab.
 
-It serves the workbench's Keys tab. Each start is a new process, so the caller needs no torch.
+Each start is a new process, so the caller needs no torch.
 """
 
 import hashlib
@@ -58,7 +58,7 @@ class Settings:
 
 
 class Restart(NamedTuple):
-    """What a start leaves once its process has gone."""
+    """Holds a start's outcome as plain data, which outlives its process."""
 
     key: str
     hit: bool
@@ -72,7 +72,7 @@ class Restart(NamedTuple):
 def restart(
     process: Subprocess, folder: Path, settings: Settings, earlier: Settings | None = None
 ) -> Restart | None:
-    """None if the host was cancelled. `earlier` are the settings of the start before."""
+    """Start the model once, or return None if cancelled. `earlier` is the last start's settings."""
     start = next(iter(list(process.run(_start, folder, settings))), None)
     if start is None or earlier is None or earlier.key_policy == settings.key_policy:
         return start
@@ -84,10 +84,10 @@ def restart(
 
 
 def _folder_for(settings: Settings, root: Path) -> Path:
-    """A folder for each key policy.
+    """Return the cache folder for this key policy.
 
-    No entry of another policy can match, and beside one, a field that has only left the key would
-    pass for a field that has changed.
+    Policies cannot share entries. In a shared folder, a field that was only removed from the key
+    would be reported as a field that changed.
     """
     policy = json.dumps(settings.key_policy, sort_keys=True).encode()
     folder = root / hashlib.sha256(policy).hexdigest()[:10]

@@ -1,4 +1,4 @@
-"""How far two right answers may differ, because their kernels round differently."""
+"""Work out how far two correct outputs may differ because their kernels round differently."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,7 +15,7 @@ _DEFAULT_TOLERANCE = 1e-4
 
 
 def dtype_tolerance(dtype: torch.dtype) -> float:
-    """The tolerance for numbers that were computed in this type, under torch's settings."""
+    """Return the tolerance for numbers computed in this dtype, under torch's settings."""
     if dtype == torch.float32:
         return max(
             _BY_FLOAT32_PRECISION.get(one, _DEFAULT_TOLERANCE)
@@ -25,7 +25,7 @@ def dtype_tolerance(dtype: torch.dtype) -> float:
 
 
 def run_tolerance(run: Callable[[], object]) -> float:
-    """The tolerance for the coarsest arithmetic in a run, which its output's type may hide."""
+    """Return the tolerance for a run's least precise operator, which its output may hide."""
     tolerances = {0.0}
 
     def note(operator: str, output: torch.Tensor) -> None:
@@ -38,7 +38,7 @@ def run_tolerance(run: Callable[[], object]) -> float:
 
 
 def matmul_precision() -> str:
-    """How float32 matrices are multiplied, by whichever of torch's two kinds of switch."""
+    """Return the float32 matmul precision, whichever of torch's two APIs has set it."""
     try:
         return torch.get_float32_matmul_precision()
     except RuntimeError:  # It refuses once the switches for each backend have been used.
@@ -46,7 +46,7 @@ def matmul_precision() -> str:
 
 
 def set_matmul_precision(precision: str) -> None:
-    """Take on what `matmul_precision` returned in another process."""
+    """Apply a value that `matmul_precision` returned in another process."""
     if " " not in precision:
         torch.set_float32_matmul_precision(precision)
         return
@@ -60,7 +60,7 @@ def _matmul_precisions() -> dict[str, str]:
 
 
 def _cudnn_tolerance(operator: str, output: torch.Tensor) -> float:
-    """Unlike products, cuDNN's convolutions use TF32 by default."""
+    """Return the tolerance for a cuDNN convolution. Those use TF32 by default."""
     if not (output.is_cuda and output.dtype == torch.float32 and "conv" in operator):
         return 0
     cudnn: Any = torch.backends.cudnn

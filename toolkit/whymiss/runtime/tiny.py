@@ -1,4 +1,4 @@
-"""A Llama-style model that is small enough to compile in seconds and needs no download."""
+"""Define a Llama-style model that compiles in seconds and needs no download."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -35,7 +35,7 @@ class ConvertType(StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class TinyConfig:
-    """The model's shape, and the engine settings that vLLM's config holds beside it."""
+    """Sets the model's size, and the engine settings that vLLM's config holds beside it."""
 
     vocab_size: int = 256
     hidden_size: int = 64
@@ -59,7 +59,7 @@ class TinyConfig:
 
 
 class TinyLlama(nn.Module):
-    """The same config gives the same weights, and torch's random state is left as it was."""
+    """Runs a tiny Llama. One config gives the same weights, and torch's seed is left alone."""
 
     def __init__(self, config: TinyConfig | None = None) -> None:
         super().__init__()
@@ -83,12 +83,12 @@ class TinyLlama(nn.Module):
     def extend(
         self, input_ids: Tensor, past: Sequence[KeysAndValues] | None = None
     ) -> tuple[Tensor, list[KeysAndValues]]:
-        """Logits for tokens that follow `past`, and each layer's past with them added."""
+        """Return the logits for tokens that follow `past`, and each layer's extended past."""
         hidden, present = self._through_layers(self.embed_tokens(input_ids), past)
         return self.head(hidden), present
 
     def example_inputs(self, batch: int, length: int) -> tuple[Tensor | None, Tensor | None]:
-        """Arguments for `forward`, as an engine with this config would pass them."""
+        """Return arguments for `forward`, as an engine with this config would pass them."""
         tokens = torch.arange(batch * length, device=self.embed_tokens.weight.device)
         input_ids = (tokens * 7 % self.config.vocab_size).reshape(batch, length)
         if self.config.enable_prompt_embeds:
@@ -106,7 +106,7 @@ class TinyLlama(nn.Module):
 
 
 def full_config(changes: Mapping[str, Any] | TinyConfig | None) -> dict[str, Any]:
-    """Every field, for `build`. Users know this model's config only as a dict."""
+    """Return every field of the config as a dict, with `changes` applied and checked."""
     changes = asdict(changes) if isinstance(changes, TinyConfig) else changes or {}
     if not isinstance(changes, Mapping):
         raise WhymissError(f"The config of 'tiny' is a dict, not {type(changes).__name__}.")
@@ -182,7 +182,7 @@ class FeedForward(nn.Module):
 
 
 def _rotated(heads: Tensor, positions: Tensor) -> Tensor:
-    """Rotary position embedding."""
+    """Apply the rotary position embedding."""
     half = heads.shape[-1] // 2
     frequencies = _ROPE_BASE ** (-torch.arange(half, device=heads.device) / half)
     angles = positions[:, None] * frequencies

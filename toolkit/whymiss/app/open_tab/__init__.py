@@ -1,1 +1,1 @@
-"""The workbench's "Open a file" tab: from any file to its result, and from that to a report."""
+"""Build the "Open a file" tab, which shows the result for any file and exports it."""

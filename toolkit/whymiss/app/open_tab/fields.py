@@ -1,4 +1,4 @@
-"""Text boxes with one look, and the box that takes a path or an upload."""
+"""Provide the tab's input widgets: text boxes, and a file field with chunked upload."""
 
 import os
 import shutil
@@ -48,7 +48,7 @@ def dropdown(label: str, choices: Sequence[str]) -> ipywidgets.Dropdown:
 
 
 class FileField(ipywidgets.HBox):
-    """A path on the kernel's machine, or an upload from the browser's."""
+    """Takes a path on the kernel's machine, or an upload from the browser."""
 
     def __init__(
         self, box: ipywidgets.Text, on_change: Callable[[], None], takes_several: bool = False
@@ -83,7 +83,7 @@ class FileField(ipywidgets.HBox):
 
 
 class _PendingUpload:
-    """One upload's files. They are removed when nothing refers to this any more."""
+    """Holds one upload's files, which are removed once nothing refers to it."""
 
     def __init__(self, id: str, names: Sequence[str], size: int) -> None:
         self.id = id
@@ -105,11 +105,13 @@ class _PendingUpload:
 
 
 class Upload(anywidget.AnyWidget):
+    """Sends files of any size from the browser into a private folder, in chunks."""
+
     _esm = (files(__package__) / "upload.js").read_text("utf-8")
     takes_several = traitlets.Bool(False).tag(sync=True)
 
     def __init__(self, receive: Callable[[list[Path]], None], takes_several: bool) -> None:
-        """`receive` gets the files, which last until the next upload is whole."""
+        """Call `receive` with each upload's files. They last until the next is complete."""
         super().__init__(takes_several=takes_several)
         self._receive = receive
         self._pending: _PendingUpload | None = None

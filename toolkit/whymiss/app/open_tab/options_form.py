@@ -1,4 +1,4 @@
-"""The form that makes a `ReplayOptions`. Each box has its argument's name, as messages call it."""
+"""Build the form for `ReplayOptions`. Each box is named as its argument is in messages."""
 
 import ast
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Decides how a selected file can be read, and reads it while reporting progress."""
+"""Decide how a selected file can be read, and read it while reporting progress."""
 
 import os
 from collections.abc import Iterator

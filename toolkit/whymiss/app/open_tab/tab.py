@@ -1,4 +1,4 @@
-"""The workbench's one place to open anything, compare it with what came before, and keep it."""
+"""Open a file, show its result, and compare it with one that was opened earlier."""
 
 from itertools import islice
 from pathlib import Path
@@ -77,7 +77,7 @@ class OpenTab(ipywidgets.VBox):
         self._choose()
 
     def _choose(self) -> None:
-        """Take what the field holds now. The last result goes at once, being another file's."""
+        """Handle a newly selected file: clear the last result, list the read modes, and open it."""
         self.job.cancel()
         self._clear()
         controls.put(self.job.message, Remark(_EMPTY_TEXT, "empty"))
@@ -166,7 +166,7 @@ class OpenTab(ipywidgets.VBox):
         self._offer(self.earlier, [])
 
     def _offer(self, chooser: ipywidgets.Dropdown, choices: list[str] | list[ReadAs]) -> None:
-        """List some choices and take the first. A list of one is no choice, and stays hidden."""
+        """Set a dropdown's choices and select the first. Hide it if there is only one."""
         self._is_updating = True
         chooser.options = choices
         chooser.index = 0 if choices else None
@@ -189,7 +189,7 @@ def _dropdown(label: str) -> ipywidgets.Dropdown:
 
 
 def _suggested_paths() -> list[str]:
-    """Files to suggest, from beside the notebook and from the samples."""
+    """List files to suggest, from beside the notebook and from the samples."""
     found = []
     for folder in map(Path, _FOLDERS):
         paths = (path for path in folder.glob("[!.]*") if path.suffix in _SUFFIXES)

@@ -1,1 +1,1 @@
-"""Choosing the sizes to pad to: the least padding within a number of graphs."""
+"""Choose the sizes to pad to, for the least padding within a number of graphs."""

@@ -1,4 +1,4 @@
-"""The analysis behind `buckets`: the best sizes to pad to, for each number of graphs."""
+"""Choose the plan that `buckets` returns, and describe it in tables and words."""
 
 import json
 import math
@@ -53,7 +53,7 @@ def plan_buckets(sizes_or_recording: object, max_graphs: int) -> "BucketsAnalysi
 
 
 class BucketsAnalysis(DataAnalysis[_BucketRequest]):
-    """The sizes to pad to, and what more or fewer graphs would waste."""
+    """Reports the sizes to pad to, and what more or fewer graphs would waste."""
 
     kind = "buckets"
     noun = "bucket plan"
@@ -141,7 +141,7 @@ class BucketsAnalysis(DataAnalysis[_BucketRequest]):
 
     @property
     def vllm_flag(self) -> str:
-        """vLLM pads to its capture sizes, and refuses a compile size that it would pad."""
+        """The flag that sets both lists, since vLLM refuses a compile size that it would pad."""
         config = dict.fromkeys(["compile_sizes", "cudagraph_capture_sizes"], self.compile_sizes)
         return f"--compilation-config '{json.dumps(config)}'"
 
@@ -198,7 +198,7 @@ def _histogram(source: Any) -> SizeHistogram:
 
 
 def _graphs_to_plan(histogram: SizeHistogram, max_graphs: int) -> int:
-    """How many graphs to plan for: more than were asked for, if that is cheap, for the chart."""
+    """Return how many graphs to plan for. The chart gets a few extra, if that is cheap."""
     if histogram.unseen and not histogram.dimensions:
         raise WhymissError(
             f"The shape of {prose.listing(histogram.unseen)} changed, but a call records only the "
@@ -240,7 +240,7 @@ def _headline(histogram: SizeHistogram, plan: PaddingPlan, is_exact: bool) -> st
 
 
 def over_the_limit(padded: Padded) -> Iterator[Finding]:
-    """A finding for each frame that the plan gives more shapes than torch will compile."""
+    """Yield a finding for each frame that would get more shapes than torch will compile."""
     for cases in _by_frame(padded):
         case, limit = cases[0], limit_of(cases[0])
         if len(cases) <= limit:
@@ -301,7 +301,7 @@ def _either(edges: Sequence[int]) -> str:
 
 
 def _setting(shapes: int) -> str:
-    """torch has a second limit, of 256 by default, which the first cannot pass."""
+    """Name the limits to raise. torch has a second one, 256 by default, that caps the first."""
     also = " and accumulated_recompile_limit" if shapes > 256 else ""
     return f"torch._dynamo.config.recompile_limit{also} to {shapes}"
 
@@ -311,7 +311,7 @@ def _by_frame(padded: Padded) -> list[list[Case]]:
 
 
 def _multipliers(histogram: SizeHistogram) -> Iterator[str]:
-    """All that takes graphs besides sizes."""
+    """Describe everything besides sizes that adds graphs."""
     by_function = grouped(histogram.cases, lambda case: case.function)
     if len(by_function) > 1:
         yield f"The graphs are shared among {prose.listing(by_function)}."
@@ -328,7 +328,7 @@ def _multipliers(histogram: SizeHistogram) -> Iterator[str]:
 
 
 def _differences(cases: list[Case]) -> list[str]:
-    """What sets cases apart. Shapes come last, since any few calls differ in those."""
+    """Name what distinguishes the cases. Shapes are a last resort, as they always differ."""
     forms = [{name: len(shape) for name, shape in case.shapes.items()} for case in cases]
     others = [form | case.values | case.state for form, case in zip(forms, cases, strict=True)]
     for described in (others, [case.shapes for case in cases]):
@@ -341,7 +341,7 @@ def _differences(cases: list[Case]) -> list[str]:
 
 
 def _other_combinations(histogram: SizeHistogram, plan: PaddingPlan) -> Iterator[str]:
-    """A warning if calls that never occurred could take more graphs, at sizes within the plan."""
+    """Warn if unseen combinations of the planned sizes could take more graphs."""
     possible = [
         math.prod(len(plan.edges[dimension]) for dimension in case.sizes)
         for case in histogram.cases

@@ -1,4 +1,7 @@
-"""The sizes that were asked for, as plain data. These fields are saved: add, never rename."""
+"""Count how often each size occurs, and find the dimensions that vary together.
+
+The fields of these structs are the saved format: add, never rename.
+"""
 
 import numbers
 from collections.abc import Iterable, Mapping, Sized
@@ -24,7 +27,7 @@ _TAKES = "buckets takes sizes, shapes, a mapping of size to count, a recording o
 
 
 class DimRef(Struct, frozen=True, omit_defaults=True):
-    """Where a size appears: in a dimension of an argument, or as an argument's value."""
+    """Names where a size appears: a dimension of an argument, or an argument's value."""
 
     function: str = ""
     argument: str = ""
@@ -38,7 +41,7 @@ class DimRef(Struct, frozen=True, omit_defaults=True):
 
 
 class LinkedDim(Struct, frozen=True, omit_defaults=True):
-    """A size that follows one of the dimensions that vary."""
+    """Gives a size as `times * size + plus` of one of the dimensions that vary."""
 
     dimension: int
     times: int = 1
@@ -49,7 +52,7 @@ class LinkedDim(Struct, frozen=True, omit_defaults=True):
 
 
 class Case(Struct, omit_defaults=True):
-    """Calls that differ only in their sizes, and so share a graph once these are the same."""
+    """Groups calls that differ only in their sizes, and so share a graph once padded alike."""
 
     sizes: dict[int, list[int]]
     """By dimension, a column with a row for each distinct call."""
@@ -80,8 +83,10 @@ class Case(Struct, omit_defaults=True):
 
 
 class SizeHistogram(Struct, omit_defaults=True):
+    """Counts the calls at each combination of the sizes that vary."""
+
     dimensions: list[list[DimRef]]
-    """For each dimension that varies, the slots that move together. The first names it."""
+    """For each dimension that varies, the sizes that move together. The first names it."""
     cases: list[Case]
     unseen: list[str] = []
     """Tensors that changed shape, and that no call shows."""
@@ -114,7 +119,7 @@ class SizeHistogram(Struct, omit_defaults=True):
 
 
 def link_dims(columns: Mapping[DimRef, Column]) -> tuple[list[DimRef], dict[DimRef, LinkedDim]]:
-    """The slot that leads each dimension, and how every slot that varies follows one.
+    """Return the independent dimensions, and how each varying size follows from one of them.
 
     A plain number can follow a dimension, but not lead one: it cannot be padded.
     """
@@ -141,7 +146,7 @@ def link_dims(columns: Mapping[DimRef, Column]) -> tuple[list[DimRef], dict[DimR
 
 
 def _line(leader: Column, follower: Column) -> tuple[int, int] | None:
-    """The whole numbers for which `follower` is `times * leader + plus` in every call, if any."""
+    """Fit `follower = times * leader + plus` exactly, in whole numbers, or return None."""
     xs, ys = leader[follower != ABSENT], follower[follower != ABSENT]
     if xs.min() == ABSENT or not np.ptp(xs):
         return None
@@ -155,6 +160,7 @@ def _line(leader: Column, follower: Column) -> tuple[int, int] | None:
 
 
 def from_sizes(given: Any) -> SizeHistogram:
+    """Count sizes or shapes, given as a sequence, array, Series or mapping of counts."""
     notes = []
     if _is_value_counts(given):
         given = given.to_dict()
@@ -180,7 +186,7 @@ def from_sizes(given: Any) -> SizeHistogram:
 
 
 def _is_value_counts(given: Any) -> bool:
-    """Whether this is a Series of counts. Its values, taken for sizes, would give a wrong plan."""
+    """Return whether this is a Series of counts, whose values must not be read as sizes."""
     if getattr(given, "name", None) != "count" or not hasattr(given, "value_counts"):
         return False
     import pandas as pd
@@ -206,7 +212,7 @@ def _split_shapes(shapes: Column, counts: Column) -> tuple[list[list[DimRef]], C
 
 
 def _case(columns: list[Column], counts: Column, shape: list[int | LinkedDim]) -> Case:
-    """The calls, with equal rows counted together."""
+    """Build a case, counting equal rows together."""
     order = np.lexsort(columns[::-1]) if columns else np.arange(len(counts))
     is_new = np.arange(len(counts)) == 0
     for column in columns:
@@ -217,7 +223,7 @@ def _case(columns: list[Column], counts: Column, shape: list[int | LinkedDim]) -
 
 
 def _whole_numbers(given: Any, noun: str) -> Column:
-    """A row for each item: a number, or the numbers of a shape."""
+    """Convert sizes or shapes to an integer array, with a row for each."""
     if hasattr(given, "tolist") and hasattr(given, "requires_grad"):
         given = given.tolist()  # A tensor may be on a GPU, or of a type that numpy lacks.
     is_one_number = getattr(given, "ndim", None) == 0

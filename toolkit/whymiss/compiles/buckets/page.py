@@ -1,4 +1,4 @@
-"""A bucket plan's chart, its warm-up calls and its line for vLLM."""
+"""Lay out a bucket plan's page: its chart, its warm-up calls and its flag for vLLM."""
 
 from functools import partial
 

@@ -1,4 +1,7 @@
-"""What a choice of edges costs in graphs and in padding, and the search for the best choices."""
+"""Search for the bucket edges that waste least padding, for each number of graphs.
+
+One dimension is solved exactly, by `best_edges`. Several are combined by a bounded search.
+"""
 
 import heapq
 import math
@@ -37,19 +40,20 @@ class Planner:
 
     @property
     def is_exact(self) -> bool:
-        """Whether one ladder is the whole answer: each edge then costs the same in graphs."""
+        """Whether the plan is exactly optimal, as it is when each edge costs the same in graphs."""
         columns = [rows.columns[0] for rows in self._cases if 0 in rows.columns]
         alike = all(np.array_equal(np.sort(one), np.sort(columns[0])) for one in columns[1:])
         return len(self._histogram.dimensions) <= 1 and alike
 
     def evaluate(self, edges: Sequence[Edges]) -> PaddingPlan:
+        """Work out the graphs and the padding that these edges cost."""
         costs = [rows.cost(edges) for rows in self._cases]
         padding = sum(padding for _, padding in costs)
         waste = padding / (padding + self._work) if padding else 0.0
         return PaddingPlan(sum(graphs for graphs, _ in costs), waste, tuple(edges))
 
     def best(self, most_graphs: int) -> list[PaddingPlan]:
-        """The plans that waste less than any with fewer graphs, from the fewest up."""
+        """Return each plan that wastes less than any with fewer graphs, from the fewest up."""
         # What padding costs in one dimension depends on how far the others are padded.
         crossed = any(len(rows.columns) > 1 for rows in self._cases)
         found: list[PaddingPlan] = []
@@ -63,18 +67,18 @@ class Planner:
         return plans if self.is_exact else self._adjusted(plans, most_graphs)
 
     def powers_of_two(self) -> PaddingPlan:
-        """The usual choice, to compare with."""
+        """Evaluate padding to powers of two, the usual choice, as a comparison."""
         powers = (0, *(2**power for power in range(54)))
         return self.evaluate([powers] * len(self._histogram.dimensions))
 
     def padded(self, plan: PaddingPlan) -> Iterator[tuple[Case, dict[int, int], int]]:
-        """Each distinct call once it is padded: its case, its sizes and how often it occurs."""
+        """Yield each distinct call after padding: its case, its sizes and its count."""
         for rows in self._cases:
             for sizes, count in rows.padded(plan.edges):
                 yield rows.case, sizes, count
 
     def _weighted(self, dimension: int, by_other_sizes: bool) -> tuple[Column, Column]:
-        """A dimension's distinct sizes, and what one more unit of padding costs at each."""
+        """Return a dimension's distinct sizes, and what one more unit of padding costs at each."""
         sizes, weights = [], []
         for rows in self._cases:
             if dimension in rows.columns:
@@ -118,7 +122,7 @@ class Planner:
                     heapq.heappush(waiting, at(higher))
 
     def _adjusted(self, plans: list[PaddingPlan], most_graphs: int) -> list[PaddingPlan]:
-        """The plans after trying small changes to each, from the fewest graphs up.
+        """Improve the plans by trying small changes to each, from the fewest graphs up.
 
         Edges that are best for each dimension alone need not line up. Where sizes go together, as
         long sequences do with small batches, edges that do line up take fewer graphs.
@@ -139,7 +143,7 @@ class Planner:
         return plans
 
     def _changes(self, plan: PaddingPlan) -> Iterator[tuple[Edges, ...]]:
-        """The plan's edges with one added or moved, and then with the others lined up with it."""
+        """Yield the edges with one added or moved, and again with other dimensions aligned."""
         go_together = any(rows.skips_combinations(plan.edges) for rows in self._cases)
         for dimension, edges in enumerate(plan.edges):
             sizes = {size for rows in self._cases for size in rows.likely(dimension, plan.edges)}
@@ -154,7 +158,7 @@ class Planner:
                         yield self._aligned(plan.edges, dimension, changed)
 
     def _aligned(self, edges: Sequence[Edges], leader: int, own: Edges) -> tuple[Edges, ...]:
-        """Edges at the largest size of each other dimension in each of the leader's buckets."""
+        """Put each other dimension's edges at its largest size in each of the leader's buckets."""
         largest: defaultdict[int, set[int]] = defaultdict(set)
         for rows in self._cases:
             if leader in rows.columns:
@@ -167,7 +171,7 @@ class Planner:
 
 
 class _Rows:
-    """A case as arrays. A call's work is the product of its sizes that vary."""
+    """Holds a case as arrays. A call's work is the product of its sizes that vary."""
 
     def __init__(self, case: Case) -> None:
         self.case = case
@@ -178,7 +182,7 @@ class _Rows:
         self._costs: dict[tuple[Edges, ...], tuple[int, float]] = {}
 
     def cost(self, edges: Sequence[Edges]) -> tuple[int, float]:
-        """The graphs that these calls need, and their padding."""
+        """Return the graphs that these calls need, and their padding."""
         own = tuple(edges[dimension] for dimension in self.columns)
         if own not in self._costs:
             cells, columns = self._cells(edges)
@@ -195,7 +199,7 @@ class _Rows:
             yield dict(zip(self.columns, sizes, strict=True)), int(counts[cell])
 
     def likely(self, dimension: int, edges: Sequence[Edges]) -> Iterator[int]:
-        """Sizes worth trying as an edge: a few all along, and those that meet another's edge."""
+        """Yield candidate edges: a spread of sizes, and those that align with another's edges."""
         if (column := self.columns.get(dimension)) is None:
             return
         distinct = self._distinct[dimension]
@@ -223,7 +227,7 @@ class _Rows:
         return {dimension: np.unique(column) for dimension, column in self.columns.items()}
 
     def _cells(self, edges: Sequence[Edges]) -> tuple[Column, list[Column]]:
-        """For each row, a number that rows share if they are padded alike, and its padded sizes."""
+        """Return each row's bucket number, and its padded sizes."""
         cells, columns = np.zeros(len(self.counts), np.int64), []
         for dimension, column in self.columns.items():
             own = np.array(edges[dimension])
@@ -244,7 +248,12 @@ def _improving(plans: Iterable[PaddingPlan]) -> Iterator[PaddingPlan]:
 
 
 def best_edges(sizes: Column, weights: Column, most: int) -> list[Edges]:
-    """The best 1, 2, ... `most` edges for `sizes`, which are distinct and ascending."""
+    """Return the best 1, 2, ... `most` edges for `sizes`, which are distinct and ascending.
+
+    With `total[j]` the weight up to `j`, the least padded work with one more edge, at `j`, is the
+    least over `i` of `work[i] + sizes[j] * (total[j] - total[i])`. The best `i` never falls as `j`
+    grows, so divide and conquer finds it for every `j` in n log n steps.
+    """
     values = sizes
     if weights.dtype.kind != "f" and weights.sum(dtype=float) * (float(sizes[-1]) + 1) > 2**61:
         values, weights = sizes.astype(object), weights.astype(object)  # Slow, but still exact.
@@ -265,7 +274,7 @@ def best_edges(sizes: Column, weights: Column, most: int) -> list[Edges]:
 
 
 def _lowest_lines(heights: Column, slopes: Column, points: Column) -> Column:
-    """For each point, the first `i` at which `heights[i] - point * slopes[i]` is least.
+    """Find, for each point, the first `i` that minimises `heights[i] - point * slopes[i]`.
 
     Each round settles the points halfway between those that are settled. Their ranges of `i` meet
     only at the ends, so a round is one pass over the lines.

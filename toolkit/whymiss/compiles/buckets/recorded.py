@@ -1,4 +1,8 @@
-"""What a function's compiles show and its calls do not: modes, dtypes, pieces and the limit."""
+"""Build a size histogram from a recording's calls, and estimate what padding would cost.
+
+The calls give the sizes. Their compiles give what else takes a graph: modes, dtypes and graph
+breaks.
+"""
 
 import re
 from bisect import bisect_right
@@ -34,14 +38,14 @@ Fixed = TypeVar("Fixed", int, str)
 
 
 class CallContext(NamedTuple):
-    """What, besides its arguments, chose the graph that a call ran."""
+    """Holds what chose a call's graph, besides its arguments."""
 
     frame: str
     state: tuple[tuple[str, str], ...] = ()
 
 
 class CompileIndex:
-    """Compiles by id and time. Ids start again after a reset."""
+    """Finds a call's compiles by id and time, since ids start again after a reset."""
 
     def __init__(self, compiles: Iterable[Compile]) -> None:
         self._by_id = grouped(sorted(compiles, key=lambda one: one.start), lambda one: one.id)
@@ -54,7 +58,7 @@ class CompileIndex:
 
 
 class FunctionFacts:
-    """What the compiles of one function say about its calls."""
+    """Derives each call's context, and the graphs per shape, from a function's compiles."""
 
     def __init__(self, calls: Sequence[Call], index: CompileIndex) -> None:
         used = [list(index.used_by(call)) for call in calls]
@@ -97,7 +101,7 @@ class FunctionFacts:
         return None
 
     def guarded(self, arguments: Iterable[str]) -> list[str]:
-        """Those of `arguments` that a graph may depend on. One that no guard names is unused."""
+        """Return the arguments that a graph may depend on. One that no guard names is unused."""
         named = {name for compiled in self._compiles for name, _, _ in _assumed(compiled)}
         cannot_tell = not named or any(map(_WRAPPED_ARGUMENT.fullmatch, named))
         return [name for name in arguments if cannot_tell or name in named]
@@ -138,7 +142,7 @@ def _varying(pairs: Iterable[tuple[str, object]]) -> list[str]:
 
 
 class _Signature(NamedTuple):
-    """A call, less its time and its outcome."""
+    """Describes a call without its time and its outcome."""
 
     shapes: tuple[tuple[str, tuple[int, ...]], ...]
     values: tuple[tuple[str, str], ...]
@@ -146,7 +150,7 @@ class _Signature(NamedTuple):
 
 
 class _Form(NamedTuple):
-    """All of a call but its sizes that vary."""
+    """Describes a call with each varying size replaced by its link to a dimension."""
 
     shapes: tuple[tuple[str, tuple[int | LinkedDim, ...]], ...]
     values: tuple[tuple[str, str | LinkedDim], ...]
@@ -157,7 +161,7 @@ _Row = tuple[tuple[int, int], ...]
 
 
 def from_trace(trace: Trace, function: str | None = None) -> SizeHistogram:
-    """The histogram of every call that returned, or of those of one function."""
+    """Count the sizes of every call that returned, or of one function's calls."""
     calls = [
         call
         for call in trace.calls
@@ -193,7 +197,7 @@ def _why_no_calls(trace: Trace) -> str:
 
 
 class _SharedDimensions:
-    """The dimensions of all functions. Those that took the very same sizes are one."""
+    """Numbers the dimensions of all functions. Those with the same sizes share a number."""
 
     def __init__(self) -> None:
         self.refs: list[list[DimRef]] = []
@@ -201,7 +205,7 @@ class _SharedDimensions:
 
     def number(self, refs: list[DimRef], sizes: frozenset[int]) -> int:
         for number, known in enumerate(self.refs):
-            # Within a function, `ties` has settled what moves together.
+            # Within a function, `link_dims` has already joined what varies together.
             if self._sizes[number] == sizes and known[-1].function != refs[0].function:
                 known += refs
                 return number
@@ -306,7 +310,7 @@ class _FunctionCalls:
     def _rows(
         self, leaders: list[DimRef], links: dict[DimRef, LinkedDim]
     ) -> dict[tuple[_Form, CallContext], Counter[_Row]]:
-        """By case, the sizes of its calls and how often each occurred."""
+        """Count the sizes of the calls in each case."""
         by_form = grouped(self._counts, lambda signature: self._form(signature, links))
         anywhere = _contexts_among(list(self._counts)) or [CallContext(self._name)]
         rows: defaultdict[tuple[_Form, CallContext], Counter[_Row]] = defaultdict(Counter)
@@ -353,7 +357,7 @@ def _columns_of(rows: Counter[_Row]) -> dict[int, list[int]]:
 def _renumbered(
     size: Fixed | LinkedDim, numbers: dict[int, int], columns: dict[int, list[int]]
 ) -> Fixed | int | LinkedDim:
-    """A tie under its dimension's number among all functions, or its one size if it is fixed."""
+    """Give a link its dimension's overall number, or its one size if that never varies."""
     if not isinstance(size, LinkedDim):
         return size
     if size.dimension in numbers:
@@ -371,7 +375,7 @@ class PaddingEstimate(NamedTuple):
 
 
 def padding_for(trace: Trace, function: str, most_shapes: int = 8) -> PaddingEstimate | None:
-    """The best padding for the calls whose `Call.function` is `function`.
+    """Find the best padding for the calls whose `Call.function` is `function`.
 
     None if no size varies in them, or if no padding gets them within `most_shapes` and the limit.
     """

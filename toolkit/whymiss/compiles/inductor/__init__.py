@@ -1,1 +1,1 @@
-"""An Inductor cache folder: its entries, and how their keys differ from a run's."""
+"""Read an Inductor cache folder, and compare its keys with a run's."""

@@ -1,4 +1,4 @@
-"""The analysis of an Inductor cache folder: its entries, and how they differ from a run's."""
+"""Analyse an Inductor cache folder: list its entries, and compare them with a run's."""
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -20,7 +20,7 @@ _MOST_PRINTED = 30
 
 
 class InductorCacheAnalysis(DataAnalysis[InductorContents]):
-    """The graphs that a torch.compile cache folder holds."""
+    """Reports the graphs that a torch.compile cache folder holds."""
 
     kind = "inductor_cache"
     noun = "folder of Inductor graphs"

@@ -1,4 +1,4 @@
-"""Comparing a folder with a run or another folder, key by key."""
+"""Compare an Inductor cache folder with a run or another folder, key by key."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,7 +23,7 @@ _CLOCK_SLACK = 2
 
 
 class _KeyStatus(NamedTuple):
-    """How one graph of the later side stands to the earlier side."""
+    """Says whether the earlier side has one later graph's key, and what it is compared with."""
 
     graph: KeyedGraph
     status: str
@@ -177,7 +177,7 @@ def _missed(graph: KeyedGraph) -> bool:
 
 
 def _wrote(run: KeyedGraph, stored: KeyedGraph) -> bool:
-    """Whether an entry was written by this miss, and so was not there to be found."""
+    """Return whether this miss itself wrote the entry, which so could not have been found."""
     if not (run.run and stored.entry):
         return False
     compiled, written = run.run[0], stored.entry.written
@@ -191,12 +191,16 @@ def _wrote(run: KeyedGraph, stored: KeyedGraph) -> bool:
 
 
 def _forward_backward_links(graph: KeyedGraph) -> list[object]:
-    """What a forward graph and its backward have in common."""
+    """Return the identifiers that a forward graph shares with its backward."""
     return [id(graph.run[0])] if graph.run else [*graph.source] or [""]
 
 
 def to_compile_pair(before: KeyedGraph | None, after: KeyedGraph) -> tuple[list[Compile], Compile]:
-    """The earlier run's compiles, and the compile that missed them."""
+    """Turn two graphs into compiles, so that they are diagnosed as two runs would be.
+
+    Both are made from their keys alone. A run knows more than an entry does, and what only one side
+    has would read as a change.
+    """
     function = after.function or (before and before.function) or f"graph {short_key(after.key)}"
     if before is None:
         return [], _compile(after, after, function)
@@ -232,7 +236,7 @@ def _phases(graph: KeyedGraph) -> dict[str, float]:
 
 
 def _inputs(graph: KeyedGraph, other: KeyedGraph) -> tuple[list[Input], list[str]]:
-    """Its tensors under the names that either side has, and the guards that leave sizes open."""
+    """Return the inputs, named as either side knows them, and guards for their dynamic sizes."""
     if len(graph.inputs) != len(other.inputs):
         return [], []  # Positions have shifted, so no input can be compared.
     run = graph if graph.named_inputs else other
@@ -253,7 +257,7 @@ def _inputs(graph: KeyedGraph, other: KeyedGraph) -> tuple[list[Input], list[str
 def _concrete_shape(
     shape: tuple[int | str, ...], other: tuple[int | str, ...]
 ) -> tuple[int | str, ...]:
-    """A shape with each dynamic size as the other side has it, which that size would serve."""
+    """Replace each dynamic size with the other side's size, which it would accept."""
     if len(shape) != len(other):
         other = shape
     return tuple(
@@ -263,7 +267,7 @@ def _concrete_shape(
 
 
 def _modes(graph: KeyedGraph, other: KeyedGraph) -> Iterator[str]:
-    """The two modes that this key shows only by their effect, as AOTAutograd's key lists them.
+    """Infer grad mode and autocast from the graph, as lines of AOTAutograd's key.
 
     Where a run's guards show that the effect came about in another way, the mode is left out.
     """
@@ -282,7 +286,7 @@ def _modes(graph: KeyedGraph, other: KeyedGraph) -> Iterator[str]:
 
 
 def _normalize_mode_line(line: str) -> str:
-    """A mode's line with its value as guards give it, which is how a diff of runs words it."""
+    """Rewrite a mode's value as guards spell it, to match a diff of two runs."""
     digest, name, text = split_line(line)
     if name == "default_dtype":
         return f"[{digest}] {name}: {text.removeprefix('torch.')}"
@@ -292,6 +296,7 @@ def _normalize_mode_line(line: str) -> str:
 
 
 def entry_problems(entries: Iterable[GraphEntry]) -> Iterator[Finding]:
+    """Yield findings for entries that are damaged or have lost their built kernels."""
     damaged, lost = [], []
     for entry in entries:
         damaged += [entry] if entry.is_damaged else []

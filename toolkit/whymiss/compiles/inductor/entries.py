@@ -1,4 +1,7 @@
-"""What an Inductor cache folder holds, as plain data. These fields are saved: add, never rename."""
+"""Parse an Inductor cache entry without unpickling it, and check that its kernels are built.
+
+The fields of the structs here are the saved format: add, never rename.
+"""
 
 import pickletools
 import re
@@ -44,7 +47,7 @@ class SourceLine(Struct, frozen=True, array_like=True):
 
 
 class GraphEntry(Struct, omit_defaults=True):
-    """One file under `fxgraph`. A key has several if their conditions on sizes differ."""
+    """Describes one file under `fxgraph`. A key has several if their size conditions differ."""
 
     key: str
     size: int = 0
@@ -81,7 +84,7 @@ class InductorContents(Struct, omit_defaults=True):
 
 
 class UnreadableEntry(Exception):
-    """The message says why, to follow the file's name."""
+    """Raised with the reason that an entry cannot be read, worded to follow its name."""
 
 
 class EntryFields(NamedTuple):
@@ -101,6 +104,7 @@ def is_an_entry(start: bytes) -> bool:
 
 
 def fields_in(data: bytes) -> EntryFields:
+    """Extract an entry's fields from its pickle's opcodes, none of which is executed."""
     try:
         with warnings.catch_warnings(action="ignore"):  # A damaged string may have odd escapes.
             atoms = list(_atoms(data))
@@ -108,7 +112,7 @@ def fields_in(data: bytes) -> EntryFields:
         raise UnreadableEntry("it is cut short or damaged") from None
 
     def after(name: str, most: int | None = None) -> list[Any]:
-        """What follows an attribute's name, which starts with its value."""
+        """Return the atoms after an attribute's name. The first is its value."""
         start = atoms.index(name) + 1 if name in atoms else len(atoms)
         return atoms[start : start + most if most else None]
 
@@ -133,7 +137,7 @@ def fields_in(data: bytes) -> EntryFields:
 
 
 def source_lines(graph: str) -> list[SourceLine]:
-    """The user's lines, from the comments that torch prints in a graph."""
+    """Extract the user's source lines from the comments that torch prints in a graph."""
     found = dict.fromkeys(_SOURCE_LINE.findall(graph))
     return [SourceLine(file, int(line), function, code) for file, line, function, code in found]
 
@@ -143,7 +147,7 @@ def _is_a_key_line(atom: object) -> bool:
 
 
 def _atoms(data: bytes) -> Iterator[str | int | None]:
-    """A pickle's strings and integers in order, with None for each other thing that it makes."""
+    """Yield a pickle's strings and integers in order, and None for every other value."""
     memo: dict[object, str | int | None] = {}
     last: str | int | None = None
     for number, (instruction, argument, _) in enumerate(pickletools.genops(data)):
@@ -161,12 +165,18 @@ def _atoms(data: bytes) -> Iterator[str | int | None]:
 
 
 class KernelIndex:
+    """Finds whether the C++ kernels of an entry are still built.
+
+    An entry holds their source. Their libraries lie elsewhere in the folder, each beside a copy of
+    its source, under a name that depends on the compiler's command. So they are matched by source.
+    """
+
     def __init__(self, root: Path, is_whole: bool) -> None:
-        """`is_whole` says that `root` is a cache folder, and not just where `fxgraph` was put."""
+        """Index `root`. `is_whole` is False if only `fxgraph` was copied there."""
         self._root, self._is_whole = root, is_whole
 
     def state_of(self, code: str) -> Kernels:
-        """What the folder shows of the kernels in an entry's generated code."""
+        """Return whether the kernels in an entry's generated code are built in this folder."""
         sources = [part.split("'''", 2)[1:2] for part in code.split(_CPP_KERNEL)[1:]]
         if not code or not all(sources):
             return "unknown"

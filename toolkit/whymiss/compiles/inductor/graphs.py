@@ -1,4 +1,4 @@
-"""A graph as its key describes it. An entry and a run's lookup both come down to this."""
+"""Describe a graph from its cache key, and find the earlier graph to compare it with."""
 
 import re
 from collections import Counter, defaultdict
@@ -29,6 +29,8 @@ _MOST_CANDIDATES = 256
 
 @dataclass(eq=False)
 class KeyedGraph:
+    """Describes a graph by the lines of its key, whether from a cache entry or a run."""
+
     id: str
     key: str
     lines: tuple[str, ...]
@@ -140,7 +142,7 @@ def short_key(key: str) -> str:
 
 @lru_cache(maxsize=8192)
 def split_line(line: str) -> tuple[str, str, str]:
-    """A line of a key as its hash, its name and its text."""
+    """Split a line of a key into its hash, its name and its text."""
     found = _LINE.match(line)
     return (found[1], found[2], found[3]) if found else ("", "", "")
 
@@ -153,7 +155,7 @@ def _setting(line: str) -> tuple[str, str] | None:
 
 @lru_cache(maxsize=256)
 def _intern(settings: frozenset[tuple[str, str]]) -> frozenset[tuple[str, str]]:
-    """One object for equal settings, so that thousands of entries compare at once."""
+    """Return one shared object for equal settings, so that comparing them is quick."""
     return settings
 
 
@@ -163,7 +165,7 @@ def _sizes(text: str) -> tuple[int | str, ...]:
 
 
 def _letters(name: str) -> str:
-    """What `L['self']._modules['up']` shares with its parameter, `L_self_modules_up_`."""
+    """Normalise a name, so that `L['self']._modules['up']` matches `L_self_modules_up_`."""
     return re.sub(r"[\W_]", "", name).lower()
 
 
@@ -174,8 +176,10 @@ def _could_be(named: Input, keyed: Input) -> bool:
 
 
 class BaselineIndex:
+    """Finds the earlier graph of the same code. Entries do not name their frames."""
+
     def __init__(self, graphs: Iterable[KeyedGraph], in_use: set[str]) -> None:
-        """`in_use` are the keys that the later side has too, whose code cannot have been edited."""
+        """Index the graphs. Keys `in_use` on the later side cannot have been edited."""
         self._in_use = in_use
         self._graphs = [graph for graph in graphs if graph.lines]
         self._releases = {graph.torch for graph in self._graphs}
@@ -185,7 +189,7 @@ class BaselineIndex:
                 self._by_index_key[index_key].append(graph)
 
     def nearest(self, graph: KeyedGraph) -> KeyedGraph | None:
-        """The graph of the same code whose key differs least, if there is one."""
+        """Return the graph of the same code whose key differs least, if there is one."""
         candidates = dict.fromkeys(
             one
             for index_key in _index_keys(graph)
@@ -205,13 +209,13 @@ class BaselineIndex:
 
 
 def lines_only_in(graph: KeyedGraph, other: KeyedGraph) -> list[SourceLine]:
-    """Its source lines whose code the other lacks. A line that only moved is no edit."""
+    """Return the source lines of `graph` that `other` lacks, ignoring moved lines."""
     shared = {line.code for line in other.source}
     return [line for line in graph.source if line.code not in shared]
 
 
 def _index_keys(graph: KeyedGraph) -> list[object]:
-    """What its relatives may share with it, from the most telling."""
+    """Return the features by which related graphs are looked up, most specific first."""
     is_backward = graph.kind == "backward"
     inputs = tuple((tensor.shape, tensor.dtype) for tensor in graph.inputs)
     marks = [(graph.operations, inputs), graph.operations, inputs, graph.function]
@@ -219,7 +223,7 @@ def _index_keys(graph: KeyedGraph) -> list[object]:
 
 
 def _are_related(one: KeyedGraph, other: KeyedGraph) -> bool:
-    """Whether two graphs are of one piece of code. A name such as `forward` is not enough."""
+    """Return whether two graphs come from the same code. A shared name is not enough."""
     same_count = len(one.inputs) == len(other.inputs)
     same_lines = _overlap(*([line.code for line in side.source] for side in (one, other))) >= 0.5
     same_operations = one.operations == other.operations and same_count
@@ -227,7 +231,7 @@ def _are_related(one: KeyedGraph, other: KeyedGraph) -> bool:
 
 
 def _is_edit_of(old: KeyedGraph, new: KeyedGraph) -> bool:
-    """Whether one graph is the other after an edit."""
+    """Return whether one graph is the other after an edit."""
     if not _places(old, new).isdisjoint(_places(new, old)):
         return True
     origins = [(one.function, {_file_name(line.file) for line in one.source}) for one in (old, new)]
@@ -237,13 +241,13 @@ def _is_edit_of(old: KeyedGraph, new: KeyedGraph) -> bool:
 
 
 def _are_different_functions(one: KeyedGraph, other: KeyedGraph) -> bool:
-    """Whether all but the operations says that these are different functions."""
+    """Return whether the graphs differ in both function name and inputs."""
     named_apart = bool(one.function and other.function) and one.function != other.function
     return named_apart and one.inputs != other.inputs
 
 
 def _places(graph: KeyedGraph, other: KeyedGraph) -> set[tuple[str, str, int]]:
-    """Where its own lines are. One that the other also has at this place was edited."""
+    """Locate the lines that only `graph` has. A place that both graphs have was edited."""
     own = lines_only_in(graph, other)
     return {(_file_name(line.file), line.function, line.line) for line in own}
 
@@ -260,7 +264,7 @@ def _overlap(one: Sequence[str], other: Sequence[str]) -> float:
 
 
 def _distance(one: KeyedGraph, other: KeyedGraph) -> tuple[int, ...]:
-    """How many things changed, and then in how many inputs."""
+    """Rank a pair of graphs: by source edits, then kinds of change, then inputs changed."""
     pairs = list(zip(one.inputs, other.inputs, strict=False))
     inputs = [
         sum(getattr(old, field) != getattr(new, field) for old, new in pairs)

@@ -1,4 +1,4 @@
-"""The entries of an Inductor cache folder, and any one's graph and key on request."""
+"""Lay out an Inductor cache's page: its entries, and the graph and key of any one."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""Reading an Inductor cache folder, its `fxgraph` folder or one entry. Nothing is unpickled."""
+"""Read an Inductor cache folder, its `fxgraph` folder or one entry. Nothing is unpickled."""
 
 import base64
 import hashlib
@@ -40,7 +40,7 @@ def recognises(source: files.Source) -> bool:
 
 
 def read(source: files.Source) -> InductorCacheAnalysis:
-    """One entry. A `Source` gives text, so the bytes are read again from the file."""
+    """Read one entry. A `Source` gives text, so the bytes are read again from the file."""
     if source.path is None:
         raise WhymissError.at(source, None, "is an Inductor cache entry. Give its folder's path.")
     path = source.path.absolute()
@@ -64,7 +64,7 @@ def read_folder(folder: Path, notes: list[str]) -> InductorCacheAnalysis:
 
 
 def _graphs_in(folder: Path) -> Path | None:
-    """The `fxgraph` folder: this one under any name, or inside it, or inside its only child."""
+    """Find the `fxgraph` folder: this one under any name, in it, or in its only child."""
     try:
         if (folder / _GRAPHS).is_dir():
             return folder / _GRAPHS
@@ -114,7 +114,7 @@ def _read(
 
 
 def _name(path: Path, given: Path) -> str:
-    """A file's name within the cache, since a redacted report leaves out where the cache is."""
+    """Name a file relative to the cache, since a redacted report hides where the cache is."""
     return path.name if given.is_file() else str(path.relative_to(given))
 
 
@@ -126,7 +126,7 @@ def _first_few(notes: list[str], noun: str, plural: str, ending: str) -> list[st
 def _entry(
     path: Path, kernels: KernelIndex, places: dict[str, int]
 ) -> tuple[GraphEntry | None, str]:
-    """A file's entry, or None if it is something else, and what is wrong with it."""
+    """Read a file. Return its entry, or None if it is not one, and any problem with it."""
     if not path.is_file():
         return None, "it is not a file, and was skipped"
     provenance.add_source(path)

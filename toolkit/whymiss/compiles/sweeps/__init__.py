@@ -1,1 +1,1 @@
-"""What a sweep measured, and what that shows."""
+"""Hold, explain and draw the measurements of a sweep."""

@@ -1,4 +1,4 @@
-"""The analysis of a sweep: compile time for each shape and cache state."""
+"""Analyse a sweep: its table, findings and headline, and its comparison with another."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
@@ -20,7 +20,7 @@ _MOST_VARIANTS = 4
 
 
 class SweepAnalysis(DataAnalysis[Measurements]):
-    """How long a call takes at each shape, for each way of compiling and state of the caches."""
+    """Reports how long a call takes for each shape, variant and cache state."""
 
     kind = noun = "sweep"
     data_type = Measurements
@@ -104,7 +104,7 @@ class SweepAnalysis(DataAnalysis[Measurements]):
         return list(bars.bars(self.data, self.data.states if states is None else states, absence))
 
     def compared_bars(self) -> list[Bar]:
-        """The bars that were asked for, and beside eager's those that its break-even rests on."""
+        """Return the bars that were asked for, plus the memory bars that a break-even needs."""
         states = self.data.states
         needed: list[State] = ["memory"] if "eager" in states and len(states) > 1 else []
         return self.bars(dict.fromkeys([*states, *needed]))
@@ -149,7 +149,7 @@ class SweepAnalysis(DataAnalysis[Measurements]):
 
 
 def _headline(data: Measurements, bars: Sequence[Bar]) -> str:
-    """The times at the first shape that has any, for each variant."""
+    """State each variant's times, at the first shape that has any."""
     title = f"{data.model}, {'dynamic' if data.dynamic else 'static'} shapes"
     title += ", forward and backward" if data.backward else ""
     timed = [bar for bar in bars if bar.seconds is not None]

@@ -1,4 +1,4 @@
-"""Whether compiling pays for itself, and after how many calls."""
+"""Compare each measurement with its cold and eager baselines, and find the break-even."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -18,6 +18,8 @@ from whymiss.compiles.sweeps.measurements import (
 
 
 class Payoff(NamedTuple):
+    """Says after how many calls compiling pays for itself."""
+
     calls: float
     """The fewest calls that take no longer in all than eager's. Infinite if none do."""
     is_clear: bool
@@ -45,6 +47,8 @@ def payoff(first: Measurement | None, later: Measurement | None) -> Payoff | Non
 
 
 class Bar(NamedTuple):
+    """Holds one measurement with its comparisons, for a table row or a bar of the chart."""
+
     shape: Shape
     variant: str
     state: State
@@ -83,7 +87,7 @@ class Bar(NamedTuple):
         return f"{self.over_eager:.2f}× eager's speed" if self.over_eager else ""
 
     def describe(self) -> str:
-        """The bar in a few words."""
+        """Summarise the bar in a few words."""
         if not (item := self.measured):
             return self.absence
         if item.gap:
@@ -118,7 +122,7 @@ def name_of(cell: Cell) -> str:
 
 
 def bars(data: Measurements, states: Iterable[State], absence: str) -> Iterator[Bar]:
-    """A bar for each shape, variant and state, in that order."""
+    """Yield a bar for each shape, variant and state, in that order."""
     by_cell = {item.cell: item for item in data.items}
     for shape, variant, state in product(data.shapes, data.variants, states):
         item, cold, later = (
@@ -138,7 +142,7 @@ def bars(data: Measurements, states: Iterable[State], absence: str) -> Iterator[
 
 
 def distinct(rows: Iterable[Bar]) -> list[Bar]:
-    """The bars with eager's once a shape, where the table repeats it for each variant."""
+    """Drop the eager bars that are repeated for each variant."""
     return list({Cell.create(bar.shape, bar.variant, bar.state): bar for bar in rows}.values())
 
 

@@ -1,4 +1,4 @@
-"""What a sweep's measurements say, and what changed between two sweeps."""
+"""Derive findings from a sweep's measurements, and from the differences between two sweeps."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -23,7 +23,7 @@ _GAPS = {
     "load failed": (Cause.LOAD_FAILURE, "What was saved could not be loaded", ""),
     "crashed": (Cause.UNKNOWN, "There is no measurement", ""),
 }
-# In a cold start these are the sweep's own doing.
+# A cold start always has these, since the sweep empties the cache.
 _EXPECTED = (Cause.FIRST_COMPILE, Cause.ABSENT)
 _SIZE_ONE = (
     "{} had size 1 in a dimension that was marked dynamic. A dynamic graph covers sizes from 2, so "
@@ -35,7 +35,7 @@ _MACHINE_CAUSES = {"device": Cause.DEVICE, "threads": Cause.GLOBAL_STATE}
 
 
 def findings_for(bars: Sequence[Bar], later: Sequence[Bar], dynamic: bool) -> list[Finding]:
-    """`later` are the memory bars, asked for or not, whose traces show any further compiles."""
+    """Explain the bars. `later` are the memory bars, whose traces show any further compiles."""
     recompiled = [bar for bar in later if bar.measured and _compiled(bar.measured)]
     cold = [bar for bar in bars if bar.state == "cold" and bar.seconds is not None]
     places = {bar.shape: place for place, bar in enumerate(bars)}
@@ -56,7 +56,7 @@ def _compiled(item: Measurement) -> bool:
 
 
 def setup_differences(before: Measurements, after: Measurements) -> list[Finding]:
-    """Why one sweep's cache would not serve the other: the set-up, or else the cold compiles."""
+    """Explain why two sweeps could not share a cache, by set-up or else by compiles."""
     old, new = (
         {name: str(getattr(data, name)) for name in _SETTINGS} | data.machine
         for data in (before, after)
@@ -106,7 +106,7 @@ def _measurement_findings(item: Measurement) -> Iterator[Finding]:
 
 
 def _gap_findings(gap: Gap, state: str) -> Iterator[Finding]:
-    """A gap's finding. One with no reason follows from another gap or from Cancel, and has none."""
+    """Explain a gap. One with no reason follows from another or from Cancel, so is skipped."""
     if gap.reason and gap.kind in _GAPS:
         cause, summary, advice = _GAPS[gap.kind]
         yield Finding(
@@ -120,7 +120,7 @@ def _gap_findings(gap: Gap, state: str) -> Iterator[Finding]:
 
 
 def _unexpected_miss_findings(item: Measurement, recording: RecordingAnalysis) -> list[Finding]:
-    """Why a state that should have been warm compiled again."""
+    """Explain why a state that should have been warm compiled again."""
     if not any(one.used_inductor or one.lookups for one in recording.trace.compiles):
         return [
             Finding(
@@ -144,7 +144,7 @@ def _unexpected_miss_findings(item: Measurement, recording: RecordingAnalysis) -
 
 
 def _process_findings(bars: Sequence[Bar]) -> Iterator[Finding]:
-    """Findings of calls that ran in turn, where a recompile's cause is in an earlier one."""
+    """Diagnose one process's calls together, as a recompile's cause is in an earlier one."""
     traces = [(bar, bar.measured.trace) for bar in bars if bar.measured and bar.measured.trace]
     places = {one.id: _place(bar) for bar, trace in traces for one in trace.compiles}
     whole = Trace(

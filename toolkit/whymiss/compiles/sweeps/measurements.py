@@ -1,4 +1,4 @@
-"""What a sweep measured, as plain data. These fields are the saved format: add, never rename."""
+"""Hold a sweep's measurements. These fields are the saved format: add, never rename."""
 
 import re
 from collections.abc import Iterable
@@ -29,7 +29,7 @@ DEFAULT_VARIANT = "default"
 
 
 class Cell(NamedTuple):
-    """One measurement's place in a sweep."""
+    """Identifies one measurement of a sweep."""
 
     shape: Shape
     variant: str
@@ -37,12 +37,12 @@ class Cell(NamedTuple):
 
     @classmethod
     def create(cls, shape: Shape, variant: str, state: State) -> Self:
-        """Eager compiles nothing, so all variants share its cell."""
+        """Make a cell. Eager compiles nothing, so all variants share its cell."""
         return cls(shape, DEFAULT_VARIANT if state == "eager" else variant, state)
 
 
 class Gap(Struct, frozen=True):
-    """Why a state has no time."""
+    """Says why a measurement is missing."""
 
     kind: Literal[
         "bad input",
@@ -63,7 +63,7 @@ class Quartiles(Struct, frozen=True):
 
 
 class Measurement(Struct, omit_defaults=True):
-    """A call at one shape, in one state."""
+    """Records a call at one shape, in one cache state."""
 
     shape: Shape
     state: State
@@ -107,13 +107,13 @@ class Measurements(Struct, omit_defaults=True):
     backward: bool = False
 
     def cells(self, shapes: Iterable[Shape]) -> list[Cell]:
-        """What was asked for at these shapes."""
+        """List the cells that were asked for at these shapes."""
         cells = product(shapes, self.variants, self.states)
         return list(dict.fromkeys(starmap(Cell.create, cells)))
 
 
 def parse_shapes(text: str) -> list[Shape]:
-    """Shapes as people type them: `1x8, 1x32` or `(1, 8), (1, 32)`."""
+    """Parse shapes as people type them: `1x8, 1x32` or `(1, 8), (1, 32)`."""
     bracketed = re.findall(r"[(\[]([^()\[\]]*)[)\]]", text)
     outside = re.sub(r"[(\[][^()\[\]]*[)\]]|[][]", " ", text)
     joined = re.split(r"[,;\s]+", re.sub(r"\s*[xX×*]\s*", "x", outside))

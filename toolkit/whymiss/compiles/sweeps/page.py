@@ -1,4 +1,4 @@
-"""A sweep's chart and table, and any one of its compiles on request."""
+"""Lay out a sweep's page: its chart, its table, and the details of any one compile."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""A sweep as bars, grouped by shape and stacked by phase. With many shapes, see `line_chart`."""
+"""Draw a sweep: as bars stacked by phase or, with many shapes, as time against size."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -32,7 +32,7 @@ Value = Callable[[Bar], float | None]
 
 
 def plot(sweep: SweepAnalysis) -> figures.Chart:
-    """The chart, at its full height even for a sweep under way, so that the page does not jump."""
+    """Draw the chart. A sweep under way gets its full height, so that the page does not jump."""
     data = sweep.data
     bars = distinct(sweep.compared_bars())
     if len(data.shapes) > _MOST_SHAPES or (len(bars) > _MOST_ROWS and len(data.shapes) > 2):
@@ -59,7 +59,7 @@ def _draw_panel(axes: Axes, bars: Sequence[Bar], step: str) -> None:
     is_later = not any(bar.state in FIRST_CALL_STATES for bar in bars)
     scale = 1000 if is_later else 1
     states = list(dict.fromkeys(bar.state for bar in bars))
-    # Eager's own bar comes from another minute, and would contradict the marks.
+    # Eager's own bar was timed earlier, and could contradict the interleaved marks.
     interleaved = {bar.shape for bar in bars if bar.over_eager}
     bars = [bar for bar in bars if not (bar.state == "eager" and bar.shape in interleaved)]
     ticks: list[str] = []
@@ -85,7 +85,7 @@ def _draw_panel(axes: Axes, bars: Sequence[Bar], step: str) -> None:
 
 
 def _room_for_labels(bars: Sequence[Bar]) -> float:
-    """The shortest axis on which each bar's label fits after it."""
+    """Return the shortest axis on which each bar's label fits after it."""
     return max(
         max(bar.seconds or 0, bar.eager_seconds or 0)
         / max(1 - (len(bar.describe()) + 3) * _INCHES_A_LETTER / _AXES_INCHES, 0.3)
@@ -173,7 +173,7 @@ def _draw_lines(
 
 
 def _sizes(shapes: Sequence[Shape]) -> tuple[str, Callable[[Shape], int]]:
-    """What to draw along the axis: the one dimension that varies, or else the whole size."""
+    """Choose the x axis: the one dimension that varies, or else the number of elements."""
     if len({len(shape) for shape in shapes}) == 1:
         varying = [
             dim for dim, sizes in enumerate(zip(*shapes, strict=True)) if len(set(sizes)) > 1

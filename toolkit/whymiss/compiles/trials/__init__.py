@@ -1,1 +1,1 @@
-"""Fixes that were tried: which to try, what each run gave, and the verdict."""
+"""Choose fixes to try, and report the results of trying them."""

@@ -1,4 +1,4 @@
-"""The fixes to try on a run: those that its diagnosis gives, and those that need none."""
+"""List the fixes to try on a run, from its diagnosis and from hints in its trace."""
 
 import re
 from collections import defaultdict
@@ -25,13 +25,13 @@ _INTEGER_GUARD = re.compile(rf"\S+: ({names.SOURCE}) == -?\d+(?:\s|$)")
 
 
 def for_run(trace: Trace) -> list[CompileFix]:
-    """Likeliest first. Two may have the same settings."""
+    """List the fixes to try, likeliest first. Two may have the same settings."""
     advised = wording.fixes(diagnosis.within(trace), trace)
     return [*advised, *_all_that_varied(trace), *_hinted(trace), *_higher_limit(trace)]
 
 
 def on_top_of(fix: CompileFix, in_force: Mapping[str, Any]) -> CompileFix | None:
-    """The fix as it must be written not to undo the program's own settings. None if it is moot."""
+    """Merge a fix with the program's own settings. Return None if it would change nothing."""
     settings = {
         name: fixes.combined(name, in_force[name], value) if name in in_force else value
         for name, value in fix.settings
@@ -45,7 +45,7 @@ def on_top_of(fix: CompileFix, in_force: Mapping[str, Any]) -> CompileFix | None
 
 
 def _all_that_varied(trace: Trace) -> Iterator[CompileFix]:
-    """Inputs that change together must all be dynamic before one graph is saved."""
+    """Yield one fix that makes all varying inputs dynamic, as one alone may not help."""
     shapes: defaultdict[object, set[object]] = defaultdict(set)
     varied: dict[str, str] = {}
     for compiled in trace.compiles:
@@ -64,7 +64,7 @@ def _all_that_varied(trace: Trace) -> Iterator[CompileFix]:
 
 
 def _as_source(name: str) -> str:
-    """A guard's name for a value, with the `L[...]` that its message leaves out."""
+    """Restore the `L[...]` that a guard's message leaves out of a variable's name."""
     return name if re.match(r"[LG]\[", name) else re.sub(r"^\w+", r"L['\g<0>']", name)
 
 

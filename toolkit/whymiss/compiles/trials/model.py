@@ -1,4 +1,4 @@
-"""What each trial gave, as plain data. These fields are the saved format: add, never rename."""
+"""Hold the results of trials. These fields are the saved format: add, never rename."""
 
 from msgspec import Struct
 
@@ -7,7 +7,7 @@ CANCELLED = "cancelled"
 
 
 class FixTrial(Struct, omit_defaults=True):
-    """One cold run of the work. A run that failed has an error, and no figures."""
+    """Records one cold run of the work. A run that failed has an error, and no figures."""
 
     fix: str
     line: str = ""
@@ -22,7 +22,7 @@ class FixTrial(Struct, omit_defaults=True):
 
     @property
     def score(self) -> tuple[int, ...]:
-        """Lower is better. Running eagerly is no way to need fewer graphs, so it counts first."""
+        """A sort key, lowest best. Eager calls count before graphs, since eager needs none."""
         eager = self.eager_calls or 0, self.frames_given_up
         return bool(self.error), self.wrong_hits, *eager, self.graphs or 0
 

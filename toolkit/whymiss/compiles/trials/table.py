@@ -1,4 +1,4 @@
-"""Trials as a DataFrame that shows its verdict, and the line to paste in full."""
+"""Show trials as a DataFrame that also prints the verdict and the line to paste."""
 
 from html import escape
 
@@ -22,7 +22,7 @@ _TYPES = {
 
 
 class TrialTable(pd.DataFrame):
-    """A table derived from this one is a plain DataFrame, since the verdict may not hold for it."""
+    """Prints its verdict with its rows. A table derived from it is a plain DataFrame."""
 
     def __repr__(self) -> str:
         # The lines are long, so only the best is printed whole.

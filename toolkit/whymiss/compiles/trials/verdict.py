@@ -1,4 +1,4 @@
-"""Trials in words: which fix to take, or that none helps."""
+"""Say in words which fix to take, or that none helps."""
 
 import textwrap
 
@@ -45,7 +45,7 @@ def remarks(trials: Trials) -> list[str]:
 
 
 def cells(trials: Trials) -> list[list[str]]:
-    """A row of text for each trial, under `HEADER`."""
+    """Return a row of text for each trial, under `HEADER`."""
     baseline = trials.rows[0]
     return [
         [
@@ -62,7 +62,7 @@ def cells(trials: Trials) -> list[list[str]]:
 
 
 def as_text(trials: Trials) -> str:
-    """The table, the line to paste and the remarks, for a terminal. Nothing here is redacted."""
+    """Format the table, the line to paste and the remarks for a terminal, unredacted."""
     rows = [list(HEADER), *cells(trials)] if trials.rows else []
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     table = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

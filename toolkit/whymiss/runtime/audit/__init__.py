@@ -1,4 +1,4 @@
-"""`audit`: find the settings that a cache key lacks, and those that it holds for nothing."""
+"""Provide `audit`, which finds settings that a cache key lacks or holds needlessly."""
 
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
@@ -36,7 +36,7 @@ def audit(
         build, config = tiny.build, tiny.full_config(config)
         # It runs on the CPU, and with no GPU in sight its workers can be forked.
         environment["CUDA_VISIBLE_DEVICES"] = ""
-    # A CompileCache stands for its key.
+    # A CompileCache is accepted in place of its `key` method.
     key = key if callable(key) else getattr(key, "key", key)
     for name, function in {"build": build, "key": key}.items():
         if not callable(function):

@@ -1,4 +1,4 @@
-"""A model's traced graph as text that changes only when what would be compiled does."""
+"""Describe a traced graph as text that changes only when the compiled code would."""
 
 import hashlib
 import json
@@ -33,7 +33,7 @@ def key_text(key: object) -> str:
 
 
 def trace_build(build: Callable[[Any], object], config: object) -> tuple[str, str, bool]:
-    """What `describe` gives, and whether a tensor's contents chose the path that was traced."""
+    """Build and describe the model, and say whether tensor data chose the traced path."""
     # So that a random constant is the same in each variant.
     random.seed(0)
     np.random.seed(0)
@@ -51,7 +51,7 @@ def trace_build(build: Callable[[Any], object], config: object) -> tuple[str, st
 
 
 def describe(model: Model, arguments: object) -> tuple[str, str]:
-    """The text to read, and the text to compare, in which variables' names do not count."""
+    """Return the graph as readable text, and as text to compare, without variable names."""
     inputs = Inputs.from_example(arguments)
     given = named_leaves(inputs.kwargs or inputs.args)
     before = [f"argument {path}: {_kind(leaf)}" for path, leaf in given.items()]
@@ -74,7 +74,7 @@ def describe(model: Model, arguments: object) -> tuple[str, str]:
 
 
 def _traced(model: Model, inputs: Inputs) -> tuple[list[tuple[GraphModule, list[str]]], object]:
-    """The graphs that Dynamo traces, with their inputs' kinds, and the output. No Inductor."""
+    """Trace with Dynamo alone. Return each graph with its input types, and the output."""
     graphs = []
 
     def keep(graph: GraphModule, examples: Sequence[Any]) -> Any:

@@ -1,4 +1,4 @@
-"""From `vary` to the list of single changes to try."""
+"""Turn the `vary` argument into a list of single changes to try."""
 
 import os
 import re

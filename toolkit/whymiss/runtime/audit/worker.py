@@ -1,4 +1,4 @@
-"""An audit inside its host: a worker for each variant, so that none leaves a mark on the next.
+"""Run an audit inside its subprocess, with a new worker for each variant.
 
 Nothing here imports torch until the environment variables have been tried, because a module may
 read one as it is imported.
@@ -16,7 +16,7 @@ from whymiss.runtime.workers.processes import PLATFORM_CAN_FORK, WorkerError, re
 
 
 class VariantRef(NamedTuple):
-    """A variant's place in the parcel, and what must be set before that is opened."""
+    """Holds a variant's position in the payload, and the variables to set before loading it."""
 
     position: int
     environment: Mapping[str, str | None]
@@ -46,7 +46,7 @@ def compare(payload: Payload, refs: Sequence[VariantRef]) -> Iterator[TrialOutco
 
 
 def _preload(payload: Payload) -> bool:
-    """Import once what each worker would. False if workers cannot be forked after that."""
+    """Import once what every worker needs. Return whether workers can still be forked."""
     import torch
 
     from whymiss.runtime.audit import graphs
@@ -60,7 +60,7 @@ def _preload(payload: Payload) -> bool:
 
 
 def _baseline(payload: Payload, fork: bool) -> Traced:
-    """The unchanged config's key and graph. It is traced twice, to check that they repeat."""
+    """Trace the unchanged config twice, and check that its key and graph repeat."""
     first = _trace_in_child(payload, _UNCHANGED, fork)
     second = _trace_in_child(payload, _UNCHANGED, fork) if isinstance(first, Traced) else first
     if not (isinstance(first, Traced) and isinstance(second, Traced)):

@@ -1,4 +1,4 @@
-"""A compile cache of vLLM's design over torch's AOT artifacts, with a key that you can change."""
+"""Provide a compile cache of vLLM's design over torch's AOT artifacts, with a configurable key."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -17,7 +17,7 @@ from whymiss.runtime.internals.inputs import Model
 
 
 class CompileCache:
-    """Compiled models in a folder. Loading one runs code, so use only a folder that you trust.
+    """Keeps compiled models in a folder. Loading one runs code, so trust the folder.
 
     The defaults are safe. `ignore` opts config fields out of the key, by dotted name. `env`
     declares the environment variables that count, and `version` is your own code's.
@@ -59,7 +59,7 @@ class CompileCache:
         )
 
     def key(self, config: object) -> str:
-        """The part of the key that a config and the environment decide. `audit` can take it."""
+        """Return the part of the key that a config and the environment decide. `audit` takes it."""
         return hashing.digest(self._policy.settings(config))[:10]
 
     def compile(

@@ -1,4 +1,4 @@
-"""A CUDA graph for one size."""
+"""Capture and replay a CUDA graph for one input size."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ from whymiss.runtime.internals.inputs import Inputs, leaves, named_leaves
 
 
 class CudaGraph:
-    """A CUDA graph. It replays fixed addresses, so inputs are copied in and outputs out."""
+    """Replays a capture. Its addresses are fixed, so inputs are copied in and outputs out."""
 
     def __init__(
         self,
@@ -21,7 +21,7 @@ class CudaGraph:
         module: torch.nn.Module,
         pool: Any,
     ) -> None:
-        """Graphs may share a memory `pool`, because no output is left in it."""
+        """Capture `run`. Graphs may share a memory `pool`, since no output stays in it."""
         self._device = example.tensors()[0].device
         self._slots = list(_slots(module))
         held = [holder[key] for holder, key, _ in self._slots]
@@ -52,7 +52,7 @@ class CudaGraph:
         ]
 
     def fits(self, inputs: Inputs) -> bool:
-        """Whether the inputs are like the example, and the weights are still where they were."""
+        """Return whether the inputs match the example, and the weights have not moved."""
         alike = _signature(inputs) == _signature(self._inputs)
         try:
             return alike and all(_identity(held[key]) == was for held, key, was in self._slots)
@@ -84,7 +84,7 @@ def _forbid_sync() -> Iterator[None]:
 
 
 def _slots(module: torch.nn.Module) -> Iterator[tuple[Any, Any, int]]:
-    """Each place where a module keeps a tensor or a submodule, and what is there now."""
+    """Yield each container and key that holds a tensor or a submodule, with its identity."""
     holders: list[Any] = [vars(one) for one in module.modules()]
     seen = set(map(id, holders))
     for holder in holders:

@@ -1,9 +1,9 @@
-"""The cache's folder. An entry appears whole or not at all.
+"""Read and write the cache's folder. An entry appears whole or not at all.
 
     FOLDER/<key>/cache_key_factors.json     the factors, in vLLM's layout
     FOLDER/<key>/artifacts-<time>.zip       a manifest, an artifact for each size, built kernels
 
-An entry has several archives when guards have turned earlier ones down.
+An entry has several archives when the guards of earlier ones have failed.
 """
 
 import json
@@ -51,7 +51,7 @@ class StoredEntry:
     factors: Factors
 
     def archives(self) -> list[Path]:
-        """Newest first."""
+        """List the entry's archives, newest first."""
         return sorted(self.folder.glob("artifacts-*.zip"), reverse=True)
 
 
@@ -60,7 +60,7 @@ def key_of(factors: Factors) -> str:
 
 
 def scan(folder: Path) -> tuple[list[StoredEntry], dict[str, str]]:
-    """The sound entries, and what is wrong with each of the others."""
+    """Return the valid entries, and the error of each damaged one by its key."""
     sound, damaged = [], {}
     for path in sorted(folder.iterdir()):
         if not (_KEY.fullmatch(path.name) and path.is_dir()):
@@ -100,7 +100,10 @@ def read_manifest(archive: Path) -> Manifest:
 
 
 def unpack(archive: Path, scratch: Path) -> dict[str, bytes]:
-    """The artifacts, with the kernels put under `scratch`. Zip's checksums catch any damage."""
+    """Extract the kernels into `scratch`, and return the artifacts.
+
+    Zip's checksums catch damage.
+    """
     with zipfile.ZipFile(archive) as zipped:
         zipped.extractall(scratch)
     return {path.stem: path.read_bytes() for path in scratch.glob("*.artifact")}

@@ -1,4 +1,4 @@
-"""What a start says about its miss or its hit."""
+"""Write the findings that explain a start's miss or wrong hit."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -20,7 +20,7 @@ _SOURCE_PROXIES = ("code.commit", "code.version")
 
 
 def miss(model: Model, now: Factors, stored: Sequence[StoredEntry]) -> list[Finding]:
-    """Why the key differs from that of the nearest entry for the same model."""
+    """Explain how the key differs from that of the nearest entry for the same model."""
     name = now["compiler"]["model"]
     same_model = [entry for entry in stored if entry.factors["compiler"].get("model") == name]
     if not same_model:
@@ -35,9 +35,9 @@ def miss(model: Model, now: Factors, stored: Sequence[StoredEntry]) -> list[Find
 
 
 def unhashed_changes(model: Model, fields: dict[str, str], manifest: Manifest) -> list[str]:
-    """Fields and files that differ from the compile's, although the key is the same."""
+    """List the fields and files that changed since the compile, but not the key."""
     changed = [name for name, _, _ in differing(manifest.fields, fields)]
-    # A section that came or went stands for its fields.
+    # Report an added or removed section once, not each of its fields.
     outermost = [name for name in changed if not name.startswith(tuple(f"{x}." for x in changed))]
     return outermost + _edited_sources(model, manifest)
 

@@ -1,4 +1,4 @@
-"""Turning settings into JSON that is the same in every process, or saying why that cannot be."""
+"""Turn settings into JSON that is the same in every process, and hash it."""
 
 import hashlib
 import json
@@ -24,7 +24,7 @@ def digest(value: object) -> str:
 
 
 def to_json(value: object, name: str, depth: int = 0) -> Any:
-    """`value` as JSON data. `name` is the dotted field that an error names."""
+    """Convert a value to JSON data. `name` is the dotted field name to use in an error."""
     if depth > MAX_DEPTH:
         field = ".".join(name.split(".")[:3])
         raise WhymissError(f"{field} holds itself, or nests deeper than {MAX_DEPTH} levels.")
@@ -46,7 +46,7 @@ def to_json(value: object, name: str, depth: int = 0) -> Any:
 
 
 def class_tag(section: object) -> dict[str, str]:
-    """A section's class as a field, since two kinds of section may have the same fields."""
+    """Return a section's class as a field, since two classes may have the same fields."""
     return {} if isinstance(section, Mapping) else {CLASS: type(section).__qualname__}
 
 

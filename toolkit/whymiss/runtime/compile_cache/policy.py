@@ -1,4 +1,4 @@
-"""What goes into a key: vLLM's four groups of factors, and each way of getting them wrong."""
+"""Choose what goes into a key: vLLM's four groups of factors, or a faulty subset of them."""
 
 import os
 import platform
@@ -34,7 +34,7 @@ class KeyPolicy:
     guards: bool
 
     def settings(self, config: object) -> Factors:
-        """The `env` and `config` groups, with a checksum in each credential's place."""
+        """Return the `env` and `config` groups, with each credential replaced by a checksum."""
         if config is not None and fields_of(config) is None:
             raise WhymissError(
                 f"config must be a dict or a dataclass, not {type(config).__name__}."
@@ -52,7 +52,7 @@ class KeyPolicy:
         return {"env": env, "config": hashed}
 
     def code(self, model: Model) -> Factors:
-        """The `code` group, less the traced files, which only a compile can list."""
+        """Return the `code` group without the traced files, which only a compile can list."""
         group = {} if self.version is None else {"version": self.version}
         if self.source == "version" and not group:
             return {"version": _package_version(model)}
@@ -98,7 +98,7 @@ class KeyPolicy:
 
 
 def field_digests(value: object, name: str = "", depth: int = 0) -> Iterator[tuple[str, str]]:
-    """A digest of each field, hashed or not, by which a wrong hit can be traced to one."""
+    """Yield a digest of every field, in the key or not, to trace a wrong hit to one."""
     if (fields := fields_of(value)) and depth < hashing.MAX_DEPTH:
         for key, item in fields.items():
             yield from field_digests(item, f"{name}.{key}" if name else key, depth + 1)

@@ -1,4 +1,4 @@
-"""Example inputs of any size, and the size of a call."""
+"""Make example inputs of any size, and find the size of a call."""
 
 from collections.abc import Iterable
 from itertools import islice
@@ -15,8 +15,11 @@ _USUAL_SIZE = 8
 
 
 class SizedInputs:
-    """Given a function of the size, the dimensions that follow it are dynamic. Given one
-    example, the first dimension is, as in vLLM."""
+    """Makes inputs of any size from an example, or from a function of the size.
+
+    With a function, the dimensions that follow the size are dynamic. With an example, the first
+    dimension is, as in vLLM.
+    """
 
     def __init__(self, inputs: object, largest: int) -> None:
         self._make = inputs if callable(inputs) else None

@@ -1,4 +1,4 @@
-"""Hashing the code that Dynamo traced: files by their text, a notebook's cells by their bytecode.
+"""Hash the code that Dynamo traced: files by their text, notebook cells by their bytecode.
 
 A file is found through its module's name, so a checkout that moves still hits, and another
 checkout under the same name does not pass for it.
@@ -30,7 +30,7 @@ _CONSTANTS = (bool, int, float, str, bytes, tuple, list, dict, frozenset, set)
 
 
 def hashed_sources(model: Model, modules: Iterable[str]) -> list[Source]:
-    """These modules' files as they are now, and the model's code that has no file."""
+    """Hash these modules' files as they are now, and the model's code that has no file."""
     listed = [_hash_file(name, file) for name in set(modules) if (file := file_of(name))]
     fileless: dict[str, list[str]] = {}
     for item in _fileless_definitions(model):
@@ -43,11 +43,12 @@ def hashed_sources(model: Model, modules: Iterable[str]) -> list[Source]:
 
 
 def rehash(model: Model, earlier: Iterable[Source]) -> list[Source]:
+    """Hash the current contents of the sources that an earlier compile listed."""
     return hashed_sources(model, (source["module"] for source in earlier if "module" in source))
 
 
 def definition(model: Model) -> Any:
-    """The function or class that a model is known by."""
+    """Return the function or class that gives a model its name."""
     while isinstance(model, functools.partial):
         model = model.func
     return model if inspect.isroutine(model) else type(model)
@@ -77,7 +78,7 @@ def _hash_file(module: str, file: Path) -> Source:
 
 
 def _stale_code(module: str, file: Path, text: bytes) -> list[str]:
-    """Code that runs here and is no longer in its file. It must not be stored as the new code."""
+    """Hash running code that was edited in its file since, so it is not stored as the edit."""
     if module not in sys.modules or file.stat().st_mtime < psutil.Process().create_time():
         return []
     written: set[str] = set()
@@ -97,7 +98,7 @@ def _stale_code(module: str, file: Path, text: bytes) -> list[str]:
 
 
 def _fileless_definitions(model: Model) -> Iterator[Any]:
-    """Functions and classes that the model reaches and that no file holds."""
+    """Yield the functions and classes that the model uses and that have no file."""
     seen: dict[int, object] = {}
     waiting: list[object] = [model]
     while waiting:
@@ -109,7 +110,10 @@ def _fileless_definitions(model: Model) -> Iterator[Any]:
 
 
 def _code_references(item: Any) -> Iterable[object]:
-    """What an object holds that leads to code. Every attribute would reach the interpreter."""
+    """Return the members that can refer to user code.
+
+    Following every attribute would traverse the whole interpreter.
+    """
     match item:
         case FunctionType():
             cells = []
@@ -151,7 +155,7 @@ def _top_level_name(item: Any) -> str:
 
 
 def _live_digest(item: Any) -> str:
-    """A definition and the constants around it, which a file's text would have held."""
+    """Hash a definition that has no file, with the constants that it uses."""
     if isinstance(item, type):
         code, around = item.__qualname__, dict(vars(item))
     else:

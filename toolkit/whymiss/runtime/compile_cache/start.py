@@ -1,4 +1,4 @@
-"""One start from a compile cache: the compiled model, and how it came to be."""
+"""Define the result of `CompileCache.compile`: a callable model, with its hit or miss."""
 
 import os
 import shutil
@@ -31,7 +31,7 @@ from whymiss.saved import SavedResult
 
 @dataclass(frozen=True)
 class LoadedArtifact:
-    """An artifact that was compiled or loaded."""
+    """Holds an artifact that is ready to run, and the time taken to compile or load it."""
 
     artifact: Artifact
     seconds: float
@@ -40,7 +40,7 @@ class LoadedArtifact:
 
 
 class StartAnalysis(Analysis):
-    """The artifacts of one start, and what was found while they were loaded or compiled."""
+    """Runs a start's artifacts, and holds the findings from loading or compiling them."""
 
     kind = noun = "start"
 
@@ -121,7 +121,7 @@ class StartAnalysis(Analysis):
 
 
 class Start(Result[StartAnalysis]):
-    """A model started from a compile cache. Call it as you would the model."""
+    """Runs a model that was started from a compile cache. Call it as you would the model."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run without gradients. A call that no artifact's guards accept runs uncompiled."""

@@ -1,4 +1,4 @@
-"""Starting a model from the cache: load what matches, or compile and save."""
+"""Start a model from the cache: load a matching entry, or compile and save one."""
 
 import os
 import tempfile
@@ -27,7 +27,7 @@ from whymiss.runtime.workers.processes import reason
 
 
 class Startup:
-    """The steps that fill in one `Start`."""
+    """Performs the steps of one start, and records their outcome in `start`."""
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class Startup:
                 if start.key in damaged:
                     refusals.append(explanations.load_failure(start.key, damaged.pop(start.key)))
                 found = refusals[:1] or explanations.miss(self._model, start.key_factors, stored)
-                # Where nothing is ever saved, an empty folder is a consequence.
+                # If nothing is ever saved, the empty folder follows from that and is not reported.
                 found = unsaved + [item for item in found if stored or refusals or not unsaved]
         start.seconds = devices.clock(device) - began
         start.recorded_findings += [
@@ -147,7 +147,7 @@ class Startup:
         return self._known | {"code": self._known["code"] | listed}
 
     def _matching(self, stored: Sequence[StoredEntry]) -> Iterator[StoredEntry]:
-        """The entries whose key holds now, each by its own list of traced files."""
+        """Yield the entries whose key matches, after rehashing the files that each one traced."""
         for entry in stored:
             code = entry.factors["code"]
             if self.start.hit or entry.factors["config"] != self._known["config"]:
@@ -157,7 +157,10 @@ class Startup:
                 yield entry
 
     def _load(self, entry: StoredEntry) -> Iterator[Finding]:
-        """Take the first archive whose guards pass, and say why each one before it would not do."""
+        """Load the first archive whose guards pass.
+
+        Yield a finding for each one rejected before it.
+        """
         if not (archives := entry.archives()):
             yield explanations.emptied(entry.folder.name)
         for archive in archives:
@@ -238,5 +241,5 @@ class Startup:
             yield f"torch could not save {total - kept:,} of {total:,} guards."
 
     def _new_scratch(self) -> Path:
-        """A new folder for one attempt, because overwriting a loaded kernel crashes the process."""
+        """Make a new folder, because overwriting a loaded kernel crashes the process."""
         return Path(tempfile.mkdtemp(dir=self.start.scratch))

@@ -1,4 +1,4 @@
-"""`generate`: a real model served from the prefix cache, and checked against an uncached pass."""
+"""Provide `generate`, which serves a model from the prefix cache and checks its output."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -78,7 +78,7 @@ def generate(
 
 
 def _serve_all(server: ModelServer, log: Log) -> str | None:
-    """Serve the requests, and say so if memory ran out before the last."""
+    """Serve the requests. Return a note if memory ran out before the last."""
     try:
         for request in log.requests:
             server.serve(request)

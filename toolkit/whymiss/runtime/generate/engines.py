@@ -1,4 +1,4 @@
-"""A model that can change its LoRA weights and continue from given keys and values."""
+"""Wrap models so that they can switch LoRA weights and continue from given keys and values."""
 
 import copy
 import inspect
@@ -38,7 +38,7 @@ class Engine(ABC):
 
     @abstractmethod
     def extend(self, ids: Sequence[int], past: Past | None) -> tuple[Tensor, Past]:
-        """The logits after the last of `ids`, and `past` with their keys and values added."""
+        """Return the logits after the last of `ids`, and `past` extended by their KV."""
 
     def choose(self, logits: Tensor) -> int:
         return int(logits.argmax())
@@ -87,7 +87,7 @@ class TinyEngine(Engine):
         return logits[0, -1], present
 
     def choose(self, logits: Tensor) -> int:
-        """Letters only, so that two replies can be told apart by eye."""
+        """Choose only letters, so that two replies can be told apart by eye."""
         return ord("a") + int(logits[ord("a") : ord("z") + 1].argmax())
 
     def notes(self) -> list[str]:

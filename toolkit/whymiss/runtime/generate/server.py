@@ -1,4 +1,4 @@
-"""Serving one request at a time: real keys and values, kept and reused as the pool dictates."""
+"""Serve one request at a time, reusing the real keys and values that the pool has cached."""
 
 from typing import NamedTuple
 
@@ -86,7 +86,7 @@ class ModelServer:
         return _ForwardResult(min(times), first_logits, generated, after_prompt, past)
 
     def _with_reply(self, request: Request, served: _ForwardResult) -> tuple[Request, Past]:
-        """The request with its reply, and the keys and values of both."""
+        """Return the request with its reply, and the keys and values of both."""
         if not request.output_length:
             tokens, length = request.tokens + pack(served.generated), len(served.generated)
             replied = msgspec.structs.replace(request, tokens=tokens, output_length=length)
@@ -117,7 +117,7 @@ def _concatenate(blocks: list[Past]) -> Past:
 
 
 def _rounding_error(served: _ForwardResult) -> float:
-    """How far logits may move just because the same sums were done in another order."""
+    """Return how far logits may differ only because sums were done in another order."""
     # Many models return float32 logits, whatever they compute in.
     types = served.first_logits.dtype, served.after_prompt[0][0].dtype
     relative = max(

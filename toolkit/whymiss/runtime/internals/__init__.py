@@ -1,1 +1,1 @@
-"""The only code that touches torch's private APIs. A new torch release breaks here first."""
+"""Wrap torch's private APIs, which no other code may use. A new release breaks here first."""

@@ -1,4 +1,4 @@
-"""torch's ahead-of-time artifacts: Dynamo's bytecode, its guards and the graph, in one file."""
+"""Build and load torch's AOT artifacts: Dynamo's bytecode, guards and graph in one file."""
 
 import inspect
 import io
@@ -33,7 +33,7 @@ _SOURCE = re.compile(r"(?:L\['\w+'\]|G\['\w+'\])(?:\.\w+(?!\w*\()|\[[^\[\]]+\])*
 
 @dataclass(frozen=True)
 class Built:
-    """An artifact as bytes, with what went into it."""
+    """Holds an artifact's bytes, its guard counts and the modules that were traced."""
 
     data: bytes
     guards_kept: int
@@ -42,14 +42,14 @@ class Built:
 
 
 class FailedGuard(NamedTuple):
-    """A guard that failed, in the model's own names."""
+    """Describes a guard that failed, in the model's own names."""
 
     subject: str
     guard: str
 
 
 class Artifact:
-    """A loaded artifact. It runs whatever it is given: ask `objection` first."""
+    """Runs a loaded artifact without checking guards, so call `failed_guard` first."""
 
     def __init__(self, data: bytes) -> None:
         serialized, installed, expected = pickle.loads(data)
@@ -97,12 +97,12 @@ def build(model: Model, inputs: Inputs, dynamic: Dims, *, guards: bool = True) -
 
 
 def _call(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """What is compiled. As an argument, the model's weights and closures stay out of the file."""
+    """Call the model. Compiling this wrapper keeps the weights and closures out of the file."""
     return model(*args, **kwargs)
 
 
 class _GuardFilter:
-    """A guard filter that notes what it saw.
+    """Chooses the guards to save, and counts them.
 
     torch cannot save a guard on a function's identity, and rebuilds one on a global from the value
     it finds at load, which always passes. For those, `expected` holds what was compiled in.
@@ -173,7 +173,7 @@ def _without_credentials(pickled: bytes) -> bytes:
 
 
 def _installed_globals(function: FunctionType) -> dict[str, ModuleType | type]:
-    """The modules and classes that Dynamo's bytecode names, which torch does not save."""
+    """Return the modules and classes that Dynamo's bytecode names, which torch does not save."""
     named = {name: function.__globals__.get(name) for name in function.__code__.co_names}
     return {name: value for name, value in named.items() if isinstance(value, ModuleType | type)}
 
@@ -229,7 +229,7 @@ def _masked_repr(guard: Any) -> str:
 
 
 def _stable_repr(value: object) -> str:
-    """Text that stands for a constant or a function in any process. Empty for anything else."""
+    """Return text that identifies a constant or a function in any process, or else ""."""
     if isinstance(value, FunctionType) and "<" in value.__qualname__:
         value = value.__code__
     if isinstance(value, CodeType):

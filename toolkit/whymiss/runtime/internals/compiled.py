@@ -1,4 +1,4 @@
-"""Recognising what `torch.compile` returned, and pickling it with its options and no graphs.
+"""Recognise what `torch.compile` returned, and pickle it with its options and no graphs.
 
 torch's own pickling drops `Module.compile()` and `fullgraph`, and cannot take a compiled function.
 """
@@ -19,7 +19,7 @@ _INLINING_CODE = external_utils.wrap_inline(len).__code__
 
 
 def reduce(obj: Any) -> Any:
-    """How to pickle a compiled function or module. NotImplemented for anything else."""
+    """Return the `__reduce__` value of a compiled function or module, or else NotImplemented."""
     kind = type(obj)  # isinstance would run the code of a proxy.
     if issubclass(kind, eval_frame.OptimizeContext):
         return _context, (eval_frame.innermost_backend(obj.callback), _options(obj))
@@ -35,13 +35,13 @@ def reduce(obj: Any) -> Any:
 
 
 def any_uses_inductor() -> bool:
-    """Whether something in this process has been given to `torch.compile` with Inductor."""
+    """Return whether something in this process has been given to `torch.compile` with Inductor."""
     backends = eval_frame.cached_backends.values()
     return any(getattr(backend, "compiler_name", "") == "inductor" for backend in backends)
 
 
 def with_default_options(model: Any) -> bool:
-    """Whether this is what plain `torch.compile(model)` returns."""
+    """Return whether this is what plain `torch.compile(model)` returns."""
     if (recipe := reduce(model)) is NotImplemented or recipe[0] is not _apply:
         return False
     context = recipe[1][0]
@@ -51,7 +51,7 @@ def with_default_options(model: Any) -> bool:
 
 @contextmanager
 def logging_calls() -> Iterator[list[str]]:
-    """A list that gains the name of each compiled function or module that is called."""
+    """Collect the name of each compiled function or module that is called, in a list."""
     names = _CalledNames()
     with tracing.tapping_calls(names):
         yield names
@@ -90,7 +90,7 @@ def _closure(function: Any) -> dict[str, Any]:
 
 
 def _options(context: Any) -> dict[str, Any]:
-    """The arguments of `optimize` that are set, so that one that a release lacks is left out."""
+    """Return the arguments of `optimize` that are set and that this torch release accepts."""
     options = {
         "nopython": context.fullgraph or None,
         "dynamic": context._dynamic,

@@ -1,4 +1,4 @@
-"""Looking into Dynamo's in-memory cache for a compiled function, and at what keeps it from use."""
+"""Inspect Dynamo's in-memory cache entries, and find why a call could not use them."""
 
 import inspect
 import re
@@ -18,7 +18,7 @@ _INLINED = re.compile(r"CONTAINS: not ___dict_contains\('forward', ([LG]\[\S+)\.
 
 
 def user_callable(function: Any) -> Any:
-    """The module or function that the user compiled, from what Dynamo wrapped it in."""
+    """Unwrap Dynamo's wrappers, to find the module or function that the user compiled."""
     if (module := _called_module(function)) is not None:
         return module
     with suppress(ValueError):
@@ -28,7 +28,7 @@ def user_callable(function: Any) -> Any:
 
 
 def last_used(function: Any) -> Any:
-    """The cache entry that last served a function, or None. Dynamo keeps that one first."""
+    """Return the cache entry that last served a function, which Dynamo keeps first, or None."""
     return next(iter(_entries(function)), None)
 
 
@@ -37,7 +37,7 @@ def stance() -> str:
 
 
 def failed_guards(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
-    """Why each cache entry cannot serve a call, in the words that a recompile would log."""
+    """Return why each cache entry cannot serve a call, worded as in a recompile's log."""
     variables = _frame_variables(function, args, kwargs)
     reasons = []
     for entry in _entries(function):
@@ -51,7 +51,7 @@ def failed_guards(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 def inlined_modules(
     entry: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Iterator[tuple[str, torch.nn.Module]]:
-    """Each module that an entry's graph stands in for as if it had no hooks, with its source."""
+    """Yield each module that the graph inlined with no guard on its hooks, by source."""
     manager = entry.guard_manager
     tree = str(manager)  # Its `code_parts` leave out the layers of a ModuleList.
     guarded = "\n".join(line for line in tree.splitlines() if "_hooks" in line)
@@ -70,7 +70,7 @@ def has_hooks(module: torch.nn.Module) -> bool:
 
 
 def ignores_global_hooks(entry: Any) -> bool:
-    """Whether there are hooks for every module, of a kind that an entry was compiled without."""
+    """Return whether a kind of global hook is set that the entry was compiled without."""
     kinds = [f"_global{hooks}" for hooks in _hooks_that_would_run()]
     if not (registered := [kind for kind in kinds if getattr(torch.nn.modules.module, kind, None)]):
         return False
@@ -87,12 +87,12 @@ def count_global_hooks() -> int:
 
 
 def hooks_registered() -> int:
-    """How many hooks this process has ever registered."""
+    """Return how many hooks this process has ever registered."""
     return torch.utils.hooks.RemovableHandle.next_id
 
 
 def circumstances(function: Any) -> dict[str, str]:
-    """What bears on whether Dynamo compiles a function now, for `Call.context`."""
+    """Describe the modes that decide whether Dynamo compiles now, for `Call.context`."""
     found = {}
     if stance() != "default":
         found["stance"] = stance()
@@ -127,7 +127,7 @@ def _called_module(function: Any) -> torch.nn.Module | None:
 
 
 def _entered(function: Any) -> Any:
-    """The first function that Dynamo would compile in a call."""
+    """Return the first function that Dynamo would compile in a call."""
     return function if (module := _called_module(function)) is None else module.forward
 
 
@@ -139,7 +139,7 @@ def _entries(function: Any) -> list[Any]:
 def _frame_variables(
     function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> dict[str, Any]:
-    """The variables that a call's frame starts with, which its guards know as `L`."""
+    """Return the variables that a call's frame starts with, which its guards know as `L`."""
     entered = _entered(function)
     if inspect.ismethod(entered):
         bound_to = entered.__self__

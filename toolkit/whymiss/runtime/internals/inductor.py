@@ -1,4 +1,4 @@
-"""Where Inductor keeps its files, and what it does once in a process."""
+"""Control Inductor's cache folders, its settings and its one-time start-up."""
 
 import os
 import shutil
@@ -37,7 +37,7 @@ def _missing_for_cpu() -> str | None:
 
 
 def _missing_for_gpu() -> str | None:
-    """Triton builds a small C extension before its first kernel. Runtime images often cannot."""
+    """Name what Triton lacks to build its C extension, as is common in runtime images."""
     if not has_triton_package():
         return "Triton on a GPU. Install a CUDA build of torch, which brings it, or use the CPU."
     names = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
@@ -55,7 +55,7 @@ def _missing_for_gpu() -> str | None:
 
 @contextmanager
 def cache_folder(folder: Path) -> Iterator[None]:
-    """Use this folder alone. Kernels held in memory are forgotten, or they would never reach it."""
+    """Use only this cache folder. Kernels in memory are dropped, so that they reach it."""
     before = {name: os.environ.get(name) for name in _FOLDER_VARIABLES}
     os.environ.update({name: str(folder / inner) for name, inner in _FOLDER_VARIABLES.items()})
     utils.clear_caches()
@@ -91,7 +91,7 @@ def without_tuning_files(device: str) -> Any:
 
 
 def tagged(tag: str) -> Any:
-    """Add to the keys of both disk caches."""
+    """Add a tag to the keys of both disk caches."""
     settings: Any = torch.compiler.config
     return settings.patch(cache_key_tag=tag)
 
@@ -125,14 +125,14 @@ def forget_compiles() -> None:
 
 
 def uncompiled(model: Any) -> Any:
-    """The module or function that was given to `torch.compile`, if it was."""
+    """Return the original of a compiled module or function, and anything else unchanged."""
     if isinstance(model, torch.nn.Module):
         return getattr(model, "_orig_mod", model)
     return torch._dynamo.eval_frame.innermost_fn(model)
 
 
 def settings() -> dict[str, Any]:
-    """The settings that Inductor's own cache key holds."""
+    """Return the settings that Inductor's own cache key holds."""
     custom_passes = {
         name: value
         for name in dir(config)

@@ -1,4 +1,4 @@
-"""A model's arguments, and which of their dimensions are dynamic."""
+"""Hold a model's arguments, and mark their dynamic dimensions."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -20,7 +20,7 @@ class Inputs(NamedTuple):
 
     @classmethod
     def from_example(cls, given: object) -> Self:
-        """A tuple or list holds arguments, a mapping holds keywords, and all else is one."""
+        """Read a tuple or list as arguments, a mapping as keywords, and all else as one."""
         if isinstance(given, Mapping):
             return cls((), dict(given))
         return cls(tuple(given) if isinstance(given, tuple | list) else (given,), {})
@@ -32,7 +32,7 @@ class Inputs(NamedTuple):
         return [leaf for leaf in leaves(tuple(self)) if isinstance(leaf, torch.Tensor)]
 
     def mapped(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Self:
-        """The inputs with `change` applied to each tensor. One that is passed twice stays one."""
+        """Apply `change` to each tensor. A tensor that is passed twice stays one object."""
         changed: dict[int, torch.Tensor] = {}
         args, kwargs = pytree.tree_map_only(
             torch.Tensor, lambda tensor: changed.setdefault(id(tensor), change(tensor)), tuple(self)
@@ -40,12 +40,15 @@ class Inputs(NamedTuple):
         return type(self)(args, kwargs)
 
     def with_copied_state(self) -> Self:
-        """The same tensors, with copies of what a call may fill, such as a KV cache."""
+        """Keep the tensors, and copy the objects that a call may change, such as a KV cache."""
         args, kwargs = pytree.tree_map(_own_copy, tuple(self))
         return type(self)(args, kwargs)
 
     def marked(self, dynamic: Dims) -> Self:
-        """Aliases of the inputs, marked dynamic. A loaded artifact refuses a marked tensor."""
+        """Return aliases marked dynamic.
+
+        The originals stay unmarked, as a loaded artifact requires.
+        """
         remaining = iter(dynamic)
 
         def mark(tensor: torch.Tensor) -> torch.Tensor:
@@ -66,7 +69,7 @@ def _own_copy(leaf: Any) -> Any:
 
 
 def varying_dims(samples: Sequence[Inputs]) -> Dims:
-    """The dimensions whose size is not the same in every sample."""
+    """Return the dimensions whose size is not the same in every sample."""
     shapes = ([tensor.shape for tensor in sample.tensors()] for sample in samples)
     return [
         [dim for dim, sizes in enumerate(zip(*alike, strict=False)) if len(set(sizes)) > 1]
@@ -80,6 +83,6 @@ def leaves(nested: object) -> list[Any]:
 
 
 def named_leaves(nested: object) -> dict[str, Any]:
-    """Each leaf by its path, such as `[0]['logits']`."""
+    """Return each leaf by its path, such as `[0]['logits']`."""
     found, _ = pytree.tree_flatten_with_path(nested)
     return {pytree.keystr(path): leaf for path, leaf in found}

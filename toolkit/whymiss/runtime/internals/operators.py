@@ -1,4 +1,4 @@
-"""Watching the operators that uncompiled code runs."""
+"""Observe the operators that uncompiled code runs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +10,7 @@ from whymiss.runtime.internals.inputs import leaves
 
 
 class OutputWatch(TorchDispatchMode):
-    """While it is entered, `see` gets each tensor that an operator returns, with its name."""
+    """Calls `see` with the name of each operator and each tensor that it returns."""
 
     def __init__(self, see: Callable[[str, torch.Tensor], object]) -> None:
         super().__init__()

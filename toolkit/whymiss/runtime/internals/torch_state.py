@@ -1,4 +1,4 @@
-"""The settings and modes around a call, which decide what it compiles and are not in its code."""
+"""Copy torch's settings and modes into a worker, and isolate the worker from the user's caches."""
 
 import os
 import pkgutil
@@ -32,7 +32,7 @@ _CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 @dataclass(frozen=True)
 class TorchState:
-    """What a new process lacks of the one that it was taken in."""
+    """Holds the settings and modes that affect a compile, and that a new process would lack."""
 
     settings: dict[str, Any]
     stance: Any
@@ -76,7 +76,10 @@ class TorchState:
 
     @contextmanager
     def restored(self) -> Iterator[None]:
-        """Make this process alike. Most of it is not undone, so call it only in a worker."""
+        """Apply the state to this process.
+
+        Most of it is not undone, so call it only in a worker.
+        """
         assign(self.settings)
         eval_frame._set_stance(self.stance)
         torch.set_default_dtype(self.dtype)
@@ -97,7 +100,7 @@ class TorchState:
 
 
 def current_values(names: Iterable[str]) -> dict[str, Any]:
-    """Each of these settings that this release has, with its value."""
+    """Return the value of each of these settings that this torch release has."""
     values = {}
     for name in names:
         with suppress(AttributeError, ImportError):
@@ -123,7 +126,7 @@ def _enforce(settings: Mapping[str, Any]) -> None:
 
 
 def isolate_worker(settings: Mapping[str, Any]) -> None:
-    """None of this is undone, so call it only in a worker of ours."""
+    """Apply a fix's settings, fix the seeds and pin the cache folders. None is undone."""
     _pin_cache_folders()
     _enforce(settings)
     random.seed(0)
@@ -132,7 +135,7 @@ def isolate_worker(settings: Mapping[str, Any]) -> None:
 
 
 def _pin_cache_folders() -> None:
-    """Many scripts name their own cache folder. A trial must neither read nor fill it."""
+    """Ignore later changes to the cache folders, so a trial never uses a script's own."""
     pinned = {name: os.environ[name] for name in _CACHE_VARIABLES}
     environment: Any = os.environ
 

@@ -1,1 +1,1 @@
-"""Recording a script or a module, alone or as the ranks of a torchrun job."""
+"""Record a script or a module, alone or as the ranks of a torchrun job."""

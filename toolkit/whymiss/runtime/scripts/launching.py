@@ -1,4 +1,8 @@
-"""Recording a script. If it is torchrun, each rank that it starts is recorded instead."""
+"""Record a script or a torchrun job, and merge the recordings of its ranks.
+
+If whymiss starts torchrun, the ranks write to a shared folder. If torchrun starts whymiss, they
+send their recordings to rank 0 through torchrun's store, which reaches every node.
+"""
 
 import os
 import pickle
@@ -42,7 +46,7 @@ class Recorded(NamedTuple):
 
 
 def record_script(script: Script, settings: Mapping[str, Any] | None = None) -> Recorded:
-    """Run and record. `settings` are a trial's, for ranks, which inherit none of this process's."""
+    """Run and record a script. `settings` are a trial's, passed on to any ranks."""
     if script.launches_ranks:
         return _record_ranks(script, settings)
     with record() as recording:
@@ -99,7 +103,7 @@ def _launch(options: Any) -> ExitStatus:
 
 @dataclass(frozen=True)
 class Rank:
-    """This process, as one rank of several."""
+    """Represents this process as one rank of a job that something else launched."""
 
     rank: int
     world_size: int
@@ -112,7 +116,10 @@ class Rank:
         return None
 
     def store(self) -> Any:
-        """The job's store, or None under a launcher that keeps none. Ask before the script runs."""
+        """Connect to the job's store, or return None if it has none.
+
+        Call before the script runs.
+        """
         if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
             return None
         address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
@@ -125,7 +132,7 @@ class Rank:
         return merging.merged([RankTrace(self.rank, trace)], [self.rank])
 
     def send_to_rank_0(self, store: Any, trace: Trace) -> bool:
-        """Leave a recording for rank 0. False if that has stopped waiting, or is out of reach."""
+        """Store a recording for rank 0. Return False if that has given up or is unreachable."""
         data = RankTrace(self.rank, trace).encoded()
         starts = range(0, len(data), _CHUNK_BYTES)
         try:
@@ -136,7 +143,10 @@ class Rank:
             return False
 
     def gather(self, store: Any, trace: Trace, failed: bool) -> Trace:
-        """As rank 0, wait for the others and merge. The wait is short once any rank has failed."""
+        """Wait for the other ranks and merge their traces.
+
+        The wait is short once any has failed.
+        """
         deadline = time.monotonic() + (_LAST_WAIT_SECONDS if failed else _WAIT_SECONDS)
 
         def hurry(*_: object) -> None:

@@ -1,4 +1,4 @@
-"""What torchrun starts in place of the user's script: it records one rank into a folder."""
+"""Record one rank into a shared folder. torchrun runs this in place of the user's script."""
 
 import os
 import pickle
@@ -23,7 +23,7 @@ TERMINATED = 128 + signal.SIGTERM
 
 
 def record_rank(script: Script) -> tuple[Trace, ExitStatus]:
-    """Run a rank's script. torchrun ends all ranks when one fails, and their work is kept too."""
+    """Run and record a rank's script, keeping the trace even if torchrun terminates it."""
     process = os.getpid()
 
     def end(*_: object) -> None:
@@ -47,7 +47,7 @@ def traces_in(folder: Path) -> list[RankTrace]:
 
 
 def first_error_in(folder: Path) -> WhymissError | None:
-    """What the first rank to fail raised. Later failures mostly follow from it."""
+    """Return the error of the first rank to fail. Later failures mostly follow from it."""
     first = min(folder.glob("*.error"), key=lambda path: path.stat().st_mtime, default=None)
     return WhymissError(f"rank {first.stem}: {files.read_text(first)}") if first else None
 

@@ -1,4 +1,4 @@
-"""A script or a module, run in this process as `python` would run it."""
+"""Run a script or a module in this process, as `python` would."""
 
 import importlib.util
 import runpy
@@ -30,7 +30,7 @@ class Script:
 
     @classmethod
     def from_command(cls, first: str, *rest: str) -> Self:
-        """From what would follow `python` on a command line, or from `torchrun` and its own."""
+        """Parse what would follow `python` on a command line, or `torchrun` and its arguments."""
         if first.startswith("-m") and not Path(first).is_file():
             name, *arguments = (first[2:], *rest) if first[2:] else rest or ("",)
             _check_module(name)

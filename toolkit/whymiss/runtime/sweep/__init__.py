@@ -1,4 +1,4 @@
-"""`sweep`: time the first call at each shape, from each state of torch.compile's caches."""
+"""Provide `sweep`, which times the first call from each state of torch.compile's caches."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor

@@ -1,4 +1,4 @@
-"""What every worker of a sweep starts from: the model, and a compiler that has run once."""
+"""Load a sweep's model, warm up the compiler, and time one call or training step."""
 
 import dataclasses
 import os
@@ -27,7 +27,7 @@ class _LoadedModel(NamedTuple):
 
 
 class SweepContext:
-    """The model and a warm compiler. A forked worker inherits them, and a spawned one redoes it."""
+    """Holds the model and settings. A forked worker inherits it, a spawned one rebuilds it."""
 
     def __init__(self, request: SweepRequest) -> None:
         self.request = request
@@ -53,7 +53,7 @@ class SweepContext:
         return inputs
 
     def compiled(self, variant: str) -> Model:
-        """The model as a variant compiles it. That may change the model, so call it once."""
+        """Compile the model with a variant. That may change the model, so call it once."""
         if self.request.is_compiled:
             return self.model
         if callable(way := self.variants[variant]):
@@ -63,7 +63,7 @@ class SweepContext:
         return torch.compile(self.model, **options)
 
     def time(self, model: Model, inputs: Inputs) -> float:
-        """Seconds for a forward pass, or for a training step."""
+        """Return the seconds that a forward pass, or a training step, takes."""
         inputs = inputs.with_copied_state()
         with torch.set_grad_enabled(self.request.backward):
             if self.request.backward:
@@ -77,7 +77,7 @@ class SweepContext:
                 inductor.warm_up(self.device)
 
     def warm_up(self, backward: bool) -> None:
-        """Take a trivial function through each path, so that no measured call is the first."""
+        """Compile a trivial function in each way, so that no measured call is the first."""
         backend = "inductor" if self.request.may_use_inductor else "aot_eager"
         with (
             forking.warming_up(),
@@ -106,7 +106,7 @@ class SweepContext:
 
 
 def unfreeze(parameters: Sequence[torch.Tensor]) -> None:
-    """Train all of a model that is wholly frozen. One that is partly frozen stays so."""
+    """Enable gradients if every parameter is frozen. A partly frozen model is left as it is."""
     if not any(parameter.requires_grad for parameter in parameters):
         for parameter in parameters:
             parameter.requires_grad_(parameter.is_floating_point())
@@ -119,7 +119,7 @@ def training_step(model: Model, inputs: Inputs, parameters: Sequence[torch.Tenso
 
 
 def _loss(output: object) -> torch.Tensor:
-    """The model's own loss if it returns one, and otherwise the mean of what it returns."""
+    """Return the model's own loss if it has one, and otherwise the mean of its outputs."""
     if dataclasses.is_dataclass(output) and not isinstance(output, Mapping):
         output = vars(output)
     own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)

@@ -1,4 +1,4 @@
-"""Two ways to give each measurement a new process whose one-time costs are already paid."""
+"""Start a new process for each measurement, with its one-time costs already paid."""
 
 import multiprocessing
 import os
@@ -21,7 +21,7 @@ _MOST_IDLE = 4
 
 
 class ForkLauncher:
-    """The host pays each cost once, and every worker inherits the result."""
+    """Loads the model and warms up the compiler once, then forks each worker from that."""
 
     def __init__(self, context: SweepContext) -> None:
         self._context = context
@@ -47,9 +47,10 @@ class _IdleWorker(NamedTuple):
 
 
 class SpawnLauncher:
-    """Every worker pays for itself. Several do so side by side, and then wait their turn.
+    """Spawns workers, each of which warms up for itself.
 
-    None gets ready while another is measured, which would slow that one.
+    Several warm up in parallel and then wait their turn. None warms up while another is being
+    measured, which would slow that one.
     """
 
     def __init__(self, context: SweepContext) -> None:

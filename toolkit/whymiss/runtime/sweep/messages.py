@@ -1,4 +1,4 @@
-"""What passes between a sweep's caller and its host, besides measurements. It needs no torch."""
+"""Define the messages between a sweep's caller and its subprocess. It needs no torch."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""Checking what `sweep` was given, before any work starts."""
+"""Check the arguments of `sweep`, and define the variants that have names. It needs no torch."""
 
 import os
 from collections import Counter
@@ -78,7 +78,7 @@ def checked_variants(variants: object) -> dict[str, Variant]:
 
 
 def with_prerequisites(states: Sequence[State]) -> list[State]:
-    """Every cache is filled by a cold start, and a break-even needs the time of a later call."""
+    """Add the states that these need: cold fills every cache, and eager needs memory."""
     if list(states) == ["eager"]:
         return ["eager"]
     later: list[State] = ["memory"] if "eager" in states else []
@@ -98,7 +98,7 @@ def block_by_block(model: Any) -> None:
 
 
 def _repeated_layers(module: Any) -> list[tuple[Any, str]]:
-    """Each one's list, and its name there."""
+    """Return each repeated layer as its container and its name there."""
     from torch import nn
 
     kinds = {name: type(child) for name, child in module.named_children()}

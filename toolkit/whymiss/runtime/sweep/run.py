@@ -1,4 +1,4 @@
-"""A sweep in progress, as its caller sees it: the request checked, and results as they come."""
+"""Check a sweep's arguments, start its jobs, and collect the results as they arrive."""
 
 import sys
 from collections.abc import Generator, Iterable, Iterator, Sequence
@@ -30,7 +30,7 @@ _SIDE_BY_SIDE = (
 
 
 class UnfitInputsError(WhymissError):
-    """The model ran at no shape."""
+    """Raised when the model runs at none of the shapes."""
 
     def __init__(self, failure: str) -> None:
         advice = "or pass inputs=, a function from a shape to the model's arguments."
@@ -88,7 +88,7 @@ class SweepRun:
         return sum(item.cell in self._wanted for item in self._data.items)
 
     def steps(self) -> Generator[str]:
-        """Run, and say what is going on whenever that or the results change."""
+        """Run the sweep, and yield the current activity whenever it or the results change."""
         activity = "Starting a worker"
         yield activity
         with closing(self._runner.run(self._jobs)) as events:
@@ -149,7 +149,7 @@ def _measure(request: SweepRequest, shapes: Sequence[Shape]) -> Iterator[object]
 
 def _dump_model(model: object, inputs: object, variants: dict[str, Variant]) -> pickling.Payload:
     contents = model, inputs, variants
-    if "torch" not in sys.modules:  # Then nothing in it was compiled, and the caller is spared it.
+    if "torch" not in sys.modules:  # Nothing can be compiled yet, so avoid importing it.
         return pickling.dump(contents, "The model")
     from whymiss.runtime.internals import compiled
 

@@ -1,4 +1,4 @@
-"""Each cache state, measured. Every function here runs in a new worker process."""
+"""Measure each cache state. Every public function here runs in a new worker process."""
 
 import shutil
 from collections import Counter
@@ -29,7 +29,7 @@ _MOST_SETTLING_CALLS = 12
 
 
 class NextCalls(NamedTuple):
-    """The calls that follow the first, until one compiles nothing."""
+    """Holds the calls after the first, up to one that compiles nothing."""
 
     seconds: list[float]
     trace: Trace
@@ -37,7 +37,7 @@ class NextCalls(NamedTuple):
 
 @dataclass(frozen=True)
 class ShapeGroup:
-    """Shapes that run in one process, in order, and the files that their states pass on."""
+    """Holds the shapes that run in one process, and the files that their states share."""
 
     shapes: Sequence[Shape]
     variant: str
@@ -56,7 +56,7 @@ class ShapeGroup:
 
 
 def cold(context: SweepContext, group: ShapeGroup) -> Iterator[Measurement]:
-    """Measure `cold`, and `memory`, which is the same process a moment later."""
+    """Measure `cold`, and then `memory`, which is a later call in the same process."""
     compares_eager = "eager" in context.request.states
     with _prepare(context, group, group.warm) as (samples, dynamic):
         for shape, call, eager in _calls(context, group, samples, dynamic):
@@ -77,7 +77,7 @@ def disk(context: SweepContext, group: ShapeGroup) -> Iterator[Measurement]:
 
 
 def portable(context: SweepContext, group: ShapeGroup) -> Iterator[Measurement]:
-    # A GPU kernel remembers its first folder, and would find its tuning there.
+    # A GPU kernel records its original folder, and would load its autotuning results from there.
     shutil.rmtree(group.warm, ignore_errors=True)
     if group.portable_file.exists():
         yield from _measure_restart(context, group, "portable", group.folder / "empty")
@@ -87,7 +87,7 @@ def portable(context: SweepContext, group: ShapeGroup) -> Iterator[Measurement]:
 
 
 def save_aot(context: SweepContext, group: ShapeGroup) -> Iterator[Measurement]:
-    """An artifact for each shape that no earlier one accepts. It yields only gaps."""
+    """Build an AOT artifact for each shape that no earlier one accepts. Yield only the gaps."""
     if obstacle := _why_no_aot(context, group):
         gap = Gap("not applicable", f"an artifact is built {obstacle}")
         yield from (Measurement(shape, "aot", gap=gap) for shape in group.shapes)
@@ -124,7 +124,7 @@ def load_aot(context: SweepContext, group: ShapeGroup) -> Iterator[Measurement]:
 def _prepare(
     context: SweepContext, group: ShapeGroup, folder: Path
 ) -> Iterator[tuple[dict[Shape, Inputs], Dims]]:
-    """Inputs for each shape, and their dynamic dimensions."""
+    """Enter a cache folder, and give the inputs for each shape with their dynamic dimensions."""
     with inductor.cache_folder(folder), torch.no_grad():
         inductor.start_compile_workers(context.device)
         samples = {shape: context.inputs(shape) for shape in group.shapes}
@@ -140,7 +140,7 @@ def _prepare(
 def _calls(
     context: SweepContext, group: ShapeGroup, samples: dict[Shape, Inputs], dynamic: Dims
 ) -> Iterator[tuple[Shape, TimedCall, TimedCall]]:
-    """A compiled and an eager call at each shape.
+    """Yield a compiled and an eager call for each shape.
 
     The first call applies the variant too, since that may compile at once.
     """
@@ -235,7 +235,7 @@ def _call_until_stable(call: TimedCall) -> NextCalls:
 def _measure_later_call(
     shape: Shape, call: TimedCall, next_calls: NextCalls, eager: TimedCall | None
 ) -> Measurement:
-    """The best of several, timed without the recorder, which would weigh on a call this short."""
+    """Take the best of several calls, without the recorder, which would slow them."""
     seconds, busy = timing.best_time(call)
     with record() as recording:
         call()

@@ -1,4 +1,4 @@
-"""Timing calls, and noticing when other work on the machine may have slowed them."""
+"""Time calls, and detect when other processes may have slowed them."""
 
 import statistics
 import time
@@ -35,13 +35,13 @@ def time_call(call: Callable[[], object], device: str) -> float:
 
 
 def best_time(timed_call: TimedCall) -> BestTime:
-    """The best of several calls."""
+    """Return the shortest time of several calls."""
     load = LoadMonitor()
     return BestTime(min(_repeated(timed_call, _FEWEST_CALLS)), load.was_busy())
 
 
 def interleaved_speedup(baseline: TimedCall, timed_call: TimedCall) -> Quartiles:
-    """How many times as fast as `baseline` a call is. Taking turns cancels the machine's drift."""
+    """Return the speed-up over `baseline`. The calls alternate, to cancel any drift."""
     ratios = _repeated(lambda: baseline() / timed_call(), _FEWEST_PAIRS)
     return Quartiles(*statistics.quantiles(ratios))
 
@@ -55,7 +55,7 @@ def _repeated(measure: Callable[[], float], fewest: int) -> list[float]:
 
 
 class LoadMonitor:
-    """What other processes take of the machine, from now on."""
+    """Measures how much of the machine other processes use, from its creation on."""
 
     def __init__(self) -> None:
         self._began, self._others = time.perf_counter(), _seconds_of_others()
@@ -73,7 +73,7 @@ def is_busy(seconds_of_others: float, elapsed: float, cores: int) -> bool:
 
 
 def _seconds_of_others() -> float:
-    """The CPU time used so far by all but this process and its descendants, such as compilers."""
+    """Return the CPU time used so far by all but this process and its descendants."""
     own = 0.0
     for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
         with suppress(psutil.Error):

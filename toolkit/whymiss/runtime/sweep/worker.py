@@ -1,4 +1,8 @@
-"""A sweep inside its host: try the model, then start a worker for each variant and state."""
+"""Run a sweep inside its subprocess.
+
+It first runs the model uncompiled at each shape, and then starts a worker for each variant and
+cache state.
+"""
 
 import platform
 import shutil
@@ -48,7 +52,7 @@ _WORKERS: list[tuple[State, Steps]] = [
 
 
 class _ShapeStarted(NamedTuple):
-    """The shape to blame if the worker dies."""
+    """Names the shape being run, so that a crash can be attributed to it."""
 
     shape: Shape
 
@@ -100,7 +104,7 @@ def _measure_on_device(context: SweepContext, shapes: Sequence[Shape]) -> Iterat
 def _check_shapes(
     launcher: Launcher, shapes: Sequence[Shape]
 ) -> Generator[object, None, list[_EagerResult]]:
-    """Try every shape uncompiled, in as few workers as survive it."""
+    """Run every shape uncompiled, and start a new worker after each crash."""
     tried: list[_EagerResult] = []
     while len(tried) < len(shapes):
         current = None
@@ -124,7 +128,7 @@ def _check_shapes(
 
 
 def _handle_precompiled(context: SweepContext, compiled_parts: Sequence[str]) -> Iterator[Notice]:
-    """Compiling a model again would override the way in which it is compiled already."""
+    """Measure an already compiled model as it is, and refuse variants for it."""
     if not compiled_parts:
         return
     parts = prose.listing(dict.fromkeys(compiled_parts), most=3)
@@ -140,7 +144,7 @@ def _handle_precompiled(context: SweepContext, compiled_parts: Sequence[str]) ->
 def _measure_states(
     request: SweepRequest, launcher: Launcher, group: ShapeGroup
 ) -> Iterator[object]:
-    """One measurement or one gap for each shape and state, whatever goes wrong."""
+    """Yield exactly one measurement or gap for each shape and state, whatever fails."""
     waiting = _cells(request, group.shapes, [group.variant])
     cold_gaps: dict[Shape, Gap] = {}
     for state, steps in _WORKERS:
@@ -172,7 +176,7 @@ def _run_or_record_crash(
 
 
 def _cells(request: SweepRequest, shapes: Sequence[Shape], variants: Sequence[str]) -> list[Cell]:
-    """The cells of the compiled states."""
+    """List the cells to measure, without the eager ones."""
     cells = product(shapes, variants, request.states)
     return [Cell(*cell) for cell in cells if cell[2] != "eager"]
 
@@ -184,7 +188,7 @@ def _gaps(cells: Sequence[Cell], gap: Gap) -> Iterator[Measurement]:
 def _run_eagerly(
     context: SweepContext, shapes: Sequence[Shape]
 ) -> Iterator[Machine | _ShapeStarted | _EagerResult]:
-    """It may stop before the last shape, which a new worker must then try."""
+    """Run the model uncompiled at each shape. If it stops early, a new worker does the rest."""
     yield _describe_machine(context.device)
     _check_options(context)
     for shape in shapes:

@@ -1,4 +1,4 @@
-"""`record`, and the trials of fixes that a recorded workload allows."""
+"""Provide `record`, whose recording can run its workload again to try fixes."""
 
 import inspect
 import time

@@ -1,4 +1,4 @@
-"""Trials as their caller sees them: the work packed, progress shown, and an interrupt obeyed."""
+"""Start the search for a fix in a subprocess, show its progress, and handle an interrupt."""
 
 from contextlib import closing
 

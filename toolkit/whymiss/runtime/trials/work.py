@@ -1,4 +1,4 @@
-"""The work that a trial repeats, and all around it that a worker must have too."""
+"""Describe the work that a trial repeats, and the environment that it needs."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -24,6 +24,8 @@ class WorkResult(NamedTuple):
 
 @dataclass(frozen=True)
 class Workload:
+    """Runs a function again, under the torch state in which it was first recorded."""
+
     function: Callable[[], object]
     torch_state: TorchState = field(default_factory=TorchState.current)
 
@@ -44,6 +46,8 @@ class Workload:
 
 @dataclass(frozen=True)
 class ScriptWork:
+    """Runs a script again."""
+
     script: Script
 
     @contextmanager
@@ -65,7 +69,7 @@ Work = Workload | ScriptWork
 
 @dataclass(frozen=True)
 class Environment:
-    """Where the work began. It may have changed folder or environment since."""
+    """Holds the working folder and variables that the work began with. It may change them."""
 
     folder: Path
     variables: dict[str, str]
@@ -75,7 +79,7 @@ class Environment:
         return cls(Path.cwd(), dict(os.environ))
 
     def changes(self) -> dict[str, str | None]:
-        """What turns the present environment into a worker's."""
+        """Return the changes that turn this process's variables into a worker's."""
         return {
             **dict.fromkeys(os.environ),
             "PYTHONHASHSEED": "0",

@@ -1,4 +1,8 @@
-"""One trial, in a process of its own: apply a fix, do the work, and count."""
+"""Search for the best fix, inside a subprocess.
+
+It runs the work unchanged, then with each fix alone, then with fixes combined. Each run has a
+process of its own.
+"""
 
 import multiprocessing
 import os
@@ -45,7 +49,7 @@ class TrialRequest:
     """The working directory."""
     uses_inductor: bool
     timeouts: Timeouts
-    """For the work as it is. A fix's trial is timed against that run."""
+    """For the baseline run. A fix's limit then follows from how long that took."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ class TrialResult:
 
 
 def time_limit(seconds: float) -> float:
-    """How long a trial may take, when a like run took this long. A fix may compile far more."""
+    """Return how long a trial may take, given the baseline's time. A fix may compile far more."""
     return 60 + 20 * seconds
 
 
@@ -71,13 +75,14 @@ def _warm_up(request: TrialRequest, device: str = "cpu") -> None:
 def run_trial(
     request: TrialRequest, fix: CompileFix, scratch: Path, is_warm: bool
 ) -> Iterator[TrialResult]:
+    """Apply a fix, run the work, and count its graphs and eager calls."""
     if not is_warm:
         _warm_up(request, "cuda" if torch.cuda.is_available() else "cpu")
     os.chdir(request.folder)
     os.environ.update(
         TORCHINDUCTOR_CACHE_DIR=str(scratch), TRITON_CACHE_DIR=str(scratch / "triton")
     )
-    # Being a child fixed this, and the work may want to choose.
+    # Starting as a child process fixed the start method, and the work may set its own.
     multiprocessing.set_start_method(None, force=True)
     work: Work = request.work.load()
     with work.prepared():
@@ -97,7 +102,7 @@ def run_trial(
 
 
 def _agrees(returned: object, kept: Path, is_baseline: bool) -> bool | None:
-    """Compare with what the first run of the work as it is left in `kept`, or leave it there."""
+    """Compare with the baseline's values, stored in `kept`. The first baseline run stores them."""
     try:
         actual = outputs.leaves(returned)
         if kept.exists():
@@ -105,7 +110,7 @@ def _agrees(returned: object, kept: Path, is_baseline: bool) -> bool | None:
         if actual and is_baseline:
             kept.write_bytes(pickle.dumps(actual))
             return True
-    except Exception:  # Values of any kind may come back, and the counts hold without them.
+    except Exception:  # Some values cannot be compared. The counts are still valid.
         pass
     return None
 
@@ -119,7 +124,7 @@ def _suggest_fixes(trace: Trace) -> Iterator[CompileFix]:
 
 @dataclass(frozen=True)
 class Progress:
-    """All that is known so far, sent before each run and at the end."""
+    """Reports the trials so far. One is sent before each run, and one at the end."""
 
     trials: Trials
     activity: str = ""
@@ -168,7 +173,7 @@ class _FixSearch:
             yield from self._try([fixes.together(harmless)])
 
     def _follow_up(self) -> Iterator[Progress]:
-        """Mending one fault may uncover the next, as in the code after a graph break."""
+        """Add the fixes that the best trial suggests, since one fault may hide another."""
         for _ in range(_MOST_FOLLOW_UPS):
             best, done = self._best()
             if best is _NO_FIX or done.trial.score <= _BEST_SCORE:
@@ -207,7 +212,7 @@ class _FixSearch:
         return fresh[:_MOST_FIXES]
 
     def _check_repeatable(self, waiting: int) -> Generator[Progress, None, bool]:
-        """Whether the work agrees with itself. If not, a difference is no fault of a fix."""
+        """Return whether two baseline runs agree. If not, a fix is not blamed for a change."""
         if self._is_repeatable is None:
             yield Progress(self._trials, f"{AS_IT_IS}, again", waiting)
             self._is_repeatable = self._run(_NO_FIX).trial.agrees is not False

@@ -1,1 +1,1 @@
-"""Running work in other processes."""
+"""Run work in other processes."""

@@ -1,4 +1,4 @@
-"""Running several jobs, each in a host: here one after another, or through an executor."""
+"""Run several jobs, each in a subprocess: one after another, or through an executor."""
 
 import secrets
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -12,23 +12,25 @@ from whymiss.runtime.workers.processes import Subprocess, WorkerError, reason
 
 @dataclass(frozen=True)
 class Job:
+    """Describes a generator to run in a subprocess."""
+
     steps: Callable[..., Iterator[object]]
     arguments: tuple[object, ...]
     environment: Mapping[str, str | None] = field(default_factory=dict)
-    # Dask takes equal calls for one, and would hand back an earlier run's measurements.
+    # Dask caches the results of equal calls, and would return an earlier run's measurements.
     nonce: str = field(default_factory=secrets.token_hex)
 
 
 @dataclass(frozen=True)
 class JobFailure:
-    """A job's last item, if it ended early."""
+    """Ends the items of a job that failed, and says why."""
 
     reason: str
 
 
 class Runner:
     def __init__(self, executor: Executor | None = None) -> None:
-        # A Dask client is no Executor, but has one to give.
+        # A Dask client is not an Executor, but provides one.
         self._executor = getattr(executor, "get_executor", lambda: executor)()
         if executor is not None and not isinstance(self._executor, Executor):
             kind = type(executor).__name__
@@ -41,7 +43,7 @@ class Runner:
         return self._executor is None
 
     def run(self, jobs: Sequence[Job]) -> Generator[tuple[int, Any]]:
-        """Each item with its job's index. Through an executor, a job's items come all at once."""
+        """Yield each item with its job's index. Through an executor, a job's items come at once."""
         if self._executor is not None:
             yield from _run_on_executor(self._executor, jobs)
             return

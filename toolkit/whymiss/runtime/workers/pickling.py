@@ -1,4 +1,4 @@
-"""Sending the user's objects to a worker, wherever they were defined.
+"""Pickle the user's objects for a worker, wherever they were defined.
 
 cloudpickle copies what a notebook or a script defines. That is not enough for Dynamo, which
 looks a function's globals up in its module and quotes its source, so both travel too.
@@ -22,7 +22,7 @@ from whymiss.errors import WhymissError
 
 @dataclass(frozen=True, repr=False)
 class Payload:
-    """The user's objects, pickled already, so that an executor's own pickler never meets them."""
+    """Holds the user's objects as bytes, so that an executor's own pickler never sees them."""
 
     data: bytes
     path: list[str]
@@ -44,6 +44,7 @@ Reducer = Callable[[Any], Any]
 
 
 def dump(contents: object, description: str, reducer: Reducer | None = None) -> Payload:
+    """Pickle `contents` for a worker. `description` names them if that fails."""
     buffer = io.BytesIO()
     pickler = _Pickler(buffer, reducer)
     try:
@@ -63,7 +64,7 @@ def dump(contents: object, description: str, reducer: Reducer | None = None) -> 
 
 
 class _Pickler(cloudpickle.Pickler):
-    """Notes the functions and classes of modules that a worker could not import."""
+    """Records the functions and classes whose modules a worker could not import."""
 
     def __init__(self, file: io.BytesIO, reducer: Reducer | None) -> None:
         super().__init__(file)
@@ -87,7 +88,7 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(obj)
 
     def _is_importable_by_name(self, obj: Any) -> bool:
-        """Whether importing its module makes this very function, as a decorator there does."""
+        """Return whether importing the function's module gives this same object."""
         if not isinstance(obj, FunctionType) or not self._can_import(obj.__module__ or "__main__"):
             return False
         found: Any = sys.modules.get(obj.__module__)
@@ -108,12 +109,13 @@ class _Pickler(cloudpickle.Pickler):
 
 
 def _module_name(definition: Any) -> str:
-    """A definition's module, by its globals, because functools.wraps copies `__module__`."""
+    """Return a definition's module. Its globals decide, as functools.wraps copies `__module__`."""
     namespace = getattr(definition, "__globals__", {})
     return str(namespace.get("__name__") or definition.__module__ or "__main__")
 
 
 def _install(definition: Any) -> None:
+    """Put an unpickled definition and its globals in the module where Dynamo will look."""
     name = _module_name(definition)
     # Importing a dotted name, as Dynamo does, needs its parents.
     for parent in [name.rsplit(".", depth)[0] for depth in range(name.count(".") + 1)]:

@@ -1,4 +1,9 @@
-"""Telling a worker that hangs from one that is slow."""
+"""Run a generator in another process, and clean up after it however it ends.
+
+A `Subprocess` is a new interpreter with its own temporary folder and process group. It never
+imports the caller's script, and is not a fork of a notebook's kernel, whose threads would hang it.
+Inside one, `run_in_child` gives each step a process that has run no other step.
+"""
 
 import multiprocessing
 import os
@@ -34,6 +39,8 @@ _KILL_WAIT_SECONDS = 5
 
 
 class Timeouts(NamedTuple):
+    """Sets the limits after which a worker is taken to hang."""
+
     seconds: float
     """How long a worker may run."""
     idle_seconds: float
@@ -41,13 +48,15 @@ class Timeouts(NamedTuple):
 
 
 class Watchdog:
+    """Tells a worker that hangs from one that is slow, by its use of the processor."""
+
     def __init__(self, pid: int, timeouts: Timeouts) -> None:
         self._pid, self._timeouts = pid, timeouts
         self._began = self._sampled_at = self._busy_at = time.monotonic()
         self._used = 0.0
 
     def timeout_reason(self) -> str:
-        """Why the worker should be stopped now, if it should."""
+        """Return why the worker should be stopped now, or "" if it should not."""
         now = time.monotonic()
         if now - self._began > self._timeouts.seconds:
             return f"it had not finished after {prose.seconds(self._timeouts.seconds)}"
@@ -73,22 +82,21 @@ class Watchdog:
 
 
 class WorkerError(Exception):
-    """A worker raised or died. All that it yielded before then has been delivered."""
+    """Raised when a worker fails or dies. All that it yielded before has been delivered."""
 
 
 class Subprocess:
+    """Runs one generator in a new interpreter, with private cache folders."""
+
     def __init__(self, environment: Mapping[str, str | None] | None = None) -> None:
-        """`environment` changes the caller's own. None unsets a variable."""
+        """Take changes to the caller's environment variables. None unsets one."""
         self.cancelled = False
         self._environment = environment or {}
         self._process: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
 
     def run(self, steps: Callable[..., Iterator[Item]], *arguments: object) -> Iterator[Item]:
-        """What the generator named "module:function" yields in the host. Cancel ends it early.
-
-        It goes by name so that the caller need not import it, and torch with it.
-        """
+        """Yield what `steps(*arguments)` yields in the subprocess. `steps` must be importable."""
         if os.name != "posix":
             raise WhymissError("Worker processes need Linux or macOS. On Windows, use WSL.")
         folder = Path(tempfile.mkdtemp(prefix="whymiss-"))
@@ -109,7 +117,7 @@ class Subprocess:
             shutil.rmtree(folder, ignore_errors=True)
 
     def cancel(self) -> None:
-        """Stop the host, from any thread."""
+        """Stop the subprocess, from any thread."""
         self.cancelled = True
         self._stop()
 
@@ -151,10 +159,10 @@ def run_in_child(
     fork: bool,
     timeouts: Timeouts | None = None,
 ) -> Generator[Item]:
-    """Inside a host: what `steps(*arguments)` yields in a process of its own.
+    """Yield what `steps(*arguments)` yields in a child of the current `Subprocess`.
 
-    A fork inherits the host's imports. It hangs if the host has used CUDA, or torch on more than
-    one thread. A child that outlasts `timeouts` is stopped, as if it had died.
+    A fork inherits its parent's imports. It hangs if the parent has used CUDA, or torch on more
+    than one thread. A child that exceeds `timeouts` is stopped, as if it had died.
     """
     context: Any = multiprocessing.get_context("fork" if fork else "spawn")
     reader, writer = context.Pipe(duplex=False)
@@ -172,7 +180,7 @@ def run_in_child(
 
 
 def reason(error: BaseException) -> str:
-    """An exception in one line."""
+    """Describe an exception in one line."""
     if isinstance(error, WhymissError | WorkerError):
         return str(error)
     first_paragraph = str(error).strip().partition("\n\n")[0].partition("\n  Explanation")[0]
@@ -180,7 +188,7 @@ def reason(error: BaseException) -> str:
 
 
 def _main(pipe: int) -> None:
-    """The host's main function."""
+    """Run the pickled job. This is the subprocess's entry point."""
     folder = Path(os.environ["TMPDIR"])
     # Not a daemon: the subprocess stays until the caller ends it, or is gone.
     threading.Thread(target=_exit_with_parent, args=[folder]).start()

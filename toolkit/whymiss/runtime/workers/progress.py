@@ -1,4 +1,4 @@
-"""A progress bar that leaves nothing behind, in a terminal or in a saved notebook."""
+"""Show a progress bar that leaves no output behind, in a terminal or a saved notebook."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
