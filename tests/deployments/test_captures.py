@@ -139,7 +139,7 @@ def test_findings_count_what_was_computed_twice(load):
     assert costs == {"adapter": 4, "evicted": 2, "salt": 2, "reset": 2, "other_replica": 2}
 
 
-def test_another_seed_is_told_from_another_form_of_hash():
+def test_another_seed_is_distinguished_from_another_hash_encoding():
     names = ("0.35-tiny", "0.35-tiny_bytes_hashes")
     assert wm.diff(*(EVENTS / f"{name}.jsonl.gz" for name in names)).findings == []
 
@@ -170,19 +170,21 @@ def test_a_redacted_report_has_no_tokens_or_salts(load, tmp_path):
     assert "tenant-x" not in redacted
 
 
-def result_or_error(path, data):
+def assert_consistent_or_refused(path, data):
     path.write_bytes(data)
     try:
         capture = read_with(captures, path)
     except wm.WhymissError as error:
         assert path.name in str(error)
     else:
+        assert (capture.blocks["copies"] >= 1).all()
+        assert capture.tree().table["cached_blocks"].sum() <= len(capture.blocks)
         assert repr(capture) + repr(capture.tree())
 
 
 @given(mutations((SAMPLES / "vllm" / "kv-events.jsonl").read_bytes()[:5000]))
 def test_a_damaged_file_gives_a_result_or_an_error(tmp_path_factory, data):
-    result_or_error(tmp_path_factory.getbasetemp() / "mutated.jsonl", data)
+    assert_consistent_or_refused(tmp_path_factory.getbasetemp() / "mutated.jsonl", data)
 
 
 EVERY_KIND = [stored(1, 2, lora_name="a", extra_keys=[["a", ["m", 1]], None]), removed(2), CLEARED]
@@ -191,4 +193,4 @@ EVERY_KIND = [stored(1, 2, lora_name="a", extra_keys=[["a", ["m", 1]], None]), r
 @given(mutations(msgspec.msgpack.encode([1.0, EVERY_KIND[::-1], 0])))
 def test_a_damaged_payload_gives_a_result_or_an_error(tmp_path_factory, payload):
     lines = as_lines([[b"", bytes(8), payload]])
-    result_or_error(tmp_path_factory.getbasetemp() / "payload.jsonl", lines)
+    assert_consistent_or_refused(tmp_path_factory.getbasetemp() / "payload.jsonl", lines)

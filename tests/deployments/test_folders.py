@@ -206,7 +206,7 @@ def test_files_with_only_hashes_name_the_group(entry):
     before, after = entry(lambda _: None, old), entry(lambda f: f.update(config_hash="4"), old)
     (finding,) = wm.diff(before, after).findings
     assert (finding.cause, finding.subject) == ("unknown", "config")
-    assert "no more can be known" in finding.summary
+    assert (finding.before, finding.after) == ("1", "4")
 
 
 def test_credentials_are_not_shown(entry, tmp_path):
@@ -258,7 +258,10 @@ def test_damaged_factors_give_a_result_or_an_error(tmp_path_factory, data):
     for name, text in {"a": json.dumps(SMALL).encode(), "b": data}.items():
         (root / name).mkdir(parents=True, exist_ok=True)
         (root / name / "cache_key_factors.json").write_bytes(text)
-    assert repr(folder_reader.read_folder(root, []))
+    folder = folder_reader.read_folder(root, [])
+    assert sorted(folder.entries["entry"]) == ["a", "b"]
+    assert folder.factors_by_entry["a"] == SMALL
+    assert repr(CacheFolder(folder))
     try:
         assert repr(wm.diff(root / "a", CacheFolder(folder_reader.read_folder(root / "b", []))))
     except wm.WhymissError as error:

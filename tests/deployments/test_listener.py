@@ -138,7 +138,7 @@ def test_without_a_replay_socket_it_carries_on_and_says_what_is_missing():
         assert "a gap of 2 messages" in listener.notes[0]
 
 
-def test_a_replay_buffer_that_has_moved_on_leaves_a_gap():
+def test_a_gap_older_than_the_replay_buffer_is_reported():
     with Publisher() as vllm, wm.listen(vllm.endpoint, replay=vllm.replay) as listener:
         vllm.wait_for_a_subscriber()
         vllm.send(message(5, stored(1)), lost=True)
@@ -147,7 +147,7 @@ def test_a_replay_buffer_that_has_moved_on_leaves_a_gap():
         assert "mid-stream" in listener.notes[0]
 
 
-def test_a_silent_replay_socket_does_not_hold_up_the_rest(monkeypatch):
+def test_an_unresponsive_replay_socket_does_not_block_later_messages(monkeypatch):
     monkeypatch.setattr(listening, "REPLAY_TIMEOUT_SECONDS", -1)
     with Publisher() as vllm, wm.listen(vllm.endpoint, replay="inproc://nobody") as listener:
         vllm.wait_for_a_subscriber()
@@ -156,7 +156,7 @@ def test_a_silent_replay_socket_does_not_hold_up_the_rest(monkeypatch):
         assert "does not answer" in listener.notes[-1]
 
 
-def test_it_binds_and_lets_go_of_its_port_and_thread():
+def test_a_bound_listener_releases_its_port_and_thread():
     threads = set(threading.enumerate())
     with wm.listen("tcp://127.0.0.1:*") as listener:
         (endpoint,) = listener.endpoints

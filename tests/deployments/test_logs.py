@@ -177,7 +177,7 @@ def causes(result):
 
 
 @pytest.mark.parametrize("period", PERIODS)
-def test_every_period_under_every_prefix(period, load):
+def test_each_releases_messages_are_read_under_each_line_prefix(period, load):
     messages, verdict, seconds = PERIODS[period]
     for name, prefix in PREFIXES.items():
         log = load(prefix(message, at) for at, message in enumerate(messages))
@@ -199,7 +199,7 @@ def test_every_period_under_every_prefix(period, load):
         (MORE / "llama-warm.log.gz", "cannot tell", ["unknown"]),
     ],
 )
-def test_recorded_logs(path, verdict, found):
+def test_recorded_logs_give_their_verdicts(path, verdict, found):
     log = wm.load(path)
     assert log.verdicts["verdict"].tolist() == [verdict]
     assert [finding.cause for finding in log.findings] == found
@@ -264,7 +264,7 @@ def test_two_prefixes_on_one_line_belong_to_two_lines(load):
     assert verdicts == {"VllmWorker rank=1 pid=2": "hit", "VllmWorker rank=0 pid=1": "miss"}
 
 
-def test_a_rank_that_alone_missed_lacked_its_files(load):
+def test_a_miss_on_one_rank_is_blamed_on_absent_files(load):
     log = load(timed(HIT, "Worker_TP0 pid=1") + timed(MISS, "Worker_TP1 pid=2"))
     assert [(one.cause, one.where) for one in log.findings] == [("absent", ("Worker_TP1 pid=2",))]
 
@@ -283,7 +283,7 @@ def test_a_draft_model_gets_its_own_verdict(draft, name, load):
     assert rows == [["backbone", "hit", 4], [name, "miss", 28]]
 
 
-def test_a_total_that_runs_on_is_not_counted_twice(load):
+def test_a_cumulative_total_is_not_counted_twice(load):
     first = [FOLDER, DYNAMO, STORED, COMPILED, takes(25)]
     second = [FOLDER.replace("backbone", "eagle_head"), DYNAMO, STORED, COMPILED, takes(50)]
     assert load(timed(first + second)).verdicts["seconds"].tolist() == [25, 25]
@@ -324,7 +324,7 @@ def test_a_hit_that_is_still_slow_shows_where_the_time_went(load):
 
 
 @pytest.mark.parametrize(("first", "last"), [("12-31", "01-01"), ("02-28", "03-01")])
-def test_time_runs_on_past_midnight(first, last, load):
+def test_times_continue_past_midnight(first, last, load):
     lines = [
         f"INFO {first} 23:59:50 [a.py:1] {REBUILT}",
         f"INFO {last} 00:00:10 [a.py:1] {AOT_HIT}",
@@ -401,7 +401,7 @@ def test_a_new_version_is_named_alone(load):
     assert causes(wm.diff(before, after)) == [("version", "vLLM version")]
 
 
-def test_a_setting_is_named_without_its_consequences_or_bystanders(load):
+def test_a_setting_is_named_without_consequences_or_unrelated_changes(load):
     ranges = "compilation_config={{'compile_ranges_endpoints': [{}], 'mode': <Mode.X: 3>}}".format
     args = "'max_num_batched_tokens': {0}, 'port': {0}, 'api_key': ['sk-{0}']".format
     before, after = (
@@ -426,7 +426,7 @@ def test_debug_logs_name_the_variable_or_else_the_group(load):
     assert causes(wm.diff(before, edited)) == [("unknown", "code")]
 
 
-def test_a_cut_gzip_gives_what_is_whole(tmp_path):
+def test_a_truncated_gzip_gives_the_lines_before_the_cut(tmp_path):
     path = tmp_path / "cut.log.gz"
     path.write_bytes(gzip.compress(COLD.read_bytes())[:-12])
     log = wm.load(path)

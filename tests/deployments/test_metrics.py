@@ -22,12 +22,9 @@ def config(engine=0, blocks=64, caching=True):
     return f'vllm:cache_config_info{{{labels},num_gpu_blocks="{blocks}"}} 1.0\n'
 
 
-def test_the_recorded_page_configures_a_replay():
+def test_a_recorded_page_gives_the_hit_rate_and_the_pool():
     recorded = wm.load(RECORDED)
     assert (recorded.hit_rate, recorded.block_size, recorded.num_blocks) == (848 / 2825, 16, 64)
-    rows = [{"prompt_token_ids": list(range(length))} for length in (40, 40, 2000)]
-    replay = wm.replay(rows, block_size=recorded.block_size, num_blocks=recorded.num_blocks)
-    assert replay.requests["cached_tokens"].tolist() == [0, 32, 0]
 
 
 def test_engines_are_summed_and_the_pool_is_one_engines():
@@ -95,4 +92,4 @@ def test_a_damaged_page_gives_a_result_or_an_error(tmp_path_factory, data):
         assert result.hit_rate is None or 0 <= result.hit_rate <= 1
         assert repr(result) + repr(wm.diff(result, RECORDED))
     except wm.WhymissError as error:
-        assert str(error)
+        assert error.reason

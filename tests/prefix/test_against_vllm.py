@@ -20,7 +20,7 @@ def _name(run):
 
 
 @pytest.mark.parametrize("run", RUNS, ids=_name)
-def test_every_row_of_a_cache_manager(run, monkeypatch):
+def test_each_request_matches_vllms_kv_cache_manager(run, monkeypatch):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
     rules = wm.Rules(run["release"], algorithm=run["algorithm"], seed=run["seed"])
     replay = wm.replay(HERE / "vllm" / run["requests"], run["block_size"], run["num_blocks"], rules)
@@ -44,7 +44,7 @@ def test_the_seed_comes_from_the_environment_as_in_vllm(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
-def test_a_log_built_for_one_cause(name, smol):
+def test_a_single_cause_log_matches_vllm(name, smol):
     case, folder = CASES[name], HERE / "causes"
     replay = wm.replay(
         folder / f"{name}.jsonl.gz",
@@ -81,7 +81,7 @@ def test_a_wrong_starting_path_shows_as_a_disagreement():
 
 
 @pytest.mark.slow
-def test_the_server_templates_as_we_do(smol):
+def test_chat_templating_matches_the_server(smol):
     rows = [json.loads(line) for line in gzip.decompress(EXCHANGES.read_bytes()).splitlines()]
     bodies = [row["request"] for row in rows if row["path"].endswith("completions")]
     ours, theirs = wm.replay(bodies, 1, tokenizer=smol), wm.replay(EXCHANGES, 1)

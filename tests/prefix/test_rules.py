@@ -64,7 +64,9 @@ def test_an_untagged_salt_passes_for_an_adapter_in_one_block():
         ("vllm-0.20", {"cache_salt": "blue"}, "start every salt", {"cache_salt": "salt:blue"}),
     ],
 )
-def test_the_advice_on_a_wrong_hit_mends_it_under_the_same_key(rules, second, advice, followed):
+def test_following_the_advice_removes_a_wrong_hit_under_the_same_rules(
+    rules, second, advice, followed
+):
     rows = [{"prompt_token_ids": PROMPT} | each for each in (BLUE, second)]
     assert advice in wm.replay(rows, 16, rules=rules).findings[0].advice
     assert outcome(BLUE, second | followed, rules) == "miss"

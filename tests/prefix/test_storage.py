@@ -73,7 +73,7 @@ def contents(replay):
 
 
 @given(st.lists(st.lists(st.integers(0, 2), max_size=6), max_size=12))
-def test_a_prefix_is_held_once_and_every_sequence_comes_back(sequences):
+def test_shared_prefixes_are_stored_once_and_round_trip(sequences):
     paths, holders = sharing.build_paths([*map(pack, sequences)], [*map(len, sequences)])
     own = b"".join(sharing.own_ids(paths))
     nodes = {tuple(ids[: end + 1]) for ids in sequences for end in range(len(ids))}
@@ -107,7 +107,7 @@ def test_any_token_ids_open_with_the_same_counts_and_hashes(tmp_path_factory, ca
 
 @pytest.mark.parametrize("tokenizer", ["words", "bytes"])
 @pytest.mark.parametrize("form", FORMS)
-def test_every_form_opens_whole_from_twice_its_size(form, tokenizer, tmp_path):
+def test_each_log_form_reopens_intact_from_at_most_twice_its_size(form, tokenizer, tmp_path):
     rows = form(12 if form is pairs else 40, sentences(0))
     (log := tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, rows)))
     replay = wm.replay(log, tokenizer=tokenizer)

@@ -54,7 +54,7 @@ def test_the_closest_request_is_one_whose_blocks_can_be_used():
     assert [replay.explain(index)._analysis.other_key for index in (1, 2)] == ["on a", ""]
 
 
-def test_a_request_points_at_the_twin_that_another_adapter_holds():
+def test_a_request_points_at_its_blocks_under_another_adapter():
     tree = wm.replay(SAMPLES / "multi-lora.jsonl").tree()
     step = next(step for step in tree._analysis.outline.steps if step.id == "french-returns")
     assert (step.hit, step.twin_blocks) == (3, 5)
@@ -125,7 +125,7 @@ def test_an_unknown_id_lists_the_known_ones():
 
 @pytest.mark.parametrize("impossible", [-1, 2**32, 2**40])
 @pytest.mark.parametrize("name", ["bytes", "words"])
-def test_an_id_that_no_vocabulary_has_spoils_only_its_own_place(name, impossible):
+def test_an_invalid_token_id_does_not_affect_the_rest_of_a_block(name, impossible):
     tokenizer = tokenizers.load(name, None)
     before, after = tokenizer.encode("one two "), tokenizer.encode("three")
     blocks = [TreeBlock("a", None, None, before), TreeBlock("b", "a", None, [impossible, *after])]

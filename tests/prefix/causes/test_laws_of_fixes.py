@@ -65,7 +65,7 @@ def test_one_fault_takes_one_fix_which_adds_no_other(faults):
 
 
 @pytest.mark.parametrize("faults", MIXES, ids=" and ".join)
-def test_a_fix_leaves_only_causes_that_were_put_in(faults):
+def test_only_injected_causes_remain_after_a_fix(faults):
     put_in = {logs.FAULTS[fault][0] for fault in faults}
     for each in tried(faults)[1]:
         assert {cause for cause, _ in alarms(each)} <= put_in
@@ -97,7 +97,7 @@ def test_a_shuffle_with_nothing_after_it_is_not_new():
     assert new_tokens(replay) <= replay.edited(replay.plan()).misses.tokens.sum()
 
 
-def test_history_behind_another_pick_of_passages_is_not_new():
+def test_history_after_different_retrieved_passages_is_not_new():
     def system(number, turn):
         picked = sorted(random.Random(f"{number} {turn}").sample(range(9), 4))
         listed = (f"[{at + 1}] {text(('passage', n), 40)}" for at, n in enumerate(picked))

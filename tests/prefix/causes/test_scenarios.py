@@ -301,7 +301,7 @@ def test_causes_from_token_ids_alone(prompts, cause):
     assert alarms(replay) == [(cause, "prompt_token_ids")]
 
 
-def test_without_a_tokenizer_a_respelled_reply_is_unknown():
+def test_without_a_tokenizer_a_retokenized_reply_is_unknown():
     first = {"prompt_token_ids": A, "output_token_ids": [1, 2, *B]}
     replay = wm.replay([first, {"prompt_token_ids": [*A, 3, *B, *C]}], 16)
     assert alarms(replay) == [("unknown", "prompt_token_ids")]
@@ -322,7 +322,7 @@ def test_the_closest_request_is_not_the_one_with_the_longest_prefix():
 
 
 @pytest.mark.parametrize(("repeated", "found"), [(15, False), (16, True)])
-def test_a_repeat_counts_from_one_block(repeated, found):
+def test_a_repeat_must_be_at_least_one_block_long(repeated, found):
     rows = [{"prompt_token_ids": ids(n, 50) + A[:repeated] + ids(-n, 9)} for n in (1, 2)]
     assert bool(alarms(wm.replay(rows, 16))) == found
 
@@ -342,7 +342,7 @@ def test_the_placeholders_of_different_images_are_no_repeat():
     assert alarms(replayed(map(row, range(6)))) == []
 
 
-def test_a_fix_that_helps_only_with_another_is_one_step_with_it():
+def test_fixes_that_only_help_together_are_one_step_of_the_plan():
     rows = [chat(f"It is 10:{10 + n}. {SYSTEM}", "Hi", cache_salt=f"s{n}") for n in range(6)]
     replay = replayed(rows)
     assert 'helps together with "share one salt"' in replay.findings[0].advice
@@ -377,7 +377,7 @@ def test_salts_that_keep_weights_apart_are_not_shared():
     ],
     ids=["no counts", "counted another way", "own pool", "cache writes"],
 )
-def test_a_setting_of_vllms_is_no_advice_for_a_hosted_api(usage, options, fixes):
+def test_vllm_settings_are_not_advised_for_a_hosted_api(usage, options, fixes):
     rows = [{"request": chat(SYSTEM, question(n)), "usage": usage} for n in range(6)]
     replay = replayed(rows, 512, **options)
     [finding] = [found for found in replay.findings if found.cause == "block_boundary"]
@@ -416,7 +416,7 @@ def test_a_fix_keeps_all_that_a_call_gathered_from_other_agents(run):
     assert all(message["content"] in prompt for message in gathered["messages"])
 
 
-def test_turns_put_into_a_history_are_never_fixed_away(run):
+def test_no_fix_drops_turns_that_were_inserted_into_a_history(run):
     first = [question(0), text(1, 90), question(1)]
     longer = [*first[:2], text(2, 300), text(3, 50), first[2], text(4, 90), question(2)]
     rows = [chat(SYSTEM, *first, reply=text(4, 90)), {"request": chat(SYSTEM, *longer)}]

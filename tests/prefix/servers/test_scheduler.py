@@ -23,7 +23,7 @@ def row(name, prompt, output=1, **labels):
 
 
 @pytest.mark.parametrize("run", RUNS, ids=lambda run: run["name"])
-def test_every_request_of_a_recorded_run(run):
+def test_the_scheduler_matches_each_request_of_a_recorded_vllm_run(run):
     source = run.get("rows") or HERE / run["requests"]
     table = wm.replay(source, server=wm.Server(**run["server"])).requests
     assert {column: table[column].tolist() for column in run["expected"]} == run["expected"]
@@ -31,20 +31,22 @@ def test_every_request_of_a_recorded_run(run):
 
 @settings(max_examples=40)
 @given(logs, st.integers(1, 4), st.integers(2, 24), releases, st.integers(1, 2), st.integers(1, 20))
-def test_serial_full_attention_equals_the_run_pool(rows, size, blocks, release, replicas, budget):
-    assert_equals_the_run_pool(rows, budget, size, blocks, release, replicas=replicas)
+def test_serial_full_attention_equals_the_serial_pool(
+    rows, size, blocks, release, replicas, budget
+):
+    assert_equals_the_serial_pool(rows, budget, size, blocks, release, replicas=replicas)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(40))
-def test_so_does_longer_traffic(seed):
+def test_serial_full_attention_equals_the_serial_pool_on_long_logs(seed):
     rows, server = random_case(seed)
     rows = [{key: value for key, value in one.items() if key != "timestamp"} for one in rows]
     sizes = server["block_size"], server["num_blocks"] // len(server["groups"]) + 2
-    assert_equals_the_run_pool(rows, server["max_num_batched_tokens"], *sizes)
+    assert_equals_the_serial_pool(rows, server["max_num_batched_tokens"], *sizes)
 
 
-def assert_equals_the_run_pool(rows, budget, *arguments, **options):
+def assert_equals_the_serial_pool(rows, budget, *arguments, **options):
     plain = wm.replay(rows, *arguments, **options)
     served = wm.replay(rows, *arguments, **options, server=wm.Server(max_num_batched_tokens=budget))
     assert served.requests[plain.requests.columns].equals(plain.requests)
@@ -86,7 +88,7 @@ def test_replicas_have_clocks_of_their_own():
 
 
 @pytest.mark.parametrize("groups", ["full", "full,sliding:24", "full,recurrent", "sliding:200"])
-def test_what_cannot_fit_does_not_hold_up_the_rest(groups):
+def test_a_request_that_cannot_fit_does_not_block_the_queue(groups):
     lengths = {"first": (20, 2), "long prompt": (400, 2), "long reply": (20, 400), "last": (20, 2)}
     rows = [row(name, ids(name, n), more, timestamp=0) for name, (n, more) in lengths.items()]
     replay = wm.replay(rows, 8, 12, server=wm.Server(groups))

@@ -53,7 +53,7 @@ def test_a_real_metrics_page_gives_the_pool_and_says_what_it_lacks():
     assert "far too high" not in notes
 
 
-def test_what_is_stated_outranks_what_was_read():
+def test_stated_settings_override_logged_ones():
     server, notes = served([COLD, METRICS, wm.Server(["full", "recurrent"]), {"max_num_seqs": 256}])
     assert server.groups == ("full", "recurrent")
     assert (server.max_num_seqs, server.max_num_batched_tokens) == (256, 256)
@@ -114,7 +114,7 @@ def test_an_older_release_keeps_its_keys_and_gets_the_hybrid_rules_of_0_35():
     )._analysis.simulation.setup.rules == wm.Rules("vllm-0.20")
 
 
-def test_the_notes_name_what_the_replay_does_otherwise():
+def test_the_notes_name_server_features_that_are_not_modelled():
     text = log(
         enable_prefix_caching=False,
         data_parallel_size=2,
@@ -147,7 +147,7 @@ def test_a_metrics_page_shows_state_a_window_and_the_interval():
         (log("Resolved architecture: Llama4ForConditionalGeneration"), "Chunked local attention"),
     ],
 )
-def test_what_is_no_server_is_refused(server, words):
+def test_an_invalid_server_argument_is_refused(server, words):
     with pytest.raises(wm.WhymissError, match=words):
         served(server)
 

@@ -1,4 +1,4 @@
-"""What is said when a server reports fewer cached tokens than were there to reuse."""
+"""Tests the causes given when a server reports fewer cached tokens than were reusable."""
 
 import pytest
 
@@ -44,7 +44,7 @@ def test_a_miss_after_the_longest_gap_has_expired():
 
 
 @pytest.mark.parametrize("gaps", [[0, 900, 600, 60], [0, 60, 200, 60]])
-def test_a_gap_explains_nothing_if_a_longer_one_was_survived_or_it_is_short(gaps):
+def test_no_expiry_if_the_gap_is_short_or_a_longer_one_hit(gaps):
     assert causes(calls(0, 2944, 0, 2944, gaps=gaps)) == ["unknown"]
 
 
@@ -56,15 +56,15 @@ def test_overlap_explains_nothing_on_a_server_where_overlapping_calls_hit():
     assert causes(calls(0, 2944, 0, gaps=[0, 0.5, 1])) == ["unknown"]
 
 
-def test_a_server_that_never_caches():
+def test_a_server_that_never_caches_is_uncached():
     assert causes(calls(0, 0, 0, 0, 0)) == ["uncached"]
 
 
-def test_the_costliest_shortfall_comes_first():
+def test_reported_misses_are_ranked_by_cost():
     assert causes(calls(0, 0, 2944, 0, 0, gaps=[0, 30, 30, 999, 999])) == ["expired", "unknown"]
 
 
-def test_misses_keep_to_what_the_replay_predicts():
+def test_reported_usage_does_not_change_the_misses_table():
     rows = calls(0, 0, 0, 0, 0)
     silent = [{"prompt_token_ids": row["prompt_token_ids"]} for row in rows]
     assert replayed(rows).misses.equals(replayed(silent).misses)
@@ -81,7 +81,7 @@ def test_a_saved_replay_keeps_the_servers_figures(tmp_path):
     )
 
 
-def test_one_lucky_hit_does_not_outweigh_many_misses():
+def test_one_outlier_hit_does_not_rule_out_expiry():
     assert causes(calls(0, 2944, *[0] * 9, gaps=[0, 1500, *[1200] * 9])) == ["expired"]
 
 
@@ -94,7 +94,7 @@ def test_calls_that_are_all_far_apart_do_not_show_that_caching_is_off():
     assert causes(calls(0, 0, 0, 0, 0, gaps=3600)) == ["expired"]
 
 
-def test_a_model_that_never_caches_beside_one_that_does():
+def test_caching_off_is_decided_for_each_model():
     rows = calls(0, 2944, 2944, 2944, base_model="one") + calls(0, 0, 0, 0, base_model="two")
     assert causes(rows) == ["uncached"]
 
