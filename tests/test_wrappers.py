@@ -9,11 +9,7 @@ from tests.samples import sample
 from tests.test_inputs import ROWS, docker, prefixed
 
 LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
-COMPOSE = (
-    "Attaching to api-1\n"
-    + prefixed(LINES, "\x1b[36mapi-1  | \x1b[0m")
-    + "api-1 exited with code 0\n"
-)
+COMPOSE = prefixed(LINES, "\x1b[36mapi-1  | \x1b[0m")
 
 
 @pytest.mark.parametrize(

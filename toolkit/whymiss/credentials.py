@@ -49,11 +49,11 @@ _WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|[^A-Za-z\d]+")
 # An attribute, a call, a tensor's type in a graph, or a special token.
 _CODE = re.compile(r"(?:self|torch)\.[\w.(]+|\w+\d\[.*|<.*>|\[.*\]|[lL]_\w+_|Bearer|Basic")
 
-# Each pattern is tried only where its clue stands in the lowered text, which is quick to search.
+# Each pattern is tried only where its keyword stands in the lowered text, which is quick to search.
 _START = r"(?:(?<![\w-])|(?<=\\[nrt]))"
 _PATTERNS = [
-    (re.compile(clue), re.compile(pattern, re.ASCII))
-    for clue, pattern in {
+    (re.compile(keyword), re.compile(pattern, re.ASCII))
+    for keyword, pattern in {
         # A login in a URL: a user and a password, or a token alone.
         b"://": r"""://((?:[^/\s"':@]*:(?!\d+/)[^\s"']{1,500}|[\w-]{16,500}))@(?=[\w\[])""",
         b"authorization: ": r"""(?i)\w+: +(?:[a-z]+ +)?+((?!Bearer )[^\n"'\\]{4,})""",
@@ -65,8 +65,8 @@ _PATTERNS = [
     }.items()
 ]
 _NAME_KEYWORDS = [
-    re.compile(clue)
-    for clue in (
+    re.compile(keyword)
+    for keyword in (
         rb"key(?=s?(?:id)?[^a-z])",
         rb"token(?=(?:s|value)?[^a-z])",
         rb"pass(?=w|phrase|[^a-z])",
@@ -75,9 +75,11 @@ _NAME_KEYWORDS = [
         *(b"secret", b"credential", b"cookie", b"pwd"),
     )
 ]
-_ANY_KEYWORD = re.compile(b"|".join(clue.pattern for clue in [*dict(_PATTERNS), *_NAME_KEYWORDS]))
+_ANY_KEYWORD = re.compile(
+    b"|".join(keyword.pattern for keyword in [*dict(_PATTERNS), *_NAME_KEYWORDS])
+)
 _SHORT = 400
-"""Up to this length, one search for any clue is quicker than one for each."""
+"""Up to this length, one search for any keyword is quicker than one for each."""
 _NAME = re.compile(r"[\w-]{0,80}", re.ASCII)
 _IN_A_QUERY = re.compile(
     r"(?<=[?&;])(?i:[\w-]{0,20}(?:signature|credential|token|key-pair-id|secret)|sig|key)="
@@ -131,11 +133,11 @@ def _find_spans(text: str) -> list[Span]:
         return []
     found = [
         match.span(1)
-        for clue, shape in _PATTERNS
-        for hit in clue.finditer(lowered)
+        for keyword, shape in _PATTERNS
+        for hit in keyword.finditer(lowered)
         if (match := shape.match(text, hit.start()))
     ]
-    for at in [hit.start() for clue in _NAME_KEYWORDS for hit in clue.finditer(lowered)]:
+    for at in [hit.start() for keyword in _NAME_KEYWORDS for hit in keyword.finditer(lowered)]:
         start = at - len(_name_at(text[max(at - 60, 0) : at][::-1], 0))
         found += _values_of_name(text, start, _name_at(text, start))
     return [(start, end) for start, end in found if not text.startswith("(hidden", start)]
@@ -266,7 +268,7 @@ def hidden_with_digest(value: Any, name: str = "") -> Any:
 
 
 def each_hidden_with_digest(values: Iterable[Any]) -> list[Any]:
-    """Seal each value of a column, where none names the next and most are repeats."""
+    """Apply `hidden_with_digest` to each value of a column, searching repeats only once."""
     return list(Secrets().masked(list(values), hide_with_digest, by_name=False))
 
 
@@ -283,7 +285,7 @@ def hide_with_digest(secret: str) -> str:
 
 
 class Secrets:
-    """The credentials that were found in some values, to hide wherever else they stand.
+    """Collects the credentials in some values, to hide them wherever else they stand.
 
     With `by_name` off, a value's keys and lists give nothing away, and only its texts are searched.
     """

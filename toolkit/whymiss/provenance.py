@@ -1,4 +1,4 @@
-"""Which files each result was read from, so that writing it never replaces one of them."""
+"""Tracks which files each result was read from, so that writing it never replaces one of them."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -13,6 +13,8 @@ _read: ContextVar[set[str] | None] = ContextVar("read", default=None)
 
 
 class HasSources:
+    """Lets a result remember the files that it was read from."""
+
     _source_files: frozenset[str] = frozenset()
     """The real paths of the files that it was made from."""
 

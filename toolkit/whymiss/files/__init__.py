@@ -1,4 +1,4 @@
-"""The one way in for bytes, and the one way out."""
+"""Reads every input and writes every output, so that each format is spared the details."""
 
 from whymiss.files.decoding import MAX_LINE_BYTES, MIB, NOT_TEXT, well_formed
 from whymiss.files.json_text import MAX_NESTING, json_items, parse_json

@@ -1,4 +1,4 @@
-"""Unpacking a tar or zip archive: plain files only, inside one folder, within limits."""
+"""Unpacks a tar or zip archive: plain files only, inside one folder, within limits."""
 
 import os
 import shutil
@@ -32,6 +32,8 @@ _A_LINK = "it is a link, which is never followed in an archive"
 
 
 class Unpacked(NamedTuple):
+    """Reports what could not be taken out of an archive."""
+
     left_out: list[tuple[str, str]]
     """The members that are not in the folder, each with the reason."""
     damage: list[str]

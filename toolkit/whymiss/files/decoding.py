@@ -43,18 +43,17 @@ _COLOUR = rb"(?:\x1b\[[\d;]*m)?"
 _PREFIX = re.compile(
     rb"((?:%s%s%s)?(?:%s)?)" % (_COLOUR, CONTAINER.encode(), _COLOUR, TIMESTAMP.encode())
 )
-_COMPOSE_REMARK = re.compile(rb"(?m)^(?:Attaching to |%s[\w.-]+ exited with code \d).*" % _COLOUR)
 # A few words may stand around what was pasted. Data would have a quote, a brace or a time.
 _PROSE = rb"""(?![^\n]*\d[:.]\d)[^"{`~\n]{0,300}"""
 _OPENING_FENCE = re.compile(rb"(?:%s\n){0,6}? {0,3}(`{3,}|~{3,})[\w -]{0,20}\n" % _PROSE)
 
 
 class CorruptDataError(OSError):
-    """Compressed data fails its check, or other bytes follow it."""
+    """Signals compressed data that fails its check, or that other bytes follow."""
 
 
 class PieceStream(io.RawIOBase):
-    """A stream of what `read(size)` returns. It counts the bytes, and has no file name."""
+    """Presents a `read(size)` function as a stream with no file name, and counts its bytes."""
 
     def __init__(self, read: Callable[[int], bytes]) -> None:
         self._read, self._rest, self.count = read, memoryview(b""), 0
@@ -113,7 +112,7 @@ class Decoder:
 
 
 def with_plain_newlines(pieces: Iterable[bytes], lone_cr: bytes) -> Iterator[bytes]:
-    """The pieces with LF for CRLF, and `lone_cr` for any other CR."""
+    """Yield the pieces with LF for CRLF, and `lone_cr` for any other CR."""
     held = b""
     for piece in pieces:
         if held or b"\r" in piece:
@@ -127,7 +126,7 @@ def with_plain_newlines(pieces: Iterable[bytes], lone_cr: bytes) -> Iterator[byt
 
 
 def line_blocks(pieces: Iterable[bytes], name: str) -> Iterator[tuple[int, bytes]]:
-    """Runs of whole lines, each with its first line's number. Only the last may lack a newline."""
+    """Yield runs of whole lines, each with its first line's number. The last may lack a newline."""
     number, pending, pending_bytes = 1, list[bytes](), 0
     for chunk in pieces:
         whole, newline, rest = chunk.rpartition(b"\n")
@@ -146,7 +145,7 @@ def line_blocks(pieces: Iterable[bytes], name: str) -> Iterator[tuple[int, bytes
 
 
 def well_formed(text: str) -> str:
-    """Text with "?" for each lone surrogate, as in a log that was cut inside an emoji."""
+    """Replace each lone surrogate with "?". A log that was cut inside an emoji has one."""
     return text if text.isascii() else text.encode(errors="replace").decode()
 
 
@@ -190,7 +189,7 @@ def _strip_prefixes(blocks: Iterable[bytes], keep_prefixes: bool) -> Iterator[by
     open_lines = _OpenLines()
     for block in blocks:
         whole = []
-        for raw in _COMPOSE_REMARK.sub(b"", block).splitlines(keepends=True):
+        for raw in block.splitlines(keepends=True):
             prefix, stream, tag = _prefix_of(raw)
             text = raw[len(prefix) :].removesuffix(b"\n" if tag == b"P" else b"")
             whole.append(open_lines.add(stream, prefix if keep_prefixes else b"", text))
@@ -212,13 +211,13 @@ def _strip_fences(fence: bytes, blocks: Iterable[bytes], _: bool) -> Iterator[by
 
 
 class _OpenLines:
-    """The pieces of each stream's current line. The other stream may come between them."""
+    """Joins the pieces of a split line. Lines of the other stream may come between them."""
 
     def __init__(self) -> None:
         self._pieces: defaultdict[object, list[bytes]] = defaultdict(list)
 
     def add(self, stream: object, prefix: bytes, text: bytes) -> bytes:
-        """The whole line if `text` ends it, and otherwise nothing."""
+        """Return the whole line if `text` ends it, and otherwise nothing."""
         pieces = self._pieces[stream]
         pieces.append(text if pieces else prefix + text)
         if text.endswith(b"\n") or len(pieces) * _DOCKER_SPLITS_AT > 2 * MAX_LINE_BYTES:
@@ -230,13 +229,13 @@ class _OpenLines:
 
 
 def detect_wrappers(start: bytes) -> list[Wrapper]:
-    """What a text is wrapped in, outermost first, judged by its start."""
+    """Return a function to undo each thing that a text is wrapped in, outermost first."""
     found: list[Wrapper] = []
     if opening := _OPENING_FENCE.match(start):
         found.append(partial(_strip_fences, opening[1]))
         start = b"".join(found[0]([start], False))
     sample = start.lstrip(b"\n").split(b"\n", _LINES_SAMPLED)[:_LINES_SAMPLED]
-    lines = [line for line in sample if line.strip() and not _COMPOSE_REMARK.match(line)]
+    lines = [line for line in sample if line.strip()]
     docker = [line for line in map(_docker_line, lines) if line and _is_dockers(line)]
     # `tail -c` may have cut the first line, and the sample may end inside the last.
     if docker and len(docker) >= len(lines) - 2:
@@ -248,7 +247,7 @@ def detect_wrappers(start: bytes) -> list[Wrapper]:
 
 
 def _is_dockers(line: _DockerLine) -> bool:
-    """False for a row that merely has a field called `log`."""
+    """Tell a line of Docker's from a row that merely has a field called `log`."""
     return line.stream in ("stdout", "stderr") or bool(line.time and line.log.endswith("\n"))
 
 

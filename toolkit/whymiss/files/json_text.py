@@ -1,4 +1,4 @@
-"""Parsing JSON within limits, with errors that name the line."""
+"""Parses JSON within limits, with errors that name the line."""
 
 import json
 import re
@@ -20,13 +20,15 @@ _ONE_A_LINE = re.compile(r"\s*+(\{[^\n]*(\},?[ \t]*\n|\n\{|\Z)|[^\n]*[^\s,\[][ \
 
 
 class JsonItem(NamedTuple):
+    """Holds the text of one JSON value, and where it starts."""
+
     place: str
     line: int
     text: str
 
 
 def json_items(source: Source) -> Iterator[JsonItem]:
-    """The text of each value in JSON Lines, in an array, or in objects that follow one another.
+    """Yield the text of each value in JSON Lines, an array, or objects that follow one another.
 
     A last one that was cut short is left out, and noted as damage.
     """
@@ -93,7 +95,7 @@ def _end_of(text: str, start: int) -> int | None:
 
 
 def _runs_out(text: str, start: int) -> bool:
-    """Whether the value at `start` is sound as far as the text goes."""
+    """Tell whether the value at `start` is sound as far as the text goes."""
     try:
         msgspec.json.decode(text[start:], type=msgspec.Raw)
     except (msgspec.DecodeError, RecursionError) as error:

@@ -1,4 +1,4 @@
-"""A log's lines, freed of colour and JSON formatting, with who wrote each one."""
+"""Parses a log's lines: strips colour and JSON formatting, and finds who wrote each and when."""
 
 import re
 from collections.abc import Iterator
@@ -15,9 +15,8 @@ LEVEL = "(?:DEBUG|INFO|WARNING|ERROR|CRITICAL)"
 
 _MAX_PREFIX = 400
 _COLOUR = re.compile(r"\x1b\[[\d;]{0,20}[mK]")
-# A colour code loses its escape character in many ways.
-_MANGLED_COLOUR = re.compile(r"(?:\\x1b|\\u001b|\\033|#033|\^\[|\ufffd|␛)?\[[\d;]{1,20}m")
-_QUOTED_PART = re.compile(r"""['"].*['"]""", re.S)
+# Pasting may drop a code's escape character. In quotes, the same text may be part of a prompt.
+_BARE_COLOUR = re.compile(r"""\[[\d;]{1,20}m|(['"].*)""", re.S)
 _OWN_HEADER = re.compile(rf"""{LEVEL} \d\d-\d\d|[VIWE]\d{{4}} \d|['"]""")
 _PROCESS = re.compile(r"\((\w[^()]{0,60}?) pid=\d+(?:, ip=[\w.:]+)?\)|\[rank\d+\](?=:)")
 _CONTAINER = re.compile(rf"\s*{decoding.CONTAINER}")
@@ -28,6 +27,8 @@ _DAY = 86_400
 
 
 class LogLine(NamedTuple):
+    """Holds one line of a log, with what its prefixes say."""
+
     number: int
     text: str
     """The whole line, prefixes included."""
@@ -89,7 +90,7 @@ def read_head(source: Source) -> list[LogLine]:
 
 
 def parse_line(number: int, line: str) -> LogLine:
-    text = _without_colour(_message_of(line))
+    text = _BARE_COLOUR.sub(r"\1", _COLOUR.sub("", _message_of(line)))
     header = _OWN_HEADER.search(text, 0, _MAX_PREFIX)
     front = text[: header.start() if header else _MAX_PREFIX]
     container, processes = _CONTAINER.match(front), list(_PROCESS.finditer(front))
@@ -105,18 +106,8 @@ def parse_line(number: int, line: str) -> LogLine:
     )
 
 
-def _without_colour(line: str) -> str:
-    """A mangled code stays where it is in quotes, since it may be part of a prompt."""
-    line = _COLOUR.sub("", line)
-    if not _MANGLED_COLOUR.search(line):
-        return line
-    start, end = quoted.span() if (quoted := _QUOTED_PART.search(line)) else (0, 0)
-    before, after = (_MANGLED_COLOUR.sub("", part) for part in (line[:start], line[end:]))
-    return before + line[start:end] + after
-
-
 def _message_of(line: str) -> str:
-    """The line that a JSON formatter put in an object, with its time and process before it."""
+    """Take a line out of a JSON formatter's object, and put its time and process before it."""
     if (opening := line.find("{", 0, _MAX_PREFIX)) < 0:
         return line
     # A collector's own prefix may stand before the object.

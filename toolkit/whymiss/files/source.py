@@ -26,7 +26,7 @@ _HEAD_BYTES = 256 * 1024
 
 
 class Source:
-    """Text without its compression, BOM, UTF-16, CRLF or wrapper. It prints as its name.
+    """Reads an input as text, whatever its compression, encoding or wrapper. Prints as its name.
 
     Nothing seeks, so a pipe reads as a file does: `head` is kept, and the rest passes once.
     """
@@ -59,13 +59,13 @@ class Source:
 
     @cached_property
     def head(self) -> str:
-        """Enough of the start to recognise the format by."""
+        """Return enough of the start to recognise the format by."""
         return _start_of(self._pieces(keep=True)).decode(errors="replace")
 
     def blocks(
         self, *, keep_prefixes: bool = False, keep_lone_cr: bool = False
     ) -> Iterator[tuple[int, bytes]]:
-        """Runs of whole lines, each with its first line's number. The last may lack a newline.
+        """Yield runs of whole lines, each with its first line's number.
 
         `keep_prefixes` leaves the time and container that a log collector put before each line.
         `keep_lone_cr` takes a CR for text rather than a line end, unless the file has no LF.
@@ -79,14 +79,14 @@ class Source:
             yield number, block
 
     def lines(self, *, keep_prefixes: bool = False) -> Iterator[tuple[int, str]]:
-        """Each line that is not blank, with its number."""
+        """Yield each line that is not blank, with its number."""
         for first, block in self.blocks(keep_prefixes=keep_prefixes):
             for number, line in enumerate(block.split(b"\n"), first):
                 if line and not line.isspace():
                     yield number, line.decode()
 
     def text(self, limit: int = MAX_DOCUMENT_BYTES) -> str:
-        """The whole text, which is then kept."""
+        """Return the whole text, which is then kept."""
         if self._document is None and self._size <= limit:
             document = io.BytesIO()
             for piece in self._pieces():
@@ -164,7 +164,7 @@ def is_folder(given: Readable) -> bool:
 
 
 def read_text(path: PathLike) -> str:
-    """The text of a file that is of no use unless it is whole."""
+    """Read a file's text, and refuse it if it is cut short."""
     with opened(Path(path)) as source:
         text = source.text()
         if source.is_cut:

@@ -1,4 +1,4 @@
-"""Writing a file in one step, so that a crash leaves the old one or the new one."""
+"""Writes a file in one step, so that a crash leaves the old one or the new one."""
 
 import gzip
 import os

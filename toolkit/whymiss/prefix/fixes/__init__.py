@@ -1,1 +1,1 @@
-"""What each fix would gain, measured by replaying the log with it."""
+"""Applies fixes to a log, and measures what each would gain by replaying the log with it."""

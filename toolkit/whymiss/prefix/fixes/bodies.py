@@ -1,4 +1,4 @@
-"""Carrying a fix from a request's chat back into the body that was logged, in its API's form.
+"""Carries a fix from a request's chat back into the body that was logged, in its API's form.
 
 Each message is traced to the items of a body that gave it. Those are written again as they were,
 or with only their text and their calls' arguments changed.
@@ -35,7 +35,7 @@ _LIMITS = dict.fromkeys(("max_completion_tokens", "max_output_tokens"), "max_tok
 
 
 class _LoggedItems(NamedTuple):
-    """Some items of a body, and the messages that they give."""
+    """Pairs some items of a body with the messages that they give."""
 
     key: str
     items: list[Any]
@@ -291,7 +291,7 @@ def _name(tool: Row) -> str:
 
 
 def _outline(message: Message) -> str:
-    """Equal for two messages that a template would show alike."""
+    """Return a key that is equal for two messages that a template would show alike."""
     return repr((message.role, message.parts, message.extras))
 
 

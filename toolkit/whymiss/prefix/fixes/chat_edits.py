@@ -1,4 +1,4 @@
-"""What the edits to chats and text prompts share."""
+"""Provides the steps that all edits to chats and text prompts share."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -24,7 +24,7 @@ _ANCHOR_LENGTH = 60
 
 
 def is_editable(log: Log) -> bool:
-    """Whether the log's text gives its tokens. The server's ids may be from another template."""
+    """Tell whether the log's text gives its tokens, which a server with another template breaks."""
     if log.tokenizer is None or isinstance(log.tokenizer, SavedTokenizer):
         return False
     sample = [request for request in log.requests if request.chat or request.text][:_SAMPLE]
@@ -36,7 +36,7 @@ def is_editable(log: Log) -> bool:
 
 
 def with_prompts(log: Log, prompts: Iterable[Prompt]) -> Log:
-    """The log with each request's prompt replaced. Only those that differ are tokenized again."""
+    """Replace each request's prompt. Only those that differ are tokenized again."""
     requests = with_shared_tokens(
         request if _is_unchanged(request, prompt) else _with_prompt(log, request, prompt)
         for request, prompt in zip(log.requests, prompts, strict=True)
@@ -45,7 +45,7 @@ def with_prompts(log: Log, prompts: Iterable[Prompt]) -> Log:
 
 
 def as_edited(chat: Chat) -> Chat:
-    """A chat as the client has it, with each run of messages as one."""
+    """Return a chat as the client has it, with each run of messages as one."""
     sent = as_sent(chat)
     return changed(sent, messages=list(map(joined, runs_of(sent.messages))))
 
@@ -53,7 +53,7 @@ def as_edited(chat: Chat) -> Chat:
 def with_each(
     log: Log, edit_chat: Callable[[int, Chat], Chat], edit_text: Callable[[str], str]
 ) -> Log:
-    """The log with each prompt edited as the client has it. `of_chat` gets the request's index."""
+    """Edit each prompt as the client has it. `edit_chat` also gets the request's index."""
 
     def edited(index: int, request: Request) -> Prompt:
         if request.chat is None:
@@ -69,13 +69,13 @@ def with_each(
 
 
 def can_rewrite(message: Message) -> bool:
-    """Whether its text is all in one place, rather than spread between images."""
+    """Tell whether a message's text is all in one place, rather than spread between images."""
     is_text = [not chats.is_media(part) for part in message.parts]
     return sum(is_run for is_run, _ in groupby(is_text)) < 2
 
 
 def with_text(message: Message, text: str) -> Message:
-    """A message with other text in the place of its own, if it can be rewritten."""
+    """Replace a message's text, if it can be rewritten."""
     if text == chats.text_of(message) or not can_rewrite(message):
         return message
     before = list(takewhile(chats.is_media, message.parts))
@@ -102,7 +102,7 @@ def split_like(text: str, pieces: list[str], joiner: str) -> list[str]:
 
 
 def with_ending(messages: list[Message], at: int, ending: str) -> list[Message]:
-    """Messages with some text added to the end of one. A reply is left as the model wrote it."""
+    """Add text to the end of one message. A reply is left as the model wrote it."""
     if not ending:
         return messages
     if not messages or messages[at].role in ("assistant", *SYSTEM_ROLES):
@@ -116,7 +116,7 @@ def with_ending(messages: list[Message], at: int, ending: str) -> list[Message]:
 
 
 def _unjoined(messages: list[Message], runs: list[list[Message]]) -> list[Message]:
-    """Joined messages as several again. A run that was not edited is as it was."""
+    """Split joined messages into several again. A run that was not edited is as it was."""
     originals, parted = {chats.text_of(joined(run)): run for run in runs}, []
     for message in messages:
         text = chats.text_of(message)

@@ -1,4 +1,4 @@
-"""Changing a log's requests, as a client could."""
+"""Edits a log's requests as a client could, and tokenizes them again."""
 
 import copy
 import dataclasses
@@ -39,20 +39,20 @@ _BODY_OPTIONS = ("add_generation_prompt", "continue_final_message")
 
 
 def with_chat(request: Request, chat: Chat, log: Log) -> Request:
-    """The request with another chat, rendered and tokenized again. Its output stays."""
+    """Give a request another chat, rendered and tokenized again. Its output stays."""
     prompt, media = _packed(chat, _tokenizer_of(log), request.media)
     return replace(_with_prompt(request, prompt), chat=chat, media=media, text=None)
 
 
 def with_text(request: Request, text: str, log: Log) -> Request:
-    """The request with another text for its prompt. Its output stays."""
+    """Give a request another text for its prompt. Its output stays."""
     tokenizer = _tokenizer_of(log)
     prompt = tokenizer.packed(text, _has_special_tokens(request, tokenizer))
     return replace(_with_prompt(request, prompt), chat=None, media=(), text=text)
 
 
 def edited(log: Log, function: Callable[[Row], Row | None]) -> Log:
-    """The log with `function` applied to a copy of each request's body."""
+    """Return the log with `function` applied to a copy of each request's body."""
     if log.hash_only:
         raise WhymissError("A hash-only trace has no bodies to edit.")
     editor = _Editor(log)
@@ -64,7 +64,7 @@ def edited(log: Log, function: Callable[[Row], Row | None]) -> Log:
 
 
 class BodyReader:
-    """Reads a body as a request's own was read. Its API and release show in the chat it gave."""
+    """Reads an edited body with the same API and release rules as the request's original one."""
 
     def __init__(self, log: Log) -> None:
         self._log = log
@@ -210,7 +210,7 @@ def _with_prompt(request: Request, prompt: bytes) -> Request:
 def _packed(
     chat: Chat, tokenizer: tokenizers.Tokenizer, earlier: tuple[Media, ...]
 ) -> tuple[bytes, tuple[Media, ...]]:
-    """A chat's prompt, in which media are as long as they were."""
+    """Tokenize a chat, with its media as long as they were before the edit."""
     prompt, media = chats.packed(chat, tokenizer)
     lengths = {item.identifier: item.length for item in earlier}
     pieces, moved, done, length = [], [], 0, 0
@@ -225,7 +225,7 @@ def _packed(
 
 
 def _moved_media(request: Request, prompt: bytes) -> tuple[Media, ...]:
-    """Where each item's placeholders are in edited ids. An item that lost them is gone."""
+    """Find each media item's placeholders in edited ids. An item that lost them is gone."""
     moved, start = [], 0
     for item in request.media:
         found = prompt.find(request.ids(item.offset, item.offset + item.length).tobytes(), start)
@@ -244,7 +244,7 @@ def _has_special_tokens(request: Request, tokenizer: tokenizers.Tokenizer) -> bo
 
 
 def _is_same(one: Any, other: Any) -> bool:
-    """Whether two values are equal, down to the order of their keys."""
+    """Tell whether two values are equal, down to the order of their keys."""
     return bool(one == other) and json.dumps(one, default=str) == json.dumps(other, default=str)
 
 
@@ -267,7 +267,7 @@ def without_none(row: Row) -> Row:
 
 
 def body_of(request: Request, log: Log) -> Row:
-    """The body that a user's function is given."""
+    """Return the body that a user's function is given."""
     if request.body is not None and request.logged_length is None:
         # A body of a client's own has had its extra_body merged into it.
         body = {key: value for key, value in request.body.items() if key != "extra_body"}
@@ -280,7 +280,7 @@ def body_of(request: Request, log: Log) -> Row:
 
 
 def _plain_body(request: Request, log: Log) -> Row:
-    """A request's prompt in OpenAI's form."""
+    """Write a request's prompt in OpenAI's form."""
     body: Row = {} if request.reads_cache else {"prompt_logprobs": 0}
     if chat := request.chat:
         arguments = {key: value for key, value in chat.options.items() if key not in _BODY_OPTIONS}

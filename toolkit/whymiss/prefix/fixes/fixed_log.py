@@ -1,4 +1,4 @@
-"""Writing a log as rows, each with a body that can be sent again and what is known about it."""
+"""Writes a log as rows, each with a body that can be sent again and what is known about it."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -19,7 +19,7 @@ _PATHS = {"anthropic": "/v1/messages", "responses": "/v1/responses"}
 
 
 def log_rows(log: Log) -> Iterator[Row]:
-    """The log as rows of JSON Lines, which read back as the same tokens in the same order."""
+    """Yield the log as rows of JSON Lines, which read back as the same tokens in the same order."""
     tokenizer = log.tokenizer
     is_built_in = isinstance(tokenizer, tuple(tokenizers.BUILT_IN.values()))
     settings = {
@@ -114,7 +114,7 @@ def _as_items(item: Any) -> Iterator[Any]:
 
 
 def _as_sent(body: Row, request: Request) -> Row:
-    """A body without what a log put beside it of the answer, and with its extra_body apart."""
+    """Drop from a body what a log put beside it of the answer, and restore its extra_body."""
     sent = {key: value for key, value in body.items() if fact_named(key) not in ("usage", "reply")}
     if isinstance(extra := (request.body or {}).get("extra_body"), dict):
         sent["extra_body"] = {key: sent.pop(key) for key in extra if key in sent}
@@ -122,7 +122,7 @@ def _as_sent(body: Row, request: Request) -> Row:
 
 
 def _remade(request: Request, body: Row, reader: BodyReader) -> bytes:
-    """The tokens that a row's text alone would give, or none if its prompt has another length."""
+    """Tokenize a row's text alone. Return nothing if that gives a prompt of another length."""
     reply = Reply(cut_short=not request.tokens.endswith(pack([tokenizers.STOP_ID])))
     if request.reply and request.output_length:
         said = as_logged(request.reply)

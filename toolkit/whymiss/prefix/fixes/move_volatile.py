@@ -23,7 +23,7 @@ from whymiss.prefix.requests.chat import text_of
 from whymiss.prefix.requests.model import Chat, Log
 
 _RUN = 5
-"""Words in a row that all versions have, for those words to count as steady."""
+"""Words in a row that all versions have, for those words to count as stable."""
 _FEWEST_STABLE = 20
 """In characters."""
 _SAMPLE = 8
@@ -36,7 +36,7 @@ _Carried = list[tuple[int, list[str]]]
 """What was moved to the end of each turn so far, with the number of replies that follow it."""
 
 _MOST_WORDS_ALONG = 20
-"""Steady words that may move with a varying one, to keep its sentence whole."""
+"""Stable words that may move with a varying one, to keep its sentence whole."""
 _MOST_LABEL_WORDS = 6
 
 _NEARBY = 500
@@ -57,7 +57,7 @@ class _Split(NamedTuple):
 
 
 def with_varying_text_last(diagnosis: Diagnosis, faults: Container[Kind]) -> Log:
-    """The log with what varies moved, in every message like those that had one of these faults."""
+    """Move varying text to the end, in every message like those that had one of these faults."""
     log, first = diagnosis.log, diagnosis.conversations.first
     splitter = _PromptSplitter(diagnosis, faults)
     # What a conversation sends with every turn can stay in its history.
@@ -84,6 +84,8 @@ def with_varying_text_last(diagnosis: Diagnosis, faults: Container[Kind]) -> Log
 
 
 class _PromptSplitter:
+    """Splits a text into its stable and varying parts, by comparing its versions."""
+
     def __init__(self, diagnosis: Diagnosis, faults: Container[Kind]) -> None:
         pairs, self._refreshed = [], set[str]()
         for found in diagnosis.divergences.values():
@@ -106,7 +108,7 @@ class _PromptSplitter:
         self._known: dict[str, _Split | None] = {}
 
     def split(self, text: str) -> _Split | None:
-        """A text's steady and varying parts, or None if it is like none that had a fault."""
+        """Split a text, or return None if it is like none that had a fault."""
         if text not in self._known:
             gaps = next(
                 filter(None, (_gaps(text, pattern) for pattern in self._candidates(text))), None
@@ -118,7 +120,7 @@ class _PromptSplitter:
         return self._known[text]
 
     def splits(self, chat: Chat) -> Iterator[tuple[int | None, _Split]]:
-        """Each split in a chat, with its message's number, or None for a tool's description."""
+        """Yield each split in a chat, with its message's number or None for a tool's."""
         for description in descriptions(chat.tools):
             if split := self.split(description):
                 yield None, split
@@ -132,7 +134,7 @@ class _PromptSplitter:
                 yield at, split
 
     def _is_shuffled(self, text: str, start: int, end: int) -> bool:
-        """Whether every version has this span's lines, in another order within each."""
+        """Tell whether every version has this span's lines, in another order within each."""
         lines = text[text.rfind("\n", 0, start + 1) + 1 : (text + "\n").find("\n", end - 1)]
         return _unordered(lines) <= self._in_all
 
@@ -149,7 +151,7 @@ def _unordered(text: str) -> set[str]:
 
 
 def _stable_parts(versions: Sequence[str]) -> list[str]:
-    """The stretches of the first version that every other one has too, in order."""
+    """Return the stretches of the first version that every other one has too, in order."""
 
     def runs(words: list[str]) -> Iterator[tuple[str, ...]]:
         return zip(*(words[at:] for at in range(_RUN)), strict=False)
@@ -159,7 +161,7 @@ def _stable_parts(versions: Sequence[str]) -> list[str]:
     mine = list(runs([word[0] for word in words]))
     every = [passages.WORD.findall(version) for version in versions]
     common = set(mine).intersection(*map(runs, every[1:]))
-    # The words that all versions start with are steady, however few.
+    # The words that all versions start with are stable, however few.
     opening = len(list(takewhile(lambda column: len(set(column)) == 1, zip(*every, strict=False))))
     done = words[opening - 1].end() if 0 < opening < _RUN else 0
     parts = [text[:done].strip()] if done else []
@@ -172,7 +174,7 @@ def _stable_parts(versions: Sequence[str]) -> list[str]:
 
 
 def _gaps(text: str, pattern: list[str]) -> list[tuple[int, int]] | None:
-    """Where a text has something between a pattern's parts. None if it lacks much of them."""
+    """Find the spans of a text between a pattern's parts. Return None if it lacks many of them."""
     gaps, done, missing = [], 0, 0
     for part in pattern:
         start = text.find(part, done)
@@ -188,7 +190,7 @@ def _gaps(text: str, pattern: list[str]) -> list[tuple[int, int]] | None:
 
 
 def _is_short(text: str) -> bool:
-    """Whether text that varies is a value or a few, and so no block with a fix of its own."""
+    """Tell whether varying text is a few values, rather than a block with a fix of its own."""
     words = len(passages.WORD.findall(text[:1000]))
     return words <= _MOST_LABEL_WORDS or (words <= _MOST_WORDS_ALONG and has_stamp(text))
 
@@ -252,7 +254,7 @@ def _moved_in_chat(
 
 
 def _movable_unit(text: str, start: int, end: int) -> Span | None:
-    """The largest unit around a span that holds little else. None if no unit can be taken out."""
+    """Widen a span to the largest unit that holds little else. Return None if none can move."""
     end = start + len(text[start:end].rstrip())
     start = end - len(text[start:end].lstrip())
     if members := _json_members(text, start, end):
@@ -265,7 +267,7 @@ def _movable_unit(text: str, start: int, end: int) -> Span | None:
 
 
 def _enclosing_units(text: str, start: int, end: int) -> list[Span]:
-    """A span's sentence, then its line, paragraph and heading, while the rest only labels it."""
+    """List a span's sentence, line, paragraph and heading, while the rest only labels it."""
     opening, closing = _unit_around(text, start, end, _SENTENCE_END)
     along = f"{text[opening:start]} {text[end:closing]}"
     if (
@@ -294,7 +296,7 @@ def _unit_around(text: str, start: int, end: int, boundary: re.Pattern[str]) -> 
 
 
 def _json_members(text: str, start: int, end: int) -> Span | None:
-    """The members of an object that make up a span, with the one comma that goes with them."""
+    """Find the members of a JSON object that make up a span, with their one comma."""
     near = _JSON_MEMBER.finditer(text, max(start - _NEARBY, 0), end + _NEARBY)
     members = [one for one in near if one.start(2) < end and start < one.end(2)]
     if not members or text.count("{", 0, members[0].start(2)) <= text.count("}", 0, start):

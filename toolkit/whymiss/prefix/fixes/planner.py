@@ -46,6 +46,8 @@ _QUICK_REPLAYS = 40
 
 
 class Fix(NamedTuple):
+    """Names a change, the cause that it addresses, and how to replay the log with it."""
+
     name: str
     cause: Cause
     replay: Callable[[], Simulation]
@@ -54,6 +56,8 @@ class Fix(NamedTuple):
 
 
 class _Remedy(NamedTuple):
+    """Names the fix for one kind of divergence, with the edit for text and the one for ids."""
+
     name: str
     text_edit: _Edit | None
     ids_edit: _Edit | None = None
@@ -151,14 +155,14 @@ def _server_changes(diagnosis: Diagnosis, causes: set[Cause]) -> Iterator[Fix]:
 
 
 def _can_have_small_blocks(setup: Setup) -> bool:
-    """A block must be large enough to hold a recurrent state, and must divide the interval."""
+    """Tell whether small blocks would hold any recurrent state, and divide the interval."""
     server = setup.server or Server()
     divides = (server.prefix_cache_retention_interval or 0) % _SMALLEST_BLOCK == 0
     return setup.block_size > _SMALLEST_BLOCK and divides and RECURRENT not in server.groups
 
 
 def _with_more_checkpoints(server: Server, size: int) -> Iterator[tuple[str, Server]]:
-    """A checkpoint at every block, and at an interval that leaves more of the pool free."""
+    """Yield servers that checkpoint at every block, or at an interval that takes less room."""
     own = server.prefix_cache_retention_interval
     own = size if own is None else own
     widest = max(window_of(group) or size for group in server.groups)
@@ -181,7 +185,7 @@ def _unsalted(log: Log) -> Log:
 
 
 class FixResult(NamedTuple):
-    """A row of `what_if` or `plan`. It is saved: add fields, never rename one."""
+    """Holds a row of `what_if` or `plan`. It is saved: add fields, never rename one."""
 
     fix: str
     cause: str
@@ -192,19 +196,21 @@ class FixResult(NamedTuple):
 
 
 class FixPlanner:
+    """Measures each suggested fix alone, and orders those that help into a plan."""
+
     def __init__(
         self,
         diagnosis: Diagnosis,
         alone: list[FixResult] | None = None,
         stacked: list[FixResult] | None = None,
     ) -> None:
-        """A saved replay gives the two lists, since it has no tokenizer to measure them with."""
+        """Take the two lists from a saved replay, which has no tokenizer to measure them with."""
         self._diagnosis = diagnosis
         self._alone, self._stacked = alone, stacked
 
     @property
     def alone(self) -> list[FixResult]:
-        """Each suggested fix on its own, best first, whether or not it helps."""
+        """Return each suggested fix on its own, best first, whether or not it helps."""
         if self._alone is None:
             self._alone = [result for result, _ in self._first_choices]
         return self._alone
@@ -215,13 +221,13 @@ class FixPlanner:
 
     @property
     def stacked(self) -> list[FixResult]:
-        """The best fix, then the best for the log as that leaves it, and so on."""
+        """Return the best fix, then the best for the log as that leaves it, and so on."""
         if self._stacked is None:
             self._stacked = list(_steps(self._first_choices))
         return self._stacked
 
     def replayed(self, names: Iterable[str]) -> Simulation:
-        """The log with these fixes, each applied to what the one before it left."""
+        """Replay the log with these fixes, each applied to what the one before it left."""
         simulation = self._diagnosis.simulation
         for name in (part for step in names for part in str(step).split(_THEN)):
             is_first = simulation is self._diagnosis.simulation
@@ -235,7 +241,7 @@ class FixPlanner:
         return simulation
 
     def sentence(self, cause: Cause, kind: Kind | None) -> str | None:
-        """What a finding's advice can add about its fix. None if the fix was seen not to help."""
+        """Say what a finding's fix gains. Return None if the fix was seen not to help."""
         name = kind and _remedy_name(kind)
         tried = () if self._is_large else self.alone
         own = (one for one in tried if (one.fix == name if kind else one.cause == cause))
@@ -252,7 +258,7 @@ class FixPlanner:
 
     @property
     def is_plan_at_hand(self) -> bool:
-        """Whether `stacked` is known, or quick to work out."""
+        """Tell whether `stacked` is known, or quick to work out."""
         return self._stacked is not None or not self._is_large
 
     @cached_property
@@ -267,7 +273,7 @@ class FixPlanner:
         return simulation.prompt_tokens > _QUICK_TOKENS * simulation.log.tokens_per_id
 
     def _advice_with_others(self, result: FixResult) -> str | None:
-        """The other fixes with which this one helps, if the plan has it."""
+        """Name the other fixes with which this one helps, if the plan has it."""
         names = [name for step in self.stacked for name in step.fix.split(_THEN)]
         if result.fix not in names:
             return None
@@ -275,7 +281,7 @@ class FixPlanner:
         return f"It helps together with {others}: plan() reaches {self.stacked[-1].hit_rate:.0%}."
 
     def _advice_on_later_fixes(self, result: FixResult) -> str:
-        """The fixes that apply only once this one has been made."""
+        """Name the fixes that apply only once this one has been made."""
         names, seen = [step.fix for step in self.stacked], {one.fix for one in self.alone}
         later = self.stacked[names.index(result.fix) + 1 :] if result.fix in names else []
         hidden = [step for step in later if step.fix not in seen and step.gain >= 5 * _NOTICEABLE]
@@ -310,7 +316,7 @@ def _helps(choice: tuple[FixResult, Fix]) -> bool:
 
 
 def _measure_fixes(diagnosis: Diagnosis) -> list[tuple[FixResult, Fix]]:
-    """Each fix with its forecast, best first. No replay is kept, since each may be large."""
+    """Return each fix with its result, best first. No replay is kept, since each may be large."""
     found = [(_measure_fix(diagnosis, fix), fix) for fix in suggested_fixes(diagnosis)]
     safe = [(result, fix) for result, fix in found if result]
     return sorted(safe, key=lambda pair: -pair[0].saved_tokens)

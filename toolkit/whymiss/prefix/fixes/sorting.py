@@ -1,4 +1,4 @@
-"""Putting tools, JSON keys and passages in one order. Nothing is added or lost."""
+"""Puts tools, JSON keys and passages in one order. Nothing is added or lost."""
 
 import json
 import re
@@ -26,7 +26,7 @@ _IN_A_NAME = string.ascii_letters + string.digits + "_-"
 
 
 def with_sorted_json(diagnosis: Diagnosis) -> Log:
-    """The log with its tools, its documents, its shuffled lists and its JSON keys in order."""
+    """Sort the tools, documents, shuffled lists and JSON keys in every request."""
     log, pairs = diagnosis.log, _faulty_texts(diagnosis, Kind.SHUFFLED)
     models: dict[str, str] = {}
     for mine, theirs in pairs:
@@ -74,7 +74,7 @@ def with_sorted_json(diagnosis: Diagnosis) -> Log:
 
 
 def with_sorted_passages(diagnosis: Diagnosis) -> Log:
-    """The log with each list of passages in one order: the most used first."""
+    """Sort each list of passages in one order: the most used first."""
     log, pairs = diagnosis.log, _faulty_texts(diagnosis, Kind.PASSAGES)
     roles = {
         one.field.role for one in diagnosis.divergences.values() if one.fix_kind == Kind.PASSAGES
@@ -98,12 +98,12 @@ def _faulty_texts(diagnosis: Diagnosis, kind: Kind) -> list[tuple[str, str]]:
 
 
 def _lists_in(text: str) -> set[str]:
-    """What may be a shuffled list: any line, or all of them."""
+    """Return the parts of a text that may be a shuffled list: any line, or all of them."""
     return {text, *text.split("\n")}
 
 
 def _is_shuffle(text: str, other: str) -> bool:
-    """Whether two texts differ only in the order of a list's items."""
+    """Tell whether two texts differ only in the order of a list's items."""
     if len(text) != len(other) or text == other:
         return False
     differing = [at for at, pair in enumerate(zip(text, other, strict=True)) if pair[0] != pair[1]]
@@ -114,6 +114,8 @@ def _is_shuffle(text: str, other: str) -> bool:
 
 
 class _Order:
+    """Sorts the passages of a text by how often the log uses each."""
+
     def __init__(self, faulty: set[str], texts: Iterable[str]) -> None:
         lists = {text: passages_of(text) for text in texts}
         uses = Counter(one.text for listed in lists.values() for one in listed)
@@ -132,7 +134,7 @@ class _Order:
         }
 
     def applied(self, text: str) -> str:
-        """A text with its passages sorted, from the first that moves about to the last."""
+        """Sort a text's passages, from the first that moves about to the last."""
         listed = passages_of(text)
         mobile = [one for one in listed if one.text in self._mobile]
         if not mobile:
@@ -156,7 +158,7 @@ class _Order:
 
 
 def _with_sorted_objects(text: str) -> str:
-    """A text with the keys sorted in each JSON object that it holds."""
+    """Sort the keys of each JSON object in a text."""
     pieces, done, start, false_starts = [], 0, 0, 0
     while false_starts < _MOST_FALSE_STARTS and (opening := _OBJECT.search(text, start)):
         try:
@@ -172,7 +174,7 @@ def _with_sorted_objects(text: str) -> str:
 
 
 def _written_like(original: str, value: object) -> str:
-    """A value with sorted keys, in the original's layout. An unusual layout is left alone."""
+    """Write a value with sorted keys, in the original's layout. An unusual one is left alone."""
     for layout in ({}, {"separators": (",", ":")}, {"indent": 2}, {"indent": 4}, {"indent": 1}):
         for escapes in (False, True):
             style: Any = layout | {"ensure_ascii": escapes}

@@ -1,4 +1,4 @@
-"""Keeping steady what a conversation already has: its tools, its system prompt and its history."""
+"""Edits later turns to keep the tools, system prompt and history of earlier ones."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from whymiss.prefix.requests.model import Chat, Log, Message, Request
 
 
 class _LaterTurn(NamedTuple):
-    """A request's chat, and the previous turn's, both as logged and as edited."""
+    """Holds a request's chat, and the previous turn's both as logged and as edited."""
 
     chat: Chat
     history: int
@@ -41,7 +41,7 @@ class _LaterTurn(NamedTuple):
 
 
 def with_all_tools(diagnosis: Diagnosis) -> Log:
-    """The log with every tool declared from the first turn.
+    """Declare every tool from the first turn.
 
     Conversations that start with the same tools get the same list, so that they still share it.
     """
@@ -67,7 +67,7 @@ def with_all_tools(diagnosis: Diagnosis) -> Log:
 
 
 def with_one_system_prompt(diagnosis: Diagnosis) -> Log:
-    """The log with a swapped system prompt sent as the last words, under the conversation's own."""
+    """Keep each conversation's first system prompt, and send a later one as its last words."""
 
     def edit(turn: _LaterTurn) -> Chat:
         is_swapped = turn.fault == Kind.SYSTEM_SWAPPED
@@ -87,7 +87,7 @@ def with_one_system_prompt(diagnosis: Diagnosis) -> Log:
 
 
 def with_history_as_sent(diagnosis: Diagnosis) -> Log:
-    """The log with each past turn as the client first sent it, or as the model wrote it."""
+    """Restore each past turn as the client first sent it, or as the model wrote it."""
 
     def edit(turn: _LaterTurn) -> Chat:
         is_due = turn.fault == Kind.REWRITTEN or turn.edited is not turn.logged
@@ -116,7 +116,7 @@ def _as_generated(answer: Message, reply: Message) -> Message:
 
 
 def with_window_in_steps(diagnosis: Diagnosis) -> Log:
-    """The log with each window left to grow to twice its length, and only then cut back."""
+    """Let each sliding window grow to twice its length, and only then cut it back."""
 
     def edit(turn: _LaterTurn) -> Chat:
         goes_on = turn.edited is not turn.logged and turn.history <= len(turns_of(turn.logged))
@@ -130,7 +130,7 @@ def with_window_in_steps(diagnosis: Diagnosis) -> Log:
 
 
 def with_later_system_as_user(diagnosis: Diagnosis) -> Log:
-    """The log with each later system message left in its place, as the user's."""
+    """Send each later system message in its place, as the user's."""
 
     def edit(chat: Chat) -> Chat:
         sent = as_sent(chat)

@@ -1,4 +1,4 @@
-"""Edits to prompts as token ids, for logs that have no text and for what a template rewrites."""
+"""Edits prompts as token ids, for logs that have no text and for what a template rewrites."""
 
 from collections.abc import Container
 from dataclasses import replace
@@ -21,7 +21,7 @@ _QUOTED = 40
 
 
 def with_volatile_text_last(diagnosis: Diagnosis) -> Log:
-    """The log with each volatile span at the end of its prompt, even where it did not miss."""
+    """Move each volatile span to the end of its prompt, even where it did not miss."""
     requests = diagnosis.log.requests
     sites = sorted(diagnosis.volatile_sites, key=lambda site: -len(site.divergences))
     for anchors in {_anchors(site, requests): None for site in sites[:_SAMPLE]}:
@@ -30,7 +30,7 @@ def with_volatile_text_last(diagnosis: Diagnosis) -> Log:
 
 
 def with_earlier_version(diagnosis: Diagnosis, kinds: Container[Kind]) -> Log:
-    """The log with each of these breaks mended: the request says it as the earlier one did."""
+    """Replace the tokens at each divergence of these kinds with the earlier request's."""
     old = diagnosis.log.requests
     new: list[Request] = []
     rewritten_until: dict[int, int] = {}
@@ -56,7 +56,7 @@ def with_earlier_version(diagnosis: Diagnosis, kinds: Container[Kind]) -> Log:
 
 
 def _loses_nothing(found: Divergence, requests: list[Request]) -> bool:
-    """Whether the earlier form is this request's own history, or its own tokens reordered."""
+    """Tell whether the earlier form is this request's own history, or its own tokens reordered."""
     text, reply = requests[found.request].text, requests[found.earlier].reply
     if found.kind == Kind.RENDERED and text is not None:
         # A completion has a history only if it quotes the end of the earlier reply.
@@ -70,7 +70,7 @@ def _loses_nothing(found: Divergence, requests: list[Request]) -> bool:
 
 
 def _extent(found: Divergence) -> tuple[int, int]:
-    """Where the two requests stop saying the same thing, in each."""
+    """Find where two requests stop saying the same thing, in each."""
     end, prior_end = found.matches[0].end, found.matches[0].prior_end
     for match in found.matches[1:]:
         if match.start - end > _SMALL_GAP:
@@ -80,11 +80,11 @@ def _extent(found: Divergence) -> tuple[int, int]:
 
 
 def _anchors(site: ChangeSite, requests: list[Request]) -> tuple[int, bytes, bytes]:
-    """About where a site's span starts, and the tokens before and after it."""
+    """Return about where a volatile span starts, and the tokens before and after it."""
     first = min(site.divergences, key=lambda found: found.at)
     before = requests[first.request].ids(max(first.at - _ANCHOR_LENGTH, 0), first.at).tobytes()
     sample = site.divergences[:: len(site.divergences) // _SAMPLE + 1]
-    # Two values may also end alike, so take the landmark that the most requests have.
+    # Two values may also end alike, so take the anchor that the most requests have.
     afters = [
         requests[found.request].ids(found.resync.start)[:_ANCHOR_LENGTH].tobytes()
         for found in sample
@@ -107,7 +107,7 @@ def _span_moved(request: Request, near: int, before: bytes, after: bytes) -> Req
 
 
 def _with_prompt(request: Request, prompt: bytes) -> Request:
-    """The request as one that sends these ids."""
+    """Give a request these ids for its prompt."""
     tokens = prompt + request.ids(request.prompt_length).tobytes()
     length = len(prompt) // ID_BYTES
     return changed(request, tokens=tokens, prompt_length=length, chat=None, text=None, body=None)

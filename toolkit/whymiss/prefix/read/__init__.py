@@ -1,1 +1,1 @@
-"""Reading request logs in the forms that people have them."""
+"""Reads request logs in the forms that people have them."""

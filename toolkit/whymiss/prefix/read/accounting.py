@@ -1,4 +1,4 @@
-"""One account of a log's calls: each call once, with the server's tokens under one convention."""
+"""Removes duplicate records of a call, and puts the server's token counts under one convention."""
 
 import math
 from collections import deque

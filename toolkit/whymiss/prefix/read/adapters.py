@@ -1,4 +1,4 @@
-"""Working out which model and adapter each request ran on, when a body names only a `model`."""
+"""Works out which model and adapter each request ran on, when a body names only a `model`."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import count
@@ -16,6 +16,8 @@ _Names = tuple[str | None, str | None]
 
 
 class ModelUse(NamedTuple):
+    """Pairs a request with the model that it asked for and the one that answered."""
+
     request: Request
     asked: str | None
     served: str | None
@@ -23,9 +25,13 @@ class ModelUse(NamedTuple):
 
 
 class Adapters:
+    """Collects a log's model names and adapter loads, and assigns each request its weights."""
+
     def __init__(self, paths: Mapping[str, object] | None, base_model: str | None) -> None:
         if paths is not None and not isinstance(paths, Mapping):
-            raise WhymissError('adapters must map names to paths, as in {"sql": "adapters/sql"}.')
+            raise WhymissError(
+                'must map names to paths, as in {"sql": "adapters/sql"}.', option="adapters"
+            )
         self.events: list[ModelUse | AdapterLoad] = []
         self.aliases: Sequence[str] = ()
         """The names of the base model, if a server's log gives them."""
@@ -39,7 +45,7 @@ class Adapters:
         self._assumed: list[str] = []
 
     def named_by(self, labels: Labels) -> Adapter | None:
-        """The adapter of a row that names one outright, if only by its path or its id."""
+        """Return the adapter of a row that names one outright, if only by its path or its id."""
         lora = labels.lora_request or labels
         number, path = lora.lora_int_id, lora.lora_path
         name = lora.lora_name or as_text(labels.adapter) or path or (number and f"lora-{number}")

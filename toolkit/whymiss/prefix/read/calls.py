@@ -1,4 +1,4 @@
-"""What every reader gives: calls as they were made and answered, before any server's rules."""
+"""Defines API calls as they were made and answered, before any server's rules are applied."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
@@ -14,19 +14,23 @@ Api = Literal["tokens", "hashes", "unlogged", "completions", "chat", "anthropic"
 
 
 class LoraLabels(msgspec.Struct, kw_only=True, gc=False):
+    """Names the LoRA adapter of a request."""
+
     lora_name: str | None = None
     lora_int_id: int | None = None
     lora_path: str | None = None
 
 
 class MediaItem(msgspec.Struct):
+    """Locates a media item in a row of token ids."""
+
     identifier: str
     offset: Annotated[int, msgspec.Meta(ge=0)]
     length: Annotated[int, msgspec.Meta(ge=1)]
 
 
 class Labels(LoraLabels, kw_only=True, gc=False):
-    """What any row may say about its request, besides the prompt."""
+    """Holds what any row may say about its request, besides the prompt."""
 
     id: str | int | None = None
     custom_id: str | int | None = None
@@ -54,7 +58,7 @@ class Labels(LoraLabels, kw_only=True, gc=False):
 
 
 class Usage(msgspec.Struct, frozen=True, gc=False):
-    """The server's own count of a prompt's tokens."""
+    """Holds the server's own count of a prompt's tokens, and the log's names for each."""
 
     prompt: int | None = None
     """All of them, the cached ones included."""
@@ -68,6 +72,8 @@ class Usage(msgspec.Struct, frozen=True, gc=False):
 
 
 class Reply(msgspec.Struct, gc=False):
+    """Holds one choice of a response, as text, tool calls or token ids."""
+
     prompt_ids: bytes = b""
     output_ids: bytes = b""
     text: str = ""
@@ -81,7 +87,7 @@ class Reply(msgspec.Struct, gc=False):
         return bool(self.text or self.reasoning or self.calls)
 
     def message(self) -> Row:
-        """The reply as a client would send it back."""
+        """Write the reply as a client would send it back."""
         calls = list(self.calls.values()) if self.calls else None
         extras = {"reasoning": self.reasoning, "tool_calls": calls}
         given = {key: value for key, value in extras.items() if value}
@@ -89,7 +95,7 @@ class Reply(msgspec.Struct, gc=False):
 
 
 class Answer(msgspec.Struct, gc=False):
-    """What a response tells about its request."""
+    """Holds what a response tells about its request."""
 
     replies: dict[int, Reply] = {}
     """By the index of the choice."""
@@ -103,7 +109,7 @@ class Answer(msgspec.Struct, gc=False):
 
 
 class LogEntry(msgspec.Struct, kw_only=True, gc=False):
-    """Something that happened at the server."""
+    """Records something that happened at the server, and where the log says so."""
 
     start: float | None = None
     place: object = None
@@ -111,6 +117,8 @@ class LogEntry(msgspec.Struct, kw_only=True, gc=False):
 
 
 class ApiCall(LogEntry, gc=False):
+    """Records one call to a model: its request body and its response."""
+
     api: Api
     body: Row
     """Token ids in it are packed, and its messages, tools and texts belong to a `Store`."""
@@ -131,17 +139,19 @@ class ApiCall(LogEntry, gc=False):
 
 
 class Reset(LogEntry, gc=False):
-    pass
+    """Records that the prefix cache was cleared."""
 
 
 class AdapterLoad(LogEntry, gc=False):
+    """Records that a LoRA adapter was loaded."""
+
     lora_name: str
     lora_path: str
     load_inplace: bool = False
 
 
 class FileSettings(msgspec.Struct):
-    """What a file says of itself."""
+    """Holds the settings that a log file states for itself."""
 
     tokenizer: str | None = None
     block_size: BlockSize | None = None

@@ -67,6 +67,8 @@ def with_location(error: Exception, place: object, line: int | None) -> WhymissE
 
 
 class _LogReader:
+    """Runs the stages that turn a source into requests, and collects the bad lines."""
+
     def __init__(self, log: Log, adapters: Adapters, skip_bad_lines: bool | None) -> None:
         self.remarks = Remarks()
         self.may_hold_cuts = False
@@ -81,7 +83,7 @@ class _LogReader:
     def find(
         self, source: Any, named: NamedFields, block_size: int | None, progress: bool
     ) -> tuple[list[LogEntry], FileSettings]:
-        """What happened, in the order of the source."""
+        """Parse the source's rows into entries, in its own order."""
         parser = RowParser(named, self.remarks, block_size)
         for place, line, row in rows.read_rows(source, self._log.notes, named.columns, progress):
             if isinstance(row, WhymissError):
@@ -266,7 +268,7 @@ def _resolve_ambiguous_times(api_calls: list[ApiCall]) -> list[str]:
 
 
 def _serving_order(entries: list[LogEntry], order: str) -> tuple[list[int], list[str]]:
-    """The indexes of the entries as they are to be served, and what to say about that."""
+    """Return the indexes of the entries as they are to be served, and notes on that order."""
     indexes = list(range(len(entries)))
     times = [entry.start for entry in entries if entry.start is not None]
     if not times:

@@ -58,7 +58,7 @@ _LOSSY = (
 def read_rows(
     given: Any, notes: list[Note], columns: Collection[str], progress: bool
 ) -> Iterable[PlacedRow]:
-    """Every row. What a file lacks, or holds for nothing, is added to `notes`.
+    """Yield every row of a source. What a file lacks, or holds unused, is added to `notes`.
 
     `columns` are those of a CSV that the caller will use, whatever they are called.
     """
@@ -84,7 +84,7 @@ def is_json(head: str) -> bool:
 
 
 def recognises(source: files.Source) -> bool:
-    """Whether a file is a request log, by its start."""
+    """Tell whether a file is a request log, by its start."""
     if server_log.has_prompts(source) or source.head.startswith(_PARQUET):
         return True
     if not is_json(source.head):

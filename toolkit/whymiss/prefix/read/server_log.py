@@ -1,4 +1,4 @@
-"""What vLLM prints under --enable-log-requests, gathered by request into pairs like any other."""
+"""Reads what vLLM prints under --enable-log-requests into rows, one for each request."""
 
 import ast
 import re
@@ -59,7 +59,7 @@ def has_prompts(source: files.Source) -> bool:
 
 
 def _text_lines(source: files.Source) -> list[str]:
-    """The first lines of a server's log. JSON rows and CSV cells may only quote such lines."""
+    """Return the first lines of a log, without what JSON rows and CSV cells only quote."""
     if not _MESSAGE.search(source.head):
         return []
     starts = (line.text[:_LONGEST_PREFIX] for line in loglines.read_head(source))
@@ -116,7 +116,7 @@ def read_rows(source: files.Source) -> Iterator[PlacedRow]:
 
 
 def _settings_in(line: str) -> Row:
-    """The release or the block size that a line of the server's start gives."""
+    """Return the release or the block size that a line of the server's start gives."""
     if "block" in line and (size := _BLOCK_SIZE.search(line[:_LONGEST_SETTINGS])):
         return {"block_size": int(size[1])}
     version = _VERSION.search(line[:_LONGEST_PREFIX])
@@ -142,7 +142,7 @@ def _body(text: str) -> Row:
 
 
 def _take_body(name: str, unmatched: dict[str, _LoggedRequest]) -> Row | None:
-    """The body that was logged before a request: by its bare id, or else the latest."""
+    """Take the body that was logged before a request: by its bare id, or else the latest."""
     bare = re.sub(r"^chatcmpl-|^cmpl-(.*)-\d+$", r"\1", name)
     entry = unmatched.pop(bare, None) or (unmatched.popitem()[1] if unmatched else None)
     return entry.body if entry else None
@@ -170,7 +170,7 @@ def _read_output(match: re.Match[str], rest: str, entries: dict[str, _LoggedRequ
 
 
 def _text_and_ids(rest: str) -> tuple[str | None, list[int] | None, str]:
-    """A line's text, its ids, and what follows the text, which alone may hold other fields."""
+    """Split a line into its text, its ids, and the rest, which alone may hold other fields."""
     text = None
     if quoted := _TEXT.match(rest):
         text, rest = None if quoted[1] == "None" else _string(quoted[1]), rest[quoted.end() :]

@@ -34,7 +34,7 @@ _STREAM = re.compile(r'\A(?:(?:event|id|retry|):.*\s+)*+data: ?[{\[]|\A\{".*\}\s
 
 
 def convert(value: Any, target: type[Target], at: str = "") -> Target:
-    """A value as a type. It is lenient, because pandas turns 1 into 1.0 and CSV into "1".
+    """Convert a value to a type, leniently: pandas turns 1 into 1.0, and CSV into "1".
 
     `at` is where the value stands, for the error.
     """
@@ -53,7 +53,7 @@ def convert(value: Any, target: type[Target], at: str = "") -> Target:
 
 @lru_cache(maxsize=4096)
 def plain_name(key: object) -> str:
-    """`Lora Name`, `lora-name` and `loraName` as `lora_name`."""
+    """Spell `Lora Name`, `lora-name` and `loraName` as `lora_name`."""
     words = re.sub(r"(?<=[A-Za-z][a-z]{2})(?=[A-Z])", " ", str(key)).lower()
     return "_".join(re.findall(r"[^\W_]+", words))
 
@@ -73,17 +73,17 @@ def parse_number(value: Any, is_whole: bool = False) -> float | None:
 
 
 def objects(items: Any) -> list[Row]:
-    """The objects in what may be a list."""
+    """Return the dicts in a list, or none if the value is not a list."""
     return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
 
 
 def as_text(value: Any) -> str:
-    """A value that names a kind of thing, or nothing if it is not text."""
+    """Return a value if it is text, and otherwise ""."""
     return value if isinstance(value, str) else ""
 
 
 class InternStore:
-    """One private copy of each distinct message, list of tools and text.
+    """Keeps one private copy of each distinct message, list of tools and text.
 
     Every request resends its history, so later stages can do their work once for each copy and
     look it up by `id`. The copies live as long as the store, and must never be changed.
@@ -120,7 +120,7 @@ class InternStore:
 
 
 class Remarks:
-    """Notes that each count the requests, or the rows, that they are true of."""
+    """Collects notes, each with a count of the requests or rows that it is true of."""
 
     def __init__(self) -> None:
         self._counts: Counter[tuple[str, NoteKind, str]] = Counter()
@@ -137,7 +137,7 @@ class Remarks:
 
 
 def unwrap(value: Any) -> Any:
-    """A value as plain objects and lists, at its top level."""
+    """Decode a value's top level from JSON text, OTLP's lists or flattened keys."""
     if isinstance(value, str):
         if not _JSON_START.match(value):
             return value
@@ -163,7 +163,7 @@ def stream_events(value: Any) -> list[Any]:
 
 
 def value_at(value: Any, steps: list[str]) -> Any:
-    """What a path leads to, or None."""
+    """Return the value that a path leads to, or None."""
     for step in steps:
         value = unwrap(value)
         if isinstance(value, dict):
@@ -187,7 +187,7 @@ def _pairs_to_dict(items: list[Row]) -> Row:
 
 
 def _otlp_value(value: Any) -> Any:
-    """The value inside one of OTLP's, such as `{"intValue": "7"}`."""
+    """Return the value inside one of OTLP's, such as `{"intValue": "7"}`."""
     if not (isinstance(value, dict) and len(value) == 1):
         return value
     [(kind, inner)] = value.items()
@@ -200,7 +200,7 @@ def _otlp_value(value: Any) -> Any:
 
 
 def _unflatten(flat: Row) -> Row:
-    """`{"a.0.b": 1}` as `{"a": [{"b": 1}]}`. Where a key is also a parent, its children win."""
+    """Turn `{"a.0.b": 1}` into `{"a": [{"b": 1}]}`. If a key is also a parent, its children win."""
     root = _Unflattened()
     for key, value in flat.items():
         *parents, last = str(key).split(".", MAX_DEPTH)
@@ -215,7 +215,7 @@ def _unflatten(flat: Row) -> Row:
 
 
 class _Unflattened(dict[str, Any]):
-    """An object made here, which can be added to without changing the row."""
+    """Marks an object made here, which can be added to without changing the row."""
 
 
 def _with_lists(value: Any) -> Any:

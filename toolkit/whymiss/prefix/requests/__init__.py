@@ -1,1 +1,1 @@
-"""Requests as plain data, and the tokenizers and chat templates that turn text into ids."""
+"""Holds requests as plain data, and turns their text into ids with a tokenizer and a template."""

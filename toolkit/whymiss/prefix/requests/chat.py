@@ -55,7 +55,7 @@ def text_of(message: Message) -> str:
 def encode(
     chat: Chat, tokenizer: Tokenizer, length: int | None = None
 ) -> tuple[list[int], tuple[Media, ...]]:
-    """Like `packed`, with the ids as a list."""
+    """Tokenize a chat as `packed` does, with the ids as a list."""
     tokens, media = packed(chat, tokenizer, length)
     return unpack(tokens), media
 
@@ -63,7 +63,7 @@ def encode(
 def packed(
     chat: Chat, tokenizer: Tokenizer, length: int | None = None
 ) -> tuple[bytes, tuple[Media, ...]]:
-    """The prompt and its media. These share what is left of `length`, if the server gave one."""
+    """Tokenize a chat. Its media share what is left of `length`, if the server gave one."""
     rendered = render(chat, tokenizer)
     if _MEDIA_START not in rendered:
         return tokenizer.packed(rendered, chat.add_special_tokens), ()
@@ -82,7 +82,7 @@ def packed(
 
 
 def reply_text(chat: Chat, reply: Message, tokenizer: Tokenizer) -> str:
-    """What the model wrote, from a reply that the server has parsed."""
+    """Rebuild what the model wrote from a reply that the server has parsed."""
     if not reply.extras:
         return text_of(reply)
     prompt = render(chat, tokenizer)
@@ -131,7 +131,7 @@ def _with_one_system_message(messages: list[Message]) -> list[Message]:
 
 @cache
 def _loops_over_parts(template: str) -> bool:
-    """Whether a template loops over `content`. vLLM then gives it a list, and not a string."""
+    """Tell whether a template loops over `content`, which vLLM then gives it as a list."""
     # Jinja does not know this tag of transformers', which renders nothing.
     template = re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", "", template)
     tree = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(template)
@@ -165,7 +165,7 @@ class HistoryCache(Generic[Value]):
 
 
 class TurnPrompt(NamedTuple):
-    """A turn's tokens, as a start of the last turn's and an ending of its own."""
+    """Holds a turn's tokens, as a start of the last turn's and an ending of its own."""
 
     start: memoryview
     ending: bytes
@@ -177,7 +177,13 @@ class TurnPrompt(NamedTuple):
 
 
 def turn_prompts(chats: Sequence[Chat], tokenizer: Tokenizer) -> dict[int, TurnPrompt]:
-    """Return the prompt of each chat that has a shortcut, by the chat's index."""
+    """Tokenize the turns of long conversations without rendering the whole history for each.
+
+    Only the last prompt is rendered in full. Each earlier one differs from the next near its end,
+    which shows in an excerpt of both chats that leaves out their middle. A template may do
+    anything, so each excerpt is checked, and a conversation that fails a check is left out.
+    The result is keyed by the chat's index.
+    """
     conversations: list[list[int]] = []
     histories = HistoryCache[list[int]]()
     for index, chat in enumerate(chats):

@@ -1,4 +1,4 @@
-"""Made-up credentials in the place of a log's own, in its texts and its tokens, for saving.
+"""Replaces a log's credentials with made-up ones, in its texts and its tokens, for saving.
 
 A stand-in has the shape of its credential, so it is hidden again when the file is shown. Two share
 a start or an end just where the originals do, so hits and causes stay the same. Its characters and
@@ -26,12 +26,14 @@ _FIRST_LETTERS = {2: 0x100, 3: 0x4E00, 4: 0x20000}
 
 
 class Masker:
+    """Replaces the credentials in the tokens and values of one replay that is being saved."""
+
     def __init__(self, log: Log, paths: Sequence[RadixPath], values: Iterable[Any]) -> None:
         """Search all that is to be saved first, since one prompt may give away another's."""
         self._secrets = deepcopy(log.secrets)
         self._in_texts = log.secrets.count > 0
         self._decoder = log.tokenizer and log.tokenizer.masking_decoder
-        self._stand_in = cache(_StandIns().make)
+        self._stand_in = cache(_FakeSecrets().make)
         self._ids: dict[Hashable, int] = {}
         self.pieces: dict[int, bytes] = {}
         """The text of each id that was made up."""
@@ -85,7 +87,7 @@ class Masker:
         return self._ids[key]
 
 
-class _StandIns:
+class _FakeSecrets:
     """Makes up each credential's characters, from tries of the starts and the ends seen so far."""
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""A request log as plain data, whatever format it came in."""
+"""Defines a request log as plain data, whatever format it came in."""
 
 import posixpath
 from dataclasses import dataclass, field
@@ -21,6 +21,8 @@ MAX_UNSEEN_OUTPUT = 1 << 20
 
 
 class Adapter(NamedTuple):
+    """Identifies a LoRA adapter."""
+
     name: str
     id: int
     path: str
@@ -29,12 +31,16 @@ class Adapter(NamedTuple):
 
 
 class Media(NamedTuple):
+    """Locates an image or other media item among a prompt's tokens."""
+
     identifier: str
     offset: int
     length: int
 
 
 class Message(msgspec.Struct):
+    """Holds one message of a chat, as the template gets it."""
+
     role: str
     parts: list[str]
     field: str
@@ -44,6 +50,8 @@ class Message(msgspec.Struct):
 
 
 class Chat(msgspec.Struct):
+    """Holds all that a chat template is given."""
+
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
     options: dict[str, Any] = {}
@@ -54,6 +62,8 @@ class Chat(msgspec.Struct):
 
 
 class Request(msgspec.Struct, gc=False):
+    """Holds one request's tokens, the rest of its cache key, and what the log says about it."""
+
     id: str
     tokens: bytes
     """The prompt, then the output. In a large log, it may be a memoryview: see `TokenSharing`."""
@@ -107,12 +117,12 @@ class Request(msgspec.Struct, gc=False):
 
     @property
     def fed_length(self) -> int:
-        """The tokens that the model reads: all but the last output, which is only sampled."""
+        """Count the tokens that the model reads: all but the last output, which is only sampled."""
         return self.prompt_length + max(self.output_length - 1, 0)
 
     @property
     def weights(self) -> tuple[object, ...]:
-        """Equal for requests that run on the same weights, whatever they call them."""
+        """Return a key that is equal for requests on the same weights, whatever their names."""
         lora = self.adapter and (posixpath.normpath(self.adapter.path), self.adapter.reloads)
         return lora, self.prompt_adapter_id, self.weights_version
 
@@ -127,6 +137,8 @@ class Request(msgspec.Struct, gc=False):
 
 @dataclass
 class Log:
+    """Holds the requests of a log in the order that they are served."""
+
     requests: list[Request] = field(default_factory=list)
     resets: set[int] = field(default_factory=set)
     """The cache is cleared before the request with each of these indexes."""
@@ -145,7 +157,7 @@ class Log:
     """The file and line of each request, in a log that has just been read."""
 
     def text(self, request: Request, start: int, end: int) -> str:
-        """Some of a request's tokens as text, or as ids when nothing can decode them."""
+        """Decode some of a request's tokens, or list their ids if nothing can decode them."""
         per_id = self.tokens_per_id
         ids: list[int] = request.ids(start // per_id, -(-end // per_id)).tolist()
         if self.hash_only:
@@ -153,7 +165,7 @@ class Log:
         return self.tokenizer.decode(ids) if self.tokenizer else " ".join(map(str, ids))
 
     def shown_text(self, request: Request, start: int, end: int) -> str:
-        """Like `text`, with credentials hidden, even one that starts or ends outside it."""
+        """Decode tokens with credentials hidden, even one that starts or ends outside them."""
         if self.hash_only or self.tokenizer is None:
             return self.text(request, start, end)
         whole = cast("bytes", memoryview(request.tokens).obj)
@@ -161,7 +173,7 @@ class Log:
 
     @cached_property
     def secrets(self) -> Secrets:
-        """The credentials in the requests' texts. A prompt may repeat one with no clue to it."""
+        """Find the credentials in all texts, since a prompt may repeat one without its name."""
         parts: dict[int, Any] = {}  # Turns share their messages.
         for request in self.requests:
             chat = request.chat or Chat([])
@@ -174,7 +186,7 @@ class Log:
 
 
 def common_length(one: bytes, other: bytes) -> int:
-    """How many ids two packed sequences share at their start."""
+    """Count the ids that two packed sequences share at their start."""
     count = min(len(one), len(other)) // ID_BYTES
     if not count:
         return 0

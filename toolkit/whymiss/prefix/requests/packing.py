@@ -1,4 +1,4 @@
-"""Token ids as bytes, and back."""
+"""Packs token ids as bytes, and unpacks them."""
 
 import sys
 from array import array

@@ -62,7 +62,7 @@ _WORD_PATTERN = re.compile(
 
 
 class EncodingCache(dict[str, bytes]):
-    """Encodes a piece when it is first looked up. A dict, so that a hit runs no Python."""
+    """Caches the ids of recent pieces of text. It is a dict, so that a hit runs no Python."""
 
     def __init__(self, encode: Callable[[str], bytes]) -> None:
         self._encode = encode
@@ -84,6 +84,8 @@ class EncodingCache(dict[str, bytes]):
 
 
 class PiecewiseEncoder:
+    """Encodes a text as cached pieces, which gives the same ids as encoding it whole."""
+
     def __init__(self, backend: Any, config: Config, templates: str) -> None:
         self._backend = backend
         self.markers = _safe_markers(config, templates)
@@ -96,7 +98,7 @@ class PiecewiseEncoder:
 
     @classmethod
     def from_tokenizer(cls, tokenizer: Any, templates: str) -> Self | None:
-        """Works on a copy of the tokenizer. None if its ids may depend on code of its own."""
+        """Wrap a copy of a tokenizer. Return None if its ids may depend on code of its own."""
         is_bare = type(tokenizer).__module__ == "tokenizers"
         if not is_bare and not _only_calls_its_backend(tokenizer):
             return None
@@ -145,7 +147,7 @@ def _pieces(text: str, places: list[int]) -> list[str]:
 
 
 def _only_calls_its_backend(tokenizer: Any) -> bool:
-    """Whether it encodes as transformers' base classes do. A model's own class may edit text."""
+    """Tell whether a tokenizer encodes as transformers' base classes do, without editing text."""
     methods = (getattr(tokenizer, name) for name in _ENCODING_METHODS if hasattr(tokenizer, name))
     homes = (getattr(method, "__module__", None) or "" for method in methods)
     is_stock = all(home.startswith("transformers.tokenization_utils") for home in homes)
@@ -153,7 +155,7 @@ def _only_calls_its_backend(tokenizer: Any) -> bool:
 
 
 def _surround(backend: Any) -> tuple[bytes, bytes] | None:
-    """The special tokens before and after any text. No post-processor looks at what it wraps."""
+    """Find the special tokens that go before and after any text, whatever it says."""
     try:
         bare, wrapped = (backend.encode("a", add_special_tokens=adds) for adds in (False, True))
     except Exception:  # A vocabulary with neither this letter nor a token for unknown text.
@@ -165,12 +167,12 @@ def _surround(backend: Any) -> tuple[bytes, bytes] | None:
 
 
 def _is_deterministic(config: Config) -> bool:
-    """Whether a piece's ids depend on neither chance nor the length of the whole."""
+    """Tell whether a piece's ids depend on neither chance nor the length of the whole."""
     return not (config["truncation"] or config["padding"] or config["model"].get("dropout"))
 
 
 def _safe_markers(config: Config, used_in: str) -> list[str]:
-    """The added tokens in `used_in` that a text can be cut before.
+    """Return the added tokens in `used_in` that a text can be cut before.
 
     A piece keeps its marker, so a prefix that only the start of a text gets is not added to it.
     """
@@ -186,7 +188,7 @@ def _safe_markers(config: Config, used_in: str) -> list[str]:
 
 
 def _can_cut_words(config: Config) -> bool:
-    """Whether a text can be cut at the end of each `WORD`."""
+    """Tell whether a text can be cut at the end of each word."""
     for token in config["added_tokens"]:
         if token["rstrip"] or token["single_word"] or re.search(r"\S ", token["content"]):
             return False
@@ -207,7 +209,7 @@ def _can_cut_words(config: Config) -> bool:
 
 
 def _overlaps_marker(token: Config, marker: str) -> bool:
-    """Whether a token can reach across the start of a marker, or be passed over in its place."""
+    """Tell whether a token can reach across a marker's start, or be passed over in its place."""
     content = token["content"]
     if content.startswith(marker) and (token["lstrip"] or token["single_word"]):
         return True
@@ -216,7 +218,7 @@ def _overlaps_marker(token: Config, marker: str) -> bool:
 
 
 def _merges_within_words(model: Config) -> bool:
-    """Whether a model that sees a whole text at once has no token that joins two words."""
+    """Tell whether a model that sees a whole text at once has no token that joins two words."""
     whole_word_rules = ("ignore_merges", "continuing_subword_prefix", "end_of_word_suffix")
     if model["type"] != "BPE" or any(map(model.get, whole_word_rules)):
         return False

@@ -67,7 +67,7 @@ class TokenSharing:
 
 
 def with_shared_tokens(requests: Iterable[Request]) -> list[Request]:
-    """These requests, sharing their tokens as they are made."""
+    """List these requests, sharing their tokens as they are made."""
     sharing, made = TokenSharing(), []
     for request in requests:
         sharing.add(request)
@@ -77,7 +77,7 @@ def with_shared_tokens(requests: Iterable[Request]) -> list[Request]:
 
 
 def backing_bytes(tokens: bytes) -> bytes:
-    """Real bytes that start with these tokens, and may go on past them."""
+    """Return the buffer behind `tokens`. It may be longer than `tokens`."""
     return tokens if type(tokens) is bytes else cast("bytes", memoryview(tokens).obj)
 
 
@@ -91,7 +91,7 @@ def _stride_key(tokens: bytes, end: int) -> tuple[int, int]:
 
 
 class RadixPath(NamedTuple):
-    """A sequence that starts with `shared` ids of an earlier path, its `parent`."""
+    """Holds a sequence that starts with `shared` ids of an earlier path, its `parent`."""
 
     parent: int
     shared: int

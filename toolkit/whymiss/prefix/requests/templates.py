@@ -1,4 +1,4 @@
-"""Running a chat template, with transformers' text but without its cost in each call."""
+"""Renders a chat template to the same text as transformers, without its cost in each call."""
 
 import inspect
 import json
@@ -18,7 +18,7 @@ _MOST_SHAPES = 1_000
 
 @cache
 def compiled(template: str) -> jinja2.Template:
-    """A template, compiled as transformers does. Jinja's own tojson would sort keys."""
+    """Compile a template as transformers does. Jinja's own tojson would sort keys."""
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
@@ -30,7 +30,7 @@ def compiled(template: str) -> jinja2.Template:
 
 
 def _with_cached_checks(sandbox: Any) -> jinja2.Environment:
-    """A copy of a sandbox that judges each attribute of each type once, rather than at each use."""
+    """Copy a sandbox, so that it checks each attribute of each type once and not at each use."""
     copy: jinja2.Environment = sandbox.overlay()
     verdicts: dict[tuple[type, str], bool] = {}
 
@@ -44,7 +44,7 @@ def _with_cached_checks(sandbox: Any) -> jinja2.Environment:
 
 
 class ChatRenderer:
-    """Calls the template that transformers compiled, which itself copies each message twice first.
+    """Renders chats without `apply_chat_template`, which copies each message twice.
 
     That rests on its private names. So the first chat of each shape goes both ways, and if the
     texts differ, all chats of that shape are left to transformers.
@@ -77,7 +77,7 @@ class ChatRenderer:
     def _directly(
         self, template: str, turns: list[Turn], tools: object, options: Turn
     ) -> str | None:
-        """None on any failure, which transformers then reports in its own words."""
+        """Render a chat, or return None on any failure, which transformers then reports."""
         if max(map(len, turns), default=0) > 2:  # More than a role and its content.
             if self._drops_nulls:
                 turns = [
@@ -96,7 +96,7 @@ class ChatRenderer:
 
     @cached_property
     def _drops_nulls(self) -> bool:
-        """Whether this release of transformers removes a message's fields that are None."""
+        """Tell whether this release of transformers removes a message's fields that are None."""
         turn = {"role": "user", "content": "", "name": None}
         counting = "{{ messages[0] | length }}"
         return str(self._apply([turn], chat_template=counting, tokenize=False)) == "2"

@@ -45,7 +45,7 @@ _PLAIN_TEMPLATE = """\
 
 
 class SecretTokens(NamedTuple):
-    """A credential and the tokens that hold it, from `start` up to `end`."""
+    """Locates a credential in the tokens from `start` up to `end`."""
 
     start: int
     end: int
@@ -55,7 +55,7 @@ class SecretTokens(NamedTuple):
 
 
 class MaskingDecoder:
-    """Half of a credential no longer looks like one, so each is found once, in the whole text."""
+    """Decodes a range of tokens with credentials hidden, even one that crosses its edge."""
 
     def __init__(self, decode: Callable[[list[int]], str], piece: Callable[[int], bytes]) -> None:
         self._decode = decode
@@ -102,7 +102,7 @@ class MaskingDecoder:
 
 
 class Vocabulary(msgspec.Struct):
-    """Enough of a tokenizer to decode some ids. It is saved: add fields, never rename one."""
+    """Holds enough of a tokenizer to decode some ids. It is saved: add fields, never rename one."""
 
     name: str
     phrase: Annotated[int, msgspec.Meta(ge=1, le=1024)]
@@ -112,6 +112,8 @@ class Vocabulary(msgspec.Struct):
 
 
 class Tokenizer(ABC):
+    """Encodes text, decodes ids and renders chats."""
+
     phrase = 16
     """Shorter repeats than this many tokens are chance, or a template's own words."""
 
@@ -121,7 +123,7 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def packed(self, text: str, add_special_tokens: bool = False) -> bytes:
-        """A text's ids, packed as in `Request.tokens`."""
+        """Encode a text, with its ids packed as in `Request.tokens`."""
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         return unpack(self.packed(text, add_special_tokens))
@@ -140,7 +142,7 @@ class Tokenizer(ABC):
         return Vocabulary(self.name, self.phrase, pieces, drops_space)
 
     def _piece(self, number: int) -> bytes:
-        """The bytes that a token adds to a text. They may be part of a character."""
+        """Return the bytes that a token adds to a text. They may be part of a character."""
         return self.decode([number]).encode()
 
     def template(self, tools: object) -> str:
@@ -152,7 +154,7 @@ class Tokenizer(ABC):
 
 
 class Words(Tokenizer):
-    """A token is a word or a sign with the space after it, and its id is a checksum."""
+    """Makes a token of each word or sign with the space after it. Its id is a checksum."""
 
     _PIECE = re.compile(r"(?:<\|\w+\|>|[^\W\d]+|\d|\S) ?|\s")
 
@@ -187,6 +189,8 @@ class Words(Tokenizer):
 
 
 class Bytes(Tokenizer):
+    """Makes a token of each byte of UTF-8."""
+
     phrase = 64
 
     def packed(self, text: str, add_special_tokens: bool = False) -> bytes:
@@ -200,7 +204,7 @@ class Bytes(Tokenizer):
 
 
 class SavedTokenizer(Tokenizer):
-    """What a saved replay keeps of its tokenizer, which only decodes."""
+    """Decodes the ids of a saved replay. It cannot encode."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         super().__init__(vocabulary.name, None)
@@ -220,6 +224,8 @@ class SavedTokenizer(Tokenizer):
 
 
 class HuggingFace(Tokenizer):
+    """Adapts a tokenizer from `transformers` or `tokenizers`."""
+
     def __init__(self, tokenizer: Any, template: str | None) -> None:
         super().__init__(getattr(tokenizer, "name_or_path", ""), template)
         self._tokenizer = tokenizer
@@ -298,7 +304,7 @@ def load(tokenizer: object, template: str | None) -> Tokenizer:
 
 
 def read_template(template: files.PathLike | None) -> str | None:
-    """The text of a chat template, given that text or a path."""
+    """Return the text of a chat template, given that text or a path."""
     if template is None or (isinstance(template, str) and re.search(r"\{[{%]", template)):
         return template
     return files.read_text(Path(template))
@@ -321,7 +327,7 @@ def _pretrained(name: str) -> Any:
 
 
 def _spelled_bytes(token: str) -> bytes | None:
-    """The bytes of a token that is written as <0xE2>, or in byte-level BPE's alphabet."""
+    """Return the bytes of a token that is written as <0xE2>, or in byte-level BPE's alphabet."""
     if re.fullmatch(r"<0x[0-9A-F]{2}>", token):
         return bytes.fromhex(token[3:5])
     # Visible bytes stand for themselves there, and the rest are numbered from 256.

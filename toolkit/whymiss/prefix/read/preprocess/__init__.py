@@ -1,1 +1,1 @@
-"""Exchanges as the requests that vLLM would serve: its conversions, the template, tokens."""
+"""Turns API calls into the requests that vLLM would serve: converts, renders and tokenizes them."""

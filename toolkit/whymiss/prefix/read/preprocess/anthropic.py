@@ -1,4 +1,4 @@
-"""Anthropic-style bodies, turned into OpenAI's form as vLLM's /v1/messages does."""
+"""Converts Anthropic-style bodies to OpenAI's form, as vLLM's /v1/messages does."""
 
 from collections.abc import Iterator
 from functools import lru_cache
@@ -31,7 +31,7 @@ class _AnthropicTool(msgspec.Struct):
 
 
 def is_anthropic_body(body: Row) -> bool:
-    """Whether a body is Anthropic's, apart from its messages. With no sign, both read alike."""
+    """Tell whether a body is Anthropic's by anything but its messages."""
     tools = objects(body.get("tools"))
     return body.get("system") is not None or any("input_schema" in tool for tool in tools)
 
@@ -44,7 +44,7 @@ def is_anthropic_message(message: Row) -> bool:
 
 
 def convert_message(given: Any, at: str, strip_billing_header: bool) -> Iterator[Row]:
-    """One message as OpenAI's, in which each tool result is a message that comes first."""
+    """Convert a message to OpenAI's form, where each tool result is a message that comes first."""
     if isinstance(given, dict) and _is_openais(given):
         yield given  # Gateways mix the two forms.
         return
@@ -70,7 +70,7 @@ def convert_message(given: Any, at: str, strip_billing_header: bool) -> Iterator
 
 
 def convert_tools(tools: Any) -> list[Row]:
-    """Tools in OpenAI's form, which some already have."""
+    """Convert tools to OpenAI's form, which some already have."""
     return [
         tool
         if "function" in tool or "name" not in tool
@@ -80,7 +80,7 @@ def convert_tools(tools: Any) -> list[Row]:
 
 
 def tools_in_effect(tools: Any, changes: list[Row]) -> list[Row]:
-    """The tools after the blocks that add and remove them. A template sees only one list."""
+    """Apply the blocks that add and remove tools, since a template sees only one list."""
     declared = {as_text(tool.get("name")): tool for tool in objects(tools)}
     removed = set()
     for change in changes:
@@ -99,7 +99,7 @@ def tools_in_effect(tools: Any, changes: list[Row]) -> list[Row]:
 
 
 def template_options(body: Row) -> Row:
-    """What a body says to the template, under OpenAI's names."""
+    """Return a body's arguments for the template, under OpenAI's names."""
     thinking, output = (body.get(key) for key in ("thinking", "output_config"))
     effort = output.get("effort") if isinstance(output, dict) else None
     if isinstance(thinking, dict) and thinking.get("type") == "disabled":
@@ -117,7 +117,7 @@ def with_one_system_message(messages: list[Message]) -> list[Message]:
 
 @lru_cache(maxsize=16)
 def takes_later_system_messages(template: str) -> bool:
-    """Whether a template passes the trial that vLLM gives it at the start, in plain Jinja."""
+    """Tell whether a template allows a system message after the first, by vLLM's own test."""
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         extensions=["jinja2.ext.loopcontrols"]
     )

@@ -1,4 +1,4 @@
-"""`Builder`: exchanges as requests, with the tokens that vLLM would have made of them."""
+"""Builds requests from API calls, with the tokens that vLLM would have made of them."""
 
 import re
 from collections.abc import Callable
@@ -56,10 +56,12 @@ _USUAL_SAMPLING = _Sampling()
 
 
 class RequestBuilder:
+    """Tokenizes each call of a log, and notes what had to be assumed."""
+
     def __init__(
         self, log: Log, strips_billing_header: bool, remarks: Remarks, template: str | None = None
     ) -> None:
-        """`template` is for the stand-in tokenizer, should the log need one."""
+        """Start on a log. `template` is for the stand-in tokenizer, should it need one."""
         self.converter = ChatConverter(strips_billing_header)
         self.looks_for_cuts = False
         self.is_own_log = False
@@ -103,7 +105,7 @@ class RequestBuilder:
             self._turns = {id(long[at]): (made[at], prompt) for at, prompt in prompts.items()}
 
     def build(self, api_call: ApiCall) -> list[Request]:
-        """A request for each prompt, with all but its id, its adapter and its base model."""
+        """Make a request for each prompt, with all but its id, its adapter and its base model."""
         body, usage = api_call.body, api_call.answer.usage
         is_usual = _SAMPLING.isdisjoint(body)
         sampling = _USUAL_SAMPLING if is_usual else convert(body, _Sampling)
@@ -195,7 +197,7 @@ class RequestBuilder:
         return request
 
     def _request(self, prompt: bytes, reply: Reply, chat: Chat | None, is_made: bool) -> Request:
-        """`is_made` says that the prompt's ids come from its text."""
+        """Join a prompt and its reply. `is_made` says that we tokenized the prompt."""
         if is_made and self._log.is_estimate:
             self._remarks.add(
                 "No tokenizer was given, so the tokens of {} are an estimate: one for each word "
@@ -220,7 +222,7 @@ class RequestBuilder:
         return request
 
     def _tokenizer(self) -> tokenizers.Tokenizer:
-        """The tokenizer for one request's text, which is a stand-in if none was given."""
+        """Return the log's tokenizer, which is a stand-in if none was given."""
         log = self._log
         if log.tokenizer is None:
             log.tokenizer, log.is_estimate = tokenizers.load("words", self._template), True
@@ -358,7 +360,7 @@ def _listed_media(items: list[MediaItem], prompt_length: int) -> tuple[Media, ..
 
 
 def _locate_media(identifiers: list[str], prompt: bytes) -> tuple[Media, ...]:
-    """Where each item is in the server's ids, which show it as a long run of one placeholder."""
+    """Find each media item in the server's ids, where it is a long run of one placeholder."""
     if not identifiers:
         return ()
     runs, offset = [], 0

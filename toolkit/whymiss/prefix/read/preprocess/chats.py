@@ -23,7 +23,7 @@ class _Converted(NamedTuple):
 
 
 class ChatConverter:
-    """Converts each message and list of tools once, if a `Store` has made the equal ones one."""
+    """Converts bodies to chats. Each interned message and list of tools is converted once."""
 
     def __init__(self, strips_billing_header: bool) -> None:
         self._strips = strips_billing_header
@@ -100,7 +100,7 @@ class ChatConverter:
         return messages
 
     def _first(self, body: Row, field: str) -> list[Message]:
-        """The system message of an API that has a field for it."""
+        """Return the system message of an API that has a field for it."""
         if not (text := body.get(field)):
             return []
         if (converted := self._system.get((id(text), field))) is None:
@@ -166,7 +166,7 @@ def _convert_responses_item(item: Any) -> Iterator[Row]:
 
 
 def _join_assistant_turns(messages: list[Message]) -> list[Message]:
-    """Messages with the reasoning, text and calls of each turn as one, as they were written."""
+    """Join the reasoning, text and calls of each turn into one message, as they were written."""
     turns: list[Message] = []
     for message in messages:
         last = turns[-1] if turns else None

@@ -1,4 +1,4 @@
-"""OpenAI chat bodies, normalised as vLLM does before it applies the template."""
+"""Normalises OpenAI chat bodies, as vLLM does before it applies the template."""
 
 import hashlib
 import re
@@ -101,13 +101,13 @@ def billing_header(body: Row) -> str:
 
 
 def template_options(body: Row) -> tuple[Row, bool]:
-    """The arguments of the template, and whether the tokenizer adds its special tokens."""
+    """Return the template's arguments, and whether the tokenizer adds its special tokens."""
     fields = convert(body, _ChatOptions)
     return _template_options(fields), fields.add_special_tokens
 
 
 def _is_only_text(message: Any) -> bool:
-    """Whether a message needs no converting, as most do not."""
+    """Tell whether a message needs no converting, as most do not."""
     if not isinstance(message, dict) or len(message) != 2 or not as_text(message.get("role")):
         return False
     return bool(as_text(message.get("content")))
@@ -146,7 +146,7 @@ def _part(part: str | Row) -> str:
 
 
 def _call(call: Row) -> Row:
-    """A tool call with its arguments as an object, which is empty if they are anything else."""
+    """Parse a tool call's arguments as an object, which is empty if they are anything else."""
     function = convert(
         message_formats.translate_call(call) if "custom" in call else call, _ToolCall
     ).function
@@ -163,7 +163,7 @@ def _call(call: Row) -> Row:
 
 
 def _tool(tool: _Tool) -> Row:
-    """A tool with its fields in vLLM's order. Only `parameters` keeps the client's."""
+    """Put a tool's fields in vLLM's order. Only `parameters` keeps the client's."""
     fields = msgspec.structs.asdict(tool.function)
     deferred = {} if tool.defer_loading is None else {"defer_loading": tool.defer_loading}
     for optional in ("strict", "defer_loading"):

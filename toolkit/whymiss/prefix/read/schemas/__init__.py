@@ -1,1 +1,1 @@
-"""Rows as exchanges, whichever tool wrote them. Nothing here knows what a server does."""
+"""Parses rows into API calls, whichever tool wrote them. Nothing here knows what a server does."""

@@ -23,6 +23,8 @@ _LAST_ID = (1 << 32) - 1
 
 
 class FoundBody(NamedTuple):
+    """Holds a request body, its API, and whether it is as the client sent it."""
+
     api: Api
     body: Row
     is_logged: bool = True
@@ -30,13 +32,15 @@ class FoundBody(NamedTuple):
 
 
 class BodyExtractor:
+    """Builds the request body around each prompt, translating messages where needed."""
+
     def __init__(self, store: InternStore) -> None:
         self._store = store
         self._translations: dict[int, tuple[Any, list[Any] | None]] = {}
         self._marks: dict[int, list[Row]] = {}
 
     def extract(self, prompt: FieldRef, facts: dict[str, FieldRef], path: str = "") -> FoundBody:
-        """The body around a prompt. `facts` may hold the tools or the system prompt."""
+        """Build the body around a prompt. `facts` may hold the tools or the system prompt."""
         name, value, holder = prompt.name, prompt.value, prompt.holder
         if isinstance(extra := holder.get("extra_body"), dict):
             # Client-side logs keep vLLM's own arguments where OpenAI's client takes them.
@@ -103,7 +107,7 @@ class BodyExtractor:
         return FoundBody(api, body, is_logged, field)
 
     def _rest(self, holder: Row, prompt_key: str) -> Row:
-        """A body without its prompt, and without what was logged beside it of the response."""
+        """Copy a body without its prompt, or what was logged beside it of the response."""
         return {
             key: self._store.intern(value) if isinstance(value, str | list | dict) else value
             for key, value in holder.items()
@@ -114,7 +118,7 @@ class BodyExtractor:
         return list(map(self._store.intern, items))
 
     def _translation(self, message: Any) -> list[Any] | None:
-        """A message in OpenAI's form, or None if it needs no translating."""
+        """Return a message in OpenAI's form, or None if it needs no translating."""
         if (known := self._translations.get(id(message))) is None:
             is_native = message_formats.is_native(message)
             translation = (
@@ -128,7 +132,7 @@ class BodyExtractor:
         return known[1]
 
     def _prompts(self, prompt: Any) -> Any:
-        """Text, packed ids, or a list of either."""
+        """Return a completion's prompt as text, packed ids, or a list of either."""
         several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
         prompts = [
             self._store.intern(each) if isinstance(each, str) else pack(each, "prompt")
@@ -156,7 +160,7 @@ def _cache_marks(value: Any) -> list[Row]:
 
 
 def _is_for_responses(prompt: FieldRef, path: str) -> bool:
-    """Whether an `input` is the Responses API's, rather than a tracer's name for any prompt."""
+    """Tell whether an `input` is the Responses API's, and not a tracer's name for any prompt."""
     holder, value = prompt.holder, prompt.value
     if path.endswith("/responses") or not scan.RESPONSES_KEYS.isdisjoint(holder):
         return True
@@ -175,13 +179,15 @@ class _Hashes(msgspec.Struct):
 
 
 class HashTrace:
+    """Reads traces with a hash for each block and no text: Mooncake, Bailian, kv-cache-tester."""
+
     def __init__(self, asked_block_size: int | None) -> None:
         self._asked_block_size = asked_block_size
         self._size: int | None = None
         self._stand_ins: dict[object, int] = {}
 
     def body_of(self, row: Row, scope: object) -> Row:
-        """A row's hashes as packed ids. Those of different scopes never match."""
+        """Pack a row's hashes as ids. Those of different scopes never match."""
         fields = convert({"input_length": row["in"]} | row if "in" in row else row, _Hashes)
         size = self._size or self._block_size_of(fields)
         if not _fits(fields, size):
@@ -200,7 +206,7 @@ class HashTrace:
         return {"hash_ids": pack(ids), "block_size": size, **lengths}
 
     def _block_size_of(self, first: _Hashes) -> int:
-        """A trace's tokens per hash, inferred from its first row where it does not say."""
+        """Return a trace's tokens per hash, inferred from its first row if it does not say."""
         if first.block_size:
             return first.block_size
         usual = _MOONCAKE_BLOCK if first.chat_id is None else _BAILIAN_BLOCK
@@ -209,7 +215,7 @@ class HashTrace:
 
 
 def _output_length(row: Row) -> int:
-    """The tokens of a row's reply, or 0. Only a server needs them, so a bad count is no error."""
+    """Return the tokens of a row's reply. Only a server needs them, so a bad count is 0."""
     count = row.get("output_length", row.get("out"))
     return int(min(max(parse_number(count) or 0, 0), MAX_UNSEEN_OUTPUT))
 

@@ -1,4 +1,4 @@
-"""Messages and tools as tracers and agent frameworks write them, put in OpenAI's form.
+"""Translates the messages and tools of tracers and agent frameworks into OpenAI's form.
 
 OpenTelemetry, OpenInference, LangChain, Gemini, Bedrock, ShareGPT and the AI SDK each spell the
 same few things their own way: a role, text, reasoning, a call and a call's result.
@@ -47,12 +47,12 @@ def is_from_client(message: Row) -> bool:
 
 
 def is_responses_item(value: Any) -> bool:
-    """Whether a value is one of the Responses API's items that have no role."""
+    """Tell whether a value is one of the Responses API's items that have no role."""
     return isinstance(value, dict) and as_text(value.get("type")).endswith(_RESPONSES_ITEMS)
 
 
 def is_native(message: Any) -> bool:
-    """Whether a message is for an API that vLLM serves, or else too odd to be translated."""
+    """Tell whether a message is for an API that vLLM serves, or else too odd to be translated."""
     if not isinstance(message, dict):
         return True
     role, content = message.get("role"), message.get("content")
@@ -70,7 +70,7 @@ def is_native(message: Any) -> bool:
 
 
 def translate_message(given: Row) -> Iterator[Row]:
-    """One message as OpenAI's, in which the result of a call is a message of its own."""
+    """Translate a message to OpenAI's form, in which a call's result is a message of its own."""
     message = _unwrapped(given)
     speaker = as_text(message.get("role")) or as_text(message.get("type")) or "user"
     if speaker in _NOTICES:
@@ -140,13 +140,13 @@ def translate_call(given: Row) -> Row:
 
 
 def tool_call(name: object, arguments: object, call_id: object = None) -> Row:
-    """A call in OpenAI's form."""
+    """Make a tool call in OpenAI's form."""
     text = arguments if isinstance(arguments, str) else json.dumps(arguments, default=str)
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": text}}
 
 
 def translate_tools(given: Any) -> list[Row]:
-    """The functions in a list of tools, in OpenAI's form."""
+    """Translate a list of tools to OpenAI's form."""
     tools = []
     listed = values.unwrap(given)
     for item in objects(list(map(values.unwrap, listed)) if isinstance(listed, list) else None):
@@ -165,7 +165,7 @@ def translate_tools(given: Any) -> list[Row]:
 
 
 def text_in(value: Any) -> str:
-    """The text of a string, a part or a list of parts. Any other value is written as JSON."""
+    """Return the text of a string, a part or a list of parts. Any other value becomes JSON."""
     if value is None or isinstance(value, str):
         return value or ""
     if isinstance(value, dict) and "parts" in value:
@@ -189,7 +189,7 @@ def _unwrapped(message: Row) -> Row:
 
 
 def _kind_of(part: Any) -> tuple[str, Row]:
-    """A part's kind, whether a `type` or its only key names it, and the part's fields."""
+    """Return a part's kind, whether a `type` or its only key names it, and the part's fields."""
     if not isinstance(part, dict):
         return ("text", {"text": part}) if isinstance(part, str) else ("", {"value": part})
     part = _inner(part, "message_content")
@@ -206,7 +206,7 @@ def _kind_of(part: Any) -> tuple[str, Row]:
 
 
 def _inner(holder: Row, *keys: str) -> Row:
-    """What is left when each of these wrappers that is there has been taken off, in turn."""
+    """Descend through each of these keys that holds an object, in turn."""
     for key in keys:
         if key in holder and isinstance(inner := values.unwrap(holder[key]), dict):
             holder = inner

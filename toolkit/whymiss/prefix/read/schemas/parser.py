@@ -1,4 +1,4 @@
-"""`Finder`: from rows of any shape to exchanges, resets and loads of adapters."""
+"""Parses rows of any schema into API calls, cache resets and adapter loads."""
 
 import sys
 from typing import Any, Literal
@@ -52,6 +52,8 @@ class _Operation(FileSettings, kw_only=True):
 
 
 class RowParser:
+    """Takes a log's rows one by one, and collects the entries that they hold."""
+
     def __init__(
         self, named: records.NamedFields, remarks: Remarks, block_size: int | None
     ) -> None:
@@ -100,7 +102,7 @@ class RowParser:
             raise
 
     def entries(self) -> list[LogEntry]:
-        """What happened, in the order of the rows."""
+        """Return the entries with their times, in the order of the rows."""
         times.assign_times(self._dated, self._remarks)
         self._dated.clear()
         return [
@@ -272,7 +274,7 @@ class RowParser:
 
 
 def _as_transcript(api_call: ApiCall, record: Record, prompt: FieldRef) -> Transcript | None:
-    """The exchange as a transcript, if its messages may be a whole conversation."""
+    """Return the call as a transcript, if its messages may be a whole conversation."""
     if api_call.api != "chat":
         return None
     is_counted = any(map(has_usage, objects(api_call.body["messages"][-3:])))
@@ -293,7 +295,7 @@ def _as_transcript(api_call: ApiCall, record: Record, prompt: FieldRef) -> Trans
 
 
 def _with_ids(prompt: Any, output: Any, answer: Answer | None = None) -> Answer:
-    """The answer of a row of token ids, in which text counts for nothing."""
+    """Make the answer for a row of token ids, in which text counts for nothing."""
     reply = Reply(pack(prompt, "prompt_token_ids"))
     if output is not None:
         reply.output_ids = pack(output, "output_token_ids")
@@ -303,7 +305,7 @@ def _with_ids(prompt: Any, output: Any, answer: Answer | None = None) -> Answer:
 
 
 def _body_in(holder: Any) -> Any:
-    """What is inside the wrappers of a request or a response."""
+    """Return the body inside the wrappers of a request or a response."""
     for _ in range(values.MAX_DEPTH):
         holder = values.unwrap(holder)
         keys = sorted(scan.HTTP_WRAPPERS, reverse=True) if isinstance(holder, dict) else ()

@@ -60,9 +60,13 @@ _LONGEST_SETTING = 60
 
 
 class NamedFields:
+    """Looks up the paths that the user gave in `fields=`."""
+
     def __init__(self, given: Mapping[str, str] | None) -> None:
         if given is not None and not isinstance(given, Mapping):
-            raise WhymissError('fields must map names to paths, as in {"replica": "upstream.pod"}.')
+            raise WhymissError(
+                'must map names to paths, as in {"replica": "upstream.pod"}.', option="fields"
+            )
         self._paths: dict[str, tuple[str, str, list[str]]] = {}
         self._met: set[str] = set()
         self._keys = ""
@@ -71,7 +75,9 @@ class NamedFields:
             if not isinstance(path, str) or not (steps := re.findall(r"[^.\[\]]+", path)):
                 raise WhymissError(f"fields[{name!r}] must be a path such as 'a.b[0].c'.")
             if _NAMES[name] in self._paths:
-                raise WhymissError(f"fields has both {self._paths[_NAMES[name]][0]} and {name}.")
+                raise WhymissError(
+                    f"has both {self._paths[_NAMES[name]][0]} and {name}.", option="fields"
+                )
             self._paths[_NAMES[name]] = name, path, steps
 
     def __bool__(self) -> bool:
@@ -86,7 +92,7 @@ class NamedFields:
 
     @property
     def columns(self) -> set[str]:
-        """The columns of a table that the paths start in."""
+        """Return the columns of a table that the paths start in."""
         paths = self._paths.values()
         return {plain_name(name) for _, path, steps in paths for name in (path, steps[0])}
 
@@ -103,7 +109,7 @@ class NamedFields:
         return found
 
     def missing_prompt(self, record: Row) -> str | None:
-        """Why a record is not a request, if `fields` said where one would be."""
+        """Say why a record is not a request, if `fields` said where one would be."""
         for fact in (*_PROMPTS, "request"):
             if fact in self._paths:
                 name, path, _ = self._paths[fact]
@@ -119,7 +125,7 @@ class NamedFields:
 
 
 def explain_refusal(record: Row) -> str:
-    """Why a record is not a request, and what to pass if it is."""
+    """Say why a record is not a request, and what to pass if it is."""
     leaves = list(_leaves(record, ""))
     sized = [
         (len(str(value)), path, value) for path, value in leaves if isinstance(value, str | list)
@@ -149,6 +155,8 @@ def _leaves(holder: Row, prefix: str, depth: int = 0) -> Iterator[tuple[str, Any
 
 
 class Record:
+    """Gives the prompt, labels, response and times of one row, step or span."""
+
     def __init__(self, row: Row, named: NamedFields, inherited: Facts, depth: int) -> None:
         self.row: Row = values.unwrap(row)
         self.depth = depth
@@ -171,7 +179,7 @@ class Record:
         return self.facts[fact].value if fact in self.facts else None
 
     def turn(self) -> Row | None:
-        """The message, if this is a line of a transcript."""
+        """Return the record's message, if it is a line of a transcript."""
         if self.prompt or self.depth or self._named.names_the_prompt:
             return None
         if self.found.message and not (self.is_event and self.found.message.path):
@@ -182,7 +190,7 @@ class Record:
         return self.row if is_said and message_formats.is_message(self.row) else None
 
     def inherited_facts(self, number: int) -> Facts:
-        """What is also true of the steps that it lists. `number` tells it from other records."""
+        """Return the facts that also hold for its steps. `number` tells it from other records."""
         facts = {fact: self.facts[fact] for fact in _INHERITED if fact in self.facts}
         if "block_size" in facts and "session_id" not in facts:
             # These are the hashes of one conversation.
@@ -252,7 +260,7 @@ class Record:
 
     @property
     def is_a_call(self) -> bool:
-        """Whether its kind allows it to be a call to a model, rather than a tool or a chain."""
+        """Tell whether its kind allows it to be a call to a model, and not a tool or a chain."""
         kind = plain_name(as_text(self.value("kind")))
         is_embedding = "embed" in kind or "embed" in as_text(self.value("model"))
         return not (kind in _NOT_CALLS or is_embedding or self.is_event)
@@ -269,7 +277,7 @@ class Record:
         return seconds
 
     def _was_sent(self, prompt: FieldRef) -> bool:
-        """Whether a model was given this, rather than a tool or a chain around the model."""
+        """Tell whether a prompt went to a model, rather than to a tool or a chain around it."""
         if self._named.names_the_prompt:
             return True
         kind = as_text(self.value("kind"))
@@ -304,7 +312,7 @@ def _is_event(row: Row) -> bool:
 
 
 def _named_prompt(named: Facts, row: Row) -> FieldRef | None:
-    """The prompt that `fields` names. The facts in a request that it names are added to `named`."""
+    """Find the prompt that `fields` names, and add to `named` the facts in a named request."""
     request = values.unwrap(named["request"].value) if "request" in named else None
     inner = FieldScan(request) if isinstance(request, dict) else None
     prompt = inner.prompt() if inner else None

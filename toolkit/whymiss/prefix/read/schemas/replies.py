@@ -1,4 +1,4 @@
-"""What a response tells about its request: whole or streamed, from any API, however wrapped."""
+"""Reads a response's reply and usage: whole or streamed, from any API, however wrapped."""
 
 from collections import defaultdict
 from typing import Any
@@ -181,7 +181,7 @@ class ResponseReader:
             self._take_delta(reply, choice.message or choice.delta or _Delta(choice.text))
 
     def _take_responses_event(self, kind: str, event: Row, depth: int) -> None:
-        """Text arrives piece by piece and calls whole, and the last event may repeat them all."""
+        """Read an event of a Responses stream. The last one may repeat all the others."""
         item, response = event.get("item"), event.get("response")
         if kind == "response.output_text.delta":
             self._replies[0].text += as_text(event.get("delta"))
@@ -226,7 +226,7 @@ def _is_error(response: Any) -> bool:
 
 
 def _without_history(items: Any) -> Any:
-    """A list of output, without the conversation that some frameworks put before the reply."""
+    """Drop the conversation that some frameworks put before the reply in a list of output."""
     for index in range(len(items) - 1, -1, -1):
         if isinstance(items[index], dict) and message_formats.is_from_client(items[index]):
             return items[index + 1 :]

@@ -1,4 +1,4 @@
-"""One pass over a record, which sorts what it holds by name and shape, however deep it is."""
+"""Classifies the fields of a record by name and type, in one pass however deep it is."""
 
 import re
 from collections.abc import Callable
@@ -79,7 +79,7 @@ _OBJECT_FACTS = {"lora_request", "mm", "tools", "system", "start", "end", "time"
 
 
 class FieldRef(NamedTuple):
-    """A value, and the object that holds it."""
+    """Points at a value in a record, with its key and the object that holds it."""
 
     value: Any
     name: str
@@ -93,7 +93,7 @@ class FieldRef(NamedTuple):
 
 
 class FieldScan:
-    """What a record holds. Of two values for one fact, the outer comes first."""
+    """Sorts a record's fields into prompts, replies, counts and facts. The outer comes first."""
 
     def __init__(self, record: Row) -> None:
         self.record = record
@@ -113,13 +113,13 @@ class FieldScan:
             self._scan(holder, path, queue)
 
     def prompt(self) -> FieldRef | None:
-        """The value that is most likely to be what was sent."""
+        """Return the value that is most likely to be what was sent."""
         if len(self.prompts) > 1:
             return min(self.prompts, key=_rank)
         return self.prompts[0] if self.prompts else None
 
     def facts(self, prompt_path: Path) -> dict[str, FieldRef]:
-        """Each fact about a prompt that is held at `spine`."""
+        """Return each fact about a prompt that is held at `prompt_path`."""
         found: dict[str, FieldRef] = {}
         for fact, anywhere, ref in self._facts:
             if fact in _LABELS and ref.path[-1:] == ("extra_body",):
@@ -174,17 +174,17 @@ class FieldScan:
 
 
 def is_http(ref: FieldRef) -> bool:
-    """Whether a value is where an API's body would have it."""
+    """Tell whether a value is where an API's body would have it."""
     return HTTP_WRAPPERS.issuperset(ref.path)
 
 
 def is_sent(ref: FieldRef) -> bool:
-    """Whether a value's name says that it was sent, as `history` and `traj` do not."""
+    """Tell whether a value's name says that it was sent, as `history` and `traj` do not."""
     return ref.name in _PROMPTS or bool(ref.path and plain_name(ref.path[-1]) in _PROMPTS)
 
 
 def is_traced(ref: FieldRef) -> bool:
-    """Whether messages are a tracer's copy, which leaves out such things as `cache_control`."""
+    """Tell whether messages are a tracer's copy, which lacks such things as `cache_control`."""
     return "gen_ai" in ref.path or "llm" in ref.path
 
 
@@ -200,13 +200,13 @@ def _may_be_a_setting(name: str) -> bool:
 
 
 def fact_named(name: str) -> str:
-    """The fact that a key of this name gives, at the top of a row."""
+    """Return the fact that a key of this name gives, at the top of a row."""
     return next((role for _, _, role, _ in _classify_keys((name,), "")), "")
 
 
 @lru_cache(maxsize=1024)
 def _classify_keys(keys: tuple[Any, ...], parent: object) -> list[tuple[Any, str, str, bool]]:
-    """Each key with its plain name, its role, and whether it has that role anywhere.
+    """Return each key with its plain name, its role, and whether it has that role anywhere.
 
     Rows of one log have the same keys, so the names are matched once.
     """
@@ -238,7 +238,7 @@ def _role(name: str, parent: str) -> tuple[str, bool]:
 
 
 def _as_prompt(ref: FieldRef) -> FieldRef | None:
-    """A value under a prompt's name, if it has a prompt's shape or an API would take it for one."""
+    """Return a field as a prompt, if it has a prompt's type or an API would take it for one."""
     value, name = ref.value, ref.name
     if name in ("prompt_token_ids", "hash_ids", "conversations"):
         is_steps = name == "conversations" and isinstance(value, list) and _holds_lists(value)
@@ -260,7 +260,7 @@ def _as_prompt(ref: FieldRef) -> FieldRef | None:
 
 
 def _is_name(value: Any) -> bool:
-    """Whether a value can name something. pandas writes 1 as 1.0 in a column with gaps."""
+    """Tell whether a value can name something. pandas writes 1 as 1.0 in a column with gaps."""
     is_whole = isinstance(value, float) and value.is_integer()
     return is_whole or (isinstance(value, str | int | dict) and not isinstance(value, bool))
 

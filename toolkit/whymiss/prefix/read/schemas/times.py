@@ -1,4 +1,4 @@
-"""Times and durations as logs write them, in seconds."""
+"""Parses times and durations as logs write them, into seconds."""
 
 import re
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ _ZONES |= {"BST": 1, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3, "JST": 9, "AEST":
 
 
 class Timestamps(NamedTuple):
-    """A record's times as it gives them, each with its key's name."""
+    """Holds a record's times as it gives them, each with its key's name."""
 
     start: tuple[Any, str] | None
     end: tuple[Any, str] | None

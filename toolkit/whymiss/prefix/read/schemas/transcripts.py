@@ -39,7 +39,7 @@ _NOT_A_MODEL = "<synthetic>"
 
 
 class Transcript(LogEntry, gc=False):
-    """A row with messages and no response, which may be a whole conversation."""
+    """Holds a row with messages and no response, which may be a whole conversation."""
 
     whole: ApiCall
     is_certain: bool
@@ -69,7 +69,7 @@ class TranscriptExpander:
         self._are_single = self._are_answered and _repeat_turns(answered)
 
     def expand(self, transcript: Transcript, number: int) -> Iterator[ApiCall]:
-        """A row's exchanges. `number` names a conversation that has no name of its own."""
+        """Yield a row's calls. `number` names a conversation that has no name of its own."""
         whole = transcript.whole
         messages = whole.body["messages"]
         turns = _answer_indexes(messages)
@@ -127,7 +127,7 @@ class TranscriptExpander:
 
 
 def answer_in(message: Row, store: InternStore) -> Answer:
-    """What a turn of the assistant said, and the usage that it may carry."""
+    """Read what a turn of the assistant said, and the usage that it may carry."""
     reader = ResponseReader()
     reader.add(message, is_http=False)
     return reader.answer(store)
@@ -142,7 +142,7 @@ def _role(message: object) -> object:
 
 
 def _answer_indexes(messages: list[Row]) -> list[int]:
-    """The index of each turn of the assistant that answers something."""
+    """Return the index of each turn of the assistant that answers something."""
     return [
         index
         for index in range(1, len(messages))
@@ -151,7 +151,7 @@ def _answer_indexes(messages: list[Row]) -> list[int]:
 
 
 def _repeat_turns(rows: list[list[Row]]) -> bool:
-    """Whether most rows go on from where another ends, or from the same examples as another."""
+    """Tell whether most rows continue another row, or share another's examples."""
     endings = {(id(row[-2]), id(row[-1])) for row in rows}
     histories = [
         (tuple(map(id, row[: turns[-2] + 1])), (id(row[-2]), id(row[-1])))
@@ -178,7 +178,7 @@ def _time_of(message: object) -> float | None:
 
 @dataclass(eq=False)
 class _TranscriptMessage:
-    """A message, or the lines that one reply was logged in."""
+    """Holds a message of a transcript, or the lines that one reply was logged in."""
 
     before: "_TranscriptMessage | None"
     messages: list[Row]
@@ -187,12 +187,12 @@ class _TranscriptMessage:
 
 
 class TranscriptReader:
-    """The conversations of one file. A line may name its parent, so they can branch."""
+    """Rebuilds the conversations of one file. A line may name its parent, so they can branch."""
 
     def __init__(
         self, store: InternStore, remarks: Remarks, name: str, replies_seen: set[str]
     ) -> None:
-        """`replies_seen` is shared between files, because a resumed session copies its past."""
+        """Start on a file. All share `replies_seen`, as a resumed session copies its past."""
         self._replies_seen = replies_seen
         self._store = store
         self._remarks = remarks
@@ -308,7 +308,7 @@ class TranscriptReader:
         return self._latest.get(thread)
 
     def _compacted(self, record: Row, last: _TranscriptMessage | None) -> _TranscriptMessage:
-        """The history after a summary has replaced all of it, or all before some line."""
+        """Return the history after a summary has replaced all of it, or all before some line."""
         first_kept = self._by_line.get(as_text(record.get("firstKeptEntryId")) or "?")
         kept = _history(last)[len(_history(first_kept.before)) :] if first_kept else []
         summary = [{"role": "user", "content": as_text(record.get("summary"))}]
@@ -316,7 +316,7 @@ class TranscriptReader:
 
 
 def _translated(message: Row) -> list[Row]:
-    """A message, or an item of the Responses API, in OpenAI's chat form."""
+    """Translate a message, or an item of the Responses API, to OpenAI's chat form."""
     kind = as_text(message.get("type"))
     if not message_formats.is_responses_item(message) or "role" in message:
         return list(message_formats.translate_message(message))

@@ -1,4 +1,4 @@
-"""The server's count of prompt tokens, by the words that APIs and tracers name it with."""
+"""Finds the server's token counts, by the words that APIs and tracers name them with."""
 
 import re
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ _GENERATED_KEYS = {"content", "text", "arguments", "args", "input", "logprobs", 
 
 
 class Counts(dict[str, dict[str, int]]):
-    """A record's counts, by the object that holds them. Two objects may mean different things."""
+    """Collects a record's counts by the object that holds them, since two may count differently."""
 
     def add(self, name: str, value: Any, is_strict: bool = False) -> bool:
         """Take in an object of counts or a lone count, and return whether `value` is either.
