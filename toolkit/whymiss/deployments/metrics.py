@@ -4,6 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Self
 
 import pandas as pd
@@ -13,9 +14,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from whymiss import credentials, files, prose
 from whymiss.analysis import ComparisonAnalysis, DataAnalysis
 from whymiss.deployments import server_facts
+from whymiss.deployments.startup.causes import PREFIX_CACHING_OFF
 from whymiss.deployments.startup.sentences import SGLANG_IS_NOT_MODELLED
 from whymiss.errors import WhymissError
-from whymiss.findings import Cause, Finding, Note, NoteKind, damage_notes
+from whymiss.findings import Finding, Note, NoteKind, damage_notes
 from whymiss.prefix.server_config import ServerFacts
 
 MAX_SAMPLES = 100_000
@@ -201,16 +203,7 @@ class MetricsAnalysis(DataAnalysis[_Page]):
     def findings(self) -> list[Finding]:
         if all(config.get("enable_prefix_caching") != "False" for config in self.data.configs):
             return []
-        return [
-            Finding(
-                cause=Cause.UNCACHED,
-                subject="enable_prefix_caching",
-                summary="Prefix caching is turned off, so every prompt token is computed.",
-                advice="Start the server with --enable-prefix-caching.",
-                cost=self.data.total("prompt_tokens"),
-                unit="tokens",
-            )
-        ]
+        return [replace(PREFIX_CACHING_OFF, cost=self.data.total("prompt_tokens"))]
 
     def notes(self) -> list[Note]:
         notes = []

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from whymiss import prose
 from whymiss.deployments.events import wire
 from whymiss.deployments.events.wire import Event, Hash, Removed, Stored
-from whymiss.findings import Cause, Finding
+from whymiss.findings import Cause, Finding, grouped
 
 MAX_BLOCKS = 2_000_000
 REMEMBERED_EVICTIONS = 50_000
@@ -247,10 +247,7 @@ def block_findings(blocks: Sequence[CachedBlock], recomputed: Mapping[Cause, int
         for cause, (subject, where, advice) in _DUPLICATED.items()
         if duplicated[cause]
     ]
-    by_publisher = defaultdict(list)
-    for block in blocks:
-        by_publisher[block.place.publisher].append(block)
-    held = list(by_publisher.values())
+    held = list(grouped(blocks, lambda block: block.place.publisher).values())
     mismatches = (hashed_differently(held[0], other) for other in held[1:])
     return found + [mismatch for mismatch in mismatches if mismatch][:1]
 

@@ -116,10 +116,8 @@ class Stream:
     def confirm(self, publisher: Publisher) -> None:
         """Record that the replay showed no restart among the messages before it began."""
         progress = self._progress[publisher]
-        progress.checkpoint, progress.dropped_after = (
-            progress.being_checked or progress.checkpoint,
-            None,
-        )
+        progress.checkpoint = progress.being_checked or progress.checkpoint
+        progress.dropped_after = None
 
     def note_disconnect(self, publishers: Iterable[Publisher]) -> None:
         """Suspect a restart, since a new server may resume at just the expected number."""

@@ -15,6 +15,13 @@ from whymiss.quotes import Quote
 
 KEEP_THE_CACHE = "Keep VLLM_CACHE_ROOT on a volume that outlives the process."
 KEY_CHANGES = (Cause.SETTING, Cause.VERSION, Cause.GRAPH)
+PREFIX_CACHING_OFF = Finding(
+    cause=Cause.UNCACHED,
+    subject="enable_prefix_caching",
+    summary="Prefix caching is turned off, so every prompt token is computed.",
+    advice="Start the server with --enable-prefix-caching.",
+    unit="tokens",
+)
 _EMPTY_ARTIFACT = "the artifact is empty"
 
 
@@ -92,16 +99,12 @@ def merge_repeats(findings: Iterable[tuple[Finding, Finding]]) -> list[Finding]:
 def prefix_caching_off(start: ServerStart) -> list[Finding]:
     if not (switch := start.prefix_cache_switch):
         return []
-    summary = "Prefix caching is turned off, so every prompt token is computed."
-    advice = "Start the server with --enable-prefix-caching."
+    summary, advice = PREFIX_CACHING_OFF.summary, PREFIX_CACHING_OFF.advice
     if start.is_sglang:
         advice = "Start the server without --disable-radix-cache."
     elif "args" in start.settings and switch not in start.settings["args"]:
         summary += " No argument asked for that: it is vLLM's default for this model."
-    found = Finding(
-        cause=Cause.UNCACHED, subject=switch, summary=summary, advice=advice, unit="tokens"
-    )
-    return [found]
+    return [replace(PREFIX_CACHING_OFF, subject=switch, summary=summary, advice=advice)]
 
 
 def parts_never_stored(before: ServerStart, after: ServerStart) -> list[str]:

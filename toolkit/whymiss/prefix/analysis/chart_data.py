@@ -47,10 +47,8 @@ def by_capacity(simulation: Simulation) -> pd.DataFrame:
     needs = [-(-outcome.computed_length // size) for outcome in unbounded.outcomes]
     taken = np.subtract(needs, [outcome.hit_blocks for outcome in unbounded.outcomes])
     largest = np.bincount([*map(simulation.pool_of, range(len(taken)))], taken).max() + 1
-    spread = np.geomspace(min(np.median(needs) + 1, largest), largest, _POOL_SIZES)
-    sizes = sorted({*np.ceil(spread).astype(int).tolist(), *([own] if own else [])})
-    rates = list(hit_rates(unbounded, sizes))
-    return pd.DataFrame({"num_blocks": sizes, "hit_rate": rates})
+    sizes = _pool_sizes(np.median(needs) + 1, largest, _POOL_SIZES, own)
+    return pd.DataFrame({"num_blocks": sizes, "hit_rate": hit_rates(unbounded, sizes)})
 
 
 def _by_capacity_of_server(simulation: Simulation) -> pd.DataFrame:
@@ -58,10 +56,14 @@ def _by_capacity_of_server(simulation: Simulation) -> pd.DataFrame:
     own, largest = simulation.setup.num_blocks, sizing.non_evicting_pool_size(simulation)
     typical = int(np.median([request.fed_length for request in simulation.log.requests]))
     count = min(max(sizing.affordable_replays(simulation), _FEWEST_POOL_SIZES), _POOL_SIZES)
-    spread = np.geomspace(min(simulation.blocks_to_run(typical), largest), largest, count)
-    sizes = sorted({*np.ceil(spread).astype(int).tolist(), *([own] if own else [])})
+    sizes = _pool_sizes(simulation.blocks_to_run(typical), largest, count, own)
     rates = [(simulation if n == own else simulation.rerun(num_blocks=n)).hit_rate for n in sizes]
     return pd.DataFrame({"num_blocks": sizes, "hit_rate": rates})
+
+
+def _pool_sizes(smallest: float, largest: float, count: int, own: int | None) -> list[int]:
+    spread = np.geomspace(min(smallest, largest), largest, count)
+    return sorted({*np.ceil(spread).astype(int).tolist(), *([own] if own else [])})
 
 
 def with_memory(capacity: pd.DataFrame, setup: Setup, model: Any) -> pd.DataFrame:
@@ -107,10 +109,8 @@ def pool_timeline(simulation: Simulation) -> pd.DataFrame:
     ]
     end = max((pool.seconds.iloc[-1] for pool in pools), default=0) or 1
     edges = np.linspace(0, end, _TIMELINE_PERIODS + 1)
-    levels, counts = (
-        np.zeros((_TIMELINE_PERIODS, len(_LEVELS)), int),
-        np.zeros((_TIMELINE_PERIODS, len(_COUNTS)), int),
-    )
+    levels = np.zeros((_TIMELINE_PERIODS, len(_LEVELS)), int)
+    counts = np.zeros((_TIMELINE_PERIODS, len(_COUNTS)), int)
     for pool in pools:
         period = (np.searchsorted(edges, pool.seconds, "right") - 1).clip(0, _TIMELINE_PERIODS - 1)
         held = pool[_LEVELS].to_numpy()

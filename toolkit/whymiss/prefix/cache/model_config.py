@@ -282,15 +282,10 @@ def _widths_differ(config: Config) -> bool:
     """Tell whether full and sliding layers cache different amounts for a token."""
     by_layer = config.get("per_layer_config")
     overrides = list(by_layer.values()) if isinstance(by_layer, Mapping) else []
-    overrides.append(
-        {
-            "head_dim": config.get("global_head_dim"),
-            "num_key_value_heads": config.get("num_global_key_value_heads"),
-        }
-    )
+    names = {"head_dim": "global_head_dim", "num_key_value_heads": "num_global_key_value_heads"}
+    overrides.append({name: config.get(global_name) for name, global_name in names.items()})
 
     def width(layer: Config) -> int:
-        names = ("head_dim", "num_key_value_heads")
         return math.prod(
             optional_int(layer, name) or optional_int(config, name) or 1 for name in names
         )

@@ -148,10 +148,8 @@ class DivergenceFinder:
         request, other = self._log.requests[index], self._log.requests[earlier]
         shortest = self._shortest(request)
         at = min(common_length(request.tokens, other.tokens), request.prompt_length)
-        current, prior = (
-            _content(request)[: request.prompt_length],
-            _content(other)[: other.fed_length],
-        )
+        current = _content(request)[: request.prompt_length]
+        prior = _content(other)[: other.fed_length]
         matches = alignment.align(current, prior, at, min(shortest, RESYNC_TOKENS))
         long = [
             match
@@ -167,11 +165,8 @@ class DivergenceFinder:
         current, prior = log.requests[found.request], log.requests[found.earlier]
         if not (log.tokenizer and found.repeats):
             return found.repeats
-        prompt, end, prior_end = (
-            log.text(current, 0, current.prompt_length),
-            current.prompt_length,
-            prior.fed_length,
-        )
+        end, prior_end = current.prompt_length, prior.fed_length
+        prompt = log.text(current, 0, end)
         if current.chat and prior.chat:
             end = self._end_of(current, _first_own_reply(current.chat, prior.chat))
             prior_end = self._end_of(prior, _first_own_reply(prior.chat, current.chat))

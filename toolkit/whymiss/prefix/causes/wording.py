@@ -89,7 +89,7 @@ def _topic(diagnosis: Diagnosis, index: int, span: Span) -> object:
     if span.cause == Cause.ADAPTER:
         return _adapter_field(current, prior)
     if span.cause == Cause.NO_CHECKPOINT:
-        return _lacking_group(diagnosis, index)
+        return near.lacking if (near := diagnosis.near_miss(index)) else None
     if span.cause in _WRITERS:
         return None
     if span.cause == Cause.UNKNOWN and span.earlier < 0:
@@ -171,12 +171,6 @@ def _evicted(group: _Losses) -> Words:
         "before": setup.num_blocks,
         "after": most,
     }
-
-
-def _lacking_group(diagnosis: Diagnosis, index: int) -> str | None:
-    """Return the kind of group that had no checkpoint where this request's prefix ended."""
-    near = diagnosis.near_miss(index)
-    return near.lacking if near else None
 
 
 def _no_checkpoint(group: _Losses) -> Words:
