@@ -18,7 +18,7 @@ from whymiss.app.open_tab.fields import Upload
 from whymiss.app.open_tab.reading import ReadAs
 from whymiss.app.open_tab.tab import OpenTab
 from whymiss.prefix.pages import replay as replay_page
-from whymiss.render.jobs import LongJob
+from whymiss.render.jobs import LongJob, RunButtons
 
 LOG = SAMPLES / "multi-lora.jsonl"
 
@@ -201,6 +201,23 @@ def test_cancel_interrupts_work_that_checks_no_flag():
     press(job, "Cancel")
     assert (unwound.is_set(), shown, "Cancel" in in_sight(job)) == (True, [], False)
     assert "Cancelled." in markup(job)
+
+
+def test_cancel_calls_the_stop_that_the_work_registered():
+    stopped = threading.Event()
+
+    def work():
+        buttons.on_cancel(stopped.set)
+        stopped.wait(10)
+
+    buttons = RunButtons("Run", work)
+    buttons.run_button.click()
+    assert (buttons.run_button.disabled, buttons.cancel_button.disabled) == (True, False)
+    buttons.cancel_button.click()
+    buttons.wait()
+    assert stopped.is_set()
+    assert "Cancelled" in buttons.status.value
+    assert (buttons.run_button.disabled, buttons.cancel_button.disabled) == (False, True)
 
 
 def test_where_threads_cannot_update_widgets_work_is_done_in_place(monkeypatch):

@@ -53,14 +53,14 @@ def test_values_that_differ_have_keys_that_differ():
 
 def test_a_key_is_the_same_under_another_hash_seed():
     script = (
-        "from whymiss.runtime.compile_cache.hashing import digest, plain;"
-        "print(digest(plain({'names': set('abcdefgh'), 'by': {('a', 1): {'x', 'y'}}}, 'c')))"
+        "from whymiss.runtime.compile_cache.hashing import digest, to_json;"
+        "print(digest(to_json({'names': set('abcdefgh'), 'by': {('a', 1): {'x', 'y'}}}, 'c')))"
     )
     # One interpreter would order a set the same way twice.
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    from whymiss.runtime.compile_cache.hashing import digest, plain
+    from whymiss.runtime.compile_cache.hashing import digest, to_json
 
-    here = digest(plain({"by": {("a", 1): {"y", "x"}}, "names": set("hgfedcba")}, "c"))
+    here = digest(to_json({"by": {("a", 1): {"y", "x"}}, "names": set("hgfedcba")}, "c"))
     assert run.stdout.strip() == here
 
 
