@@ -237,7 +237,7 @@ def test_the_servers_ids_are_not_saved_beside_a_prompt_that_holds_one(tmp_path):
     assert reopened.misses.equals(replay.misses)
 
 
-def test_only_the_fixed_log_keeps_it(tmp_path):
+def test_only_the_fixed_log_keeps_a_credential(tmp_path):
     replay = replayed([chat(holding(secret(0)), "hi")])
     replay.save(tmp_path / "saved.json")
     assert secret(0) in replay.save(tmp_path / "log.jsonl", as_log=True).read_text()
@@ -349,12 +349,12 @@ PLANTED = {
 }
 
 
-def test_one_is_planted_in_every_saved_kind():
+def test_every_saved_kind_has_a_credential_test():
     assert set(PLANTED) == set({*SAVED_KINDS, "investigation"})
 
 
 @pytest.mark.parametrize("kind", PLANTED)
-def test_no_kind_of_result_shows_or_saves_one(kind, tmp_path):
+def test_no_kind_of_result_shows_or_saves_a_credential(kind, tmp_path):
     results = [PLANTED[kind](tmp_path, 0)]
     if kind not in ("audit", "buckets"):
         results.append(wm.diff(results[0], PLANTED[kind](tmp_path, 1)))

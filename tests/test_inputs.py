@@ -122,7 +122,7 @@ def through_a_pipe(tmp_path, data, read=wm.load):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_every_way_in_gives_the_same_findings(name, tmp_path, monkeypatch):
+def test_a_file_a_pipe_and_pasted_text_give_the_same_findings(name, tmp_path, monkeypatch):
     text = FORMATS[name]
     expected = outcome(wm.load(saved_as(tmp_path, text)))
     assert outcome(wm.load(text)) == expected

@@ -1,4 +1,4 @@
-"""A wrapper comes off however it is dressed, and what only resembles one stays."""
+"""Collectors' prefixes and Markdown fences are stripped, and text that resembles them is kept."""
 
 import json
 

@@ -71,7 +71,7 @@ def test_a_credential_that_breaks_the_prefix_is_in_no_block_span_or_excerpt(form
         {"api_keys": [secret(0, 20), secret(1, 20)]},
     ],
 )
-def test_one_known_by_its_place_in_json_is_hidden_before_a_span_is_shortened(holder, tmp_path):
+def test_a_credential_in_json_is_hidden_before_a_span_is_shortened(holder, tmp_path):
     prompt = json.dumps({**holder, "rows": [{"n": [n]} for n in range(200)], "end": "." * 300})
     replay = replayed([{"prompt": prompt}], tokenizer="bytes")
     explained = replay.explain(replay.requests.id[0])
@@ -82,7 +82,7 @@ def test_one_known_by_its_place_in_json_is_hidden_before_a_span_is_shortened(hol
     assert "(hidden)" in page
 
 
-def test_it_stays_hidden_in_a_report_and_after_saving(tmp_path):
+def test_a_credential_stays_hidden_in_a_report_and_after_saving(tmp_path):
     replay = replayed(rotating(FORMS["key"]), tokenizer="bytes")
     with pytest.warns(UserWarning, match="holds prompts"):
         reopened = wm.load(replay.save(tmp_path / "saved.json"))

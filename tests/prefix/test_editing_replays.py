@@ -41,7 +41,7 @@ def test_a_fix_moves_the_whole_sentence_to_the_end_of_the_request():
     assert alarms(mended) == []
 
 
-def test_a_text_prompt_keeps_its_cue_at_the_end():
+def test_a_text_prompt_keeps_its_answer_label_at_the_end():
     rows = [{"prompt": f"It is 10:{10 + n}.\n{SYSTEM}\n{text(n, 12)}\nAnswer:"} for n in range(6)]
     replay = replayed(rows)
     mended = replay.edited(replay.plan())

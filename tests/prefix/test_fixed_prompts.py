@@ -119,7 +119,7 @@ def test_agents_that_take_turns_over_one_history_are_no_fault():
     assert alarms(replayed(row | {"session_id": str(n % 3)} for n, row in enumerate(rows))) == []
 
 
-def test_a_written_log_keeps_the_block_size_and_routing_of_its_forecast(tmp_path):
+def test_a_fixed_log_keeps_the_block_size_and_routing_of_its_fix(tmp_path):
     replay = replayed(conversations(5, 4, RULES), block_size=8, replicas=4)
     path = replay.edited(replay.plan()).save(tmp_path / "fixed.jsonl", as_log=True)
     assert wm.replay(path).hit_rate == replay.plan().hit_rate.iloc[-1] > replay.hit_rate

@@ -179,7 +179,7 @@ def test_words_are_the_same_in_pieces_and_whole():
         assert words.decode(words.encode(text)) == text
 
 
-def test_a_memo_keeps_what_is_in_use_and_forgets_the_rest():
+def test_the_encoding_cache_keeps_recent_pieces_and_drops_the_rest():
     asked = []
     known = piecewise.EncodingCache(lambda piece: asked.append(piece) or piece.encode())
     for number in range(10_000):

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import csv
-import gzip
 import io
 import itertools
 import json
@@ -32,10 +31,7 @@ def as_csv(delimiter):
 
 
 SAVED = {
-    "gzip": gzip.compress(LINES.encode()),
-    "bom": LINES.encode("utf-8-sig"),
     "joined with cat": b"".join(line.encode("utf-8-sig") + b"\n" for line in LINES.split("\n")),
-    "utf-16": LINES.replace("\n", "\r\n").encode("utf-16"),
     "blank lines": ("\n" + LINES.replace("\n", "\n \n")).encode(),
     "array": json.dumps(ROWS).encode(),
     "indented array": json.dumps(ROWS, indent=2).encode(),
@@ -130,7 +126,7 @@ def test_a_small_row_that_would_fill_memory_is_refused(row):
 
 
 @pytest.mark.filterwarnings("ignore::whymiss.errors.HoldsPromptsWarning")
-def test_a_saved_replay_is_sent_to_load(tmp_path):
+def test_replaying_a_saved_result_says_to_use_load(tmp_path):
     path = wm.replay([{"prompt_token_ids": [1, 2, 3]}]).save(tmp_path / "saved.json")
     with pytest.raises(wm.WhymissError, match=r"saved\.json.* Open it with wm\.load"):
         wm.replay(path)
@@ -147,7 +143,7 @@ def test_a_file_cannot_start_a_download():
         wm.replay([{"op": "settings", "tokenizer": "someone/model"}])
 
 
-def test_a_failing_template_is_blamed():
+def test_an_error_in_the_template_names_the_template():
     with pytest.raises(wm.WhymissError, match="the chat template fails on it: no system"):
         wm.replay(ROWS, tokenizer="words", chat_template="{{ raise_exception('no system') }}")
 

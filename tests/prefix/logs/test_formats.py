@@ -53,7 +53,7 @@ def test_only_the_parameters_of_a_tool_keep_their_order():
     )
 
 
-def test_template_arguments():
+def test_a_bodys_options_reach_the_template():
     template = "{{ enable_thinking }} {{ add_generation_prompt }} {{ style }} {{ documents }}"
     extra = {"chat_template_kwargs": {"style": "terse"}, "add_generation_prompt": False}
     body = chat(None, "hi", reasoning_effort="none", documents=["d"], extra_body=extra)
@@ -117,7 +117,7 @@ def test_images_come_first_and_key_the_blocks_that_they_cover():
     assert alarms(replay) == [("media", "messages")]
 
 
-def test_the_server_settles_how_long_an_image_is():
+def test_an_images_length_comes_from_the_servers_count():
     counted = {"request": user("hi", IMAGE), "response": {"usage": {"prompt_tokens": 99}}}
     assert replayed([counted]).requests.prompt_tokens[0] == 99
     response = {"prompt_token_ids": ids(0, 20) + [7] * 30 + ids(1, 9)}
@@ -134,7 +134,7 @@ def test_completions_take_text_ids_or_several_of_either():
 
 
 @pytest.mark.parametrize(("side", "kept"), [(None, "c d"), ("right", "a b ")])
-def test_truncation(side, kept):
+def test_truncate_prompt_tokens_cuts_the_prompt(side, kept):
     body = {"prompt": "a b c d", "truncate_prompt_tokens": 2, "truncation_side": side}
     assert prompts(replayed([body])) == [kept]
 
@@ -183,7 +183,7 @@ def test_a_reply_that_calls_a_tool_is_cached_as_the_template_writes_it():
     assert replay.requests.cached_tokens[1] >= 64
 
 
-def test_null_is_not_zero():
+def test_a_null_cached_count_is_not_read_as_zero():
     row = {
         "request": {"prompt": ids(0, 40)},
         "response": {"usage": {"prompt_tokens_details": None}},

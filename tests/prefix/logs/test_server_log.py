@@ -73,7 +73,7 @@ def test_a_body_adds_the_salt_and_outputs_are_cached(tmp_path):
     assert wm.replay(written(tmp_path, lines), 16).requests.cached_tokens.tolist() == [0, 0, 32]
 
 
-def test_bodies_alone_are_enough(tmp_path):
+def test_a_server_log_with_only_request_bodies_is_read(tmp_path):
     lines = [*body("1", chat(None, "hi")), new("chatcmpl-1", None, None)[1]]
     assert prompts(wm.replay(written(tmp_path, lines), tokenizer="words")) == [
         "user: hi\nassistant: "

@@ -254,7 +254,7 @@ def test_what_only_looks_like_a_request_is_refused(row):
         {"metadata": {"request": "{x", "status": 404, "cached_tokens": -1, "tools": ["a"]}},
     ],
 )
-def test_a_familiar_name_for_something_else_is_harmless(extra):
+def test_a_known_key_with_another_meaning_is_ignored(extra):
     [request] = read([chat(None, "a") | extra]).requests
     [plain] = read([chat(None, "a")]).requests
     assert msgspec.structs.replace(request, body=plain.body) == plain
