@@ -15,8 +15,7 @@ from tests.paths import SAMPLES
 from tests.prefix.traffic import ids, text
 from tests.rendering import find, markup
 from whymiss.app.open_tab.fields import Upload
-from whymiss.app.open_tab.reading import ReadAs
-from whymiss.app.open_tab.tab import OpenTab
+from whymiss.app.open_tab.tab import OpenTab, ReadAs
 from whymiss.prefix.pages import replay as replay_page
 from whymiss.render.jobs import LongJob, RunButtons
 

@@ -15,7 +15,7 @@ from tests.runtime.gpu_path import stand_ins
 from whymiss.runtime import models
 from whymiss.runtime.internals.inputs import Inputs
 from whymiss.runtime.sweep import context, timing
-from whymiss.runtime.sweep.options import block_by_block
+from whymiss.runtime.sweep.request import block_by_block
 from whymiss.runtime.tiny import TinyLlama
 
 TRACED = {"traced": {"backend": "aot_eager"}}

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import whymiss as wm
-from whymiss.runtime.compile_cache import sources
+from whymiss.runtime.compile_cache import hashing
 
 
 @dataclass
@@ -104,7 +104,7 @@ def cell(text):
     """A model defined as a notebook defines one: in no file."""
     namespace = {"__name__": "__main__", "torch": torch}
     exec(text, namespace)
-    return sources.hashed_sources(namespace["Model"](), [])
+    return hashing.hashed_sources(namespace["Model"](), [])
 
 
 CELL = """

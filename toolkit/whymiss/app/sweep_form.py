@@ -13,7 +13,7 @@ from whymiss.compiles.results import Recording
 from whymiss.compiles.sweeps.measurements import DEFAULT_VARIANT, STATES, Shape, parse_shapes
 from whymiss.errors import WhymissError
 from whymiss.render import controls
-from whymiss.runtime.sweep.options import PRESETS
+from whymiss.runtime.sweep.request import PRESETS
 from whymiss.runtime.sweep.run import SweepRun
 
 INPUTS_EXAMPLE = "torch.randn(shape), torch.ones(shape)"

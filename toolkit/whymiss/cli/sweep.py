@@ -72,7 +72,7 @@ def sweep(
 
 
 def _variants(text: str) -> dict[str, Any]:
-    from whymiss.runtime.sweep.options import PRESETS
+    from whymiss.runtime.sweep.request import PRESETS
 
     variants: dict[str, Any] = {}
     for name in text.replace(",", " ").split():

@@ -1,23 +1,28 @@
 """Open a file, show its result, and compare it with one that was opened earlier."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import StrEnum
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 import ipywidgets
 
-from whymiss import api
+from whymiss import api, files, formats, loading, saved
 from whymiss.app.exports import Exports
-from whymiss.app.open_tab import reading
 from whymiss.app.open_tab.fields import FileField, SelectedFile
 from whymiss.app.open_tab.options_form import OptionsForm
-from whymiss.app.open_tab.reading import ReadAs
 from whymiss.errors import WhymissError
+from whymiss.files import archives
 from whymiss.investigation.results import Investigation
 from whymiss.prefix.options import ReplayOptions
+from whymiss.prefix.read import rows
 from whymiss.prefix.results import Replay
 from whymiss.quotes import say
 from whymiss.render import controls, jobs, widgets
+from whymiss.render.jobs import ReportProgress
 from whymiss.report import Remark, Report, for_showing
 from whymiss.results import AnyResult, analysis_of, report_of
 
@@ -31,8 +36,16 @@ _MOST_KEPT = 5
 _FOLDERS = (".", "data", "../data")
 _SAMPLE_FOLDERS = ("data/vllm", "../data/vllm")
 _SUFFIXES = {".jsonl", ".json", ".log", ".csv", ".parquet", ".tar", ".zip"}
+
+
 _SUFFIXES |= {".gz", ".tgz", ".bz2", ".xz", ".zst"}
 _MOST_SUGGESTED = 50
+
+
+class ReadAs(StrEnum):
+    EVIDENCE = "an investigation of all that it holds"
+    ITSELF = "one trace, log or cache"
+    REQUESTS = "requests to replay"
 
 
 class _Opened(NamedTuple):
@@ -83,7 +96,7 @@ class OpenTab(ipywidgets.VBox):
         controls.put(self.job.message, Remark(_EMPTY_TEXT, "empty"))
         modes: list[ReadAs] = []
         with controls.reporting_errors(self.job.message):
-            modes = reading.read_modes(selected) if (selected := self.file.selected) else []
+            modes = read_modes(selected) if (selected := self.file.selected) else []
         self._offer(self.mode, modes)
         controls.reveal(self.options, False)
         self.options.fit(None)
@@ -110,7 +123,7 @@ class OpenTab(ipywidgets.VBox):
         summary = self.options.summary() if has_options else ""
         try:
             options = self.options.options() if has_options else ReplayOptions()
-            result = reading.read(selected, mode, options, report_progress)
+            result = _read_file(selected, mode, options, report_progress)
         except WhymissError as error:
             self.options.show_option(error.option)
             raise
@@ -195,3 +208,69 @@ def _suggested_paths() -> list[str]:
         paths = (path for path in folder.glob("[!.]*") if path.suffix in _SUFFIXES)
         found += sorted(map(str, islice(paths, _MOST_SUGGESTED)))
     return found + [folder for folder in _SAMPLE_FOLDERS if Path(folder).is_dir()]
+
+
+def read_modes(selected: SelectedFile) -> list[ReadAs]:
+    """List the ways to read a file, the likeliest first."""
+    if files.is_folder(selected.path):
+        return list(ReadAs)
+    with _open_file(selected, lambda _: None) as source:
+        if archives.is_archive(selected.path):
+            return [ReadAs.EVIDENCE]
+        if saved.recognises(source):
+            return [ReadAs.ITSELF]
+        kind = loading.format_of(source)
+        # Any JSON or table may be a request log, once `fields` says where its prompts are.
+        if kind == formats.request_log or (not kind and rows.is_json(source.head)):
+            return [ReadAs.REQUESTS]
+        if not kind:
+            return [ReadAs.ITSELF, ReadAs.REQUESTS]
+        if rows.recognises(source):  # A server's log, with its requests in it.
+            return list(ReadAs)
+        return [ReadAs.ITSELF]
+
+
+def _read_file(
+    selected: SelectedFile, mode: ReadAs, options: ReplayOptions, report_progress: ReportProgress
+) -> AnyResult:
+    def read_one(given: files.Readable) -> AnyResult:
+        return api.replay_with(given, options) if mode == ReadAs.REQUESTS else api.load(given)
+
+    if mode != ReadAs.EVIDENCE and not files.is_folder(selected.path):
+        with _open_file(
+            selected, report_progress, "replaying" if mode == ReadAs.REQUESTS else "parsing"
+        ) as source:
+            return read_one(source)
+    try:
+        if mode == ReadAs.EVIDENCE:
+            return api.investigate_with([selected.path], options)
+        return read_one(selected.path)
+    except WhymissError as error:  # Where an upload lies would mean nothing to its sender.
+        raise error.with_name(selected.path, selected.name) from None
+
+
+@contextmanager
+def _open_file(
+    selected: SelectedFile, report_progress: ReportProgress, afterwards: str = ""
+) -> Iterator[files.Source]:
+    """Open a file under the user's own name for it."""
+    try:
+        # Opening a pipe would wait for a writer, beyond the reach of Cancel.
+        if selected.path.exists() and not selected.path.is_file():
+            raise WhymissError.at(selected.name, None, "is neither a file nor a folder.")
+        file = selected.path.open("rb")
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise WhymissError.at(selected.name, None, f"cannot be read: {reason}.") from None
+    size = os.fstat(file.fileno()).st_size
+
+    def progress() -> str:
+        try:
+            done = file.raw.tell()
+        except ValueError:  # It has just been closed.
+            done = size
+        return f"{done / size:.0%} read" if done < size else afterwards
+
+    with file:
+        report_progress(progress)
+        yield files.Source(selected.name, file, size, selected.path)

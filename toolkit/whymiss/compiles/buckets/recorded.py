@@ -15,8 +15,8 @@ import numpy as np
 
 from whymiss import prose
 from whymiss.compiles import guards, names
-from whymiss.compiles.buckets import histogram
 from whymiss.compiles.buckets.histogram import (
+    ABSENT,
     DEFAULT_LIMIT,
     LARGEST,
     Case,
@@ -24,6 +24,7 @@ from whymiss.compiles.buckets.histogram import (
     DimRef,
     LinkedDim,
     SizeHistogram,
+    link_dims,
 )
 from whymiss.compiles.buckets.planner import Planner
 from whymiss.compiles.model import Call, Compile, Trace
@@ -52,9 +53,9 @@ class CompileIndex:
 
     def used_by(self, call: Call) -> Iterator[Compile]:
         for compile_id in call.compiles:
-            twins = self._by_id[compile_id]
-            if later := bisect_right(twins, call.start + call.seconds, key=lambda one: one.start):
-                yield twins[later - 1]
+            same_id = self._by_id[compile_id]
+            if later := bisect_right(same_id, call.start + call.seconds, key=lambda one: one.start):
+                yield same_id[later - 1]
 
 
 class FunctionFacts:
@@ -254,7 +255,7 @@ class _FunctionCalls:
             )
 
     def cases(self, dimensions: _SharedDimensions) -> Iterator[Case]:
-        leaders, links = histogram.link_dims(self._columns())
+        leaders, links = link_dims(self._columns())
         rows = self._rows(leaders, links)
         # A size that differs only between cases, as in train and eval, is no use to pad.
         sizes = [_columns_of(own) for own in rows.values()]
@@ -287,7 +288,7 @@ class _FunctionCalls:
 
     def _columns(self) -> dict[DimRef, Column]:
         columns: defaultdict[DimRef, Column] = defaultdict(
-            lambda: np.full(len(self._counts), histogram.ABSENT)
+            lambda: np.full(len(self._counts), ABSENT)
         )
         for row, signature in enumerate(self._counts):
             for ref, size in self._sizes(signature).items():

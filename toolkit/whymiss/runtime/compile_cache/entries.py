@@ -23,9 +23,8 @@ from filelock import FileLock
 from whymiss import credentials, files
 from whymiss.errors import WhymissError
 from whymiss.keys.factors import GROUPS
-from whymiss.runtime.compile_cache.hashing import digest
+from whymiss.runtime.compile_cache.hashing import Source, digest
 from whymiss.runtime.compile_cache.policy import Factors
-from whymiss.runtime.compile_cache.sources import Source
 
 FACTORS_FILE = "cache_key_factors.json"
 GENERAL = "general"

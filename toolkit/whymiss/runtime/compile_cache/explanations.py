@@ -10,7 +10,7 @@ from whymiss.changes import differing
 from whymiss.findings import Cause, Finding, grouped
 from whymiss.keys import factors, key_findings
 from whymiss.quotes import Quote, say
-from whymiss.runtime.compile_cache import entries, sources
+from whymiss.runtime.compile_cache import entries, hashing
 from whymiss.runtime.compile_cache.entries import Manifest, StoredEntry
 from whymiss.runtime.compile_cache.policy import Factors
 from whymiss.runtime.internals.aot import FailedGuard
@@ -151,5 +151,5 @@ def _unedited(model: Model, entry: StoredEntry) -> bool:
 
 
 def _edited_sources(model: Model, manifest: Manifest) -> list[str]:
-    now = sources.rehash(model, manifest.sources)
+    now = hashing.rehash(model, manifest.sources)
     return [source["path"] for source in manifest.sources if source not in now]

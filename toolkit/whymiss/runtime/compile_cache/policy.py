@@ -14,7 +14,7 @@ from whymiss import credentials
 from whymiss.errors import WhymissError, check_choice
 from whymiss.keys.configs import fields_of
 from whymiss.runtime import rounding
-from whymiss.runtime.compile_cache import hashing, sources
+from whymiss.runtime.compile_cache import hashing
 from whymiss.runtime.internals import inductor
 from whymiss.runtime.internals.inputs import Model
 
@@ -61,7 +61,7 @@ class KeyPolicy:
     def compiler(self, model: Model, device: str, compile_sizes: Sequence[int]) -> Factors:
         kind = torch.device(device).type
         return {
-            "model": sources.name_of(model),
+            "model": hashing.name_of(model),
             "compile_sizes": list(compile_sizes),
             "guards": self.guards,
             "torch": f"{torch.__version__} ({torch.version.git_version[:10]})",
@@ -135,7 +135,7 @@ def _system(device: str) -> dict[str, Any]:
 
 
 def _package_version(model: Model) -> str:
-    package = sources.definition(model).__module__.partition(".")[0]
+    package = hashing.definition(model).__module__.partition(".")[0]
     distributions = metadata.packages_distributions().get(package)
     if not distributions:
         raise WhymissError(
@@ -145,7 +145,7 @@ def _package_version(model: Model) -> str:
 
 
 def _commit(model: Model) -> str:
-    file = sources.file_of(sources.definition(model).__module__)
+    file = hashing.file_of(hashing.definition(model).__module__)
     folder = file.parent if file else "."
     try:
         command = ["git", "-C", str(folder), "rev-parse", "HEAD"]

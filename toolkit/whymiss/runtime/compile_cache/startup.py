@@ -15,7 +15,7 @@ from whymiss.errors import WhymissError
 from whymiss.findings import Finding
 from whymiss.quotes import Quote, say
 from whymiss.runtime import devices, outputs
-from whymiss.runtime.compile_cache import entries, explanations, hashing, sources
+from whymiss.runtime.compile_cache import entries, explanations, hashing
 from whymiss.runtime.compile_cache.cuda_graphs import CudaGraph
 from whymiss.runtime.compile_cache.entries import GENERAL, Manifest, StoredEntry
 from whymiss.runtime.compile_cache.policy import Factors, KeyPolicy, field_digests
@@ -142,7 +142,7 @@ class Startup:
         for size in self._compile_sizes:
             yield str(size), self._sizing.at(size)
 
-    def _factors(self, traced: list[sources.Source]) -> Factors:
+    def _factors(self, traced: list[hashing.Source]) -> Factors:
         listed = {"files": traced} if self._policy.source == "files" else {}
         return self._known | {"code": self._known["code"] | listed}
 
@@ -152,7 +152,7 @@ class Startup:
             code = entry.factors["code"]
             if self.start.hit or entry.factors["config"] != self._known["config"]:
                 continue
-            now = self._factors(sources.rehash(self._model, code.get("files", ())))
+            now = self._factors(hashing.rehash(self._model, code.get("files", ())))
             if entries.key_of(now) == entries.key_of(entry.factors):
                 yield entry
 
@@ -200,7 +200,7 @@ class Startup:
                 if size != GENERAL:
                     pending.discard(int(size))
         modules = {module for item in built.values() for module in item.traced_modules}
-        traced = sources.hashed_sources(self._model, modules)
+        traced = hashing.hashed_sources(self._model, modules)
         start.key_factors = self._factors(traced)
         if pending:
             return [explanations.never_saved(start.key, pending)]
@@ -222,7 +222,7 @@ class Startup:
             artifact = aot.Artifact(built.data)
         except Exception as error:
             raise WhymissError(
-                f"{sources.name_of(self._model)} cannot be compiled as one graph and saved, for "
+                f"{hashing.name_of(self._model)} cannot be compiled as one graph and saved, for "
                 f"{'the general size' if size == GENERAL else f'size {size}'}: {reason(error)}."
             ) from error
         seconds = devices.clock(self._sizing.device) - began

@@ -7,9 +7,9 @@ from typing import Any
 
 from whymiss import files
 from whymiss.compiles.results import Sweep
-from whymiss.runtime.sweep.messages import Variant
+from whymiss.runtime.sweep.request import Variant
 from whymiss.runtime.sweep.run import SweepRun
-from whymiss.runtime.workers.progress import progress_bar
+from whymiss.runtime.workers.executors import progress_bar
 
 
 def sweep(

@@ -15,7 +15,7 @@ from whymiss.runtime import devices, models, rounding
 from whymiss.runtime.internals import aot, inductor
 from whymiss.runtime.internals.inputs import Inputs, Model, leaves
 from whymiss.runtime.sweep import timing
-from whymiss.runtime.sweep.messages import SweepRequest, Variant
+from whymiss.runtime.sweep.request import SweepRequest, Variant
 from whymiss.runtime.workers import forking
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from whymiss.errors import WhymissError
 from whymiss.runtime.sweep.context import SweepContext
-from whymiss.runtime.sweep.messages import Activity, SetupCost
+from whymiss.runtime.sweep.request import Activity, SetupCost
 from whymiss.runtime.workers import forking
 from whymiss.runtime.workers.processes import reason, run_in_child
 

@@ -11,14 +11,18 @@ from whymiss.compiles.results import Sweep
 from whymiss.compiles.sweeps.analysis import SweepAnalysis
 from whymiss.compiles.sweeps.measurements import Gap, Measurement, Measurements, Shape
 from whymiss.errors import WhymissError
-from whymiss.runtime.sweep import options
-from whymiss.runtime.sweep.messages import (
+from whymiss.runtime.sweep.request import (
     Activity,
     Machine,
     Notice,
     SetupCost,
     SweepRequest,
     Variant,
+    checked_model,
+    checked_shapes,
+    checked_states,
+    checked_variants,
+    with_prerequisites,
 )
 from whymiss.runtime.workers import pickling
 from whymiss.runtime.workers.executors import Job, JobFailure, Runner
@@ -52,12 +56,12 @@ class SweepRun:
         backward: bool = False,
     ) -> None:
         self._runner = Runner(executor)
-        model, name = options.checked_model(model, inputs)
-        ways = options.checked_variants(variants)
+        model, name = checked_model(model, inputs)
+        ways = checked_variants(variants)
         data = Measurements(
             name,
-            options.checked_shapes(shapes),
-            options.checked_states(states),
+            checked_shapes(shapes),
+            checked_states(states),
             bool(dynamic),
             notes=[] if self._runner.is_local else [_SIDE_BY_SIDE],
             variants=list(ways),
@@ -65,7 +69,7 @@ class SweepRun:
         )
         request = SweepRequest(
             _dump_model(model, inputs, ways),
-            options.with_prerequisites(data.states),
+            with_prerequisites(data.states),
             str(device),
             data.dynamic,
             data.backward,

@@ -33,7 +33,7 @@ from whymiss.runtime.internals import compiled, inductor
 from whymiss.runtime.sweep import states, timing
 from whymiss.runtime.sweep.context import SweepContext
 from whymiss.runtime.sweep.launchers import ForkLauncher, SpawnLauncher, Steps
-from whymiss.runtime.sweep.messages import Activity, Machine, Notice, SetupCost, SweepRequest
+from whymiss.runtime.sweep.request import Activity, Machine, Notice, SetupCost, SweepRequest
 from whymiss.runtime.sweep.states import ShapeGroup
 from whymiss.runtime.workers import forking
 from whymiss.runtime.workers.processes import WorkerError, reason

@@ -11,9 +11,8 @@ from whymiss.runtime.trials import worker
 from whymiss.runtime.trials.work import Environment, Work
 from whymiss.runtime.trials.worker import TrialRequest, time_limit
 from whymiss.runtime.workers import pickling
-from whymiss.runtime.workers.executors import Job, JobFailure, Runner
+from whymiss.runtime.workers.executors import Job, JobFailure, Runner, progress_bar
 from whymiss.runtime.workers.processes import Timeouts
-from whymiss.runtime.workers.progress import progress_bar
 
 _LONGEST_COLD_START = 3600
 _IDLE_SECONDS = 30

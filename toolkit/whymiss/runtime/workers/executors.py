@@ -1,10 +1,13 @@
-"""Run several jobs, each in a subprocess: one after another, or through an executor."""
+"""Run jobs in subprocesses, in turn or through an executor, and show their progress."""
 
 import secrets
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, as_completed
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
+
+from tqdm.auto import tqdm
 
 from whymiss.errors import WhymissError
 from whymiss.runtime.workers.processes import Subprocess, WorkerError, reason
@@ -85,3 +88,22 @@ def _run_on_executor(executor: Executor, jobs: Sequence[Job]) -> Iterator[tuple[
     finally:
         for future in futures:
             future.cancel()
+
+
+@contextmanager
+def progress_bar(total: int, unit: str) -> Iterator[Any]:
+    """Show a bar that leaves no output behind, in a terminal or a saved notebook."""
+    options = {"desc": "Starting a worker", "total": total, "unit": unit, "leave": False}
+    if not any(kind.__module__ == "tqdm.notebook" for kind in tqdm.__mro__):
+        with tqdm(**options, disable=None) as bar:
+            yield bar
+        return
+    from IPython.display import display
+
+    # Closing the widget would leave its first text, "0%", among the cell's outputs.
+    with tqdm(**options, display=False, disable=False) as bar:
+        output = display(bar.container, display_id=True)
+        try:
+            yield bar
+        finally:
+            output.update({"text/plain": ""}, raw=True)

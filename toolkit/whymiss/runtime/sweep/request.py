@@ -1,18 +1,62 @@
-"""Check the arguments of `sweep`, and define the variants that have names. It needs no torch."""
+"""Check the arguments of `sweep`, and define the messages to and from its subprocess.
+
+It does not import torch, so that a sweep's caller need not.
+"""
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 from whymiss.compiles.sweeps.measurements import DEFAULT_VARIANT, STATES, Shape, State
 from whymiss.errors import WhymissError, check_choice
-from whymiss.runtime.sweep.messages import Variant
+from whymiss.runtime.workers.pickling import Payload
 
+Variant = Mapping[str, Any] | Callable[[Any], Any]
+"""Keyword arguments for torch.compile, or a function that compiles the model its own way."""
 MAX_SHAPES = 1000
 MAX_VARIANTS = 50
+
+
+class SweepRequest(NamedTuple):
+    payload: Payload
+    """The model or its name, the function that makes its inputs, and the variants by name."""
+    states: list[State]
+    """Those asked for, and those that they depend on."""
+    device: str
+    dynamic: bool
+    backward: bool
+    variants: list[str]
+    has_variants: bool
+    """Whether any is more than plain `torch.compile`."""
+    may_use_inductor: bool
+    matmul_precision: str | None
+    """The caller's, if it changed that. TF32 can decide whether compiling pays off."""
+    is_compiled: bool = False
+    """Whether the model compiles itself, which only running it shows."""
+
+    @property
+    def compiles(self) -> bool:
+        return "cold" in self.states
+
+
+class Activity(NamedTuple):
+    text: str
+
+
+class SetupCost(NamedTuple):
+    step: str
+    seconds: float
+
+
+class Machine(NamedTuple):
+    facts: dict[str, str]
+
+
+class Notice(NamedTuple):
+    text: str
 
 
 def checked_model(model: object, inputs: object) -> tuple[object, str]:
