@@ -437,7 +437,7 @@ def test_a_turn_of_the_assistant_is_a_request_after_any_other_role(role, keys):
 
 @pytest.mark.parametrize(
     ("length", "ending", "key"),
-    [(777, "", "messages"), (777, "...", "inputs"), (777, "…", "inputs"), (1000, "", "inputs")],
+    [(1024, "", "messages"), (777, "...", "inputs"), (777, "…", "inputs"), (1000, "", "inputs")],
 )
 def test_a_cut_with_no_mark_shows_in_the_servers_count(length, ending, key, tmp_path):
     messages = chat(text(0, 2000)[:length] + ending, "Hello")["messages"]
@@ -445,13 +445,15 @@ def test_a_cut_with_no_mark_shows_in_the_servers_count(length, ending, key, tmp_
     replay = wm.replay(rows, 1, tokenizer="bytes")
     assert replay.requests.prompt_tokens.tolist() == [9000, 9000]
     assert replay.requests.cached_tokens[1] == pytest.approx(length + len("system: "), abs=2)
+    assert {found.cause for found in replay.findings} == {"new", "unknown"}
     if key == "messages":
         fixed = replay.save(tmp_path / "fixed.jsonl", as_log=True)
         assert wm.replay(fixed, 1).requests.equals(replay.requests)
 
 
-def test_a_copy_that_may_only_lack_its_tools_is_kept_with_a_warning():
-    row = {"model": "m", "inputs": chat("Be brief.", "Hello")["messages"], "prompt_tokens": 9000}
+@pytest.mark.parametrize("key", ["inputs", "messages"])
+def test_a_short_prompt_with_no_sign_of_a_cut_is_kept_with_a_warning(key):
+    row = {"model": "m", key: chat("Be brief.", "Hello")["messages"], "prompt_tokens": 9000}
     replay = wm.replay([row])
     assert replay.requests.prompt_tokens[0] < 20
     assert repr(replay).startswith("Warning: The server counted over twice")

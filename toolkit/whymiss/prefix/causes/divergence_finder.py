@@ -51,8 +51,13 @@ class DivergenceFinder:
             elif not found:
                 found = self._closest(index, longest, voted[index]) if index in voted else None
                 found = found or self._shuffled(index, longest)
-            if found:
+            if found and self._is_logged(found):
                 yield found
+
+    def _is_logged(self, found: Divergence) -> bool:
+        """Tell whether the log shows both prompts where they diverge, and not an exporter's cut."""
+        ends = (self._log.requests[one].logged_length for one in (found.request, found.earlier))
+        return all(end is None or found.at < end for end in ends)
 
     def _in_hash_trace(self) -> Iterator[Divergence]:
         """Compare the turns of each session, since chained hashes never match again."""

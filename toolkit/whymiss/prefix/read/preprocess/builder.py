@@ -273,9 +273,8 @@ class RequestBuilder:
         longest = max(parts, key=len, default="")
         kept, length = longest.removesuffix("...").removesuffix("…"), len(longest)
         is_round = length % 100 == 0 or (length >= 128 and length.bit_count() == 1)
-        # A tracer's copy may lack the tools, and a hosted tool adds what it finds.
-        is_unexplained = api_call.is_logged and not (chat and chat.tools)
-        if kept != longest or is_round or is_unexplained:
+        # With no sign of a cut, the server may have added to it, as a hosted tool does.
+        if kept != longest or is_round or api_call.labels.prompt_is_cut:
             return max(text.find(kept.strip()), 0) + len(kept.strip())
         self._remarks.add(
             "The server counted over twice the tokens that the log shows for {}. The replay "
