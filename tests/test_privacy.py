@@ -24,8 +24,8 @@ from whymiss.compiles.sweeps.analysis import SweepAnalysis
 from whymiss.compiles.sweeps.measurements import Gap, Measurement, Measurements
 from whymiss.keys.audit import AuditAnalysis, Traced, Trial
 from whymiss.keys.results import Audit
-from whymiss.quotes import Quote, say
-from whymiss.report import Code, Report, Table, for_showing
+from whymiss.report import Code, Report, Table, sanitized
+from whymiss.sensitive import Sensitive, fill
 
 MARK, NUMBER = "zebra", 987654
 COLD = files.read_text(VLLM / "logs" / "cold.log")
@@ -319,12 +319,12 @@ def test_a_redacted_report_keeps_names_shapes_and_each_blocks_counts(tmp_path):
 
 def test_a_new_view_is_safe_without_knowing_of_redaction():
     def sections():
-        return [Code(MARK), Table(["why"], [[say("It said {}.", Quote(MARK))]])]
+        return [Code(MARK), Table(["why"], [[fill("It said {}.", Sensitive(MARK))]])]
 
-    code, table = for_showing(Report("title", "", sections=sections), redact=True).sections()
+    code, table = sanitized(Report("title", "", sections=sections), redact=True).sections()
     assert (code.text, table.rows) == ("[redacted]", [["It said [redacted]."]])
     with pytest.raises(TypeError, match="would make it public"):
-        f"{Quote(MARK)}"
+        f"{Sensitive(MARK)}"
 
 
 SECRETS = [

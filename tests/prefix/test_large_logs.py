@@ -13,7 +13,7 @@ from whymiss.prefix.requests import sharing
 from whymiss.render import html
 from whymiss.render.tree import canvas, excerpt
 from whymiss.render.tree.scene import Scene
-from whymiss.report import for_showing
+from whymiss.report import sanitized
 
 
 def test_turns_share_their_tokens_and_nothing_else_changes(monkeypatch, tmp_path):
@@ -98,7 +98,7 @@ def test_what_a_large_tree_keeps_is_true(crowded, monkeypatch, most_changes):
 
 
 def test_a_widget_explains_the_request_that_its_slider_shows(crowded):
-    scene, selected = Scene(for_showing(blocks.section(crowded._analysis))), []
+    scene, selected = Scene(sanitized(blocks.section(crowded._analysis))), []
     widget = canvas.live(scene, html.section, selected.append)
     widget.step = 7
     assert [str(index) for index in selected] == [json.loads(widget.scene)["steps"][7]["id"]]

@@ -14,7 +14,7 @@ from tests.rendering import as_page, find, markup
 from whymiss.prefix.pages import charts
 from whymiss.prefix.pages import tree as blocks
 from whymiss.render import figures, palette, tables, widgets
-from whymiss.render.tree import names
+from whymiss.render.tree import labels
 from whymiss.render.tree.scene import Scene
 from whymiss.results import report_of
 
@@ -99,7 +99,7 @@ def test_one_miss_does_not_colour_blocks_that_mostly_hit(repeats, is_missed):
 
 def test_long_names_stay_apart():
     long = [f"customer-support-assistant-{tail}" for tail in ("eu-v1", "eu-v2", "us-v1", "x" * 50)]
-    short = set(names.distinct(long).values())
+    short = set(labels.distinct(long).values())
     assert len(short) == 4
     assert max(map(len, short)) <= 27
 
@@ -111,7 +111,7 @@ def test_a_pool_that_rejects_everything_asks_for_more_blocks():
 
 def test_a_long_table_turns_pages_and_rates_are_percentages():
     requests = wm.replay([{"prompt_token_ids": [1, 2]}] * 120).requests.assign(hit_rate=0.515556)
-    view = widgets.body([tables.of_frame(requests)])
+    view = widgets.body([tables.from_frame(requests)])
     back, on = find(view, ipywidgets.Button)
     on.click()
     on.click()

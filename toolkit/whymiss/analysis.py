@@ -16,7 +16,7 @@ Data = TypeVar("Data")
 
 
 class Analysis(ABC):
-    """The findings, notes and tables of one input. Its text may hold Quotes and credentials."""
+    """The findings, notes and tables of one input. Its text may be sensitive, or a credential."""
 
     kind: ClassVar[str]
     """Identifies the class. Where it can be saved this is in users' files, so it never changes."""

@@ -69,7 +69,7 @@ class Finding:
     """One cause and subject, however often it occurred.
 
     A redacted report leaves out `before`, `after` and `evidence`. Inside whymiss, any other field
-    that holds text from the input is a `Quote`. Users are handed plain strings.
+    that holds text from the input is a `Sensitive`. Users are handed plain strings.
     """
 
     cause: Cause

@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Iterable
 
-from whymiss import credentials, quotes
+from whymiss import credentials, sensitive
 
 # They would restyle a terminal, reverse the direction of a line, or fail to encode.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -41,8 +41,8 @@ def listing(items: Iterable[object], most: int = 8) -> str:
     if len(words) > most:
         words = [*words[:most], f"{len(words) - most:,} more"]
     if len(words) < 2:
-        return quotes.joined("", words)
-    return quotes.say("{} and {}", quotes.joined(", ", words[:-1]), words[-1])
+        return sensitive.joined("", words)
+    return sensitive.fill("{} and {}", sensitive.joined(", ", words[:-1]), words[-1])
 
 
 def shorten(text: str, width: int = 80) -> str:
@@ -56,7 +56,7 @@ def shorten(text: str, width: int = 80) -> str:
         line = " ".join(credentials.hidden(whole).split())
         return line[: width - 1] + "…"
 
-    return quotes.derived(cut, text)
+    return sensitive.derived(cut, text)
 
 
 def printable(text: str) -> str:

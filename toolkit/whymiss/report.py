@@ -1,7 +1,7 @@
 """`Report`: what a result has to say, as plain data that any renderer can draw.
 
-Nothing is drawn until it has passed through `for_showing`, which hides credentials and, if asked,
-redacts. Text from the input is a `Quote`, and the sections that exist to hold such text make it
+Nothing is drawn until it has passed through `sanitized`, which hides credentials and, if asked,
+redacts. Text from the input is a `Sensitive`, and the sections that exist to hold such text make it
 one, so a view cannot forget to.
 """
 
@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from whymiss import credentials
 from whymiss.findings import Finding, Note, NoteKind
-from whymiss.quotes import Quote
+from whymiss.sensitive import Sensitive
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -33,14 +33,14 @@ Sections = Sequence[Section | None]
 
 
 @dataclass(frozen=True)
-class Quoted(Section):
+class SensitiveText(Section):
     """A section whose text comes from the input."""
 
     text: str
 
     def __post_init__(self) -> None:
-        if not isinstance(self.text, Quote):
-            object.__setattr__(self, "text", Quote(self.text))
+        if not isinstance(self.text, Sensitive):
+            object.__setattr__(self, "text", Sensitive(self.text))
 
 
 @dataclass(frozen=True)
@@ -71,20 +71,20 @@ class Name(Section):
 
 
 @dataclass(frozen=True)
-class Value(Quoted):
+class Value(SensitiveText):
     """A value from the input, in a fixed-width font."""
 
     is_marked: bool = False
 
 
 @dataclass(frozen=True)
-class Code(Quoted):
+class Code(SensitiveText):
     language: str | None = None
     """A name that Pygments knows."""
 
 
 @dataclass(frozen=True)
-class Excerpt(Quoted):
+class Excerpt(SensitiveText):
     """A stretch of a prompt. One with a colour is marked, and a bold one is what went wrong."""
 
     tooltip: str = ""
@@ -131,7 +131,7 @@ class SplitBar(Section):
 
 @dataclass(frozen=True)
 class Picture(Section):
-    """A chart, drawn on demand. Its labels are names and numbers, never Quotes."""
+    """A chart, drawn on demand. Its labels are names and numbers, never Sensitive strings."""
 
     draw: Callable[[], Any]
     description: str
@@ -218,8 +218,8 @@ class Report:
         return [note.text for note in self.notes if note.kind != NoteKind.DAMAGE]
 
 
-def for_showing(part: Part, *, redact: bool = False) -> Part:
-    """Mask the credentials in a report or any part of one. `redact` drops every Quote too."""
+def sanitized(part: Part, *, redact: bool = False) -> Part:
+    """Mask the credentials in a report or any part of one. `redact` drops all sensitive text."""
     shown: Part = _shown(part, redact)
     return shown
 
@@ -249,13 +249,13 @@ def _shown(part: Any, redact: bool) -> Any:
 
 
 def _text(text: str, redact: bool) -> str:
-    if isinstance(text, Quote):
+    if isinstance(text, Sensitive):
         text = text.redacted if redact else str(text)
     return str(credentials.hidden(text))
 
 
 def _fields(part: Any, redact: bool) -> Any:
-    # A copy, because a constructor would make each text a Quote again.
+    # A copy, because a constructor would make each text a Sensitive string again.
     shown = copy.copy(part)
     for field in dataclasses.fields(part):
         object.__setattr__(shown, field.name, _shown(getattr(part, field.name), redact))
@@ -266,7 +266,7 @@ def _finding(found: Finding, redact: bool) -> Finding:
     if redact:
         found = dataclasses.replace(found, before=None, after=None, evidence={})
     before, after = (
-        credentials.hidden(str(value) if isinstance(value, Quote) else value)
+        credentials.hidden(str(value) if isinstance(value, Sensitive) else value)
         for value in (found.before, found.after)
     )
     return dataclasses.replace(

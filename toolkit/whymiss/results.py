@@ -12,7 +12,7 @@ from whymiss.analysis import Analysis, ComparisonAnalysis
 from whymiss.errors import WhymissError
 from whymiss.findings import Finding
 from whymiss.render import terminal
-from whymiss.report import Report, Sections, for_showing
+from whymiss.report import Report, Sections, sanitized
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -34,19 +34,19 @@ class Result(provenance.HasSources, Generic[Wrapped]):
     @property
     def findings(self) -> list[Finding]:
         """Wrong hits first, then the costliest."""
-        return for_showing(self._analysis.findings)
+        return sanitized(self._analysis.findings)
 
     @property
     def notes(self) -> list[str]:
         """What to know before trusting the result: assumptions, limits and damaged input."""
-        return for_showing([note.text for note in self._analysis.notes()])
+        return sanitized([note.text for note in self._analysis.notes()])
 
     def to_html(self, path: files.PathLike, *, redact: bool = False) -> Path:
         """Write a report that works offline. `redact` leaves out all input but its names."""
         from whymiss.render import html
 
         self._check_destination(path)
-        report = for_showing(whole_report(self), redact=redact)
+        report = sanitized(whole_report(self), redact=redact)
         return files.write_atomically(path, html.render(report).encode())
 
     def save(self, path: files.PathLike) -> Path:
@@ -65,7 +65,9 @@ class Result(provenance.HasSources, Generic[Wrapped]):
         """Make the report's body. A result with no page of its own shows its tables."""
         from whymiss.render import tables
 
-        return [tables.of_frame(frame) for frame in self._analysis.tables().values() if len(frame)]
+        return [
+            tables.from_frame(frame) for frame in self._analysis.tables().values() if len(frame)
+        ]
 
     def _lead(self) -> Sections:
         """Make what the report shows before its findings."""
@@ -105,10 +107,10 @@ def analysis_of(result: Result[Wrapped]) -> Wrapped:
 
 
 def whole_report(result: AnyResult) -> Report:
-    """Return a result's report with its sections, still to pass through `for_showing`."""
+    """Return a result's report with its sections, still to pass through `sanitized`."""
     return replace(result._analysis.report(), sections=result._sections, lead=result._lead)
 
 
 def report_of(result: AnyResult) -> Report:
     """Return a result's report, ready to draw."""
-    return for_showing(whole_report(result))
+    return sanitized(whole_report(result))

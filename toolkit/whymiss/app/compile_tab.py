@@ -10,7 +10,7 @@ from whymiss.compiles.sweeps import page as sweep
 from whymiss.errors import WhymissError
 from whymiss.render import controls, html, widgets
 from whymiss.render.jobs import RunButtons
-from whymiss.report import Remark, for_showing
+from whymiss.report import Remark, sanitized
 from whymiss.results import analysis_of, report_of
 from whymiss.runtime.sweep.run import SweepRun, UnfitInputsError
 
@@ -98,9 +98,9 @@ class CompileTab(ipywidgets.VBox):
         self.result = result
         self.exports.offer(result, "sweep")
         report = report_of(result)
-        controls.put(self.picture, html.sections(for_showing(sweep.overview(analysis_of(result)))))
+        controls.put(self.picture, html.sections(sanitized(sweep.overview(analysis_of(result)))))
         controls.put(self.remarks, html.opening(report) + html.closing(report))
-        picker.offer(widgets.makers(for_showing(sweep.compiles(analysis_of(result)))))
+        picker.offer(widgets.makers(sanitized(sweep.compiles(analysis_of(result)))))
         if picker not in self.details.children:
             controls.replace(self.details, picker)
 

@@ -12,7 +12,7 @@ import ipywidgets
 
 from whymiss import files, saved
 from whymiss.render import controls, html, jobs
-from whymiss.report import Remark, Report, for_showing
+from whymiss.report import Remark, Report, sanitized
 from whymiss.results import AnyResult, Result, analysis_of, whole_report
 
 _HOLDS_PROMPTS = " It holds prompts. To share the result without them, save a redacted report."
@@ -72,7 +72,7 @@ class Exports(ipywidgets.VBox):
 
         def page(_report_progress: jobs.ReportProgress) -> bytes:
             report = result if isinstance(result, Report) else whole_report(result)
-            return html.render(for_showing(report, redact=is_redacted)).encode()
+            return html.render(sanitized(report, redact=is_redacted)).encode()
 
         stem = f"{stem}-{'redacted-' * is_redacted}report"
         self.job.start("Writing the report", page, partial(deliver, stem))

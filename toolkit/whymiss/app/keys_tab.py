@@ -23,7 +23,7 @@ from whymiss.report import (
     Section,
     Table,
     Value,
-    for_showing,
+    sanitized,
 )
 from whymiss.runtime import playground
 from whymiss.runtime.playground import Restart, Settings
@@ -119,7 +119,7 @@ class KeysTab(ipywidgets.VBox):
             self.starts.append(restart)
             self._settings = settings
             report = _report(self.starts, settings)
-            shown = for_showing(report)
+            shown = sanitized(report)
             controls.put(self.report, html.opening(shown) + html.sections(shown.sections()))
             self.exports.offer(report, "keys")
 

@@ -49,7 +49,7 @@ class RecordingAnalysis(Analysis):
         rows = [
             (
                 compiled.id,
-                names.of_function(compiled),
+                names.function_name(compiled),
                 shapes_of(compiled),
                 compiled.aot_cache,
                 compiled.fx_cache,
@@ -112,7 +112,7 @@ class RecordingAnalysis(Analysis):
         on_gpu = trace.calls and any(device.startswith("cuda") for device in devices)
         return [
             *damage_notes(trace.damage),
-            *map(Note, [*trace.notes, *headlines.on_processes(trace)]),
+            *map(Note, [*trace.notes, *headlines.describe_processes(trace)]),
             *([Note(_QUEUED)] if on_gpu else []),
         ]
 
@@ -165,13 +165,13 @@ class RecordingAnalysis(Analysis):
         return self._bytecodes[position]
 
     def headline(self) -> str:
-        headline = headlines.of_run(self.trace)
+        headline = headlines.describe_run(self.trace)
         return f"{headline} " + verdict.summary(self.trials) if self.trials else headline
 
     def diff(self, after: Self) -> ComparisonAnalysis:
         old, new = self.trace, after.trace
         rows = [
-            (run, one.id, names.of_function(one), one.aot_cache, one.fx_cache, one.seconds)
+            (run, one.id, names.function_name(one), one.aot_cache, one.fx_cache, one.seconds)
             for run, trace in (("before", old), ("after", new))
             for one in trace.compiles
         ]
@@ -187,7 +187,7 @@ class RecordingAnalysis(Analysis):
         findings = wording.findings(diagnosis.between(old, new), new)
         return ComparisonAnalysis(
             (self, after),
-            regressions.opening(old, new) + headlines.of_comparison(old, new),
+            regressions.opening(old, new) + headlines.describe_comparison(old, new),
             [*findings, *regressions.unexplained(old, new, findings)],
             _frame(rows, "run id function aot_cache fx_cache seconds"),
             notes,
@@ -222,7 +222,7 @@ def _with_arguments_sealed(trace: Trace) -> Trace:
 
 def shapes_of(compiled: Compile) -> dict[str, tuple[int | str, ...]]:
     return {
-        names.of_source(tensor.source, compiled): tensor.shape
+        names.source_name(tensor.source, compiled): tensor.shape
         for tensor in compiled.inputs
         if not tensor.is_weight
     }

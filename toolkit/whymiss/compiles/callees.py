@@ -42,18 +42,18 @@ def is_torchs_wrapper(compiled: Compile) -> bool:
 
 
 def is_decorators_wrapper(compiled: Compile) -> bool:
-    callee = of(compiled)
+    callee = find_callee(compiled)
     is_method = compiled.function in ("forward", "__call__")
     return callee.passes_arguments_on and bool(callee.functions) and not is_method
 
 
-def of(compiled: Compile) -> Callee:
+def find_callee(compiled: Compile) -> Callee:
     return _parse_guards(compiled.guards)
 
 
 def differ(before: Compile, after: Compile) -> bool:
     """Tell whether two compiles of one frame are of different models or functions."""
-    old, new = of(before), of(after)
+    old, new = find_callee(before), find_callee(after)
     if not (old.passes_arguments_on and new.passes_arguments_on):
         return False
     if old.receiver != new.receiver:

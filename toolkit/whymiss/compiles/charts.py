@@ -71,7 +71,7 @@ def phases_chart(compiles: Sequence[Compile]) -> Chart:
 
 def title(compiled: Compile) -> str:
     rank = "" if compiled.rank is None else f"rank {compiled.rank}: "
-    return f"{rank}{compiled.id} {names.of_piece(compiled)}"
+    return f"{rank}{compiled.id} {names.frame_name(compiled)}"
 
 
 PHASES = {phase: (label, palette.PHASES[phase]) for phase, label in phases.PHASES.items()} | {

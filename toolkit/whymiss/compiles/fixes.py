@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from whymiss.quotes import joined, say
+from whymiss.sensitive import fill, joined
 
 DYNAMIC_SOURCES = "torch.compiler.config.dynamic_sources"
 RECOMPILE_LIMIT = "torch._dynamo.config.recompile_limit"
@@ -58,7 +58,7 @@ OPEN_PARAMETER_SHAPES = CompileFix(
 def dynamic(name: str, sources: Iterable[str]) -> CompileFix:
     """Make inputs dynamic from the first call. `sources` are Dynamo's names, such as `L['x']`."""
     listed = ",".join(dict.fromkeys(sources))
-    return CompileFix(say("make {} dynamic", name), ((DYNAMIC_SOURCES, listed),))
+    return CompileFix(fill("make {} dynamic", name), ((DYNAMIC_SOURCES, listed),))
 
 
 def higher_limit(graphs: int) -> CompileFix:

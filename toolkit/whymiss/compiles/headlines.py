@@ -23,7 +23,7 @@ _SERVED: dict[ServedBy, str] = {
 }
 
 
-def of_run(trace: Trace) -> str:
+def describe_run(trace: Trace) -> str:
     if not trace.compiles:
         return _describe_no_compiles(trace)
     return " ".join(
@@ -31,13 +31,13 @@ def of_run(trace: Trace) -> str:
     )
 
 
-def of_comparison(before: Trace, after: Trace) -> str:
+def describe_comparison(before: Trace, after: Trace) -> str:
     was, now = (_elapsed(trace.compiles) for trace in (before, after))
     times = f"Compiling took {prose.seconds(was)} before and {prose.seconds(now)} after."
-    return f"{of_run(after)} {times}" if was and now else of_run(after)
+    return f"{describe_run(after)} {times}" if was and now else describe_run(after)
 
 
-def on_processes(trace: Trace) -> Iterator[str]:
+def describe_processes(trace: Trace) -> Iterator[str]:
     """Yield notes on a trace of several processes, such as the compiles that ranks disagree on."""
     by_id: defaultdict[str, dict[int, list[Compile]]] = defaultdict(dict)
     for compiled in trace.compiles:
@@ -76,7 +76,7 @@ def _summarize_compile(compiled: Compile) -> str:
     shapes = " ".join(str(list(t.shape)) for t in compiled.inputs[:200] if not t.is_weight)
     results = f"AOTAutograd {compiled.aot_cache}, FX {compiled.fx_cache}".replace("None", "unused")
     outcome = results if compiled.lookups else compiled.outcome.replace("miss", "compiled")
-    return f"{names.of_function(compiled)} {prose.shorten(shapes, 60)} ({outcome})"
+    return f"{names.function_name(compiled)} {prose.shorten(shapes, 60)} ({outcome})"
 
 
 def _describe_no_compiles(trace: Trace) -> str:

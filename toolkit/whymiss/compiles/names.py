@@ -42,7 +42,7 @@ def plain(source: str) -> str:
     return source
 
 
-def of_source(source: str, compiled: Compile) -> str:
+def source_name(source: str, compiled: Compile) -> str:
     """Return the user's name for a source, seeing through a wrapper's frame or a graph break."""
     name = plain(source)
     if name.startswith(("fn", "args[0]")) and (owner := _wrapped_owner(source, compiled)):
@@ -57,26 +57,26 @@ def across_layers(name: str) -> str:
     return _LAYER_NUMBER.sub("[*]", name)
 
 
-def of_function(compiled: Compile) -> str:
+def function_name(compiled: Compile) -> str:
     """Return the frame's name or, if the frame is only a wrapper, the name of what it wraps."""
     if callees.is_torchs_wrapper(compiled) or callees.is_decorators_wrapper(compiled):
         return module_class(compiled) or compiled.context.get("called") or compiled.function
     return compiled.function
 
 
-def of_piece(compiled: Compile) -> str:
+def frame_name(compiled: Compile) -> str:
     """Return the function's name, with the line of the graph break that this frame follows."""
     split = resumed(compiled)
-    return f"{split[0]} after line {split[1]}" if split else of_function(compiled)
+    return f"{split[0]} after line {split[1]}" if split else function_name(compiled)
 
 
-def of_whole_function(compiled: Compile) -> str:
+def whole_function_name(compiled: Compile) -> str:
     """Return the function's name, even for a resume function that follows a graph break in it."""
-    return split[0] if (split := resumed(compiled)) else of_function(compiled)
+    return split[0] if (split := resumed(compiled)) else function_name(compiled)
 
 
 def module_class(compiled: Compile) -> str:
-    return callees.of(compiled).owner_class
+    return callees.find_callee(compiled).owner_class
 
 
 def resumed(compiled: Compile) -> tuple[str, int] | None:
@@ -103,6 +103,6 @@ def library_of(file: str) -> str:
 def _wrapped_owner(source: str, compiled: Compile) -> str:
     """Return a wrapper's name for the module that its user knows as `self`."""
     if callees.is_torchs_wrapper(compiled):
-        return "" if compiled.guards and callees.of(compiled).owner != "fn" else "fn"
-    is_module = callees.of(compiled).owner == "args[0]" or "[0]._modules[" in source
+        return "" if compiled.guards and callees.find_callee(compiled).owner != "fn" else "fn"
+    is_module = callees.find_callee(compiled).owner == "args[0]" or "[0]._modules[" in source
     return "args[0]" if is_module and callees.is_decorators_wrapper(compiled) else ""

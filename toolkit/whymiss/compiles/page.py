@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from whymiss import prose, quotes
+from whymiss import prose, sensitive
 from whymiss.compiles import charts, names
 from whymiss.compiles.analysis import RecordingAnalysis, shapes_of
 from whymiss.compiles.bytecode import page as bytecode
@@ -102,11 +102,11 @@ def _table(compiles: list[Compile]) -> Table:
     rows = [
         (
             compiled.id,
-            names.of_function(compiled),
-            quotes.joined(
+            names.function_name(compiled),
+            sensitive.joined(
                 ", ",
                 (
-                    quotes.expression(name) + f": {differences.shape_text(shape)}"
+                    sensitive.expression(name) + f": {differences.shape_text(shape)}"
                     for name, shape in shapes_of(compiled).items()
                 ),
             ),
@@ -148,7 +148,7 @@ def _summary(compiled: Compile) -> Sections:
     tensors = sorted(compiled.inputs, key=lambda tensor: tensor.is_weight)
     inputs = [
         (
-            quotes.expression(names.of_source(tensor.source, compiled)),
+            sensitive.expression(names.source_name(tensor.source, compiled)),
             differences.shape_text(differences.traced_shape(tensor, compiled)),
             tensor.dtype,
             tensor.device,

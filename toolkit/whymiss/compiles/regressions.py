@@ -39,10 +39,10 @@ def _more_compiles(before: Trace, after: Trace, findings: Sequence[Finding]) -> 
     remaining = [one for one in later if one.id not in explained]
     if len(remaining) <= len(earlier):  # A function that was only renamed is no regression.
         return
-    was = Counter(map(names.of_whole_function, earlier))
-    now = Counter(map(names.of_whole_function, later))
-    for function, extra in (Counter(map(names.of_whole_function, remaining)) - was).items():
-        added = [one for one in remaining if names.of_whole_function(one) == function][-extra:]
+    was = Counter(map(names.whole_function_name, earlier))
+    now = Counter(map(names.whole_function_name, later))
+    for function, extra in (Counter(map(names.whole_function_name, remaining)) - was).items():
+        added = [one for one in remaining if names.whole_function_name(one) == function][-extra:]
         yield Finding(
             cause=Cause.UNKNOWN,
             subject=function,

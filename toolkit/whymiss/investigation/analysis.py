@@ -24,8 +24,8 @@ from whymiss.investigation.startup import StartupAnalysis
 from whymiss.keys import key_findings
 from whymiss.prefix.analysis.replay import ReplayAnalysis
 from whymiss.prefix.options import ReplayOptions
-from whymiss.quotes import joined, say
 from whymiss.report import Chapter, Report
+from whymiss.sensitive import fill, joined
 
 START_UP, SERVING = "Start-up", "Serving"
 
@@ -171,12 +171,12 @@ class InvestigationAnalysis(Analysis):
 
 
 def _costliest(cache: str, finding: Finding) -> str:
-    name = say("[{}] {}", finding.cause, finding.subject)
+    name = fill("[{}] {}", finding.cause, finding.subject)
     cost = f" ({describe_cost(finding)})" if finding.cost else ""
     if finding.cause == Cause.UNKNOWN:
-        return say("The evidence leaves a {} question open: {}{}.", cache, name, cost)
+        return fill("The evidence leaves a {} question open: {}{}.", cache, name, cost)
     opening = f"The costliest {cache} miss" if finding.cost else f"The first {cache} finding"
-    return say("{} is {}{}.", opening, name, cost)
+    return fill("{} is {}{}.", opening, name, cost)
 
 
 def _first_few(lines: list[str], what: str) -> list[str]:

@@ -12,7 +12,7 @@ from whymiss import files, loading, saved
 from whymiss.analysis import Analysis
 from whymiss.errors import WhymissError
 from whymiss.findings import Finding, Note
-from whymiss.quotes import Quote
+from whymiss.sensitive import Sensitive
 
 Loaded = TypeVar("Loaded", bound=Analysis, covariant=True)
 Wanted = TypeVar("Wanted", bound=Analysis)
@@ -53,7 +53,7 @@ class Skipped(NamedTuple):
 
     @property
     def reason(self) -> str:
-        return Quote(self.why, "it could not be read") if self.may_quote else self.why
+        return Sensitive(self.why, "it could not be read") if self.may_quote else self.why
 
 
 @dataclass(eq=False, frozen=True)

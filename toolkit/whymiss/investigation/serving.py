@@ -14,7 +14,7 @@ from whymiss.findings import Cause, Finding, Note, NoteKind, grouped, merged, ra
 from whymiss.investigation.loaded import LoadedFile, LoadedFiles
 from whymiss.investigation.timeline import DatedStart
 from whymiss.prefix.analysis.replay import ReplayAnalysis
-from whymiss.quotes import joined, say
+from whymiss.sensitive import fill, joined
 
 _Page = LoadedFile[MetricsAnalysis]
 
@@ -90,14 +90,14 @@ class ServingAnalysis:
             ):
                 yield f"{server.name}: " + joined(" ", said)
         for page in self.pages[-_MOST_SERVERS:]:
-            yield say("{}: {}", page.name, page.result.headline())
+            yield fill("{}: {}", page.name, page.result.headline())
         if unshown := len(self.pages[:-_MOST_SERVERS]):
             yield f"And {prose.count(unshown, 'earlier metrics page')}."
         for before, after in _first_and_last_of_each_process(self.pages):
             between = before.result.diff(after.result).headline()
             yield f"{before.name} to {after.name}: {between}"
         for one in [*self.replays, *self.captures]:
-            yield say("{}: {}", prose.listing(one.files, 2), one.result.headline())
+            yield fill("{}: {}", prose.listing(one.files, 2), one.result.headline())
 
     def notes(self) -> Iterator[Note]:
         if replaced := list(self._replaced_while_off()):

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import pandas as pd
 
-from whymiss import prose, quotes
+from whymiss import prose, sensitive
 from whymiss.analysis import Analysis
 from whymiss.compiles.analysis import RecordingAnalysis
 from whymiss.compiles.inductor.analysis import InductorCacheAnalysis
@@ -24,7 +24,7 @@ from whymiss.investigation.loaded import LoadedFile, LoadedFiles
 from whymiss.investigation.timeline import DatedStart
 from whymiss.keys import factors, key_findings
 from whymiss.keys.cache_folder import CacheFolderAnalysis
-from whymiss.quotes import joined, say
+from whymiss.sensitive import fill, joined
 
 _MOST_DESCRIBED = 6
 _MOST_COMPARED = 8
@@ -78,7 +78,7 @@ class StartupAnalysis:
             yield f"Of {len(self.starts):,} starts, these stand out."
         yield from map(self._describe, described)
         for one in [*self.caches, *self.recordings, *self.inductor_caches]:
-            yield say("{}: {}", prose.listing(one.files, 2), one.result.headline())
+            yield fill("{}: {}", prose.listing(one.files, 2), one.result.headline())
 
     def notes(self) -> Iterator[Note]:
         logs: list[LoadedFile[Analysis]] = [*self._logs, *self.caches]
@@ -171,7 +171,7 @@ class StartupAnalysis:
             missing = [causes.key_name(key) for key in keys if key and key not in self.factors]
             advice = "Add the cache folder, whose cache_key_factors.json files have every factor"
             advice += (
-                say(". These entries are needed: {}.", prose.listing(missing)) if missing else "."
+                fill(". These entries are needed: {}.", prose.listing(missing)) if missing else "."
             )
         return replace(finding, summary=summary, advice=advice)
 
@@ -230,13 +230,13 @@ class StartupAnalysis:
         keys = dict.fromkeys(filter(None, map(self.key_of, self.starts)))
         if self._entries and (missing := [key for key in keys if key not in self._entries]):
             names = prose.listing(map(causes.key_name, missing))
-            yield say("The logs name entries that this cache lacks: {}.", names)
+            yield fill("The logs name entries that this cache lacks: {}.", names)
         if self._has_explained_a_key and (unused := [n for n in self._entries if n not in keys]):
             yield f"No log here is of these cache entries: {prose.listing(unused)}."
         for cache in self.caches:
             if pinned := cache.result.factors_by_entry and cache.result.host_specific_factors:
-                names = prose.listing(map(quotes.setting, pinned), 4)
-                yield say("These factors look specific to a host, so another may miss: {}.", names)
+                names = prose.listing(map(sensitive.setting, pinned), 4)
+                yield fill("These factors look specific to a host, so another may miss: {}.", names)
 
 
 def _start_time(run: LoadedFile[RecordingAnalysis]) -> float:

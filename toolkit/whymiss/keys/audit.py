@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from whymiss import credentials, prose
 from whymiss.analysis import DataAnalysis
 from whymiss.findings import Cause, Finding, Note, grouped, ranked
-from whymiss.quotes import Quote
+from whymiss.sensitive import Sensitive
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -182,6 +182,6 @@ def _failed(trial: Trial) -> Finding:
     return trial.finding(
         Cause.UNKNOWN,
         summary=f"With {trial.field} changed, the model could not be built and traced"
-        + Quote(f": {trial.problem}.", "."),
+        + Sensitive(f": {trial.problem}.", "."),
         advice="Try a value that the rest of the config allows.",
     )

@@ -9,14 +9,14 @@ import numpy as np
 import pandas as pd
 from msgspec import Struct
 
-from whymiss import prose, quotes
+from whymiss import prose, sensitive
 from whymiss.analysis import ComparisonAnalysis, DataAnalysis
 from whymiss.changes import fingerprint
 from whymiss.findings import Cause, Finding, Note, merged
 from whymiss.keys import factors, key_findings
 from whymiss.keys.factors import Factors
 from whymiss.keys.key_findings import format_value, masked_pair, masked_value
-from whymiss.quotes import say
+from whymiss.sensitive import fill
 
 _MIN_ENTRIES_FOR_ALWAYS_NEW = 3
 _SHORTLIST = 8
@@ -108,8 +108,8 @@ class CacheFolderAnalysis(DataAnalysis[FolderContents]):
                 "start that wrote one names its entry here."
             )
         if pinned := self.host_specific_factors:
-            names = prose.listing(map(quotes.setting, pinned), 4)
-            notes.append(say("These look specific to a host, so another may miss: {}.", names))
+            names = prose.listing(map(sensitive.setting, pinned), 4)
+            notes.append(fill("These look specific to a host, so another may miss: {}.", names))
         if len(self.stored_entries) == 1 and self.factors_by_entry:
             notes.append("Compare it with another entry, using diff, to see why one missed.")
         return [*self.data.notes, *map(Note, notes)]
@@ -125,11 +125,13 @@ class CacheFolderAnalysis(DataAnalysis[FolderContents]):
             configurations = len(others.drop_duplicates()) or 1
             return (
                 f"This cache has {count} for {prose.count(configurations, 'configuration')}: "
-                + prose.listing(map(quotes.setting, always_new), 3)
+                + prose.listing(map(sensitive.setting, always_new), 3)
                 + " is new in every one."
             )
         reasons = prose.listing((finding.subject for finding in self.findings), 3)
-        return say("This cache has {}, which differ in {}.", count, reasons or "no recorded factor")
+        return fill(
+            "This cache has {}, which differ in {}.", count, reasons or "no recorded factor"
+        )
 
     def tables(self) -> Mapping[str, pd.DataFrame]:
         return {"entries": self.entries, "varying": self.varying}
@@ -253,4 +255,4 @@ def _diff_headline(found: Sequence[Finding], comparable: bool) -> str:
     if not found:
         return "No factor differs: the key is the same, so the key is not why a start missed."
     subjects = prose.listing((finding.subject for finding in found), 3)
-    return say("The key differs for {}: {}.", prose.count(len(found), "reason"), subjects)
+    return fill("The key differs for {}: {}.", prose.count(len(found), "reason"), subjects)

@@ -6,11 +6,11 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
-from whymiss import credentials, prose, quotes
+from whymiss import credentials, prose, sensitive
 from whymiss.changes import UNSET, Change, is_on
 from whymiss.findings import Cause, Finding
 from whymiss.keys import factors
-from whymiss.quotes import Quote, say
+from whymiss.sensitive import Sensitive, fill
 
 _VERSIONS = {
     factors.VLLM_VERSION: "vLLM version",
@@ -42,10 +42,10 @@ def finding(change: Change, consequences: Sequence[Change] = ()) -> Finding:
     found = replace(_finding_for(change), before=before, after=after)
     if not consequences:
         return found
-    names = prose.listing((quotes.setting(other.subject) for other in consequences), most=2)
+    names = prose.listing((sensitive.setting(other.subject) for other in consequences), most=2)
     return replace(
         found,
-        summary=say("{} {} changed with it.", found.summary, names),
+        summary=fill("{} {} changed with it.", found.summary, names),
         evidence={"changed with it": "\n".join(map(describe_change, consequences))},
     )
 
@@ -74,7 +74,7 @@ def _finding_for(change: Change) -> Finding:
         return _source(change)
     for pattern, which in _VERSIONS.items():
         if fnmatchcase(name, pattern):
-            summary = say("The {} differs: {}.", which, describe_change(change))
+            summary = fill("The {} differs: {}.", which, describe_change(change))
             return Finding(cause=Cause.VERSION, subject=which, summary=summary, advice=_SAME_IMAGE)
     return _setting(change)
 
@@ -94,11 +94,11 @@ def _source(change: Change) -> Finding:
 
 
 def _setting(change: Change) -> Finding:
-    subject = quotes.setting(change.subject)
+    subject = sensitive.setting(change.subject)
     summary, advice = describe_change(change) + ".", _SAME_VALUE
     if prefixes := factors.moved_prefix(change.before, change.after):
-        which = Quote(f" ({' to '.join(prefixes)})", "")
-        summary = say("{} differs only by its path prefix{}.", subject, which)
+        which = Sensitive(f" ({' to '.join(prefixes)})", "")
+        summary = fill("{} differs only by its path prefix{}.", subject, which)
     if factors.looks_specific_to_a_host(change):
         summary, advice = summary + " The value looks specific to a host.", _SAME_ON_EVERY_HOST
     return Finding(cause=Cause.SETTING, subject=subject, summary=summary, advice=advice)
@@ -120,13 +120,13 @@ def format_value(name: str, value: Any) -> str:
     value = masked_value(name, value)
     text = value if value and isinstance(value, str) else repr(value)
     if re.fullmatch(r"[0-9a-f]{32,}", text) and isinstance(value, str):
-        return Quote(text[:10])
-    return quotes.value(prose.shorten(text, 70), numbers_are_public=not isinstance(value, str))
+        return Sensitive(text[:10])
+    return sensitive.value(prose.shorten(text, 70), numbers_are_public=not isinstance(value, str))
 
 
 def describe_change(change: Change) -> str:
     """Word a change as a clause, such as "dtype changed from float16 to bfloat16"."""
-    name, before, after = quotes.setting(change.subject), change.before, change.after
+    name, before, after = sensitive.setting(change.subject), change.before, change.after
     if credentials.is_secret(change.subject):
         return name + " changed"
     if isinstance(before, list) and isinstance(after, list) and len(before + after) > 8:
@@ -136,15 +136,15 @@ def describe_change(change: Change) -> str:
     if isinstance(before, dict) and not is_on(after):
         return name + " was turned off"
     old, new = format_value(change.subject, before), format_value(change.subject, after)
-    return name + " changed" if old == new else say("{} changed from {} to {}", name, old, new)
+    return name + " changed" if old == new else fill("{} changed from {} to {}", name, old, new)
 
 
 def _list_difference(before: list[Any], after: list[Any]) -> str:
     old, new = (dict.fromkeys(map(str, items)) for items in (before, after))
     sides = {"gained": [x for x in new if x not in old], "lost": [x for x in old if x not in new]}
     parts = [
-        f"{verb} " + Quote(prose.listing(map(prose.shorten, items), 4))
+        f"{verb} " + Sensitive(prose.listing(map(prose.shorten, items), 4))
         for verb, items in sides.items()
         if items
     ]
-    return quotes.joined(", and ", parts) or "holds the same items in another order or number"
+    return sensitive.joined(", and ", parts) or "holds the same items in another order or number"

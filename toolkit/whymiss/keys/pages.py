@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from whymiss import prose, quotes
+from whymiss import prose, sensitive
 from whymiss.keys.audit import AuditAnalysis, Trial
 from whymiss.keys.cache_folder import CacheFolderAnalysis
 from whymiss.keys.key_findings import format_value
@@ -16,7 +16,7 @@ _MOST_ENTRIES = 6
 def cache_folder_sections(folder: CacheFolderAnalysis) -> Sections:
     if folder.entries.empty:
         return [Remark("No entry here records its key.", "empty")]
-    return [*_varying(folder.varying), Heading("Entries"), tables.of_frame(folder.entries)]
+    return [*_varying(folder.varying), Heading("Entries"), tables.from_frame(folder.entries)]
 
 
 def _varying(varying: pd.DataFrame) -> Sections:
@@ -36,7 +36,7 @@ def _varying(varying: pd.DataFrame) -> Sections:
 def _row(name: str, count: int, *in_each_entry: object) -> list[Section | str]:
     texts = [format_value(name, value) for value in in_each_entry]
     return [
-        Name(quotes.setting(name)),
+        Name(sensitive.setting(name)),
         str(count),
         *(Value(text, text != texts[0]) for text in texts),
     ]

@@ -9,7 +9,7 @@ from markupsafe import Markup
 
 from whymiss.errors import WhymissError
 from whymiss.render import html, markup
-from whymiss.report import Remark, Section, for_showing
+from whymiss.report import Remark, Section, sanitized
 
 Makers = Sequence[tuple[str, Callable[[], ipywidgets.Widget]]]
 """Titles, each with a function that makes what stands under it."""
@@ -23,7 +23,7 @@ def text(content: Markup | Section | str = "") -> ipywidgets.HTML:
 
 def put(widget: ipywidgets.HTML, content: Markup | Section | str) -> None:
     is_drawn = isinstance(content, Markup)
-    widget.value = str(content if is_drawn else html.section(for_showing(content)))
+    widget.value = str(content if is_drawn else html.section(sanitized(content)))
 
 
 def row(*children: ipywidgets.Widget) -> ipywidgets.HBox:

@@ -12,7 +12,6 @@ from markupsafe import Markup
 
 from whymiss import prose
 from whymiss.findings import Finding, describe_cost
-from whymiss.quotes import OMITTED
 from whymiss.render import figures, markup, palette, splits
 from whymiss.render.markup import join, tag
 from whymiss.render.tree import canvas, picture
@@ -38,6 +37,7 @@ from whymiss.report import (
     Tree,
     Value,
 )
+from whymiss.sensitive import OMITTED
 
 _FINDINGS_IN_SIGHT = 5
 _REDACTED = (

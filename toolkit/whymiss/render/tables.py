@@ -6,9 +6,9 @@ from collections.abc import Callable
 import pandas as pd
 from pandas.api.types import is_float_dtype, is_numeric_dtype
 
-from whymiss import quotes
-from whymiss.quotes import Quote
+from whymiss import sensitive
 from whymiss.report import Table
+from whymiss.sensitive import Sensitive
 
 _PUBLIC_COLUMNS = {
     *("id", "function", "adapter", "parts"),
@@ -23,7 +23,7 @@ _SETTING_COLUMNS = {"factor", "setting", "follows_from"}
 _SHARE = re.compile(r"hit_rate|^share(_|$)")
 
 
-def of_frame(frame: pd.DataFrame, most: int = 50) -> Table:
+def from_frame(frame: pd.DataFrame, most: int = 50) -> Table:
     quoters = [_quoter(frame, name) for name in frame.columns]
     header = [str(name).replace("_", " ") for name in frame.columns]
 
@@ -48,9 +48,9 @@ def _with_percentages(frame: pd.DataFrame) -> pd.DataFrame:
 
 def _quoter(frame: pd.DataFrame, column: str) -> Callable[[str], str]:
     if column in _SETTING_COLUMNS:
-        return quotes.setting
+        return sensitive.setting
     is_a_count = is_numeric_dtype(frame[column]) and column not in ("before", "after", "value")
-    return str if column in _PUBLIC_COLUMNS or is_a_count else Quote
+    return str if column in _PUBLIC_COLUMNS or is_a_count else Sensitive
 
 
 def _cell(value: object, quote: Callable[[str], str]) -> str:

@@ -36,7 +36,7 @@ def _enforce_limits(compiles: int | None, eager_calls: int | None) -> Iterator[R
     trace = analysis_of(recording).trace
     excesses = [
         _describe_excess(
-            "compile", compiles, [names.of_whole_function(c) for c in counts.compiles(trace)]
+            "compile", compiles, [names.whole_function_name(c) for c in counts.compiles(trace)]
         ),
         _describe_excess(
             "eager call", eager_calls, [call.function for call in counts.eager_calls(trace)]

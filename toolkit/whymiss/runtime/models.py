@@ -59,7 +59,7 @@ def _can_be_swept(shape: Shape) -> bool:
 def _arguments(call: Call, trace: Trace) -> Arguments:
     # Only a graph knows its inputs' dtypes. The call's own compiles come last, and so prevail.
     dtypes = {
-        names.of_source(tensor.source, compiled): tensor.dtype.removeprefix("torch.")
+        names.source_name(tensor.source, compiled): tensor.dtype.removeprefix("torch.")
         for compiled in sorted(trace.compiles, key=lambda one: one.id in call.compiles)
         for tensor in compiled.inputs
     }

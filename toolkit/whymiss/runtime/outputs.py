@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from whymiss.quotes import Quote
 from whymiss.runtime import rounding
 from whymiss.runtime.internals.inputs import Inputs, Model, named_leaves
 from whymiss.runtime.workers.processes import reason
+from whymiss.sensitive import Sensitive
 
 Leaves = list[tuple[str, Any]]
 """Each value that can be compared, with the path to it."""
@@ -105,7 +105,7 @@ def describe_mismatch(compiled: Model, model: Model, inputs: Inputs) -> str | No
     try:
         actual = named_leaves(inputs.mapped(torch.clone).pass_to(compiled))
     except Exception as error:
-        return "raised " + Quote(reason(error), type(error).__name__)
+        return "raised " + Sensitive(reason(error), type(error).__name__)
     if _layout(actual) != _layout(expected):
         return "returned other shapes or types than the uncompiled model"
     if (difference := _first_error(expected, actual, 0)) is not None:

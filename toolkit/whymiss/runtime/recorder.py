@@ -120,7 +120,7 @@ def _served_by(seen: SeenCall, caused: list[Compile]) -> ServedBy:
 
 def _name_wrapped_arguments(compiled: Compile, seen: SeenCall) -> None:
     """Give inputs that a decorator's frame calls `args[0]` their names from the call."""
-    callee = callees.of(compiled)
+    callee = callees.find_callee(compiled)
     first = 1 if callee.owner == "args[0]" else 0
     sources = guards.types(compiled.guards)
     shapes = {tensor.source: tensor.shape for tensor in compiled.inputs}

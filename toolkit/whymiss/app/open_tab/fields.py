@@ -14,7 +14,7 @@ import traitlets
 
 from whymiss import prose
 from whymiss.errors import WhymissError
-from whymiss.quotes import Quote, say
+from whymiss.sensitive import Sensitive, fill
 
 _LABEL_WIDTH = {"description_width": "13.5em"}
 
@@ -28,7 +28,7 @@ class SelectedFile(NamedTuple):
     def title(self) -> str:
         """The name, with any folders before it as text that a redacted report leaves out."""
         folders, slash, last = self.name.rstrip("/").rpartition("/")
-        return say("{}/{}", Quote(folders), last) if folders else slash + last
+        return fill("{}/{}", Sensitive(folders), last) if folders else slash + last
 
 
 def text_box(label: str, hint: str) -> ipywidgets.Text:

@@ -8,15 +8,15 @@ from typing import Any
 
 import ipywidgets
 
-from whymiss import quotes
+from whymiss import sensitive
 from whymiss.app.open_tab.fields import FileField, dropdown, text_box
 from whymiss.errors import WhymissError
 from whymiss.prefix.analysis.replay import ReplayAnalysis
 from whymiss.prefix.cache.rules import RELEASES, Rules
 from whymiss.prefix.options import INPUTS, Input, ReplayOptions, Topic, parse_pairs
-from whymiss.quotes import say
 from whymiss.render import controls
 from whymiss.report import Heading
+from whymiss.sensitive import fill
 
 _ADAPTER_KEY = "key adapters by"
 # In Python these two are one `Rules`.
@@ -63,10 +63,10 @@ class OptionsForm(ipywidgets.VBox):
     def summary(self) -> str:
         """List the options that are set, in words."""
         pairs = (
-            say("{}={}", name, quotes.Quote(text) if _is_private(name) else text)
+            fill("{}={}", name, sensitive.Sensitive(text) if _is_private(name) else text)
             for name, text in self._given().items()
         )
-        return quotes.joined(", ", pairs)
+        return sensitive.joined(", ", pairs)
 
     def options(self) -> ReplayOptions:
         values = {name: self._parse(name, text) for name, text in self._given().items()}

@@ -20,11 +20,11 @@ from whymiss.investigation.results import Investigation
 from whymiss.prefix.options import ReplayOptions
 from whymiss.prefix.read import rows
 from whymiss.prefix.results import Replay
-from whymiss.quotes import say
 from whymiss.render import controls, jobs, widgets
 from whymiss.render.jobs import ReportProgress
-from whymiss.report import Remark, Report, for_showing
+from whymiss.report import Remark, Report, sanitized
 from whymiss.results import AnyResult, analysis_of, report_of
+from whymiss.sensitive import fill
 
 _EMPTY_TEXT = (
     "Choose or upload a request log, a torch trace, a server's log, cache folder, KV events or "
@@ -128,7 +128,7 @@ class OpenTab(ipywidgets.VBox):
             self.options.show_option(error.option)
             raise
         title = selected.title
-        analysis_of(result).origin = say("{}, with {}", title, summary) if summary else title
+        analysis_of(result).origin = fill("{}, with {}", title, summary) if summary else title
         return _Opened(selected.name, result, _prepare_report(result, report_progress))
 
     def _remember(self, opened: _Opened) -> None:
@@ -136,7 +136,7 @@ class OpenTab(ipywidgets.VBox):
         self._comparable = [
             one for one in self._kept if analysis_of(one.result).compares_with(analysis_of(result))
         ]
-        labels = [f"{for_showing(one.origin)}" for one in self._comparable]
+        labels = [f"{sanitized(one.origin)}" for one in self._comparable]
         self._offer(self.earlier, [_NO_COMPARISON, *labels])
         others = (one for one in self._kept if one.origin != opened.origin)
         self._kept = [opened, *islice(others, _MOST_KEPT - 1)]
@@ -158,7 +158,7 @@ class OpenTab(ipywidgets.VBox):
 
         def compare(report_progress: jobs.ReportProgress) -> _Opened:
             result = api.diff(earlier.result, latest.result)
-            analysis_of(result).origin = say("From {} to {}", earlier.origin, latest.origin)
+            analysis_of(result).origin = fill("From {} to {}", earlier.origin, latest.origin)
             return _Opened("comparison", result, _prepare_report(result, report_progress))
 
         self._hide_result()

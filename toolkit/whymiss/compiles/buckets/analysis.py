@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from whymiss import credentials, prose, quotes
+from whymiss import credentials, prose, sensitive
 from whymiss.analysis import Analysis, DataAnalysis
 from whymiss.compiles.analysis import RecordingAnalysis
 from whymiss.compiles.buckets import recorded
@@ -24,7 +24,7 @@ from whymiss.compiles.buckets.histogram import (
 from whymiss.compiles.buckets.planner import PaddingPlan, Planner
 from whymiss.errors import WhymissError
 from whymiss.findings import Cause, Finding, Note, damage_notes, grouped
-from whymiss.quotes import say
+from whymiss.sensitive import fill
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -221,10 +221,10 @@ def _headline(histogram: SizeHistogram, plan: PaddingPlan, is_exact: bool) -> st
     if not histogram.dimensions:
         return f"No size varies, so there is nothing to pad. These calls take {graphs}."
     steps = [
-        say("{} up to {}", "each size" if label == "size" else label, _either(edges))
+        fill("{} up to {}", "each size" if label == "size" else label, _either(edges))
         for label, edges in zip(histogram.labels, plan.edges, strict=True)
     ]
-    pad = say("Pad {}. ", quotes.joined("; ", steps))
+    pad = fill("Pad {}. ", sensitive.joined("; ", steps))
     if not plan.waste:
         return pad + f"That takes {graphs}, and wastes nothing: every size has its own."
     best = (
@@ -265,7 +265,7 @@ def limit_of(case: Case) -> int:
 
 
 def too_few_graphs(histogram: SizeHistogram, max_graphs: int) -> str:
-    reasons = quotes.joined(" ", _multipliers(histogram))
+    reasons = sensitive.joined(" ", _multipliers(histogram))
     return str(
         f"No padding fits these calls in {prose.count(max_graphs, 'graph')}: with one size for "
         f"each dimension they still take {histogram.fewest_graphs:,}. " + reasons + " Raise "
@@ -277,13 +277,13 @@ def _remarks(histogram: SizeHistogram, plan: PaddingPlan) -> Iterator[str]:
     for leader, *followers in histogram.dimensions:
         if followers:
             together = prose.listing(map(histogram.label, [leader, *followers]))
-            yield say("These move together, so change them together: {}.", together)
+            yield fill("These move together, so change them together: {}.", together)
     yield from _multipliers(histogram)
     if histogram.unseen:
-        yield say(
+        yield fill(
             "The shape of {} also changed, and the calls do not show it. The count of graphs "
             "holds only if padding settles that too.",
-            prose.listing(map(quotes.expression, histogram.unseen)),
+            prose.listing(map(sensitive.expression, histogram.unseen)),
         )
     yield from _other_combinations(histogram, plan)
     if histogram.dimensions:
@@ -319,7 +319,7 @@ def _multipliers(histogram: SizeHistogram) -> Iterator[str]:
         if cases[0].pieces > 1:
             yield f"Graph breaks split {function}, so each shape takes {cases[0].pieces:,} graphs."
         if len(cases) > 1:
-            yield say(
+            yield fill(
                 "{} is called in {} ways that cannot share a graph. They differ in {}.",
                 function,
                 f"{len(cases):,}",
@@ -336,7 +336,7 @@ def _differences(cases: list[Case]) -> list[str]:
         if names := dict.fromkeys(
             name for (name, _), count in shared.items() if count < len(cases)
         ):
-            return [*map(quotes.expression, names)]
+            return [*map(sensitive.expression, names)]
     return ["which function of that name they call"]
 
 

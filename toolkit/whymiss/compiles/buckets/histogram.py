@@ -11,7 +11,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from whymiss import prose, quotes
+from whymiss import prose, sensitive
 from whymiss.errors import WhymissError
 
 Column = NDArray[Any]
@@ -35,8 +35,8 @@ class DimRef(Struct, frozen=True, omit_defaults=True):
 
     def label(self, with_function: bool) -> str:
         parts = [f"dim {self.dim}"] if self.dim is not None else []
-        parts += [quotes.expression(self.argument)] if self.argument else []
-        label = quotes.joined(" of ", parts) or "size"
+        parts += [sensitive.expression(self.argument)] if self.argument else []
+        label = sensitive.joined(" of ", parts) or "size"
         return label + f" in {self.function}" if with_function else label
 
 

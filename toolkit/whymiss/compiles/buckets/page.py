@@ -5,11 +5,11 @@ from functools import partial
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from whymiss import prose, quotes
+from whymiss import prose, sensitive
 from whymiss.compiles.buckets.analysis import BucketsAnalysis
-from whymiss.quotes import Quote
 from whymiss.render import figures, palette
 from whymiss.report import Code, Fold, Heading, Picture, Remark, Sections, Table
+from whymiss.sensitive import Sensitive
 
 _MOST_ROWS = 50
 
@@ -30,7 +30,7 @@ def sections(result: BucketsAnalysis) -> Sections:
             "For vLLM",
             [
                 Remark("vLLM's sizes count all the tokens of a step. If these do too:"),
-                Code(Quote(result.vllm_flag, result.vllm_flag), "shell"),
+                Code(Sensitive(result.vllm_flag, result.vllm_flag), "shell"),
             ],
         ),
     ]
@@ -63,9 +63,9 @@ def _warmup(result: BucketsAnalysis) -> Table:
 def _cell(column: str, value: object) -> str:
     if not isinstance(value, dict):
         return f"{value:,}" if isinstance(value, int) else str(value)
-    show = str if column == "shapes" else quotes.value
-    items = (quotes.expression(name) + ": " + show(item) for name, item in value.items())
-    return quotes.joined(", ", items)
+    show = str if column == "shapes" else sensitive.value
+    items = (sensitive.expression(name) + ": " + show(item) for name, item in value.items())
+    return sensitive.joined(", ", items)
 
 
 _LINE = "#0072b2"

@@ -82,7 +82,7 @@ class FunctionFacts:
             for root in whole.values()
             for tensor in root.inputs
             if not tensor.is_weight
-            if (name := names.of_source(tensor.source, root)) not in arguments
+            if (name := names.source_name(tensor.source, root)) not in arguments
             if not _WRAPPED_ARGUMENT.fullmatch(name)
         )
         """Tensors that changed shape, and are not arguments themselves."""
@@ -111,7 +111,7 @@ class FunctionFacts:
 def _state(compiled: Compile, arguments: set[str]) -> dict[str, str]:
     state = dict(guards.modes(compiled.guards))
     for tensor in compiled.inputs:
-        name = names.of_source(tensor.source, compiled)
+        name = names.source_name(tensor.source, compiled)
         state[f"{name}.dtype"], state[f"{name}.device"] = tensor.dtype, tensor.device
         state[f"{name}.requires_grad"] = str(tensor.requires_grad)
     for name, aspect, value in _assumed(compiled):
@@ -123,7 +123,7 @@ def _state(compiled: Compile, arguments: set[str]) -> dict[str, str]:
 def _assumed(compiled: Compile) -> Iterator[tuple[str, str, str | None]]:
     for line in compiled.guards.splitlines():
         for source, aspect, value in _assumed_in(line):
-            yield names.of_source(source, compiled), aspect, value
+            yield names.source_name(source, compiled), aspect, value
 
 
 @lru_cache(maxsize=16_384)  # Most guards are the same in every compile of a function.
@@ -368,7 +368,7 @@ def _renumbered(
 
 class PaddingEstimate(NamedTuple):
     edges: list[tuple[str, tuple[int, ...]]]
-    """Each dimension, such as `dim 1 of ids`, with its sizes. The names are Quotes."""
+    """Each dimension, such as `dim 1 of ids`, with its sizes. The names are Sensitive strings."""
     shapes: int
     """How many distinct calls remain. It is within the recompile limit."""
     waste: float

@@ -5,8 +5,8 @@ import textwrap
 from functools import partial
 
 from whymiss.compiles.bytecode.analysis import BytecodeAnalysis
-from whymiss.quotes import Quote
 from whymiss.report import Choice, Code, Fold, Group, Heading, Remark, Sections
+from whymiss.sensitive import Sensitive
 
 _READING_AID = (
     "This source is a reading aid, decompiled with depyf. What runs is the transformed bytecode."
@@ -47,7 +47,7 @@ def _narrow(listing: str) -> str:
 def _source(bytecode: BytecodeAnalysis) -> Sections:
     title = Heading("Transformed code as Python")
     if bytecode.source is None or bytecode.raw_source is None:
-        failure = Quote(bytecode.failure, "It could not be decompiled.")
+        failure = Sensitive(bytecode.failure, "It could not be decompiled.")
         return [title, Remark(failure + " The bytecode above is what runs.", "error")]
     raw = Fold(
         "Raw text, with profiler calls and dead statements", [Code(bytecode.raw_source, "python")]

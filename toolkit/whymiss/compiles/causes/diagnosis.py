@@ -159,7 +159,7 @@ def _attribute_from_own_records(
     compiled: Compile, process: _ProcessHistory
 ) -> Iterator[Attribution]:
     """Yield the causes that a compile's own records show, with no other run to compare with."""
-    function = names.of_whole_function(compiled)
+    function = names.whole_function_name(compiled)
     recompile = (
         recompiles.explain_recompile(compiled, process.in_memory)
         if compiled.failed_guards
@@ -199,7 +199,7 @@ def _attribute_limit(
     It has no guards of its own, so the cause is taken from the frame's earlier compiles.
     """
     earlier = [one for one, _ in process.in_memory.values() if one.frame == compiled.frame]
-    function = names.of_whole_function(earlier[-1] if earlier else compiled)
+    function = names.whole_function_name(earlier[-1] if earlier else compiled)
     limit = Change(Cause.RECOMPILE_LIMIT, function, after=compiled.limit)
     most_common = process.most_common_change(compiled.frame)
     if recompile and most_common:
@@ -242,7 +242,7 @@ def _attribute_disk_miss(
     # A backend with no disk cache compiles in every run, so a diff does not call that a miss.
     keeps_nothing = not (compiled.lookups or compiled.used_inductor or compiled.unfinished)
     if missed or (keeps_nothing and compiled.graph and known is None):
-        change = Change(Cause.FIRST_COMPILE, names.of_whole_function(compiled))
+        change = Change(Cause.FIRST_COMPILE, names.whole_function_name(compiled))
         return [Attribution(change, compiled, compiled.seconds)]
     return []
 
@@ -373,7 +373,7 @@ def _attribute_ignored_hooks(
         used = compiles.resolve(hooked[0], hooked[0].compiles)
         served = next((one for one in used if one.graph), placeholder)
         sources = dict.fromkeys(source for call in hooked for source in call.ignored_hooks)
-        first, *others = (names.of_source(source, served) for source in sources)
+        first, *others = (names.source_name(source, served) for source in sources)
         change = Change(Cause.WRONG_HIT, first, aspect=Aspect.HOOK, other_subjects=tuple(others))
         yield Attribution(change, structs.replace(placeholder, id=served.id), 0, calls=hooked)
 

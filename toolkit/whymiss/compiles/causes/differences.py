@@ -121,7 +121,7 @@ def diff_container_keys(name: str, before: Compile, after: Compile) -> tuple[lis
 def dynamic_values(compiled: Compile) -> dict[str, str]:
     """Map each Python number that a compile made dynamic to the value that it was traced with."""
     numbers = (symbol for symbol in compiled.symbols if "()" not in symbol.source)
-    return {names.of_source(symbol.source, compiled): symbol.value for symbol in numbers}
+    return {names.source_name(symbol.source, compiled): symbol.value for symbol in numbers}
 
 
 def guarded_values(compiled: Compile) -> dict[tuple[str, Aspect], str]:
@@ -146,7 +146,7 @@ class _ParsedGuards:
         # An attribute that a module's parameters lack is "unset" there, and may still have a value.
         assumed.sort(key=lambda one: one.value != "unset")
         return {
-            (names.of_source(source, self._frame), aspect): value
+            (names.source_name(source, self._frame), aspect): value
             for source, aspect, value in assumed
             if value is not None and "CURRENT_DEVICE" not in source
             if not (aspect == Aspect.TYPE and _is_modules_dict(source))
@@ -158,7 +158,7 @@ class _ParsedGuards:
         for source, kind in guards.types(self._frame.guards).items():
             # The object comes before what Dynamo made of it, such as a tensor of a numpy array.
             if not _is_modules_dict(source):
-                found.setdefault(names.of_source(source, self._frame), kind)
+                found.setdefault(names.source_name(source, self._frame), kind)
         return found
 
 
@@ -191,7 +191,7 @@ def _container_keys(name: str, compiled: Compile) -> dict[str, None]:
     for source, aspect, value in guards.assumptions(compiled.guards):
         if aspect == Aspect.KEYS and value:
             pairs.append((source, value))
-    return {key: None for holder, key in pairs if names.of_source(holder, compiled) == name}
+    return {key: None for holder, key in pairs if names.source_name(holder, compiled) == name}
 
 
 def traced_shape(tensor: Input, compiled: Compile) -> Shape:
@@ -215,7 +215,7 @@ def _accepts_shape(old: Input, before: Compile, new: Input) -> bool:
 
 
 def _diff_tensor(old: Input, before: Compile, new: Input, after: Compile) -> Iterator[Change]:
-    name = names.of_source(new.source, after)
+    name = names.source_name(new.source, after)
     if old.device != new.device:
         yield Change(Cause.DEVICE, name, old.device, new.device)
     if old.dtype != new.dtype:

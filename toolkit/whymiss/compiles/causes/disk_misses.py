@@ -143,7 +143,7 @@ def _absent_entry_changes(before: Compile, after: Compile) -> list[Change]:
         if old.key and old.key == new.key:
             resized = [tensor.shape for tensor in before.inputs] != [t.shape for t in after.inputs]
             if after.symbols and resized and not new.status:  # Older releases do not say which.
-                return [Change(Cause.UNKNOWN, names.of_whole_function(after))]
+                return [Change(Cause.UNKNOWN, names.whole_function_name(after))]
             trains = any(tensor.requires_grad for tensor in before.inputs)
             lacks_backward = trains and [one.cache for one in before.lookups] == ["aot", "fx"]
             only_aot = after.fx_cache == "hit"
@@ -168,12 +168,12 @@ def _root_changes(
     # Inputs and most modes alter a graph, so also blame the code only if a source line changed.
     reshaped = inputs or any(mode.subject != "num_threads" for mode in modes)
     if graphs.was_edited(before, after):
-        yield Change(Cause.GRAPH, names.of_whole_function(after), aspect=Aspect.EDITED)
+        yield Change(Cause.GRAPH, names.whole_function_name(after), aspect=Aspect.EDITED)
     elif graphs.differ(before, after) and not reshaped:
         yield from (
             _value_changes(before, after)
             or differences.diff_configs(before, after, "dynamo")
-            or [Change(Cause.GRAPH, names.of_whole_function(after))]
+            or [Change(Cause.GRAPH, names.whole_function_name(after))]
         )
 
 
@@ -243,8 +243,10 @@ def _fallback_changes(
     before: Compile, after: Compile, components: list[KeyComponent]
 ) -> list[Change]:
     """Explain a miss in which no mode, input, setting or code is known to have changed."""
-    function = names.of_whole_function(after)
-    old, new = ([names.of_source(t.source, side) for t in side.inputs] for side in (before, after))
+    function = names.whole_function_name(after)
+    old, new = (
+        [names.source_name(t.source, side) for t in side.inputs] for side in (before, after)
+    )
     if after.fx_cache == "hit" and len(old) == len(new) and old != new:
         renamed = [pair for pair in zip(old, new, strict=True) if pair[0] != pair[1]]
         was, now = (", ".join(side[:4]) for side in zip(*renamed, strict=True))
@@ -272,7 +274,7 @@ def _find_guard_miss(compiled: Compile) -> Change | None:
     condition, values = lookup.detail, {}
     for position, symbol_name in enumerate(graphs.symbol_order(compiled)):
         if (symbol := by_name.get(symbol_name)) and f"L['t{position}']" in condition:
-            size = names.of_source(symbol.source, compiled)
+            size = names.source_name(symbol.source, compiled)
             condition, values[size] = condition.replace(f"L['t{position}']", size), symbol.value
     out_of_bounds = next(
         (size for size in values if _breaks_a_bound(size, values[size], condition)), None
@@ -334,13 +336,13 @@ class _CompileIndex:
     def add(self, compiled: Compile) -> None:
         if compiled.lookups or compiled.used_inductor:
             self.by_id[compiled.id].append(compiled)
-            self._by_name[names.of_whole_function(compiled)].append(compiled)
+            self._by_name[names.whole_function_name(compiled)].append(compiled)
             for lookup in compiled.lookups:
                 self._by_key[lookup.key, compiled.rank] = compiled
 
     def find_related(self, compiled: Compile, across_runs: bool) -> list[Compile]:
         """Find compiles of the same function or key, or else a renamed copy with the same id."""
-        same_name = self._by_name[names.of_whole_function(compiled)]
+        same_name = self._by_name[names.whole_function_name(compiled)]
         found = [one for one in same_name if _is_same_function(one, compiled, across_runs)]
         keys = [(lookup.key, compiled.rank) for lookup in compiled.lookups if lookup.key]
         found += filter(None, map(self._by_key.get, keys))

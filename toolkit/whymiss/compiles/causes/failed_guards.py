@@ -77,7 +77,7 @@ def find_change(
     if guard.startswith(("BACKEND_MATCH", "___check_current_backend")):
         return _backend_change(guard, before, after)
     if found := _DEVICE_INDEX.match(guard):
-        name = names.of_source(found["source"], after)
+        name = names.source_name(found["source"], after)
         change = Change(Cause.DEVICE, name, f"index {found['before']}", f"index {found['after']}")
         return _with_values_from_inputs(change, before, after)
     if _MARKING.search(guard):
@@ -85,7 +85,7 @@ def find_change(
     if found := _TENSOR_MISMATCH.match(guard):
         return _tensor_change(found, before, after, all_changes)
     if found := _TYPE_MISMATCH.match(guard):
-        name = names.of_source(found["source"], after)
+        name = names.source_name(found["source"], after)
         was, now = _describe_type(found["before"]), _describe_type(found["after"])
         return _type_change(name, before, after) or Change(
             Cause.VALUE, name, was, now, Aspect.VALUE
@@ -132,14 +132,14 @@ def _marking_change(guard: str, before: Compile, after: Compile) -> Change:
     sizes = [symbol.source for symbol in after.symbols if ".size()" in symbol.source]
     sources = [named[1] or named[2]] if named else [size.partition(".size()")[0] for size in sizes]
     subjects = [one.subject for one in changed if not named]
-    subjects += [names.of_source(source, after) for source in sources]
+    subjects += [names.source_name(source, after) for source in sources]
     return Change(Cause.SHAPE, next(iter(subjects), "an input"), aspect=Aspect.DIM_MARKS)
 
 
 def _tensor_change(
     found: re.Match[str], before: Compile, after: Compile, all_changes: list[Change]
 ) -> Change:
-    name, what = names.of_source(found["source"], after), found["what"]
+    name, what = names.source_name(found["source"], after), found["what"]
     was, now = found["before"], found["after"]
     if what == "dispatch key set":
         return _dispatch_change(name, was or "", now or "", before, after)
@@ -199,7 +199,7 @@ def _dimension_change(failure: GuardFailure, before: Compile, after: Compile) ->
     """Explain a guard on dynamic sizes, such as `2 <= x.size()[0]`. It may name several tensors."""
     candidates = []
     for found in _DIMENSION.finditer(failure.guard):
-        name = names.of_source(found["source"], after).removesuffix("._base")
+        name = names.source_name(found["source"], after).removesuffix("._base")
         candidates.append(_with_values_from_inputs(Change(Cause.SHAPE, name), before, after))
         if found["what"] != "size" and candidates[-1].before == candidates[-1].after:
             candidates[-1] = _with_values_from_inputs(Change(Cause.STRIDE, name), before, after)
@@ -208,7 +208,7 @@ def _dimension_change(failure: GuardFailure, before: Compile, after: Compile) ->
         return change
     if change.before == change.after:  # Then an integer in the condition changed.
         mentioned = {
-            names.of_source(source, after) for source in _ANY_SOURCE.findall(failure.guard)
+            names.source_name(source, after) for source in _ANY_SOURCE.findall(failure.guard)
         }
         for dynamic in differences.diff_dynamic_values(before, after):
             if dynamic.subject in mentioned:
@@ -229,14 +229,14 @@ def _is_size_one(failure: GuardFailure, change: Change, after: Compile) -> bool:
 def _value_change(guard: str, before: Compile, after: Compile) -> Change:
     if guard.startswith("check_overlapping"):
         views = _ANY_SOURCE.findall(re.sub(r"\w*overlapping[(=]\[?", " ", guard))
-        subject = " and ".join(names.of_source(source, after) for source in views[:2])
+        subject = " and ".join(names.source_name(source, after) for source in views[:2])
         return Change(Cause.VALUE, subject or "the inputs", aspect=Aspect.OVERLAP)
     if guard.startswith("Duplicate tensor") or _compares_two_tensors(guard):
         pair = re.findall(r'"([^"]+)"', guard) or _ANY_SOURCE.findall(guard.replace(" is ", " "))
-        subject = " and ".join(names.of_source(source, after) for source in pair[:2])
+        subject = " and ".join(names.source_name(source, after) for source in pair[:2])
         return Change(Cause.VALUE, subject or "the inputs", aspect=Aspect.ALIASING)
     if freed := re.search(r"invalidated because (\S+) got deallocated", guard):
-        name = names.of_source(freed[1], after).removesuffix(".__code__")
+        name = names.source_name(freed[1], after).removesuffix(".__code__")
         return Change(Cause.VALUE, name, aspect=Aspect.OBJECT)
     if not (assumed := guards.assumption(guard)):
         # A condition on a dynamic integer, such as `2 <= n`, names it among the symbols.
@@ -246,9 +246,9 @@ def _value_change(guard: str, before: Compile, after: Compile) -> Change:
         is_comparison = re.search(r" [<>!]=? ", guard) and len(set(mentioned)) == 1
         known = [name for name in mentioned if is_comparison or name in dynamic | guarded]
         if not known:
-            return Change(Cause.UNKNOWN, names.of_whole_function(after))
+            return Change(Cause.UNKNOWN, names.whole_function_name(after))
         assumed = guards.Assumption(known[0], Aspect.VALUE, None)
-    name = names.of_source(assumed.source, after)
+    name = names.source_name(assumed.source, after)
     if name.endswith(".__code__"):
         return Change(Cause.VALUE, name.removesuffix(".__code__"), aspect=Aspect.OBJECT)
     if assumed.aspect == Aspect.KEYS:  # A guard checks one position, so values do not pair up.
@@ -292,7 +292,7 @@ def _with_values_from_inputs(change: Change, before: Compile, after: Compile) ->
 def _find_input(name: str, compiled: Compile) -> Input | None:
     inputs = compiled.inputs
     return next(
-        (found for found in inputs if names.of_source(found.source, compiled) == name), None
+        (found for found in inputs if names.source_name(found.source, compiled) == name), None
     )
 
 

@@ -92,7 +92,7 @@ def _has_kv_cache(before: Compile, after: Compile) -> bool:
 
 def _cache_shapes(compiled: Compile) -> dict[str, differences.Shape]:
     tensors = (tensor for tensor in compiled.inputs if len(tensor.shape) > 2)
-    shapes = {names.of_source(tensor.source, compiled): tensor.shape for tensor in tensors}
+    shapes = {names.source_name(tensor.source, compiled): tensor.shape for tensor in tensors}
     return {name: shape for name, shape in shapes.items() if _cache_name(name)}
 
 
@@ -101,4 +101,4 @@ def _resized_inputs(before: Compile, after: Compile) -> Iterator[_ResizedInput]:
     for tensor in after.inputs:
         old = earlier.get(tensor.source)
         if old and old.shape != tensor.shape and len(old.shape) == len(tensor.shape):
-            yield _ResizedInput(names.of_source(tensor.source, after), old, tensor)
+            yield _ResizedInput(names.source_name(tensor.source, after), old, tensor)

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from whymiss import credentials, prose, quotes
+from whymiss import credentials, prose, sensitive
 from whymiss.changes import Aspect, Change
 from whymiss.compiles.causes.differences import TENSOR_CAUSES
 from whymiss.findings import Cause
-from whymiss.quotes import Quote, say
+from whymiss.sensitive import Sensitive, fill
 
 _NOUNS: dict[Aspect | None, str] = {
     Aspect.LENGTH: "the length of {}",
@@ -28,8 +28,8 @@ def describe_subject(change: Change) -> str:
     torch's reason for a bypass may quote anything, and a variable's name may hold dict keys.
     """
     if change.cause in (Cause.UNCACHED, Cause.LOAD_FAILURE) and change.aspect != Aspect.CACHES_OFF:
-        return Quote(change.subject)
-    return quotes.expression(change.subject)
+        return Sensitive(change.subject)
+    return sensitive.expression(change.subject)
 
 
 def list_values(changes: Sequence[Change]) -> list[str]:
@@ -43,9 +43,9 @@ def describe_changes(changes: Sequence[Change]) -> str:
     change = changes[0]
     taken = [_describe_value(change, value) for value in list_values(changes)]
     if len(taken) > 2:
-        verb = say("took {} values ({})", len(taken), prose.listing(taken, most=10))
+        verb = fill("took {} values ({})", len(taken), prose.listing(taken, most=10))
     elif change.before and len(taken) == 2:
-        verb = say("changed from {} to {}", *taken)
+        verb = fill("changed from {} to {}", *taken)
     elif change.before and not change.after:
         verb = "is no longer " + taken[0]
     else:
@@ -54,7 +54,7 @@ def describe_changes(changes: Sequence[Change]) -> str:
         change.subject
     }
     alike = f", as did {prose.count(len(others), 'other input')}" if others else ""
-    return say("{} {}{}", _describe_what(change), verb, alike)
+    return fill("{} {}{}", _describe_what(change), verb, alike)
 
 
 def _describe_value(change: Change, value: str) -> str:
@@ -65,7 +65,7 @@ def _describe_value(change: Change, value: str) -> str:
         Aspect.TYPE,
     ):
         return text
-    return quotes.value(text, numbers_are_public=change.cause != Cause.VALUE)
+    return sensitive.value(text, numbers_are_public=change.cause != Cause.VALUE)
 
 
 def hide_credential(change: Change, value: str | None) -> Any:
@@ -80,7 +80,7 @@ def _describe_what(change: Change) -> str:
     if change.aspect == Aspect.RANK and (change.before or "").isdecimal():  # A log gives no shapes.
         return "the number of dimensions of " + name
     if change.aspect in _NOUNS:
-        return say(_NOUNS[change.aspect], name)
+        return fill(_NOUNS[change.aspect], name)
     if change.dim is not None:
         return f"dim {change.dim} of the {change.cause} of " + name
     if change.cause in TENSOR_CAUSES:

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from whymiss import prose, quotes
+from whymiss import prose, sensitive
 from whymiss.changes import Aspect
 from whymiss.compiles import graphs, names
 from whymiss.compiles.causes import cache_keys, phrases, rules
@@ -24,7 +24,7 @@ from whymiss.findings import (
     on_slowest_rank,
     ranked,
 )
-from whymiss.quotes import say
+from whymiss.sensitive import fill
 
 _MOST_EXPLANATIONS = 3
 # All breaks of one of these kinds are one finding, wherever they occur.
@@ -57,7 +57,7 @@ def _split_by_function(attributions: list[Attribution]) -> Iterable[list[Attribu
     for attribution in attributions:
         if not attribution.is_consequence:  # A consequence shares its cause's `Change` object.
             change, compiled = attribution.change, attribution.compiled
-            function = names.of_whole_function(compiled), names.module_class(compiled)
+            function = names.whole_function_name(compiled), names.module_class(compiled)
             first_change_by_id[id(change)] = first_changes.setdefault(
                 function, (change.before, change.after)
             )
@@ -85,8 +85,8 @@ def _build_finding(attributions: list[Attribution], trace: Trace) -> Finding:
     return Finding(
         cause=change.cause,
         subject=phrases.describe_subject(change),
-        summary=quotes.joined(" ", summaries),
-        advice=quotes.joined(" ", advice),
+        summary=sensitive.joined(" ", summaries),
+        advice=sensitive.joined(" ", advice),
         before=_parse_literal(phrases.hide_credential(change, change.before)),
         after=_parse_literal(phrases.hide_credential(change, last)),
         cost=_cost(attributions),
@@ -125,10 +125,10 @@ def _summarize(group: MissGroup, explanation: Explanation, is_first: bool) -> st
         clause = explanation.clause or group.clause
         # Names keep their case, even at the start of a sentence.
         if not clause.startswith((group.change.subject or "?", "torch", "inference_mode")):
-            clause = quotes.derived(lambda text: text[0].upper() + text[1:], clause)
+            clause = sensitive.derived(lambda text: text[0].upper() + text[1:], clause)
         link = "which may be why" if group.change.is_uncertain else "so"
-        summary = say("{}, {} {}.", clause, link, _describe_outcome(group))
-    summary = quotes.joined(" ", filter(None, [summary, explanation.remark]))
+        summary = fill("{}, {} {}.", clause, link, _describe_outcome(group))
+    summary = sensitive.joined(" ", filter(None, [summary, explanation.remark]))
     if not explanation.is_expected:
         return summary
     return "Expected: " + summary if is_first else summary + " That one is expected."

@@ -81,7 +81,7 @@ class KeyComparison:
             if graph.run and status == _SAME_KEY
             if (graph.run[0].aot_cache, graph.run[0].fx_cache) == ("miss", "hit")
         }
-        for function, own in grouped(compiles.values(), names.of_whole_function).items():
+        for function, own in grouped(compiles.values(), names.whole_function_name).items():
             slowest = on_slowest_rank(own, lambda one: one.rank, lambda one: one.seconds)
             yield Finding(
                 cause=Cause.UNKNOWN,
@@ -244,7 +244,7 @@ def _inputs(graph: KeyedGraph, other: KeyedGraph) -> tuple[list[Input], list[str
     for position, (own, others) in enumerate(zip(graph.inputs, other.inputs, strict=True)):
         if run.run and run.named_inputs:
             named = run.named_inputs[position]
-            source = names.of_source(named.source, run.run[0])
+            source = names.source_name(named.source, run.run[0])
             own = replace(own, source=source, is_weight=named.is_weight)
         if any(isinstance(size, str) for size in (*own.shape, *others.shape)):
             sizes = ", ".join("None" if isinstance(one, str) else str(one) for one in own.shape)

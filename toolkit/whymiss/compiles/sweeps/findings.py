@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from whymiss import quotes
+from whymiss import sensitive
 from whymiss.changes import differing
 from whymiss.compiles.analysis import RecordingAnalysis
 from whymiss.compiles.model import Trace
 from whymiss.compiles.sweeps.bars import Bar, name_of
 from whymiss.compiles.sweeps.measurements import Gap, Measurement, Measurements
 from whymiss.findings import Cause, Finding, grouped, merged
-from whymiss.quotes import Quote, say
+from whymiss.sensitive import Sensitive, fill
 
 _GAPS = {
     "bad input": (Cause.UNKNOWN, "The model does not run on these inputs, even uncompiled", ""),
@@ -65,7 +65,7 @@ def setup_differences(before: Measurements, after: Measurements) -> list[Finding
         Finding(
             cause=Cause.SETTING if name in _SETTINGS else _MACHINE_CAUSES.get(name, Cause.VERSION),
             subject=name,
-            summary=say("{} changed from {} to {}.", name, *map(_setting, (was, now))),
+            summary=fill("{} changed from {} to {}.", name, *map(_setting, (was, now))),
             before=was,
             after=now,
         )
@@ -82,7 +82,7 @@ def setup_differences(before: Measurements, after: Measurements) -> list[Finding
 
 
 def _setting(value: str) -> str:
-    return quotes.value(value, numbers_are_public=True)
+    return sensitive.value(value, numbers_are_public=True)
 
 
 def _measurement_findings(item: Measurement) -> Iterator[Finding]:
@@ -112,7 +112,7 @@ def _gap_findings(gap: Gap, state: str) -> Iterator[Finding]:
         yield Finding(
             cause=cause,
             subject=f"{state}: {gap.kind}" if cause != Cause.UNKNOWN else gap.kind,
-            summary=summary + Quote(f": {gap.reason}.", "."),
+            summary=summary + Sensitive(f": {gap.reason}.", "."),
             advice="SIGKILL usually means too little memory."
             if "SIGKILL" in gap.reason
             else advice,
@@ -164,7 +164,7 @@ def _process_findings(bars: Sequence[Bar]) -> Iterator[Finding]:
     for found in _unexpected(whole):
         where = [places[place] for place in found.where if place in places]
         if found.cause == Cause.SHAPE and not left_size_one.isdisjoint(found.where):
-            found = replace(found, summary=say(_SIZE_ONE, found.subject), advice=_SIZE_ONE_ADVICE)
+            found = replace(found, summary=fill(_SIZE_ONE, found.subject), advice=_SIZE_ONE_ADVICE)
         yield replace(found, where=tuple(dict.fromkeys(where or map(_place, bars))))
 
 

@@ -31,14 +31,14 @@ def overview(sweep: SweepAnalysis) -> Sections:
         Picture(partial(plot, sweep), described),
         Remark(f"Paid once, and in no bar: {prose.listing(once)}.") if once else None,
         Fold("What the states mean", [Table(["state", "starts from"], meanings)]),
-        Fold("Table", [tables.of_frame(sweep.table.drop(columns="phases"))]),
+        Fold("Table", [tables.from_frame(sweep.table.drop(columns="phases"))]),
     ]
 
 
 def compiles(sweep: SweepAnalysis) -> Choice:
     options = [
         (
-            f"{bar.shape} {bar.name}: {names.of_piece(compiled)} "
+            f"{bar.shape} {bar.name}: {names.frame_name(compiled)} "
             f"[{compiled.id}], {compiled.outcome}",
             partial(recording.details, RecordingAnalysis(item.trace), position),
         )

@@ -58,7 +58,7 @@ def _all_that_varied(trace: Trace) -> Iterator[CompileFix]:
         for guard in compiled.failed_guards:
             if integer := _INTEGER_GUARD.match(guard):
                 sources.append(_as_source(integer[1]))
-        varied |= {source: names.of_source(source, compiled) for source in sources}
+        varied |= {source: names.source_name(source, compiled) for source in sources}
     if varied:
         yield fixes.dynamic(prose.listing(dict.fromkeys(varied.values()), most=3), varied)
 

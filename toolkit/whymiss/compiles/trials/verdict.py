@@ -2,9 +2,9 @@
 
 import textwrap
 
-from whymiss import prose, quotes
+from whymiss import prose, sensitive
 from whymiss.compiles.trials.model import FixTrial, Trials
-from whymiss.quotes import Quote, say
+from whymiss.sensitive import Sensitive, fill
 
 HEADER = ("fix", "graphs", "eager calls", "time", "same values", "helps", "error")
 PASTE = "Paste this before the first call:"
@@ -28,7 +28,7 @@ def summary(trials: Trials) -> str:
         return stopped + "Nothing had helped by then."
     if baseline.error:
         others = ", and no fix mends it" if tried else ", so no fix was tried"
-        return say("The work fails in a worker as it is{}: {}.", others, Quote(baseline.error))
+        return fill("The work fails in a worker as it is{}: {}.", others, Sensitive(baseline.error))
     if not baseline.graphs and not baseline.eager_calls:
         return "There is nothing to fix: run again, the work compiled no graph."
     if not tried and baseline.score == FixTrial("", graphs=1).score:
@@ -49,13 +49,13 @@ def cells(trials: Trials) -> list[list[str]]:
     baseline = trials.rows[0]
     return [
         [
-            quotes.expression(row.fix),
+            sensitive.expression(row.fix),
             "–" if row.graphs is None else f"{row.graphs:,}",
             "–" if row.eager_calls is None else f"{row.eager_calls:,}",
             "–" if row.seconds is None else prose.seconds(row.seconds),
             _ANSWERS[row.agrees],
             _ANSWERS[None if row is baseline else row.improves_on(baseline)],
-            Quote(row.error) if row.error else "",
+            Sensitive(row.error) if row.error else "",
         ]
         for row in trials.rows
     ]
@@ -86,9 +86,9 @@ def _gain(best: FixTrial, baseline: FixTrial) -> str:
         False: "The returned values change, as they should: it mends a wrong hit.",
         None: "Whether the values agree is unknown.",
     }
-    return say(
+    return fill(
         "Best fix: {}. It gave {}, in place of {}. {}",
-        quotes.expression(best.fix),
+        sensitive.expression(best.fix),
         _figures(best),
         was,
         values[best.agrees],

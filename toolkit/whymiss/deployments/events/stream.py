@@ -10,7 +10,7 @@ from whymiss.deployments.events import wire
 from whymiss.deployments.events.pools import MAX_BLOCKS, MAX_POOLS, ObservedPools, Publisher
 from whymiss.deployments.events.wire import Batch, Cleared, Frames
 from whymiss.errors import WhymissError
-from whymiss.quotes import Quote
+from whymiss.sensitive import Sensitive
 
 MAX_KEPT_BYTES = 128 * files.MIB
 MAX_HELD_BYTES = 64 * files.MIB
@@ -167,7 +167,7 @@ class Stream:
         remarks = []
         if self._malformed:
             skipped = prose.count(self._malformed, "malformed message")
-            remarks.append(f"Skipped {skipped}." + Quote(f" The first: {self.first_error}", ""))
+            remarks.append(f"Skipped {skipped}." + Sensitive(f" The first: {self.first_error}", ""))
         if unknown := self._decoder.unknown_events:
             remarks.append(f"Skipped {prose.count(unknown, 'event')} of an unknown kind.")
         if self._restarts:

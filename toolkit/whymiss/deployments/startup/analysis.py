@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import pandas as pd
 from msgspec import Struct
 
-from whymiss import prose, quotes
+from whymiss import prose, sensitive
 from whymiss.analysis import ComparisonAnalysis, DataAnalysis
 from whymiss.changes import leaves
 from whymiss.deployments import server_facts
@@ -17,7 +17,7 @@ from whymiss.deployments.startup.model import ServerStart, Verdict
 from whymiss.findings import Finding, Note, damage_notes, ranked
 from whymiss.keys.key_findings import masked_pair, masked_value
 from whymiss.prefix.server_config import ServerFacts
-from whymiss.quotes import joined, say
+from whymiss.sensitive import fill, joined
 
 _OUTCOMES = {
     Verdict.LOAD_FAILURE: "A compile-cache entry failed to load",
@@ -171,11 +171,11 @@ class StartupLogAnalysis(DataAnalysis[LoggedStarts]):
             rows, columns=["setting", "before", "after", "may_be_in_key"], dtype=object
         )
         key = {True: " The key is the same.", False: " The key changed.", None: ""}
-        names = prose.listing((quotes.setting(change.subject) for change in differences), 5)
+        names = prose.listing((sensitive.setting(change.subject) for change in differences), 5)
         said = [
             f"{self._brief()} became {after._brief().lower()}."
             f"{key[causes.same_key(self.start, after.start)]}",
-            say("Logged settings that differ: {}.", names) if names else _NO_SETTING_DIFFERS,
+            fill("Logged settings that differ: {}.", names) if names else _NO_SETTING_DIFFERS,
             *sentences.describe_time_change(self.start, after.start),
         ]
         if (stall := after.start.stall()) and not self.start.stall():

@@ -11,7 +11,7 @@ from whymiss.deployments.startup import settings
 from whymiss.deployments.startup.model import CompileOutcome, ServerStart, Verdict
 from whymiss.findings import Cause, Finding, grouped, merged, on_slowest_rank
 from whymiss.keys import factors, key_findings
-from whymiss.quotes import Quote
+from whymiss.sensitive import Sensitive
 
 KEEP_THE_CACHE = "Keep VLLM_CACHE_ROOT on a volume that outlives the process."
 KEY_CHANGES = (Cause.SETTING, Cause.VERSION, Cause.GRAPH)
@@ -147,7 +147,7 @@ def differences(before: ServerStart, after: ServerStart) -> list[Change]:
 
 def key_name(key: str) -> str:
     # Where the folder has no usual layout, the key is its path.
-    return key[:10] if key.isalnum() else Quote(key[:10])
+    return key[:10] if key.isalnum() else Sensitive(key[:10])
 
 
 def _against_baseline(
@@ -207,7 +207,7 @@ def _reason(outcome: CompileOutcome) -> str:
     if "load_failure" not in outcome.compile.said:
         return _EMPTY_ARTIFACT
     reason = prose.shorten(outcome.compile.reason.partition("\n")[0], 100)
-    return Quote(reason, "an AOT artifact") if reason else "no reason was logged"
+    return Sensitive(reason, "an AOT artifact") if reason else "no reason was logged"
 
 
 def _load_failure(reason: str, outcome: CompileOutcome) -> Finding:
@@ -301,7 +301,9 @@ def _absent(
     elif any("not_saved" in one.said for one in before.compiles):
         summary += " The earlier start failed to save it."
     elif old and outcome.compile.root not in ("", old):
-        summary += " The cache root moved" + Quote(f" from {old} to {outcome.compile.root}.", ".")
+        summary += " The cache root moved" + Sensitive(
+            f" from {old} to {outcome.compile.root}.", "."
+        )
     elif _was_still_compiling(before, outcome):
         summary += " By the logs' clocks, the earlier start was still compiling it."
         advice = "Fill the cache with one start, on a volume that all share, before the others."

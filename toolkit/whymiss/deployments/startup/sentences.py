@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from whymiss import prose
 from whymiss.deployments.startup.model import LogGap, ServerStart, Verdict
 from whymiss.prefix.server_config import ServerFacts
-from whymiss.quotes import Quote, say
+from whymiss.sensitive import Sensitive, fill
 
 PHASE_WORDS = {
     "download": "downloading weights",
@@ -44,7 +44,9 @@ def describe_failure(start: ServerStart, name: str, place: LineNamer) -> Iterato
         return
     if start.error:
         line, text = start.error
-        yield say("{} never came up: {} raises {}", name, place(line), Quote(text, "an error."))
+        yield fill(
+            "{} never came up: {} raises {}", name, place(line), Sensitive(text, "an error.")
+        )
     else:
         last = f"with no error, after {place(start.moments[-1][2])}" if start.moments else "early"
         yield f"{name} never came up: its log ends {last}. It was killed, or the log is cut short."
@@ -79,7 +81,7 @@ def describe_gap(start: ServerStart, gap: LogGap, place: LineNamer) -> str:
     passed, where = f"{gap.seconds:,.0f} s passed after", place(gap.after_line)
     if not (words := start.before_pauses.get(gap.after_line)):
         return f"{passed} {where}"
-    return f"{passed} " + Quote(f'"{words.rstrip(".")}" ({where})', where)
+    return f"{passed} " + Sensitive(f'"{words.rstrip(".")}" ({where})', where)
 
 
 def describe_time_change(before: ServerStart, after: ServerStart, than: str = "") -> Iterator[str]:

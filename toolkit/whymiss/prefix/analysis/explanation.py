@@ -10,7 +10,7 @@ from whymiss.analysis import Analysis
 from whymiss.prefix.causes.diagnosis import Diagnosis
 from whymiss.prefix.causes.fields import quoted_path
 from whymiss.prefix.requests.model import Request, common_length
-from whymiss.quotes import say
+from whymiss.sensitive import fill
 
 HIT, SAME, DIFFERS, REPEATED, REST = "hit", "same", "differs", "repeated", "rest"
 
@@ -93,7 +93,7 @@ class ExplanationAnalysis(Analysis):
         if found := diagnosis.divergences.get(self._index):
             earlier = self._log.requests[found.earlier].id
             place = quoted_path(found.field.name)
-            sentence += say(" It parts from {} at token {:,}, in {}.", earlier, found.at, place)
+            sentence += fill(" It parts from {} at token {:,}, in {}.", earlier, found.at, place)
         return sentence
 
     def printed(self) -> str:

@@ -13,7 +13,7 @@ from whymiss.prefix.causes.diagnosis import Diagnosis
 from whymiss.prefix.causes.divergence import Divergence, Kind, texts_at, tool_names
 from whymiss.prefix.causes.fields import quoted_path
 from whymiss.prefix.requests.model import Chat
-from whymiss.quotes import Quote, say
+from whymiss.sensitive import Sensitive, fill
 
 _EXCERPT_TOKENS = 24
 _MOST_EVENTS = 4
@@ -40,7 +40,7 @@ def words(
     event = event if isinstance(event, str) else event(diagnosis, divergences)
     first, last = min(found.at for found in divergences), max(found.at for found in divergences)
     position = f"at token {first:,}" if last - first < 16 else f"from token {first:,} to {last:,}"
-    summary = say("{} diverged {}, in {}, where {}. ", share, position, place, event)
+    summary = fill("{} diverged {}, in {}, where {}. ", share, position, place, event)
     if example.kind == Kind.LEFT_HISTORY:
         summary += f"Hashes cannot show how much of the {typical:,} tokens after it was unchanged."
     else:
@@ -85,7 +85,7 @@ def _tools(diagnosis: Diagnosis, divergences: Sequence[Divergence]) -> str:
         for verb, one, other in (("added", now, then), ("removed", then, now)):
             if names := prose.listing((name for name in one if name not in other), _MOST_EVENTS):
                 were = "were" if len(set(one) - set(other)) > 1 else "was"
-                events.setdefault((verb, names), Quote(names) + f" {were} {verb} {when}")
+                events.setdefault((verb, names), Sensitive(names) + f" {were} {verb} {when}")
     return prose.listing(events.values(), _MOST_EVENTS)
 
 
@@ -99,8 +99,8 @@ def _system_block(diagnosis: Diagnosis, divergences: Sequence[Divergence]) -> st
     changed = next((line for line in current.splitlines() if line not in known), "")
     is_its_own_line = changed and changed != current
     opening = prose.shorten(credentials.hidden(changed), 40)
-    which = Quote(f" (“{opening}”)", "") if is_its_own_line else ""
-    return say("a block of the system prompt keeps changing{}", which)
+    which = Sensitive(f" (“{opening}”)", "") if is_its_own_line else ""
+    return fill("a block of the system prompt keeps changing{}", which)
 
 
 def _system_swapped(diagnosis: Diagnosis, divergences: Sequence[Divergence]) -> str:

@@ -9,7 +9,7 @@ from whymiss import files
 from whymiss.errors import WhymissError
 from whymiss.prefix.requests.chat import text_of
 from whymiss.prefix.requests.model import Chat, Log, Message, Request
-from whymiss.quotes import OMITTED, Quote
+from whymiss.sensitive import OMITTED, Sensitive
 
 _SNIPPET = 40
 # The part of a path that an API defines. What follows it is a key of the user's own.
@@ -64,7 +64,7 @@ def field_at(log: Log, current: Request, prior: Request, position: int) -> Field
 def quoted_path(path: str) -> str:
     """Mark as private the part of a field's path inside a schema, arguments or documents."""
     public = match[0] if (match := _API_PATH.match(path)) else ""
-    return Quote(path, path if public == path else f"{public}.{OMITTED}")
+    return Sensitive(path, path if public == path else f"{public}.{OMITTED}")
 
 
 def sorted_json(value: Any) -> Any:

@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterator, Sequence
 from statistics import median_high
 from typing import Any, NamedTuple
 
-from whymiss import prose, quotes
+from whymiss import prose, sensitive
 from whymiss.findings import Cause, Finding, grouped
 from whymiss.prefix.cache.simulation import Simulation
 from whymiss.prefix.read.preprocess.openai import BILLING_HEADER
 from whymiss.prefix.requests.model import Request, common_length
-from whymiss.quotes import Quote, say
+from whymiss.sensitive import Sensitive, fill
 
 USUAL_LIFE_SECONDS = 300
 """Hosted entries last at least this long, so a shorter gap explains nothing."""
@@ -350,7 +350,7 @@ def _other_model(group: Sequence[_ExpectedHit]) -> dict[str, Any]:
 
 def _after_a_change(group: Sequence[_ExpectedHit], names: Sequence[str]) -> dict[str, Any]:
     return {
-        "subject": prose.listing(map(quotes.setting, names), 3),
+        "subject": prose.listing(map(sensitive.setting, names), 3),
         "summary": f"Request {group[0].request.id} hit {group[0].request.observed:,} tokens of "
         f"about {group[0].reusable:,}, which the prompts do not explain. "
         + _changes(group[0], names),
@@ -362,14 +362,14 @@ def _after_a_change(group: Sequence[_ExpectedHit], names: Sequence[str]) -> dict
 def _changes(expected: _ExpectedHit, names: Sequence[str]) -> str:
     before, now = expected.last_user.settings or {}, expected.request.settings or {}
     changes = (
-        say(
+        fill(
             "{} went from {} to {}",
-            quotes.setting(name),
-            *(Quote(side[name]) if name in side else "unset" for side in (before, now)),
+            sensitive.setting(name),
+            *(Sensitive(side[name]) if name in side else "unset" for side in (before, now)),
         )
         for name in names
     )
-    return say("In request {}, {}.", expected.request.id, prose.listing(changes, 4))
+    return fill("In request {}, {}.", expected.request.id, prose.listing(changes, 4))
 
 
 def _concurrent(group: Sequence[_ExpectedHit]) -> dict[str, Any]:

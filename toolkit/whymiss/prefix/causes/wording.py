@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import median_high
 from typing import Any
 
-from whymiss import prose, quotes
+from whymiss import prose, sensitive
 from whymiss.findings import Cause, Finding
 from whymiss.prefix.cache.history import NearMiss
 from whymiss.prefix.cache.model_config import RECURRENT
@@ -17,7 +17,7 @@ from whymiss.prefix.causes import divergence_wording
 from whymiss.prefix.causes.diagnosis import Diagnosis, Span
 from whymiss.prefix.causes.divergence import SERVER_SETTINGS, Divergence, Kind
 from whymiss.prefix.requests.model import Request
-from whymiss.quotes import Quote, say
+from whymiss.sensitive import Sensitive, fill
 
 Words = dict[str, Any]
 """The fields of a Finding that depend on its cause."""
@@ -122,8 +122,8 @@ def _wrong_hit(group: _Losses) -> Words:
     return {
         "subject": prose.listing(names, most=4) or "weights",
         "summary": f"{group.share} reused blocks that other weights had computed, so their "
-        + say("answers may be wrong. Request {} ({}) ", current.id, _weights(current))
-        + say("took them from {} ({}).", prior.id, _weights(prior)),
+        + fill("answers may be wrong. Request {} ({}) ", current.id, _weights(current))
+        + fill("took them from {} ({}).", prior.id, _weights(prior)),
         "advice": _wrong_hit_advice(pairs, group.diagnosis.simulation.setup.rules),
         "before": _weights(prior),
         "after": _weights(current),
@@ -268,8 +268,8 @@ def _adapter(group: _Losses) -> Words:
     return {
         "subject": subject,
         "summary": f"{group.share} recomputed text that was cached under another adapter's key. "
-        + say("Request {} ran on {}, ", current.id, _weights(current))
-        + say("and {} on {}.", prior.id, _weights(prior)),
+        + fill("Request {} ran on {}, ", current.id, _weights(current))
+        + fill("and {} on {}.", prior.id, _weights(prior)),
         "advice": f"If the weights are the same, keep {subject} the same too, to the letter."
         if renamed
         else "This is right: other weights give other keys and values. Each adapter needs its own "
@@ -395,14 +395,14 @@ def _reloaded(current: Request, prior: Request) -> bool:
 
 def _weights(request: Request) -> str:
     lora = request.adapter
-    words = [lora.name + Quote(f" from {lora.path}", "") if lora else "the base model"]
+    words = [lora.name + Sensitive(f" from {lora.path}", "") if lora else "the base model"]
     if lora and lora.reloads:
         words.append(f"reloaded {prose.count(lora.reloads, 'time')}")
     if request.prompt_adapter_id is not None:
         words.append(f"prompt adapter {request.prompt_adapter_id}")
     if request.weights_version is not None:
-        words.append("version " + quotes.value(request.weights_version, numbers_are_public=True))
-    return quotes.joined(", ", words)
+        words.append("version " + sensitive.value(request.weights_version, numbers_are_public=True))
+    return sensitive.joined(", ", words)
 
 
 def _media_field(request: Request) -> str:

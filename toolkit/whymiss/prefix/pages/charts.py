@@ -13,7 +13,7 @@ from whymiss.prefix.analysis import chart_data, summary
 from whymiss.prefix.analysis.chart_data import ConversationTurns
 from whymiss.prefix.analysis.replay import ReplayAnalysis
 from whymiss.render import figures, palette
-from whymiss.render.tree import names
+from whymiss.render.tree import labels
 from whymiss.render.tree.colouring import colours_of
 
 _MOST_ADAPTERS = 20
@@ -69,11 +69,11 @@ def adapters(replay: ReplayAnalysis, model: Any = None) -> figures.Chart:
     by_lora = colours_of(branch.lora for branch in replay.tree.outline.branches)
     by_name = {lora.name: colour for lora, colour in by_lora.items() if lora}
     colours = [by_name.get(name, palette.NEUTRAL) for name in table.index]
-    short = names.distinct(map(credentials.hidden, table.index))
+    short = labels.distinct(map(credentials.hidden, table.index))
     rows = [figures.literal(short[credentials.hidden(name)]) for name in table.index]
     bars = axes.barh(range(len(rows)), table.hit_rate, color=colours, tick_label=rows)
-    labels = [f"{row.hit_rate:.0%} of {row.prompt_tokens:,} tokens" for row in table.itertuples()]
-    axes.bar_label(bars, labels, padding=4, fontsize=9, color=figures.INK)
+    texts = [f"{row.hit_rate:.0%} of {row.prompt_tokens:,} tokens" for row in table.itertuples()]
+    axes.bar_label(bars, texts, padding=4, fontsize=9, color=figures.INK)
     axes.set(xlim=(0, 1.3), xticks=[0, 0.25, 0.5, 0.75, 1])
     axes.invert_yaxis()
     axes.xaxis.set_major_formatter(PercentFormatter(1))

@@ -14,7 +14,6 @@ from whymiss.prefix.analysis.generation import GenerationAnalysis
 from whymiss.prefix.analysis.replay import ReplayAnalysis
 from whymiss.prefix.pages import charts, tree
 from whymiss.prefix.pages.charts import plot
-from whymiss.quotes import Quote
 from whymiss.render import palette, tables
 from whymiss.render.figures import Chart, literal, tidy
 from whymiss.report import (
@@ -33,6 +32,7 @@ from whymiss.report import (
     Table,
     Value,
 )
+from whymiss.sensitive import Sensitive
 
 _EXAMPLES = 3
 _EDGE = 240
@@ -81,7 +81,7 @@ def sections(replay: ReplayAnalysis) -> Sections:
     panels: dict[str, Callable[[], Sections]] = {
         "What if": lambda: _what_if(replay),
         "Charts": lambda: _charts(replay),
-        "Requests": lambda: [tables.of_frame(replay.requests)],
+        "Requests": lambda: [tables.from_frame(replay.requests)],
     }
     if replay.simulation.setup.server:
         title = "Pool use, hits and preemptions over modelled time"
@@ -132,7 +132,7 @@ def _excerpt(start: int, end: int, outcome: str, text: str) -> Excerpt:
     if len(text) > 3 * _EDGE:
         text = f"{text[:_EDGE]} [… {len(text) - 2 * _EDGE:,} characters …] {text[-_EDGE:]}"
     return Excerpt(
-        Quote(text, f"[{prose.count(end - start, 'token')}]"),
+        Sensitive(text, f"[{prose.count(end - start, 'token')}]"),
         f"{outcome}: tokens {start:,} to {end:,}",
         _COLOURS[outcome] if _is_marked(outcome) else None,
         is_bold=outcome == parts.DIFFERS,
@@ -155,7 +155,7 @@ def _conversations(replay: ReplayAnalysis) -> Sections:
 def _disagreements(table: pd.DataFrame) -> Sections:
     if table.empty:
         return []
-    return [Heading("Predicted against observed"), tables.of_frame(table, most=10)]
+    return [Heading("Predicted against observed"), tables.from_frame(table, most=10)]
 
 
 def _what_if(replay: ReplayAnalysis) -> Sections:

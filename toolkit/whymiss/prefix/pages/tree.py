@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from whymiss import credentials
 from whymiss.prefix.analysis.tree import BlockTreeAnalysis
-from whymiss.quotes import Quote
 from whymiss.render.tree.outline import Branch, Outline
 from whymiss.report import Remark, Section, Sections, Tree
+from whymiss.sensitive import Sensitive
 
 # A hash is private too, because it confirms a guess at the text.
 _PUBLIC_FACTS = {"tokens", "stored by", "hits", "evictions", "copies"}
@@ -25,11 +25,11 @@ def section(
         return Remark(tree.why_empty, "empty")
 
     def text(branch: int, position: int) -> str:
-        return Quote(tree.block_text(branch, position), "")
+        return Sensitive(tree.block_text(branch, position), "")
 
     def facts(branch: int, position: int, step: int | None) -> dict[str, str]:
         known = tree.block_facts(branch, position, step).items()
-        return {name: fact if name in _PUBLIC_FACTS else Quote(fact) for name, fact in known}
+        return {name: fact if name in _PUBLIC_FACTS else Sensitive(fact) for name, fact in known}
 
     return Tree(
         _without_credentials(tree.outline),

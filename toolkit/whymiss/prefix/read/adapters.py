@@ -10,7 +10,7 @@ from whymiss.findings import grouped
 from whymiss.prefix.read.calls import AdapterLoad, Labels
 from whymiss.prefix.read.values import as_text
 from whymiss.prefix.requests.model import Adapter, Request
-from whymiss.quotes import Quote, say
+from whymiss.sensitive import Sensitive, fill
 
 _Names = tuple[str | None, str | None]
 
@@ -101,28 +101,30 @@ class Adapters:
         return self._notes(models, in_use, guessed)
 
     def _notes(self, models: list[str], bases: list[str], guessed: bool) -> list[str]:
-        def names(items: Iterable[str]) -> Quote:
-            return Quote(prose.listing(map(repr, items)))
+        def names(items: Iterable[str]) -> Sensitive:
+            return Sensitive(prose.listing(map(repr, items)))
 
         notes = []
         if models and self._base_model not in (None, *models):
             sentence = "No request names base_model={}, so {} ran as adapters."
-            notes.append(say(sentence, Quote(repr(self._base_model)), names(models)))
+            notes.append(fill(sentence, Sensitive(repr(self._base_model)), names(models)))
         if len(bases) > 1:
             sentence = "Took {} for different base models, each with its own cache. "
-            notes.append(say(sentence + "Pass base_model= if the rest are adapters.", names(bases)))
+            notes.append(
+                fill(sentence + "Pass base_model= if the rest are adapters.", names(bases))
+            )
         elif guessed and len(models) > 1:
             sentence = (
                 "Assumed that {} is the base model, and that every other model is a LoRA adapter. "
                 "Pass base_model= or adapters= to say otherwise."
             )
-            notes.append(say(sentence, names(bases)))
+            notes.append(fill(sentence, names(bases)))
         if self._assumed:
             sentence = (
                 "The log does not say where {} first came from, so the path is assumed to be "
                 "adapters/NAME. Pass adapters= to give it."
             )
-            notes.append(say(sentence, Quote(prose.listing(dict.fromkeys(self._assumed)))))
+            notes.append(fill(sentence, Sensitive(prose.listing(dict.fromkeys(self._assumed)))))
         return notes
 
     def _bases(self, names: list[str], tokenizer: str, is_hosted: bool) -> tuple[list[str], bool]:

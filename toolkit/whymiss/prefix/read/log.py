@@ -27,7 +27,7 @@ from whymiss.prefix.read.values import BAD_INPUT, Remarks
 from whymiss.prefix.requests import tokenizers
 from whymiss.prefix.requests.model import Log, Request
 from whymiss.prefix.requests.sharing import TokenSharing
-from whymiss.quotes import Quote, say
+from whymiss.sensitive import Sensitive, fill
 
 _SPREADSHEET_DAYS = (43_831, 51_136)
 """2020 and 2040, as a spreadsheet numbers them."""
@@ -157,7 +157,7 @@ class _LogReader:
         if self._first_problem:
             lines = prose.listing(sorted(filter(None, self._skipped)))
             skipped = prose.count(len(self._skipped), "bad line") + f" ({lines})" * bool(lines)
-            warning = say("Skipped {}. {}", skipped, Quote(self._first_problem, ""))
+            warning = fill("Skipped {}. {}", skipped, Sensitive(self._first_problem, ""))
             log.notes.insert(0, Note(warning, NoteKind.DAMAGE))
             warnings.warn(str(warning), DamagedInputWarning, stacklevel=5)
         _mask_ids(log.requests)

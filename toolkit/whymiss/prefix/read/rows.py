@@ -22,7 +22,7 @@ from whymiss.findings import Note, damage_notes
 from whymiss.prefix.read import server_log
 from whymiss.prefix.read.schemas import scan
 from whymiss.prefix.read.values import MISSING, PlacedRow, parse_number, plain_name
-from whymiss.quotes import Quote, say
+from whymiss.sensitive import Sensitive, fill
 
 MAX_FILES = 200_000
 
@@ -108,8 +108,8 @@ def _folder_rows(folder: Path, notes: list[Note], columns: Collection[str]) -> I
         else:
             skipped.append(path.relative_to(folder))
     if skipped:
-        others, names = prose.count(len(skipped), "other file"), Quote(prose.listing(skipped))
-        notes.append(Note(say("Skipped {} in this folder: {}.", others, names)))
+        others, names = prose.count(len(skipped), "other file"), Sensitive(prose.listing(skipped))
+        notes.append(Note(fill("Skipped {} in this folder: {}.", others, names)))
     if len(paths) - len(skipped) > 1:
         notes.append(Note(f"Read {len(paths) - len(skipped):,} files of this folder as one log."))
 
@@ -233,7 +233,9 @@ def _csv_rows(
     if unused := [
         title for title, one in pairs if one and not (one in named or _is_known_column(one))
     ]:
-        notes.append(Note(say("These columns were not used: {}.", Quote(prose.listing(unused)))))
+        notes.append(
+            Note(fill("These columns were not used: {}.", Sensitive(prose.listing(unused))))
+        )
     # Some writers leave out the empty cells that end a row. One short row alone was cut.
     records = [one for one in records if one[1] is None or any(map(str.strip, one[1]))]
     short = sum(len(cells) < len(names) for _, cells in records if cells)

@@ -13,7 +13,7 @@ import msgspec
 from whymiss import files, prose
 from whymiss.errors import WhymissError
 from whymiss.findings import Note, NoteKind
-from whymiss.quotes import say
+from whymiss.sensitive import fill
 
 Row = dict[str, Any]
 PlacedRow = tuple[object, int | None, Any]
@@ -131,7 +131,7 @@ class Remarks:
 
     def notes(self) -> list[Note]:
         return [
-            Note(say(sentence, prose.count(count, noun)), kind)
+            Note(fill(sentence, prose.count(count, noun)), kind)
             for (sentence, kind, noun), count in self._counts.items()
         ]
 

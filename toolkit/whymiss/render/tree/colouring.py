@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from whymiss.findings import Cause
 from whymiss.render import palette
-from whymiss.render.tree import names
+from whymiss.render.tree import labels
 from whymiss.render.tree.outline import Branch, Lora
 from whymiss.report import Chip
 
@@ -48,7 +48,7 @@ def offered(branches: Sequence[Branch], knows_requests: bool) -> list[Colouring]
 def _by_adapter(branches: Sequence[Branch]) -> Colouring:
     colours = colours_of(branch.lora for branch in branches)
     keys = [
-        Chip(f"{lora.name} {lora.digest}" if lora else names.BASE_MODEL, colour)
+        Chip(f"{lora.name} {lora.digest}" if lora else labels.BASE_MODEL, colour)
         for lora, colour in colours.items()
     ]
     return Colouring("adapter", keys, [[(one.start, colours[one.lora])] for one in branches])

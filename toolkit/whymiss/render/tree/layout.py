@@ -12,7 +12,7 @@ import msgspec
 
 from whymiss import prose
 from whymiss.findings import Cause, grouped
-from whymiss.render.tree import names
+from whymiss.render.tree import labels
 from whymiss.render.tree.outline import Branch, Lora
 
 MOST_UNFOLDED = 40
@@ -55,7 +55,7 @@ class _Layout:
 
     def __init__(self, branches: Sequence[Branch], block_size: int) -> None:
         self._branches, self._block_size = branches, block_size
-        self._names = names.of_adapters(branch.lora for branch in branches)
+        self._names = labels.label_adapters(branch.lora for branch in branches)
         self._groups = count(1)
         self._members: dict[int, list[int]] = {}
         self._above: dict[int, int] = {}

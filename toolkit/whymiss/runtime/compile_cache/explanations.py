@@ -5,16 +5,16 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from whymiss import prose, quotes
+from whymiss import prose, sensitive
 from whymiss.changes import differing
 from whymiss.findings import Cause, Finding, grouped
 from whymiss.keys import factors, key_findings
-from whymiss.quotes import Quote, say
 from whymiss.runtime.compile_cache import entries, hashing
 from whymiss.runtime.compile_cache.entries import Manifest, StoredEntry
 from whymiss.runtime.compile_cache.policy import Factors
 from whymiss.runtime.internals.aot import FailedGuard
 from whymiss.runtime.internals.inputs import Model
+from whymiss.sensitive import Sensitive, fill
 
 _SOURCE_PROXIES = ("code.commit", "code.version")
 
@@ -44,11 +44,11 @@ def unhashed_changes(model: Model, fields: dict[str, str], manifest: Manifest) -
 
 def guard_miss(failed_guard: FailedGuard, unhashed: Sequence[str]) -> Finding:
     behind = prose.listing(unhashed, 4) or "the setting behind it"
-    subject = quotes.expression(failed_guard.subject)
+    subject = sensitive.expression(failed_guard.subject)
     return Finding(
         cause=Cause.GUARD_MISS,
         subject=subject,
-        summary=say(
+        summary=fill(
             "The key matched, but the entry's guards refused {}, so the model was compiled again. "
             "Without guards this would have been a wrong hit.",
             subject,
@@ -68,7 +68,7 @@ def wrong_hit(mismatch: str, unhashed: Sequence[str]) -> Finding:
     return Finding(
         cause=Cause.WRONG_HIT,
         subject=names,
-        summary=say("The loaded artifact {}. {}", mismatch, cause),
+        summary=fill("The loaded artifact {}. {}", mismatch, cause),
         advice=f"Make the key follow {names}."
         if unhashed
         else "Look for an environment variable to declare, or a setting that the config lacks.",
@@ -110,20 +110,20 @@ def not_writable(key: str, reason: str) -> Finding:
     return Finding(
         cause=Cause.ABSENT,
         subject=key,
-        summary="Nothing was saved, so the next start is cold too" + Quote(f": {reason}", "."),
+        summary="Nothing was saved, so the next start is cold too" + Sensitive(f": {reason}", "."),
         advice="Make the folder writable, or fill it where it is.",
     )
 
 
 def ran_eagerly(guard_failures: Counter[FailedGuard]) -> list[Finding]:
     by_subject = grouped(
-        guard_failures, lambda failed_guard: quotes.expression(failed_guard.subject)
+        guard_failures, lambda failed_guard: sensitive.expression(failed_guard.subject)
     )
     return [
         Finding(
             cause=Cause.GUARD_MISS,
             subject=subject,
-            summary=say(
+            summary=fill(
                 "{} ran uncompiled, because the artifacts' guards refused {}.",
                 prose.count(sum(guard_failures[item] for item in failed_guards), "call"),
                 subject,

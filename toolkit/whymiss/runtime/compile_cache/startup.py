@@ -13,7 +13,6 @@ import torch
 from whymiss import prose
 from whymiss.errors import WhymissError
 from whymiss.findings import Finding
-from whymiss.quotes import Quote, say
 from whymiss.runtime import devices, outputs
 from whymiss.runtime.compile_cache import entries, explanations, hashing
 from whymiss.runtime.compile_cache.cuda_graphs import CudaGraph
@@ -24,6 +23,7 @@ from whymiss.runtime.compile_cache.start import LoadedArtifact, StartAnalysis
 from whymiss.runtime.internals import aot, inductor
 from whymiss.runtime.internals.inputs import Inputs, Model
 from whymiss.runtime.workers.processes import reason
+from whymiss.sensitive import Sensitive, fill
 
 
 class Startup:
@@ -109,9 +109,9 @@ class Startup:
                     run = partial(artifact, self._model)
                     self.start.captured[size] = CudaGraph(run, inputs, module, pool)
                 except Exception as error:  # A wrong hit may raise, and `verify` explains that.
-                    skipped.setdefault(Quote(reason(error), "it raised"), []).insert(0, size)
+                    skipped.setdefault(Sensitive(reason(error), "it raised"), []).insert(0, size)
         self.start.remarks += [
-            say("No CUDA graph was captured at size {}: {}.", prose.listing(own), why)
+            fill("No CUDA graph was captured at size {}: {}.", prose.listing(own), why)
             for why, own in skipped.items()
         ]
 
@@ -126,7 +126,7 @@ class Startup:
             start.recorded_findings.append(explanations.wrong_hit(mismatch, start.unhashed))
         elif mismatch:
             start.remarks.append(
-                say("The new artifact {}. Is the model random or stateful?", mismatch)
+                fill("The new artifact {}. Is the model random or stateful?", mismatch)
             )
 
     def _warm_up(self) -> None:

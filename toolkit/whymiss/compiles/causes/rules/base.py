@@ -14,7 +14,7 @@ from whymiss.compiles.causes.recompiles import is_part_of
 from whymiss.compiles.fixes import CompileFix
 from whymiss.compiles.model import Call, Compile, Specialization, Trace
 from whymiss.findings import Cause
-from whymiss.quotes import Quote, say
+from whymiss.sensitive import Sensitive, fill
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class MissGroup:
     @property
     def function(self) -> str:
         functions = dict.fromkeys(
-            names.of_whole_function(one.compiled) for one in self.attributions
+            names.whole_function_name(one.compiled) for one in self.attributions
         )
         return prose.listing(functions, most=3) or "a function"
 
@@ -80,13 +80,13 @@ class MissGroup:
         recompile = self.first.recompile
         found = recompile.all_changes if recompile else []
         others = [phrases.describe_changes([one]) for one in found if is_unrelated(one)]
-        return say(" In the same compile, {}.", prose.listing(others, most=3)) if others else ""
+        return fill(" In the same compile, {}.", prose.listing(others, most=3)) if others else ""
 
     @property
     def torch_hint(self) -> str:
         """torch's own hint as a sentence to add to the advice, or an empty string."""
         hint = self.failure.hint if self.failure else ""
-        return Quote(f" torch suggests: {hint.rstrip('.')}.", "") if hint else ""
+        return Sensitive(f" torch suggests: {hint.rstrip('.')}.", "") if hint else ""
 
     @cached_property
     def source_line(self) -> str:
@@ -100,7 +100,7 @@ class MissGroup:
         side = self.first.baseline or self.first.compiled
         for source, guard in guards.by_source(side.guards):
             is_plain = "___check_type_id" not in guard.guard or self.change.aspect == Aspect.TYPE
-            if is_plain and names.of_source(source, side) == self.change.subject:
+            if is_plain and names.source_name(source, side) == self.change.subject:
                 return guard
         return None
 
@@ -111,7 +111,7 @@ class MissGroup:
             for side in filter(None, (attribution.compiled, attribution.baseline)):
                 for specialization in side.pins:
                     if _is_specialization_of(
-                        names.of_source(specialization.source, side), attribution
+                        names.source_name(specialization.source, side), attribution
                     ):
                         return specialization
         return None
@@ -166,10 +166,10 @@ def describe_specialization(specialization: Specialization) -> str:
         if specialization.file
         else "the traced code"
     )
-    return say(
+    return fill(
         "{}{}",
         place,
-        Quote(f" (`{prose.shorten(specialization.code)}`)", "") if specialization.code else "",
+        Sensitive(f" (`{prose.shorten(specialization.code)}`)", "") if specialization.code else "",
     )
 
 

@@ -1,11 +1,11 @@
 """Rules for a disk cache that missed, was off, or hit and still needed kernels built."""
 
-from whymiss import quotes
+from whymiss import sensitive
 from whymiss.changes import Aspect
 from whymiss.compiles import names
 from whymiss.compiles.causes.rules.base import Explanation, MissGroup, RuleSet
 from whymiss.findings import Cause
-from whymiss.quotes import Quote, say
+from whymiss.sensitive import Sensitive, fill
 
 rules = RuleSet()
 
@@ -41,13 +41,13 @@ def other_setting(group: MissGroup) -> Explanation:
             "It comes from TORCH_COMPILE_CACHE_KEY_TAG. Use the same tag in both runs."
         )
     advice = "Use the same {} in both runs, or fill the cache once for each."
-    return Explanation(say(advice, group.subject))
+    return Explanation(fill(advice, group.subject))
 
 
 @rules.register(Cause.VERSION)
 def other_version(group: MissGroup) -> Explanation:
     return Explanation(
-        say("Entries do not carry over. Pin {}, or fill the cache again.", group.subject),
+        fill("Entries do not carry over. Pin {}, or fill the cache again.", group.subject),
         "torch is another build of the same version" if group.change.aspect == Aspect.BUILD else "",
     )
 
@@ -55,7 +55,7 @@ def other_version(group: MissGroup) -> Explanation:
 @rules.register(Cause.GRAPH)
 def other_graph(group: MissGroup) -> Explanation:
     function = group.change.subject
-    nearest = names.of_whole_function(group.first.baseline or group.first.compiled)
+    nearest = names.whole_function_name(group.first.baseline or group.first.compiled)
     if nearest != function:
         clause = f"the graph of {function} is nearly that of {nearest}, but not the same"
     elif group.change.aspect == Aspect.EDITED:
@@ -70,10 +70,10 @@ def other_graph(group: MissGroup) -> Explanation:
 @rules.register(Cause.GUARD_MISS)
 def entry_for_other_sizes(group: MissGroup) -> Explanation:
     change = group.change
-    sizes = Quote(f" ({change.before}; now {change.after})", "") if change.after else ""
+    sizes = Sensitive(f" ({change.before}; now {change.after})", "") if change.after else ""
     return Explanation(
         "Warm up with the smallest and the largest sizes that you will serve.",
-        say("the key matched, but its entry is for other sizes{}", sizes),
+        fill("the key matched, but its entry is for other sizes{}", sizes),
     )
 
 
@@ -147,10 +147,12 @@ def cache_bypassed(group: MissGroup) -> Explanation:
 
 @rules.register(Cause.NEEDLESS_KEY)
 def renamed_inputs(group: MissGroup) -> Explanation:
-    was, now = (quotes.expression(str(side)) for side in (group.change.before, group.change.after))
+    was, now = (
+        sensitive.expression(str(side)) for side in (group.change.before, group.change.after)
+    )
     return Explanation(
         "Use the same argument and attribute names for graphs that are the same.",
-        say("the graph is the same, but its inputs were renamed ({} to {})", was, now),
+        fill("the graph is the same, but its inputs were renamed ({} to {})", was, now),
     )
 
 

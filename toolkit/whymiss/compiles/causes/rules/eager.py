@@ -2,14 +2,14 @@
 
 import re
 
-from whymiss import prose, quotes
+from whymiss import prose, sensitive
 from whymiss.changes import Aspect
 from whymiss.compiles import fixes, names
 from whymiss.compiles.causes import phrases
 from whymiss.compiles.causes.rules.base import Explanation, MissGroup, RuleSet
 from whymiss.compiles.read import torch_messages
 from whymiss.findings import Cause
-from whymiss.quotes import Quote, say
+from whymiss.sensitive import Sensitive, fill
 
 rules = RuleSet()
 
@@ -34,14 +34,14 @@ def recompile_limit(group: MissGroup) -> Explanation:
         "the cases are few and known."
     )
     why = (
-        say(" as {} kept changing", phrases.describe_subject(recompile.changes[0]))
+        fill(" as {} kept changing", phrases.describe_subject(recompile.changes[0]))
         if recompile
         else ""
     )
     if group.change.aspect == Aspect.SHARED_FRAME:
         why = " as different models or functions share one wrapper, and so its limit"
         advice = "Raise torch._dynamo.config.recompile_limit to cover them all."
-    summary = say(
+    summary = fill(
         "{} reached {}{}, and {} eagerly.", group.change.subject, group.change.after, why, then
     )
     return Explanation(advice, summary=summary)
@@ -59,9 +59,9 @@ def compile_error(group: MissGroup) -> Explanation:
 @rules.register(Cause.WRONG_HIT, Aspect.HOOK)
 def ignored_hook(group: MissGroup) -> Explanation:
     modules = prose.listing(
-        map(quotes.expression, (group.change.subject, *group.change.other_subjects)), 3
+        map(sensitive.expression, (group.change.subject, *group.change.other_subjects)), 3
     )
-    summary = say(
+    summary = fill(
         "There is a hook on {}, and the graph of {} was compiled without one. torch does not check "
         "for that, so {} left the hook out, and may differ from eager.",
         modules,
@@ -203,20 +203,20 @@ def graph_break(group: MissGroup) -> Explanation:
     else:
         advice = "Move the line out of the compiled function."
     if hint:
-        advice += Quote(f" torch suggests: {hint}", "")
+        advice += Sensitive(f" torch suggests: {hint}", "")
     return Explanation(
-        advice, summary=_summarize_break(group, Quote(found.reason)), fixes=suggested
+        advice, summary=_summarize_break(group, Sensitive(found.reason)), fixes=suggested
     )
 
 
 def _summarize_break(group: MissGroup, reason: str) -> str:
-    function = names.of_whole_function(group.first.compiled)
+    function = names.whole_function_name(group.first.compiled)
     if group.change.aspect == Aspect.ABANDONED:
         sentence = "Dynamo cannot resume after this line ({}), so all of {} runs eagerly."
-        return say(sentence, reason, function)
+        return fill(sentence, reason, function)
     resumes = len({one.compiled.id for one in group.consequences})
     more = f", which took {prose.count(resumes, 'more compile')}" if resumes else ""
-    summary = say("Dynamo split {} at this line ({}){}.", function, reason, more)
+    summary = fill("Dynamo split {} at this line ({}){}.", function, reason, more)
     if any(one.recompile for one in group.consequences):
         summary += (
             " The code after it is guarded on the line's result, and recompiled for a new one."

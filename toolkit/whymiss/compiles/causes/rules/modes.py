@@ -1,10 +1,10 @@
 """Rules for a change in one of torch's modes, or in an argument of torch.compile."""
 
-from whymiss import quotes
+from whymiss import sensitive
 from whymiss.changes import Aspect
 from whymiss.compiles.causes.rules.base import Explanation, MissGroup, RuleSet
 from whymiss.findings import Cause
-from whymiss.quotes import say
+from whymiss.sensitive import fill
 
 rules = RuleSet()
 
@@ -27,10 +27,10 @@ def train_and_eval(group: MissGroup) -> Explanation:
 @rules.register(Cause.GLOBAL_STATE, Aspect.INFERENCE_TENSOR)
 def tensor_from_inference_mode(group: MissGroup) -> Explanation:
     when = "before, and is not now" if group.change.before == "True" else "now, and was not before"
-    tensor = quotes.expression(group.change.other_subjects[0])
+    tensor = sensitive.expression(group.change.other_subjects[0])
     return Explanation(
         "Make the warm-up inputs and the real ones alike: all under inference_mode, or none.",
-        say("the tensor {} was made or used under inference_mode {}", tensor, when),
+        fill("the tensor {} was made or used under inference_mode {}", tensor, when),
     )
 
 
@@ -39,7 +39,7 @@ def inference_mode_in_part(group: MissGroup) -> Explanation:
     clause = "inference_mode covered both the making and the use of {} in only one call"
     return Explanation(
         "Make the inputs and make the call under inference_mode, or do neither.",
-        say(clause, quotes.expression(group.change.other_subjects[0])),
+        fill(clause, sensitive.expression(group.change.other_subjects[0])),
     )
 
 
@@ -64,7 +64,7 @@ def other_mode(group: MissGroup) -> Explanation:
                 "evaluation pass in training, one more graph is expected."
             )
         case _:
-            advice = say(
+            advice = fill(
                 "Set {} before the first compile, and the same way every time.", group.subject
             )
     return Explanation(advice)

@@ -1,6 +1,6 @@
 """Rules for a change in a tensor's shape, layout, dtype or device."""
 
-from whymiss import prose, quotes
+from whymiss import prose, sensitive
 from whymiss.changes import Aspect
 from whymiss.compiles import fixes, names
 from whymiss.compiles.causes import differences
@@ -12,7 +12,7 @@ from whymiss.compiles.causes.rules.base import (
     describe_specialization,
 )
 from whymiss.findings import Cause
-from whymiss.quotes import say
+from whymiss.sensitive import fill
 
 rules = RuleSet()
 
@@ -23,7 +23,7 @@ def size_one(group: MissGroup) -> Explanation:
     return Explanation(
         "Warm up with size 1 too, drop or pad a last batch of one, or mark the dimension with "
         "torch._dynamo.decorators.mark_unbacked.",
-        say(
+        fill(
             "{} has a dimension of size 1 or 0{}, and a dynamic graph covers sizes from 2",
             group.subject,
             shape,
@@ -36,11 +36,11 @@ def size_one(group: MissGroup) -> Explanation:
 def duck_sizing(group: MissGroup) -> Explanation | None:
     if not (group.failure and "duck sizing" in group.failure.comment):
         return None
-    equality = quotes.expression(names.plain(group.failure.guard))
+    equality = sensitive.expression(names.plain(group.failure.guard))
     return Explanation(
         f"Turn duck sizing off with `{fixes.NO_DUCK_SIZING.line}`, or warm up with sizes "
         "that differ.",
-        say(
+        fill(
             "two sizes were equal at first, so duck sizing assumed {}. Now {}",
             equality,
             group.clause,
@@ -52,12 +52,12 @@ def duck_sizing(group: MissGroup) -> Explanation | None:
 @rules.register(Cause.SHAPE, Aspect.OUT_OF_RANGE)
 def outside_the_range(group: MissGroup) -> Explanation:
     shape = f", {group.change.after}," if group.change.after else ""
-    condition = quotes.expression(names.plain(group.failure.guard)) if group.failure else ""
+    condition = sensitive.expression(names.plain(group.failure.guard)) if group.failure else ""
     return Explanation(
         "It is dynamic already. Remove the condition on its size from the code, or warm up on both "
         "sides of it." + group.torch_hint,
-        say("the shape of {}{} is outside what its dynamic graph covers", group.subject, shape),
-        remark=say("That graph assumed {}.", condition) if condition else "",
+        fill("the shape of {}{} is outside what its dynamic graph covers", group.subject, shape),
+        remark=fill("That graph assumed {}.", condition) if condition else "",
         fixes=(fixes.NO_DUCK_SIZING,) if " == " in condition else (),
     )
 
@@ -65,7 +65,7 @@ def outside_the_range(group: MissGroup) -> Explanation:
 @rules.register(Cause.SHAPE, Aspect.RANK)
 def other_rank(group: MissGroup) -> Explanation:
     advice = "Give {} the same number of dimensions in every call, or warm up with each."
-    return Explanation(say(advice, group.subject))
+    return Explanation(fill(advice, group.subject))
 
 
 @rules.register(Cause.SHAPE, Aspect.DYNAMIC_DIMS)
@@ -77,7 +77,7 @@ def other_dynamic_dimensions(group: MissGroup) -> Explanation:
 def other_marks(group: MissGroup) -> Explanation:
     return Explanation(
         "Mark the same dimensions in every call, the warm-up included. A mark stays on its tensor.",
-        say("{} has other marks from mark_dynamic, or its kin, than before", group.subject),
+        fill("{} has other marks from mark_dynamic, or its kin, than before", group.subject),
     )
 
 
@@ -86,12 +86,12 @@ def specialized_dimension(group: MissGroup) -> Explanation | None:
     if not group.specialization:
         return None
     return Explanation(
-        say(
+        fill(
             "Marking it dynamic cannot help while that line stays. Pad {} to a few sizes, which "
             "wm.buckets chooses. If the line is a loop, compile its body and loop outside.",
             group.subject,
         ),
-        remark=say(
+        remark=fill(
             "It cannot be dynamic: {} needs the exact size.",
             describe_specialization(group.specialization),
         ),
@@ -102,7 +102,7 @@ def specialized_dimension(group: MissGroup) -> Explanation | None:
 @rules.register(Cause.SHAPE)
 def other_weights(group: MissGroup) -> Explanation | None:
     compiled = group.first.compiled
-    weights = {names.of_source(one.source, compiled) for one in compiled.inputs if one.is_weight}
+    weights = {names.source_name(one.source, compiled) for one in compiled.inputs if one.is_weight}
     is_weight = group.change.subject in weights or "on a parameter" in group.torch_hint
     if not (is_weight and group.first.recompile):
         return None
@@ -118,7 +118,7 @@ def other_weights(group: MissGroup) -> Explanation | None:
 def new_shape(group: MissGroup) -> Explanation:
     dims = sorted({dim for one in group.attributions for dim in changed_dims(one)})
     which = f"{'dims' if dims[1:] else 'dim'} {prose.listing(dims)}" if dims else "the dimension"
-    advice = say(
+    advice = fill(
         "Make {} of {} dynamic from the first call: what_if measures whether that works here. Or "
         "pad it to a few sizes, which wm.buckets chooses.",
         which,
@@ -130,19 +130,19 @@ def new_shape(group: MissGroup) -> Explanation:
 @rules.register(Cause.STRIDE)
 def other_layout(group: MissGroup) -> Explanation:
     advice = "Give {} one memory layout, for example with `.contiguous()`."
-    return Explanation(say(advice, group.subject))
+    return Explanation(fill(advice, group.subject))
 
 
 @rules.register(Cause.DTYPE)
 def other_dtype(group: MissGroup) -> Explanation:
     advice = "Convert {} to one dtype before the call, or warm up with each."
-    return Explanation(say(advice, group.subject))
+    return Explanation(fill(advice, group.subject))
 
 
 @rules.register(Cause.DEVICE)
 def other_device(group: MissGroup) -> Explanation:
     advice = "Move {} to one device before the call, or warm up on each."
-    return Explanation(say(advice, group.subject))
+    return Explanation(fill(advice, group.subject))
 
 
 def _advise_padding(group: MissGroup) -> str:
@@ -157,10 +157,10 @@ def _advise_padding(group: MissGroup) -> str:
     callers = (call.function for call in trace.calls if compiled.id in call.compiles)
     if not (best := padding_for(trace, next(callers, ""))):
         return ""
-    sizes = (say("{} to {}", name, prose.listing(edges)) for name, edges in best.edges)
-    return say(
+    sizes = (fill("{} to {}", name, prose.listing(edges)) for name, edges in best.edges)
+    return fill(
         " To stay within the recompile limit, pad {}. Then {} of these calls' work is padding.",
-        quotes.joined("; ", sizes),
+        sensitive.joined("; ", sizes),
         f"{best.waste:.0%}",
     )
 
@@ -173,7 +173,7 @@ def _dynamic_shape_fixes(group: MissGroup) -> tuple[fixes.CompileFix, ...]:
         tensor.source
         for side in group.compared_compiles
         for tensor in side.inputs
-        if names.of_source(tensor.source, side) in wanted
+        if names.source_name(tensor.source, side) in wanted
     ]
     for attribution in group.consequences:
         if attribution.baseline:

@@ -2,7 +2,7 @@
 
 import re
 
-from whymiss import prose, quotes
+from whymiss import prose, sensitive
 from whymiss.changes import Aspect
 from whymiss.compiles import fixes, graphs, guards, names
 from whymiss.compiles.causes import differences, recompiles
@@ -13,7 +13,7 @@ from whymiss.compiles.causes.rules.base import (
     describe_specialization,
 )
 from whymiss.findings import Cause
-from whymiss.quotes import Quote, say
+from whymiss.sensitive import Sensitive, fill
 
 rules = RuleSet()
 
@@ -38,14 +38,14 @@ _USES = {
 def index_or_key(group: MissGroup) -> Explanation:
     baseline = group.first.baseline or group.first.compiled
     item = recompiles.find_indexed_item(group.change, baseline, group.first.compiled)
-    container = quotes.expression(re.sub(r"(\[[^\[]*\]|\.\w+)$", "", item))
+    container = sensitive.expression(re.sub(r"(\[[^\[]*\]|\.\w+)$", "", item))
     return Explanation(
-        say(
+        fill(
             "Pick the item outside the compiled code and pass it in, or compile the code that "
             "holds all of {}. An index or a key cannot be dynamic.",
             container,
         ),
-        remark=say("It picks an item of {}, and a graph is tied to the item.", container),
+        remark=fill("It picks an item of {}, and a graph is tied to the item.", container),
     )
 
 
@@ -54,7 +54,7 @@ def mutated_container(group: MissGroup) -> Explanation | None:
     if not _find_uses(group) & {"mutated", "stored in"}:
         return None
     return Explanation(
-        say(
+        fill(
             "Move the line that changes {} out of the compiled function: return the value, and "
             "append or store it in the caller.",
             group.subject,
@@ -82,38 +82,40 @@ def other_keys(group: MissGroup) -> Explanation | None:
     ):
         return None
     advice = "Give {} the same keys, in the same order, in every call."
-    return Explanation(say(advice, group.subject), clause)
+    return Explanation(fill(advice, group.subject), clause)
 
 
 @rules.register(Cause.VALUE, Aspect.LENGTH)
 def other_length(group: MissGroup) -> Explanation:
     subject = group.change.subject
     inputs = (
-        names.of_source(one.source, side) for side in group.compared_compiles for one in side.inputs
+        names.source_name(one.source, side)
+        for side in group.compared_compiles
+        for one in side.inputs
     )
     holds_tensors = any(re.fullmatch(rf"{re.escape(subject)}\[\d+\]", name) for name in inputs)
     other_way = ", or stack its tensors into one" if holds_tensors else ", or warm up with each"
-    return Explanation(say("Keep the length of {} fixed{}.", group.subject, other_way))
+    return Explanation(fill("Keep the length of {} fixed{}.", group.subject, other_way))
 
 
 @rules.register(Cause.VALUE, Aspect.TYPE)
 def other_type(group: MissGroup) -> Explanation:
     kinds = f"{group.change.before} {group.change.after}"
     how = ": convert a numpy scalar with float() or int()" if "numpy." in kinds else ""
-    return Explanation(say("Give {} the same type in every call{}.", group.subject, how))
+    return Explanation(fill("Give {} the same type in every call{}.", group.subject, how))
 
 
 @rules.register(Cause.VALUE, Aspect.OBJECT)
 def other_object(group: MissGroup) -> Explanation:
     advice = "Dynamo compares {} by identity. Make it once and reuse it, or warm up with each."
-    return Explanation(say(advice, group.subject), say("{} is a different object", group.subject))
+    return Explanation(fill(advice, group.subject), fill("{} is a different object", group.subject))
 
 
 @rules.register(Cause.VALUE, Aspect.ALIASING)
 def same_tensor_twice(group: MissGroup) -> Explanation:
     return Explanation(
         "Pass distinct tensors every time, or the same one every time.",
-        say("{} are the same tensor in one call and not in another", group.subject),
+        fill("{} are the same tensor in one call and not in another", group.subject),
     )
 
 
@@ -121,13 +123,13 @@ def same_tensor_twice(group: MissGroup) -> Explanation:
 def overlapping_views(group: MissGroup) -> Explanation:
     return Explanation(
         "The function writes to views of one tensor. Pass views that never overlap, or clone one.",
-        say("{} overlap in memory in one call and not in another", group.subject),
+        fill("{} overlap in memory in one call and not in another", group.subject),
     )
 
 
 @rules.register(Cause.VALUE, Aspect.ITERATOR)
 def other_iterator(group: MissGroup) -> Explanation:
-    return Explanation(say("Take items from {} in the caller, and pass them in.", group.subject))
+    return Explanation(fill("Take items from {} in the caller, and pass them in.", group.subject))
 
 
 @rules.register(Cause.VALUE, Aspect.VALUE)
@@ -148,26 +150,26 @@ def other_number(group: MissGroup) -> Explanation | None:
     dynamic_fixes = _dynamic_integer_fixes(group)
     if "branch" in uses:
         advice = "A branch tests {}. Make the test in the caller and pass its result, or warm up."
-        return Explanation(say(advice, subject), fixes=dynamic_fixes)
+        return Explanation(fill(advice, subject), fixes=dynamic_fixes)
     if group.specialization:
-        remark = say(
+        remark = fill(
             "It cannot be dynamic: {} needs its value.",
             describe_specialization(group.specialization),
         )
         return Explanation(
-            say("Keep {} to a few values, and warm up with each.", subject), remark=remark
+            fill("Keep {} to a few values, and warm up with each.", subject), remark=remark
         )
     if dynamic_fixes and uses & {"slice", "index", "size", "mutated"}:
         role = "is a counter" if "mutated" in uses else "is a size or an index"
         advice = "{} {}, so make it a dynamic integer with `{}`."
         return Explanation(
-            say(advice, subject, role, Quote(dynamic_fixes[0].line)), fixes=dynamic_fixes
+            fill(advice, subject, role, Sensitive(dynamic_fixes[0].line)), fixes=dynamic_fixes
         )
     if uses - {"assigned"} == {"arithmetic"}:
         advice = "Hold {} in a tensor, so that its value is not part of the graph."
-        return Explanation(say(advice, subject), fixes=dynamic_fixes)
+        return Explanation(fill(advice, subject), fixes=dynamic_fixes)
     advice = "Keep {} fixed, or warm up with each value. If only arithmetic uses it, pass a tensor."
-    return Explanation(say(advice, subject), fixes=dynamic_fixes)
+    return Explanation(fill(advice, subject), fixes=dynamic_fixes)
 
 
 @rules.register(Cause.VALUE, Aspect.REQUIRES_GRAD)
@@ -181,9 +183,9 @@ def other_requires_grad(group: MissGroup) -> Explanation:
 def other_value(group: MissGroup) -> Explanation:
     if group.change.before == "None" and "assigned" in _find_uses(group):
         return Explanation(
-            say("The first call fills in {}. Set it before compiling.", group.subject)
+            fill("The first call fills in {}. Set it before compiling.", group.subject)
         )
-    advice = say("Keep {} fixed, or warm up with each value that it will take.", group.subject)
+    advice = fill("Keep {} fixed, or warm up with each value that it will take.", group.subject)
     return Explanation(advice + group.torch_hint)
 
 
@@ -199,16 +201,16 @@ def describe_key_changes(group: MissGroup) -> str:
             added |= dict.fromkeys(key for key in new if key.startswith("'"))
             removed |= dict.fromkeys(key for key in gone if key.startswith("'"))
     parts = [
-        say(
+        fill(
             "{} the {} {}",
             verb,
             "keys" if len(keys) > 1 else "key",
-            prose.listing(map(Quote, keys)),
+            prose.listing(map(Sensitive, keys)),
         )
         for verb, keys in (("gained", added), ("lost", removed))
         if keys
     ]
-    return say("{} {}", group.subject, quotes.joined(" and ", parts)) if parts else ""
+    return fill("{} {}", group.subject, sensitive.joined(" and ", parts)) if parts else ""
 
 
 def _dynamic_integer_fixes(group: MissGroup) -> tuple[fixes.CompileFix, ...]:
@@ -219,7 +221,7 @@ def _dynamic_integer_fixes(group: MissGroup) -> tuple[fixes.CompileFix, ...]:
         source
         for side in group.compared_compiles
         for source in guards.types(side.guards)
-        if names.across_layers(names.of_source(source, side))
+        if names.across_layers(names.source_name(source, side))
         == names.across_layers(group.change.subject)
     ]
     dynamic = (fixes.dynamic(group.change.subject, sources),) if sources else ()

@@ -40,7 +40,7 @@ from whymiss.prefix.read.values import (
 )
 from whymiss.prefix.requests.packing import pack
 from whymiss.prefix.requests.tokenizers import BUILT_IN
-from whymiss.quotes import Quote, say
+from whymiss.sensitive import Sensitive, fill
 
 _SPAN_KEYS = {"type", "span_id", "trace_id", "run_type", "context", "resource_spans", "call_type"}
 """A row with any of these is a span or an event, which need not hold a call to a model."""
@@ -114,11 +114,11 @@ class RowParser:
     def notes(self) -> list[Note]:
         notes = []
         if self._prompt_paths:
-            places = Quote(prose.listing(self._prompt_paths, 3))
-            notes.append(say("Took {} for the prompt. Pass fields= to name another.", places))
+            places = Sensitive(prose.listing(self._prompt_paths, 3))
+            notes.append(fill("Took {} for the prompt. Pass fields= to name another.", places))
         if varying := [path for path, values in self._hints.items() if len(values) > 1]:
             sentence = "{0} was not used. If it is the server, pass fields={{'replica': '{0}'}}."
-            notes.append(say(sentence, Quote(varying[0])))
+            notes.append(fill(sentence, Sensitive(varying[0])))
         return list(map(Note, notes))
 
     def _apply_operation(self, record: Record) -> None:

@@ -1,4 +1,4 @@
-"""`Quote`: text that holds some of the user's input, which a redacted report leaves out."""
+"""`Sensitive`: text that holds some of the user's input, which a redacted report leaves out."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -23,10 +23,10 @@ _SETTING = re.compile(
 )
 
 
-class Quote(str):
+class Sensitive(str):
     """A string, with what stands in its place in a redacted report.
 
-    `+`, `say`, `joined`, `prose.shorten` and `prose.listing` keep both. An f-string would keep
+    `+`, `fill`, `joined`, `prose.shorten` and `prose.listing` keep both. An f-string would keep
     only the private one, so it raises. `str`, `str.join`, slicing and the like give plain text.
     """
 
@@ -38,7 +38,7 @@ class Quote(str):
         return quote
 
     def __format__(self, specification: str) -> str:
-        raise TypeError("Formatting a Quote would make it public. Use quotes.say.")
+        raise TypeError("Formatting a Sensitive string would make it public. Use sensitive.fill.")
 
     def __add__(self, other: str) -> str:
         return joined("", [self, other])
@@ -48,42 +48,42 @@ class Quote(str):
 
 
 def derived(function: Callable[..., str], *parts: Any) -> str:
-    """Call `function(*parts)`, and return a Quote if any part is one."""
-    text = function(*(str(part) if isinstance(part, Quote) else part for part in parts))
-    if not any(isinstance(part, Quote) for part in parts):
+    """Call `function(*parts)`, and return a Sensitive string if any part is one."""
+    text = function(*(str(part) if isinstance(part, Sensitive) else part for part in parts))
+    if not any(isinstance(part, Sensitive) for part in parts):
         return text
-    stand_ins = (part.redacted if isinstance(part, Quote) else part for part in parts)
-    return Quote(text, function(*stand_ins))
+    stand_ins = (part.redacted if isinstance(part, Sensitive) else part for part in parts)
+    return Sensitive(text, function(*stand_ins))
 
 
-def say(template: str, *parts: object, **named: object) -> str:
-    """Format a template as `str.format` does, keeping any Quote's redacted form."""
+def fill(template: str, *parts: object, **named: object) -> str:
+    """Format a template as `str.format` does, keeping any Sensitive string's redacted form."""
 
-    def fill(*values: object) -> str:
+    def formatted(*values: object) -> str:
         by_name = dict(zip(named, values[len(parts) :], strict=True))
         return template.format(*values[: len(parts)], **by_name)
 
-    return derived(fill, *parts, *named.values())
+    return derived(formatted, *parts, *named.values())
 
 
 def joined(separator: str, parts: Iterable[str]) -> str:
-    """Join parts as `str.join` does, keeping any Quote's redacted form."""
+    """Join parts as `str.join` does, keeping any Sensitive string's redacted form."""
     return derived(lambda *texts: separator.join(texts), *parts)
 
 
-def value(text: str, *, numbers_are_public: bool = False) -> Quote:
+def value(text: str, *, numbers_are_public: bool = False) -> Sensitive:
     """Quote a printed value. A setting's number is public, but an argument's may be anything."""
     public = _IMPERSONAL.fullmatch(text) or (numbers_are_public and _NUMBER.fullmatch(text))
-    return Quote(text, text if public else OMITTED)
+    return Sensitive(text, text if public else OMITTED)
 
 
-def expression(name: str) -> Quote:
+def expression(name: str) -> Sensitive:
     """Quote a name such as `batch['user']`: its variables are public and its keys are not."""
     without_keys = _KEY.sub(OMITTED, name)
-    return Quote(name, _ODD_ATTRIBUTE.sub(OMITTED, without_keys))
+    return Sensitive(name, _ODD_ATTRIBUTE.sub(OMITTED, without_keys))
 
 
-def setting(name: str) -> Quote:
+def setting(name: str) -> Sensitive:
     """Quote a setting's dotted name, which is public as far as it is made of identifiers."""
     public = match[0] if (match := _SETTING.match(name)) else ""
-    return Quote(name, name if public == name else f"{public}.{OMITTED}".lstrip("."))
+    return Sensitive(name, name if public == name else f"{public}.{OMITTED}".lstrip("."))

@@ -23,7 +23,7 @@ def distinct(names: Iterable[str]) -> dict[str, str]:
     return {name: label if uses[label] == 1 else name for name, label in labels.items()}
 
 
-def of_adapters(loras: Iterable[Lora | None]) -> dict[Lora | None, str]:
+def label_adapters(loras: Iterable[Lora | None]) -> dict[Lora | None, str]:
     """Label adapters. Two with one name and different paths are told apart by their hashes."""
     present = set(filter(None, loras))
     short, uses = distinct(one.name for one in present), Counter(one.name for one in present)
