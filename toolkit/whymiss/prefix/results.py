@@ -45,6 +45,15 @@ class Replay(Result["ReplayAnalysis"]):
         return self._analysis.misses
 
     @property
+    def adapters(self) -> "DataFrame":
+        """A row for each adapter, and for "base model", with its requests and its hit rate.
+
+        `cost_to_others` is how many more tokens the others hit in a replay without it. In a large
+        log it is measured for the adapters that evicted the most, and is missing for the rest.
+        """
+        return self._analysis.adapters
+
+    @property
     def disagreements(self) -> "DataFrame":
         """The requests for which the server reported other cached tokens than predicted."""
         return self._analysis.disagreements

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from whymiss import credentials
 from whymiss.errors import WhymissError
 from whymiss.findings import Cause, Finding, grouped
 from whymiss.prefix.analysis import summary
 from whymiss.prefix.analysis.summary import HIT, Shares
 from whymiss.prefix.cache import sizing
+from whymiss.prefix.cache.adapters import AdapterCosts
 from whymiss.prefix.cache.capacity import hit_rates
 from whymiss.prefix.cache.history import PoolSnapshot
 from whymiss.prefix.cache.model_config import (
@@ -85,8 +87,23 @@ def causes_over_time(requests: pd.DataFrame, misses: pd.DataFrame) -> pd.DataFra
 def by_adapter(requests: pd.DataFrame) -> pd.DataFrame:
     groups = requests.groupby(requests.adapter.fillna(BASE_MODEL))
     totals = groups[["prompt_tokens", "cached_tokens"]].sum()
+    totals.insert(0, "requests", groups.size())
     totals["hit_rate"] = totals.cached_tokens / totals.prompt_tokens
     return totals.sort_values("prompt_tokens", ascending=False)
+
+
+def with_costs(totals: pd.DataFrame, costs: AdapterCosts, most: int) -> pd.DataFrame:
+    """Add `cost_to_others` to `by_adapter`'s table, for the `most` adapters that evicted most."""
+    measured = costs.evicted_blocks.most_common(most if costs.compete else None)
+    names = credentials.each_hidden_with_digest(name for name, _ in measured)
+    cost = {
+        BASE_MODEL if shown is None else shown: costs.cost_to_others(name)
+        for shown, (name, _) in zip(names, measured, strict=True)
+    }
+    table = totals.drop(columns="cached_tokens").assign(
+        cost_to_others=pd.array([cost.get(name) for name in totals.index], dtype="Int64")
+    )
+    return table.reset_index(names="adapter")
 
 
 def _bytes_per_token(model: Any) -> int:

@@ -17,6 +17,7 @@ from whymiss.prefix.analysis import chart_data, storage, summary
 from whymiss.prefix.analysis.explanation import ExplanationAnalysis
 from whymiss.prefix.analysis.replay_tree import build_tree
 from whymiss.prefix.analysis.tree import BlockTreeAnalysis
+from whymiss.prefix.cache import sizing
 from whymiss.prefix.cache.simulation import Simulation
 from whymiss.prefix.causes import observed_misses, wording
 from whymiss.prefix.causes.diagnosis import Diagnosis
@@ -27,6 +28,7 @@ from whymiss.prefix.requests.model import Log
 from whymiss.prefix.requests.tokenizers import SavedTokenizer
 
 _NOTICEABLE = 0.01
+_FEWEST_COSTS = 8
 _RANDOM_ROOT = (
     "This server starts its hash chains from random bytes unless PYTHONHASHSEED is set. Hits are "
     "the same, but to see its hashes pass Rules(seed=...)."
@@ -85,6 +87,12 @@ class ReplayAnalysis(Analysis):
     @cached_property
     def misses(self) -> pd.DataFrame:
         return self._diagnosis.table()
+
+    @cached_property
+    def adapters(self) -> pd.DataFrame:
+        most = max(sizing.affordable_replays(self.simulation), _FEWEST_COSTS)
+        totals = chart_data.by_adapter(self.requests)
+        return chart_data.with_costs(totals, self._diagnosis.adapter_costs, most)
 
     @property
     def disagreements(self) -> pd.DataFrame:

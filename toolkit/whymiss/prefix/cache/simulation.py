@@ -80,7 +80,8 @@ class Simulation:
     With one they go through `schedulers`.
     """
 
-    def __init__(self, log: Log, setup: Setup) -> None:
+    def __init__(self, log: Log, setup: Setup, replica_of: list[int] | None = None) -> None:
+        """Serve the log. `replica_of` places each request, in place of the setup's routing."""
         self.log = log = _at_block_size(log, setup.block_size)
         self.setup = setup
         if len(log.requests) >= _MANY_REQUESTS:
@@ -93,7 +94,7 @@ class Simulation:
         self.schedulers: list[Scheduler] = []
         self.outcomes: list[RequestOutcome] = []
         with without_garbage_collection():
-            self.replica_of = route(log, setup.replicas, setup.routing)
+            self.replica_of = replica_of or route(log, setup.replicas, setup.routing)
             if server := setup.server:
                 self.schedulers = [self._new_scheduler(server) for _ in range(self.pool_count)]
                 self.outcomes = serve_log(log, self.schedulers, self.pool_of, self.key_builder)

@@ -7,6 +7,7 @@ from typing import NamedTuple, cast
 import pandas as pd
 
 from whymiss.findings import Cause
+from whymiss.prefix.cache.adapters import AdapterCosts
 from whymiss.prefix.cache.history import NearMiss, RecordedNode
 from whymiss.prefix.cache.simulation import Simulation, without_garbage_collection
 from whymiss.prefix.causes import patterns
@@ -66,6 +67,10 @@ class Diagnosis:
                 for one in log.requests
             )
         )
+
+    @cached_property
+    def adapter_costs(self) -> AdapterCosts:
+        return AdapterCosts(self.simulation)
 
     def table(self) -> pd.DataFrame:
         rows = [

@@ -161,7 +161,8 @@ def _evicted(group: _Losses) -> Words:
     return {
         "subject": "num_blocks",
         "summary": f"{group.share} needed blocks that had been evicted. The first were used by "
-        f"request {requests[span.earlier].id}, {pushed} and needed by {requests[index].id}.",
+        f"request {requests[span.earlier].id}, {pushed} and needed by {requests[index].id}."
+        + _evicting_adapter(group),
         "advice": f"A pool of {most:,} blocks would have kept them all"
         + (
             f", and one of {half:,} would have served half of these requests."
@@ -171,6 +172,24 @@ def _evicted(group: _Losses) -> Words:
         "before": setup.num_blocks,
         "after": most,
     }
+
+
+def _evicting_adapter(group: _Losses) -> str:
+    """Name the adapter that evicted the most, if most of the loss goes when it does."""
+    costs = group.diagnosis.adapter_costs
+    if not costs.compete:
+        return ""
+    [(name, blocks)], lost = costs.evicted_blocks.most_common(1), group.tokens()
+    by_others = (
+        n for index, n in zip(group.spans, lost, strict=True) if costs.names[index] != name
+    )
+    if 2 * sum(by_others) <= sum(lost) or 2 * (cost := costs.cost_to_others(name)) <= sum(lost):
+        return ""
+    who = "the base model" if name is None else f"the adapter {name}"
+    return (
+        f" Requests for {who} made {blocks / costs.evicted_blocks.total():.0%} of all evictions. "
+        f"Replayed without them, the others hit {cost:,} more tokens."
+    )
 
 
 def _no_checkpoint(group: _Losses) -> Words:
