@@ -19,7 +19,7 @@ test-quick: $(INSTALLED)  ## The short tests that need neither torch nor a brows
 test-slow: $(INSTALLED)  ## Notebooks, Hugging Face models, installs and the longest runs.
 	$(BIN)/pytest -n 2 --dist loadfile -m slow $(ARGS)
 
-test-matrix: test-on-2.11-3.12 test-on-2.16-3.12 test-on-2.16-3.13
+test-matrix: test-on-2.11-3.12 test-on-2.16-3.13 test-on-2.16-3.14
 
 test-on-%: $(INSTALLED)  ## The tests that run torch, on another TORCH-PYTHON pair.
 	$(BIN)/uv venv --quiet --allow-existing --python $(lastword $(subst -, ,$*)) .venv-$*

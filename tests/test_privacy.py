@@ -260,6 +260,7 @@ MARKED = {
         wm.diff(*(inductor_entries(root, n) for n in (0, 1))),
     ],
     "Explanation": lambda _: [replay().explain(number) for number in (6, 9, 10)],
+    "Explorer": lambda _: [recording().explore()],
     "Generation": lambda _: [generation()],
     "InductorCache": lambda root: [inductor_entries(root)],
     "Investigation": investigations,

@@ -104,8 +104,8 @@ def test_a_new_release_is_reported_without_its_consequences(old, new):
 @pytest.mark.parametrize(
     ("name", "cause", "subject"),
     [
-        ("cold", "first_compile", "forward"),
-        ("backward", "first_compile", "forward"),
+        ("cold", "first_compile", "MLP.forward"),
+        ("backward", "first_compile", "MLP.forward"),
         ("cache_bypass", "uncached", "Unsupported post grad custom pass"),
         ("caches_disabled", "uncached", "force_disable_caches"),
     ],

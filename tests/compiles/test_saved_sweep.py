@@ -14,7 +14,6 @@ from msgspec.structs import replace
 import whymiss as wm
 from tests.mutation import mutations
 from tests.paths import FIXTURES, SAMPLES
-from whymiss.compiles.bytecode import page as bytecode
 from whymiss.compiles.results import Sweep
 from whymiss.compiles.sweeps.analysis import SweepAnalysis
 from whymiss.compiles.sweeps.measurements import (
@@ -178,12 +177,10 @@ def test_many_shapes_draw_before_any_is_measured():
     assert chart.axes[0].get_xscale() == "log"
 
 
-def test_the_source_folds_the_lines_that_only_fetch_parameters(sweep):
-    frame = sweep.recording((1, 8)).bytecode("0/0")
-    assert frame.source.count("__temp_") > 20
-    shown, folded = bytecode._fetches_apart(frame.source)
-    assert shown.splitlines()[1] == "    # 24 lines that only fetch parameters are folded below."
-    assert len(shown.splitlines()) + len(folded.splitlines()) == len(frame.source.splitlines()) + 1
+def test_the_source_names_each_parameter_as_the_user_would(sweep):
+    source = sweep.recording((1, 8)).bytecode("0/0").source
+    assert "        self.layers[1].mlp.up_proj.weight,\n" in source
+    assert "__temp_" not in source
 
 
 def test_diff_names_what_changed_between_two_sweeps(sweep):

@@ -125,7 +125,7 @@ def test_a_folder_that_holds_two_runs_compares_them(tmp_path):
 
 
 def test_a_trace_has_no_bytecode_and_says_how_to_get_it(tmp_path):
-    with pytest.raises(wm.WhymissError, match=r"trace file holds none: use `wm.record"):
+    with pytest.raises(wm.WhymissError, match=r"A trace file holds no bytecode. Record with"):
         load(tmp_path, LIMIT).bytecode("0/0")
 
 

@@ -14,6 +14,11 @@ def count(number: int, noun: str, plural: str | None = None) -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
+def ordinal(number: int) -> str:
+    ending = {1: "st", 2: "nd", 3: "rd"}.get(0 if 10 < number % 100 < 14 else number % 10, "th")
+    return f"{number}{ending}"
+
+
 def seconds(value: float) -> str:
     if value >= 100:
         return f"{value:,.0f} s"
@@ -59,9 +64,9 @@ def shorten(text: str, width: int = 80) -> str:
     return sensitive.derived(cut, text)
 
 
-def printable(text: str) -> str:
+def printable(text: str, backslash: str = "\\") -> str:
     """Write control characters and lone surrogates as escapes, such as \\x1b."""
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+    return _UNPRINTABLE.sub(lambda found: backslash + ascii(found[0])[2:-1], text)
 
 
 def unified_diff(before: str, after: str, labels: tuple[str, str] = ("before", "after")) -> str:

@@ -13,6 +13,8 @@ from functools import partial
 from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
+import msgspec
+
 from whymiss import credentials
 from whymiss.findings import Finding, Note, NoteKind
 from whymiss.sensitive import Sensitive
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 Part = TypeVar("Part")
+
+_EXPLORER_LEFT_OUT = "The explorer shows source code, so a redacted report leaves it out."
 
 
 @dataclass(frozen=True)
@@ -154,6 +158,21 @@ class Tree(Section):
 
 
 @dataclass(frozen=True)
+class CompileExplorer(Section):
+    """Source beside what it was compiled to. `render.explorer.data` has the types of its data."""
+
+    index: object
+    fetch: Callable[[str], object]
+    """Makes the data that a key such as "page/0" names."""
+    exported: Sequence[str]
+    """The keys for a saved report to hold, as far as it has room. The first is shown first."""
+    still: Callable[[], Sections]
+    """What stands in its place where no script runs."""
+    most_characters: int
+    """The room that a saved report has for its data."""
+
+
+@dataclass(frozen=True)
 class Group(Section):
     """Sections that the stylesheet lays out together, under the class `wm-LAYOUT`."""
 
@@ -206,6 +225,8 @@ class Report:
     is_redacted: bool = False
     lead: Callable[[], Sections] = lambda: ()
     """What stands between the headline and the findings."""
+    picture: Callable[[], Sections] = lambda: ()
+    """What stands between the first finding and the others."""
     origin: str = ""
     """The names of the files that it is about."""
 
@@ -235,6 +256,8 @@ def _shown(part: Any, redact: bool) -> Any:
                 dataclasses.replace(part, printed=lambda: "", tables=dict, is_redacted=True),
                 True,
             )
+        case CompileExplorer():
+            return Remark(_EXPLORER_LEFT_OUT) if redact else _explorer(part)
         case Report() | Section():
             return _fields(part, redact)
         case Note():
@@ -246,6 +269,21 @@ def _shown(part: Any, redact: bool) -> Any:
         case FunctionType() | MethodType() | partial():
             return lambda *arguments: _shown(part(*arguments), redact)
     return part
+
+
+def _explorer(part: CompileExplorer) -> CompileExplorer:
+    """Mask a whole page at once, which is many times quicker than row by row."""
+
+    def masked(data: object) -> object:
+        plain = msgspec.to_builtins(data)
+        return credentials.Secrets().masked(plain, credentials.hide, by_name=False)
+
+    return dataclasses.replace(
+        part,
+        index=masked(part.index),
+        fetch=lambda key: masked(part.fetch(key)),
+        still=_shown(part.still, redact=False),
+    )
 
 
 def _text(text: str, redact: bool) -> str:

@@ -73,6 +73,10 @@ class Result(provenance.HasSources, Generic[Wrapped]):
         """Make what the report shows before its findings."""
         return []
 
+    def _picture(self) -> Sections:
+        """Make what the report shows after its first finding, and before the others."""
+        return []
+
     def _save(self, path: files.PathLike) -> Path:
         contents = self._analysis.to_saved()
         self._check_destination(path, contents.kind)
@@ -108,7 +112,12 @@ def analysis_of(result: Result[Wrapped]) -> Wrapped:
 
 def whole_report(result: AnyResult) -> Report:
     """Return a result's report with its sections, still to pass through `sanitized`."""
-    return replace(result._analysis.report(), sections=result._sections, lead=result._lead)
+    return replace(
+        result._analysis.report(),
+        sections=result._sections,
+        lead=result._lead,
+        picture=result._picture,
+    )
 
 
 def report_of(result: AnyResult) -> Report:

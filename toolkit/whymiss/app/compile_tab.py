@@ -70,7 +70,7 @@ class CompileTab(ipywidgets.VBox):
         )
 
     def _sweep(self) -> None:
-        run, picker = self.form.run(), controls.Picker("Compile")
+        run, picker = self.form.run(), controls.Picker("Explore", "click a bar, or choose one…")
         self.buttons.on_cancel(run.cancel)
         self.progress.max, self.progress.value = run.total, 0
         self.progress.layout.display = None

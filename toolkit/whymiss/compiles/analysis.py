@@ -8,9 +8,9 @@ import msgspec
 from whymiss import credentials, files, prose, saved
 from whymiss.analysis import Analysis, ComparisonAnalysis
 from whymiss.compiles import headlines, names, regressions
-from whymiss.compiles.bytecode.analysis import BytecodeAnalysis
+from whymiss.compiles.bytecode.analysis import NOT_IN_A_TRACE, BytecodeAnalysis, bytecode_of
 from whymiss.compiles.causes import diagnosis, wording
-from whymiss.compiles.model import AHEAD_OF_TIME, Compile, Trace
+from whymiss.compiles.model import Compile, Trace
 from whymiss.compiles.trials import verdict
 from whymiss.compiles.trials.model import Trials
 from whymiss.errors import WhymissError
@@ -18,6 +18,8 @@ from whymiss.findings import Finding, Note, damage_notes
 
 if TYPE_CHECKING:
     from pandas import DataFrame
+
+    from whymiss.compiles.explorer.analysis import CompileBrowser, ExplorerAnalysis
 
 _QUEUED = "A call on a GPU is timed until its kernels are queued. A sweep waits for them."
 
@@ -37,6 +39,7 @@ class RecordingAnalysis(Analysis):
         self._sealed: tuple[Trace, Trace] | None = None
         self._diagnosed: tuple[Trace, list[Finding]] | None = None
         self._bytecodes: dict[int, BytecodeAnalysis] = {}
+        self._browser: CompileBrowser | None = None
         self.try_fixes: Callable[[Trace], Trials] | None = None
         """Set by whatever ran the work, and so can run it again."""
         self.trials: Trials | None = None
@@ -94,7 +97,7 @@ class RecordingAnalysis(Analysis):
             raise WhymissError(
                 "what_if runs the work again, and a recording from a `with` block or a file does "
                 "not hold it. Put the work in a function of no arguments and call "
-                "`wm.record(work).what_if()`, or use `whymiss run --what-if script.py`."
+                "`wm.record(work).what_if()`, or use `%%whymiss` or `whymiss run --what-if`."
             )
         self.trials = self.try_fixes(self.trace)
         return _table_of(self.trials)
@@ -117,7 +120,35 @@ class RecordingAnalysis(Analysis):
         ]
 
     def bytecode(self, id: str) -> BytecodeAnalysis:
-        return self.bytecode_at(self._position(id))
+        if bytecode := self.bytecode_at(self._position(id)):
+            return bytecode
+        raise WhymissError(f"Compile {id} has no bytecode. {NOT_IN_A_TRACE}")
+
+    @property
+    def browser(self) -> "CompileBrowser":
+        from whymiss.compiles.explorer.analysis import CompileBrowser
+
+        trace = self.trace
+        if self._browser is None or self._browser.trace is not trace:
+            self._browser = CompileBrowser(trace, self.bytecode_at)
+        return self._browser
+
+    def explore(self, id: str | None = None) -> "ExplorerAnalysis":
+        """Open at a compile or, by default, at that of the first finding that can be acted on."""
+        from whymiss.compiles.explorer.analysis import ExplorerAnalysis
+
+        if id is not None:
+            return ExplorerAnalysis(self.browser, self._position(id), "")
+        compiles = self.trace.compiles
+        ids = [compiled.id for compiled in compiles]
+        for found in self.findings:
+            if not found.expected and found.where and found.where[0] in ids:
+                return ExplorerAnalysis(self.browser, ids.index(found.where[0]), found.cause)
+        slowest = max(range(len(ids)), key=lambda at: compiles[at].seconds, default=0)
+        return ExplorerAnalysis(self.browser, slowest, "")
+
+    def lines(self, id: str) -> "DataFrame":
+        return self.browser.lines(self._position(id))
 
     def to_saved(self) -> saved.SavedResult:
         fields = msgspec.structs.asdict(self.trace)
@@ -148,21 +179,12 @@ class RecordingAnalysis(Analysis):
             raise WhymissError(f"This recording has no compile {compile_id!r}. {known}")
         return len(ids) - 1 - ids[::-1].index(compile_id)
 
-    def bytecode_at(self, position: int) -> BytecodeAnalysis:
-        if position not in self._bytecodes:
-            trace = self.trace
-            compiled = trace.compiles[position]
-            if compiled.bytecode is None:
-                why = (
-                    "Dynamo left this frame as it was."
-                    if trace.live
-                    else "A trace file holds none: use `wm.record()` or `whymiss run`."
-                )
-                if compiled.id == AHEAD_OF_TIME:
-                    why = "An ahead-of-time artifact holds its own, and loading one traces nothing."
-                raise WhymissError(f"Compile {compiled.id} has no bytecode. {why}")
-            self._bytecodes[position] = BytecodeAnalysis(compiled.bytecode)
-        return self._bytecodes[position]
+    def bytecode_at(self, position: int) -> BytecodeAnalysis | None:
+        """Return a compile's bytecode, or None if it was not recorded live."""
+        trace = self.trace
+        if position not in self._bytecodes and trace.live:
+            self._bytecodes[position] = bytecode_of(trace.compiles, position)
+        return self._bytecodes.get(position)
 
     def headline(self) -> str:
         headline = headlines.describe_run(self.trace)

@@ -1,12 +1,13 @@
 """A recording's two charts: its calls in order, and its compiles by phase."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
 from whymiss import prose
-from whymiss.compiles import names, phases
+from whymiss.compiles import phases
 from whymiss.compiles.model import Call, Compile
 from whymiss.render import palette
 from whymiss.render.figures import FAINT, Chart, legend, literal, tidy
@@ -17,7 +18,8 @@ _MOST_BARS = 300
 _MOST_LABELS = 30
 
 
-def calls_chart(calls: Sequence[Call]) -> Chart:
+def calls_chart(calls: Sequence[Call], compiles: Sequence[Compile], titles: Sequence[str]) -> Chart:
+    """Chart each call's time in order, coloured by what served it."""
     chart = Chart(height=2.3)
     axes = tidy(chart.subplots())
     floor = max(min(call.seconds for call in calls), 1e-6) / 3
@@ -30,10 +32,12 @@ def calls_chart(calls: Sequence[Call]) -> Chart:
             axes.bar(numbers, seconds, width=0.8, color=colour)
         else:
             axes.vlines(numbers, floor, seconds, color=colour, linewidth=1.5)
-    if len(calls) <= _MOST_LABELS:
-        for number, call in enumerate(calls, 1):
-            label = literal("".join(call.compiles[:1]) + ("+" if call.compiles[1:] else ""))
-            axes.text(number, call.seconds * 1.2, label, ha="center", size=8, color=FAINT)
+    named = {compiled.id: title for compiled, title in zip(compiles, titles, strict=True)}
+    for number, call in enumerate(calls if len(calls) <= _MOST_LABELS else (), 1):
+        # The function's name alone is too long for a bar, and its compile's number says more.
+        ordinal = re.search(r"(\w+) compile$", named.get("".join(call.compiles[:1]), ""))
+        label = ordinal[1] if ordinal else ""
+        axes.text(number, call.seconds * 1.2, label, ha="center", size=8, color=FAINT)
     axes.set_yscale("log")
     axes.set_ylim(floor, max(floor, *(call.seconds for call in calls)) * 8)
     axes.set_xlim(0.4, max(len(calls), 8) + 0.6)
@@ -41,7 +45,9 @@ def calls_chart(calls: Sequence[Call]) -> Chart:
     axes.yaxis.set_minor_locator(NullLocator())
     ticks = MaxNLocator(12, integer=True).tick_values(1, max(len(calls), 2))
     axes.set_xticks([tick for tick in ticks if 1 <= tick <= len(calls)])
-    labelled = ", labelled with the compile that served it" if len(calls) <= _MOST_LABELS else ""
+    labelled = ", with which of its function's compiles served it" * any(
+        one.get_text() for one in axes.texts
+    )
     axes.set_xlabel(f"call{labelled}", size=9)
     axes.set_ylabel("time (log scale)", size=9)
     used = {call.served_by for call in calls}
@@ -49,10 +55,11 @@ def calls_chart(calls: Sequence[Call]) -> Chart:
     return chart
 
 
-def phases_chart(compiles: Sequence[Compile]) -> Chart:
+def phases_chart(compiles: Sequence[Compile], titles: Sequence[str]) -> Chart:
     """Chart the slowest compiles by phase, in the order that they ran."""
-    slowest = sorted(compiles, key=lambda compiled: -compiled.seconds)[:MOST_COMPILES]
-    shown = sorted(slowest, key=lambda compiled: (compiled.rank or 0, compiled.start))
+    slowest = sorted(range(len(compiles)), key=lambda at: -compiles[at].seconds)[:MOST_COMPILES]
+    slowest.sort(key=lambda at: (compiles[at].rank or 0, compiles[at].start))
+    shown = [compiles[at] for at in slowest]
     chart = Chart(height=1.15 + 0.27 * len(shown))
     axes = tidy(chart.subplots())
     rows = range(len(shown))
@@ -61,17 +68,12 @@ def phases_chart(compiles: Sequence[Compile]) -> Chart:
         said = compiled.lookups or compiled.outcome != "miss"
         label = f" {prose.seconds(compiled.seconds)}" + (f", {compiled.outcome}" if said else "")
         axes.text(ends[row], row, label, va="center", size=8.5)
-    axes.set_yticks(rows, [literal(prose.shorten(title(one), 42)) for one in shown])
+    axes.set_yticks(rows, [literal(prose.shorten(titles[at], 48)) for at in slowest])
     axes.set_ylim(len(shown) - 0.4, -0.6)
     axes.set_xlim(0, max(ends) * 1.22 or 1)
     axes.set_xlabel("seconds", size=9)
     legend(chart, legend_keys(compiled.phases for compiled in shown))
     return chart
-
-
-def title(compiled: Compile) -> str:
-    rank = "" if compiled.rank is None else f"rank {compiled.rank}: "
-    return f"{rank}{compiled.id} {names.frame_name(compiled)}"
 
 
 PHASES = {phase: (label, palette.PHASES[phase]) for phase, label in phases.PHASES.items()} | {

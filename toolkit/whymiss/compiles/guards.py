@@ -113,6 +113,16 @@ def _split_comment(line: str) -> tuple[str, str]:
     return guard.strip()[:_LONGEST_GUARD], comment
 
 
+def failed_tensor(reason: str) -> str:
+    """Return the tensor that a failure such as `tensor 'x' size mismatch` is about, or ''."""
+    return found[1] if (found := re.match(r"tensor '(.+?)' \w", reason)) else ""
+
+
+def listed(tree: str) -> list[tuple[str, str]]:
+    """List each guard of a tree with its comment."""
+    return [_split_comment(line) for line in _GUARD_LINE.findall(tree)]
+
+
 def assumption(guard: str) -> Assumption | None:
     for pattern, aspect, implied in _FORMS:
         if found := pattern.match(guard):

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from whymiss.compiles.bytecode.frames import FrameCode
+from whymiss.compiles.profile import Profile
 
 Cache = Literal["aot", "fx"]
 CacheResult = Literal["hit", "miss", "bypass"]
@@ -92,6 +93,8 @@ class Compile(_Saved):
     end: float = 0
     phases: dict[str, float] = {}
     """Seconds by phase. They do not overlap."""
+    spans: list[tuple[str, float, float]] = []
+    """Each stretch of one phase, with its start and its end in seconds after `start`."""
     inputs: list[Input] = []
     symbols: list[Symbol] = []
     pins: list[Specialization] = []
@@ -117,12 +120,17 @@ class Compile(_Saved):
     """The recompile limit that stopped this attempt, such as `recompile_limit (8)`."""
     guards: str = ""
     graph: str = ""
+    aten: list[str] = []
+    """The ATen graphs, as Inductor or another backend took them: the forward, then any backward."""
     code: list[str] = []
     """Inductor's output: the forward, then any backward."""
+    kernel_nodes: dict[int, dict[str, list[str]]] = {}
+    """By index in `code`, each kernel's ATen nodes, from a trace that tracked provenance."""
     configs: dict[str, str] = {}
     """torch's settings as JSON, by config module."""
     versions: dict[str, str] = {}
     bytecode: FrameCode | None = None
+    profile: Profile | None = None
 
     @property
     def seconds(self) -> float:

@@ -6,6 +6,7 @@ from pathlib import PurePath
 
 from whymiss.compiles import callees
 from whymiss.compiles.model import Compile
+from whymiss.compiles.profile import Profile
 
 SOURCE = r"""[A-Za-z_]\w*(?:\.[A-Za-z_]\w*(?![\w(])|\[(?:'[^']*'|[^\[\]]*)\])*"""
 """An expression that reaches a value, such as `L['self']._modules['up'].weight`."""
@@ -30,8 +31,10 @@ _RESUMED = re.compile(r"torch_dynamo_resume_in_(.+)_at_(\d{1,9})")
 _LIBRARY = re.compile(
     r".*[/\\](?:site|dist)-packages[/\\](\w+)|.*[/\\](?:lib/python3[\d.t]*|Lib)[/\\]"
 )
+_CLOSURE = re.compile(r".*\.cell_contents")
+_CLOSURE_HINT = re.compile(rf'(?=[LG]\[)({SOURCE}).*\(HINT: guard on "(\w+)"')
 _LAYER_NUMBER = re.compile(r"(?<!^args)\[\d+\](?=\.)")
-_NOTEBOOK_CELL = re.compile(r"ipykernel_\d+|<ipython-input-|__marimo__")
+_NOTEBOOK_CELL = re.compile(r"^In\[\d+\]$|ipykernel_\d+|<ipython-input-|__marimo__")
 
 
 @lru_cache(maxsize=16_384)
@@ -49,6 +52,9 @@ def source_name(source: str, compiled: Compile) -> str:
         name = re.sub(rf"^{re.escape(owner)}(?!\w)", "self", name)
     if split := resumed(compiled):
         name = re.sub(r"^___stack\d+", f"{RESULT_OF} {split[1]}>", name)
+    if ".cell_contents" in source and (closure := _CLOSURE.match(whole := plain(source))):
+        variable = _closure_variables(compiled.guards).get(closure[0])
+        name = variable + whole[closure.end() :] if variable else name
     return compiled.aliases.get(name, name)
 
 
@@ -75,6 +81,23 @@ def whole_function_name(compiled: Compile) -> str:
     return split[0] if (split := resumed(compiled)) else function_name(compiled)
 
 
+def with_class(function: str, compiled: Compile) -> str:
+    """Put the module's class before `forward`, since every module has a method of that name."""
+    is_unnamed = function.partition(" ")[0] in ("forward", "__call__")
+    owner = is_unnamed and (module_class(compiled) or _profiled_class(compiled))
+    return f"{owner}.{function}" if owner else function
+
+
+def _profiled_class(compiled: Compile) -> str:
+    """Name the module of a frame that has no guard on `self`, as one with no parameters."""
+    profile = compiled.profile or Profile()
+    if profile.modules and not resumed(compiled):
+        return profile.modules[0].type
+    own = (one for one in profile.functions if one.file == compiled.file)
+    around = (one for one in own if 0 <= compiled.line - one.first_line < len(one.lines))
+    return next((one.name.rpartition(".")[0] for one in around), "")
+
+
 def module_class(compiled: Compile) -> str:
     return callees.find_callee(compiled).owner_class
 
@@ -85,12 +108,19 @@ def resumed(compiled: Compile) -> tuple[str, int] | None:
     return (found[1], int(found[2])) if found else None
 
 
+def before_breaks(function: str) -> str:
+    """Return the name of the function that a resume function continues, or any other as it is."""
+    return found[1] if (found := _RESUMED.fullmatch(function)) else function
+
+
 def in_notebook(file: str) -> bool:
     return _NOTEBOOK_CELL.search(file) is not None
 
 
 def place(file: str, line: int, function: str) -> str:
-    # A cell's file has a made-up name, which would mean nothing to its author.
+    """Name a line for a sentence. A trace has only a cell's made-up file, which means nothing."""
+    if file.startswith("In["):
+        return f"{file}, line {line}"
     return f"{function}, line {line}" if in_notebook(file) else f"{PurePath(file).name}:{line}"
 
 
@@ -98,6 +128,14 @@ def library_of(file: str) -> str:
     """Return the installed package that holds a file, `Python` for the standard library, or ''."""
     found = _LIBRARY.match(file)
     return (found[1] or "Python") if found else ""
+
+
+@lru_cache(maxsize=64)
+def _closure_variables(guards: str) -> dict[str, str]:
+    """Map the name of each closure's cell to its variable, which torch gives in a hint."""
+    hinted = (_CLOSURE_HINT.search(line) for line in guards.splitlines() if "guard on" in line)
+    cells = ((_CLOSURE.match(plain(found[1])), found[2]) for found in hinted if found)
+    return {cell[0]: variable for cell, variable in cells if cell}
 
 
 def _wrapped_owner(source: str, compiled: Compile) -> str:

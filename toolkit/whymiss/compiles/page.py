@@ -1,90 +1,105 @@
-"""A recording: its calls, its compiles, and any one of them in detail."""
+"""Lay out a recording: the explorer, any trials of fixes, and charts of its calls and compiles."""
 
 from functools import partial
 
 from whymiss import prose, sensitive
 from whymiss.compiles import charts, names
 from whymiss.compiles.analysis import RecordingAnalysis, shapes_of
-from whymiss.compiles.bytecode import page as bytecode
 from whymiss.compiles.causes import differences
-from whymiss.compiles.model import AHEAD_OF_TIME, Compile
+from whymiss.compiles.explorer.analysis import CompileBrowser, ExplorerAnalysis
+from whymiss.compiles.model import Compile
 from whymiss.compiles.trials import verdict
 from whymiss.compiles.trials.model import Trials
-from whymiss.errors import WhymissError
 from whymiss.render import palette
+from whymiss.render.explorer.data import Index, Listed
 from whymiss.report import (
-    Chip,
-    Choice,
     Code,
+    CompileExplorer,
     Fold,
     Heading,
-    Name,
     Picture,
     Remark,
     Section,
     Sections,
     Table,
-    Value,
 )
 
-_CACHES = {"aot": "AOTAutograd cache", "fx": "FX graph cache"}
-_NOT_TRACED = "An ahead-of-time artifact holds this itself, and loading one traces nothing."
-_MOST_CHOICES = 2000
+ROOM_IN_A_REPORT = 8_000_000
+"""The most characters of the explorer's data that one saved report holds."""
+
+_OUTCOMES = {
+    "hit": "from the disk cache",
+    "miss": "missed the disk cache",
+    "bypass": "bypassed the disk cache",
+    "eager": "left to run eagerly",
+    "error": "failed",
+}
 _MOST_EXPORTED = 50
 _MOST_ROWS = 50
-_MOST_INPUTS = 30
 
 
 def sections(recording: RecordingAnalysis) -> Sections:
     calls, compiles = recording.trace.calls, recording.trace.compiles
-    parts: list[Section] = []
+    titles, parts = recording.browser.titles, list[Section]()
     if calls:
-        chart = Picture(partial(charts.calls_chart, calls), "Each call's time, and what served it")
+        chart = Picture(
+            partial(charts.calls_chart, calls, compiles, titles),
+            "Each call's time, and what served it",
+        )
         parts += [Heading("Calls"), chart]
     if any(compiled.phases for compiled in compiles):
         cut = len(compiles) > charts.MOST_COMPILES
         parts += [
             Heading(f"The {charts.MOST_COMPILES} slowest compiles" if cut else "Compiles"),
-            Picture(partial(charts.phases_chart, compiles), "Each compile's time by phase"),
+            Picture(partial(charts.phases_chart, compiles, titles), "Each compile's time by phase"),
         ]
     if compiles:
-        options = [
-            (charts.title(compiled), partial(details, recording, position))
-            for position, compiled in enumerate(compiles[:_MOST_CHOICES])
-        ]
         table = _table(compiles)
         # With no chart, the table is all that there is to see.
         parts.append(Fold("Table of compiles", [table]) if parts else table)
-        parts.append(Choice("list", options, "Details of", _MOST_EXPORTED))
     tried = _what_if(recording.trials) if recording.trials else []
     return [*tried, *parts] or [Remark("There is no compile to show.", "empty")]
 
 
-def details(recording: RecordingAnalysis, position: int) -> Sections:
-    """One compile: its inputs and cache results, guards, graph, code and bytecode."""
-    compiled = recording.trace.compiles[position]
-    guards = compiled.guards.strip() or "\n".join(compiled.broken_guards)
-    tabs = {
-        "Summary": lambda: _summary(compiled),
-        "Guards": lambda: _text(
-            Code(guards),
-            "What Dynamo checks before it reuses this compile.",
-            _NOT_TRACED if compiled.id == AHEAD_OF_TIME else "This attempt made no guards.",
-        ),
-        "FX graph": lambda: _text(
-            Code(compiled.graph, "python"),
-            "The tensor operations that Dynamo traced.",
-            _NOT_TRACED if compiled.id == AHEAD_OF_TIME else "This attempt made no graph.",
-        ),
-        "Generated code": lambda: _text(
-            Code("\n\n".join(compiled.code), "python"),
-            "What Inductor wrote for the graph.",
-            "Inductor wrote no code for this compile.",
-        ),
-        "Bytecode": lambda: _bytecode(recording, position),
-    }
-    # A report leaves out the bytecode, which it would have to decompile.
-    return [Choice("tabs", list(tabs.items()), exported=len(tabs) - 1)]
+def explorer(opened: ExplorerAnalysis, room: int = ROOM_IN_A_REPORT) -> Sections:
+    browser, compiles = opened.browser, opened.browser.trace.compiles
+    if not compiles:
+        return []
+    began = min(compiled.start for compiled in compiles)
+    listed = [_listed(browser, position, began) for position in range(len(compiles))]
+    makers = {"page": browser.page, "python": browser.python, "story": browser.story}
+
+    def fetch(key: str) -> object:
+        kind, _, position = key.partition("/")
+        return makers[kind](int(position))
+
+    by_time = sorted(range(len(compiles)), key=lambda at: -compiles[at].seconds)
+    exported = list(dict.fromkeys([opened.position, *by_time]))[:_MOST_EXPORTED]
+    keys = [f"{kind}/{position}" for position in exported for kind in makers]
+    index = Index(listed, charts.PHASES, (opened.position, opened.cause))
+    return [CompileExplorer(index, fetch, keys, partial(_still, opened), room)]
+
+
+def _listed(browser: CompileBrowser, position: int, began: float) -> Listed:
+    compiled = browser.trace.compiles[position]
+    offset = compiled.start - began
+    spans = compiled.spans or [("other", 0, compiled.seconds)] * bool(compiled.phases)
+    outcome = compiled.outcome if compiled.lookups or compiled.outcome != "miss" else "compiled"
+    return Listed(
+        compiled.id,
+        browser.titles[position],
+        _OUTCOMES.get(outcome, outcome),
+        palette.OUTCOMES[compiled.outcome],
+        prose.seconds(compiled.seconds) if compiled.phases else "",
+        f"process {compiled.process}" if compiled.rank is None else f"rank {compiled.rank}",
+        [(phase, round(offset + start, 4), round(offset + end, 4)) for phase, start, end in spans],
+        browser.earlier(position),
+    )
+
+
+def _still(opened: ExplorerAnalysis) -> Sections:
+    title = opened.browser.titles[opened.position]
+    return [Heading(title), Code(opened.printed())]
 
 
 def _what_if(trials: Trials) -> Sections:
@@ -118,48 +133,3 @@ def _table(compiles: list[Compile]) -> Table:
     ]
     header = ["id", "function", "shapes", "aot cache", "fx cache", "time"]
     return Table(header, rows, len(compiles) - len(rows))
-
-
-def _text(code: Code, about: str, otherwise: str) -> Sections:
-    return [Remark(about), code] if code.text else [Remark(otherwise, "empty")]
-
-
-def _bytecode(recording: RecordingAnalysis, position: int) -> Sections:
-    try:
-        return bytecode.sections(recording.bytecode_at(position))
-    except WhymissError as error:
-        return [Remark(str(error), "empty")]
-
-
-def _summary(compiled: Compile) -> Sections:
-    lookups = [
-        (
-            _CACHES[lookup.cache],
-            Chip(lookup.result, palette.OUTCOMES[lookup.result]),
-            Name(lookup.key) if lookup.key else Value(lookup.detail),
-        )
-        for lookup in compiled.lookups
-    ]
-    phases = [
-        (Chip(*charts.PHASES[phase]), prose.seconds(compiled.phases[phase]))
-        for phase in charts.PHASES
-        if phase in compiled.phases
-    ]
-    tensors = sorted(compiled.inputs, key=lambda tensor: tensor.is_weight)
-    inputs = [
-        (
-            sensitive.expression(names.source_name(tensor.source, compiled)),
-            differences.shape_text(differences.traced_shape(tensor, compiled)),
-            tensor.dtype,
-            tensor.device,
-        )
-        for tensor in tensors[:_MOST_INPUTS]
-    ]
-    more = len(tensors) - len(inputs)
-    return [
-        Table(["cache", "result", "key"], lookups)
-        if lookups
-        else Remark("No disk cache was consulted."),
-        Table(["phase", "time"], phases) if phases else None,
-        Table(["input", "shape", "dtype", "device"], inputs, more) if inputs else None,
-    ]

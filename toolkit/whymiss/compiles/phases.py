@@ -48,20 +48,29 @@ def find_phase(span_name: str) -> str | None:
     return None
 
 
-def sum_by_phase(spans: Iterable[TimeSpan], compiled: Compile) -> dict[str, float]:
-    """Return the seconds that a compile spent in each phase, counting each moment once."""
+def split_by_phase(spans: Iterable[TimeSpan], compiled: Compile) -> list[TimeSpan]:
+    """Turn nested spans into stretches that do not overlap, each of one phase."""
     edges = sorted(
         edge for span in spans for edge in ((span.start, 1, span.phase), (span.end, -1, span.phase))
     )
     renamed = _resolve_ambiguous_phases(compiled, {phase for _, _, phase in edges})
-    seconds = dict.fromkeys(PHASES, 0.0)
+    stretches: list[TimeSpan] = []
     depth: Counter[str] = Counter()
     since = 0.0
     for moment, step, phase in edges:
         if owner := next((name for name in _SPANS_BY_PHASE if depth[name] > 0), None):
-            seconds[renamed.get(owner, owner)] += moment - since
+            owner = renamed.get(owner, owner)
+            goes_on = stretches and (stretches[-1].phase, stretches[-1].end) == (owner, since)
+            stretches.append(TimeSpan(owner, stretches.pop().start if goes_on else since, moment))
         depth[phase] += step
         since = moment
+    return stretches
+
+
+def sum_by_phase(stretches: Iterable[TimeSpan]) -> dict[str, float]:
+    seconds = dict.fromkeys(PHASES, 0.0)
+    for phase, start, end in stretches:
+        seconds[phase] += end - start
     return {phase: round(spent, 6) for phase, spent in seconds.items() if spent >= 1e-6}
 
 

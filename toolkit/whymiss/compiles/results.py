@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from whymiss.compiles.analysis import RecordingAnalysis
     from whymiss.compiles.buckets.analysis import BucketsAnalysis
     from whymiss.compiles.bytecode.analysis import BytecodeAnalysis
+    from whymiss.compiles.explorer.analysis import ExplorerAnalysis
     from whymiss.compiles.inductor.analysis import InductorCacheAnalysis
     from whymiss.compiles.sweeps.analysis import SweepAnalysis
 
@@ -45,10 +46,45 @@ class Recording(Result["RecordingAnalysis"]):
         """Show the bytecode of a compile such as "0/1": of the last, if a reset reused the id."""
         return Bytecode(self._analysis.bytecode(id))
 
+    @provenance.tracked
+    def explore(self, id: str | None = None) -> "Explorer":
+        """Show your source beside its bytecode, guards, graphs, kernels and time.
+
+        It opens at a compile such as "0/1", or by default at that of the first finding.
+        """
+        return Explorer(self._analysis.explore(id))
+
+    def lines(self, id: str) -> "DataFrame":
+        """Give a row for each line of a compile's source, with its guards, nodes and kernels.
+
+        `seconds` is the line's own: its measured `tracing_seconds`, and an estimate of its share of
+        the backend's time. `total_seconds` adds the functions that it calls.
+        """
+        return self._analysis.lines(id)
+
+    @property
+    def modules(self) -> "DataFrame":
+        """A row for each class of module, with its copies, and its own nodes and seconds."""
+        return self._analysis.browser.modules()
+
+    def _picture(self) -> Sections:
+        from whymiss.compiles import page
+
+        return page.explorer(self._analysis.explore())
+
     def _sections(self) -> Sections:
         from whymiss.compiles import page
 
         return page.sections(self._analysis)
+
+
+class Explorer(Result["ExplorerAnalysis"]):
+    """Your source beside each thing that torch.compile made of it."""
+
+    def _sections(self) -> Sections:
+        from whymiss.compiles import page
+
+        return page.explorer(self._analysis)
 
 
 class Bytecode(Result["BytecodeAnalysis"]):

@@ -8,7 +8,7 @@ import base64
 import io
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
@@ -28,12 +28,36 @@ _CSS_PIXELS_PER_INCH = 96
 _SHARPNESS = 2
 
 
+class Hotspot(NamedTuple):
+    """A part of a picture to hover over or click. Its place is in shares of the picture's size."""
+
+    left: float
+    top: float
+    width: float
+    height: float
+    tooltip: str
+    choice: str | None
+    """The title of the option of a `Choice` that a click opens."""
+
+
 class Chart(Figure):
     """A figure that shows itself in a cell, whether or not pyplot's inline backend is on."""
 
     def __init__(self, height: float, width: float = WIDTH_INCHES) -> None:
         super().__init__(figsize=(width, height), layout="constrained", facecolor="white")
         FigureCanvasAgg(self)
+        self.marked_rows: list[tuple[Axes, int, str, str | None]] = []
+
+    def hotspots(self) -> list[Hotspot]:
+        """Locate the marked rows. The chart must have been drawn, which settles its layout."""
+        found = []
+        for axes, row, tooltip, choice in self.marked_rows:
+            to_figure = axes.get_yaxis_transform() + self.transFigure.inverted()
+            (left, one), (right, two) = to_figure.transform([(0, row - 0.5), (1, row + 0.5)])
+            found.append(
+                Hotspot(left, 1 - max(one, two), right - left, abs(one - two), tooltip, choice)
+            )
+        return found
 
     def draw(self, renderer: Any) -> None:
         for text in self.findobj(Text):
@@ -54,6 +78,14 @@ class Chart(Figure):
         data, metadata = self._repr_png_()
         bundle = {"image/png": base64.b64encode(data).decode(), "text/plain": repr(self)}
         display(bundle, metadata={"image/png": metadata}, raw=True)
+
+
+def add_hotspot(axes: Axes, row: int, tooltip: str, choice: str | None = None) -> None:
+    """Give a row of a bar chart a tooltip and something to open, for a page or a widget."""
+    assert isinstance(axes.figure, Chart)
+    axes.figure.marked_rows.append(
+        (axes, row, credentials.hidden(tooltip), credentials.hidden(choice))
+    )
 
 
 def tidy(axes: Axes) -> Axes:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import singledispatch
 from itertools import compress, repeat
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from markupsafe import Markup
@@ -13,6 +13,7 @@ from markupsafe import Markup
 from whymiss import prose
 from whymiss.findings import Finding, describe_cost
 from whymiss.render import figures, markup, palette, splits
+from whymiss.render.explorer import embed
 from whymiss.render.markup import join, tag
 from whymiss.render.tree import canvas, picture
 from whymiss.render.tree.scene import Scene
@@ -21,6 +22,7 @@ from whymiss.report import (
     Chip,
     Choice,
     Code,
+    CompileExplorer,
     Excerpt,
     Fold,
     Group,
@@ -49,8 +51,16 @@ _NO_SCRIPTS = (
     "report in a browser, or press Trust HTML in JupyterLab."
 )
 
+
+class Drawn(NamedTuple):
+    png: str
+    """In base64."""
+    width: int
+    hotspots: list[figures.Hotspot]
+
+
 # A cell shows each picture twice: in its still copy, and in its widget.
-_drawn: WeakKeyDictionary[Callable[[], Any], tuple[str, int]] = WeakKeyDictionary()
+_drawn: WeakKeyDictionary[Callable[[], Any], Drawn] = WeakKeyDictionary()
 
 
 def render(report: Report) -> str:
@@ -70,7 +80,9 @@ def render(report: Report) -> str:
 
 def opening(report: Report) -> Markup:
     """Render all that comes before a report's sections."""
-    return headline(report) + sections(report.lead()) + findings(report)
+    picture = report.picture()
+    first, others = findings(report, picture)
+    return headline(report) + sections(report.lead()) + first + sections(picture) + others
 
 
 def headline(report: Report) -> Markup:
@@ -80,17 +92,26 @@ def headline(report: Report) -> Markup:
     return join([origin, *warnings, tag("div.wm-headline", report.headline)])
 
 
-def findings(report: Report) -> Markup:
-    cards = [_card(finding) for finding in report.findings]
-    shown, rest = cards[:_FINDINGS_IN_SIGHT], cards[_FINDINGS_IN_SIGHT:]
-    return join([*shown, _fold(prose.count(len(rest), "more finding"), *rest) if rest else None])
+def findings(report: Report, picture: Sections) -> tuple[Markup, Markup]:
+    """Render the findings that stand before a report's picture, and those that follow it.
+
+    The first that can be acted on is open. Each other is a line that opens, and those that nobody
+    can change come last.
+    """
+    explores = any(isinstance(part, CompileExplorer) for part in picture)
+    in_order = sorted(report.findings, key=lambda found: found.expected)
+    lines = [_card(found, explores, is_open=False) for found in in_order[1:]]
+    shown, rest = lines[:_FINDINGS_IN_SIGHT], lines[_FINDINGS_IN_SIGHT:]
+    folded = _fold(prose.count(len(rest), "more finding"), *rest) if rest else None
+    return join(_card(found, explores) for found in in_order[:1]), join([*shown, folded])
 
 
-def png_of(part: Picture) -> tuple[str, int]:
-    """Draw a picture once, and return it in base64 with its width."""
+def drawn(part: Picture) -> Drawn:
+    """Draw a picture, once."""
     if part.draw not in _drawn:
-        png, width = figures.png(part.draw())
-        _drawn[part.draw] = base64.b64encode(png).decode(), width
+        chart = part.draw()
+        png, width = figures.png(chart)
+        _drawn[part.draw] = Drawn(base64.b64encode(png).decode(), width, chart.hotspots())
     return _drawn[part.draw]
 
 
@@ -191,9 +212,20 @@ def _table(part: Table) -> Markup:
 
 @section.register
 def _picture(part: Picture) -> Markup:
-    png, width = png_of(part)
+    png, width, hotspots = drawn(part)
     source = f"data:image/png;base64,{png}"
-    return tag("img.wm-figure", src=source, alt=part.description, width=width)
+    image = tag("img.wm-figure", src=source, alt=part.description, width=width)
+    buttons = (
+        tag(
+            "button",
+            style="left:{:.2%};top:{:.2%};width:{:.2%};height:{:.2%}".format(*spot[:4]),
+            title=spot.tooltip,
+            data_choice=spot.choice,
+            tabindex=None if spot.choice else -1,
+        )
+        for spot in hotspots
+    )
+    return tag("div.wm-spots", image, *buttons) if hotspots else image
 
 
 @section.register
@@ -208,6 +240,11 @@ def _tree(part: Tree) -> Markup:
     still = tag("div.wm-notice", _NO_SCRIPTS) + sections(still_tree(part, scene))
     guide = section(scene.guide(stepping=True))
     return join([guide, canvas.embedded(scene, section, still), *examples])
+
+
+@section.register
+def _explorer(part: CompileExplorer) -> Markup:
+    return embed.in_page(part, sections(part.still()))
 
 
 @section.register
@@ -247,18 +284,21 @@ def _listing(text: str, language: str | None) -> Markup:
     return tag("pre.wm-code", markup.highlighted(text, language), tabindex=0)
 
 
-def _card(finding: Finding) -> Markup:
+def _card(finding: Finding, explores: bool = False, *, is_open: bool = True) -> Markup:
     colour = (palette.TOKENS if finding.unit == "tokens" else palette.CAUSES)[finding.cause]
-    title = tag(
-        "div",
+    explore = None
+    if explores and finding.where:
+        explore = tag("button.wm-explore", "Show in the explorer", data_compile=finding.where[0])
+    title = [
         tag("span.wm-cost", describe_cost(finding), " ") if finding.cost else None,
         section(Chip(finding.cause, colour)),
         tag("b.wm-subject", finding.subject),
-    )
+        explore,
+    ]
     advice = tag("div", tag("b", "Advice: "), markup.with_code(finding.advice))
     return tag(
-        "div.wm-finding",
-        title,
+        "div.wm-finding" if is_open else "details.wm-finding.wm-fold",
+        tag("div" if is_open else "summary", *title),
         tag("div", finding.summary),
         advice if finding.advice else None,
         _evidence(finding),

@@ -66,4 +66,4 @@ def css(*names: str) -> str:
 
 
 def stylesheet(extra: str = "") -> Markup:
-    return tag("style", Markup(css("sections", "interactive") + extra))
+    return tag("style", Markup(css("sections", "interactive", "explorer") + extra))

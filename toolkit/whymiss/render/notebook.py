@@ -19,6 +19,7 @@ from whymiss.render.tree.scene import Scene
 from whymiss.report import (
     Chapter,
     Choice,
+    CompileExplorer,
     Fold,
     Picture,
     Remark,
@@ -53,9 +54,9 @@ class CellOutput(NamedTuple):
 def display_report(report: Report) -> None:
     report = widgets.prepared(report)
     is_interactive = report.findings or any(
-        isinstance(part, Chapter | Choice | Fold | Picture | Tree)
+        isinstance(part, Chapter | Choice | CompileExplorer | Fold | Picture | Tree)
         or (isinstance(part, Table) and part.from_row)
-        for part in report.sections()
+        for part in (*report.picture(), *report.sections())
     )
     live = widgets.render(report) if is_interactive else None
     display_both(still_outputs(report, [_RUN_AGAIN] if live else []), live)
@@ -76,12 +77,13 @@ def display_both(stills: list[CellOutput], live: ipywidgets.Widget | None) -> No
 
 
 def still_outputs(report: Report, afterword: list[Remark]) -> list[CellOutput]:
-    lead, body = (
+    lead, picture, body = (
         [piece for part in parts for piece in _still(part)]
-        for parts in (report.lead(), report.sections())
+        for parts in (report.lead(), report.picture(), report.sections())
     )
     outputs, pending = [], [html.headline(report)]
-    for piece in (*lead, html.findings(report), *body):
+    first, others = html.findings(report, picture=())
+    for piece in (*lead, first, *picture, others, *body):
         if isinstance(piece, Markup):
             pending.append(piece)
             continue
@@ -104,10 +106,12 @@ def _still(part: Section | None) -> Iterator[Markup | CellOutput]:
         scene = Scene(part)
         for piece in (scene.guide(stepping=False), *html.still_tree(part, scene)):
             yield from _still(piece)
+    elif isinstance(part, CompileExplorer):
+        yield html.sections(part.still())
     elif isinstance(part, SplitBar):
         yield from _still(Picture(partial(splits.picture, part), splits.describe(part)))
     elif isinstance(part, Picture):
-        png, width = html.png_of(part)
+        png, width, _ = html.drawn(part)
         data = {"image/png": png, "text/plain": part.description}
         yield CellOutput(data, {"image/png": {"width": width}})
     elif part and not isinstance(part, Choice | Fold):

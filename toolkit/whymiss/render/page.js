@@ -7,8 +7,32 @@ function showFindings(event) {
   const cards = [...share.closest(".wm").querySelectorAll(".wm-finding")];
   const chosen = cards.filter((card) => card.dataset.cause === share.dataset.cause);
   for (const card of cards) card.classList.toggle("wm-chosen", chosen.includes(card));
-  for (const card of chosen) card.closest("details")?.setAttribute("open", "");
+  for (const card of chosen) for (const part of [card, card.parentNode]) part.closest("details")?.setAttribute("open", "");
   chosen[0]?.scrollIntoView({ block: "nearest" });
+}
+
+function explore(event) {
+  const link = event.target.closest?.(".wm-explore");
+  if (!link) return;
+  event.preventDefault(); // It stands in a fold's title.
+  const detail = { id: link.dataset.compile, cause: link.closest(".wm-finding").dataset.cause };
+  link.closest(".wm").querySelector(".wm-explorer")?.dispatchEvent(new CustomEvent("wm-explore", { detail }));
+}
+
+/** A part of a chart names a choice: an option of a widget's list, or a fold of a page. */
+function openChoice(event) {
+  const spot = event.target.closest?.(".wm-spots [data-choice]");
+  if (!spot) return;
+  const named = (selector) =>
+    [...spot.closest(".wm").querySelectorAll(selector)].find(
+      (one) => one.textContent.replaceAll("\u00a0", " ") === spot.dataset.choice,
+    );
+  const [option, title] = [named("option"), named("summary")];
+  if (option) {
+    option.selected = true;
+    option.parentNode.dispatchEvent(new Event("change", { bubbles: true }));
+  } else title?.parentNode.setAttribute("open", "");
+  (option?.parentNode ?? title)?.scrollIntoView({ block: "center" });
 }
 
 const openFolds = new WeakMap();
@@ -33,7 +57,7 @@ function rememberFold({ target: fold }) {
 
 if (!document.whymissListens) {
   document.whymissListens = true;
-  document.addEventListener("click", showFindings);
+  for (const listener of [showFindings, explore, openChoice]) document.addEventListener("click", listener);
   document.addEventListener("toggle", rememberFold, true);
 }
 

@@ -8,20 +8,30 @@ from itertools import groupby
 import ipywidgets
 
 from whymiss.render import controls, html, jobs, markup
+from whymiss.render.explorer.embed import ExplorerWidget
 from whymiss.render.tree import canvas
 from whymiss.render.tree.scene import Scene
-from whymiss.report import Choice, Picture, Report, Section, Sections, Table, Tree
+from whymiss.report import Choice, CompileExplorer, Picture, Report, Section, Sections, Table, Tree
 
 
 def render(report: Report) -> ipywidgets.Widget:
-    opening, closing = controls.text(html.opening(report)), controls.text(html.closing(report))
-    return controls.root(opening, body(report.sections()), closing)
+    picture = report.picture()
+    first, others = html.findings(report, picture)
+    return controls.root(
+        controls.text(html.headline(report) + html.sections(report.lead()) + first),
+        body(picture),
+        controls.text(others),
+        body(report.sections()),
+        controls.text(html.closing(report)),
+    )
 
 
 def prepared(report: Report) -> Report:
     """Work out a report's slow parts, so that `render` is quick."""
-    lead, parts = report.lead(), _with_pictures_drawn(report.sections())
-    return replace(report, lead=lambda: lead, sections=lambda: parts)
+    lead, picture, parts = (
+        _with_pictures_drawn(make()) for make in (report.lead, report.picture, report.sections)
+    )
+    return replace(report, lead=lambda: lead, picture=lambda: picture, sections=lambda: parts)
 
 
 def body(parts: Sections) -> ipywidgets.Widget:
@@ -77,7 +87,7 @@ def _made_in_background(make: Callable[[], Sections]) -> ipywidgets.Widget:
 def _with_pictures_drawn(parts: Sections) -> Sections:
     for part in parts:
         if isinstance(part, Picture):
-            html.png_of(part)
+            html.drawn(part)
     return parts
 
 
@@ -134,4 +144,8 @@ def _tree(tree: Tree) -> ipywidgets.Widget:
     return ipywidgets.VBox([guide, canvas.live(scene, html.section, select), selected])
 
 
-_LIVE: dict[type, Callable[..., ipywidgets.Widget]] = {Choice: _choice, Tree: _tree}
+_LIVE: dict[type, Callable[..., ipywidgets.Widget]] = {
+    Choice: _choice,
+    CompileExplorer: ExplorerWidget,
+    Tree: _tree,
+}

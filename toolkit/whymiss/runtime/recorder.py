@@ -14,8 +14,11 @@ from whymiss.compiles.bytecode.frames import FrameCode, snapshot
 from whymiss.compiles.model import Call, Compile, ServedBy, Trace
 from whymiss.compiles.read.assembler import Assembler, is_wanted
 from whymiss.compiles.results import Recording
+from whymiss.runtime import cells
 from whymiss.runtime.calls import CallLog, SeenCall
 from whymiss.runtime.internals import tracing
+from whymiss.runtime.internals.profiling import Observed
+from whymiss.runtime.profiles import build_profile
 
 
 @contextmanager
@@ -30,6 +33,7 @@ def record() -> Iterator[Recording]:
         with (
             tracing.tapping_records(recorder.take_record),
             tracing.tapping_bytecode(recorder.take_bytecode),
+            tracing.tapping_compiles(recorder.take_compile),
             tracing.tapping_calls(recorder.calls),
         ):
             yield Recording(recording)
@@ -38,32 +42,45 @@ def record() -> Iterator[Recording]:
 
 
 class _Recorder:
-    """Collects records and parses them later, since an error in a tap would abort a compile."""
+    """Collects events and parses them later, since an error in a tap would abort a compile."""
 
     def __init__(self) -> None:
         self.calls = CallLog()
-        self._records: list[tuple[dict[str, Any], str]] = []
-        self._bytecode: list[tuple[str, FrameCode]] = []
+        self._events: list[tuple[dict[str, Any], str] | tuple[str, Observed | FrameCode]] = []
+        """torch's records and, under a compile's id, what only a live recording sees."""
 
     def take_record(self, metadata: dict[str, Any], payload: str) -> None:
         if "chromium_event" in metadata and '"compile_file"' in payload[:40]:
             metadata = {**metadata, "builds_kernel": tracing.is_building_a_kernel()}
         if is_wanted(metadata, payload):
-            self._records.append((metadata, payload))
+            self._events.append((metadata, payload))
         if isinstance(metrics := metadata.get("compilation_metrics"), dict):
             self.calls.compiled(str(metrics.get("compile_id")))
 
     def take_bytecode(self, compile_id: str, original: CodeType, transformed: CodeType) -> None:
-        self._bytecode.append((compile_id, snapshot(original, transformed)))
+        self._events.append((compile_id, snapshot(original, transformed)))
+
+    def take_compile(self, compile_id: str, observed: Observed) -> None:
+        self._events.append((compile_id, observed))
 
     def trace(self) -> Trace:
-        assembler = Assembler()
-        assembler.begin_file(tracing.interned_file_names())
-        for metadata, payload in list(self._records):
-            # Through JSON, so that the parser sees just what it would in a file.
-            assembler.add(json.loads(json.dumps(metadata, default=repr)), payload, os.getpid())
+        assembler, process = Assembler(), os.getpid()
+        files = tracing.interned_file_names()
+        assembler.begin_file({number: cells.name_of(file) for number, file in files.items()})
+        traced: list[tuple[Compile, Observed]] = []
+        for event in list(self._events):
+            match event:
+                case dict(metadata), str(payload):
+                    # Through JSON, so that the parser sees just what it would in a file.
+                    assembler.add(json.loads(json.dumps(metadata, default=repr)), payload, process)
+                case str(id), FrameCode() as code if compiled := assembler.latest(id, process):
+                    compiled.bytecode = code
+                case str(id), Observed() as seen if compiled := assembler.latest(id, process):
+                    traced.append((compiled, seen))
         trace = assembler.finish()
-        self._attach_bytecode(trace.compiles)
+        _add_profiles(traced)
+        for compiled in trace.compiles:
+            _name_cells(compiled)
         trace.live = True
         trace.calls = [_call(seen, trace.compiles) for seen in list(self.calls.calls)]
         if self.calls.dropped:
@@ -71,13 +88,27 @@ class _Recorder:
             trace.notes.append(f"{dropped} that compiled nothing went unrecorded, to save memory.")
         return trace
 
-    def _attach_bytecode(self, compiles: list[Compile]) -> None:
-        for compile_id, code in self._bytecode:
-            # After a reset ids come again, in the same order in both lists.
-            for compiled in compiles:
-                if compiled.id == compile_id and compiled.guards and compiled.bytecode is None:
-                    compiled.bytecode = code
-                    break
+
+def _add_profiles(traced: list[tuple[Compile, Observed]]) -> None:
+    first_ids = {id(observed.code): compiled.id for compiled, observed in reversed(traced)}
+    for compiled, observed in traced:
+        compiled.bytecode = compiled.bytecode or snapshot(observed.code, None)
+        compiled.profile = build_profile(observed, compiled)
+        compiled.profile.resumes = {
+            name: first_ids[id(code)]
+            for name, code in observed.resume_functions.items()
+            if id(code) in first_ids
+        }
+
+
+def _name_cells(compiled: Compile) -> None:
+    """Rename the files of a notebook's cells wherever a compile shows one. Its keys stay whole."""
+    rename = cells.with_cell_names
+    compiled.file, compiled.guards = cells.name_of(compiled.file), rename(compiled.guards)
+    compiled.graph, compiled.aten = rename(compiled.graph), [*map(rename, compiled.aten)]
+    compiled.failed_guards = [*map(rename, compiled.failed_guards)]
+    for found in compiled.breaks:
+        found.file, found.message = cells.name_of(found.file), rename(found.message)
 
 
 def _call(seen: SeenCall, compiles: list[Compile]) -> Call:

@@ -56,11 +56,13 @@ class FrameCode(msgspec.Struct):
     program: SavedCode | None = None
 
 
-def snapshot(original: CodeType, transformed: CodeType) -> FrameCode:
+def snapshot(original: CodeType, transformed: CodeType | None) -> FrameCode:
     """Copy both code objects to plain data. Never raises, since it runs in the user's compile."""
     frame = FrameCode(original.co_name, sys.version_info[:2], "", "")
     try:
         frame.original = _disassemble(original)
+        if transformed is None:  # Dynamo left the frame as it was.
+            return frame
         transformed = transformed.replace(
             co_consts=tuple(map(_replace_non_literal, transformed.co_consts))
         )
@@ -140,6 +142,8 @@ def _operand(instruction: dis.Instruction, code: CodeType) -> int | str | tuple[
 def _is_literal(value: object) -> bool:
     if type(value) is tuple:
         return all(map(_is_literal, value))
+    if type(value) is slice:  # A constant from Python 3.14.
+        return _is_literal((value.start, value.stop, value.step))
     if type(value) is float:
         return math.isfinite(value)
     return value is None or value is ... or type(value) in (bool, int, str, bytes)

@@ -1,7 +1,6 @@
 """Bytecode before and after Dynamo, side by side, with its source a click away."""
 
 import re
-import textwrap
 from functools import partial
 
 from whymiss.compiles.bytecode.analysis import BytecodeAnalysis
@@ -12,12 +11,6 @@ _READING_AID = (
     "This source is a reading aid, decompiled with depyf. What runs is the transformed bytecode."
 )
 _PADDED_WIDTH = 24
-_STEP = r"(?:\.\w+|\[(?:'[^'\n]*'|\d+)\])"
-_FETCHES = re.compile(
-    rf"(?:^ +__temp_\d+ = (?=.*(?:\._modules|\._parameters|\._buffers|__temp_\d+\[))"
-    rf"\w+{_STEP}+\n){{3,}}",
-    re.MULTILINE,
-)
 
 
 def sections(bytecode: BytecodeAnalysis) -> Sections:
@@ -52,20 +45,7 @@ def _source(bytecode: BytecodeAnalysis) -> Sections:
     raw = Fold(
         "Raw text, with profiler calls and dead statements", [Code(bytecode.raw_source, "python")]
     )
-    code, fetches = _fetches_apart(bytecode.source)
-    folded = (
-        [Fold("Lines that only fetch parameters", [Code(fetches, "python")])] if fetches else []
-    )
-    return [title, Group("decompiled", [Code(code, "python"), *folded, raw, Remark(_READING_AID)])]
-
-
-def _fetches_apart(source: str) -> tuple[str, str]:
-    """The source with a comment for each run of lines that only fetch parameters, and those."""
-
-    def comment(run: re.Match[str]) -> str:
-        lines = run[0].splitlines()
-        indent = lines[0].removesuffix(lines[0].lstrip())
-        return f"{indent}# {len(lines)} lines that only fetch parameters are folded below.\n"
-
-    fetches = "".join(run[0] for run in _FETCHES.finditer(source))
-    return _FETCHES.sub(comment, source), textwrap.dedent(fetches)
+    return [
+        title,
+        Group("decompiled", [Code(bytecode.source, "python"), raw, Remark(_READING_AID)]),
+    ]

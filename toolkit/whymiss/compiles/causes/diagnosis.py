@@ -242,7 +242,9 @@ def _attribute_disk_miss(
     # A backend with no disk cache compiles in every run, so a diff does not call that a miss.
     keeps_nothing = not (compiled.lookups or compiled.used_inductor or compiled.unfinished)
     if missed or (keeps_nothing and compiled.graph and known is None):
-        change = Change(Cause.FIRST_COMPILE, names.whole_function_name(compiled))
+        change = Change(
+            Cause.FIRST_COMPILE, names.with_class(names.whole_function_name(compiled), compiled)
+        )
         return [Attribution(change, compiled, compiled.seconds)]
     return []
 

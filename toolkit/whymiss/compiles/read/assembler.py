@@ -41,6 +41,8 @@ class _Draft:
     spans: list[TimeSpan] = field(default_factory=list)
     tensors: dict[tuple[int, int], torch_records.DescribedTensor] = field(default_factory=dict)
     sources: set[str] = field(default_factory=set)
+    aot_graphs: list[str] = field(default_factory=list)
+    """The ATen graphs before Inductor's passes, which are all that another backend has."""
     finished: bool = False
     closing_span: str = "dynamo"
 
@@ -108,14 +110,26 @@ class Assembler:
             return False
         return True
 
+    def latest(self, compile_id: str, process_id: int) -> Compile | None:
+        """Return the compile that an id stands for after the records so far."""
+        process = self._processes.get(process_id)
+        draft = process and process.drafts.get(compile_id)
+        return draft.compiled if draft else None
+
     def finish(self) -> Trace:
         compiles = []
         for draft in self._drafts:
             compiled = draft.compiled
             compiled.unfinished = not draft.finished
-            compiled.phases = phases.sum_by_phase(draft.spans, compiled)
             compiled.start = min((span.start for span in draft.spans), default=compiled.start)
             compiled.end = max((span.end for span in draft.spans), default=compiled.start)
+            stretches = phases.split_by_phase(draft.spans, compiled)
+            compiled.phases = phases.sum_by_phase(stretches)
+            compiled.spans = [
+                (phase, round(start - compiled.start, 4), round(end - compiled.start, 4))
+                for phase, start, end in stretches
+            ]
+            compiled.aten = compiled.aten or draft.aot_graphs
             compiles.append(compiled)
         return Trace(
             compiles,
@@ -341,11 +355,33 @@ def _read_failed_guards(record: _Record) -> None:
     record.compiled.failed_guards = reasons
 
 
+def _read_provenance(record: _Record) -> None:
+    # A cache hit logs this with no payload unless provenance was tracked.
+    logged = msgspec.json.decode(record.payload or "{}", type=torch_records.Provenance)
+
+    for name, nodes in logged.nodes_by_kernel.items():
+        kernels = record.compiled.kernel_nodes.setdefault(len(record.compiled.code) - 1, {})
+        kernels.setdefault(name.partition(":")[0], []).extend(nodes)
+
+
+def _read_aot_graph(record: _Record) -> None:
+    record.draft.aot_graphs.append(record.payload)
+
+
+def _read_post_grad_graph(record: _Record) -> None:
+    record.compiled.aten.append(record.intern(record.payload))
+    record.draft.aot_graphs.clear()
+
+
 def _keep_as(name: str) -> Callable[[_Record], None]:
     return lambda record: setattr(record.compiled, name, record.intern(record.payload))
 
 
 _READERS: dict[str, Callable[[_Record], None]] = {
+    "after_post_grad_graph": _read_post_grad_graph,
+    "aot_backward_graph": _read_aot_graph,
+    "aot_forward_graph": _read_aot_graph,
+    "aot_inference_graph": _read_aot_graph,
     "cache": _read_lookup,
     "compilation_metrics": _read_metrics,
     "create_symbol": _read_symbol,
@@ -358,6 +394,8 @@ _READERS: dict[str, Callable[[_Record], None]] = {
     "inductor_output_code": lambda record: record.compiled.code.append(
         record.intern(record.payload)
     ),
+    "inductor_post_grad_graph": _read_post_grad_graph,
+    "inductor_provenance_tracking_node_mappings": _read_provenance,
     "recompile_reasons": _read_failed_guards,
     "symbolic_shape_specialization": _read_specialization,
 }

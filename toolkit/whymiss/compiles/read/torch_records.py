@@ -1,6 +1,6 @@
 """The parts of torch's structured records that we read. Each is checked as it is converted."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 CONTEXT_FIELDS = frozenset(
     {"rank", "frame_id", "frame_compile_id", "compiled_autograd_id", "attempt"}
@@ -10,11 +10,11 @@ CONTEXT_FIELDS = frozenset(
 # Kinds that torch is known to write and that say nothing about caching.
 IRRELEVANT_KINDS = frozenset(
     """
-    aot_backward_graph aot_forward_graph aot_inference_graph aot_joint_graph artifact
+    aot_joint_graph artifact
     bwd_compilation_metrics compilation_metrics_runtime compiled_autograd_graph
     create_unbacked_symbol describe_storage dump_file dynamo_guards expression_created graph_dump
     guard_added guard_added_fast guard_on_data_dependent_error inductor_input_graph
-    inductor_post_grad_graph inductor_pre_grad_graph link optimize_ddp_split_child
+    inductor_pre_grad_graph link optimize_ddp_split_child
     optimize_ddp_split_graph
     """.split()  # noqa: SIM905
 )
@@ -86,6 +86,10 @@ class CreatedSymbol(Struct):
 class SpecializedSymbol(Struct):
     sources: list[str] = []
     user_stack: list[StackFrame] | None = None
+
+
+class Provenance(Struct):
+    nodes_by_kernel: dict[str, list[str]] = field(default={}, name="cppCodeToPost")
 
 
 class CacheInfo(Struct):

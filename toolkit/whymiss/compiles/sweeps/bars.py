@@ -75,6 +75,15 @@ class Bar(NamedTuple):
         return name_of(Cell.create(self.shape, self.variant, self.state))
 
     @property
+    def title(self) -> str:
+        return f"{self.shape} {self.name}"
+
+    @property
+    def compiled(self) -> bool:
+        """Whether the measured call compiled something, so that there is a recording to explore."""
+        return bool(self.measured and self.measured.trace and self.measured.trace.compiles)
+
+    @property
     def note(self) -> str:
         if not (item := self.measured):
             return ""

@@ -1,11 +1,11 @@
-"""Lay out a sweep's page: its chart, its table, and the details of any one compile."""
+"""Lay out a sweep's page: its chart, its table, and the explorer for any bar."""
 
 from functools import partial
 
 from whymiss import prose
-from whymiss.compiles import names
 from whymiss.compiles import page as recording
 from whymiss.compiles.analysis import RecordingAnalysis
+from whymiss.compiles.model import Trace
 from whymiss.compiles.sweeps.analysis import SweepAnalysis
 from whymiss.compiles.sweeps.bars import distinct
 from whymiss.compiles.sweeps.measurements import STATES
@@ -14,6 +14,7 @@ from whymiss.render import tables
 from whymiss.report import Choice, Fold, Picture, Remark, Sections, Table
 
 _MOST_DESCRIBED = 60
+_MOST_EXPORTED = 12
 
 
 def sections(sweep: SweepAnalysis) -> Sections:
@@ -36,15 +37,16 @@ def overview(sweep: SweepAnalysis) -> Sections:
 
 
 def compiles(sweep: SweepAnalysis) -> Choice:
-    options = [
-        (
-            f"{bar.shape} {bar.name}: {names.frame_name(compiled)} "
-            f"[{compiled.id}], {compiled.outcome}",
-            partial(recording.details, RecordingAnalysis(item.trace), position),
+    """Offer the explorer for each bar that compiled something. A click on the bar chooses it."""
+    traces = {
+        bar.title: bar.measured.trace for bar in sweep.bars() if bar.compiled and bar.measured
+    }
+
+    def explorer(trace: Trace) -> Sections:
+        opened = RecordingAnalysis(trace).explore()
+        return recording.explorer(
+            opened, recording.ROOM_IN_A_REPORT // min(len(traces), _MOST_EXPORTED)
         )
-        for bar in sweep.bars()
-        if (item := bar.measured) and item.trace
-        for position, compiled in enumerate(item.trace.compiles)
-        if compiled.function
-    ]
-    return Choice("list", options, "Compile", exported=0)
+
+    options = [(title, partial(explorer, trace)) for title, trace in traces.items() if trace]
+    return Choice("list", options, "Explore", _MOST_EXPORTED)

@@ -96,6 +96,9 @@ def _room_for_labels(bars: Sequence[Bar]) -> float:
 def _draw(axes: Axes, row: int, bar: Bar, scale: float) -> None:
     spent = bar.measured.phases if bar.measured else {}
     end = charts.draw_bar(axes, row, {name: part * scale for name, part in spent.items()})
+    phases = (f"{charts.PHASES[name][0]}: {prose.seconds(part)}" for name, part in spent.items())
+    tooltip = "\n".join([bar.title, *phases, *["Click to explore it."] * bar.compiled])
+    figures.add_hotspot(axes, row, tooltip, bar.title if bar.compiled else None)
     if bar.eager_seconds:
         axes.vlines(bar.eager_seconds * scale, row - 0.45, row + 0.45, color=_EAGER_MARK)
         end = max(end, bar.eager_seconds * scale)

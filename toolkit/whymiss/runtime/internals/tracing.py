@@ -3,10 +3,10 @@
 import logging
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from traceback import walk_stack
 from types import CodeType, FrameType
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 from unittest.mock import patch
 
 import torch
@@ -14,6 +14,8 @@ from torch._C._dynamo import eval_frame as dynamo_c
 from torch._dynamo import convert_frame, eval_frame
 from torch._guards import CompileContext
 from torch._logging import structured
+
+from whymiss.runtime.internals.profiling import Observed, Profiler
 
 _AOT_CACHE_LOGGER = "torch._functorch._aot_autograd.autograd_cache"
 _GRAPH_WRAPPER = "do not trace Dynamo-compiled graph"
@@ -28,7 +30,11 @@ class CallWatcher(Protocol):
 
 # Recordings can nest or overlap, and share one set of patches.
 _watchers: list[CallWatcher] = []
-_patches = ExitStack()
+_call_patches = ExitStack()
+_compile_watchers: list[Callable[[str, Observed], None]] = []
+_compile_patches = ExitStack()
+
+Watcher = TypeVar("Watcher")
 
 
 @contextmanager
@@ -69,19 +75,44 @@ def tapping_bytecode(receive: Callable[[str, CodeType, CodeType], None]) -> Iter
         yield
 
 
-@contextmanager
-def tapping_calls(watcher: CallWatcher) -> Iterator[None]:
+def tapping_calls(watcher: CallWatcher) -> AbstractContextManager[None]:
     """Watch each call of any compiled function, whenever it was compiled."""
-    if not _watchers:
-        _patches.enter_context(_reporting_calls())
-        _patches.enter_context(_listing_aot_key_components())
-    _watchers.append(watcher)
+    return _shared(watcher, _watchers, _call_patches, _reporting_calls, _listing_aot_key_components)
+
+
+def tapping_compiles(watcher: Callable[[str, Observed], None]) -> AbstractContextManager[None]:
+    """Pass on each compile's id as it starts, with what will be observed of it."""
+    return _shared(watcher, _compile_watchers, _compile_patches, _reporting_compiles)
+
+
+@contextmanager
+def _shared(
+    watcher: Watcher,
+    watchers: list[Watcher],
+    applied: ExitStack,
+    *patches: Callable[[], AbstractContextManager[None]],
+) -> Iterator[None]:
+    """Add a watcher. The first one applies the patches, and the last to leave undoes them."""
+    for apply in () if watchers else patches:
+        applied.enter_context(apply())
+    watchers.append(watcher)
     try:
         yield
     finally:
-        _watchers.remove(watcher)
-        if not _watchers:
-            _patches.close()
+        watchers.remove(watcher)
+        if not watchers:
+            applied.close()
+
+
+@contextmanager
+def _reporting_compiles() -> Iterator[None]:
+    def report(compile_id: str, observed: Observed) -> None:
+        for watcher in _compile_watchers:
+            watcher(compile_id, observed)
+
+    profiler = Profiler(report)
+    with profiler.patched(), tapping_records(lambda metadata, _: profiler.take_record(metadata)):
+        yield
 
 
 @contextmanager

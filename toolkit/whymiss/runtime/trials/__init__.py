@@ -2,8 +2,8 @@
 
 import inspect
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import overload
 
 from whymiss.compiles.model import Trace
@@ -31,10 +31,18 @@ def record(
     if workload is None:
         return recorder.record()
     _check(workload)
+    with recording_work(workload) as recording:
+        workload()
+    return recording
+
+
+@contextmanager
+def recording_work(workload: Callable[[], object]) -> Iterator[Recording]:
+    """Record a block whose work `workload` can do again, which lets the recording try fixes."""
     work, environment = Workload(workload), Environment.current()
     began = time.perf_counter()
     with recorder.record() as recording:
-        workload()
+        yield recording
     seconds = time.perf_counter() - began
 
     def try_fixes(trace: Trace) -> Trials:
@@ -43,7 +51,6 @@ def record(
         return run.try_fixes(work, environment, seconds, trace)
 
     analysis_of(recording).try_fixes = try_fixes
-    return recording
 
 
 def _check(workload: object) -> None:

@@ -3,11 +3,12 @@
 depyf 0.20 loses the stack at branches, ignores the exception table, cannot read Python 3.13 and
 calls `eval` on constants. So its handlers for plain instructions are kept, and the rest replaced:
 
-- `instructions` normalises the instruction sets of 3.11 to 3.13,
+- `instructions` normalises the instruction sets of 3.11 to 3.14,
 - `statements` turns each into a statement, with every result in a temporary,
 - `flow` nests those into branches, loops and `try` blocks,
 - `inlining` puts expressions back together,
 - `lists` evaluates Dynamo's packing and unpacking of lists ahead of time,
+- `inputs` puts the graph's arguments back as the user would write them,
 - `simplify` removes the profiler's calls and dead statements.
 
 Whatever cannot be written exactly raises DecompileError, since wrong source would mislead.
@@ -22,7 +23,7 @@ from whymiss.compiles.bytecode.frames import FrameCode
 
 __all__ = ["DecompileError", "decompile"]
 
-PYTHONS = ((3, 11), (3, 12), (3, 13))
+PYTHONS = ((3, 11), (3, 12), (3, 13), (3, 14))
 
 
 def decompile(frame: FrameCode) -> tuple[str, str]:
@@ -31,7 +32,7 @@ def decompile(frame: FrameCode) -> tuple[str, str]:
         raise DecompileError("This frame's instructions were not recorded.")
     if frame.python not in PYTHONS:
         version = ".".join(map(str, frame.python))
-        raise DecompileError(f"The decompiler reads Python 3.11 to 3.13, and this is {version}.")
+        raise DecompileError(f"The decompiler reads Python 3.11 to 3.14, and this is {version}.")
     try:
         decompiler = FrameDecompiler(frame.program, frame.python)
         statements = decompiler.decompile_function(frame.name)

@@ -39,8 +39,8 @@ class _Loop:
 class FrameDecompiler(StatementDecompiler):
     def __init__(self, program: SavedCode, python: tuple[int, int]) -> None:
         super().__init__(program, python)
-        # FOR_ITER skips the END_FOR of 3.12, and in 3.13 the POP_TOP after that too.
-        self._skipped_after_for = python[1] - 11
+        # FOR_ITER skips the END_FOR of 3.12, and from 3.13 the pop after that too.
+        self._skipped_after_for = min(python[1] - 11, 2)
         self._loops: list[_Loop] = []
         self._steps_left = min(_MAX_REPETITION * len(self.instructions), _MAX_STEPS)
         self._last_jump_back_to = {

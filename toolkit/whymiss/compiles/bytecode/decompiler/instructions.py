@@ -1,4 +1,4 @@
-"""Normalise the bytecode of Python 3.11 to 3.13 to one instruction set, with jumps by index."""
+"""Normalise the bytecode of Python 3.11 to 3.14 to one instruction set, with jumps by index."""
 
 import re
 from bisect import bisect_left
@@ -19,9 +19,11 @@ _IGNORED = {
     "MAKE_CELL",
     "COPY_FREE_VARS",
     "TO_BOOL",
+    "NOT_TAKEN",
 }
 _SYNONYMS = {
     "LOAD_FAST_CHECK": "LOAD_FAST",
+    "POP_ITER": "POP_TOP",
     "JUMP_FORWARD": "JUMP",
     "JUMP_BACKWARD": "JUMP",
     "JUMP_BACKWARD_NO_INTERRUPT": "JUMP",
@@ -30,6 +32,10 @@ _SYNONYMS = {
     "DICT_MERGE": "DICT_UPDATE",
 }
 _SUPERINSTRUCTION = re.compile(r"((?:LOAD|STORE)_FAST)_((?:LOAD|STORE)_FAST)")
+_COMMON_CONSTANTS = ("AssertionError", "NotImplementedError", "tuple", "all", "any")
+_SPECIAL_METHODS = ("__enter__", "__exit__", "__aenter__", "__aexit__")
+_WITH_A_NULL = ("CALL_FUNCTION_EX", "WITH_EXCEPT_START")
+"""From 3.14 these have one more place on the stack, which may hold NULL."""
 _FUNCTION_PARTS = (8, 4, 2, 1)
 """The flags of the closure, annotations, keyword defaults and defaults, top of the stack first."""
 
@@ -78,6 +84,8 @@ def normalize(program: SavedCode, python: tuple[int, int]) -> list[Instruction]:
 
 def _expand(step: SavedInstruction, python: tuple[int, int]) -> Iterator[Instruction]:
     name = step.description if step.opname == "CALL_INTRINSIC_1" else step.opname
+    name = "BINARY_SUBSCR" if (name, step.description) == ("BINARY_OP", "[]") else name
+    name = name.replace("_BORROW", "")
     name = _SYNONYMS.get(name) or re.sub("_(FORWARD|BACKWARD)_IF", "_IF", name)
     plain = Instruction(name, step.arg, step.operand, step.description, step.offset)
     if pair := _SUPERINSTRUCTION.fullmatch(name):
@@ -85,6 +93,15 @@ def _expand(step: SavedInstruction, python: tuple[int, int]) -> Iterator[Instruc
             yield replace(plain, opname=opname, argval=variable)
     elif name == "RETURN_CONST":
         yield from (replace(plain, opname="LOAD_CONST"), replace(plain, opname="RETURN_VALUE"))
+    elif name == "LOAD_SMALL_INT":
+        yield replace(plain, opname="LOAD_CONST", argval=str(step.arg))
+    elif name == "LOAD_COMMON_CONSTANT":
+        yield replace(plain, opname="LOAD_GLOBAL", argval=_COMMON_CONSTANTS[step.arg])
+    elif name == "LOAD_SPECIAL":
+        yield replace(plain, opname="LOAD_ATTR", argval=_SPECIAL_METHODS[step.arg])
+        yield replace(plain, opname="PUSH_NULL")
+    elif name in _WITH_A_NULL and python >= (3, 14):
+        yield replace(plain, arg=1)
     elif name == "MAKE_FUNCTION":
         yield replace(plain, argval=[flag for flag in _FUNCTION_PARTS if step.arg & flag])
     elif _loads_a_callable(plain, python):

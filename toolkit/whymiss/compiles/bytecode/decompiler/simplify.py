@@ -5,7 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable
 
-from whymiss.compiles.bytecode.decompiler import inlining, lists
+from whymiss.compiles.bytecode.decompiler import inlining, inputs, lists
 from whymiss.compiles.bytecode.decompiler.inlining import GRAPH_OUTPUT, PROFILER, TEMPORARY
 
 _DYNAMO_VARIABLE = re.compile(rf"({TEMPORARY}|tmp_|{GRAPH_OUTPUT})\d+")
@@ -24,10 +24,11 @@ def unparse_simplified(function: ast.FunctionDef) -> str:
     passes = [_ProfilerOff().visit, _UseIdioms().visit, _drop_dead_statements, _propagate_constants]
     _run_until_unchanged(function, *passes)
     lists.fold_lists(function)
+    inputs.inline_fetches(function)
     _run_until_unchanged(
         function, *passes, lambda function: inlining.inline(function, _is_dynamo_variable)
     )
-    return _unparse(function)
+    return inputs.wrap_graph_call(_unparse(function))
 
 
 def _run_until_unchanged(

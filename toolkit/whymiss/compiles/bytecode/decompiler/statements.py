@@ -187,7 +187,7 @@ class StatementDecompiler(Decompiler):
 
     def CALL_FUNCTION_EX(self, instruction: Instruction) -> None:
         values = self.pop(1 + (instruction.arg & 1))
-        self._call([stars + value for stars, value in zip(("*", "**"), values, strict=False)])
+        self._call([stars + one for stars, one in zip(("*", "**"), values, strict=False) if one])
 
     def MAKE_FUNCTION(self, instruction: Instruction) -> None:
         code = self.stack.pop()
@@ -197,6 +197,8 @@ class StatementDecompiler(Decompiler):
         self.push(f"__import__('types').FunctionType({code}, globals(){extra})")
         if 2 in parts:
             self.emit(f"{self.stack[-1]}.__kwdefaults__ = {parts[2]}")
+        if 16 in parts:
+            self.emit(f"{self.stack[-1]}.__annotate__ = {parts[16]}")
         if 4 in parts:
             pairs = f"zip({parts[4]}[::2], {parts[4]}[1::2])"
             self.emit(f"{self.stack[-1]}.__annotations__.update({pairs})")
@@ -271,7 +273,9 @@ class StatementDecompiler(Decompiler):
 
     def WITH_EXCEPT_START(self, instruction: Instruction) -> None:
         error = self.stack[-1]
-        self.push(f"{self.stack[-4]}({error}.__class__, {error}, {error}.__traceback__)")
+        self.push(
+            f"{self.stack[-4 - instruction.arg]}({error}.__class__, {error}, {error}.__traceback__)"
+        )
 
     def _call(self, arguments: list[str]) -> None:
         function, *self_argument = (atom for atom in self.pop(2) if atom is not None)

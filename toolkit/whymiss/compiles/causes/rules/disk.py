@@ -4,6 +4,9 @@ from whymiss import sensitive
 from whymiss.changes import Aspect
 from whymiss.compiles import names
 from whymiss.compiles.causes.rules.base import Explanation, MissGroup, RuleSet
+from whymiss.compiles.explorer import costs
+from whymiss.compiles.explorer.source_map import SourceMap
+from whymiss.compiles.model import Compile
 from whymiss.findings import Cause
 from whymiss.sensitive import Sensitive, fill
 
@@ -17,20 +20,41 @@ _ONE_FOLDER = (
 @rules.register(Cause.FIRST_COMPILE)
 def first_compile(group: MissGroup) -> Explanation:
     count = f" {group.times} times" if group.times > 1 else ""
+    shared = _describe_shared_frame(group)
+    dominant, remedy = _describe_repetition(group.first.compiled)
     if group.first.compiled.lookups:
-        return Explanation(
+        outcome = f"missed the disk cache{count}, with no earlier compile to compare with"
+        advice = (
             "Expected on a first run. If an earlier run should have filled the cache, compare the "
-            "two with `whymiss diff`.",
-            summary=f"{group.function} missed the disk cache{count}, with no earlier compile to "
-            "compare with.",
-            remark=_describe_shared_frame(group),
+            "two with `whymiss diff`."
         )
-    is_repeat = group.times > 1 and not _describe_shared_frame(group)
+    else:
+        outcome = f"compiled from nothing{count}, with a backend that keeps nothing on disk"
+        is_repeat = group.times > 1 and not shared
+        advice = "A reset, or defining the function again, starts it afresh." * is_repeat
     return Explanation(
-        "A reset, or defining the function again, starts it afresh." if is_repeat else "",
-        summary=f"{group.function} compiled from nothing{count}, with a backend that keeps nothing "
-        "on disk.",
-        remark=_describe_shared_frame(group),
+        f"{remedy} {advice}".strip(),
+        summary=f"{group.change.subject} {outcome}.{dominant}",
+        remark=shared,
+    )
+
+
+def _describe_repetition(compiled: Compile) -> tuple[str, str]:
+    """Say which repeated block or unrolled loop makes most of a graph, and what to do about it."""
+    source = SourceMap(compiled)
+    if not compiled.profile or not (found := costs.dominant_repetition(source)):
+        return "", ""
+    share = f"{found.nodes:,} of its {len(source.graph.nodes):,} graph nodes"
+    if found.loop is None:
+        return (
+            f" {found.times} copies of {found.module} make {share}.",
+            f"Call `.compile()` on each {found.module} instead of compiling the whole, so that "
+            "copies can share one compile.",
+        )
+    return (
+        f" The loop at {names.place(*found.loop, compiled.function)} was unrolled "
+        f"{found.times:,} times, and makes {share}.",
+        "Compile the loop's body as a function of its own, and keep the loop outside.",
     )
 
 

@@ -1,0 +1,72 @@
+"""Put the explorer in a widget, which fetches data as needed, or in a page, which holds it."""
+
+import json
+import re
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+import anywidget
+import traitlets
+from markupsafe import Markup
+
+from whymiss import prose
+from whymiss.render.markup import tag
+from whymiss.report import CompileExplorer
+
+_MODULES = ("dom", "links", "source", "stage", "story", "time", "compare", "explorer", "hosts")
+
+
+@cache
+def _script() -> str:
+    """Join the modules into one. anywidget loads a blob, from which nothing can be imported."""
+    texts = ((files(__package__) / f"{name}.js").read_text("utf-8") for name in _MODULES)
+    return re.sub(r"^import .*\n|^export (?!default)", "", "".join(texts), flags=re.M)
+
+
+class ExplorerWidget(anywidget.AnyWidget):
+    _esm = _script()
+    start = traitlets.Unicode().tag(sync=True)
+    """The index and the first page, so that they show even while the kernel is busy."""
+
+    def __init__(self, part: CompileExplorer) -> None:
+        first = part.exported[0]
+        super().__init__(start=_start(part, {first: _as_json(part.fetch(first))}))
+        self._part = part
+        self.on_msg(self._answer)
+
+    def _answer(self, _widget: object, request: dict[str, Any], _buffers: object) -> None:
+        key = request["key"]
+        try:
+            self.send({"key": key, "json": _as_json(self._part.fetch(key))})
+        except Exception as error:  # Jupyter would hide it in the log console.
+            self.send({"key": key, "error": f"{type(error).__name__}: {error}"})
+            raise
+
+
+def in_page(part: CompileExplorer, still: Markup) -> Markup:
+    """Embed the explorer with as much data as it has room for. `still` shows if scripts are off."""
+    data, room = {}, part.most_characters
+    for key in part.exported:
+        text = _as_json(part.fetch(key))
+        if (room := room - len(text)) < 0:
+            break
+        data[key] = text
+    # With no "<", no text of the user's can end the element.
+    held = tag(
+        "script", Markup(_start(part, data).replace("<", "\\u003c")), type="application/json"
+    )
+    return tag("div.wm-explorer-page", held, still) + tag(
+        "script", Markup(_script()), type="module"
+    )
+
+
+def _start(part: CompileExplorer, data: dict[str, str]) -> str:
+    entries = ",".join(f"{json.dumps(key)}:{text}" for key, text in data.items())
+    return f'{{"index":{_as_json(part.index)},"data":{{{entries}}}}}'
+
+
+def _as_json(data: object) -> str:
+    """Encode data with its unprintable characters, such as those that reverse text, as escapes."""
+    text = json.dumps(data, ensure_ascii=False, separators=(",", ":"))
+    return prose.printable(text, backslash="\\\\")
