@@ -1,6 +1,7 @@
 """wm.Server beside vLLM's own scheduler: whether they agree, and how fast each is in CPU time.
 
     python -m tests.benchmarks.server --driver SCRIPT --python VLLM_PYTHON [--cases N] [--speed]
+        [--approximate N]
     python -m tests.benchmarks.server --trace FILE
 
 SCRIPT defines `build_scheduler(block_size, num_blocks, groups, **flags)`, which gives vLLM's
@@ -18,11 +19,11 @@ from collections import Counter
 from pathlib import Path
 
 import whymiss as wm
-from tests.prefix.servers.workloads import chat_rows, random_case
+from tests.prefix.servers.workloads import chat_rows, drafting_case, offload_case, random_case
 
 COMPARED = ["cached_tokens", "preemptions", "first_token_seconds"]
 CHAT_SERVER = {
-    "groups": ["full", "sliding:128"],
+    "async_scheduling": True,
     "block_size": 16,
     "num_blocks": 20_000,
     "max_num_seqs": 256,
@@ -45,10 +46,11 @@ def agrees(table, results):
     ]
 
 
-def compare(worker, seeds):
+def compare(worker, seeds, is_async):
     counts = Counter()
     for seed in seeds:
         rows, server = random_case(seed)
+        server["async_scheduling"] = is_async
         results = ask(worker, rows, server)["results"]
         table = wm.replay(rows, server=wm.Server(**server)).requests
         if results is None:
@@ -64,14 +66,31 @@ def compare(worker, seeds):
     print(dict(counts))
 
 
-def race(worker):
-    rows, replay = chat_rows(3000), wm.replay  # Imported now, outside the timing.
-    theirs = ask(worker, rows, CHAT_SERVER)
+def spread(worker, seeds, make_case):
+    """Print how far the hit rate is from vLLM's, in points, where the model is not exact."""
+    gaps = []
+    for seed in seeds:
+        rows, server = make_case(seed)
+        if results := ask(worker, rows, server)["results"]:
+            table = wm.replay(rows, server=wm.Server(**server)).requests
+            theirs = sum(result["cached_tokens"] for result in results)
+            gaps.append(100 * (table.cached_tokens.sum() - theirs) / table.prompt_tokens.sum())
+    sizes = sorted(map(abs, gaps))
+    print(
+        f"{make_case.__name__}: {len(gaps)} cases, from {min(gaps):+.2f} to {max(gaps):+.2f} "
+        f"points. Median size {sizes[len(sizes) // 2]:.2f}, {sum(n > 1 for n in sizes)} over 1."
+    )
+
+
+def race(worker, groups, count):
+    rows, replay = chat_rows(count), wm.replay  # Imported now, outside the timing.
+    server = CHAT_SERVER | {"groups": groups.split(",")}
+    theirs = ask(worker, rows, server)
     start = time.process_time()
-    table = replay(rows, server=wm.Server(**CHAT_SERVER)).requests
+    table = replay(rows, server=wm.Server(**server)).requests
     ours = time.process_time() - start
     print(
-        f"{len(rows):,} requests, {table.prompt_tokens.sum():,} prompt and "
+        f"{groups}: {len(rows):,} requests, {table.prompt_tokens.sum():,} prompt and "
         f"{table.output_tokens.sum():,} output tokens. Equal: {agrees(table, theirs['results'])}. "
         f"vLLM {theirs['cpu_seconds']:.2f} s, whymiss {ours:.2f} s: "
         f"{theirs['cpu_seconds'] / ours:.1f} times faster."
@@ -96,7 +115,9 @@ def main():
     parser.add_argument("--python")
     parser.add_argument("--cases", type=int, default=0)
     parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--speed", action="store_true")
+    parser.add_argument("--synchronous", action="store_true")
+    parser.add_argument("--approximate", type=int, default=0, help="cases of offload and drafts")
+    parser.add_argument("--speed", type=int, nargs="?", const=3000, help="chat requests")
     parser.add_argument("--trace")
     parser.add_argument("--groups", default="full")
     parser.add_argument("--block-size", type=int)
@@ -109,9 +130,18 @@ def main():
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen(command, **pipes) as worker:
             if args.speed:
-                race(worker)
+                for groups in ("full", "full,sliding:128"):
+                    race(worker, groups, args.speed)
             if args.cases:
-                compare(worker, range(args.first_seed, args.first_seed + args.cases))
+                compare(
+                    worker,
+                    range(args.first_seed, args.first_seed + args.cases),
+                    not args.synchronous,
+                )
+            for make_case in (offload_case, drafting_case) if args.approximate else ():
+                spread(
+                    worker, range(args.first_seed, args.first_seed + args.approximate), make_case
+                )
 
 
 if __name__ == "__main__":

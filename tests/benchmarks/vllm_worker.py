@@ -14,10 +14,10 @@ def limited(schedule, most_steps):
     """vLLM restarts for ever a request that outgrows the pool, so give up on it."""
     steps = iter(range(most_steps))
 
-    def step():
+    def step(*arguments):
         if next(steps, None) is None:
             raise SystemExit
-        return schedule()
+        return schedule(*arguments)
 
     return step
 

@@ -93,3 +93,13 @@ def test_a_damaged_page_gives_a_result_or_an_error(tmp_path_factory, data):
         assert repr(result) + repr(wm.diff(result, RECORDED))
     except wm.WhymissError as error:
         assert error.reason
+
+
+def test_ray_serves_names_are_read():
+    lines = [
+        f'ray_vllm_prefix_cache_{name}_total{{ReplicaId="r{replica}",engine="0"}} {value}.0\n'
+        for replica in range(2)
+        for name, value in (("queries", 1000), ("hits", 200 + 200 * replica))
+    ]
+    metrics = wm.load("".join(lines))
+    assert (metrics.hit_rate, len(metrics.engines)) == (0.3, 2)

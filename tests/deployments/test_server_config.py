@@ -39,7 +39,11 @@ def served(server, **options):
 def test_a_real_log_gives_the_pool_and_the_limits():
     server, notes = served(COLD)
     assert server == wm.Server(
-        block_size=16, num_blocks=64, max_num_seqs=4, max_num_batched_tokens=256
+        block_size=16,
+        num_blocks=64,
+        max_num_seqs=4,
+        max_num_batched_tokens=256,
+        async_scheduling=False,
     )
     assert "Read from the start-up log: vLLM 0.35; block_size=16; num_blocks=64" in notes
     assert "Assumed: full attention in every layer." in notes
@@ -68,7 +72,7 @@ def test_a_recurrent_models_size_in_tokens_is_not_blocks_times_block_size():
         "Resolved architecture: Qwen3_5MoeMTP",
         "Setting attention block size to 512 tokens to ensure that attention page size is >= "
         "mamba page size.",
-        sized(1000, 16 + 3 * 2, 8192),
+        sized(1000, 16 + 3 * 3, 8192),
     )
     server, notes = served(text)
     assert (server.groups.count("recurrent"), server.block_size, server.num_blocks) == (
@@ -179,3 +183,52 @@ def test_the_pools_of_two_starts_are_not_mixed():
 def test_a_block_size_that_is_unlikely_with_recurrent_state_is_noted():
     assert "Give the server's own block_size" in served(wm.Server(["full", "recurrent"]))[1]
     assert "own block_size" not in served(wm.Server(["full", "recurrent"], block_size=528))[1]
+
+
+CONFIG = {"num_hidden_layers": 32, "num_attention_heads": 8, "hidden_size": 1024}
+"""128 KiB a token in 16 bits, so 512 blocks of 16 to a GiB."""
+
+
+@pytest.mark.parametrize(
+    ("text", "is_async"),
+    [
+        (log(), True),
+        (log(async_scheduling=False), False),
+        (log("Async scheduling will be disabled because it is not supported"), False),
+        (log(release="0.11.0"), False),
+    ],
+)
+def test_scheduling_is_async_unless_the_log_shows_otherwise(text, is_async):
+    assert served(text)[0].async_scheduling is is_async
+
+
+@pytest.mark.parametrize(("method", "drafts"), [("mtp", 3), ("eagle3", 3), ("ngram", 0)])
+def test_drafts_are_read_for_the_methods_that_change_hits(method, drafts):
+    config = f"speculative_config=SpeculativeConfig(method='{method}', num_spec_tokens=3)"
+    server, notes = served(log(f"Initializing a V1 LLM engine (v0.35.0) with config: {config}"))
+    assert server.speculative_tokens == drafts
+    assert ("leaves out this server's speculative" in notes) == (not drafts)
+
+
+def test_the_cpu_tier_is_sized_from_the_best_evidence_at_hand():
+    given = {"block_size": 16, "kv_offloading_size": 4.0, "tensor_parallel_size": 2}
+    memory = "Available KV cache memory: 0.5 GiB", sized(700, 256, 4096)
+    assert served(log(*memory, **given))[0].offload_blocks == 2800
+    assert served([log(**given), {"model": CONFIG}])[0].offload_blocks == 2048
+    assert served([log(**given, kv_cache_dtype="fp8"), {"model": CONFIG}])[0].offload_blocks == 4096
+    assert "a CPU tier that never evicts" in served(log(**given))[1]
+    assert "leaves out this server's CPU tier" in served([log(**given), {"groups": "recurrent"}])[1]
+    tier = 'vllm:kv_offload_config_info{cpu_num_chunks="50",cpu_blocks_per_chunk="4"} 1.0\n'
+    assert served(page(block_size=16, kv_offloading_size=4.0) + tier)[0].offload_blocks == 200
+
+
+def test_the_caches_dtype_sets_the_memory_of_a_block():
+    table = wm.replay(ROWS, server=log(block_size=16, kv_cache_dtype="fp8_e4m3")).capacity(CONFIG)
+    assert set(table.num_blocks / table.gib) == {1024}
+
+
+def test_the_log_says_how_many_groups_there_are():
+    groups = f"kv cache group sizes {(32,) * 7}"
+    server, _ = served(log("Resolved architecture: Gemma3ForCausalLM", groups))
+    assert (server.groups, server.block_size) == ((*["sliding:1024"] * 6, "full"), 32)
+    assert "far too high" in served(log(groups))[1]

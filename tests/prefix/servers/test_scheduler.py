@@ -15,6 +15,7 @@ from tests.prefix.traffic import ids
 
 HERE = FIXTURES / "prefix" / "scheduler"
 RUNS = json.loads(gzip.decompress((HERE / "runs.json.gz").read_bytes()))
+EXACT, APPROXIMATE = ([run for run in RUNS if key in run] for key in ("expected", "totals"))
 
 
 def row(name, prompt, output=1, **labels):
@@ -22,10 +23,21 @@ def row(name, prompt, output=1, **labels):
     return {"id": name, **tokens, **labels}
 
 
-@pytest.mark.parametrize("run", RUNS, ids=lambda run: run["name"])
+def recorded_server(run):
+    return wm.Server(**{"async_scheduling": False} | run["server"])
+
+
+@pytest.mark.parametrize("run", APPROXIMATE, ids=lambda run: run["name"])
+def test_a_cpu_tier_and_drafting_come_within_a_point_of_a_recorded_vllm_run(run):
+    table = wm.replay(HERE / run["requests"], server=recorded_server(run)).requests
+    for column, tokens in run["totals"].items():
+        assert abs(table[column].sum() - tokens) < 0.01 * table.prompt_tokens.sum()
+
+
+@pytest.mark.parametrize("run", EXACT, ids=lambda run: run["name"])
 def test_the_scheduler_matches_each_request_of_a_recorded_vllm_run(run):
     source = run.get("rows") or HERE / run["requests"]
-    table = wm.replay(source, server=wm.Server(**run["server"])).requests
+    table = wm.replay(source, server=recorded_server(run)).requests
     assert {column: table[column].tolist() for column in run["expected"]} == run["expected"]
 
 
@@ -48,7 +60,10 @@ def test_serial_full_attention_equals_the_serial_pool_on_long_logs(seed):
 
 def assert_equals_the_serial_pool(rows, budget, *arguments, **options):
     plain = wm.replay(rows, *arguments, **options)
-    served = wm.replay(rows, *arguments, **options, server=wm.Server(max_num_batched_tokens=budget))
+    # Async scheduling preempts a reply that outgrows the pool before its last block has a hash.
+    is_async = "truncated" not in set(plain.requests.status)
+    server = wm.Server(max_num_batched_tokens=budget, async_scheduling=is_async)
+    served = wm.replay(rows, *arguments, **options, server=server)
     assert served.requests[plain.requests.columns].equals(plain.requests)
     assert served.misses.equals(plain.misses)
     for step in range(len(plain.requests)):
@@ -67,7 +82,8 @@ def cached_after(replay, step):
 
 def test_the_clock_counts_steps_and_tokens():
     rows = [row("a", ids(0, 100), 3, timestamp=1.7e9), row("b", ids(1, 10), timestamp=1.7e9 + 50)]
-    server = wm.Server(max_num_batched_tokens=64, step_seconds=1, token_seconds=0.01)
+    clock = {"step_seconds": 1, "token_seconds": 0.01}
+    server = wm.Server(max_num_batched_tokens=64, async_scheduling=False, **clock)
     replay = wm.replay(rows, 16, server=server)
     assert replay.requests.first_token_seconds.tolist() == [3, 1.1]
     assert any(note.startswith("Times are modelled") for note in replay.notes)
@@ -131,6 +147,9 @@ def test_a_trace_cannot_ask_for_endless_decoding():
         ({"groups": ["sliding"]}, "'sliding' is not modelled"),
         ({"groups": ["sliding:1"]}, "2 tokens or more"),
         ({"max_num_seqs": 0}, "max_num_seqs must be"),
+        ({"async_scheduling": "no"}, "True or False"),
+        ({"speculative_tokens": -1}, "speculative_tokens must be"),
+        ({"groups": "recurrent", "offload_blocks": 9}, "CPU tier .* is not modelled"),
         ({"max_loras": True}, "max_loras must be"),
         ({"step_seconds": float("nan")}, "step_seconds must be"),
         ({"token_seconds": "1"}, "token_seconds must be"),

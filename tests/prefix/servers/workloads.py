@@ -11,6 +11,35 @@ def random_case(seed):
     return rows, random_server(rng, size, rows)
 
 
+def offload_case(seed):
+    """Crowded traffic with full attention, and a CPU tier of one to six times the pool."""
+    rng, rows, server = _crowded_case(seed, ["full"])
+    return rows, server | {"offload_blocks": int(server["num_blocks"] * rng.uniform(1, 6))}
+
+
+def drafting_case(seed):
+    rng, rows, server = _crowded_case(seed, ["full"] + ["sliding:64"] * (seed % 3 == 0))
+    return rows, server | {"speculative_tokens": rng.randint(1, 5)}
+
+
+def _crowded_case(seed, groups):
+    rng = random.Random(seed)
+    rows = random_rows(rng, 16)
+    longest = max(len(row["prompt_token_ids"] + row["output_token_ids"]) for row in rows)
+    server = {
+        "groups": groups,
+        "block_size": 16,
+        "num_blocks": int((longest // 16 + 3) * len(groups) * rng.uniform(1.2, 4)),
+        "max_num_seqs": rng.choice([4, 8, 256]),
+        "max_num_batched_tokens": rng.choice([512, 8192]),
+        "max_loras": 16,
+        "async_scheduling": rng.random() < 0.5,
+        "step_seconds": 0.01,
+        "token_seconds": 0.00005,
+    }
+    return rng, rows, server
+
+
 def random_rows(rng, size):
     """Conversations, retries, edits and questions about shared documents."""
 

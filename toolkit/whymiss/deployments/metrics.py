@@ -32,11 +32,12 @@ _V0_RATE = "gpu_prefix_cache_hit_rate"
 _SGLANG_RATE = "cache_hit_rate"
 _CONFIG = "cache_config_info"
 _OTHERS = ("num_preemptions", "external_prefix_cache_hits", _V0_RATE, _SGLANG_RATE, _CONFIG)
-_NAMES = "|".join([*_OTHERS, *(name for pair in _COUNTERS for name in pair)])
-_WANTED = re.compile(rf"\s*(?:vllm|sglang)[:_]({_NAMES})(_total|_created)?(?:[{{ \t]|$)")
-_ANY_METRIC = re.compile(
-    r"^\s*(?:# (?:HELP|TYPE) )?(?:vllm|sglang)[:_]\w+(?:\{\w+=| [\w.+-]+)", re.M
-)
+_CPU_TIER = "kv_offload_config_info"
+_SERVER = "(?:(?:ray_)?vllm|sglang)[:_]"
+"""Ray Serve exports vLLM's metrics under its own prefix."""
+_NAMES = "|".join([*_OTHERS, _CPU_TIER, *(name for pair in _COUNTERS for name in pair)])
+_WANTED = re.compile(rf"\s*{_SERVER}({_NAMES})(_total|_created)?(?:[{{ \t]|$)")
+_ANY_METRIC = re.compile(rf"^\s*(?:# (?:HELP|TYPE) )?{_SERVER}\w+(?:\{{\w+=| [\w.+-]+)", re.M)
 _SPLITS_A_COUNT = {"cache_source", "is_streaming"}
 _VALUE = re.compile(r"[}\w] +(?P<digits>\d+)(?P<fraction>\.\d*)?(?P<exponent>e.*)?\s*$")
 _SEVERAL_PAGES = "This file holds more than one page. These figures are the last's."
@@ -57,6 +58,7 @@ class _Page(Struct):
     is_sglang: bool = False
     lines: dict[str, int] = {}
     """The first line of each metric."""
+    offload_blocks: int | None = None
 
     def gauges(self) -> list[float]:
         """List the hit rates that the server computed itself."""
@@ -94,6 +96,13 @@ def read(source: files.Source) -> "MetricsAnalysis":
         engine = ", ".join(f"{name}={text}" for name, text in pairs if name not in _SPLITS_A_COUNT)
         if metric == _CONFIG:
             page.configs.append(dict(pairs))
+        elif metric == _CPU_TIER:
+            factors = (
+                dict(pairs).get(name, "") for name in ("cpu_num_chunks", "cpu_blocks_per_chunk")
+            )
+            page.offload_blocks = math.prod(
+                int(n) if re.fullmatch("[0-9]{1,9}", n) else 0 for n in factors
+            )
         elif suffix == "_created":
             page.created[engine] = min(value, page.created.get(engine, value))
         else:
@@ -258,7 +267,9 @@ class MetricsAnalysis(DataAnalysis[_Page]):
     def server_facts(self) -> ServerFacts:
         if self.data.is_sglang:
             return server_facts.from_sglang(self.hit_rate)
-        facts = server_facts.from_metrics(self.data.configs, self.block_size, self.num_blocks)
+        sizes = {"block_size": self.block_size, "num_blocks": self.num_blocks}
+        sizes["offload_blocks"] = self.data.offload_blocks
+        facts = server_facts.from_metrics(self.data.configs, sizes)
         facts.hit_rate = self.hit_rate
         return facts
 

@@ -9,11 +9,11 @@ from whymiss.deployments.startup.model import ServerStart
 from whymiss.prefix.server_config import ServerFacts
 
 _MODELLED_RELEASE = (0, 35)
+_FIRST_ASYNC_BY_DEFAULT = (0, 14)
+_READS_A_TOKEN_AHEAD = re.compile("eagle|mtp")
 _INTERVAL = "prefix_cache_retention_interval"
 _NOT_MODELLED = {
-    "speculative_config": "speculative decoding",
     "prefix_match_unit": "prefix_match_unit",
-    "kv_offloading_size": "offloading",
     "kv_transfer_config": "KV connector",
     "disable_hybrid_kv_cache_manager": "--disable-hybrid-kv-cache-manager",
     "disable_sliding_window": "--disable-sliding-window",
@@ -26,7 +26,10 @@ def from_start(start: ServerStart, block_size: int | None, num_blocks: int | Non
     if start.is_sglang:
         return from_sglang(start.prefix_hit_rate)
     given, sizes, release = start.effective_settings, start.sizes, start.release
+    method, drafts = _drafting(start)
+    is_modelled = _READS_A_TOKEN_AHEAD.search(method)
     arguments = {
+        "speculative_tokens": drafts if is_modelled else None,
         "block_size": block_size,
         "num_blocks": num_blocks,
         "max_num_seqs": _count(given.get("max_num_seqs")),
@@ -37,11 +40,14 @@ def from_start(start: ServerStart, block_size: int | None, num_blocks: int | Non
     is_older = release < _MODELLED_RELEASE if release else None
     # From 0.35, a window has room for every step in flight.
     stages = _count(given.get("pipeline_parallel_size")) or 1
-    in_flight = 1 if is_older else stages + (given.get("async_scheduling") is not False)
-    drafts = start.settings.get("args", {}).get("speculative_config")
+    scheduling = _scheduling(start)
+    in_flight = 1 if is_older else stages + scheduling.get("async_scheduling", True)
+    gpus = stages * (_count(given.get("tensor_parallel_size")) or 1)
     caches = given.get("enable_prefix_caching")
     return ServerFacts(
-        arguments={name: one for name, one in arguments.items() if one} | _interval(given),
+        arguments={name: one for name, one in arguments.items() if one}
+        | _interval(given)
+        | scheduling,
         release=release,
         is_older=is_older,
         model=start.model,
@@ -51,20 +57,24 @@ def from_start(start: ServerStart, block_size: int | None, num_blocks: int | Non
         concurrency=start.concurrency,
         max_model_len=sizes.get("longest") or _count(given.get("max_model_len")),
         steps_in_flight=in_flight,
-        speculative_tokens=_count(drafts.get("num_speculative_tokens"))
-        if isinstance(drafts, dict)
-        else None,
+        speculative_tokens=drafts,
+        saves_states_in_steps=not is_older and given.get("device_config") != "cpu",
+        group_sizes=start.group_sizes or None,
+        kv_cache_dtype=_dtype(given.get("kv_cache_dtype")),
+        pool_gib=start.pool_gib and start.pool_gib * gpus,
+        offload_gib=_ratio(given.get("kv_offloading_size")),
         caches_prefixes=caches if isinstance(caches, bool) else None,
         engines=_count(given.get("data_parallel_size")),
         model_names=start.model_names or None,
         adapters=_adapters(given.get("lora_modules")) or None,
         hit_rate=start.prefix_hit_rate,
-        not_modelled=_not_modelled(given),
+        not_modelled=_not_modelled(given)
+        + ["speculative decoding"] * bool(drafts and not is_modelled),
     )
 
 
 def from_metrics(
-    configs: Sequence[Mapping[str, str]], block_size: int | None, num_blocks: int | None
+    configs: Sequence[Mapping[str, str]], sizes: Mapping[str, int | None]
 ) -> ServerFacts:
     """Collect a page's facts from `configs`, the labels of each engine's `cache_config_info`."""
     if not configs:
@@ -74,7 +84,6 @@ def from_metrics(
     engines = len({config.get("engine") for config in configs})
     tokens = _count(given.get("kv_cache_size_tokens")) if engines == 1 else None
     concurrency = _ratio(given.get("kv_cache_max_concurrency"))
-    sizes = {"block_size": block_size, "num_blocks": num_blocks}
     is_attention_free = given.get("is_attention_free") is True
     state_sizes = (given.get("mamba_block_size"), given.get("mamba_page_size_padded"))
     return ServerFacts(
@@ -87,6 +96,8 @@ def from_metrics(
         max_model_len=math.ceil(tokens / concurrency - 1e-6) if tokens and concurrency else None,
         caches_prefixes=given.get("enable_prefix_caching") is not False,
         engines=engines,
+        kv_cache_dtype=_dtype(given.get("cache_dtype")),
+        offload_gib=_ratio(given.get("kv_offloading_size")),
         not_modelled=_not_modelled(given),
     )
 
@@ -94,6 +105,26 @@ def from_metrics(
 def from_sglang(hit_rate: float | None) -> ServerFacts:
     own_cache = "own cache, which is SGLang's, and follows vLLM's rules"
     return ServerFacts(hit_rate=hit_rate, not_modelled=[own_cache])
+
+
+def _drafting(start: ServerStart) -> tuple[str, int | None]:
+    """Return the method of speculative decoding and its drafts. Two lines name them differently."""
+    logged = (start.settings.get(kind, {}).get("speculative_config") for kind in ("args", "config"))
+    given = {name: one for part in logged if isinstance(part, dict) for name, one in part.items()}
+    drafts = _count(given.get("num_spec_tokens") or given.get("num_speculative_tokens"))
+    return str(given.get("method")), drafts
+
+
+def _scheduling(start: ServerStart) -> dict[str, bool]:
+    """Read whether scheduling is async. Most logs say nothing while it is on."""
+    stated = False if start.is_synchronous else start.effective_settings.get("async_scheduling")
+    if stated is None and start.release and start.release < _FIRST_ASYNC_BY_DEFAULT:
+        stated = False
+    return {"async_scheduling": stated} if isinstance(stated, bool) else {}
+
+
+def _dtype(value: object) -> str | None:
+    return str(value) if re.fullmatch(r"(?!auto|None)\w{1,30}", str(value)) else None
 
 
 def _adapters(modules: object) -> dict[str, str]:

@@ -90,8 +90,8 @@ class ReplayOptions:
     rules: "str | Rules | None" = _option(
         Topic.KEYS,
         str,
-        "vllm-0.35, vllm-0.20 or vllm-0.11. By default the log's, or the latest.",
-        "the log's, or the latest",
+        "vllm-0.36, vllm-0.35, vllm-0.20 or vllm-0.11. By default the log's, or vllm-0.35.",
+        "the log's, or vllm-0.35",
     )
     base_model: str | None = _option(
         Topic.KEYS,
@@ -153,6 +153,17 @@ _SERVER_INPUTS = {
         Topic.SERVER, int, "The most tokens in a step.", "tokens in a step"
     ),
     "max_loras": Input(Topic.SERVER, int, "The most adapters at once.", "adapters at once"),
+    "async_scheduling": Input(
+        Topic.SERVER,
+        bool,
+        "Plan each step while the one before it runs.",
+        ("as logged, or yes", "yes", "no"),
+        flag="--async-scheduling/--no-async-scheduling",
+    ),
+    "offload_blocks": Input(Topic.SERVER, int, "Blocks in a CPU tier.", "blocks in CPU memory"),
+    "speculative_tokens": Input(
+        Topic.SERVER, int, "Tokens that EAGLE or MTP drafts in a step.", "drafts in a step"
+    ),
     "step_seconds": Input(Topic.SERVER, float, "A step's modelled time.", "a step's modelled time"),
     "token_seconds": Input(
         Topic.SERVER, float, "What each token adds to it.", "what each token adds to it"

@@ -36,6 +36,7 @@ class Replay(Result["ReplayAnalysis"]):
         """A row for each request. It has `observed_tokens` if the server reported cached tokens.
 
         With a `Server` it also has `preemptions`, and `first_token_seconds` on the modelled clock.
+        With a CPU tier, `offloaded_tokens` is the part of `cached_tokens` that came from there.
         """
         return self._analysis.requests
 

@@ -15,6 +15,7 @@ from whymiss.prefix.cache.model_config import (
     FULL,
     RECURRENT,
     Config,
+    block_bytes,
     cache_groups,
     find_local_config,
     hybrid_block_size,
@@ -22,7 +23,7 @@ from whymiss.prefix.cache.model_config import (
     read_config,
 )
 from whymiss.prefix.cache.rules import RELEASES, Rules, nearest_release
-from whymiss.prefix.cache.server import Server, is_hybrid, window_of
+from whymiss.prefix.cache.server import MAX_NUM_BLOCKS, Server, is_hybrid, window_of
 
 _CONCURRENCY_ROUNDING = 0.006
 """A log gives the concurrency to two decimals."""
@@ -41,6 +42,7 @@ _DEFAULTS: dict[str, Any] = {one.name: one.default for one in fields(Server)}
 _ACCEPTED = "must be a wm.Server, or vLLM's start-up log or metrics page"
 _LIMITS = ("max_num_seqs", "max_num_batched_tokens")
 _INTERVAL = "prefix_cache_retention_interval"
+_OFFLOAD = "offload_blocks"
 _GIVE_THE_MODEL = 'To have them from its config, pass server=[..., {"model": ...}] or --model.'
 _NOT_MODELLED = {
     "Llama4": "Chunked local attention, which Llama 4 has,",
@@ -69,6 +71,15 @@ class ServerFacts:
     max_model_len: int | None = None
     steps_in_flight: int | None = None
     speculative_tokens: int | None = None
+    """By any method. `arguments` has them only for those that are modelled."""
+    saves_states_in_steps: bool | None = None
+    """Whether a request takes one more block of each recurrent group, as on a GPU."""
+    group_sizes: Sequence[int] | None = None
+    """The block size of each KV cache group."""
+    kv_cache_dtype: str | None = None
+    pool_gib: float | None = None
+    """The memory of the pool, over all of an engine's GPUs."""
+    offload_gib: float | None = None
     caches_prefixes: bool | None = None
     engines: int | None = None
     model_names: list[str] | None = None
@@ -104,7 +115,7 @@ class ServerFacts:
     @property
     def shows_a_hybrid(self) -> bool:
         """Whether the model has windows or state, by its name or by the size of its pool."""
-        if self.has_state or self.window or self.family:
+        if self.has_state or self.window or self.family or len(self.group_sizes or ()) > 1:
             return True
         size: int | None = self.arguments.get("block_size")
         blocks: int | None = self.arguments.get("num_blocks")
@@ -131,7 +142,10 @@ class ServerFacts:
 
         def blocks(group: str) -> int:
             if group == RECURRENT:
-                return 1 + (self.caches_prefixes is not False) + (self.speculative_tokens or 0)
+                cached = (self.caches_prefixes is not False) * (
+                    1 + bool(self.saves_states_in_steps)
+                )
+                return 1 + cached + (self.speculative_tokens or 0)
             if window := window_of(group):
                 held = window - 1 + batched_tokens * (self.steps_in_flight or 1)
                 return math.ceil(min(held, length) / block_size) + 1
@@ -201,6 +215,8 @@ class _Resolver:
         found["num_blocks"] = self._num_blocks(groups, size)
         if set(groups) == {FULL}:
             found.pop(_INTERVAL, None)
+        if (facts.offload_gib or found.get(_OFFLOAD)) and _OFFLOAD not in self._stated:
+            found[_OFFLOAD] = self._offload_blocks(groups, size, found["num_blocks"])
         wanted = [*_LIMITS, *([_INTERVAL] if set(groups) != {FULL} else [])]
         self._assumed += [
             f"{name}={_DEFAULTS[name]:,}" for name in wanted if name not in found | self._stated
@@ -210,10 +226,14 @@ class _Resolver:
     def notes(self, source: str) -> Iterator[str]:
         facts = self._facts
         read = [
-            f"{name}={'None' if value is None else f'{value:,}'}"
+            f"{name}={value:,}" if type(value) is int else f"{name}={value}"
             for name, value in facts.arguments.items()
             if name not in self._stated and getattr(self.server, name) == value
         ]
+        if facts.kv_cache_dtype:
+            read.append(f"kv_cache_dtype={facts.kv_cache_dtype}")
+        if facts.group_sizes:
+            read.append(prose.count(len(facts.group_sizes), "KV cache group"))
         if facts.release:
             read.insert(0, f"vLLM {'.'.join(map(str, facts.release))}")
         parts = {
@@ -263,17 +283,18 @@ class _Resolver:
         if "groups" in self._stated:
             return tuple(Server(self._stated["groups"]).groups)
         if self._config is not None:
-            groups = cache_groups(self._config)
+            groups = self._as_many_as_logged(cache_groups(self._config))
             self._derived.append(f"{_describe_groups(groups)}, from the model's config")
             return groups
         for start, what in _NOT_MODELLED.items():
             if (facts.architecture or "").startswith(start):
                 raise_not_modelled(what)
         if facts.family:
-            name, groups = facts.family
+            name, groups = facts.family[0], self._as_many_as_logged(facts.family[1])
             self._assumed.append(f"{_describe_groups(groups)}, as is usual for {name}")
         elif facts.has_state:
             groups = (RECURRENT,) if facts.has_attention is False else (RECURRENT, FULL)
+            groups = self._as_many_as_logged(groups)
             self._assumed.append(f"{_describe_groups(groups)}, since the model has recurrent state")
         elif facts.window:
             self._derived.append(f"a window of {facts.window:,} tokens in every layer")
@@ -287,19 +308,55 @@ class _Resolver:
                 "state, so the replay's hit rate may be far too high. Its groups are unknown. "
                 f"{_GIVE_THE_MODEL}"
             )
-        elif (facts.architecture or "").startswith("Gemma4"):
+        elif len(set(facts.group_sizes or ())) > 1 or (facts.architecture or "").startswith(
+            "Gemma4"
+        ):
             self._warnings.append(
-                "Gemma 4's groups can differ in block size, which is not modelled. Here they have "
-                "one size, so the pool and the hits are approximate."
+                "This model's groups can differ in block size, which is not modelled. Here they "
+                "have one size, so the pool and the hits are approximate."
             )
         elif facts.shows_a_hybrid:
             self._warnings.append(f"The model's groups were assumed. {_GIVE_THE_MODEL}")
         return groups
 
+    def _as_many_as_logged(self, groups: tuple[str, ...]) -> tuple[str, ...]:
+        """Repeat the commonest kind of window or state until the log's count is reached."""
+        others, logged = Counter(groups), len(self._facts.group_sizes or groups)
+        full = others.pop(FULL, 0)
+        if len(others) != 1 or logged == len(groups) or logged <= full:
+            return groups
+        return (*[*others] * (logged - full), *[FULL] * full)
+
+    def _offload_blocks(self, groups: Sequence[str], size: int, pool: int | None) -> int:
+        facts, gib = self._facts, self._facts.offload_gib or 0
+        if set(groups) != {FULL}:
+            self._warnings.append(
+                "The replay leaves out this server's CPU tier, which is modelled only for full "
+                "attention. It may serve what is called evicted here."
+            )
+            return 0
+        if _OFFLOAD in facts.arguments:
+            return int(facts.arguments[_OFFLOAD])
+        if facts.pool_gib and pool:
+            blocks, why = gib / facts.pool_gib * pool, f"the pool's {facts.pool_gib:g} GiB"
+        elif self._config is not None:
+            size = self._stated.get("block_size") or size
+            each = block_bytes(self._config, size, len(groups), facts.kv_cache_dtype or "auto")
+            blocks, why = gib * 2**30 / each, "the model's config"
+        else:
+            self._assumed.append(
+                f"a CPU tier that never evicts, since the blocks in its {gib:g} GiB depend on the "
+                "model's config"
+            )
+            return MAX_NUM_BLOCKS
+        self._derived.append(f"{_OFFLOAD}={int(blocks):,}, from {gib:g} GiB and {why}")
+        return min(int(blocks), MAX_NUM_BLOCKS)
+
     def _block_size(self, groups: Sequence[str]) -> int:
         if "block_size" in self._stated:
             return Server(block_size=self._stated["block_size"]).block_size or 1
-        if self._config is not None and (size := hybrid_block_size(self._config, groups)):
+        dtype = self._facts.kv_cache_dtype or "auto"
+        if self._config is not None and (size := hybrid_block_size(self._config, groups, dtype)):
             self._derived.append(f"block_size={size:,}, from the size of the model's state")
             return size
         release = self.release or Rules().release

@@ -68,6 +68,7 @@ CAUSES = dict.fromkeys(Cause, MISS) | {
 
 TOKENS: dict[str, str] = {cause.value: colour for cause, colour in CAUSES.items()} | {
     "hit": HIT,
+    "hit in CPU memory": "#8fd9b6",
     "other misses": NEUTRAL,
     "unreported": "#e4e4e4",
     # Side by side in one bar, these must not pass for new text, an adapter's miss or a hit.

@@ -253,7 +253,8 @@ class StartupLogAnalysis(DataAnalysis[LoggedStarts]):
     def _logged_block_size(self) -> int | None:
         tokens, blocks = self.start.sizes.get("tokens"), self._logged_blocks
         derived = tokens // blocks if tokens and blocks and tokens % blocks == 0 else None
-        return self.start.sizes.get("block_size") or self._positive("block_size") or derived
+        stated = self.start.sizes.get("block_size") or self._positive("block_size")
+        return stated or min(self.start.group_sizes, default=derived)
 
     @property
     def _default_block_size(self) -> int | None:

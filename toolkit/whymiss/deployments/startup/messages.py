@@ -68,6 +68,9 @@ SIZES = {
 }
 SERVER = {
     "architecture": r"Resolved architecture: (?P<name>\w{1,100})",
+    "groups": r"kv cache group sizes \((?P<sizes>[1-9]\d{0,5}(?:, [1-9]\d{0,5}){0,255}),?\)",
+    "memory": r"Available KV cache memory: (?P<gib>\d{1,6}(?:\.\d{1,9})?) GiB",
+    "synchronous": r"Async(?:hronous)? scheduling (?:will be|is) disabled",
     "state": r"mamba page size",
     "batch": r"Chunked prefill is enabled with max_num_batched_tokens=(?P<size>\d{1,9})",
     "concurrency": r"Maximum concurrency for (?P<size>\d[\d,]{0,15}) tokens per request: "
@@ -100,6 +103,7 @@ _KEYWORDS = (
     *("Dynamo", "Starting", "Time spent", "args:", "blocks", "cache", "compil", "engine"),
     *("factors", "failure", "graph", "reconstructed", "size", "startup", "took", "version"),
     *("architecture", "Chunked", "concurrency", "warmup", "server", "elapsed", "Uvicorn"),
+    "scheduling",
 )
 QUOTES_A_PROMPT = re.compile(r"Received request|Request \S+ (?:details|JSON)|Generated response")
 

@@ -196,6 +196,12 @@ class ServerStart:
     cached_tokens: int = 0
     prompt_tokens: int = 0
     """Summed, like `cached_tokens`, over SGLang's prefill batches."""
+    group_sizes: list[int] = field(default_factory=list)
+    """The block size of each KV cache group."""
+    pool_gib: float | None = None
+    """The pool's memory on one GPU."""
+    is_synchronous: bool = False
+    """Whether a line says that async scheduling is off."""
 
     @property
     def line(self) -> int:

@@ -1,5 +1,6 @@
 """Reads a server's log, assigning each message to its start and its compile."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -255,6 +256,12 @@ def _describe_server(start: ServerStart, kind: str, match: re.Match[str]) -> Non
         start.architecture = start.architecture or match["name"]  # A draft model's comes later.
     elif kind == "state":
         start.has_state = True
+    elif kind == "groups":
+        start.group_sizes = [int(size) for size in match["sizes"].split(",")]
+    elif kind == "memory":
+        start.pool_gib = min(float(match["gib"]), start.pool_gib or math.inf)
+    elif kind == "synchronous":
+        start.is_synchronous = True
     elif kind == "batch":
         start.sizes.setdefault("batched_tokens", int(match["size"]))
     else:

@@ -16,12 +16,7 @@ from whymiss.prefix.cache import sizing
 from whymiss.prefix.cache.adapters import AdapterCosts
 from whymiss.prefix.cache.capacity import hit_rates
 from whymiss.prefix.cache.history import PoolSnapshot
-from whymiss.prefix.cache.model_config import (
-    bytes_per_number,
-    numbers_per_token,
-    read_config,
-    required_int,
-)
+from whymiss.prefix.cache.model_config import read_config
 from whymiss.prefix.cache.simulation import Setup, Simulation
 from whymiss.prefix.causes.diagnosis import Diagnosis
 from whymiss.prefix.causes.observed_misses import reported_tokens
@@ -71,10 +66,7 @@ def _pool_sizes(smallest: float, largest: float, count: int, own: int | None) ->
 def with_memory(capacity: pd.DataFrame, setup: Setup, model: Any) -> pd.DataFrame:
     if model is None:
         return capacity.copy()
-    # A block holds one group's layers, and vLLM makes its groups equal in size.
-    groups = len(setup.server.groups) if setup.server else 1
-    block_bytes = setup.block_size * _bytes_per_token(model) / groups
-    return capacity.assign(gib=capacity.num_blocks * block_bytes / 2**30)
+    return capacity.assign(gib=capacity.num_blocks * setup.block_bytes(read_config(model)) / 2**30)
 
 
 def causes_over_time(requests: pd.DataFrame, misses: pd.DataFrame) -> pd.DataFrame:
@@ -104,13 +96,6 @@ def with_costs(totals: pd.DataFrame, costs: AdapterCosts, most: int) -> pd.DataF
         cost_to_others=pd.array([cost.get(name) for name in totals.index], dtype="Int64")
     )
     return table.reset_index(names="adapter")
-
-
-def _bytes_per_token(model: Any) -> int:
-    """Size one token's keys and values over all layers, in the model's own precision."""
-    settings = read_config(model)
-    layers = required_int(settings, "num_hidden_layers", "n_layer")
-    return layers * numbers_per_token(settings) * bytes_per_number(settings)
 
 
 def pool_timeline(simulation: Simulation) -> pd.DataFrame:

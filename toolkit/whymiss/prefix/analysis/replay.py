@@ -79,6 +79,8 @@ class ReplayAnalysis(Analysis):
             table["preemptions"] = [one.preemptions for one in scheduled]
             waits = [one.first_token_seconds for one in scheduled]
             table["first_token_seconds"] = pd.Series(waits, dtype=float)
+            if (server := simulation.setup.server) and server.offload_blocks:
+                table["offloaded_tokens"] = [one.offloaded_blocks * size for one in scheduled]
         observed = [request.observed for request in requests]
         if any(tokens is not None for tokens in observed):
             table.insert(4, "observed_tokens", pd.array(observed, dtype="Int64"))
@@ -116,7 +118,7 @@ class ReplayAnalysis(Analysis):
 
     @property
     def replayed_shares(self) -> summary.Shares:
-        return summary.replayed_shares(self.simulation.prompt_tokens, self._predicted)
+        return summary.replayed_shares(self.simulation, self._predicted)
 
     @property
     def reported_shares(self) -> summary.Shares:
@@ -256,6 +258,9 @@ class ReplayAnalysis(Analysis):
 
     @classmethod
     def from_saved(cls, data: object, source: files.Source) -> Self:
+        match data:
+            case {"setup": {"server": dict(server)}}:
+                server.setdefault("async_scheduling", False)  # It was saved before there was any.
         stored = saved.convert(data, storage.StoredReplay, source)
         return cls(storage.restore_simulation(stored, source), stored)
 

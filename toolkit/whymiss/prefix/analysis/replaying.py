@@ -31,7 +31,8 @@ def replay(requests: object, options: ReplayOptions) -> ReplayAnalysis:
         num_blocks = _agreed("num_blocks", num_blocks, server.num_blocks)
     # Checked now, so that a slip does not cost the time it takes to read the file.
     size = 1 if block_size is None else block_size
-    setup = Setup(rules, size, num_blocks, options.replicas, options.routing, server)
+    dtype = (facts and facts.kv_cache_dtype) or "auto"
+    setup = Setup(rules, size, num_blocks, options.replicas, options.routing, server, dtype)
     adapters = _adapters(options.adapters, options.base_model, facts, bool(server or num_blocks))
     known_rules = chosen or (rules if release else None)
     log = read_log(requests, replace(options, rules=known_rules, block_size=block_size), adapters)

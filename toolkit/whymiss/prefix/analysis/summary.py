@@ -8,8 +8,8 @@ from typing import NamedTuple
 from whymiss import prose
 from whymiss.findings import Cause, Finding, Note, NoteKind
 from whymiss.prefix.cache.model_config import RECURRENT
-from whymiss.prefix.cache.rules import Rules, describe_rules
-from whymiss.prefix.cache.server import is_hybrid
+from whymiss.prefix.cache.rules import RELEASES, describe_rules
+from whymiss.prefix.cache.server import MAX_NUM_BLOCKS, is_hybrid
 from whymiss.prefix.cache.simulation import LOGGED, Simulation
 from whymiss.prefix.causes.observed_misses import reported_tokens
 from whymiss.prefix.requests.model import Log
@@ -27,15 +27,14 @@ _OVERLAP = (
     "The replay serves one request at a time, and the pool filled. Overlapping requests hit 5 to "
     "10% fewer tokens in a trial. With server= and a time for each request, they overlap here too."
 )
-_NOT_MODELLED = (
-    "Asynchronous scheduling, speculative decoding, prefix_match_unit and offloading are not "
-    "modelled."
-)
+_CPU_TIER = "Blocks move to and from the CPU tier at once, and a hit there counts as any other."
+_DRAFTS = "Every draft is taken as rejected, so replies take longer here than on the server."
 
 HIT = "hit"
+OFFLOADED = "hit in CPU memory"
 OTHER_MISSES = "other misses"
 UNREPORTED = "unreported"
-NO_CAUSE = (HIT, OTHER_MISSES, UNREPORTED)
+NO_CAUSE = (HIT, OFFLOADED, OTHER_MISSES, UNREPORTED)
 ORDINARY = (Cause.BLOCK_BOUNDARY, Cause.NEW)
 """The causes that a healthy cache has too."""
 
@@ -118,12 +117,14 @@ def headline(simulation: Simulation, observed: ReportedTotals) -> str:
     cut = sum(request.logged_length is not None for request in log.requests)
     share = f"{simulation.hit_rate:.1%}"
     share = f"At least {share}" if cut else f"An estimated {share}" if log.is_estimate else share
+    offloaded = simulation.offloaded_tokens
+    from_cpu = f" In the replay, {offloaded:,} came from CPU memory." * bool(offloaded)
     if observed.hit_rate is None:
         return (
             f"{share} of prompt tokens hit the cache: {simulation.cached_tokens:,} of "
-            f"{simulation.prompt_tokens:,}, over {count} ({server})."
+            f"{simulation.prompt_tokens:,}, over {count} ({server}).{from_cpu}"
         )
-    reusable = f"{share} were reusable ({server})."
+    reusable = f"{share} were reusable ({server}).{from_cpu}"
     if cut == len(log.requests) and not simulation.cached_tokens:
         reusable = "Without the prompts, what was reusable is unknown."
     if observed.is_exact:
@@ -144,6 +145,9 @@ def headline(simulation: Simulation, observed: ReportedTotals) -> str:
 def _describe_setup(simulation: Simulation) -> str:
     setup = simulation.setup
     pool = f"a pool of {setup.num_blocks:,}" if setup.num_blocks else "an unbounded pool"
+    if setup.server and (blocks := setup.server.offload_blocks):
+        is_bounded = blocks < MAX_NUM_BLOCKS
+        pool += f" and a CPU tier of {blocks:,}" if is_bounded else " and an unbounded CPU tier"
     if setup.replicas > 1:
         logged = "logged " if setup.routing == LOGGED else ""
         pool += f" on each of {setup.replicas} {logged}replicas"
@@ -176,7 +180,11 @@ def model_limits(simulation: Simulation) -> Iterator[str]:
         serial = " The log has no times, so requests ran one at a time." * simulation.is_serial
         yield (
             f"Times are modelled, not measured: a step takes {server.step_seconds * 1e3:g} ms, and "
-            f"{server.token_seconds * 1e3:g} ms more for each token in it.{serial} {_NOT_MODELLED}"
+            f"{server.token_seconds * 1e3:g} ms more for each token in it. Scheduling is "
+            f"{'async' if server.async_scheduling else 'synchronous'}.{serial}"
+        )
+        yield from [_CPU_TIER] * bool(server.offload_blocks) + [_DRAFTS] * bool(
+            server.speculative_tokens
         )
         yield from _overload(simulation)
     if server and RECURRENT in server.groups and simulation.setup.block_size < _SMALL_FOR_STATE:
@@ -185,7 +193,7 @@ def model_limits(simulation: Simulation) -> Iterator[str]:
             "usually makes them several hundred, which hits less. Give the server's own "
             "block_size, or model=."
         )
-    if is_hybrid(server) and simulation.setup.rules.release != Rules().release:
+    if is_hybrid(server) and not RELEASES[simulation.setup.rules.release].has_retention_interval:
         yield "The rules for windows and recurrent state are vLLM 0.35's, whatever the release."
     if simulation.is_serial and any(outcome.evicted_blocks for outcome in simulation.outcomes):
         yield _OVERLAP
@@ -201,10 +209,12 @@ def _overload(simulation: Simulation) -> Iterator[str]:
         )
 
 
-def replayed_shares(prompt_tokens: int, findings: Sequence[Finding]) -> Shares:
+def replayed_shares(simulation: Simulation, findings: Sequence[Finding]) -> Shares:
     """Split the prompt tokens into correct hits and each cause, as the replay predicts."""
     lost = _by_cause(findings)
-    return in_drawing_order({HIT: prompt_tokens - lost.total(), **lost})
+    hit = simulation.prompt_tokens - lost.total()
+    offloaded = min(simulation.offloaded_tokens, hit)  # Some may be wrong hits.
+    return in_drawing_order({HIT: hit - offloaded, OFFLOADED: offloaded, **lost})
 
 
 def reported_shares(observed: ReportedTotals, observed_misses: Sequence[Finding]) -> Shares:
@@ -218,8 +228,8 @@ def reported_shares(observed: ReportedTotals, observed_misses: Sequence[Finding]
 
 
 def in_drawing_order(shares: Shares) -> Shares:
-    places = {HIT: -2, Cause.WRONG_HIT: -1, Cause.BLOCK_BOUNDARY: 1, Cause.NEW: 2, OTHER_MISSES: 3}
-    places[UNREPORTED] = 4
+    places = {Cause.WRONG_HIT: -1, Cause.BLOCK_BOUNDARY: 1, Cause.NEW: 2, OTHER_MISSES: 3}
+    places |= {HIT: -3, OFFLOADED: -2, UNREPORTED: 4}
     names = sorted(shares, key=lambda name: (places.get(name, 0), -shares[name]))
     return {name: shares[name] for name in names if shares[name] > 0}
 

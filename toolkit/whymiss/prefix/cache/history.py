@@ -61,6 +61,10 @@ class Scheduling(NamedTuple):
     preemptions: int
     first_token_seconds: float | None
     near_miss: NearMiss | None
+    offloaded_blocks: int = 0
+    """The part of its hit that came from the CPU tier."""
+    redrafted_until: int = 0
+    """The block at which its match ended before drafting cut it short, or 0."""
 
 
 class RequestOutcome(NamedTuple):

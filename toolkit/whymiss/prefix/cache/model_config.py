@@ -120,9 +120,18 @@ def required_int(config: Config, *names: str) -> int:
     raise WhymissError(f"The model's config has no {names[0]}, which its cache's size needs.")
 
 
-def bytes_per_number(config: Config) -> int:
-    """Return 4 for a float32 model, and 2 for any other."""
-    return 4 if "32" in str(config.get("dtype") or config.get("torch_dtype")) else 2
+def block_bytes(config: Config, block_size: int, groups: int, cache_dtype: str) -> float:
+    """Size a block, which holds one group's layers. vLLM makes its groups equal in size."""
+    layers = required_int(config, "num_hidden_layers", "n_layer")
+    is_single = "32" in str(config.get("dtype") or config.get("torch_dtype"))
+    number = _bytes_per_number(cache_dtype, 4 if is_single else _HALF)
+    return block_size * layers * numbers_per_token(config) * number / groups
+
+
+def _bytes_per_number(cache_dtype: str, models_own: int) -> float:
+    """Read the width in a `--kv-cache-dtype` such as fp8_e4m3. Scales are not counted."""
+    bits = re.search(r"(?:fp|float|int)(4|8|16|32)(?![0-9])", cache_dtype)
+    return int(bits[1]) / 8 if bits else models_own
 
 
 def numbers_per_token(config: Config) -> int:
@@ -293,7 +302,9 @@ def _widths_differ(config: Config) -> bool:
     return any(width(layer) != width(config) for layer in overrides if isinstance(layer, Mapping))
 
 
-def hybrid_block_size(config: Config, groups: Sequence[str]) -> int | None:
+def hybrid_block_size(
+    config: Config, groups: Sequence[str], cache_dtype: str = "auto"
+) -> int | None:
     """Return the block size that vLLM 0.35 needs for attention mixed with state, or None.
 
     A state takes one block, and all blocks have the same bytes. So a block grows, by whole
@@ -302,7 +313,8 @@ def hybrid_block_size(config: Config, groups: Sequence[str]) -> int | None:
     if RECURRENT not in groups or len(set(groups)) == 1:
         return None
     try:
-        state, token = _state_bytes(config), numbers_per_token(config) * _HALF
+        state = _state_bytes(config)
+        token = numbers_per_token(config) * _bytes_per_number(cache_dtype, _HALF)
     except WhymissError as error:
         raise WhymissError(
             "This model's block size follows from the size of its recurrent state, which cannot "
@@ -310,7 +322,7 @@ def hybrid_block_size(config: Config, groups: Sequence[str]) -> int | None:
             'block size to".'
         ) from error
     unit = _LATENT_BLOCK if config.get("kv_lora_rank") else _DEFAULT_BLOCK
-    return unit * max(-(-state // (unit * token)), 1)
+    return unit * max(math.ceil(state / (unit * token)), 1)
 
 
 def _state_bytes(config: Config) -> int:

@@ -40,6 +40,12 @@ class Release:
     """A freed block with no hash goes to the front of the free queue, not to the back."""
     fixed_root: bool = True
     strips_billing_header: bool = True
+    hashes_next_token: bool = True
+    """With EAGLE or MTP, a hash covers the token after its block. Otherwise a hit loses a block."""
+    has_retention_interval: bool = True
+    spaces_states: bool = True
+    """It starts with a retention interval above 0 for a model with recurrent state."""
+    has_offloading_size: bool = True
 
 
 _V0_35 = Release()
@@ -51,10 +57,19 @@ _V0_20 = Release(
     reuses_partial_first=False,
     fixed_root=False,
     strips_billing_header=False,
+    hashes_next_token=False,
+    has_retention_interval=False,
 )
-_V0_11 = replace(_V0_20, adapter_key="id", media_offsets=False, media_overhang=True)
+_V0_11 = replace(
+    _V0_20, adapter_key="id", media_offsets=False, media_overhang=True, has_offloading_size=False
+)
 
-RELEASES = {"vllm-0.35": _V0_35, "vllm-0.20": _V0_20, "vllm-0.11": _V0_11}
+RELEASES = {
+    "vllm-0.36": replace(_V0_35, spaces_states=False),
+    "vllm-0.35": _V0_35,
+    "vllm-0.20": _V0_20,
+    "vllm-0.11": _V0_11,
+}
 
 
 @dataclass(frozen=True)

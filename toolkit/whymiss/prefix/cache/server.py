@@ -17,6 +17,7 @@ from whymiss.prefix.cache.model_config import (
 
 MAX_BLOCK_SIZE = 1 << 20
 MAX_NUM_BLOCKS = 1 << 40
+MAX_DRAFTS = 1024
 
 _UNSTATED = (FULL,)
 _MAX_GROUPS = 256
@@ -33,7 +34,7 @@ _NOT_MODELLED = {
 
 @dataclass(frozen=True)
 class Server:
-    """Describes a vLLM 0.35 server to replay a log on, with requests that overlap in time.
+    """Describes a vLLM server to replay a log on, with requests that overlap in time.
 
     Args:
         groups: The model's KV cache groups, which share one pool. Each is "full",
@@ -45,6 +46,10 @@ class Server:
         max_loras: The most adapters that run at once. None is no limit.
         prefix_cache_retention_interval: Also keep a window or a state every so many tokens.
             0 keeps only vLLM's few points, and None keeps all that are computed.
+        async_scheduling: Plan each step while the one before it runs, as vLLM does by default.
+        offload_blocks: Blocks in a CPU tier, which serves what the pool has evicted. It needs
+            full attention in every layer.
+        speculative_tokens: Tokens that EAGLE or MTP drafts in a step. All are taken as rejected.
         step_seconds: What each step takes on the modelled clock.
         token_seconds: What each token in a step adds to that.
         model: A Hugging Face name, folder, config.json or config, in place of `groups`. With
@@ -59,6 +64,9 @@ class Server:
     max_num_batched_tokens: int = 8192
     max_loras: int | None = None
     prefix_cache_retention_interval: int | None = 0
+    async_scheduling: bool = True
+    offload_blocks: int = 0
+    speculative_tokens: int = 0
     step_seconds: float = 0.01
     token_seconds: float = 0.00005
     model: ModelOrConfig | None = field(default=None, repr=False)
@@ -67,8 +75,13 @@ class Server:
         if self.model is not None:
             _take_from_model(self)
         checked: dict[str, object] = {"groups": _checked_groups(self.groups)}
-        for name in ("max_num_seqs", "max_num_batched_tokens"):
-            checked[name] = checked_count(name, getattr(self, name), 1, _MAX_COUNT)
+        for name, least, most in (
+            ("max_num_seqs", 1, _MAX_COUNT),
+            ("max_num_batched_tokens", 1, _MAX_COUNT),
+            ("offload_blocks", 0, MAX_NUM_BLOCKS),
+            ("speculative_tokens", 0, MAX_DRAFTS),
+        ):
+            checked[name] = checked_count(name, getattr(self, name), least, most)
         for name, least, most in (
             ("block_size", 1, MAX_BLOCK_SIZE),
             ("num_blocks", 2, MAX_NUM_BLOCKS),
@@ -82,6 +95,12 @@ class Server:
         for name, value in checked.items():
             object.__setattr__(self, name, value)
         _check_interval(self)
+        if not isinstance(self.async_scheduling, bool):
+            raise WhymissError(
+                f"async_scheduling must be True or False, not {self.async_scheduling!r:.60}."
+            )
+        if self.offload_blocks and is_hybrid(self):
+            raise WhymissError("A CPU tier for windows or recurrent state is not modelled.")
 
 
 def window_of(group: str) -> int | None:

@@ -13,6 +13,7 @@ import numpy as np
 
 from whymiss.errors import WhymissError, check_choice, checked_count
 from whymiss.prefix.cache.history import PoolSnapshot, RecordedNode, RequestOutcome
+from whymiss.prefix.cache.model_config import RECURRENT, Config, block_bytes
 from whymiss.prefix.cache.pool import Pool
 from whymiss.prefix.cache.radix_tree import RadixTree
 from whymiss.prefix.cache.rules import FIXED_SEED, NO_KEYS, RELEASES, KeyBuilder, Rules, hash_chain
@@ -44,6 +45,7 @@ class Setup:
     routing: str = "round_robin"
     server: Server | None = None
     """Its `block_size` and `num_blocks` are set to those above."""
+    kv_cache_dtype: str = "auto"
 
     def __post_init__(self) -> None:
         self._check_count("block_size", 1, MAX_BLOCK_SIZE)
@@ -56,9 +58,25 @@ class Setup:
         if self.server:
             sized = replace(self.server, block_size=self.block_size, num_blocks=self.num_blocks)
             object.__setattr__(self, "server", sized)
+            if sized.prefix_cache_retention_interval and not self.takes_an_interval:
+                raise WhymissError(
+                    f"With recurrent state, {self.rules.release} starts only if "
+                    "prefix_cache_retention_interval is 0 or None."
+                )
 
     def _check_count(self, name: str, least: int, most: int) -> None:
         object.__setattr__(self, name, checked_count(name, getattr(self, name), least, most))
+
+    @property
+    def takes_an_interval(self) -> bool:
+        """Whether the server starts with a `prefix_cache_retention_interval` above 0."""
+        has_state = self.server is not None and RECURRENT in self.server.groups
+        return not has_state or RELEASES[self.rules.release].spaces_states
+
+    def block_bytes(self, config: Config) -> float:
+        """Size one block of a model, over all of its GPUs."""
+        groups = len(self.server.groups) if self.server else 1
+        return block_bytes(config, self.block_size, groups, self.kv_cache_dtype)
 
     @property
     def has_known_root(self) -> bool:
@@ -110,6 +128,12 @@ class Simulation:
     @property
     def cached_tokens(self) -> int:
         return self.setup.block_size * sum(outcome.hit_blocks for outcome in self.outcomes)
+
+    @property
+    def offloaded_tokens(self) -> int:
+        """The part of `cached_tokens` that came from the CPU tier."""
+        scheduled = (outcome.scheduling for outcome in self.outcomes)
+        return self.setup.block_size * sum(one.offloaded_blocks for one in scheduled if one)
 
     @property
     def hit_rate(self) -> float:
@@ -189,10 +213,8 @@ class Simulation:
         return [digest.hex() for digest in digests]
 
     def _new_scheduler(self, server: Server) -> Scheduler:
-        # Hybrid models follow 0.35's rules, whichever release makes the keys.
-        first = is_hybrid(server) or RELEASES[self.setup.rules.release].reuses_partial_first
-        size, per_id = self.setup.block_size, self.log.tokens_per_id
-        return Scheduler(server, KVCacheManager(server, size, per_id, reuses_unhashed_first=first))
+        release, size = RELEASES[self.setup.rules.release], self.setup.block_size
+        return Scheduler(server, KVCacheManager(server, size, self.log.tokens_per_id, release))
 
     def _serve(self, index: int, request: Request) -> None:
         if index in self.log.resets:

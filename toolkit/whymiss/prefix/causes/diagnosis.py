@@ -144,11 +144,13 @@ class Diagnosis:
         """Yield each cause by precedence, with its last token and the earlier request."""
         if not request.reads_cache:
             yield Cause.UNCACHED, *self.ablation.whole_blocks(index)
+        size = self.simulation.setup.block_size
         if near := self.near_miss(index):
-            size = self.simulation.setup.block_size
             yield Cause.EVICTED, near.kept * size, near.computed_producer
             yield Cause.NO_CHECKPOINT, near.matched * size, near.matched_producer
             yield Cause.EVICTED, near.computed * size, near.computed_producer
+        if scheduling := self.simulation.outcomes[index].scheduling:
+            yield Cause.SETTING, scheduling.redrafted_until * size, self.ablation.shared[index][1]
         for cause, matches in self.ablation.by_cause.items():
             yield cause, *matches[index]
         yield Cause.BLOCK_BOUNDARY, *self.ablation.shared[index]

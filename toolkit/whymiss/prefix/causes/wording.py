@@ -13,6 +13,7 @@ from whymiss.prefix.cache.history import NearMiss
 from whymiss.prefix.cache.model_config import RECURRENT
 from whymiss.prefix.cache.rules import RELEASES, Rules
 from whymiss.prefix.cache.server import Server, is_hybrid
+from whymiss.prefix.cache.simulation import Setup
 from whymiss.prefix.causes import divergence_wording
 from whymiss.prefix.causes.diagnosis import Diagnosis, Span
 from whymiss.prefix.causes.divergence import SERVER_SETTINGS, Divergence, Kind
@@ -217,7 +218,7 @@ def _no_checkpoint(group: _Losses) -> Words:
     return {
         "subject": near.lacking,
         "summary": summary,
-        "advice": _checkpoint_advice(server, near.lacking, has_branches=replies < len(misses)),
+        "advice": _checkpoint_advice(setup, near.lacking, has_branches=replies < len(misses)),
         "before": near.kept * size,
         "after": near.matched * size,
     }
@@ -238,8 +239,11 @@ def _retention_rule(server: Server, kind: str | None) -> str:
     return f"vLLM keeps one only {prose.listing(places)}."
 
 
-def _checkpoint_advice(server: Server, kind: str | None, *, has_branches: bool) -> str:
-    advice = "Keep more of them with --prefix-cache-retention-interval, which takes more blocks."
+def _checkpoint_advice(setup: Setup, kind: str | None, *, has_branches: bool) -> str:
+    if not RELEASES[setup.rules.release].has_retention_interval:
+        return "Send a shared prefix once on its own, so that a prompt ends there." * has_branches
+    flag = "--prefix-cache-retention-interval" + " None" * (not setup.takes_an_interval)
+    advice = f"Keep more of them with {flag}, which takes more blocks."
     if kind == RECURRENT:
         advice += " A state is left only where a step ends, so lower --max-num-batched-tokens too."
     if has_branches:
@@ -257,6 +261,21 @@ def _in_flight(group: _Losses) -> Words:
         "answered. If the client did wait, the modelled clock is slower than the server: lower "
         "step_seconds and token_seconds.",
     }
+
+
+def _drafting(group: _Losses) -> Words:
+    setup = group.diagnosis.simulation.setup
+    words = {
+        "subject": "speculative_config",
+        "summary": f"{group.share} recomputed the last cached block of their prefix, "
+        f"{setup.block_size:,} tokens, because of speculative decoding. ",
+    }
+    if RELEASES[setup.rules.release].hashes_next_token:
+        words["summary"] += "A block's hash then covers the token after it too, and that differed."
+    else:
+        words["summary"] += "With EAGLE or MTP, this release drops that block from every hit."
+        words["advice"] = "vLLM 0.35 keeps it, if the token after it is shared too."
+    return words
 
 
 def _reset(group: _Losses) -> Words:
@@ -381,6 +400,7 @@ _WRITERS: dict[Cause, Callable[[_Losses], Words]] = {
     Cause.EVICTED: _evicted,
     Cause.NO_CHECKPOINT: _no_checkpoint,
     Cause.CONCURRENT: _in_flight,
+    Cause.SETTING: _drafting,
     Cause.RESET: _reset,
     Cause.OTHER_REPLICA: _other_replica,
     Cause.ADAPTER: _adapter,

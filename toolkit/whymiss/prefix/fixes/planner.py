@@ -14,6 +14,7 @@ from whymiss.errors import WhymissError
 from whymiss.findings import Cause, grouped
 from whymiss.prefix.cache import sizing
 from whymiss.prefix.cache.model_config import RECURRENT
+from whymiss.prefix.cache.rules import RELEASES
 from whymiss.prefix.cache.server import Server, window_of
 from whymiss.prefix.cache.simulation import Setup, Simulation
 from whymiss.prefix.causes.diagnosis import Diagnosis, wrong_hits
@@ -136,8 +137,9 @@ def _server_changes(diagnosis: Diagnosis, causes: set[Cause]) -> Iterator[Fix]:
         same_memory = setup.num_blocks and setup.num_blocks * setup.block_size // _SMALLEST_BLOCK
         smaller = partial(now.rerun, block_size=_SMALLEST_BLOCK, num_blocks=same_memory)
         yield Fix(f"use {_SMALLEST_BLOCK}-token blocks", Cause.BLOCK_BOUNDARY, smaller)
-    if setup.server and Cause.NO_CHECKPOINT in causes:
-        for name, server in _with_more_checkpoints(setup.server, setup.block_size):
+    has_interval = RELEASES[setup.rules.release].has_retention_interval
+    if setup.server and has_interval and Cause.NO_CHECKPOINT in causes:
+        for name, server in _with_more_checkpoints(setup, setup.server):
             yield Fix(name, Cause.NO_CHECKPOINT, partial(now.rerun, server=server))
     if causes & {Cause.EVICTED, Cause.REJECTED}:
         longest = max(request.fed_length for request in now.log.requests)
@@ -161,22 +163,24 @@ def _can_have_small_blocks(setup: Setup) -> bool:
     return setup.block_size > _SMALLEST_BLOCK and divides and RECURRENT not in server.groups
 
 
-def _with_more_checkpoints(server: Server, size: int) -> Iterator[tuple[str, Server]]:
+def _with_more_checkpoints(setup: Setup, server: Server) -> Iterator[tuple[str, Server]]:
     """Yield servers that checkpoint at every block, or at an interval that takes less room."""
-    own = server.prefix_cache_retention_interval
+    own, size = server.prefix_cache_retention_interval, setup.block_size
     own = size if own is None else own
     widest = max(window_of(group) or size for group in server.groups)
     sparse = -(-max(2 * widest, _SPARSE_TOKENS) // size) * size
     # A state exists only where a step ends, and vLLM wants a token a step for each request.
     shortest_step = -(-server.max_num_seqs // size) * size if RECURRENT in server.groups else size
     for interval in dict.fromkeys([sparse, shortest_step, size]):
-        name = f"set prefix_cache_retention_interval to {interval}"
-        denser = replace(server, prefix_cache_retention_interval=interval)
-        if not own or interval < own:
+        kept = interval if setup.takes_an_interval else None
+        name = f"set prefix_cache_retention_interval to {kept}"
+        denser = replace(server, prefix_cache_retention_interval=kept)
+        if (not own or interval < own) and (kept or interval == size):
             yield name, denser
         is_shorter = shortest_step <= interval < server.max_num_batched_tokens
         if RECURRENT in server.groups and is_shorter:
-            both = f"set prefix_cache_retention_interval and max_num_batched_tokens to {interval}"
+            first = "set prefix_cache_retention_interval" if kept else name
+            both = f"{first} and max_num_batched_tokens to {interval}"
             yield both, replace(denser, max_num_batched_tokens=interval)
 
 

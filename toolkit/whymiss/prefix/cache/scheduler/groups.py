@@ -60,6 +60,15 @@ class ScheduledRequest(msgspec.Struct, eq=False):
     branch_point: int = 0
     """The block at which it found a shared prefix that some group could not resume from."""
     computed: int = 0
+    in_flight: int = 0
+    """How many of those tokens are in a step whose output has not been read."""
+    full_blocks: int = 0
+    """How far its blocks have been offered to the cache."""
+    most_slots: int = 0
+    draft_blocks: int = 0
+    """Blocks that it holds beyond its tables, for drafts. They are never cached."""
+    first_offloaded: int = 0
+    """The block from which it uses the CPU tier."""
     decode_only_until: int = 0
     """Until this many tokens are computed, a step decodes one and touches no block."""
     furthest: int = 0
@@ -69,6 +78,8 @@ class ScheduledRequest(msgspec.Struct, eq=False):
     status: Status = "ok"
     hit: int | None = None
     """In blocks, at its first admission, which is what a server reports."""
+    offloaded: int = 0
+    redrafted_until: int = 0
     reused: list[Reuse] = []
     near_miss: NearMiss | None = None
     evicted: int = 0
@@ -83,12 +94,16 @@ class LayerGroup(ABC):
     span: int | None
     """The blocks before a point that are needed to resume from it. None is all."""
     busy_offsets: tuple[int, ...] = ()
-    """The places in a block at which a decoding request may leave a block behind."""
+    """The places in a block at which a request's settled tokens may leave a block behind."""
+
+    dropped_tokens = 0
+    """What drafting takes off the end of every hit."""
 
     def __init__(self, number: int, pool: BlockPool, server: Server, size: int) -> None:
         self.number, self.pool, self.size = number, pool, size
         self.kind = server.groups[number]
         self.block_map = pool.block_maps[number]
+        self.steps_in_flight = 1 + server.async_scheduling
         interval = server.prefix_cache_retention_interval
         self.period = 1 if interval is None else interval // size
         """Every point that is a multiple of this is kept. 0 for none."""
@@ -115,7 +130,7 @@ class LayerGroup(ABC):
 
     def kept_points(self, job: ScheduledRequest) -> tuple[int, ...]:
         """Return the points to cache: for the same prompt, a longer one and a branch point."""
-        prompt = job.request.prompt_length
+        prompt = job.request.prompt_length - self.dropped_tokens
         return (prompt - 1) // self.size, prompt // self.size, job.branch_point
 
     @abstractmethod
@@ -180,7 +195,8 @@ class SlidingGroup(LayerGroup):
         self.lookback = cast("int", window_of(self.kind)) - 1
         self.span = -(-self.lookback // size)
         self.busy_offsets = (self.lookback % size,)
-        self._most = -(-(self.lookback + server.max_num_batched_tokens) // size) + 1
+        unsettled = server.max_num_batched_tokens * self.steps_in_flight
+        self._most = -(-(self.lookback + unsettled) // size) + 1
 
     def new_blocks(self, hit: int, length: int, *, is_whole_prompt: bool) -> int:
         # vLLM caps the prompt's length before it takes off the hit, so a long hit reserves none.
@@ -246,7 +262,7 @@ class RecurrentGroup(LayerGroup):
 
     def __init__(self, number: int, pool: BlockPool, server: Server, size: int) -> None:
         super().__init__(number, pool, server, size)
-        self.busy_offsets = (1 % size,)
+        self.busy_offsets = (0, 1)
         self.keeps_reply_state = server.prefix_cache_retention_interval is not None
         """Whether the last state of an output is held back, to be cached when the request ends."""
         self.turns = _ConversationStates(pool, self.block_map)
@@ -257,7 +273,7 @@ class RecurrentGroup(LayerGroup):
         return 1
 
     def most_held(self, length: int) -> int:
-        return min(length, 2)
+        return min(length, 1 + self.steps_in_flight)
 
     def open(self, job: ScheduledRequest, hit: int, blocks: list[CachedBlock]) -> BlockTable:
         return _RecurrentTable(self, job, hit, blocks)
@@ -293,7 +309,7 @@ class _RecurrentTable(BlockTable):
 
     def close(self, *, is_finished: bool) -> None:
         job, group, states = self._job, self._group, self._states
-        at = self._reply_state(job.computed)
+        at = self._reply_state(job.computed - job.in_flight)
         if at is not None and at in states and states[at] is None:
             self._store(at, is_written=True)
         if is_finished:

@@ -1,13 +1,18 @@
-"""Simulates vLLM's synchronous, first-come scheduler, with a modelled clock in place of a model.
+"""Simulates vLLM's first-come scheduler, with a modelled clock in place of a model.
+
+A step is planned, and its output is read when it ends. Async scheduling plans one more step between
+the two, so it frees blocks and caches replies a step later.
 
 Most steps only decode a token inside a block. A job knows how long that lasts, so such a step costs
 one comparison, and consecutive steps in which no job does more are taken at once.
 """
 
 from array import array
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import msgspec
 
 from whymiss.errors import WhymissError
 from whymiss.findings import grouped
@@ -28,6 +33,19 @@ _LATEST_SECONDS = 1e18
 _MOST_UNSEEN_BLOCKS = 1 << 25
 
 
+class _Step(msgspec.Struct, gc=False):
+    """Lists what reading a step's output will settle."""
+
+    prefilled: list[ScheduledRequest]
+    """The jobs that get their first token."""
+    ending: list[ScheduledRequest]
+    paused: list[ScheduledRequest]
+    """The jobs that the next plan passed over, so that it did not cache their newest block."""
+    end: int = 0
+    is_busy: bool = False
+    """Whether it did more than decode within blocks."""
+
+
 class Scheduler:
     """Admits, advances and preempts the requests of one pool, step by step."""
 
@@ -36,31 +54,41 @@ class Scheduler:
         self._server = server
         self._step_nanos = round(server.step_seconds * NANOS)
         self._token_nanos = round(server.token_seconds * NANOS)
-        size = cache.size
-        offsets = {0, size - 1, *(at for group in cache.groups for at in group.busy_offsets)}
-        self._busy_offsets = sorted(offsets)
+        self._lag = int(server.async_scheduling)
+        """How many steps are still in flight when one is planned."""
+        self._width = 1 + server.speculative_tokens
+        """The tokens that a decoding job takes from a step."""
+        self._quiet_steps = cache.quiet_steps()
         self._now = 0
+        self._in_flight: deque[_Step] = deque()
         self._running: list[ScheduledRequest] = []
         self._waiting: deque[ScheduledRequest] = deque()
         self._skipped: list[ScheduledRequest] = []
         """The front of the queue, which cannot run while other adapters fill `max_loras`."""
         self._loras: set[int] = set()
-        self._at_prompt_end: list[ScheduledRequest] = []
-        self._hit_tokens = self._missed_tokens = 0
+        self._hit_tokens = self._missed_tokens = self._preemptions = 0
         self._load = [0, 0, 0]
         self._times, self._figures = array("d"), array("q")
         """The timeline, packed: each snapshot's time, and its other fields one after another."""
 
     def serve(self, jobs: Iterable[ScheduledRequest]) -> None:
         """Run until all these jobs have ended. They join the queue in the order given."""
-        coming = iter(jobs)
+        coming, in_flight = iter(jobs), self._in_flight
         job = next(coming, None)
         while job or not self._is_idle:
             while job and self._has_arrived(job):
                 if job.status == "ok":
                     self._waiting.append(job)
                 job = next(coming, None)
-            if not self._step() and self._running:
+            is_quiet = False
+            if self._running or self._waiting or self._skipped:
+                in_flight.append(step := self._plan())
+                if len(in_flight) <= self._lag:
+                    continue
+                is_quiet = not step.is_busy
+            if in_flight:
+                self._read(in_flight.popleft())
+            if is_quiet and self._running:
                 self._skip_decode_steps(job.arrival if job else None)
 
     def timeline(self) -> list[PoolSnapshot]:
@@ -70,7 +98,7 @@ class Scheduler:
 
     @property
     def _is_idle(self) -> bool:
-        return not (self._running or self._waiting or self._skipped)
+        return not (self._running or self._waiting or self._skipped or self._in_flight)
 
     def _has_arrived(self, job: ScheduledRequest) -> bool:
         """Tell whether a job has arrived. An idle server first moves its clock to the arrival."""
@@ -79,52 +107,93 @@ class Scheduler:
             self._now = max(self._now, job.arrival)
         return job.arrival is not None and job.arrival <= self._now
 
-    def _step(self) -> bool:
-        """Take a step, and return whether it did more than decode within blocks."""
+    def _plan(self) -> _Step:
         budget = most = self._server.max_num_batched_tokens
-        running, advance = self._running, self.cache.advance
+        running, width, step = self._running, self._width, _Step([], [], [])
         for group in self.cache.recurrent:
             group.unwritten.clear()
-        is_busy, count = False, len(running)
-        ending: list[ScheduledRequest] = []
+        count = len(running)
         for job in running:
-            if not budget:
-                is_busy = True
-                break
-            start = job.computed
-            if start < job.decode_only_until:
-                job.computed = start + 1
-                budget -= 1
-                continue
-            is_busy = True
-            end = start + 1 if start >= job.known else self._chunk_end(job, start, budget)
-            if end > start and (advance(job, end) or self._make_room(job, end)):
-                budget -= end - start
-                self._after_advance(job, start, ending)
+            if job.computed < job.decode_only_until and budget >= width:
+                job.computed += 1
+                budget -= width
+            else:
+                step.is_busy = True
+                budget -= self._advance(job, budget, step)
         preemptions = count - len(running)
+        self._preemptions += preemptions
         if not preemptions and (self._waiting or self._skipped):
-            left = self._admit(budget, ending)
-            is_busy, budget = is_busy or left < budget, left
-        if budget == most and not preemptions:
-            if self._waiting:
-                self._abort(self._waiting.popleft())  # It cannot fit even in an empty pool.
-                self._record(0)
-            return True
-        self._now += self._step_nanos + self._token_nanos * (most - budget)
-        if ending or self._at_prompt_end:
-            self._finish_step(ending)
-        self._record(preemptions)
-        return is_busy
+            budget = self._admit(budget, step)
+        step.end = self._in_flight[-1].end if self._in_flight else self._now
+        if budget < most or preemptions:
+            step.end += self._step_nanos + self._token_nanos * (most - budget)
+        elif self._waiting and not running:
+            self._abort(self._waiting.popleft())  # It cannot fit even in an empty pool.
+        return step
+
+    def _advance(self, job: ScheduledRequest, budget: int, step: _Step) -> int:
+        """Give a running job its part of a step, and return the tokens that this takes."""
+        start, drafts = job.computed, 0
+        if not budget or start == job.total:
+            end = start
+        elif start < job.known:
+            end = self._chunk_end(job, start, budget)
+        else:
+            end, drafts = start + 1, min(self._width, budget) - 1
+        if end == start:
+            if job.in_flight:
+                self._in_flight[-1].paused.append(job)
+            job.in_flight = job.decode_only_until = 0
+            return 0
+        # The drafts of a step in flight have not been rejected yet.
+        slots = end + drafts * (1 + self._lag)
+        while not self.cache.advance(job, end, slots):
+            self._preempt(victim := self._running.pop())
+            if victim is job:
+                return 0
+        is_steady = start >= job.known and job.in_flight == self._lag and budget >= self._width
+        quiet = self._quiet_steps[end % self.cache.size] if is_steady else 0
+        job.decode_only_until = min(end + quiet, job.total - 1)
+        self._note_scheduled(job, start, step)
+        return end - start + drafts
+
+    def _note_scheduled(self, job: ScheduledRequest, start: int, step: _Step) -> None:
+        end = job.computed
+        job.in_flight = (end - start) * self._lag
+        if start < job.known == end:
+            self.cache.offload(job)
+            if job.first_token is None:
+                step.prefilled.append(job)
+        if end == job.total:
+            step.ending.append(job)
+
+    def _read(self, step: _Step) -> None:
+        """Move the clock to a step's end, and take its output."""
+        self._now = step.end
+        for job in step.prefilled:
+            job.first_token = self._now - (job.arrival or 0)
+        for job in step.paused:
+            self.cache.cache_computed(job)
+        for job in step.ending:
+            if job.tables:
+                job.furthest = job.computed
+                self._running.remove(job)
+                self.cache.finish(job)
+            else:  # It was preempted while its last token was in flight.
+                self._waiting.remove(job)
+        self._record()
 
     def _skip_decode_steps(self, next_arrival: int | None) -> None:
         """Take at once all the steps in which every job only decodes within a block."""
         running = self._running
         steps = min([job.decode_only_until - job.computed for job in running])
-        nanos = self._step_nanos + self._token_nanos * len(running)
+        nanos = self._step_nanos + self._token_nanos * self._width * len(running)
         if next_arrival is not None and nanos:
             steps = min(steps, -((self._now - next_arrival) // nanos))
         if steps > 0:
             self._now += steps * nanos
+            for step in self._in_flight:
+                step.end += steps * nanos
             for job in running:
                 job.computed += steps
 
@@ -141,31 +210,6 @@ class Scheduler:
         stops = (-(-start // size), (job.known - 1) // size, job.branch_point)
         return min([end, *(stop * size for stop in stops if stop * size > start)])
 
-    def _after_advance(
-        self, job: ScheduledRequest, start: int, ending: list[ScheduledRequest]
-    ) -> None:
-        end = job.computed
-        if end < job.known:
-            return
-        if start < job.request.prompt_length == end and job.first_token is None:
-            self._at_prompt_end.append(job)
-        if end == job.total:
-            ending.append(job)
-        elif end == start + 1:  # After a longer chunk, the next step may free blocks.
-            offset, offsets = end % self.cache.size, self._busy_offsets
-            busy = end - offset + offsets[bisect_left(offsets, offset)]
-            job.decode_only_until = busy if busy < job.total else job.total - 1
-
-    def _make_room(self, job: ScheduledRequest, end: int) -> bool:
-        """Preempt the newest jobs until this one can advance, or is preempted itself."""
-        while True:
-            victim = self._running.pop()
-            self._preempt(victim)
-            if victim is job:
-                return False
-            if self.cache.advance(job, end):
-                return True
-
     def _preempt(self, job: ScheduledRequest) -> None:
         self.cache.release(job, is_finished=False)
         if job.computed > job.furthest:
@@ -173,7 +217,7 @@ class Scheduler:
         elif not self._running:
             job.failed_restarts += 1
         job.known = max(job.known, job.computed + 1)
-        job.computed = job.decode_only_until = 0
+        job.computed = job.in_flight = job.decode_only_until = 0
         job.preemptions += 1
         self._requeue_skipped()
         if job.failed_restarts < _MOST_FAILED_RESTARTS:
@@ -181,7 +225,7 @@ class Scheduler:
         else:
             self._abort(job)
 
-    def _admit(self, budget: int, ending: list[ScheduledRequest]) -> int:
+    def _admit(self, budget: int, step: _Step) -> int:
         """Start waiting jobs in order, until one does not fit. Return the budget that is left."""
         running, waiting, cache, server = self._running, self._waiting, self.cache, self._server
         if not budget or len(running) >= server.max_num_seqs:
@@ -198,14 +242,15 @@ class Scheduler:
                 self._skipped.append(waiting.popleft())
                 continue
             is_first = job.hit is None
-            hit, matched = cache.look_up(job)
-            start = hit * cache.size
+            match = cache.look_up(job)
+            start = match.hit * cache.size
             end = self._chunk_end(job, start, budget)
-            if end <= start or not cache.admit(job, hit, matched, end):
+            if end <= start or not cache.admit(job, match, end):
                 break
             running.append(waiting.popleft())
             budget -= end - start
-            self._after_advance(job, start, ending)
+            step.is_busy = True
+            self._note_scheduled(job, start, step)
             if lora:
                 self._loras.add(lora.id)
             if is_first:
@@ -217,27 +262,19 @@ class Scheduler:
         self._waiting.extendleft(reversed(self._skipped))
         self._skipped.clear()
 
-    def _finish_step(self, ending: list[ScheduledRequest]) -> None:
-        for job in self._at_prompt_end:
-            job.first_token = self._now - (job.arrival or 0)
-        self._at_prompt_end.clear()
-        for job in ending:
-            job.furthest = job.computed
-            self._running.remove(job)
-            self.cache.release(job, is_finished=True)
-
     def _abort(self, job: ScheduledRequest) -> None:
         job.status = "rejected" if job.first_token is None else "truncated"
         job.keys = []
 
-    def _record(self, preemptions: int) -> None:
+    def _record(self) -> None:
         pool, waiting = self.cache.pool, len(self._waiting) + len(self._skipped)
         load = [pool.capacity - pool.free, len(self._running), waiting]
-        if load != self._load or self._missed_tokens or preemptions:
+        if load != self._load or self._missed_tokens or self._preemptions:
             self._load = load
             self._times.append(self._now / NANOS)
-            self._figures.fromlist([*load, self._hit_tokens, self._missed_tokens, preemptions])
-            self._hit_tokens = self._missed_tokens = 0
+            counts = self._hit_tokens, self._missed_tokens, self._preemptions
+            self._figures.fromlist([*load, *counts])
+            self._hit_tokens = self._missed_tokens = self._preemptions = 0
 
 
 def serve_log(
@@ -296,7 +333,7 @@ def _outcome(job: ScheduledRequest, cache: KVCacheManager) -> RequestOutcome:
     if job.status == "rejected":
         scheduling = Scheduling(job.preemptions, None, None)
         return RequestOutcome("rejected", 0, 0, job.evicted, cache.block_index.root, [], scheduling)
-    computed = min(job.furthest, job.request.fed_length)
+    computed, seconds = min(job.furthest, job.request.fed_length), (job.first_token or 0) / NANOS
     return RequestOutcome(
         job.status,
         job.hit or 0,
@@ -304,5 +341,5 @@ def _outcome(job: ScheduledRequest, cache: KVCacheManager) -> RequestOutcome:
         job.evicted,
         cache.block_index.cut(job.last_node, computed // cache.size),
         job.reused,
-        Scheduling(job.preemptions, (job.first_token or 0) / NANOS, job.near_miss),
+        Scheduling(job.preemptions, seconds, job.near_miss, job.offloaded, job.redrafted_until),
     )

@@ -1,0 +1,32 @@
+"""Models vLLM's CPU offloading as a second LRU cache of prompt blocks. Transfers take no time."""
+
+from collections import OrderedDict
+from itertools import takewhile
+
+
+class CpuTier:
+    """Keeps copies of blocks as they are computed, so it overlaps with the GPU's pool."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self.producers: OrderedDict[int, int] = OrderedDict()
+        """By key, the request that computed each block. The least recently used is first."""
+
+    def match(self, keys: list[int]) -> int:
+        """Count the blocks that are here, up to the first that is not."""
+        return len(list(takewhile(self.producers.__contains__, keys)))
+
+    def store(self, keys: list[int], producer: int) -> None:
+        """Add the blocks that are missing, and make all of them the newest."""
+        producers = self.producers
+        for key in keys:
+            if key not in producers:
+                producers[key] = producer
+        self.touch(keys)
+        for _ in range(len(producers) - self._capacity):
+            producers.popitem(last=False)
+
+    def touch(self, keys: list[int]) -> None:
+        """Make blocks the newest, so that the last of them is evicted before the first."""
+        for key in filter(self.producers.__contains__, reversed(keys)):
+            self.producers.move_to_end(key)
