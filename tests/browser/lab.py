@@ -38,6 +38,11 @@ class Notebook:
     def index_of(self, id):
         return self.page.evaluate(f"[...{PANEL}.content.model.cells].map(c => c.id)").index(id)
 
+    def save(self):
+        """Save the notebook, and return its path."""
+        self.page.evaluate(f"{PANEL}.context.save()")
+        return self.page.evaluate(f"{PANEL}.context.path")
+
     def export(self, file):
         """Export as HTML, with the dialog at its defaults."""
         self.command("notebook:export-to-format", wait=False, format="html")

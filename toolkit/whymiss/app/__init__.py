@@ -1,16 +1,21 @@
 """Provide `workbench`, the whole tool as one widget."""
 
+from functools import cache
 from typing import Any
 
 import ipywidgets
 
-from whymiss.app import compile_tab, keys_tab
+from whymiss.app.compile_tab import CompileTab
+from whymiss.app.keys_tab import KeysTab
 from whymiss.app.open_tab.tab import OpenTab
 from whymiss.render import controls, html, notebook
 from whymiss.report import Remark
 
-_TABS = {"Open a file": OpenTab, "Compile": compile_tab.tab, "Keys": keys_tab.tab}
-_WITHOUT_A_KERNEL = "The workbench needs a running kernel. Run this cell in JupyterLab to use it."
+_TABS = {"Open a file": OpenTab, "Compile": CompileTab, "Keys": KeysTab}
+_WITHOUT_A_KERNEL = (
+    "The workbench needs a running kernel, so run this cell to use it. Any result below is a still "
+    "copy of what it last showed."
+)
 
 
 class Workbench(controls.Silent):
@@ -21,8 +26,16 @@ class Workbench(controls.Silent):
 
 
 def workbench() -> ipywidgets.Widget:
-    """Open any file, sweep a model or try a compile key, with no code."""
-    tabs = controls.lazy(ipywidgets.Tab, list(_TABS.items()))
-    if compile_tab.running():
-        tabs.selected_index = list(_TABS).index("Compile")
+    """Open any file, sweep a model or try a compile key, with no code.
+
+    A kernel has one workbench, so calling this again keeps its results and its running work.
+    """
+    if not _the_workbench().comm:  # It was closed.
+        _the_workbench.cache_clear()
+    return _the_workbench()
+
+
+@cache
+def _the_workbench() -> Workbench:
+    tabs = controls.lazy(ipywidgets.Tab, list(_TABS.items())).add_class("wm-workbench")
     return Workbench([controls.root(tabs)])

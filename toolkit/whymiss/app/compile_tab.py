@@ -1,5 +1,7 @@
 """Build the Compile tab, which runs a sweep and draws its bars as they arrive."""
 
+from dataclasses import replace
+
 import ipywidgets
 from IPython.core.getipython import get_ipython
 
@@ -8,7 +10,7 @@ from whymiss.app.sweep_form import INPUTS_EXAMPLE, SweepForm
 from whymiss.compiles.results import Sweep
 from whymiss.compiles.sweeps import page as sweep
 from whymiss.errors import WhymissError
-from whymiss.render import controls, html, widgets
+from whymiss.render import controls, html, kept, widgets
 from whymiss.render.jobs import RunButtons
 from whymiss.report import Remark, sanitized
 from whymiss.results import analysis_of, report_of
@@ -20,28 +22,6 @@ _EMPTY_TEXT = (
     "usable."
 )
 _INPUTS_ADVICE = f"Change the shapes, or write its arguments under Inputs, as in {INPUTS_EXAMPLE}."
-
-_tabs: list["CompileTab"] = []
-
-
-def tab() -> ipywidgets.Widget:
-    """Return a new tab, or the one whose sweep is still running, so that it can be cancelled."""
-    if not _tabs and (shell := get_ipython()):
-        shell.events.register("post_run_cell", _refresh)
-    if sweeping := running():
-        return sweeping
-    _tabs.append(CompileTab())
-    return _tabs[-1]
-
-
-def running() -> "CompileTab | None":
-    return next((one for one in reversed(_tabs) if one.comm and one.buttons.is_busy), None)
-
-
-def _refresh(_cell: object) -> None:
-    for one in _tabs:
-        if one.comm:
-            one.form.refresh()
 
 
 class CompileTab(ipywidgets.VBox):
@@ -68,6 +48,8 @@ class CompileTab(ipywidgets.VBox):
                 self.remarks,
             ]
         )
+        if shell := get_ipython():
+            shell.events.register("post_run_cell", lambda _cell: self.form.refresh())
 
     def _sweep(self) -> None:
         run, picker = self.form.run(), controls.Picker("Explore", "click a bar, or choose one…")
@@ -98,8 +80,11 @@ class CompileTab(ipywidgets.VBox):
         self.result = result
         self.exports.offer(result, "sweep")
         report = report_of(result)
-        controls.put(self.picture, html.sections(sanitized(sweep.overview(analysis_of(result)))))
-        controls.put(self.remarks, html.opening(report) + html.closing(report))
+        overview = sanitized(sweep.overview(analysis_of(result)))
+        report = replace(report, picture=lambda: overview, sections=list)
+        controls.put(self.picture, html.opening(report))
+        controls.put(self.remarks, html.closing(report))
+        kept.mark(self.picture, report)
         picker.offer(widgets.makers(sanitized(sweep.compiles(analysis_of(result)))))
         if picker not in self.details.children:
             controls.replace(self.details, picker)

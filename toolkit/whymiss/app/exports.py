@@ -30,10 +30,10 @@ class Exports(ipywidgets.VBox):
         self.job = jobs.LongJob()
         self.redacted = ipywidgets.Checkbox(
             description="redact the report",
-            tooltip="Leave out prompts, source code and values",
             indent=False,
             layout={"width": "auto"},
         )
+        controls.with_tooltip(self.redacted, "Leave out prompts, source code and values")
         self._save_result = self._button("Save result", "save", self._save)
         buttons = [
             self._save_result,

@@ -10,7 +10,7 @@ import ipywidgets
 from whymiss import prose
 from whymiss.app.exports import Exports
 from whymiss.errors import WhymissError
-from whymiss.render import controls, html, palette
+from whymiss.render import controls, html, kept, palette
 from whymiss.render.jobs import RunButtons
 from whymiss.report import (
     Chip,
@@ -67,10 +67,6 @@ _INSTRUCTIONS = (
 )
 
 
-def tab() -> ipywidgets.Widget:
-    return KeysTab()
-
-
 class KeysTab(ipywidgets.VBox):
     def __init__(self) -> None:
         self.starts: list[Restart] = []
@@ -120,7 +116,9 @@ class KeysTab(ipywidgets.VBox):
             self._settings = settings
             report = _report(self.starts, settings)
             shown = sanitized(report)
-            controls.put(self.report, html.opening(shown) + html.sections(shown.sections()))
+            body = html.sections(shown.sections())
+            controls.put(self.report, html.opening(shown) + body + html.closing(shown))
+            kept.mark(self.report, shown)
             self.exports.offer(report, "keys")
 
     def _empty(self, _button: object) -> None:
@@ -128,6 +126,7 @@ class KeysTab(ipywidgets.VBox):
             self._folder.cleanup()
         self._folder, self._settings, self.starts = None, None, []
         self.exports.offer(None)
+        kept.mark(self.report, None)
         controls.put(self.report, Remark(_EMPTY_TEXT, "empty"))
 
 

@@ -138,9 +138,8 @@ def _label(text: str) -> ipywidgets.Label:
 
 
 def _checkbox(label: str, value: bool, about: str) -> ipywidgets.Checkbox:
-    return ipywidgets.Checkbox(
-        value, description=label, tooltip=about, indent=False, layout={"width": "auto"}
-    )
+    box = ipywidgets.Checkbox(value, description=label, indent=False, layout={"width": "auto"})
+    return controls.with_tooltip(box, about)
 
 
 def _model_names() -> list[str]:

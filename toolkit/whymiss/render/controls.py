@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
 import anywidget
 import ipywidgets
 from markupsafe import Markup
 
 from whymiss.errors import WhymissError
-from whymiss.render import html, markup
+from whymiss.render import html, kept, markup
 from whymiss.report import Remark, Section, sanitized
+
+Control = TypeVar("Control", bound=ipywidgets.Widget)
 
 Makers = Sequence[tuple[str, Callable[[], ipywidgets.Widget]]]
 """Titles, each with a function that makes what stands under it."""
@@ -39,6 +42,7 @@ def replace(box: ipywidgets.Box, *children: ipywidgets.Widget) -> None:
     """Give a box new children, and close the old ones, which ipywidgets would keep for good."""
     earlier, box.children = box.children, children
     _close(*earlier)
+    kept.notify()
 
 
 def fill(box: ipywidgets.Box, make: Callable[[], ipywidgets.Widget]) -> None:
@@ -48,10 +52,27 @@ def fill(box: ipywidgets.Box, make: Callable[[], ipywidgets.Widget]) -> None:
         replace(box, make())
 
 
+def titled(
+    kind: type[ipywidgets.Tab | ipywidgets.Accordion],
+    boxes: Sequence[ipywidgets.Widget],
+    titles: Sequence[str],
+) -> ipywidgets.Box:
+    """Make tabs, or closed panels, in a way that ipywidgets 7 and 8 both take."""
+    container = kind(boxes, selected_index=0 if kind is ipywidgets.Tab else None)
+    for index, title in enumerate(titles):
+        container.set_title(index, title)
+    return container
+
+
+def with_tooltip(widget: Control, tooltip: str) -> Control:
+    setattr(widget, "tooltip" if widget.has_trait("tooltip") else "description_tooltip", tooltip)
+    return widget
+
+
 def lazy(kind: type[ipywidgets.Tab | ipywidgets.Accordion], makers: Makers) -> ipywidgets.Box:
     """Make tabs or panels whose contents are built when each is first opened."""
     boxes = [ipywidgets.VBox() for _ in makers]
-    container = kind(boxes, titles=[title for title, _ in makers])
+    container = titled(kind, boxes, [title for title, _ in makers])
 
     def on_open(_: object = None) -> None:
         index = container.selected_index

@@ -5,16 +5,21 @@ JupyterLab's HTML export also loses style attributes and prints most tags as tex
 styles, few kinds of tag, and its pictures as outputs of their own.
 """
 
+import base64
+import io
 import re
 from collections.abc import Iterator
 from functools import cache, partial
+from importlib.resources import files
 from typing import Any, NamedTuple
 
 import ipywidgets
+import numpy as np
 from IPython.display import display
 from markupsafe import Markup
+from matplotlib.image import imread, imsave
 
-from whymiss.render import frontends, html, markup, splits, terminal, widgets
+from whymiss.render import frontends, html, kept, markup, splits, terminal, widgets
 from whymiss.render.tree.scene import Scene
 from whymiss.report import (
     Chapter,
@@ -33,6 +38,9 @@ from whymiss.report import (
 _RUN_AGAIN = Remark(
     "This is a still copy. Its widget needs a kernel, so run the cell to get it back."
 )
+_HIDES_A_DEAD_WIDGET = (files(__package__) / "dead_widget.js").read_text("utf-8")
+_WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+_NOTHING = {"text/plain": ""}
 # Each tag that the export lacks, and what stands in for its opening and its closing.
 _STAND_INS = {
     "details": ("<div{}>", "</div>"),
@@ -68,12 +76,64 @@ def display_both(stills: list[CellOutput], live: ipywidgets.Widget | None) -> No
         # Of the forms of one output, a front end shows the best that it can.
         still = "".join(map(_as_markup, stills))
         forms = {"text/html": still, "text/plain": stills[0].data["text/plain"]}
-        display(live._repr_mimebundle_() | forms, raw=True)
+        display(_view_of(live) | forms, raw=True)
         return
     for output in stills:
         display(output.data, metadata=output.metadata, raw=True)
     if live:
-        display(widgets.in_place_of(len(stills), live))
+        _keep_what_it_shows(live)
+        # A script and not a <style>, which an export would print as text.
+        display({"application/javascript": _HIDES_A_DEAD_WIDGET} | _NOTHING, raw=True)
+        display(_view_of(widgets.in_place_of(len(stills) + 3, live)) | _NOTHING, raw=True)
+
+
+def _view_of(widget: ipywidgets.Widget) -> dict[str, Any]:
+    """Make the output that shows a widget, for which ipywidgets 7 has no method."""
+    return {_WIDGET_VIEW: {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}}
+
+
+def _keep_what_it_shows(live: ipywidgets.Widget) -> None:
+    """Display two outputs that follow what is opened in a widget: its text, and its pictures.
+
+    A cell that has ended can change its outputs, but cannot add one.
+    """
+    text, picture = (display(_NOTHING, raw=True, display_id=True) for _ in range(2))
+    made: dict[int, tuple[kept.Content, list[CellOutput]]] = {}
+
+    def save(contents: list[kept.Content]) -> None:
+        nonlocal made
+        made = {id(one): made.get(id(one)) or (one, _outputs_of(one)) for one in contents}
+        outputs = [output for _, own in made.values() for output in own]
+        markups = "".join(output.data.get("text/html", "") for output in outputs)
+        text.update({"text/html": markups} | _NOTHING, raw=True)
+        stacked = _stacked([output for output in outputs if "image/png" in output.data])
+        picture.update(stacked.data, metadata=stacked.metadata, raw=True)
+
+    if text:  # Without a kernel, `display` gives no handle.
+        kept.watch(live, save)
+
+
+def _outputs_of(content: kept.Content) -> list[CellOutput]:
+    if isinstance(content, Report):
+        return still_outputs(content, [])
+    pieces = (piece for part in content for piece in _still(part))
+    return [markup_output(piece) if isinstance(piece, Markup) else piece for piece in pieces]
+
+
+def _stacked(pictures: list[CellOutput]) -> CellOutput:
+    """Join pictures into one, from top to bottom."""
+    if len(pictures) < 2:
+        return pictures[0] if pictures else CellOutput(_NOTHING, {})
+    images = [imread(io.BytesIO(base64.b64decode(one.data["image/png"]))) for one in pictures]
+    widest = max(image.shape[1] for image in images)
+    padded = [np.pad(image, [(0, 0), (0, widest - image.shape[1]), (0, 0)]) for image in images]
+    imsave(png := io.BytesIO(), np.vstack(padded), format="png")
+    data = {
+        "image/png": base64.b64encode(png.getvalue()).decode(),
+        "text/plain": "\n".join(one.data["text/plain"] for one in pictures),
+    }
+    width = max(one.metadata["image/png"]["width"] for one in pictures)
+    return CellOutput(data, {"image/png": {"width": width}})
 
 
 def still_outputs(report: Report, afterword: list[Remark]) -> list[CellOutput]:

@@ -7,11 +7,14 @@ from itertools import groupby
 
 import ipywidgets
 
-from whymiss.render import controls, html, jobs, markup
+from whymiss.render import controls, html, jobs, kept, markup
 from whymiss.render.explorer.embed import ExplorerWidget
 from whymiss.render.tree import canvas
 from whymiss.render.tree.scene import Scene
 from whymiss.report import Choice, CompileExplorer, Picture, Report, Section, Sections, Table, Tree
+
+_NO_KERNEL = ".jupyter-widgets-disconnected"
+"""The class of a widget that came from saved state, or whose kernel has stopped."""
 
 
 def render(report: Report) -> ipywidgets.Widget:
@@ -50,17 +53,24 @@ def makers(choice: Choice) -> controls.Makers:
 
 
 def in_place_of(count: int, live: ipywidgets.Box) -> ipywidgets.Box:
-    """Make a widget hide the `count` outputs before its own."""
+    """Make a widget hide the `count` outputs before its own, or itself if it has no kernel."""
     name = f"wm-hides-{count}"
-    outputs = (f".jp-OutputArea-child:has({'+ * ' * (back + 1)}.{name})" for back in range(count))
-    rule = markup.tag("style", f"{', '.join(outputs)} {{ display: none; }}")
+    alive, dead = f".{name}:not({_NO_KERNEL})", f".{name}{_NO_KERNEL}"
+    outputs = (f".jp-OutputArea-child:has({'+ * ' * (back + 1)}{alive})" for back in range(count))
+    rule = markup.tag("style", f"{', '.join(outputs)}, {dead} {{ display: none; }}")
     hidden_rule = ipywidgets.HTML(rule, layout={"display": "none"})
     live.children = [*live.children, hidden_rule]
     return live.add_class(name)
 
 
 def _made(make: Callable[[], Sections]) -> ipywidgets.Widget:
-    return body(make())
+    return _opened(make())
+
+
+def _opened(parts: Sections) -> ipywidgets.Widget:
+    """Render sections that the reader asked for, which the cell's still copy then keeps."""
+    kept.mark(widget := body(parts), parts)
+    return widget
 
 
 def _made_in_background(make: Callable[[], Sections]) -> ipywidgets.Widget:
@@ -68,7 +78,7 @@ def _made_in_background(make: Callable[[], Sections]) -> ipywidgets.Widget:
     again = ipywidgets.Button(description="Work it out")
 
     def show(parts: Sections) -> None:
-        controls.replace(box, body(parts))
+        controls.replace(box, _opened(parts))
 
     def start(_button: object = None) -> None:
         job.start("Working it out", lambda _: _with_pictures_drawn(make()), show)

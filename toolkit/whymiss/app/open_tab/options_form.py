@@ -43,9 +43,10 @@ class OptionsForm(ipywidgets.VBox):
         groups = [
             (controls.text(Heading(str(topic))), self._row(topic)) for topic in Topic if topic
         ]
-        self.more = ipywidgets.Accordion(
+        self.more = controls.titled(
+            ipywidgets.Accordion,
             [ipywidgets.VBox([part for group in groups for part in group])],
-            titles=["More options: reading the log, keys, replicas and the server"],
+            ["More options: reading the log, keys, replicas and the server"],
         )
         super().__init__([main, self.more])
 
@@ -101,7 +102,7 @@ class OptionsForm(ipywidgets.VBox):
         for name, one in asked.items():
             hint = one.hint
             box = text_box(name, hint) if isinstance(hint, str) else dropdown(name, hint)
-            box.tooltip = one.help
+            controls.with_tooltip(box, one.help)
             self.boxes[name] = self._fields[name] = box
             if one.type in _FILE_TYPES:
                 self._fields[name] = FileField(box, self._on_change)

@@ -20,7 +20,7 @@ from whymiss.investigation.results import Investigation
 from whymiss.prefix.options import ReplayOptions
 from whymiss.prefix.read import rows
 from whymiss.prefix.results import Replay
-from whymiss.render import controls, jobs, widgets
+from whymiss.render import controls, jobs, kept, widgets
 from whymiss.render.jobs import ReportProgress
 from whymiss.report import Remark, Report, sanitized
 from whymiss.results import AnyResult, analysis_of, report_of
@@ -167,7 +167,8 @@ class OpenTab(ipywidgets.VBox):
     def _show(self, opened: _Opened) -> None:
         self.result = opened.result
         self.exports.offer(opened.result, opened.name)
-        controls.replace(self.view, widgets.render(opened.report))
+        controls.replace(self.view, view := widgets.render(opened.report))
+        kept.mark(view, opened.report)
 
     def _hide_result(self) -> None:
         self.result = None
