@@ -40,7 +40,8 @@ def test_one_change_gives_one_finding(release, name, cause, subject, before, aft
         before,
         after,
     )
-    assert found.cost == wm.load(trace(name, release)).compiles.seconds[0]
+    missed = wm.load(trace(name, release)).compiles.iloc[0]
+    assert found.cost == pytest.approx(missed.seconds - missed.phases["dynamo"])
     assert found.advice
 
 
@@ -84,7 +85,11 @@ def test_renamed_argument():
 
 
 def test_the_same_key_missing_again_is_an_absent_entry():
-    (found,) = wm.diff(trace("graph_breaks"), trace("graph_breaks")).findings
+    first, again = wm.load(trace("graph_breaks")), wm.load(trace("graph_breaks"))
+    assert not wm.diff(first, again).findings
+    for compiled in again._analysis.trace.compiles:
+        compiled.start += 3600
+    (found,) = wm.diff(first, again).findings
     assert (found.cause, found.where) == ("absent", ("0/0", "1/0", "2/0", "3/0"))
 
 
@@ -134,12 +139,12 @@ def test_recompile_limit(release):
     }
 
 
-def test_each_graph_break_costs_the_compile_of_its_resume_function():
+def test_the_code_after_a_graph_break_is_a_first_compile():
     run = wm.load(trace("graph_breaks"))
     costs = {found.subject: found.cost for found in run.findings}
-    assert costs == dict(
-        zip(["f", "app.py:9", "app.py:11", "app.py:13"], run.compiles.seconds, strict=True)
-    )
+    assert set(costs) == {"f", "app.py:9", "app.py:11", "app.py:13"}
+    assert sum(costs.values()) == pytest.approx(run.compiles.seconds.sum())
+    assert costs["f"] > 0.98 * run.compiles.seconds.sum()
 
 
 def test_phases_add_up_to_torchs_own_total():

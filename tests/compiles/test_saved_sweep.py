@@ -128,7 +128,11 @@ def test_the_break_even_is_the_first_count_of_calls_that_is_no_slower(tmp_path):
     assert cold.break_even.to_dict() == {"fast": calls, "slow": math.inf}
     assert labels(sweep) == ["10.0 s   pays off after 160 calls", "10.0 s   never pays off"]
     later = [text.get_text() for text in sweep.plot().axes[1].texts]
-    assert later == ["62 ms   2.00× eager's speed", "250 ms   0.50× eager's speed"]
+    assert later == [
+        "62 ms",
+        "eager 125 ms   2.00× eager's speed",
+        "250 ms, eager 125 ms   0.50× eager's speed",
+    ]
     assert wm.diff(sweep, sweep).table.variant.tolist() == ["fast", "fast", "slow", "slow"]
 
 

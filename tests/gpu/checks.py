@@ -109,6 +109,42 @@ def sweep_on_the_cpu(_device):
     return times(wm.sweep(torch.sin, [(4,)], ["cold"], "cpu"))
 
 
+def skipped_cuda_graphs(device):
+    """CUDA graphs that are skipped for a changed input"""
+    step = torch.compile(lambda x: x.add_(1).sin(), mode="reduce-overhead")
+    run = wm.record(lambda: [step(torch.ones(8, device=device)) for _ in range(3)])
+    (found,) = [one for one in run.findings if one.subject == "CUDA graphs skipped"]
+    assert "mutated" in found.summary, run
+    return ""
+
+
+def cuda_graphs_recorded_again(device):
+    """CUDA graphs that are recorded again for other parameters"""
+    step = torch.compile(lambda layer, x: layer(x).cos(), mode="reduce-overhead")
+    layers, x = [torch.nn.Linear(8, 8).to(device) for _ in range(2)], torch.ones(8, device=device)
+    with wm.record() as run, torch.no_grad():
+        for layer in layers:
+            for _ in range(3):
+                torch.compiler.cudagraph_mark_step_begin()
+                step(layer, x)
+    assert "CUDA graphs recorded again" in [one.subject for one in run.findings], run
+    return ""
+
+
+def trial_waits_for_the_gpu(device):
+    """A trial's time, with work still queued when it returns"""
+    step = torch.compile(lambda x: x + 1, backend="eager")
+
+    def work():
+        step(torch.ones(2, device=device))
+        with torch.cuda.device(device):
+            torch.cuda._sleep(10**10)  # In cycles: over 3 s at any clock below 3.3 GHz.
+
+    seconds = wm.record(work).what_if().seconds[0]
+    assert seconds > 3, seconds
+    return prose.seconds(seconds)
+
+
 ANYWHERE = [
     sweep_in_every_state,
     sweep_of_a_training_step,
@@ -117,4 +153,10 @@ ANYWHERE = [
     wrong_hit,
     generation,
 ]
-ALL = [*ANYWHERE, sweep_on_the_cpu]
+ALL = [
+    *ANYWHERE,
+    sweep_on_the_cpu,
+    skipped_cuda_graphs,
+    cuda_graphs_recorded_again,
+    trial_waits_for_the_gpu,
+]

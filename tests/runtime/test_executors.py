@@ -1,10 +1,13 @@
 """Sweeps and audits on a real Dask cluster, on loopback."""
 
+import os
+
 import pytest
 import torch
 
 import whymiss as wm
 from tests.runtime import quick
+from whymiss.runtime.workers.executors import Job, Runner
 
 
 @pytest.fixture(scope="module")
@@ -39,3 +42,15 @@ def test_an_audit_takes_the_client_itself(client):
     vary = {"k": 2, "verbose": None}
     audit = wm.audit(build, config, vary, lambda config: config["verbose"], executor=client)
     assert audit.table.verdict.tolist() == ["wrong_hit", "needless_key"]
+
+
+def variables():
+    yield [os.environ.get(name) for name in ("KERNEL_ROUTE", "OMP_NUM_THREADS", "HF_TOKEN")]
+
+
+@pytest.mark.slow
+def test_workers_start_from_the_callers_variables_but_get_no_credential(client, monkeypatch):
+    monkeypatch.setenv("KERNEL_ROUTE", "fused")
+    monkeypatch.setenv("HF_TOKEN", "hf_" + "aB3dE6gH9" * 4)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    assert list(Runner(client).run([Job(variables, ())])) == [(0, ["fused", None, None])]

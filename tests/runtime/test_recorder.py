@@ -151,7 +151,7 @@ def test_torchs_own_modules_go_by_the_users_names():
 
 
 def test_a_long_run_keeps_the_calls_that_compile(monkeypatch):
-    monkeypatch.setattr(calls, "MAX_CALLS", 2)
+    monkeypatch.setattr(calls, "MAX_CALLS", 1)
     compiled = eager(scaled)
     with wm.record() as run:
         for scale in ["a", "a", "a", "a", "bb"]:

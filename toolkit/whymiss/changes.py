@@ -36,11 +36,13 @@ class Aspect(StrEnum):
     REQUIRES_GRAD = auto()
     ALIASING = auto()
     OVERLAP = auto()
+    FILLED = auto()  # It was empty, and the compiled code itself filled it.
 
     # Cause.SHAPE
     RANK = auto()
     DYNAMIC_DIMS = auto()  # The sizes are the same, but other dimensions are dynamic.
     DIM_MARKS = auto()  # Those of mark_dynamic and the like.
+    EACH_PARAMETER = auto()  # A function is called on one parameter after another.
     SIZE_ONE = auto()
     OUT_OF_RANGE = auto()
     PREFILL_DECODE = auto()
@@ -75,6 +77,7 @@ class Aspect(StrEnum):
     DDP = auto()
     SHARED_FRAME = auto()  # Several functions share a wrapper's frame, and so its limit.
     HOOK = auto()
+    UNGUARDED = auto()  # The graph holds a value that no guard checks.
 
     # Cause.EAGER
     STANCE = auto()

@@ -408,7 +408,7 @@ def test_an_attribute_that_the_first_call_fills_in():
 
     found = only_finding(record_calls(Lazy(), [X], [X]))
     assert (found.subject, found.before, found.after) == ("self.table", "None", "a tensor")
-    assert "Set it before compiling" in found.advice
+    assert found.expected
 
 
 @pytest.mark.parametrize("name", ["cos_cache", "past_values"])

@@ -18,7 +18,7 @@ from whymiss.compiles import fixes
 from whymiss.runtime.internals import torch_state
 from whymiss.runtime.trials import run as trials_run
 from whymiss.runtime.trials import worker
-from whymiss.runtime.trials.worker import TrialRequest
+from whymiss.runtime.trials.work import TrialRequest
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 

@@ -14,6 +14,7 @@ import typer
 from whymiss.cli import output
 from whymiss.compiles.results import Recording
 from whymiss.errors import WhymissError
+from whymiss.runtime import termination
 from whymiss.runtime.scripts.script import Script
 
 if TYPE_CHECKING:
@@ -83,9 +84,10 @@ def _record(
     seconds, recording = time.perf_counter() - began, RecordingAnalysis(trace)
     if first_rank:
         destination.add_label(f"rank{first_rank}")
-    if what_if and exit_status.status != output.INTERRUPTED:
+    if what_if and exit_status.status not in (output.INTERRUPTED, termination.TERMINATED):
         typer.echo(f"whymiss: {verdict.SIDE_EFFECTS}", err=True)
-        recording.trials = try_fixes(ScriptWork(script), environment, seconds, trace)
+        with termination.raising(KeyboardInterrupt()):
+            recording.trials = try_fixes(ScriptWork(script), environment, seconds, trace)
         if recording.trials.unfinished == model.CANCELLED:
             return recording, output.INTERRUPTED
     return recording, exit_status.status

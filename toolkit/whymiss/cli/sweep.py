@@ -46,19 +46,21 @@ def sweep(
 ) -> None:
     """Time the first call at each shape, from each state of torch.compile's caches."""
     from whymiss.compiles.sweeps.measurements import STATES, parse_shapes
+    from whymiss.runtime import termination
     from whymiss.runtime.sweep import sweep as measure
 
     destination = output.Destination(as_json, html, redact, save, fail_on)
-    result = measure(
-        _imported(model) if ":" in model and not Path(model).exists() else model,
-        parse_shapes(shapes),
-        list(STATES) if states == "all" else states.replace(",", " ").split(),
-        device,
-        inputs=_imported(inputs) if inputs else None,
-        dynamic=dynamic,
-        variants=_variants(variants) if variants else None,
-        backward=backward,
-    )
+    with termination.raising(KeyboardInterrupt()):
+        result = measure(
+            _imported(model) if ":" in model and not Path(model).exists() else model,
+            parse_shapes(shapes),
+            list(STATES) if states == "all" else states.replace(",", " ").split(),
+            device,
+            inputs=_imported(inputs) if inputs else None,
+            dynamic=dynamic,
+            variants=_variants(variants) if variants else None,
+            backward=backward,
+        )
     destination.deliver(result)
     gaps = [item.gap.kind if item.gap else None for item in analysis_of(result).data.items]
     if "cancelled" in gaps:

@@ -9,7 +9,7 @@ from whymiss import credentials, files, prose, saved
 from whymiss.analysis import Analysis, ComparisonAnalysis
 from whymiss.compiles import headlines, names, regressions
 from whymiss.compiles.bytecode.analysis import NOT_IN_A_TRACE, BytecodeAnalysis, bytecode_of
-from whymiss.compiles.causes import diagnosis, wording
+from whymiss.compiles.causes import cuda_graphs, diagnosis, wording
 from whymiss.compiles.model import Compile, Trace
 from whymiss.compiles.trials import verdict
 from whymiss.compiles.trials.model import Trials
@@ -106,7 +106,11 @@ class RecordingAnalysis(Analysis):
     def findings(self) -> list[Finding]:
         trace = self.trace
         if self._diagnosed is None or self._diagnosed[0] is not trace:
-            self._diagnosed = trace, wording.findings(diagnosis.within(trace), trace)
+            found = wording.findings(diagnosis.within(trace), trace)
+            self._diagnosed = (
+                trace,
+                [*found, *cuda_graphs.findings(trace), *wording.unwatched(trace)],
+            )
         return list(self._diagnosed[1])
 
     def notes(self) -> list[Note]:

@@ -23,6 +23,12 @@ def frames_given_up(trace: Trace) -> list[Compile]:
     return _on_worst_rank(one for one in trace.compiles if one.limit or one.error)
 
 
+def bypasses(trace: Trace) -> list[Compile]:
+    return _on_worst_rank(
+        one for one in trace.compiles if "bypass" in (one.aot_cache, one.fx_cache)
+    )
+
+
 def eager_calls(trace: Trace) -> list[Call]:
     return _on_worst_rank(call for call in trace.calls if call.served_by == "eager")
 

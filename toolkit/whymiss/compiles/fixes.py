@@ -1,11 +1,19 @@
 """Fixes that need no edit to the model: settings of torch, which a trial can apply and measure."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from whymiss.sensitive import fill, joined
 
+CONFIGS = (
+    "torch._dynamo.config",
+    "torch._functorch.config",
+    "torch._inductor.config",
+    "torch.compiler.config",
+    "torch.fx.experimental._config",
+)
 DYNAMIC_SOURCES = "torch.compiler.config.dynamic_sources"
 RECOMPILE_LIMIT = "torch._dynamo.config.recompile_limit"
 
@@ -53,6 +61,34 @@ OPEN_PARAMETER_SHAPES = CompileFix(
     "leave parameters' shapes open",
     (("torch._dynamo.config.force_parameter_static_shapes", False),),
 )
+CACHE_AUTOGRAD_FUNCTIONS = CompileFix(
+    "cache graphs with an autograd.Function",
+    (("torch._functorch.config.autograd_cache_allow_custom_autograd_functions", True),),
+)
+
+# Some hints leave `config` out of the name.
+_NAMED_SETTING = re.compile(r"\b(torch(?:\.\w+)*?)(?:\.config)?\.(\w+) ?= ?(True|False)\b")
+_BY_SETTINGS = {
+    fix.settings: fix
+    for fix in (
+        CAPTURE_SCALARS,
+        CAPTURE_DYNAMIC_OUTPUTS,
+        OPEN_MODULE_INTEGERS,
+        NO_DUCK_SIZING,
+        OPEN_PARAMETER_SHAPES,
+    )
+}
+
+
+def named_in(message: str) -> tuple[CompileFix, ...]:
+    """Make a fix of each setting that a message of torch's gives a value."""
+    found = []
+    for owner, name, value in dict.fromkeys(_NAMED_SETTING.findall(message)):
+        config = owner if owner.endswith("_config") else f"{owner}.config"
+        if config in CONFIGS:
+            settings = ((f"{config}.{name}", value == "True"),)
+            found.append(_BY_SETTINGS.get(settings) or CompileFix(f"set {name}", settings))
+    return tuple(found)
 
 
 def dynamic(name: str, sources: Iterable[str]) -> CompileFix:

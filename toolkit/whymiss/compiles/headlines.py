@@ -105,6 +105,9 @@ def _describe_compiles(compiles: list[Compile]) -> str:
             if rebuilt
             else "No miss: every graph came from the disk cache."
         )
+        if not rebuilt and (again := sum(bool(one.failed_guards) for one in compiles)):
+            recompiles = prose.count(again, "recompile")
+            verdict = f"Every graph came from the disk cache, with {recompiles} among them."
         return f"{verdict} {_describe_phases(compiles)}"
     on_disk = _describe_results("AOTAutograd", [one.aot_cache for one in compiles])
     on_disk += _describe_results("FX graph", [one.fx_cache for one in compiles])
@@ -112,7 +115,8 @@ def _describe_compiles(compiles: list[Compile]) -> str:
         return f"This log shows {prose.count(len(compiles), 'compile')}, and no times."
     may_have_one = any(one.graph or one.lookups or one.unfinished or one.limit for one in compiles)
     no_graph = "" if may_have_one or compiles[0].id == AHEAD_OF_TIME else ", and made no graph"
-    return f"{prose.count(len(compiles), 'compile')}{took}{no_graph}.{on_disk}"
+    made = [one for one in compiles if not one.limit]
+    return f"{prose.count(len(made or compiles), 'compile')}{took}{no_graph}.{on_disk}"
 
 
 def _describe_results(cache: str, results: list[CacheResult | None]) -> str:

@@ -36,6 +36,8 @@ def merged(parts: Iterable[RankTrace], expected: Iterable[int]) -> Trace:
         whole.calls += [replace(call, rank=rank) for call in trace.calls]
         whole.notes += [f"Rank {rank}: " + note for note in trace.notes]
         whole.damage += [f"Rank {rank}: " + note for note in trace.damage]
+        whole.unwatched += [f"Rank {rank}: " + note for note in trace.unwatched]
+        whole.cuda_graphs += trace.cuda_graphs
     if missing := sorted(set(expected) - seen):
         ranks = "ranks" if missing[1:] else "rank"
         whole.damage.append(f"No recording came from {ranks} {prose.listing(missing)}.")

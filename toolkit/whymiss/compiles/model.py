@@ -79,6 +79,15 @@ class GraphBreak(_Saved):
         return self.stack[-1][0] if self.stack else "a function"
 
 
+class Write(_Saved):
+    """A Python object that the compiled code changes each time that it runs."""
+
+    source: str
+    type: str
+    code: str = ""
+    """The lines that change it."""
+
+
 class Compile(_Saved):
     """One attempt by Dynamo on one frame, with all that the backend did for it."""
 
@@ -115,6 +124,9 @@ class Compile(_Saved):
     broken_guards: tuple[str, ...] = ()
     """This compile's guards that later calls failed. A recompile log shows no others."""
     breaks: list[GraphBreak] = []
+    restart_seconds: float = 0
+    """The tracing that Dynamo threw away, as it does on meeting a graph break."""
+    writes: list[Write] = []
     error: str = ""
     limit: str = ""
     """The recompile limit that stopped this attempt, such as `recompile_limit (8)`."""
@@ -141,6 +153,11 @@ class Compile(_Saved):
         return self.id.rpartition("/")[0]
 
     @property
+    def capture(self) -> str:
+        """The id of compiled autograd's capture that this is or belongs to, such as `!0`."""
+        return self.id.partition("/")[0] if self.id.startswith("!") else ""
+
+    @property
     def aot_cache(self) -> CacheResult | None:
         return self._result_at("aot")
 
@@ -155,14 +172,14 @@ class Compile(_Saved):
 
     @property
     def rebuilt_kernels(self) -> bool:
-        """Whether the caches hit and the C++ compiler still built. Any hit may preprocess once."""
+        """Whether the graph was on disk and the C++ compiler still built. A hit may run it once."""
         built = self.cpp_runs > 1 if self.kernel_builds is None else self.kernel_builds > 0
-        return built and {lookup.result for lookup in self.lookups} == {"hit"}
+        return built and self.outcome == "hit"
 
     @property
     def outcome(self) -> str:
         """The compile in one word: `hit`, `miss`, `bypass`, `eager` or `error`."""
-        if self.limit or self.abandoned:
+        if (self.limit and not self.error) or self.abandoned:
             return "eager"
         if self.error:
             return "error"
@@ -191,7 +208,7 @@ class Call(_Saved):
     """For a call that ran no graph, the circumstances. Each key is there only if it applies.
 
     They are `called`, `frame`, `wraps`, `training`, `stance`, `turned_off`, `skipped`,
-    `dispatch_mode`, `torch_function_mode` and `default_device`.
+    `dispatch_mode`, `torch_function_mode`, `artifact` and `default_device`.
     """
     failed_guards: tuple[str, ...] = ()
     """Why no compile served it, where a stance forbade another. As in `Compile.failed_guards`."""
@@ -199,6 +216,16 @@ class Call(_Saved):
     """The sources of the modules whose hooks were missing from the graph that served it."""
     rank: int | None = None
     """Set where the recordings of a job's ranks were merged."""
+    stale_values: tuple[tuple[str, str, str], ...] = ()
+    """Each unguarded source that changed, with its value in the graph and its value now."""
+
+
+class CudaGraphEvent(_Saved):
+    """A CUDA graph that Inductor skipped, or recorded again, with its reason."""
+
+    compile_id: str
+    reason: str
+    recorded_again: bool = False
 
 
 class Trace(_Saved):
@@ -211,3 +238,7 @@ class Trace(_Saved):
     notes: list[str] = []
     damage: list[str] = []
     """What could not be read."""
+    unwatched: list[str] = []
+    """What ran where the recording could not check it, in sentences. A gate does not pass it."""
+    unrecorded_eager_calls: int = 0
+    cuda_graphs: list[CudaGraphEvent] = []

@@ -8,7 +8,8 @@ from whymiss.compiles.analysis import RecordingAnalysis, shapes_of
 from whymiss.compiles.causes import differences
 from whymiss.compiles.explorer.analysis import CompileBrowser, ExplorerAnalysis
 from whymiss.compiles.model import Compile
-from whymiss.compiles.trials import verdict
+from whymiss.compiles.trials import starts, verdict
+from whymiss.compiles.trials.chart import starts_chart
 from whymiss.compiles.trials.model import Trials
 from whymiss.render import palette
 from whymiss.render.explorer.data import Index, Listed
@@ -103,12 +104,13 @@ def _still(opened: ExplorerAnalysis) -> Sections:
 
 
 def _what_if(trials: Trials) -> Sections:
-    best = trials.best
+    pastes = verdict.pastes(trials)
+    chart = Picture(partial(starts_chart, trials.starts), "Each way's first and later starts")
     return [
         Heading("What if"),
         Table(verdict.HEADER, verdict.cells(trials)) if trials.rows else None,
-        Remark(verdict.PASTE) if best else None,
-        Code(best.line, "python") if best else None,
+        *([chart, Table(starts.HEADER, starts.cells(trials))] if trials.starts else []),
+        *(part for where, code in pastes for part in (Remark(where), Code(code, "python"))),
         *map(Remark, verdict.remarks(trials)),
     ]
 

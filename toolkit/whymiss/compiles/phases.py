@@ -30,7 +30,7 @@ _SPANS_BY_PHASE = {
     "inductor": ("inductor_compile", "compile_fx.", "_recursive_pre_grad_passes"),
     "aot_autograd": ("create_aot_dispatcher_function", "entire_backward_compile"),
     "backend": ("backend_compile",),
-    "dynamo": ("dynamo", "entire_frame_compile", "fullgraph_capture"),
+    "dynamo": ("dynamo", "entire_frame_compile", "fullgraph_capture", "compiled_autograd"),
 }
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from whymiss import prose
 from whymiss.compiles import counts, names
+from whymiss.compiles.causes import cuda_graphs, wording
 from whymiss.compiles.model import Trace
 from whymiss.findings import Cause, Finding
 
@@ -24,8 +25,12 @@ def opening(before: Trace, after: Trace) -> str:
 
 
 def unexplained(before: Trace, after: Trace, findings: Sequence[Finding]) -> Iterator[Finding]:
-    """Yield a finding for each function whose count rose for a reason that `findings` lack."""
+    """Yield what got worse for a reason that `findings` lack, such as a function's compiles."""
     yield from _more_compiles(before, after, findings)
+    known = {found.subject for found in (*cuda_graphs.findings(before), *wording.unwatched(before))}
+    for found in (*cuda_graphs.findings(after), *wording.unwatched(after)):
+        if found.subject not in known:
+            yield found
     if before.live and _EXPLAIN_EAGER_CALLS.isdisjoint(found.cause for found in findings):
         yield from _more_eager_calls(before, after)
 

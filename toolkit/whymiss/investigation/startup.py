@@ -188,7 +188,10 @@ class StartupAnalysis:
                 if finding.cause != Cause.UNKNOWN and not self._are_oldest_first(finding.where):
                     summary += " The files' times do not show which came first."
                 places = reading.factor_locations(cache, finding.where, finding)
-                yield replace(finding, summary=summary, where=places)
+                # Where every start hit, the entries differ for reasons that cost them nothing.
+                is_old = bool(self.starts) and not self._start_findings
+                expected = finding.expected or (is_old and finding.cause in causes.KEY_CHANGES)
+                yield replace(finding, summary=summary, where=places, expected=expected)
 
     def _are_oldest_first(self, names: Sequence[str]) -> bool:
         times = [self._entries[name][0].written or 0 for name in names[:2]]

@@ -3,26 +3,31 @@
 import inspect
 import threading
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 
-from whymiss import prose
+from whymiss import credentials, prose
+from whymiss.compiles.model import AHEAD_OF_TIME
 from whymiss.runtime.hooks import HookWatch
-from whymiss.runtime.internals import entries
+from whymiss.runtime.internals import constants, entries
 
 MAX_CALLS = 100_000
-"""Past this, only calls that compile are kept, so that a long run's memory stays bounded."""
+"""How many calls of each outcome are kept, so that a long run's memory stays bounded."""
 
+_MOST_STALE_VALUES = 8
 _MOST_REFUSALS = 1000
 """For how many calls that a stance kept from recompiling the failed guards are looked up."""
 _REFUSING_STANCES = ("eager_on_recompile", "fail_on_recompile")
 _PLAIN_TYPES = (bool, int, float, str, type(None))
 
 
-@dataclass
+@dataclass(slots=True)
 class SeenCall:
     function: str
     positional_names: tuple[str, ...]
@@ -34,76 +39,150 @@ class SeenCall:
     failed_guard: bool = False
     ran_graph: bool = False
     served_from: str | None = None
-    compile_ids: list[str] = field(default_factory=list)
+    compile_ids: tuple[str, ...] = ()
     raised: bool = False
     context: dict[str, str] = field(default_factory=dict)
     failed_guards: tuple[str, ...] = ()
     ignored_hooks: tuple[str, ...] = ()
+    stale_values: tuple[tuple[str, str, str], ...] = ()
+
+    @property
+    def outcome(self) -> str:
+        if self.ignored_hooks or self.stale_values:
+            return "stale"
+        if self.raised:
+            return "error"
+        return "memory" if self.ran_graph and not self.failed_guard else "eager"
 
 
-class _OpenCall(threading.local):
-    """The outermost compiled call that is running on this thread."""
+class _Callee(NamedTuple):
+    """What is the same in every call of one compiled function."""
 
-    depth = 0
-    call: SeenCall
-    invocation: tuple[Any, tuple[Any, ...], dict[str, Any]]
-    """The function, its arguments and its keyword arguments."""
-    began_at: float
+    name: str
+    parameters: tuple[str, ...]
+    is_artifact: bool
+    filters_guards: bool
+
+
+class _OpenCall:
+    """The outermost compiled call that is running on a thread."""
+
+    __slots__ = ("args", "began_at", "call", "callee", "depth", "function", "is_reused", "kwargs")
+
+    def __init__(
+        self, function: Any, callee: _Callee, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self.function, self.callee, self.args, self.kwargs = function, callee, args, kwargs
+        self.call, self.depth = _describe(callee, args, kwargs), 1
+        self.is_reused = False
+        """Whether the guards that were checked last passed."""
+        self.call.start, self.began_at = time.time(), time.perf_counter()
+
+
+class _Thread(threading.local):
+    open: _OpenCall | None = None
 
 
 class CallLog:
     def __init__(self) -> None:
         self.calls: list[SeenCall] = []
-        self.dropped = 0
-        self._open = _OpenCall()
+        self.outcomes: Counter[str] = Counter()
+        """Counts the calls that compiled nothing, whether or not they were kept."""
+        self.unchecked: set[str] = set()
+        """The functions whose guards were filtered where no recording saw what was dropped."""
+        self._thread = _Thread()
         self._hooks = HookWatch()
+        self._callees: WeakKeyDictionary[Any, _Callee] = WeakKeyDictionary()
         self._refusals = 0
 
-    def began(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._open.depth += 1
-        if self._open.depth == 1:
-            self._open.invocation = function, args, kwargs
-            self._open.call = _describe(entries.user_callable(function), args, kwargs)
-            self._open.call.start, self._open.began_at = time.time(), time.perf_counter()
+    def began(
+        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], context: Any
+    ) -> None:
+        if running := self._thread.open:
+            running.depth += 1
+        else:
+            self._thread.open = _OpenCall(function, self._callee(function, context), args, kwargs)
 
     def checked_guards(self, passed: bool) -> None:
-        if not self._open.depth:
+        if not (running := self._thread.open):
             return
-        call = self._open.call
+        call, running.is_reused = running.call, passed
         if not passed:
             call.failed_guard = True
             # Only the first frame's arguments are known. Look now, before the call changes them.
             is_refused = not call.checked_guards and entries.stance() in _REFUSING_STANCES
             if is_refused and self._refusals < _MOST_REFUSALS:
                 self._refusals += 1
-                call.failed_guards = tuple(entries.failed_guards(*self._open.invocation))
+                call.failed_guards = tuple(
+                    entries.failed_guards(running.function, running.args, running.kwargs)
+                )
         call.checked_guards = True
 
-    def ran_graph(self) -> None:
-        if self._open.depth:
-            self._open.call.ran_graph = True
+    def ran_graph(self, frame: FrameType) -> None:
+        """Check what the guards of a graph that is about to run, in any frame, have not."""
+        if not (running := self._thread.open):
+            return
+        call, is_reused, running.is_reused = running.call, running.is_reused, False
+        call.ran_graph = True
+        if not is_reused:
+            return
+        if hooked := self._hooks.ignored(frame, running.function):
+            call.ignored_hooks = tuple(dict.fromkeys(call.ignored_hooks + hooked))
+        if held := constants.of_code(frame.f_code):
+            call.stale_values = (*call.stale_values, *_stale(held, frame))[:_MOST_STALE_VALUES]
+        elif held is None and running.callee.filters_guards:
+            self.unchecked.add(call.function)
 
     def compiled(self, compile_id: str) -> None:
-        if self._open.depth:
-            self._open.call.compile_ids.append(compile_id)
+        if running := self._thread.open:
+            running.call.compile_ids += (compile_id,)
+            running.is_reused = False
 
     def ended(self, raised: bool) -> None:
-        self._open.depth -= 1
-        if self._open.depth:
+        running = self._thread.open
+        assert running
+        running.depth -= 1
+        if running.depth:
             return
-        call, (function, args, kwargs) = self._open.call, self._open.invocation
-        del self._open.invocation
-        call.seconds, call.raised = time.perf_counter() - self._open.began_at, raised
-        if len(self.calls) >= MAX_CALLS and not call.compile_ids:
-            self.dropped += 1
-            return
-        if call.compile_ids or not call.ran_graph:
+        call, function, self._thread.open = running.call, running.function, None
+        call.seconds, call.raised = time.perf_counter() - running.began_at, raised
+        if running.callee.is_artifact:
+            refusals = entries.refusals(function, running.args, running.kwargs) if raised else ()
+            call.failed_guards, call.ran_graph = tuple(refusals), not refusals
+        if not call.compile_ids:
+            self.outcomes[outcome := call.outcome] += 1
+            if self.outcomes[outcome] > MAX_CALLS:
+                return
+        if running.callee.is_artifact:
+            call.context, call.served_from = {"artifact": "True"}, AHEAD_OF_TIME
+        elif call.compile_ids or not call.ran_graph:
             call.context = _context(function, call)
         is_reused = call.ran_graph and call.checked_guards and not call.failed_guard
         if is_reused and (entry := entries.last_used(function)):
             call.served_from = str(entry.compile_id)
-            call.ignored_hooks = self._hooks.ignored(entry, function, args, kwargs)
         self.calls.append(call)
+
+    def dropped(self, outcome: str) -> int:
+        return max(self.outcomes[outcome] - MAX_CALLS, 0)
+
+    def _callee(self, function: Any, context: Any) -> _Callee:
+        filters_guards = bool(getattr(getattr(context, "_hooks", None), "guard_filter_fn", None))
+        try:
+            known = self._callees.get(function)
+            if known is None or known.filters_guards != filters_guards:
+                known = self._callees[function] = _find_callee(function, filters_guards)
+        except TypeError:  # It cannot be hashed, or be referred to weakly.
+            return _find_callee(function, filters_guards)
+        return known
+
+
+def _stale(held: dict[str, constants.Constant], frame: FrameType) -> Iterator[tuple[str, str, str]]:
+    for constant, now in constants.changed(held, {"L": frame.f_locals, "G": frame.f_globals}):
+        was, now = (
+            credentials.hidden(value, constant.source) if type(value) is str else value
+            for value in (constant.value, now)
+        )
+        yield constant.source, _brief(was), _brief(now)
 
 
 def _context(function: Any, call: SeenCall) -> dict[str, str]:
@@ -116,12 +195,21 @@ def _context(function: Any, call: SeenCall) -> dict[str, str]:
     return context
 
 
-def _describe(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> SeenCall:
+def _find_callee(function: Any, filters_guards: bool) -> _Callee:
+    if code := entries.artifact_code(function):
+        return _Callee(code.co_name, code.co_varnames[: code.co_argcount], True, False)
+    target = entries.user_callable(function)
     is_module = isinstance(target, torch.nn.Module)
-    name = type(target).__name__ if is_module else getattr(target, "__name__", "")
-    known = _parameter_names(target.forward if is_module else target)
-    names = (*known[: len(args)], *(f"args[{index}]" for index in range(len(known), len(args))))
-    call = SeenCall(name or type(target).__name__, names, {}, {})
+    name = "" if is_module else getattr(target, "__name__", "")
+    parameters = _parameter_names(target.forward if is_module else target)
+    return _Callee(name or type(target).__name__, parameters, False, filters_guards)
+
+
+def _describe(callee: _Callee, args: tuple[Any, ...], kwargs: dict[str, Any]) -> SeenCall:
+    names = callee.parameters[: len(args)]
+    if len(names) < len(args):
+        names += tuple(f"args[{index}]" for index in range(len(names), len(args)))
+    call = SeenCall(callee.name, names, {}, {})
     for parameter, value in (*zip(names, args, strict=True), *kwargs.items()):
         if type(value) in _PLAIN_TYPES:
             call.values[parameter] = _brief(value)

@@ -56,6 +56,14 @@ def unusable_gpu() -> str | None:
     return f"The CPU was used. This machine has an NVIDIA driver, but {why}."
 
 
+def clock_of_all() -> float:
+    """Return the time in seconds, once every GPU that this process uses has finished its work."""
+    for index in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
+        if torch.cuda.memory_reserved(index):  # Waiting for any other would start it.
+            torch.cuda.synchronize(index)
+    return time.perf_counter()
+
+
 def clock(device: str) -> float:
     """Return the time in seconds, once the device has finished all its queued work."""
     if is_gpu(device):

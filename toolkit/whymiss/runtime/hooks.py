@@ -1,6 +1,7 @@
 """Find hooks that a graph leaves out, because they were added after it was compiled."""
 
 from dataclasses import dataclass
+from types import CodeType, FrameType
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
@@ -13,6 +14,7 @@ from whymiss.runtime.internals import entries
 @dataclass
 class _Inlined:
     modules: dict[str, ref[torch.nn.Module]]
+    code: ref[CodeType]
     state: tuple[int, int] = (0, 0)
     """At the last look, how many hooks had ever been registered, and how many were global."""
     ignores_global: bool = False
@@ -23,28 +25,31 @@ class HookWatch:
     """Checks a graph's modules for hooks, and again only if one was registered or found."""
 
     def __init__(self) -> None:
-        self._by_callable: WeakKeyDictionary[Any, WeakKeyDictionary[Any, _Inlined]]
-        self._by_callable = WeakKeyDictionary()
+        self._by_owner: WeakKeyDictionary[Any, dict[int, _Inlined]]
+        self._by_owner = WeakKeyDictionary()
 
-    def ignored(
-        self, entry: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[str, ...]:
-        """Return the names of the modules whose hooks did not run when `entry` served a call."""
+    def ignored(self, frame: FrameType, called: Any) -> tuple[str, ...]:
+        """Return the modules whose hooks the graph of a frame leaves out, in a call of `called`."""
         if not (registered := entries.hooks_registered()):
             return ()
-        owner = getattr(function, "__self__", function)
+        code, variables = frame.f_code, frame.f_locals
+        # Copies of a block share a graph, and each has hooks of its own.
+        owner = variables.get("self")
+        if not issubclass(type(owner), torch.nn.Module):
+            owner = getattr(called, "__self__", called)
         try:
-            by_guards = self._by_callable.setdefault(owner, WeakKeyDictionary())
-            inlined = by_guards.get(entry.guard_manager)
+            by_code = self._by_owner.setdefault(owner, {})
         except TypeError:  # It cannot be hashed, or be referred to weakly.
             return ()
-        if inlined is None:
-            modules = entries.inlined_modules(entry, function, args, kwargs)
-            inlined = _Inlined({source: ref(module) for source, module in modules})
-            by_guards[entry.guard_manager] = inlined
+        inlined = by_code.get(id(code))
+        if inlined is None or inlined.code() is not code:
+            entry = entries.of_code(code)
+            modules = entries.inlined_modules(entry, variables) if entry else ()
+            inlined = _Inlined({source: ref(module) for source, module in modules}, ref(code))
+            by_code[id(code)] = inlined
         state = registered, entries.count_global_hooks()
-        if inlined.state != state:
-            inlined.ignores_global = bool(inlined.modules) and entries.ignores_global_hooks(entry)
+        if inlined.state != state and inlined.modules:
+            inlined.ignores_global = entries.ignores_global_hooks(entries.of_code(code))
         if inlined.hooked or inlined.state != state:
             inlined.state = state
             inlined.hooked = tuple(

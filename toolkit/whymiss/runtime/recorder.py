@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import CodeType
@@ -11,14 +12,16 @@ from whymiss import prose
 from whymiss.compiles import callees, guards
 from whymiss.compiles.analysis import RecordingAnalysis
 from whymiss.compiles.bytecode.frames import FrameCode, snapshot
-from whymiss.compiles.model import Call, Compile, ServedBy, Trace
+from whymiss.compiles.model import Call, Compile, CudaGraphEvent, ServedBy, Trace
 from whymiss.compiles.read.assembler import Assembler, is_wanted
 from whymiss.compiles.results import Recording
 from whymiss.runtime import cells
 from whymiss.runtime.calls import CallLog, SeenCall
-from whymiss.runtime.internals import tracing
+from whymiss.runtime.internals import cuda_graph_log, tracing
 from whymiss.runtime.internals.profiling import Observed
 from whymiss.runtime.profiles import build_profile
+
+_MOST_CUDA_GRAPH_EVENTS = 10_000
 
 
 @contextmanager
@@ -35,6 +38,7 @@ def record() -> Iterator[Recording]:
             tracing.tapping_bytecode(recorder.take_bytecode),
             tracing.tapping_compiles(recorder.take_compile),
             tracing.tapping_calls(recorder.calls),
+            cuda_graph_log.tapping(recorder.cuda_graphs.append),
         ):
             yield Recording(recording)
     finally:
@@ -46,6 +50,7 @@ class _Recorder:
 
     def __init__(self) -> None:
         self.calls = CallLog()
+        self.cuda_graphs: deque[CudaGraphEvent] = deque(maxlen=_MOST_CUDA_GRAPH_EVENTS)
         self._events: list[tuple[dict[str, Any], str] | tuple[str, Observed | FrameCode]] = []
         """torch's records and, under a compile's id, what only a live recording sees."""
 
@@ -81,11 +86,17 @@ class _Recorder:
         _add_profiles(traced)
         for compiled in trace.compiles:
             _name_cells(compiled)
-        trace.live = True
+        trace.live, trace.cuda_graphs = True, list(self.cuda_graphs)
         trace.calls = [_call(seen, trace.compiles) for seen in list(self.calls.calls)]
-        if self.calls.dropped:
-            dropped = prose.count(self.calls.dropped, "later call")
-            trace.notes.append(f"{dropped} that compiled nothing went unrecorded, to save memory.")
+        if dropped := sum(map(self.calls.dropped, self.calls.outcomes)):
+            calls = prose.count(dropped, "later call")
+            trace.notes.append(f"{calls} that compiled nothing went unrecorded, to save memory.")
+        if unchecked := prose.listing(sorted(self.calls.unchecked)):
+            trace.unwatched.append(
+                f"{unchecked} was compiled with a guard_filter_fn before any recording began, so "
+                "what its dropped guards assumed went unchecked. Warm it up inside `wm.record()`."
+            )
+        trace.unrecorded_eager_calls = self.calls.dropped("eager")
         return trace
 
 
@@ -134,6 +145,7 @@ def _call(seen: SeenCall, compiles: list[Compile]) -> Call:
         context={} if seen.ran_graph else seen.context,
         failed_guards=seen.failed_guards,
         ignored_hooks=seen.ignored_hooks,
+        stale_values=seen.stale_values,
     )
 
 

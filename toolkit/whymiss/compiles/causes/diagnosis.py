@@ -12,7 +12,7 @@ from msgspec import structs
 
 from whymiss.changes import Aspect, Change
 from whymiss.compiles import callees, guards, names
-from whymiss.compiles.causes import disk_misses, recompiles
+from whymiss.compiles.causes import differences, disk_misses, recompiles
 from whymiss.compiles.causes.cache_keys import KeyComponent
 from whymiss.compiles.causes.differences import TENSOR_CAUSES
 from whymiss.compiles.causes.disk_misses import DiskHistory
@@ -21,7 +21,7 @@ from whymiss.compiles.model import AHEAD_OF_TIME, Call, Compile, GraphBreak, Tra
 from whymiss.findings import Cause, grouped
 
 _Identity = tuple[Cause, str]
-# A diff reports these even if the earlier run had them too, since they explain a slow run.
+# These explain a slow run, so a diff reports them as expected if the earlier run had them too.
 _ALWAYS_REPORTED = (Cause.UNCACHED, Cause.LOAD_FAILURE, Cause.ABSENT)
 
 _EAGER_STANCES = ("force_eager", "eager_on_recompile", "eager_then_compile")
@@ -44,6 +44,8 @@ class Attribution:
     """The calls that ran eagerly, raised or ran the wrong graph because of the change."""
     is_consequence: bool = False
     """Whether this compile only follows from another, as a resume function's does."""
+    is_in_baseline: bool = False
+    """Whether the run that this one is compared with had the same fault."""
 
     @property
     def is_change(self) -> bool:
@@ -52,10 +54,10 @@ class Attribution:
 
 
 class _BreakOrigin(NamedTuple):
-    """The graph break that created a frame, and the frame of the function that it split."""
+    """The graph break that created a frame, and the compile of the function that it split."""
 
     graph_break: GraphBreak
-    root_frame: str
+    root: Compile
 
 
 class _ProcessHistory:
@@ -66,8 +68,10 @@ class _ProcessHistory:
         self.in_memory: dict[str, tuple[Compile, Change | None]] = {}
         self._resume_points: dict[tuple[str, int], _BreakOrigin] = {}
         self._split_callees: dict[str, _BreakOrigin] = {}
-        self._last_root_frame = ""
+        self._last_root = Compile("")
         self._last_change: Change | None = None
+        self.captures: dict[str, tuple[Compile, Change]] = {}
+        """Compiled autograd's captures, each with its cause."""
 
     def drop_known(self, attributions: Iterable[Attribution]) -> list[Attribution]:
         """Drop what the earlier run had too. Each of its recompiles cancels one in this run."""
@@ -78,6 +82,8 @@ class _ProcessHistory:
                 self._known[identity] -= 1
             if identity not in self._known or self._known[identity] < 0:
                 new.append(attribution)
+            elif attribution.change.cause in _ALWAYS_REPORTED:
+                new.append(replace(attribution, is_in_baseline=True))
         return new
 
     def most_common_change(self, frame: str) -> Change | None:
@@ -96,16 +102,29 @@ class _ProcessHistory:
     def upstream_change(self, compiled: Compile) -> Change | None:
         """For a frame after a graph break, return what just made the frame before it compile."""
         origin = self.origin(compiled)
-        return self._last_change if origin and origin.root_frame == self._last_root_frame else None
+        return self._last_change if origin and origin.root.frame == self._last_root.frame else None
+
+    def attribute_capture(self, capture: Compile) -> Attribution:
+        """Attribute a capture to what made its forward compile, or else to its own inputs."""
+        earlier = [one for one, _ in self.captures.values() if one.inputs]
+        alike = [one for one in earlier if len(one.inputs) == len(capture.inputs)]
+        found = Attribution(Change(Cause.FIRST_COMPILE, capture.function), capture, capture.seconds)
+        if earlier and self._last_change:
+            found = replace(found, change=self._last_change, is_consequence=True)
+        elif alike and (changes := differences.diff_inputs(alike[-1], capture)):
+            change = replace(changes[0], subject="a tensor of the backward pass", other_subjects=())
+            found = replace(found, change=change, baseline=alike[-1])
+        self.captures[capture.id] = capture, found.change
+        return found
 
     def add(self, compiled: Compile, change: Change | None) -> None:
         origin = self.origin(compiled)
-        self._last_root_frame = origin.root_frame if origin else compiled.frame
+        self._last_root = origin.root if origin else compiled
         self._last_change = change
         self.in_memory[compiled.id] = (compiled, change)
         own_name = split[0] if (split := names.resumed(compiled)) else compiled.function
         for found in compiled.breaks:
-            origin = _BreakOrigin(found, self._last_root_frame)
+            origin = _BreakOrigin(found, self._last_root)
             self._resume_points |= dict.fromkeys([(own_name, found.line), *found.stack], origin)
             functions = [function for function, _ in found.stack]
             if own_name in functions:
@@ -123,12 +142,13 @@ def between(before: Trace, after: Trace) -> list[Attribution]:
     """Attribute what `after` missed of the cache that `before` filled, and its new recompiles."""
     by_process: defaultdict[object, Counter[_Identity]] = defaultdict(Counter)
     for attribution in within(before):
-        if attribution.change.cause not in _ALWAYS_REPORTED:
-            by_process[attribution.compiled.rank, attribution.compiled.process][
-                _identity(attribution)
-            ] += 1
+        compiled = attribution.compiled
+        by_process[compiled.rank, compiled.process][_identity(attribution)] += 1
     known: Counter[_Identity] = reduce(or_, by_process.values(), Counter())
-    return list(_attribute_trace(after, before.compiles, known))
+    # A compile that both runs hold cannot have missed its own entry.
+    shared = {(one.process, one.start) for one in before.compiles if one.start}
+    found = _attribute_trace(after, before.compiles, known)
+    return [one for one in found if (one.compiled.process, one.compiled.start) not in shared]
 
 
 def _attribute_trace(
@@ -141,18 +161,43 @@ def _attribute_trace(
     on_disk = DiskHistory(earlier_run, trace.compiles)
     for compiled in sorted(trace.compiles, key=lambda compiled: compiled.start):
         process = processes[compiled.rank, compiled.process]
-        attributions = process.drop_known(_attribute_from_own_records(compiled, process))
+        own = list(_attribute_from_own_records(compiled, process))
+        merged = _with_consequences_merged(own, compiled, process)
+        attributions = process.drop_known(merged)
         if not any(one.recompile for one in attributions):
             candidates = on_disk.find_baselines(compiled)
-            attributions += _attribute_disk_miss(
-                compiled, candidates, process.origin(compiled), known
-            )
+            missed = _attribute_disk_miss(compiled, candidates, process.origin(compiled), known)
+            missed = _with_consequences_merged(missed, compiled, process)
+            attributions, merged = attributions + missed, merged + missed
+        if compiled.capture:
+            attributions = _with_capture_as_cause(attributions, compiled, process, known)
         attributions = [_with_calls_past_limit(one, trace) for one in attributions]
-        attributions = _with_consequences_merged(attributions, compiled, process)
-        process.add(compiled, next((one.change for one in attributions if one.is_change), None))
+        # The history is the same whatever an earlier run had, or later causes would differ.
+        process.add(compiled, next((one.change for one in merged if one.is_change), None))
         on_disk.add(compiled)
         yield from attributions
     yield from (one for one in _attribute_calls(trace) if _identity(one) not in (known or ()))
+
+
+def _with_capture_as_cause(
+    attributions: list[Attribution],
+    compiled: Compile,
+    process: _ProcessHistory,
+    known: Counter[_Identity] | None,
+) -> list[Attribution]:
+    """Attribute a capture of compiled autograd, and the compile of the graph that it made."""
+    if compiled.id == compiled.capture:
+        found = process.attribute_capture(compiled)
+        return [] if _identity(found) in (known or ()) else [found]
+    if compiled.capture not in process.captures:
+        return attributions
+    _, change = process.captures[compiled.capture]
+    return [
+        replace(one, change=change, is_consequence=True)
+        if one.change.cause == Cause.FIRST_COMPILE
+        else one
+        for one in attributions
+    ]
 
 
 def _attribute_from_own_records(
@@ -175,20 +220,32 @@ def _attribute_from_own_records(
     if uncached and uncached.cause == Cause.LOAD_FAILURE:
         yield Attribution(uncached, compiled, compiled.seconds)
         return
-    if compiled.error and not compiled.abandoned:
+    is_forbidden = recompile and compiled.error.startswith("RecompileError")
+    if compiled.error and not (compiled.abandoned or is_forbidden):
         yield Attribution(Change(Cause.COMPILE_ERROR, function), compiled, compiled.seconds)
     if compiled.rebuilt_kernels:
-        key = compiled.lookups[0].key
+        key = next((lookup.key for lookup in compiled.lookups if lookup.key), "")
         kernels = Change(Cause.ABSENT, key, aspect=Aspect.KERNELS)
         yield Attribution(kernels, compiled, compiled.phases.get("cpp", 0))
     for found in compiled.breaks:
-        # A break costs the compile of its resume function, which is attributed when that happens.
-        yield _attribute_break(found, compiled, compiled.seconds if compiled.abandoned else 0)
+        wasted = compiled.seconds if compiled.abandoned else _restart_seconds(compiled)
+        yield _attribute_break(found, compiled, wasted / len(compiled.breaks))
     if uncached:
-        avoidable = compiled.seconds - compiled.phases.get("dynamo", 0)
+        avoidable = _cacheable_seconds(compiled)
         if uncached.aspect == Aspect.AOT_BYPASS:
             avoidable = compiled.phases.get("aot_autograd", 0)
         yield Attribution(uncached, compiled, avoidable)
+
+
+def _restart_seconds(compiled: Compile) -> float:
+    """Return the tracing that a graph break wasted. The code on each side compiles regardless."""
+    wasted = min(compiled.restart_seconds, compiled.phases.get("dynamo", 0))
+    return wasted if compiled.breaks and not compiled.failed_guards else 0
+
+
+def _cacheable_seconds(compiled: Compile) -> float:
+    """Return the time that a hit on disk would save. Dynamo traces in every process."""
+    return compiled.seconds - compiled.phases.get("dynamo", 0)
 
 
 def _attribute_limit(
@@ -231,22 +288,29 @@ def _attribute_disk_miss(
     if missed and (miss := disk_misses.explain_miss(compiled, candidates)):
         return [
             Attribution(
-                change, compiled, compiled.seconds, miss.baseline, components=miss.components
+                change,
+                compiled,
+                _cacheable_seconds(compiled),
+                miss.baseline,
+                components=miss.components,
             )
             for change in miss.changes
         ]
+    found = []
     if origin:
-        resume = _attribute_break(origin.graph_break, compiled, compiled.seconds)
+        resume = _attribute_break(origin.graph_break, compiled, 0)
         if _identity(resume) not in (known or ()):
-            return [replace(resume, is_consequence=True)]
+            found.append(replace(resume, is_consequence=True))
     # A backend with no disk cache compiles in every run, so a diff does not call that a miss.
     keeps_nothing = not (compiled.lookups or compiled.used_inductor or compiled.unfinished)
     if missed or (keeps_nothing and compiled.graph and known is None):
+        whole = origin.root if origin else compiled
         change = Change(
-            Cause.FIRST_COMPILE, names.with_class(names.whole_function_name(compiled), compiled)
+            Cause.FIRST_COMPILE, names.with_class(names.whole_function_name(whole), whole)
         )
-        return [Attribution(change, compiled, compiled.seconds)]
-    return []
+        seconds = compiled.seconds - _restart_seconds(compiled)
+        found.append(Attribution(change, compiled, seconds, is_consequence=bool(origin)))
+    return found
 
 
 def _attribute_break(found: GraphBreak, compiled: Compile, seconds: float) -> Attribution:
@@ -332,6 +396,7 @@ def _attribute_calls(trace: Trace) -> Iterator[Attribution]:
             within_limit = [one for one in without_graph if id(one) not in past_limit]
             yield from _attribute_refused_recompiles(placeholder, calls, compiles)
             yield from _attribute_ignored_hooks(placeholder, calls, compiles)
+            yield from _attribute_stale_values(placeholder, calls, compiles)
             yield from _attribute_eager_calls(placeholder, within_limit, compiles)
 
 
@@ -378,6 +443,20 @@ def _attribute_ignored_hooks(
         first, *others = (names.source_name(source, served) for source in sources)
         change = Change(Cause.WRONG_HIT, first, aspect=Aspect.HOOK, other_subjects=tuple(others))
         yield Attribution(change, structs.replace(placeholder, id=served.id), 0, calls=hooked)
+
+
+def _attribute_stale_values(
+    placeholder: Compile, calls: list[Call], compiles: _CompilesById
+) -> Iterator[Attribution]:
+    stale = ((call, value) for call in calls for value in call.stale_values)
+    for pairs in grouped(stale, lambda pair: names.across_layers(names.plain(pair[1][0]))).values():
+        first, (source, was, now) = pairs[0]
+        served = next(iter(compiles.resolve(first, first.compiles)), placeholder)
+        change = Change(
+            Cause.WRONG_HIT, names.source_name(source, served), was, now, Aspect.UNGUARDED
+        )
+        distinct = list({id(call): call for call, _ in pairs}.values())
+        yield Attribution(change, structs.replace(placeholder, id=served.id), 0, calls=distinct)
 
 
 def _attribute_eager_calls(

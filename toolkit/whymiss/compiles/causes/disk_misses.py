@@ -52,7 +52,7 @@ def find_uncached_reason(compiled: Compile) -> Change | None:
     """Find why a cache was bypassed or off, or why its entry did not load. None if it worked."""
     for lookup in reversed(compiled.lookups):
         if lookup.result == "bypass":
-            reason = lookup.detail.partition("\n")[0][:200].strip(" .") or "no reason given"
+            reason = _stable_reason(lookup.detail) or "no reason given"
             if lookup.status == "hit":  # torch logs an error in loading an entry as a bypass.
                 return Change(Cause.LOAD_FAILURE, reason)
             only_aot = lookup.cache == "aot" and compiled.fx_cache in ("hit", "miss")
@@ -75,6 +75,12 @@ def find_uncached_reason(compiled: Compile) -> Change | None:
     if compiled.aot_cache:
         return None  # With bundled_autograd_cache, that entry holds Inductor's output too.
     return Change(Cause.UNCACHED, "caches disabled", aspect=Aspect.CACHES_OFF)
+
+
+def _stable_reason(detail: str) -> str:
+    """Shorten torch's reason for a bypass to words that are the same in every process."""
+    reason = re.sub(r"<(?:function|class) '?([\w.<>]+?)'?(?: at 0x\w+)?>(?=\W|$)", r"\1", detail)
+    return re.sub(r" at 0x\w+", "", reason.partition("\n")[0])[:200].strip(" .")
 
 
 def explain_miss(compiled: Compile, candidates: Sequence[Compile]) -> DiskMiss | None:
@@ -255,6 +261,10 @@ def _fallback_changes(
     if was_python and now_python and was_python != now_python:
         return [Change(Cause.VERSION, "Python", was_python, now_python)]
     groups = {found.group: found for found in components}
+    if "aot_config" in groups and differences.read_config(after, "dynamo").get(
+        "caching_precompile"
+    ):
+        return [Change(Cause.NEEDLESS_KEY, "caching_precompile")]
     if "autograd_config" in groups:
         return [Change(Cause.SETTING, "torch._functorch.config")]
     if groups.keys() & {"gm", "user_defined_triton_source", "triton_kernel_source_codes"}:

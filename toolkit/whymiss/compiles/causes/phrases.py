@@ -65,7 +65,9 @@ def _describe_value(change: Change, value: str) -> str:
         Aspect.TYPE,
     ):
         return text
-    return sensitive.value(text, numbers_are_public=change.cause != Cause.VALUE)
+    return sensitive.value(
+        text, numbers_are_public=change.cause not in (Cause.VALUE, Cause.WRONG_HIT)
+    )
 
 
 def hide_credential(change: Change, value: str | None) -> Any:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from whymiss.changes import Aspect, Change, roots
 from whymiss.compiles import callees, graphs, guards, names
-from whymiss.compiles.causes import differences, failed_guards, kv_caches
+from whymiss.compiles.causes import differences, failed_guards, filled_state, kv_caches
 from whymiss.compiles.guards import GuardFailure
 from whymiss.compiles.model import Compile
 from whymiss.findings import Cause
@@ -15,7 +15,7 @@ from whymiss.findings import Cause
 # Past torch's default limit, comparing every pair of compiles would take quadratic time.
 _LATEST, _EARLIEST = 12, 4
 
-EXPECTED_ASPECTS = (Aspect.PREFILL_DECODE, Aspect.TRAIN_EVAL)
+EXPECTED_ASPECTS = (Aspect.PREFILL_DECODE, Aspect.TRAIN_EVAL, Aspect.FILLED)
 """The switches that need a graph on each side, so that recompiling for them is no fault."""
 
 _MOST_ROOTS = 4
@@ -82,6 +82,9 @@ def _compare(failure: GuardFailure, baseline: Compile | None, after: Compile) ->
     guard_change = failed_guards.find_change(failure, before, after, found)
     other_changes = [one for one in found if not _repeats_guard(one, guard_change)]
     changes = _find_root_causes([guard_change, *other_changes], before, after)
+    is_switch = changes[0].aspect in EXPECTED_ASPECTS
+    if not is_switch and filled_state.is_filled(failure.guard, before, after):
+        changes = [replace(guard_change, aspect=Aspect.FILLED)]
     return Recompile(changes, failure, baseline, guard_change, other_changes)
 
 
@@ -117,6 +120,8 @@ def _find_root_causes(found: list[Change], before: Compile, after: Compile) -> l
         found = list(
             dict.fromkeys(cache if kv_caches.is_consequence(one, cache) else one for one in found)
         )
+    if parameter := _find_other_parameter(before, after):
+        found = [parameter, *(one for one in found if one.cause != Cause.SHAPE)]
     found = _drop_repeats(found)[: 5 * _MOST_ROOTS]
     items = {id(one): item for one in found if (item := find_indexed_item(one, before, after))}
     modes = [one for one in found if one.cause == Cause.GLOBAL_STATE]
@@ -180,6 +185,17 @@ def _find_train_eval_switch(found: list[Change], before: Compile, after: Compile
         return None
     first = next(one for one in found if one in flags or one in modes)
     return replace(first, aspect=Aspect.TRAIN_EVAL, other_subjects=())
+
+
+def _find_other_parameter(before: Compile, after: Compile) -> Change | None:
+    """Find an argument that is a parameter of another shape. Its gradient and state follow it."""
+    shapes = {tensor.source: tensor.shape for tensor in before.inputs if tensor.is_weight}
+    for tensor in after.inputs:
+        name, was = names.source_name(tensor.source, after), shapes.get(tensor.source)
+        if tensor.is_weight and name.isidentifier() and was not in (None, tensor.shape):
+            old, new = differences.shape_text(was or ()), differences.shape_text(tensor.shape)
+            return Change(Cause.SHAPE, name, old, new, Aspect.EACH_PARAMETER)
+    return None
 
 
 def _drop_repeats(found: list[Change]) -> list[Change]:

@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from whymiss import prose, sensitive
@@ -33,6 +34,12 @@ _INTENDED_BREAKS = (Aspect.OPTIMIZER, Aspect.DDP)
 
 def findings(attributions: Iterable[Attribution], trace: Trace) -> list[Finding]:
     return ranked(_build_finding(alike, trace) for alike in _split_into_findings(attributions))
+
+
+def unwatched(trace: Trace) -> list[Finding]:
+    """Make a finding of what a recording could not check, so that no gate passes it."""
+    summary = " ".join(trace.unwatched)
+    return [Finding(cause=Cause.UNKNOWN, subject="not watched", summary=summary)] if summary else []
 
 
 def fixes(attributions: Iterable[Attribution], trace: Trace) -> list[CompileFix]:
@@ -104,8 +111,18 @@ def _explain_groups(
     consequences = [one for one in attributions if one.is_consequence]
     by_kind = grouped(direct, _group_key).values()
     groups = [MissGroup(alike, consequences, trace) for alike in by_kind]
-    explained = [(group, rules.apply_rules(group)) for group in groups]
+    explained = [(group, _explain(group)) for group in groups]
     return sorted(explained, key=lambda each: each[1].is_expected)
+
+
+def _explain(group: MissGroup) -> Explanation:
+    explanation = rules.apply_rules(group)
+    if not all(one.is_in_baseline for one in group.attributions):
+        return explanation
+    remark = sensitive.joined(
+        " ", filter(None, [explanation.remark, "The earlier run had this too."])
+    )
+    return replace(explanation, remark=remark, is_expected=True)
 
 
 def _group_key(attribution: Attribution) -> tuple[Aspect | None, int | None, bool]:
@@ -138,11 +155,13 @@ def _describe_outcome(group: MissGroup) -> str:
     function, times = group.function, group.times
     if calls := group.calls:
         outcome = "raised" if calls[0].served_by == "error" else "ran eagerly"
-        stance = calls[0].context.get("stance", "in force")
-        return (
-            f"{prose.count(len(calls), 'call')} of {function} {outcome} under the stance {stance}"
-        )
-    if group.first.recompile:
+        why = f"under the stance {calls[0].context.get('stance', 'in force')}"
+        if "artifact" in calls[0].context:
+            why = "as the guards of its AOT artifact refused"
+        return f"{prose.count(len(calls), 'call')} of {function} {outcome} {why}"
+    if group.first.compiled.error.startswith("RecompileError"):
+        return f"{function} raised, as error_on_recompile forbids compiling again"
+    if group.first.recompile or group.first.compiled.capture:
         return f"{function} compiled " + ("again" if times == 1 else f"{times} more times")
     cache = "the AOTAutograd cache" if group.first.compiled.fx_cache == "hit" else "the disk cache"
     return f"{function} missed {cache}" + (f" {times} times" if times > 1 else "")

@@ -54,6 +54,10 @@ class InductorCacheAnalysis(DataAnalysis[InductorContents]):
     def graphs(self) -> list[KeyedGraph]:
         return graphs.graphs_in_folder(self.data)
 
+    @property
+    def place(self) -> str:
+        return "file" if self.data.is_artifacts else "folder"
+
     def headline(self) -> str:
         entries = self.data.entries
         if not entries:
@@ -64,7 +68,7 @@ class InductorCacheAnalysis(DataAnalysis[InductorContents]):
             f"This Inductor cache holds {prose.count(len(entries), 'entry', 'entries')}"
             + (f" from torch {releases}" if releases else "")
             + (f", which took {prose.seconds(seconds)} to compile" if seconds else "")
-            + ". To see why a run misses it, give diff the folder and the run."
+            + f". To see why a run misses it, give diff the {self.place} and the run."
         )
 
     @property
@@ -116,12 +120,11 @@ def _compare(
     keys = comparison.KeyComparison(_graphs_of(before), _graphs_of(after))
     findings = keys.findings()
     notes: list[str] = []
-    words = ("earlier folder", "later folder")
+    was, now = (getattr(side, "place", "run") for side in (before, after))
+    words = (f"earlier {was}", f"later {now}") if was == now else (was, now)
     if isinstance(before, RecordingAnalysis):
-        words = ("run", "folder")
         notes += _unkeyed(before)
     elif isinstance(after, RecordingAnalysis):
-        words = ("folder", "run")
         notes += _unkeyed(after)
         findings += [found for found in after.findings if found.cause == Cause.UNCACHED]
     table = pd.DataFrame(keys.rows(), columns=comparison.COLUMNS)

@@ -314,12 +314,12 @@ def entry_problems(entries: Iterable[GraphEntry]) -> Iterator[Finding]:
             cause=Cause.ABSENT,
             subject="built C++ kernels",
             summary=(
-                f"The folder lacks the built kernels of {_counted(lost)}. A lookup will still "
+                f"The cache lacks the built kernels of {_counted(lost)}. A lookup will still "
                 "hit, and then the C++ compiler will run again."
             ),
             advice=(
                 "Copy the whole cache folder (TORCHINDUCTOR_CACHE_DIR), with its .so files, and "
-                "not just fxgraph."
+                "not just fxgraph or its saved artifacts."
             ),
             where=_ids(lost),
             evidence={"keys": "\n".join(dict.fromkeys(entry.key for entry in lost[:100]))},

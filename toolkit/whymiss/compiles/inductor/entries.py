@@ -74,6 +74,8 @@ class InductorContents(Struct, omit_defaults=True):
     """Each `[hash] name: text` once. Entries share nearly all of theirs."""
     notes: list[str] = []
     damage: list[str] = []
+    is_artifacts: bool = False
+    """Whether this is the file that `save_cache_artifacts` makes, and not a folder."""
 
     def __post_init__(self) -> None:
         if any(max(map(abs, entry.lines), default=-1) >= len(self.lines) for entry in self.entries):
@@ -171,8 +173,8 @@ class KernelIndex:
     its source, under a name that depends on the compiler's command. So they are matched by source.
     """
 
-    def __init__(self, root: Path, is_whole: bool) -> None:
-        """Index `root`. `is_whole` is False if only `fxgraph` was copied there."""
+    def __init__(self, root: Path | None, is_whole: bool) -> None:
+        """Index `root`, if there is one. `is_whole` is False if only `fxgraph` was copied there."""
         self._root, self._is_whole = root, is_whole
 
     def state_of(self, code: str) -> Kernels:
@@ -191,7 +193,7 @@ class KernelIndex:
     @cached_property
     def _built(self) -> dict[bytes, bool]:
         built: dict[bytes, bool] = {}
-        for path in self._root.glob("??/c*.cpp"):
+        for path in self._files("cpp"):
             with suppress(OSError):
                 if path.is_file() and path.stat().st_size <= _MOST_BYTES:
                     provenance.add_source(path)
@@ -201,7 +203,10 @@ class KernelIndex:
 
     @cached_property
     def _has_unmatched_library(self) -> bool:
-        return not all(_is_there(one.with_suffix(".cpp")) for one in self._root.glob("??/c*.so"))
+        return not all(_is_there(one.with_suffix(".cpp")) for one in self._files("so"))
+
+    def _files(self, suffix: str) -> list[Path]:
+        return list(self._root.glob(f"??/c*.{suffix}")) if self._root else []
 
 
 def _has_a_library(source: Path) -> bool:

@@ -1,15 +1,18 @@
-"""Read an Inductor cache folder, its `fxgraph` folder or one entry. Nothing is unpickled."""
+"""Read an Inductor cache folder, one entry or saved artifacts. Nothing is unpickled."""
 
 import base64
 import hashlib
 import re
 import warnings
+from collections import Counter
 from itertools import islice
 from pathlib import Path
 
 from whymiss import files, prose, provenance
+from whymiss.compiles.inductor import artifacts
 from whymiss.compiles.inductor.analysis import InductorCacheAnalysis
 from whymiss.compiles.inductor.entries import (
+    EntryFields,
     GraphEntry,
     InductorContents,
     KernelIndex,
@@ -21,6 +24,7 @@ from whymiss.errors import DamagedInputWarning, WhymissError
 
 MAX_ENTRIES = 10_000
 MAX_ENTRY_BYTES = 256 * files.MIB
+MAX_ARTIFACTS_BYTES = 2048 * files.MIB
 
 _GRAPHS = "fxgraph"
 _KEY = re.compile(r"f[a-z2-7]{51}")
@@ -31,7 +35,7 @@ _MOST_NAMED = 10
 
 
 def recognises(source: files.Source) -> bool:
-    return (
+    return artifacts.are_artifacts(source.head) or (
         re.match(
             r".[\x02-\x05].{0,16}torch\._inductor\.\w+.{1,8}CompiledFxGraph", source.head, re.S
         )
@@ -40,7 +44,9 @@ def recognises(source: files.Source) -> bool:
 
 
 def read(source: files.Source) -> InductorCacheAnalysis:
-    """Read one entry. A `Source` gives text, so the bytes are read again from the file."""
+    """Read one entry, or artifacts. A `Source` gives text, so the file is read again as bytes."""
+    if artifacts.are_artifacts(source.head):
+        return _read_artifacts(source)
     if source.path is None:
         raise WhymissError.at(source, None, "is an Inductor cache entry. Give its folder's path.")
     path = source.path.absolute()
@@ -61,6 +67,41 @@ def read_folder(folder: Path, notes: list[str]) -> InductorCacheAnalysis:
         raise WhymissError.at(folder, None, limit)
     kernels = _kernels_near(graphs) if graphs == folder else KernelIndex(graphs.parent, True)
     return _read(paths, kernels, notes, folder)
+
+
+def _read_artifacts(source: files.Source) -> InductorCacheAnalysis:
+    if source.path is None:
+        raise WhymissError.at(source, None, "holds cache artifacts. Give the file's path.")
+    status = source.path.stat()
+    if status.st_size > MAX_ARTIFACTS_BYTES:
+        limit = f"is larger than the limit of {MAX_ARTIFACTS_BYTES // files.MIB:,} MiB."
+        raise WhymissError.at(source, None, limit)
+    data = source.path.read_bytes()
+    found = list(islice(artifacts.artifacts_in(data), MAX_ENTRIES))
+    if not found:
+        raise WhymissError.at(
+            source, None, "has no whole artifact. If it is compressed, unpack it."
+        )
+    is_intact, places = artifacts.is_intact(data), dict[str, int]()
+    contents = InductorContents(is_artifacts=True)
+    if not is_intact:
+        contents.damage.append("The artifacts fail their checksum, so torch will load none.")
+    if len(found) == MAX_ENTRIES:
+        contents.damage.append(f"Only the first {MAX_ENTRIES:,} artifacts were read.")
+    for _, key, content in (one for one in found if one.kind == artifacts.GRAPH):
+        entry = GraphEntry(key, len(content), status.st_mtime, is_damaged=not is_intact)
+        contents.entries.append(entry)
+        try:
+            _fill(entry, fields_in(content), KernelIndex(None, is_whole=True), places)
+        except UnreadableEntry as error:
+            contents.damage.append(f"Entry {len(contents.entries)}: {error}.")
+    if others := Counter(one.kind for one in found if one.kind != artifacts.GRAPH):
+        kinds = prose.listing(f"{n:,} of {prose.shorten(kind, 30)}" for kind, n in others.items())
+        contents.notes.append(f"It also holds artifacts that are not compared: {kinds}.")
+    contents.lines = list(places)
+    for note in contents.damage[:_MOST_NAMED]:
+        warnings.warn(note, DamagedInputWarning, stacklevel=6)
+    return InductorCacheAnalysis(contents)
 
 
 def _graphs_in(folder: Path) -> Path | None:
@@ -151,13 +192,19 @@ def _entry(
         return entry, str(error)
     # torch looks an entry up by its folder, which a file that was copied alone has left behind.
     entry.key = entry.key if _KEY.fullmatch(entry.key) else fields.key or entry.key
+    _fill(entry, fields, kernels, places)
+    if not fields.lines:
+        return entry, "it does not say what its key was made of, as older releases do not"
+    return entry, "" if is_intact else "it fails its checksum, so what it says may be wrong"
+
+
+def _fill(
+    entry: GraphEntry, fields: EntryFields, kernels: KernelIndex, places: dict[str, int]
+) -> None:
     entry.lines = [places.setdefault(line, len(places)) for line in fields.lines]
     entry.function, entry.source, entry.torch = fields.function, fields.source, fields.torch
     entry.seconds, entry.condition = fields.seconds, fields.condition
     entry.kernels = kernels.state_of(fields.code)
-    if not fields.lines:
-        return entry, "it does not say what its key was made of, as older releases do not"
-    return entry, "" if is_intact else "it fails its checksum, so what it says may be wrong"
 
 
 def _unread(path: Path) -> GraphEntry | None:

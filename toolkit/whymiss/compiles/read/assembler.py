@@ -28,6 +28,7 @@ _AHEAD_OF_TIME_SPANS = {
     "fullgraph_capture": "aot_compile",
     "AOTAutogradCache.inductor_load": "load_compiled_function",
 }
+_OPENING_SPANS = ("dynamo", "compiled_autograd")
 _CACHE_RECORD = re.compile(r"(aotautograd|fx_graph)(?:_bundled)?_cache_(hit|miss|bypass|hash)")
 _EVENT_NAME = re.compile(r'\s*\{\s*"name": "([^"]*)"')
 _find_phase = lru_cache(maxsize=1024)(phases.find_phase)
@@ -191,11 +192,16 @@ class Assembler:
             compile_id = event.args.compile_id  # Autotuning and graph capture come in later calls.
         moment, unclosed = event.ts / 1e6, process.open_spans[event.name]
         if event.ph == "B":
-            draft = self._find_draft(compile_id, context, process, opens=event.name == "dynamo")
+            draft = self._find_draft(
+                compile_id, context, process, opens=event.name in _OPENING_SPANS
+            )
             if draft is None and event.name in _AHEAD_OF_TIME_SPANS:
                 draft = self._open_draft(AHEAD_OF_TIME, context, process)
                 draft.closing_span = event.name
                 draft.compiled.function = _AHEAD_OF_TIME_SPANS[event.name]
+            if draft and event.name == "compiled_autograd":
+                draft.closing_span = event.name
+                draft.compiled.function = "compiled autograd"
             unclosed.append((moment, draft))
         elif event.ph == "E" and unclosed:
             start, draft = unclosed.pop()
@@ -328,6 +334,11 @@ def _read_metrics(record: _Record) -> None:
     compiled.limit = torch_messages.recompile_limit(metrics.fail_reason or "")
     if metrics.fail_type and not compiled.limit:
         compiled.error = f"{metrics.fail_type}: {metrics.fail_reason}"
+    if metrics.fail_type == "FailOnRecompileLimitHit":
+        compiled.limit = "recompile_limit"
+    if metrics.fail_type == "RecompileError":  # torch raises it before it logs the reasons.
+        compiled.failed_guards = torch_messages.listed_guards(metrics.fail_reason or "")
+    compiled.restart_seconds = metrics.dynamo_time_before_restart_s or 0
     if not record.draft.spans:
         record.draft.spans = _spans_from_totals(metrics)
 
@@ -346,6 +357,10 @@ def _spans_from_totals(metrics: torch_records.CompileMetrics) -> list[TimeSpan]:
 def _read_break(record: _Record) -> None:
     if found := torch_messages.graph_break(record.payload):
         record.compiled.breaks.append(found)
+
+
+def _read_writes(record: _Record) -> None:
+    record.compiled.writes = torch_messages.writes(record.payload)
 
 
 def _read_failed_guards(record: _Record) -> None:
@@ -390,6 +405,7 @@ _READERS: dict[str, Callable[[_Record], None]] = {
     "dynamo_cpp_guards_str": _keep_as("guards"),
     "dynamo_graph_break_reason": _read_break,
     "dynamo_output_graph": _keep_as("graph"),
+    "dynamo_side_effects": _read_writes,
     "dynamo_start": _read_start,
     "inductor_output_code": lambda record: record.compiled.code.append(
         record.intern(record.payload)

@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from whymiss.compiles.model import GraphBreak
+from whymiss.compiles.model import GraphBreak, Write
 
 _BREAK_PLACE = re.compile(r"Graph break.* in user code at (.+):(\d+)")
 _BREAK_REASON = re.compile(
@@ -13,6 +13,7 @@ _BREAK_REASON = re.compile(
 )
 _OLD_BREAK_REASON = re.compile(r"Reason: (.+)")
 _STACK_FRAME = re.compile(r'^ +File "(.*)", line (\d{1,9}), in (\S+)(?:\n {4}(\S.*))?', re.M)
+_WRITE = re.compile(r"Mutating object of type (\S+) \(source(?: name)?: (.*)\)")
 _LIMIT_REACHED = re.compile(r"Dynamo recompile limit exceeded|(\w+_limit) reached")
 
 
@@ -53,6 +54,27 @@ def recompile_limit(failure: str) -> str:
     value = re.search(r"currently set to (\d+)", failure)
     name = kind[1] if kind else reached[1] or "recompile_limit"
     return f"{name} ({value[1]})" if value else name
+
+
+def listed_guards(message: str) -> list[str]:
+    """List the failed guards in the error that `error_on_recompile` raises."""
+    return re.findall(r"^ *- (!?[\d/]+: .*)", message, re.M)
+
+
+def writes(message: str) -> list[Write]:
+    """Parse Dynamo's list of side effects. Each has a traceback for every line that makes it."""
+    found = []
+    for part in message.split("=" * 40):
+        if written := _WRITE.search(part):
+            tracebacks = (re.sub(r"(?m)^ {4}", "", one) for one in part.split("*" * 8))
+            lines = dict.fromkeys(map(_line_that_writes, tracebacks))
+            found.append(Write(written[2], written[1], "\n".join(lines)))
+    return found
+
+
+def _line_that_writes(traceback: str) -> str:
+    callers = (frame for frame in reversed(stack(traceback)) if frame.function != "__setattr__")
+    return next((frame.code for frame in callers), "")
 
 
 def last_line_of_code(message: str) -> str:

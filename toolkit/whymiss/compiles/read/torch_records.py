@@ -109,6 +109,7 @@ class CompileMetrics(Struct):
     entire_frame_compile_time_s: float | None = None
     backend_compile_time_s: float | None = None
     inductor_compile_time_s: float | None = None
+    dynamo_time_before_restart_s: float | None = None
     fail_type: str | None = None
     fail_reason: str | None = None
     python_version: str | None = None

@@ -67,10 +67,11 @@ class SweepAnalysis(DataAnalysis[Measurements]):
         shown = bars.distinct(self.bars())
         if not self._is_running and (missing := sum(not bar.measured for bar in shown)):
             notes.append(f"It was saved before it finished, with {missing:,} left to measure.")
-        if busy := [item for item in self.data.items if item.busy]:
+        made = [item for item in self.data.items if not item.gap]
+        if busy := [item for item in made if item.busy]:
             notes.append(
                 f"Other processes kept the machine busy during {len(busy):,} of "
-                f"{prose.count(len(self.data.items), 'measurement')}, which may be too slow. "
+                f"{prose.count(len(made), 'measurement')}, which may be too slow. "
                 "Run it again on a quiet machine before you rely on them."
             )
         if any(item.over_eager for item in self.data.items):

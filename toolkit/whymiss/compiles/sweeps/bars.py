@@ -39,6 +39,8 @@ def payoff(first: Measurement | None, later: Measurement | None) -> Payoff | Non
     """Solve first + (n - 1) * later <= n * eager for n. None if one of them has no time."""
     if not (first and later and first.seconds and later.seconds and later.over_eager):
         return None
+    if first.observed == "memory":  # Another shape's compile served it, and has the break-even.
+        return None
     gain = later.seconds * (later.over_eager.median - 1)
     is_clear = not later.over_eager.low <= 1 <= later.over_eager.high
     spent = first.seconds + (later.settling if first.state == "cold" else 0)
@@ -93,16 +95,25 @@ class Bar(NamedTuple):
 
     @property
     def against_eager(self) -> str:
-        return f"{self.over_eager:.2f}× eager's speed" if self.over_eager else ""
+        if not (self.measured and (ratio := self.measured.over_eager)):
+            return ""
+        if ratio.low <= 1 <= ratio.high:  # Neither side won, which the median would hide.
+            return f"{ratio.low:.2f}× to {ratio.high:.2f}× eager's speed"
+        return f"{ratio.median:.2f}× eager's speed"
 
-    def describe(self) -> str:
-        """Summarise the bar in a few words."""
+    def describe(self, time: str = "") -> str:
+        """Summarise the bar in a few words. `time` stands in place of its own."""
         if not (item := self.measured):
             return self.absence
         if item.gap:
             return f"no result: {item.gap.kind}"
         surprise = f"observed: {item.observed}" if item.observed != item.state else ""
-        words = [prose.seconds(item.seconds or 0), self._comparison, surprise, self._warning]
+        words = [
+            time or prose.seconds(item.seconds or 0),
+            self._comparison,
+            surprise,
+            self._warning,
+        ]
         return "   ".join(filter(None, words))
 
     @property

@@ -151,6 +151,7 @@ def _process_findings(bars: Sequence[Bar]) -> Iterator[Finding]:
         [compiled for _, trace in traces for compiled in trace.compiles],
         [call for _, trace in traces for call in trace.calls],
         live=True,
+        cuda_graphs=[event for _, trace in traces for event in trace.cuda_graphs],
     )
     # No record shows that the dimension was marked, since Dynamo ignores a mark on a size of 1.
     left_size_one = {

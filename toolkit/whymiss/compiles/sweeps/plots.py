@@ -22,6 +22,7 @@ _ROW_INCHES = 0.24
 _AXIS_ROWS = 2
 _INCHES_A_LETTER = 0.068
 _AXES_INCHES = 6.3
+_SHARE_FOR_A_TIME = 0.11
 _EAGER_MARK = "#cc79a7"
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#332288", "#999933")
 _MARKS = {"portable": ("^", "-."), "disk": ("s", "--"), "aot": ("v", ":")}
@@ -67,7 +68,7 @@ def _draw_panel(axes: Axes, bars: Sequence[Bar], step: str) -> None:
         ticks.append(f"shape {shape}")
         # The variants of a state stand side by side.
         for bar in sorted(own, key=lambda bar: states.index(bar.state)):
-            _draw(axes, len(ticks), bar, scale)
+            _draw(axes, len(ticks), bar, scale, _room_for_labels(bars))
             ticks.append(figures.literal(bar.name))
     axes.set_yticks(range(len(ticks)), ticks)
     for label in axes.get_yticklabels():
@@ -88,22 +89,42 @@ def _room_for_labels(bars: Sequence[Bar]) -> float:
     """Return the shortest axis on which each bar's label fits after it."""
     return max(
         max(bar.seconds or 0, bar.eager_seconds or 0)
-        / max(1 - (len(bar.describe()) + 3) * _INCHES_A_LETTER / _AXES_INCHES, 0.3)
+        / max(1 - (len(_label(bar)) + 3) * _INCHES_A_LETTER / _AXES_INCHES, 0.3)
         for bar in bars
     )
 
 
-def _draw(axes: Axes, row: int, bar: Bar, scale: float) -> None:
+def _label(bar: Bar, has_own_time: bool = False) -> str:
+    """Return what follows a bar and eager's mark. The time at the further of them comes first."""
+    own, eager = bar.seconds or 0, bar.eager_seconds or 0
+    if eager <= own:
+        return bar.describe(f"{prose.seconds(own)}, eager {prose.seconds(eager)}" if eager else "")
+    compiled = "" if has_own_time else f", compiled {prose.seconds(own)}"
+    return bar.describe(f"eager {prose.seconds(eager)}{compiled}")
+
+
+def _draw(axes: Axes, row: int, bar: Bar, scale: float, width: float) -> None:
     spent = bar.measured.phases if bar.measured else {}
     end = charts.draw_bar(axes, row, {name: part * scale for name, part in spent.items()})
     phases = (f"{charts.PHASES[name][0]}: {prose.seconds(part)}" for name, part in spent.items())
     tooltip = "\n".join([bar.title, *phases, *["Click to explore it."] * bar.compiled])
     figures.add_hotspot(axes, row, tooltip, bar.title if bar.compiled else None)
+    has_room = (bar.eager_seconds or 0) - (bar.seconds or 0) > _SHARE_FOR_A_TIME * width
+    if has_room:
+        axes.annotate(
+            prose.seconds(bar.seconds or 0),
+            (end, row),
+            xytext=(5, 0),
+            textcoords="offset points",
+            va="center",
+            fontsize=9,
+            color=figures.INK,
+        )
     if bar.eager_seconds:
         axes.vlines(bar.eager_seconds * scale, row - 0.45, row + 0.45, color=_EAGER_MARK)
         end = max(end, bar.eager_seconds * scale)
     axes.annotate(
-        figures.literal(bar.describe()),
+        figures.literal(_label(bar, has_room)),
         (end, row),
         xytext=(5, 0),
         textcoords="offset points",

@@ -3,20 +3,22 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from whymiss import prose
 from whymiss.compiles import counts, fixes, names
 from whymiss.compiles.causes import diagnosis, wording
+from whymiss.compiles.explorer import costs
+from whymiss.compiles.explorer.source_map import SourceMap
 from whymiss.compiles.fixes import CompileFix
 from whymiss.compiles.model import Trace
 
 # Past this, compiling each case costs more than anyone would wait for.
 _HIGHEST_LIMIT = 64
-# What torch's own messages say when a setting would have helped.
+_FEWEST_NODES = 50
+"""A smaller graph's start is nearly all torch's own, and the trials would take minutes."""
+# What torch's messages say where they give a setting no value.
 _HINTS = {
-    fixes.CAPTURE_SCALARS: r"capture_scalar_outputs",
-    fixes.CAPTURE_DYNAMIC_OUTPUTS: r"capture_dynamic_output_shape_ops",
     fixes.OPEN_MODULE_INTEGERS: r"allow_unspec_int_on_nn_module",
     fixes.NO_DUCK_SIZING: r"use_duck_shape|duck siz",
     fixes.OPEN_PARAMETER_SHAPES: r"force_parameter_static_shapes",
@@ -28,6 +30,31 @@ def for_run(trace: Trace) -> list[CompileFix]:
     """List the fixes to try, likeliest first. Two may have the same settings."""
     advised = wording.fixes(diagnosis.within(trace), trace)
     return [*advised, *_all_that_varied(trace), *_hinted(trace), *_higher_limit(trace)]
+
+
+class Prospects(NamedTuple):
+    """What a run offers for a faster start."""
+
+    block: str = ""
+    """The class of module whose copies make most of a graph."""
+    is_cacheable: bool = False
+    is_one_inference_graph: bool = False
+
+
+def prospects(trace: Trace) -> Prospects:
+    graphs = counts.graphs(trace)
+    sources = [SourceMap(one) for one in graphs if one.profile]
+    if sum(len(source.graph.nodes) for source in sources) < _FEWEST_NODES:
+        return Prospects()
+    repeated = costs.dominant_repetition(max(sources, key=lambda one: len(one.graph.nodes)))
+    is_cacheable = any(one.fx_cache in ("hit", "miss") for one in graphs)
+    is_inference = all('"grad_mode":false' in one.guards.replace(" ", "") for one in graphs)
+    is_whole = len({one.frame for one in trace.compiles}) == 1
+    return Prospects(
+        repeated.module if repeated else "",
+        is_cacheable,
+        is_cacheable and is_inference and is_whole,
+    )
 
 
 def on_top_of(fix: CompileFix, in_force: Mapping[str, Any]) -> CompileFix | None:
@@ -72,8 +99,14 @@ def _hinted(trace: Trace) -> Iterator[CompileFix]:
     said = "\n".join(
         message
         for one in trace.compiles
-        for message in (one.error, *one.failed_guards, *(found.message for found in one.breaks))
+        for message in (
+            one.error,
+            *one.failed_guards,
+            *(found.message for found in one.breaks),
+            *(lookup.detail for lookup in one.lookups),
+        )
     )
+    yield from fixes.named_in(said)
     yield from (fix for fix, hint in _HINTS.items() if re.search(hint, said))
 
 

@@ -3,11 +3,11 @@
 import textwrap
 
 from whymiss import prose, sensitive
+from whymiss.compiles.trials import starts
 from whymiss.compiles.trials.model import FixTrial, Trials
 from whymiss.sensitive import Sensitive, fill
 
 HEADER = ("fix", "graphs", "eager calls", "time", "same values", "helps", "error")
-PASTE = "Paste this before the first call:"
 SIDE_EFFECTS = "Each trial runs the work again in a private process, so its side effects repeat."
 
 _WIDTH = 100
@@ -15,6 +15,21 @@ _ANSWERS = {True: "yes", False: "no", None: "–"}
 
 
 def summary(trials: Trials) -> str:
+    return sensitive.joined(" ", filter(None, [_about_fixes(trials), starts.summary(trials)]))
+
+
+def pastes(trials: Trials) -> list[tuple[str, str]]:
+    """Return each piece of code to paste, after a sentence that says where it goes."""
+    found = [(f"To {way.way}:", way.paste) for way in starts.best(trials)]
+    if best := trials.best:
+        # Without the reset, a process that has met the limit or skipped a frame goes on doing so.
+        found.insert(
+            0, ("Paste this before the first call:", f"torch.compiler.reset()\n{best.line}")
+        )
+    return found
+
+
+def _about_fixes(trials: Trials) -> str:
     stopped = ""
     if trials.unfinished:
         runs = prose.count(len(trials.rows), "run")
@@ -36,12 +51,12 @@ def summary(trials: Trials) -> str:
     why = _none_improved(tried) if tried else "no setting of torch's applies to its findings"
     return (
         f"Nothing helps: the work needs {_figures(baseline)}, and {why}. "
-        "Look to the findings for a change to the code or its inputs."
+        "Look to the findings and the explorer for a change to the code or its inputs."
     )
 
 
 def remarks(trials: Trials) -> list[str]:
-    return [*trials.notes, SIDE_EFFECTS]
+    return [*trials.notes, *([starts.REMARK] if trials.starts else []), SIDE_EFFECTS]
 
 
 def cells(trials: Trials) -> list[list[str]]:
@@ -63,16 +78,23 @@ def cells(trials: Trials) -> list[list[str]]:
 
 def as_text(trials: Trials) -> str:
     """Format the table, the line to paste and the remarks for a terminal, unredacted."""
-    rows = [list(HEADER), *cells(trials)] if trials.rows else []
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    table = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    best = trials.best
     paragraphs = [
-        "\n".join(table),
-        f"{PASTE}\n    {best.line}" if best else "",
+        _aligned([list(HEADER), *cells(trials)]) if trials.rows else "",
+        *after_the_table(trials),
         wrapped(" ".join(remarks(trials))),
     ]
     return "\n\n".join(filter(None, paragraphs))
+
+
+def after_the_table(trials: Trials) -> list[str]:
+    """Format the ways to start and the code to paste, as paragraphs."""
+    ways = [_aligned([list(starts.HEADER), *starts.cells(trials)])] if trials.starts else []
+    return ways + [f"{where}\n{textwrap.indent(code, '    ')}" for where, code in pastes(trials)]
+
+
+def _aligned(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def wrapped(text: str) -> str:
@@ -108,6 +130,7 @@ def _figures(trial: FixTrial) -> str:
         # Where whole calls ran eagerly, the frames behind them say nothing more.
         "uncompiled frame": 0 if trial.eager_calls else trial.frames_given_up,
         "wrong hit": trial.wrong_hits,
+        "uncached graph": trial.bypasses,
     }
     counted = (prose.count(number, noun) for noun, number in troubles.items() if number)
     return prose.listing([prose.count(trial.graphs or 0, "graph"), *counted])

@@ -6,7 +6,7 @@ torch's own pickling drops `Module.compile()` and `fullgraph`, and cannot take a
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import FunctionType
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -49,6 +49,19 @@ def with_default_options(model: Any) -> bool:
     return getattr(backend, "compiler_name", "") == "inductor" and not backend.config
 
 
+def arguments_of(context: Any) -> str:
+    """Return the keyword arguments of the `torch.compile` that made a context, as code."""
+    backend: Any = eval_frame.innermost_backend(context.callback)
+    name = getattr(backend, "compiler_name", "inductor")
+    given = {
+        "backend": None if name == "inductor" else name,
+        "fullgraph": context.fullgraph or None,
+        "dynamic": context._dynamic,
+        "options": getattr(backend, "config", None) or None,
+    }
+    return ", ".join(f"{key}={value!r}" for key, value in given.items() if value is not None)
+
+
 @contextmanager
 def logging_calls() -> Iterator[list[str]]:
     """Collect the name of each compiled function or module that is called, in a list."""
@@ -58,7 +71,9 @@ def logging_calls() -> Iterator[list[str]]:
 
 
 class _CalledNames(list[str]):
-    def began(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def began(
+        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], context: Any
+    ) -> None:
         target = entries.user_callable(function)
         # torch compiles functions of its own to run `cond` and `flex_attention`.
         if not (inspect.isfunction(target) and (target.__module__ or "").startswith("torch.")):
@@ -66,7 +81,7 @@ class _CalledNames(list[str]):
 
     def checked_guards(self, passed: bool) -> None: ...
 
-    def ran_graph(self) -> None: ...
+    def ran_graph(self, frame: FrameType) -> None: ...
 
     def ended(self, raised: bool) -> None: ...
 

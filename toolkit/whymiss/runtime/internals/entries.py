@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch._C._dynamo import eval_frame as dynamo_c
 from torch._dynamo import eval_frame, guards, trace_rules
+from torch._dynamo.utils import orig_code_map
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -48,14 +49,36 @@ def failed_guards(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     return reasons
 
 
-def inlined_modules(
-    entry: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Iterator[tuple[str, torch.nn.Module]]:
+def of_code(code: CodeType) -> Any:
+    """Return the cache entry that holds this bytecode of Dynamo's, or None."""
+    original = orig_code_map.get(code)
+    listed = dynamo_c._debug_get_cache_entry_list(original) if original else []
+    return next((entry for entry in listed if entry.code is code), None)
+
+
+def refusals(artifact: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
+    """Return the guard for which a loaded AOT function refuses a call, if it does."""
+    with suppress(Exception):  # It only explains, and must not fail the user's call.
+        variables = artifact.prepare_f_locals(*args, **kwargs)
+        failed = artifact._artifacts.guard_manager.check_verbose(variables).verbose_code_parts
+        return [
+            guards.strip_local_scope(one) for one in failed[:1] if artifact._guard_check_enabled
+        ]
+    return []
+
+
+def artifact_code(function: Any) -> CodeType | None:
+    """Return the code that an AOT function was made from, or None for any other callable."""
+    is_artifact = type(function).__name__ == "AOTCompiledFunction"
+    return function._artifacts.original_code if is_artifact else None
+
+
+def inlined_modules(entry: Any, variables: dict[str, Any]) -> Iterator[tuple[str, torch.nn.Module]]:
     """Yield each module that the graph inlined with no guard on its hooks, by source."""
     manager = entry.guard_manager
     tree = str(manager)  # Its `code_parts` leave out the layers of a ModuleList.
     guarded = "\n".join(line for line in tree.splitlines() if "_hooks" in line)
-    scope = {"L": _frame_variables(function, args, kwargs), **(manager.global_scope or {})}
+    scope = {"L": variables, **(manager.global_scope or {})}
     for source, comment in _INLINED.findall(tree):
         skips_hooks = ".forward(" in comment  # Eager does too, when `forward` is called directly.
         if not skips_hooks and not any(f"{source}.{hooks}" in guarded for hooks in _HOOKS):

@@ -13,13 +13,8 @@ import numpy as np
 import torch
 from torch._dynamo import callback, eval_frame
 
-_CONFIGS = (
-    "torch._dynamo.config",
-    "torch._functorch.config",
-    "torch._inductor.config",
-    "torch.compiler.config",
-    "torch.fx.experimental._config",
-)
+from whymiss.compiles.fixes import CONFIGS
+
 # A remote cache is the user's too.
 _REMOTE_CACHES = (
     "torch._dynamo.config.automatic_dynamic_remote_pgo",
@@ -53,7 +48,7 @@ class TorchState:
         return cls(
             {
                 f"{module}.{name}": value
-                for module in _CONFIGS
+                for module in CONFIGS
                 for name, value in import_module(module)._get_dict(skip_default=True).items()
             },
             eval_frame._stance,
@@ -123,6 +118,10 @@ def _enforce(settings: Mapping[str, Any]) -> None:
     pending = [wanted]
     assign(wanted)
     callback.on_compile_start(lambda *_: assign(pending.pop()) if pending else None)
+
+
+def turn_off_remote_caches() -> None:
+    assign(dict.fromkeys(current_values(_REMOTE_CACHES), False))
 
 
 def isolate_worker(settings: Mapping[str, Any]) -> None:

@@ -11,10 +11,11 @@ from unittest.mock import patch
 
 import torch
 from torch._C._dynamo import eval_frame as dynamo_c
-from torch._dynamo import convert_frame, eval_frame
+from torch._dynamo import aot_compile, convert_frame, eval_frame
 from torch._guards import CompileContext
 from torch._logging import structured
 
+from whymiss.runtime.internals import constants
 from whymiss.runtime.internals.profiling import Observed, Profiler
 
 _AOT_CACHE_LOGGER = "torch._functorch._aot_autograd.autograd_cache"
@@ -22,9 +23,11 @@ _GRAPH_WRAPPER = "do not trace Dynamo-compiled graph"
 
 
 class CallWatcher(Protocol):
-    def began(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None: ...
+    def began(
+        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], context: Any
+    ) -> None: ...
     def checked_guards(self, passed: bool) -> None: ...
-    def ran_graph(self) -> None: ...
+    def ran_graph(self, frame: FrameType) -> None: ...
     def ended(self, raised: bool) -> None: ...
 
 
@@ -77,7 +80,15 @@ def tapping_bytecode(receive: Callable[[str, CodeType, CodeType], None]) -> Iter
 
 def tapping_calls(watcher: CallWatcher) -> AbstractContextManager[None]:
     """Watch each call of any compiled function, whenever it was compiled."""
-    return _shared(watcher, _watchers, _call_patches, _reporting_calls, _listing_aot_key_components)
+    return _shared(
+        watcher,
+        _watchers,
+        _call_patches,
+        _reporting_calls,
+        _reporting_artifact_calls,
+        constants.noting,
+        _listing_aot_key_components,
+    )
 
 
 def tapping_compiles(watcher: Callable[[str, Observed], None]) -> AbstractContextManager[None]:
@@ -135,7 +146,7 @@ def _reporting_calls() -> Iterator[None]:
             found = caller.f_locals
             with torch._C.DisableTorchFunction():  # Reading a shape must not run user code.
                 for watcher in starting[caller]:
-                    watcher.began(found["fn"], found["args"], found["kwargs"])
+                    watcher.began(found["fn"], found["args"], found["kwargs"], found.get("self"))
         elif callback is None:
             _report_any_graph(caller)
         return choose_callback(callback)
@@ -167,6 +178,30 @@ def _reporting_calls() -> Iterator[None]:
             dynamo_c.set_guard_complete_hook(current)
 
 
+@contextmanager
+def _reporting_artifact_calls() -> Iterator[None]:
+    """Report the calls of loaded AOT functions, which pass through none of Dynamo's wrappers."""
+    call = aot_compile.AOTCompiledFunction.__call__
+
+    def on_call(artifact: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or dynamo_c.get_eval_frame_callback():
+            return call(artifact, *args, **kwargs)  # It is a part of some compiled call.
+        watchers, raised = list(_watchers), True
+        with torch._C.DisableTorchFunction():
+            for watcher in watchers:
+                watcher.began(artifact, args, kwargs, None)
+        try:
+            returned, raised = call(artifact, *args, **kwargs), False
+            return returned
+        finally:
+            for watcher in watchers:
+                watcher.ended(raised)
+
+    eval_frame.skip_code(on_call.__code__)
+    with patch.object(aot_compile.AOTCompiledFunction, "__call__", on_call):
+        yield
+
+
 def _is_raising(frame: FrameType) -> bool:
     error = sys.exception()
     # Activation checkpointing raises this to end a recomputation early.
@@ -179,7 +214,7 @@ def _report_any_graph(frame: FrameType) -> None:
     """Report a call of a graph. `torch.compiler.disable` wraps each, and gives that reason."""
     if getattr(frame.f_locals.get("self"), "msg", None) == _GRAPH_WRAPPER:
         for watcher in _watchers:
-            watcher.ran_graph()
+            watcher.ran_graph(frame.f_back or frame)
 
 
 @contextmanager

@@ -26,6 +26,8 @@ from whymiss.compiles.merging import RankTrace
 from whymiss.compiles.model import Trace
 from whymiss.errors import WhymissError
 from whymiss.results import analysis_of
+from whymiss.runtime import termination
+from whymiss.runtime.children import add_children, recording_children
 from whymiss.runtime.recorder import record
 from whymiss.runtime.scripts import rank
 from whymiss.runtime.scripts.script import INTERRUPTED, ExitStatus, Script
@@ -49,9 +51,14 @@ def record_script(script: Script, settings: Mapping[str, Any] | None = None) -> 
     """Run and record a script. `settings` are a trial's, passed on to any ranks."""
     if script.launches_ranks:
         return _record_ranks(script, settings)
-    with record() as recording:
+    with (
+        recording_children() as children,
+        record() as recording,
+        termination.raising(SystemExit(termination.TERMINATED)),
+    ):
         exit_status = script.run()
-    return Recorded(analysis_of(recording).trace, exit_status)
+    add_children(trace := analysis_of(recording).trace, children)
+    return Recorded(trace, exit_status)
 
 
 def _record_ranks(launcher: Script, settings: Mapping[str, Any] | None) -> Recorded:

@@ -12,6 +12,7 @@ from whymiss.compiles.merging import RankTrace
 from whymiss.compiles.model import Trace
 from whymiss.errors import WhymissError
 from whymiss.results import analysis_of
+from whymiss.runtime import termination
 from whymiss.runtime.internals import torch_state
 from whymiss.runtime.recorder import record
 from whymiss.runtime.scripts.script import ExitStatus, Script
@@ -19,22 +20,13 @@ from whymiss.runtime.workers.processes import reason
 
 FOLDER_VARIABLE = "WHYMISS_RANKS"
 JOB = "job"
-TERMINATED = 128 + signal.SIGTERM
 
 
 def record_rank(script: Script) -> tuple[Trace, ExitStatus]:
     """Run and record a rank's script, keeping the trace even if torchrun terminates it."""
-    process = os.getpid()
-
-    def end(*_: object) -> None:
-        if os.getpid() != process:  # A fork, such as a data loader's worker.
-            os._exit(TERMINATED)
-        sys.exit(TERMINATED)
-
-    signal.signal(signal.SIGTERM, end)
-    with record() as recording:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Once the script ends, its trace must be kept.
+    with record() as recording, termination.raising(SystemExit(termination.TERMINATED)):
         exit_status = script.run()
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
     return analysis_of(recording).trace, exit_status
 
 

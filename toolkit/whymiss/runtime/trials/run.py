@@ -8,8 +8,8 @@ from whymiss.compiles.model import Trace
 from whymiss.compiles.trials.model import AS_IT_IS, CANCELLED, FixTrial, Trials
 from whymiss.runtime.internals import compiled
 from whymiss.runtime.trials import worker
-from whymiss.runtime.trials.work import Environment, Work
-from whymiss.runtime.trials.worker import TrialRequest, time_limit
+from whymiss.runtime.trials.work import Environment, ScriptWork, TrialRequest, Work
+from whymiss.runtime.trials.worker import time_limit
 from whymiss.runtime.workers import pickling
 from whymiss.runtime.workers.executors import Job, JobFailure, Runner, progress_bar
 from whymiss.runtime.workers.processes import Timeouts
@@ -25,6 +25,7 @@ def try_fixes(work: Work, environment: Environment, seconds: float, trace: Trace
         environment.folder,
         _uses_inductor(trace),
         _timeouts(seconds, trace),
+        isinstance(work, ScriptWork) and work.script.launches_ranks,
     )
     trials = _collect_results(Job(worker.try_fixes, (request,), environment.changes()))
     recorded, cold = len(counts.graphs(trace)), trials.rows[0].graphs if trials.rows else None
@@ -68,7 +69,8 @@ def _collect_results(job: Job) -> Trials:
                     trials.unfinished = "cut short"
                     break
                 trials, activity = event.trials, event.activity
-                bar.total, bar.n = len(trials.rows) + event.waiting, len(trials.rows)
+                done = len(trials.rows) + len(trials.starts)
+                bar.total, bar.n = done + event.waiting, done
                 bar.set_description(prose.printable(prose.shorten(activity, 50)))
     except KeyboardInterrupt:
         trials.unfinished = CANCELLED

@@ -1,19 +1,35 @@
 """Describe the work that a trial repeats, and the environment that it needs."""
 
 import os
+import pickle
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from whymiss.compiles.model import Trace
 from whymiss.results import analysis_of
+from whymiss.runtime import devices, outputs
 from whymiss.runtime.internals.torch_state import TorchState
 from whymiss.runtime.recorder import record
 from whymiss.runtime.scripts import launching
 from whymiss.runtime.scripts.script import Script
-from whymiss.runtime.workers.processes import reason
+from whymiss.runtime.workers.pickling import Payload
+from whymiss.runtime.workers.processes import Timeouts, WorkerError, reason
+
+_RUNS_WHEN_WARM = 3
+
+
+@dataclass(frozen=True)
+class TrialRequest:
+    work: Payload
+    folder: Path
+    """The working directory."""
+    uses_inductor: bool
+    timeouts: Timeouts
+    """For the baseline run. A fix's limit then follows from how long that took."""
+    has_ranks: bool = False
 
 
 class WorkResult(NamedTuple):
@@ -43,6 +59,19 @@ class Workload:
                 error = reason(raised)
         return WorkResult(analysis_of(recording).trace, returned, error)
 
+    def run_unrecorded(self, settings: Mapping[str, Any]) -> object:
+        return self.function()
+
+    def time_again(self) -> float | None:
+        """Return the shortest of a few more runs, or None if the work cannot run again."""
+        times = []
+        with suppress(Exception):
+            for _ in range(_RUNS_WHEN_WARM):
+                began = devices.clock_of_all()
+                self.function()
+                times.append(devices.clock_of_all() - began)
+        return min(times, default=None)
+
 
 @dataclass(frozen=True)
 class ScriptWork:
@@ -63,8 +92,36 @@ class ScriptWork:
             error=f"the script exited with {exit_status.status}" if exit_status.status else "",
         )
 
+    def run_unrecorded(self, settings: Mapping[str, Any]) -> object:
+        if self.script.launches_ranks:  # Their recorder is what applies the settings.
+            error = self.run(settings).error
+        else:
+            status, raised = self.script.run()
+            error = reason(raised) if raised else f"the script exited with {status}" * bool(status)
+        if error:
+            raise WorkerError(error)
+        return None
+
+    def time_again(self) -> float | None:
+        return None  # A second run would build its model, and so compile, again.
+
 
 Work = Workload | ScriptWork
+
+
+def agrees_with_baseline(returned: object, folder: Path, is_baseline: bool) -> bool | None:
+    """Compare with the baseline's values, which its first run stores in `folder`."""
+    kept = folder / "returned"
+    try:
+        actual = outputs.leaves(returned)
+        if kept.exists():
+            return outputs.agree(pickle.loads(kept.read_bytes()), actual)
+        if actual and is_baseline:
+            kept.write_bytes(pickle.dumps(actual))
+            return True
+    except Exception:  # Some values cannot be compared. The counts are still valid.
+        pass
+    return None
 
 
 @dataclass(frozen=True)

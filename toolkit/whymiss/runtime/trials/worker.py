@@ -1,12 +1,11 @@
 """Search for the best fix, inside a subprocess.
 
-It runs the work unchanged, then with each fix alone, then with fixes combined. Each run has a
-process of its own.
+It runs the work unchanged, then with each fix alone, then with fixes combined. Then it tries the
+ways to a faster start. Each run has a process of its own.
 """
 
 import multiprocessing
 import os
-import pickle
 import shutil
 import tempfile
 import time
@@ -25,15 +24,16 @@ from whymiss.compiles.model import Trace
 from whymiss.compiles.trials import candidates
 from whymiss.compiles.trials.model import AS_IT_IS, FixTrial, Trials
 from whymiss.findings import Cause
-from whymiss.runtime import outputs
-from whymiss.runtime.internals import torch_state
-from whymiss.runtime.trials.work import Work
+from whymiss.runtime import devices
+from whymiss.runtime.internals import inductor, torch_state
+from whymiss.runtime.trials import starting, ways
+from whymiss.runtime.trials.work import TrialRequest, Work, agrees_with_baseline
 from whymiss.runtime.workers import forking
-from whymiss.runtime.workers.pickling import Payload
-from whymiss.runtime.workers.processes import Timeouts, WorkerError, run_in_child
+from whymiss.runtime.workers.processes import WorkerError, run_in_child
 
 _MOST_FIXES = 12
 _MOST_FOLLOW_UPS = 3
+_ONE_TIME_SECONDS = 600
 _NO_FIX = CompileFix(AS_IT_IS, ())
 _BEST_SCORE = FixTrial("", graphs=1).score
 _NOT_REPEATABLE = (
@@ -43,20 +43,11 @@ _NOT_REPEATABLE = (
 
 
 @dataclass(frozen=True)
-class TrialRequest:
-    work: Payload
-    folder: Path
-    """The working directory."""
-    uses_inductor: bool
-    timeouts: Timeouts
-    """For the baseline run. A fix's limit then follows from how long that took."""
-
-
-@dataclass(frozen=True)
 class TrialResult:
     trial: FixTrial
     suggested_fixes: list[CompileFix] = field(default_factory=list)
     """The fixes that this run suggests."""
+    prospects: candidates.Prospects = field(default_factory=candidates.Prospects)
 
 
 def time_limit(seconds: float) -> float:
@@ -77,7 +68,10 @@ def run_trial(
 ) -> Iterator[TrialResult]:
     """Apply a fix, run the work, and count its graphs and eager calls."""
     if not is_warm:
-        _warm_up(request, "cuda" if torch.cuda.is_available() else "cpu")
+        _warm_up(request, device := "cuda" if torch.cuda.is_available() else "cpu")
+        if request.uses_inductor:
+            with suppress(Exception):
+                inductor.start_compile_workers(device)
     os.chdir(request.folder)
     os.environ.update(
         TORCHINDUCTOR_CACHE_DIR=str(scratch), TRITON_CACHE_DIR=str(scratch / "triton")
@@ -87,32 +81,19 @@ def run_trial(
     work: Work = request.work.load()
     with work.prepared():
         torch_state.isolate_worker(dict(fix.settings))
-        began = time.perf_counter()
+        began = devices.clock_of_all()
         trace, returned, error = work.run(dict(fix.settings))
-        seconds = time.perf_counter() - began
+        seconds = devices.clock_of_all() - began
     trial = FixTrial(str(fix.name), fix.line, error=error)
     if not error:
         trial.graphs, trial.eager_calls = len(counts.graphs(trace)), len(counts.eager_calls(trace))
         trial.seconds, trial.frames_given_up = seconds, len(counts.frames_given_up(trace))
+        trial.bypasses = len(counts.bypasses(trace))
         trial.wrong_hits = sum(
             one.cause == Cause.WRONG_HIT for one in RecordingAnalysis(trace).findings
         )
-        trial.agrees = _agrees(returned, scratch.parent / "returned", is_baseline=not fix.settings)
-    yield TrialResult(trial, list(_suggest_fixes(trace)))
-
-
-def _agrees(returned: object, kept: Path, is_baseline: bool) -> bool | None:
-    """Compare with the baseline's values, stored in `kept`. The first baseline run stores them."""
-    try:
-        actual = outputs.leaves(returned)
-        if kept.exists():
-            return outputs.agree(pickle.loads(kept.read_bytes()), actual)
-        if actual and is_baseline:
-            kept.write_bytes(pickle.dumps(actual))
-            return True
-    except Exception:  # Some values cannot be compared. The counts are still valid.
-        pass
-    return None
+        trial.agrees = agrees_with_baseline(returned, scratch.parent, is_baseline=not fix.settings)
+    yield TrialResult(trial, list(_suggest_fixes(trace)), candidates.prospects(trace))
 
 
 def _suggest_fixes(trace: Trace) -> Iterator[CompileFix]:
@@ -155,6 +136,7 @@ class _FixSearch:
         yield from self._try(self._tried[0][1].suggested_fixes)
         yield from self._try_together()
         yield from self._follow_up()
+        yield from self._try_starts()
         yield Progress(self._trials)
 
     def _try_together(self) -> Iterator[Progress]:
@@ -183,6 +165,25 @@ class _FixSearch:
             ]
             yield from self._try(fixes.together([best, fix]) for fix in new)
             if self._best()[0] is best:
+                return
+
+    def _try_starts(self) -> Iterator[Progress]:
+        """Measure each way to a faster start, on top of the best fix."""
+        fix, done = self._best()
+        others = list(ways.worth_trying(done.prospects, self._request.has_ranks))
+        if done.trial.error or not others:
+            return
+        # These pay torch's one-time costs, which the run that set the limit did not.
+        timeouts = self._timeouts._replace(seconds=self._timeouts.seconds + _ONE_TIME_SECONDS)
+        for position, way in enumerate([ways.Way(), *others]):
+            yield Progress(self._trials, f"A start: {way.name}", len(others) + 1 - position)
+            start = starting.measure(self._request, way, fix, timeouts)
+            if done.trial.agrees is not True or (
+                start.agrees is False and not (yield from self._check_repeatable(1))
+            ):
+                start.agrees = None
+            self._trials.starts.append(start)
+            if start.error and not position:
                 return
 
     def _best(self) -> tuple[CompileFix, TrialResult]:

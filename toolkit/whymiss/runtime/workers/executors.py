@@ -1,5 +1,7 @@
 """Run jobs in subprocesses, in turn or through an executor, and show their progress."""
 
+import os
+import re
 import secrets
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, as_completed
@@ -9,8 +11,15 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from whymiss import credentials
 from whymiss.errors import WhymissError
 from whymiss.runtime.workers.processes import Subprocess, WorkerError, reason
+
+# These describe a machine, or the share of it that a scheduler gave out.
+_OF_THE_MACHINE = re.compile(
+    r"\w*PATH|HOME|\w+_HOME|HOSTNAME|USER|LOGNAME|PWD|TMPDIR|VIRTUAL_ENV|\w+_VISIBLE_DEVICES"
+    r"|LD_\w+|(?:CONDA|SLURM|PBS|DASK|XDG|SSH|KUBERNETES)_\w+"
+)
 
 
 @dataclass(frozen=True)
@@ -70,12 +79,24 @@ def _run_job(process: Subprocess, job: Job) -> Iterator[Any]:
         yield JobFailure(str(error))
 
 
-def _run_to_end(job: Job) -> list[Any]:
-    return list(_run_job(Subprocess(job.environment), job))
+def _travelling_variables() -> dict[str, str]:
+    """Return the variables that are neither this machine's own nor credentials."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if not _OF_THE_MACHINE.fullmatch(name) and credentials.hidden(value, name) == value
+    }
+
+
+def _run_to_end(job: Job, callers: Mapping[str, str]) -> list[Any]:
+    """Run a job with the caller's variables. Dask's own would keep torch to one thread."""
+    environment = {**dict.fromkeys(_travelling_variables()), **callers, **job.environment}
+    return list(_run_job(Subprocess(environment), job))
 
 
 def _run_on_executor(executor: Executor, jobs: Sequence[Job]) -> Iterator[tuple[int, Any]]:
-    futures = {executor.submit(_run_to_end, job): index for index, job in enumerate(jobs)}
+    variables = _travelling_variables()
+    futures = {executor.submit(_run_to_end, job, variables): n for n, job in enumerate(jobs)}
     try:
         for future in as_completed(futures):
             try:

@@ -17,7 +17,7 @@ def apply_rules(group: MissGroup) -> Explanation:
             if explanation:
                 return explanation
     return Explanation(
-        "Read the evidence. For a disk miss, record both runs with `whymiss run`, which also lists "
-        "AOTAutograd's key.",
+        "We know of no fix. Compare the two compiles in the explorer. For a disk miss, record both "
+        "runs with `whymiss run`, which also lists AOTAutograd's key.",
         clause="something changed that the records do not name",
     )

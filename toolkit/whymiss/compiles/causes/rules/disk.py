@@ -2,7 +2,7 @@
 
 from whymiss import sensitive
 from whymiss.changes import Aspect
-from whymiss.compiles import names
+from whymiss.compiles import fixes, names
 from whymiss.compiles.causes.rules.base import Explanation, MissGroup, RuleSet
 from whymiss.compiles.explorer import costs
 from whymiss.compiles.explorer.source_map import SourceMap
@@ -165,8 +165,31 @@ def cache_bypassed(group: MissGroup) -> Explanation:
         advice = (
             "Make the pass a CustomGraphPass with a `uuid()`, so that it can be part of the key."
         )
+    lifting: tuple[fixes.CompileFix, ...] = ()
+    if "FunctionCtx" in group.change.subject or "autograd_function" in group.change.subject:
+        lifting = (fixes.CACHE_AUTOGRAD_FUNCTIONS,)
+        advice = (
+            f"The graph calls an autograd.Function. Set `{lifting[0].line}`, and empty the cache "
+            "whenever you edit that function."
+        )
+    elif "_autocast" in group.change.subject:
+        advice = "Enter torch.autocast outside the compiled function, and not inside it."
     outcome = "nothing was stored, so the next run will pay too"
-    return Explanation(advice, summary=f"{cache} was bypassed for {group.function}: {outcome}.")
+    summary = f"{cache} was bypassed for {group.function}: {outcome}."
+    return Explanation(advice, summary=summary, fixes=lifting)
+
+
+@rules.register(Cause.NEEDLESS_KEY)
+def precompile_id_in_the_key(group: MissGroup) -> Explanation | None:
+    if group.change.subject != "caching_precompile":
+        return None
+    return Explanation(
+        "Call torch.compiler.save_cache_artifacts() after warming up. The setting alone does not "
+        "write the package to the cache folder.",
+        summary=f"Under caching_precompile, Dynamo used no saved package for {group.function} and "
+        "traced it again. AOTAutograd's key then holds an id that is new at every trace, so that "
+        "cache missed too.",
+    )
 
 
 @rules.register(Cause.NEEDLESS_KEY)

@@ -15,20 +15,18 @@ rules = RuleSet()
 
 _RESET = "torch.compiler.reset()"
 
-_SUGGESTED_SETTING = re.compile(r"`(torch\._dynamo\.config\.\w+) ?= ?(True|False)`")
 # torch gives these for many breaks, and they say nothing of this one.
 _GENERIC_HINT = re.compile(
     r"Avoid calling|file an issue|Dynamo bug|may be possible to write|Apply `@"
 )
-_FIX_BY_SETTING = {
-    fix.settings[0][0]: fix for fix in (fixes.CAPTURE_SCALARS, fixes.CAPTURE_DYNAMIC_OUTPUTS)
-}
 
 
 @rules.register(Cause.RECOMPILE_LIMIT)
 def recompile_limit(group: MissGroup) -> Explanation:
     recompile, count = group.first.recompile, len(group.calls)
-    then = f"{prose.count(count, 'call')} then ran" if group.trace.live else "new cases then ran"
+    then = f"{prose.count(count, 'call') if group.trace.live else 'new cases'} then ran eagerly"
+    if group.first.compiled.error:
+        then = "torch raised"
     advice = (
         "Remove the cause of the recompiles. Raise torch._dynamo.config.recompile_limit only if "
         "the cases are few and known."
@@ -41,9 +39,7 @@ def recompile_limit(group: MissGroup) -> Explanation:
     if group.change.aspect == Aspect.SHARED_FRAME:
         why = " as different models or functions share one wrapper, and so its limit"
         advice = "Raise torch._dynamo.config.recompile_limit to cover them all."
-    summary = fill(
-        "{} reached {}{}, and {} eagerly.", group.change.subject, group.change.after, why, then
-    )
+    summary = fill("{} reached {}{}, and {}.", group.change.subject, group.change.after, why, then)
     return Explanation(advice, summary=summary)
 
 
@@ -73,6 +69,20 @@ def ignored_hook(group: MissGroup) -> Explanation:
         f"module uses this graph, it is enough to register hooks first, or to call {_RESET} after."
     )
     return Explanation(advice, summary=summary, fixes=(fixes.GUARD_HOOKS,))
+
+
+@rules.register(Cause.WRONG_HIT, Aspect.UNGUARDED)
+def unguarded_value(group: MissGroup) -> Explanation:
+    summary = fill(
+        "{}, and no guard of {} checks it. So {} used the old value, and may differ from eager.",
+        group.clause,
+        group.function,
+        prose.count(len(group.calls), "call"),
+    )
+    advice = "Have guard_filter_fn keep the guard on it"
+    if group.change.subject.startswith("os.environ"):
+        advice = "Read the variable outside the compiled function and pass its value in"
+    return Explanation(f"{advice}, or call {_RESET} after each change.", summary=summary)
 
 
 @rules.register(Cause.EAGER, Aspect.STANCE)
@@ -190,18 +200,20 @@ def graph_break(group: MissGroup) -> Explanation:
     assert found
     hints = torch_messages.hints(found.message)
     hint = next((one for one in hints if not _GENERIC_HINT.search(one)), "")
-    suggested = _suggested_fixes(" ".join(hints))
+    suggested = fixes.named_in(" ".join(hints))
     if library := names.library_of(found.file):
         advice = (
             f"This line belongs to {library}, so it cannot be moved. Call that code outside the "
             "compiled function, or compile the parts around it."
         )
-    elif set(suggested) & set(_FIX_BY_SETTING.values()):
+    elif set(suggested) & {fixes.CAPTURE_SCALARS, fixes.CAPTURE_DYNAMIC_OUTPUTS}:
         advice = "Keep the value in tensors, or let the graph hold it."
     elif "branch" in found.reason.lower():
         advice = "Choose with torch.where or torch.cond, or make the test in the caller."
     else:
         advice = "Move the line out of the compiled function."
+    if suggested and library:
+        advice = f"This line belongs to {library}, so it cannot be moved."
     if hint:
         advice += Sensitive(f" torch suggests: {hint}", "")
     return Explanation(
@@ -222,12 +234,3 @@ def _summarize_break(group: MissGroup, reason: str) -> str:
             " The code after it is guarded on the line's result, and recompiled for a new one."
         )
     return summary
-
-
-def _suggested_fixes(hints: str) -> tuple[fixes.CompileFix, ...]:
-    """Make a fix of each setting that torch's hints name."""
-    return tuple(
-        _FIX_BY_SETTING.get(name)
-        or fixes.CompileFix(name.rpartition(".")[2], ((name, value == "True"),))
-        for name, value in dict.fromkeys(_SUGGESTED_SETTING.findall(hints))
-    )

@@ -14,6 +14,7 @@ _ADAPTERS = re.compile(r"\.(?:lora_\w+|ia3_l|peft_config)$")
 _ADAPTER_SETTING = re.compile(r"\.(?:lora_[AB]\.\w+\.weight|scaling\[.*\])$")
 _ACTIVE_ADAPTER = re.compile(r"\._?(?:active_adapters?)\b")
 _ADAPTERS_IN_USE = re.compile(r"\._?(?:disable_adapters|adapters_disabled|merged_adapters)\b")
+_OPTIMIZER_SETTING = re.compile(r"param_groups\[\d+\]\['(lr|betas|momentum)'\]")
 _STATIC_CACHE = (
     "transformers has StaticCache: make one with the largest max_cache_len that you need, pass it "
     "to every generate call, and reset it in between."
@@ -84,7 +85,7 @@ def adapter_swapped(group: MissGroup) -> Explanation | None:
     )
 
 
-@rules.register(Cause.VALUE, Aspect.VALUE, Aspect.LENGTH)
+@rules.register(Cause.VALUE, Aspect.VALUE, Aspect.LENGTH, Aspect.INDEX)
 def adapter_activated(group: MissGroup) -> Explanation | None:
     if _ADAPTERS_IN_USE.search(group.change.subject):
         return Explanation(
@@ -100,12 +101,17 @@ def adapter_activated(group: MissGroup) -> Explanation | None:
 
 
 @rules.register(Cause.VALUE, Aspect.VALUE)
-def scheduled_learning_rate(group: MissGroup) -> Explanation | None:
-    if not re.search(r"param_groups\[\d+\]\['lr'\]$", group.change.subject):
+def scheduled_setting(group: MissGroup) -> Explanation | None:
+    if not (found := _OPTIMIZER_SETTING.search(group.change.subject)):
         return None
+    if found[1] == "lr":
+        return Explanation(
+            "Hold the learning rate in a tensor: give the optimizer lr=torch.tensor(...), which a "
+            "scheduler then changes in place."
+        )
     return Explanation(
-        "Hold the learning rate in a tensor: give the optimizer lr=torch.tensor(...), which a "
-        "scheduler then changes in place."
+        "If OneCycleLR or CyclicLR changes it, give that cycle_momentum=False: they write a new "
+        "float at every step. If your own code does, hold it in a tensor and change that in place."
     )
 
 

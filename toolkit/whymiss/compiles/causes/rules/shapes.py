@@ -62,6 +62,16 @@ def outside_the_range(group: MissGroup) -> Explanation:
     )
 
 
+@rules.register(Cause.SHAPE, Aspect.EACH_PARAMETER)
+def each_parameter(group: MissGroup) -> Explanation:
+    return Explanation(
+        "Pass all the parameters in one list, and loop over them inside the compiled function: "
+        "that is one graph. Parameters cannot be padded.",
+        remark="It is a parameter, and each shape of parameter takes a graph.",
+        fixes=(fixes.ALL_DYNAMIC,),
+    )
+
+
 @rules.register(Cause.SHAPE, Aspect.RANK)
 def other_rank(group: MissGroup) -> Explanation:
     advice = "Give {} the same number of dimensions in every call, or warm up with each."
@@ -79,6 +89,14 @@ def other_marks(group: MissGroup) -> Explanation:
         "Mark the same dimensions in every call, the warm-up included. A mark stays on its tensor.",
         fill("{} has other marks from mark_dynamic, or its kin, than before", group.subject),
     )
+
+
+@rules.register(Cause.SHAPE)
+def refused_by_artifact(group: MissGroup) -> Explanation | None:
+    if not any("artifact" in call.context for call in group.calls):
+        return None
+    advice = "An artifact never compiles again. Use mark_dynamic on {}, or build one a shape."
+    return Explanation(fill(advice, group.subject))
 
 
 @rules.register(Cause.SHAPE)

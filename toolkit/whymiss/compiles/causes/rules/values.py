@@ -23,7 +23,6 @@ _USES = {
     "mutated": r"@\.(?:append|extend|insert|add|update|setdefault|pop\w*)\("
     r"|^\S*@(?:\[.*\])? *[-+*]=",
     "stored in": r"^\S*@\[.*\] *=[^=]",
-    "assigned": r"\.@ *=[^=]",
     "loop": r"\brange\([^:]*@",
     "branch": r"\b(?:if|elif|while|assert)\b(?:(?!\belse\b)[^:])*@",
     "slice": r"\[[^\]]*:[^\],]*@[^\]]*\]|\[[^\]]*@[^\],]*:",
@@ -32,6 +31,17 @@ _USES = {
     r"|(?:new_)?(?:zeros|ones|empty|full|randn?))\([^=]*@",
     "arithmetic": r"[-+*/%] *[\w.]*@|@ *[-+*/%](?!=)",
 }
+
+
+@rules.register(Cause.VALUE, Aspect.FILLED)
+def filled_by_the_code(group: MissGroup) -> Explanation:
+    return Explanation(
+        "Warm up with two calls.",
+        fill("the compiled code itself filled in {}", group.subject),
+        remark="One graph fills it, and another uses it."
+        + group.describe_other_changes(lambda other: other.cause not in (Cause.SHAPE, Cause.VALUE)),
+        is_expected=True,
+    )
 
 
 @rules.register(Cause.VALUE, Aspect.INDEX)
@@ -98,6 +108,32 @@ def other_length(group: MissGroup) -> Explanation:
     return Explanation(fill("Keep the length of {} fixed{}.", group.subject, other_way))
 
 
+@rules.register(Cause.VALUE, Aspect.TYPE, Aspect.VALUE, Aspect.OBJECT)
+def altered_module(group: MissGroup) -> Explanation | None:
+    """Advise on a module that has another class or another `forward` than the graph's."""
+    change = group.change
+    sources = (
+        source for side in group.compared_compiles[:2] for source in guards.types(side.guards)
+    )
+    is_module = change.aspect == Aspect.TYPE and any(
+        re.search(r"\._modules\['\w+'\]$", source)
+        and names.source_name(source, group.first.compiled) == change.subject
+        for source in sources
+    )
+    if not (is_module or change.subject.endswith(".forward")):
+        return None
+    if is_module and "Parametrized" in f"{change.before} {change.after}":
+        return Explanation(
+            "Apply weight_norm and other parametrizations before the first call. Each gives its "
+            "module a class of its own, so blocks cannot share a graph: compile the whole model, "
+            "or call torch.nn.utils.parametrize.remove_parametrizations for inference."
+        )
+    return Explanation(
+        "The module was replaced or wrapped, as by accelerate's hooks or by quantizing. Do that "
+        "before the first call. If modules that differ so share this code, each kind needs a graph."
+    )
+
+
 @rules.register(Cause.VALUE, Aspect.TYPE)
 def other_type(group: MissGroup) -> Explanation:
     kinds = f"{group.change.before} {group.change.after}"
@@ -151,6 +187,9 @@ def other_number(group: MissGroup) -> Explanation | None:
     if "branch" in uses:
         advice = "A branch tests {}. Make the test in the caller and pass its result, or warm up."
         return Explanation(fill(advice, subject), fixes=dynamic_fixes)
+    if group.failure and re.search(r" [<>]=? ", group.failure.guard) and not dynamic_fixes:
+        advice = "{} is dynamic already, but the code tests it. Warm up on both sides of the test."
+        return Explanation(fill(advice, subject))
     if group.specialization:
         remark = fill(
             "It cannot be dynamic: {} needs its value.",
@@ -165,7 +204,7 @@ def other_number(group: MissGroup) -> Explanation | None:
         return Explanation(
             fill(advice, subject, role, Sensitive(dynamic_fixes[0].line)), fixes=dynamic_fixes
         )
-    if uses - {"assigned"} == {"arithmetic"}:
+    if uses == {"arithmetic"}:
         advice = "Hold {} in a tensor, so that its value is not part of the graph."
         return Explanation(fill(advice, subject), fixes=dynamic_fixes)
     advice = "Keep {} fixed, or warm up with each value. If only arithmetic uses it, pass a tensor."
@@ -181,10 +220,6 @@ def other_requires_grad(group: MissGroup) -> Explanation:
 
 @rules.register(Cause.VALUE)
 def other_value(group: MissGroup) -> Explanation:
-    if group.change.before == "None" and "assigned" in _find_uses(group):
-        return Explanation(
-            fill("The first call fills in {}. Set it before compiling.", group.subject)
-        )
     advice = fill("Keep {} fixed, or warm up with each value that it will take.", group.subject)
     return Explanation(advice + group.torch_hint)
 
@@ -214,8 +249,12 @@ def describe_key_changes(group: MissGroup) -> str:
 
 
 def _dynamic_integer_fixes(group: MissGroup) -> tuple[fixes.CompileFix, ...]:
-    """Return the fixes that make an integer dynamic."""
-    if not re.fullmatch(r"-?\d+", group.change.before):
+    """Return the fixes that make an integer dynamic, unless it is so already."""
+    is_dynamic = all(
+        one.baseline and one.change.subject in differences.dynamic_values(one.baseline)
+        for one in group.attributions
+    )
+    if is_dynamic or not re.fullmatch(r"-?\d+", group.change.before):
         return ()
     sources = [
         source

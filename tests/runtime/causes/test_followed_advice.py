@@ -1,0 +1,139 @@
+"""A cost is what the fix would save, and advice does what it says when it is followed."""
+
+import pytest
+import torch
+from torch import nn
+
+from tests.runtime.causes.programs import (
+    compiled,
+    count_graphs,
+    findings_by_cause,
+    only_finding,
+    record_calls,
+    recorded,
+    with_first_fix,
+)
+from whymiss.compiles import fixes
+
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
+
+X = torch.ones(2)
+
+
+def test_a_break_is_charged_only_the_tracing_that_it_wasted():
+    def denoise(x):
+        return (x * 2 if x.sum() > 0 else x).sin()
+
+    run = record_calls(denoise, [X])
+    before, after = run._analysis.trace.compiles
+    costs = {found.cause: found.cost for found in run.findings}
+    assert costs["graph_break"] <= before.restart_seconds
+    assert costs["first_compile"] >= after.seconds
+
+
+def test_compiled_autograds_captures_are_compiles_with_causes():
+    layer = nn.Linear(3, 3)
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        run = record_calls(
+            lambda x: layer(x).sin().sum().backward(), [torch.ones(2, 3)], [torch.ones(3, 3)]
+        )
+    assert "truncated" not in str(run)
+    assert all(run.compiles.function)
+    where = {(found.cause, found.subject): found.where for found in run.findings}
+    first, again = where["first_compile", "compiled autograd"], where["shape", "x"]
+    assert [id.partition("/")[0] for id in first] == ["!0", "!0"]
+    assert [id.partition("/")[0] for id in again][1:] == ["!1", "!1"]
+
+
+def test_an_integer_that_is_dynamic_already_is_not_advised_to_be():
+    class Window:
+        seen = 2
+
+    def push(x, window):
+        full = window.seen >= 8
+        window.seen += 1
+        return x.roll(1) if full else x + window.seen
+
+    window = Window()
+    window.seen = 2
+    found = only_finding(record_calls(push, *[[X, window]] * 10, dynamic=True))
+    assert "dynamic already" in found.advice
+
+
+@pytest.mark.parametrize(
+    ("message", "line"),
+    [
+        ("Set torch._dynamo.config.allow_rnn=True to", "torch._dynamo.config.allow_rnn = True"),
+        (
+            "Set torch._dynamo.trace_autograd_ops=True",
+            "torch._dynamo.config.trace_autograd_ops = True",
+        ),
+        ("`torch.fx.experimental._config.use_duck_shape = False`", fixes.NO_DUCK_SIZING.line),
+        ("torch.backends.cudnn.enabled = False", None),
+    ],
+)
+def test_any_setting_that_torch_names_is_a_fix(message, line):
+    assert [fix.line for fix in fixes.named_in(message)] == ([line] if line else [])
+
+
+def test_the_setting_in_torchs_hint_compiles_an_lstm():
+    rnn = nn.LSTM(2, 2)
+
+    def program():
+        compiled(lambda x: rnn(x)[0].sin())(torch.ones(3, 1, 2))
+
+    with with_first_fix(recorded(program)):
+        assert not findings_by_cause(recorded(program))
+
+
+def test_a_cycled_momentum_ends_with_cycle_momentum_off():
+    def train(**options):
+        model = nn.Linear(2, 2)
+        optimizer = torch.optim.Adam(model.parameters(), lr=torch.tensor(0.1))
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=40, **options)
+        update = compiled(optimizer.step, backend="aot_eager")
+        for _ in range(3):
+            model(X).sum().backward()
+            update()
+            schedule.step()
+
+    (found,) = [one for one in recorded(train).findings if not one.expected]
+    assert "cycle_momentum=False" in found.advice
+    assert all(one.expected for one in recorded(train, cycle_momentum=False).findings)
+
+
+def test_one_update_for_each_parameter_becomes_one_graph_over_a_list():
+    parameters = list(nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 5)).parameters())
+
+    def update(grad, parameter):
+        return parameter - grad
+
+    found = only_finding(record_calls(update, *[[one.detach() * 2, one] for one in parameters]))
+    assert (found.subject, "in one list" in found.advice) == ("parameter", True)
+    together = record_calls(lambda every: [update(one * 2, one) for one in every], [parameters])
+    assert count_graphs(together) == 1
+
+
+@pytest.mark.parametrize(
+    ("alter", "words"),
+    [
+        (nn.utils.parametrizations.weight_norm, "remove_parametrizations"),
+        (lambda layer: setattr(layer, "forward", torch.sin), "replaced or wrapped"),
+    ],
+)
+def test_a_module_that_was_altered_is_to_be_altered_first(alter, words):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.proj = nn.Linear(2, 2)
+
+        def forward(self, x):
+            return self.proj(x).sin()
+
+    def program():
+        step = compiled(model := Net())
+        step(X)
+        alter(model.proj)
+        step(X)
+
+    assert words in only_finding(recorded(program)).advice
