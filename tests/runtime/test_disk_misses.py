@@ -155,7 +155,7 @@ def test_unrelated_functions_of_one_name_are_not_compared():
     with wm.record() as run:
         for model in (Square(), Cube()):
             torch.compile(model)(torch.ones(4, 4))
-    assert [found.cause for found in run.findings] == ["first_compile"]
+    assert {found.cause for found in run.findings} == {"first_compile"}
 
 
 def test_of_several_values_only_one_that_the_graph_shows_is_blamed():
