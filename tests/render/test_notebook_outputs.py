@@ -14,7 +14,15 @@ from tests import samples
 from whymiss.render.notebook import still_outputs
 from whymiss.results import report_of
 
-PICTURES = {"recording": 1, "sweep": 1, "replay": 2, "start-up log": 1, "capture": 1, "tree": 1}
+PICTURES = {
+    "recording": 1,
+    "sweep": 1,
+    "replay": 2,
+    "replays": 2,
+    "start-up log": 1,
+    "capture": 1,
+    "tree": 1,
+}
 
 
 def outputs_of(kind):

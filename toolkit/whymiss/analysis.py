@@ -31,6 +31,14 @@ class Analysis(ABC):
     def headline(self) -> str:
         """Sum it up in a sentence or two."""
 
+    def answer(self) -> str:
+        """Say how much is avoidable and what to do, where the headline does not."""
+        return ""
+
+    def unavoidable_causes(self) -> list[str]:
+        """List the causes whose findings come last, because nobody can change them here."""
+        return []
+
     @property
     def findings(self) -> list[Finding]:
         return []
@@ -56,6 +64,8 @@ class Analysis(ABC):
             printed=self.printed,
             tables=self.tables,
             origin=self.origin,
+            answer=self.answer(),
+            unavoidable_causes=self.unavoidable_causes(),
         )
 
     def to_saved(self) -> saved.SavedResult:
@@ -102,8 +112,12 @@ class ComparisonAnalysis(Analysis):
         findings: Iterable[Finding],
         table: "DataFrame",
         notes: Iterable[Note] = (),
+        *,
+        answer: str = "",
+        shares: Mapping[str, Mapping[str, int]] | None = None,
     ) -> None:
-        self.table = table
+        """`answer` says what changed most. `shares` has each side's tokens by outcome, to draw."""
+        self.table, self.shares, self._answer = table, shares or {}, answer
         self._sides = sides
         self._headline = headline
         self._findings = ranked(findings)
@@ -113,6 +127,9 @@ class ComparisonAnalysis(Analysis):
 
     def headline(self) -> str:
         return self._headline
+
+    def answer(self) -> str:
+        return self._answer
 
     @property
     def findings(self) -> list[Finding]:

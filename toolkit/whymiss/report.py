@@ -108,8 +108,9 @@ class Table(Section):
     header: Sequence[str]
     rows: Sequence[Sequence[Section | str]]
     rows_left_out: int = 0
-    from_row: "Callable[[int], Table] | None" = None
-    """The table as it goes on from a later row, for a view that can turn pages."""
+    page: "Callable[[int, str, int | None, bool], Table] | None" = None
+    """Other rows, for a view that can turn pages. It takes the first row, the text that rows must
+    hold, the column to sort by, and whether to put the largest first."""
 
 
 @dataclass(frozen=True)
@@ -229,6 +230,21 @@ class Report:
     """What stands between the first finding and the others."""
     origin: str = ""
     """The names of the files that it is about."""
+    answer: str = ""
+    """How much is avoidable, and the best measured fix."""
+    unavoidable_causes: Sequence[str] = ()
+    """Causes that nobody can change here, besides those of `expected` findings."""
+
+    @property
+    def actionable(self) -> list[Finding]:
+        return [found for found in self.findings if not self._is_unavoidable(found)]
+
+    @property
+    def unavoidable(self) -> list[Finding]:
+        return list(filter(self._is_unavoidable, self.findings))
+
+    def _is_unavoidable(self, found: Finding) -> bool:
+        return found.expected or found.cause in self.unavoidable_causes
 
     @property
     def warnings(self) -> list[str]:

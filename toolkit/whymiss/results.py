@@ -104,6 +104,18 @@ class Comparison(Result[ComparisonAnalysis]):
     def table(self) -> "DataFrame":
         return self._analysis.table
 
+    def _lead(self) -> Sections:
+        from whymiss.render import splits
+
+        return [splits.of_tokens(*side) for side in self._analysis.shares.items()]
+
+
+def readable(table: "DataFrame") -> "DataFrame":
+    """Make a table show its shares and times in a cell as the prose does."""
+    from whymiss.render import tables
+
+    return tables.ReadableFrame(table)
+
 
 def analysis_of(result: Result[Wrapped]) -> Wrapped:
     """Return what stands behind a result, for whymiss's own use."""

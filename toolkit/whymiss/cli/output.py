@@ -1,8 +1,10 @@
 """Define the options that every command shares, and print or save a result by them."""
 
 import os
+import sys
 import warnings
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +13,7 @@ import typer
 from whymiss import files, prose
 from whymiss.errors import WhymissError, check_choice
 from whymiss.findings import Cause, Finding
-from whymiss.render import json_object
+from whymiss.render import json_object, terminal
 from whymiss.results import AnyResult, report_of
 
 FOUND = 1
@@ -58,6 +60,7 @@ class Destination:
         save: Path | None,
         fail_on: list[str] | None,
         inputs: Sequence[Path] = (),
+        runs_code: bool = False,
     ) -> None:
         if redact and not html:
             raise WhymissError("--redact applies to the report, so give --html too.")
@@ -66,6 +69,8 @@ class Destination:
         # A script may change folder.
         self._html, self._save = (path and path.expanduser().absolute() for path in (html, save))
         check_outputs([html, save], inputs)
+        # Unfolding takes a second run, which only reading files is quick enough for.
+        self._is_folded = sys.stdout.isatty() and not runs_code and all(map(Path.is_file, inputs))
         self._as_json, self._redact, self._fail_on = as_json, redact, set(fail_on or ())
 
     def add_label(self, label: str) -> None:
@@ -81,7 +86,9 @@ class Destination:
         """Print a result, or the part of it to be `shown`, and save it even if printing fails."""
         shown = shown or result
         try:
-            typer.echo(json_object.render(report_of(shown)) if self._as_json else repr(shown))
+            report = report_of(shown)
+            as_text = partial(terminal.render, is_folded=self._is_folded)
+            typer.echo(json_object.render(report) if self._as_json else as_text(report))
             if self._html:
                 shown.to_html(self._html, redact=self._redact)
         finally:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from whymiss import provenance
 from whymiss.report import Sections
-from whymiss.results import Result
+from whymiss.results import Result, readable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -30,7 +30,7 @@ class Recording(Result["RecordingAnalysis"]):
     @property
     def calls(self) -> "DataFrame":
         """A row for each call of a compiled function. A trace file has none."""
-        return self._analysis.calls
+        return readable(self._analysis.calls)
 
     def what_if(self) -> "DataFrame":
         """Run the work again with each fix that needs no edit, and give a row for each run.

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from whymiss import files, provenance
 from whymiss.report import Sections
-from whymiss.results import Result
+from whymiss.results import Result, readable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -75,14 +75,14 @@ class Replay(Result["ReplayAnalysis"]):
 
     def what_if(self) -> "DataFrame":
         """Replay the log with each suggested fix, and list those that save tokens, best first."""
-        return self._analysis.what_if()
+        return readable(self._analysis.what_if())
 
     def plan(self) -> "DataFrame":
         """List the fixes to make, in order, with the hit rate after each.
 
         The log is diagnosed again after each, so that one fault cannot hide another.
         """
-        return self._analysis.plan()
+        return readable(self._analysis.plan())
 
     @provenance.tracked
     def edited(self, function: Callable[[dict[str, Any]], Any] | str | Iterable[str]) -> "Replay":
@@ -117,6 +117,11 @@ class Replay(Result["ReplayAnalysis"]):
 
         return replay.lead(self._analysis)
 
+    def _picture(self) -> Sections:
+        from whymiss.prefix.pages import replay
+
+        return replay.picture(self._analysis)
+
     def _sections(self) -> Sections:
         from whymiss.prefix.pages import replay
 
@@ -128,10 +133,10 @@ class Generation(Replay):
 
     _analysis: "GenerationAnalysis"
 
-    def _sections(self) -> Sections:
+    def _picture(self) -> Sections:
         from whymiss.prefix.pages import replay
 
-        return replay.generation_sections(self._analysis)
+        return replay.generation_picture(self._analysis)
 
 
 class Explanation(Result["ExplanationAnalysis"]):

@@ -42,6 +42,9 @@ from whymiss.report import (
 from whymiss.sensitive import OMITTED
 
 _FINDINGS_IN_SIGHT = 5
+_ROWS_WORTH_A_FILTER = 10
+_PLACES: dict[type, str] = {CompileExplorer: "the explorer", Tree: "the tree"}
+"""The pictures that a finding can lead into."""
 _REDACTED = (
     f"This report is redacted. Prompts, source code, values and error messages are left out, or "
     f"shown as {OMITTED}. The names of files, functions, settings, adapters and requests remain."
@@ -86,20 +89,21 @@ def opening(report: Report) -> Markup:
 
 
 def headline(report: Report) -> Markup:
-    """Render the headline, with the files that it is about and any warning."""
+    """Render the headline, with the answer, the files that it is about and any warning."""
     origin = tag("div.wm-origin", report.origin) if report.origin else None
     warnings = (section(Remark(warning, "error")) for warning in report.warnings)
-    return join([origin, *warnings, tag("div.wm-headline", report.headline)])
+    answer = tag("div.wm-answer", tag("b", report.answer)) if report.answer else None
+    return join([origin, *warnings, tag("div.wm-headline", report.headline), answer])
 
 
 def findings(report: Report, picture: Sections) -> tuple[Markup, Markup]:
     """Render the findings that stand before a report's picture, and those that follow it.
 
-    The first that can be acted on is open. Each other is a line that opens, and those that nobody
-    can change come last.
+    The first that can be acted on is open. Each other is a line that opens. Those that nobody can
+    change are left to `closing`.
     """
-    explores = any(isinstance(part, CompileExplorer) for part in picture)
-    in_order = sorted(report.findings, key=lambda found: found.expected)
+    explores = next((_PLACES[type(part)] for part in picture if type(part) in _PLACES), "")
+    in_order = report.actionable
     lines = [_card(found, explores, is_open=False) for found in in_order[1:]]
     shown, rest = lines[:_FINDINGS_IN_SIGHT], lines[_FINDINGS_IN_SIGHT:]
     folded = _fold(prose.count(len(rest), "more finding"), *rest) if rest else None
@@ -123,7 +127,12 @@ def still_tree(tree: Tree, scene: Scene) -> Sections:
 
 
 def closing(report: Report) -> Markup:
-    return sections([Remark(remark) for remark in report.remarks])
+    """Render what nobody can change, and the notes, each in a fold."""
+    cards = [_card(found) for found in report.unavoidable]
+    causes = prose.listing(dict.fromkeys(found.cause for found in report.unavoidable))
+    notes = [section(Remark(remark)) for remark in report.remarks]
+    folds = {f"Nothing to act on: {causes}": cards, prose.count(len(notes), "note"): notes}
+    return join(_fold(title, *parts) for title, parts in folds.items() if parts)
 
 
 def sections(parts: Sections) -> Markup:
@@ -205,6 +214,8 @@ def _table(part: Table) -> Markup:
         for row in part.rows
     )
     table = tag("div.wm-scroll", tag("table.wm-table", head, tag("tbody", *rows)), tabindex=0)
+    if len(part.rows) > _ROWS_WORTH_A_FILTER and not part.page:
+        table = tag("input.wm-filter", placeholder="Filter rows", aria_label="Filter rows") + table
     if not part.rows_left_out:
         return table
     return table + section(Remark(f"And {prose.count(part.rows_left_out, 'more row')}."))
@@ -284,11 +295,11 @@ def _listing(text: str, language: str | None) -> Markup:
     return tag("pre.wm-code", markup.highlighted(text, language), tabindex=0)
 
 
-def _card(finding: Finding, explores: bool = False, *, is_open: bool = True) -> Markup:
+def _card(finding: Finding, explores: str = "", *, is_open: bool = True) -> Markup:
     colour = (palette.TOKENS if finding.unit == "tokens" else palette.CAUSES)[finding.cause]
     explore = None
     if explores and finding.where:
-        explore = tag("button.wm-explore", "Show in the explorer", data_compile=finding.where[0])
+        explore = tag("button.wm-explore", f"Show in {explores}", data_compile=finding.where[0])
     title = [
         tag("span.wm-cost", describe_cost(finding), " ") if finding.cost else None,
         section(Chip(finding.cause, colour)),

@@ -17,7 +17,7 @@ ROOT_CLASSES = ("wm", "tex2jax_ignore", "mathjax_ignore")
 
 SCRIPT = (files(__package__) / "page.js").read_text("utf-8")
 
-_VOID_TAGS = {"img", "meta"}
+_VOID_TAGS = {"img", "input", "meta"}
 _MAX_HIGHLIGHTED = 200_000
 
 

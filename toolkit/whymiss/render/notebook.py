@@ -50,6 +50,7 @@ _STAND_INS = {
     "tbody": ("", ""),
 }
 _TAG = re.compile(rf"<(/?)({'|'.join(_STAND_INS)})\b([^>]*)>")
+_CONTROL = re.compile(r"<input [^>]*>")
 _CLASSES = re.compile(r'(<\w+ class="([^"]*)")(?: style="([^"]*)")?')
 _RULE = re.compile(r"^(\.wm[\w, .-]*) \{ (.*) \}$", re.M)
 
@@ -61,10 +62,14 @@ class CellOutput(NamedTuple):
 
 def display_report(report: Report) -> None:
     report = widgets.prepared(report)
-    is_interactive = report.findings or any(
-        isinstance(part, Chapter | Choice | CompileExplorer | Fold | Picture | Tree)
-        or (isinstance(part, Table) and part.from_row)
-        for part in (*report.picture(), *report.sections())
+    is_interactive = (
+        report.findings
+        or report.remarks
+        or any(
+            isinstance(part, Chapter | Choice | CompileExplorer | Fold | Picture | Tree)
+            or (isinstance(part, Table) and part.page)
+            for part in (*report.picture(), *report.sections())
+        )
     )
     live = widgets.render(report) if is_interactive else None
     display_both(still_outputs(report, [_RUN_AGAIN] if live else []), live)
@@ -156,7 +161,7 @@ def still_outputs(report: Report, afterword: list[Remark]) -> list[CellOutput]:
 
 
 def markup_output(body: Markup, text: str = "") -> CellOutput:
-    styled = _CLASSES.sub(_with_inline_style, markup.root(body))
+    styled = _CLASSES.sub(_with_inline_style, _CONTROL.sub("", markup.root(body)))
     return CellOutput({"text/html": _TAG.sub(_stand_in, styled), "text/plain": text}, {})
 
 

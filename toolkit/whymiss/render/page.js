@@ -15,8 +15,9 @@ function explore(event) {
   const link = event.target.closest?.(".wm-explore");
   if (!link) return;
   event.preventDefault(); // It stands in a fold's title.
-  const detail = { id: link.dataset.compile, cause: link.closest(".wm-finding").dataset.cause };
-  link.closest(".wm").querySelector(".wm-explorer")?.dispatchEvent(new CustomEvent("wm-explore", { detail }));
+  const card = link.closest(".wm-finding");
+  const detail = { id: link.dataset.compile, cause: card.dataset.cause, subject: card.querySelector(".wm-subject").textContent };
+  link.closest(".wm").querySelector(".wm-explorer, .wm-tree")?.dispatchEvent(new CustomEvent("wm-explore", { detail }));
 }
 
 /** A part of a chart names a choice: an option of a widget's list, or a fold of a page. */
@@ -33,6 +34,33 @@ function openChoice(event) {
     option.parentNode.dispatchEvent(new Event("change", { bubbles: true }));
   } else title?.parentNode.setAttribute("open", "");
   (option?.parentNode ?? title)?.scrollIntoView({ block: "center" });
+}
+
+const SECONDS = { µs: 1e-6, ms: 1e-3, s: 1, min: 60, h: 3600 };
+
+/** A cell's figure, with times in seconds, or NaN if it is text. */
+function figureOf(text) {
+  const [, number, unit] = text.replaceAll(",", "").match(/^<?([-+]?[\d.]+(?:e[-+]\d+)?) ?(\S*)/) ?? [];
+  return Number(number) * (SECONDS[unit] ?? 1);
+}
+
+/** A table with pages is sorted by the kernel, which has all its rows. */
+function sortRows({ target }) {
+  const head = target.closest?.(".wm-table th:not(.wm-paged *)");
+  if (!head) return;
+  const sign = head.ariaSort === "descending" ? 1 : -1;
+  for (const each of head.parentNode.cells) each.ariaSort = null;
+  head.ariaSort = sign > 0 ? "ascending" : "descending";
+  const [body] = head.closest("table").tBodies;
+  const compare = (one, two) => figureOf(one) - figureOf(two) || one.localeCompare(two, "en", { numeric: true });
+  const text = (row) => row.cells[head.cellIndex].textContent;
+  body.append(...[...body.rows].sort((one, two) => sign * compare(text(one), text(two))));
+}
+
+function filterRows({ target: box }) {
+  if (!box.matches?.(".wm-filter")) return;
+  const wanted = box.value.toLowerCase();
+  for (const row of box.nextElementSibling.querySelectorAll("tbody tr")) row.hidden = !row.textContent.toLowerCase().includes(wanted);
 }
 
 const openFolds = new WeakMap();
@@ -57,7 +85,8 @@ function rememberFold({ target: fold }) {
 
 if (!document.whymissListens) {
   document.whymissListens = true;
-  for (const listener of [showFindings, explore, openChoice]) document.addEventListener("click", listener);
+  for (const listener of [showFindings, explore, openChoice, sortRows]) document.addEventListener("click", listener);
+  document.addEventListener("input", filterRows);
   document.addEventListener("toggle", rememberFold, true);
 }
 

@@ -1,13 +1,29 @@
 """Render a bar split into shares: as HTML whose parts lead to findings, and as a picture."""
 
+from collections.abc import Mapping
+
 from markupsafe import Markup
 
 from whymiss import prose
+from whymiss.findings import Cause
 from whymiss.render import figures, palette
 from whymiss.render.markup import tag
 from whymiss.report import Share, SplitBar
 
 _CHARACTERS_IN_A_BAR = 80
+
+
+def of_tokens(title: str, tokens: Mapping[str, int]) -> SplitBar:
+    """Split tokens by what became of them. Each cause leads to its findings."""
+
+    def share(name: str) -> Share:
+        is_part_of_the_hit = name == "hit" and Cause.WRONG_HIT in tokens
+        label = "right hit" if is_part_of_the_hit else name
+        return Share(
+            label, tokens[name], palette.TOKENS[name], name if name in palette.CAUSES else None
+        )
+
+    return SplitBar(title, list(map(share, tokens)))
 
 
 def markup(split: SplitBar) -> Markup:

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Callable
+from typing import Any
 
 import pandas as pd
 from pandas.api.types import is_float_dtype, is_numeric_dtype
 
-from whymiss import sensitive
+from whymiss import prose, sensitive
 from whymiss.report import Table
 from whymiss.sensitive import Sensitive
 
@@ -21,28 +22,56 @@ _PUBLIC_COLUMNS = {
 
 _SETTING_COLUMNS = {"factor", "setting", "follows_from"}
 _SHARE = re.compile(r"hit_rate|^share(_|$)")
+_TIME = re.compile(r"(^|_)seconds$|(^|_)ttft$")
+
+
+class ReadableFrame(pd.DataFrame):
+    """A DataFrame that a cell shows with figures as in the prose. Its values are untouched."""
+
+    def _repr_html_(self) -> str | None:
+        shown: str | None = _in_words(self).map(_as_text)._repr_html_()
+        return shown
 
 
 def from_frame(frame: pd.DataFrame, most: int = 50) -> Table:
     quoters = [_quoter(frame, name) for name in frame.columns]
     header = [str(name).replace("_", " ") for name in frame.columns]
 
-    def from_row(first: int) -> Table:
+    def page(first: int, wanted: str, column: int | None, descending: bool) -> Table:
+        chosen = _holding(frame, wanted) if wanted else frame
+        if column is not None:
+            chosen = chosen.sort_values(
+                frame.columns[column], ascending=not descending, kind="stable", key=_comparable
+            )
         rows = [
             [_cell(value, quote) for value, quote in zip(row, quoters, strict=True)]
-            for row in _with_percentages(frame.iloc[first : first + most]).itertuples(index=False)
+            for row in _in_words(chosen.iloc[first : first + most]).itertuples(index=False)
         ]
-        turn = from_row if len(frame) > most else None
-        return Table(header, rows, len(frame) - first - len(rows), turn)
+        turn = page if len(frame) > most else None
+        return Table(header, rows, len(chosen) - first - len(rows), turn)
 
-    return from_row(0)
+    return page(0, "", None, False)
 
 
-def _with_percentages(frame: pd.DataFrame) -> pd.DataFrame:
-    shares = [name for name in frame if _SHARE.search(str(name)) and is_float_dtype(frame[name])]
-    written = {name: frame[name].map("{:.1%}".format, na_action="ignore") for name in shares}
-    if "share_before" in written and "change" in frame:
-        written["change"] = (100 * frame.change).map("{:+.1f} points".format)
+def _holding(frame: pd.DataFrame, wanted: str) -> pd.DataFrame:
+    cells = frame.astype(str).apply(lambda own: own.str.contains(wanted, case=False, regex=False))
+    return frame[cells.any(axis="columns")]
+
+
+def _comparable(column: "pd.Series[Any]") -> "pd.Series[Any]":
+    return column if is_numeric_dtype(column) else column.map(_as_text)
+
+
+def _in_words(frame: pd.DataFrame) -> pd.DataFrame:
+    """Write shares, their changes and times as the prose does."""
+    written = {}
+    for name in filter(lambda name: is_float_dtype(frame[name]), frame):
+        if _SHARE.search(str(name)):
+            written[name] = frame[name].map("{:.1%}".format, na_action="ignore")
+        elif name == "gain" or (name == "change" and "share_before" in frame):
+            written[name] = (100 * frame[name]).map("{:+.1f} points".format)
+        elif _TIME.search(str(name)):
+            written[name] = frame[name].map(prose.seconds, na_action="ignore")
     return frame.assign(**written)
 
 
@@ -61,6 +90,8 @@ def _cell(value: object, quote: Callable[[str], str]) -> str:
 def _as_text(value: object) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{key}: {_as_text(item)}" for key, item in value.items())
+    if isinstance(value, list | tuple) and all(isinstance(item, str) for item in value):
+        return ", ".join(value)
     if isinstance(value, list | tuple):
         return f"({', '.join(map(_as_text, value))})"
     if pd.isna(value) is True:
@@ -68,5 +99,5 @@ def _as_text(value: object) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, float):
-        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+        return f"{value:,.0f}".replace("inf", "∞") if abs(value) >= 1000 else f"{value:.3g}"
     return f"{value:,}" if isinstance(value, int) else str(value)

@@ -102,30 +102,41 @@ def _with_pictures_drawn(parts: Sections) -> Sections:
 
 
 def _live_form(part: Section) -> Callable[..., ipywidgets.Widget] | None:
-    if isinstance(part, Table) and part.from_row:
+    if isinstance(part, Table) and part.page:
         return _pages
     return _LIVE.get(type(part))
 
 
 def _pages(table: Table) -> ipywidgets.Widget:
-    size, total = len(table.rows), len(table.rows) + table.rows_left_out
+    """Show a long table a page at a time, sorted and filtered over all its rows."""
+    size, first = len(table.rows), 0
     rows, place = controls.text(), ipywidgets.Label()
     back, on = (ipywidgets.Button(description=f"{way} rows") for way in ("Previous", "Next"))
-    first = 0
+    wanted = ipywidgets.Text(placeholder="Filter rows", continuous_update=False)
+    orders = [
+        (f"{name}, {end} first", (column, end == "largest"))
+        for column, name in enumerate(table.header)
+        for end in ("largest", "smallest")
+    ]
+    order = ipywidgets.Dropdown(options=[("as listed", (None, False)), *orders], description="Sort")
 
-    def turn(by: int) -> None:
+    def turn(to: int) -> None:
         nonlocal first
-        assert table.from_row
-        first = min(max(first + by, 0), (total - 1) // size * size)
-        page = table.from_row(first)
+        assert table.page
+        page = table.page(first := max(to, 0), wanted.value, *order.value)
+        last = first + len(page.rows)
         controls.put(rows, html.section(replace(page, rows_left_out=0)))
-        place.value = f"Rows {first + 1:,} to {first + len(page.rows):,} of {total:,}"
+        span = f"Rows {first + 1:,} to {last:,} of {last + page.rows_left_out:,}"
+        place.value = span if page.rows else "No row holds that"
         back.disabled, on.disabled = not first, not page.rows_left_out
 
-    back.on_click(lambda _: turn(-size))
-    on.on_click(lambda _: turn(size))
+    back.on_click(lambda _: turn(first - size))
+    on.on_click(lambda _: turn(first + size))
+    for control in (wanted, order):
+        control.observe(lambda _: turn(0), "value")
     turn(0)
-    return ipywidgets.VBox([controls.row(back, on, place), rows])
+    view = ipywidgets.VBox([controls.row(wanted, order, back, on, place), rows])
+    return view.add_class("wm-paged")
 
 
 def _choice(choice: Choice) -> ipywidgets.Widget:

@@ -133,9 +133,9 @@ class ConversationTurns(NamedTuple):
 
     @property
     def broken(self) -> list[int]:
-        """The turns that lost tokens to a fault. The first counts only if the second did too."""
-        faulty = [at for at, turn in enumerate(self.turns) if summary.faults(turn)]
-        return [at for at in faulty if at or 1 in faulty]
+        """The turns that lost tokens to a fault. The first counts if the second shares one."""
+        faults = [summary.faults(turn).keys() for turn in self.turns]
+        return [at for at, own in enumerate(faults) if (own if at else own & faults[1])]
 
     @property
     def losses(self) -> Counter[str]:

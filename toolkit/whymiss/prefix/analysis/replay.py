@@ -13,7 +13,7 @@ from whymiss import credentials, files, prose, saved
 from whymiss.analysis import Analysis, ComparisonAnalysis
 from whymiss.errors import WhymissError
 from whymiss.findings import Cause, Finding, Note, ranked
-from whymiss.prefix.analysis import chart_data, storage, summary
+from whymiss.prefix.analysis import answer, chart_data, storage, summary
 from whymiss.prefix.analysis.explanation import ExplanationAnalysis
 from whymiss.prefix.analysis.replay_tree import build_tree
 from whymiss.prefix.analysis.tree import BlockTreeAnalysis
@@ -218,6 +218,18 @@ class ReplayAnalysis(Analysis):
     def headline(self) -> str:
         return summary.headline(self.simulation, self.observation)
 
+    def answer(self) -> str:
+        is_predicted = bool(self.reported_shares)
+        return answer.of_replay(self.replayed_shares, self._fixes_at_hand, is_predicted)
+
+    def unavoidable_causes(self) -> list[str]:
+        return answer.unavoidable_causes(self._fixes_at_hand)
+
+    @property
+    def _fixes_at_hand(self) -> list[FixResult]:
+        """The fixes that help, unless the log is too large to measure them unasked."""
+        return self.forecasts.helpful if self.forecasts.is_plan_at_hand else []
+
     def diff(self, after: Self) -> ComparisonAnalysis:
         """Compare shares of each log's prompt tokens, because logs seldom have one length."""
         sides = {"share_before": self._shares(), "share_after": after._shares()}
@@ -230,11 +242,16 @@ class ReplayAnalysis(Analysis):
             f"{after.hit_rate:.1%}.",
             [finding for finding in after.findings if finding.cause in worse],
             table.sort_values("change", ascending=False).reset_index(names="cause"),
-            dict.fromkeys([*self.notes(), *after.notes()]),
+            answer.notes_by_side(self.notes(), after.notes()),
+            answer=answer.of_comparison(table.reset_index(names="cause"), _NOTICEABLE),
+            shares={"Before": self.replayed_shares, "After": after.replayed_shares},
         )
 
     def _shares(self) -> "pd.Series[float]":
-        return self.misses.groupby("cause").tokens.sum() / self.requests.prompt_tokens.sum()
+        tokens = self.misses.groupby("cause").tokens.sum()
+        if wrong := self.replayed_shares.get(Cause.WRONG_HIT):
+            tokens[Cause.WRONG_HIT.value] = wrong
+        return tokens / self.requests.prompt_tokens.sum()
 
     def include(self, name: str, table: pd.DataFrame) -> None:
         """Add a table to what is printed."""

@@ -64,8 +64,11 @@ def capacity(replay: ReplayAnalysis, model: Any = None) -> figures.Chart:
 
 
 def adapters(replay: ReplayAnalysis, model: Any = None) -> figures.Chart:
-    table = chart_data.by_adapter(replay.requests).head(_MOST_ADAPTERS)
-    chart, axes = _chart("Hit rate by adapter", 0.9 + 0.3 * len(table))
+    whole = chart_data.by_adapter(replay.requests).sort_values("hit_rate", kind="stable")
+    table, title = whole.head(_MOST_ADAPTERS), "Hit rate by adapter"
+    if len(table) < len(whole):
+        title += f": the lowest {len(table)} of {len(whole):,}"
+    chart, axes = _chart(title, 0.9 + 0.3 * len(table))
     by_lora = colours_of(branch.lora for branch in replay.tree.outline.branches)
     by_name = {lora.name: colour for lora, colour in by_lora.items() if lora}
     colours = [by_name.get(name, palette.NEUTRAL) for name in table.index]

@@ -8,13 +8,12 @@ import pandas as pd
 from whymiss import prose
 from whymiss.findings import Cause
 from whymiss.prefix.analysis import explanation as parts
-from whymiss.prefix.analysis import summary
 from whymiss.prefix.analysis.explanation import ExplanationAnalysis
 from whymiss.prefix.analysis.generation import GenerationAnalysis
 from whymiss.prefix.analysis.replay import ReplayAnalysis
 from whymiss.prefix.pages import charts, tree
 from whymiss.prefix.pages.charts import plot
-from whymiss.render import palette, tables
+from whymiss.render import palette, splits, tables
 from whymiss.render.figures import Chart, literal, tidy
 from whymiss.report import (
     Chip,
@@ -27,8 +26,6 @@ from whymiss.report import (
     Remark,
     Section,
     Sections,
-    Share,
-    SplitBar,
     Table,
     Value,
 )
@@ -54,35 +51,36 @@ def lead(replay: ReplayAnalysis) -> Sections:
     replayed, reported = replay.replayed_shares, replay.reported_shares
     whole = f"{sum(replayed.values()):,} prompt tokens"
     if not reported:
-        return [_split(f"All {whole}", replayed)]
+        return [splits.of_tokens(f"All {whole}", replayed)]
     return [
-        _split(f"What the server reported, of {sum(reported.values()):,} prompt tokens", reported),
-        _split(f"What the replay predicts, for all {whole}", replayed),
+        splits.of_tokens(
+            f"What the server reported, of {sum(reported.values()):,} prompt tokens", reported
+        ),
+        splits.of_tokens(f"What the replay predicts, for all {whole}", replayed),
     ]
 
 
-def _split(title: str, tokens: summary.Shares) -> SplitBar:
-    def share(name: str) -> Share:
-        cause = None if name in summary.NO_CAUSE else name
-        is_part_of_the_hit = name == summary.HIT and Cause.WRONG_HIT in tokens
-        label = "right hit" if is_part_of_the_hit else name
-        return Share(label, tokens[name], palette.TOKENS[name], cause)
-
-    return SplitBar(title, list(map(share, tokens)))
-
-
-def sections(replay: ReplayAnalysis) -> Sections:
+def picture(replay: ReplayAnalysis) -> Sections:
     def explain(index: int) -> Sections:
         explained = replay.explain(replay.requests.id[index])
         return [Remark(explained.headline()), *explanation_sections(explained)]
 
     broken = [found for found in replay.findings if "example" in found.evidence]
     examples = [replay.index_of(found.where[0]) for found in broken[:_EXAMPLES]]
+    return [
+        Heading(_PREDICTED_TREE) if replay.reported_shares else None,
+        tree.section(replay.tree, explain, examples),
+    ]
+
+
+def sections(replay: ReplayAnalysis) -> Sections:
     panels: dict[str, Callable[[], Sections]] = {
         "What if": lambda: _what_if(replay),
         "Charts": lambda: _charts(replay),
         "Requests": lambda: [tables.from_frame(replay.requests)],
     }
+    if replay.requests.adapter.notna().any():
+        panels["Adapters"] = lambda: [tables.from_frame(replay.adapters.sort_values("hit_rate"))]
     if replay.simulation.setup.server:
         title = "Pool use, hits and preemptions over modelled time"
         panels["Timeline"] = lambda: [Picture(partial(plot, replay, "timeline"), title)]
@@ -96,8 +94,6 @@ def sections(replay: ReplayAnalysis) -> Sections:
     return [
         *_disagreements(replay.exact_disagreements),
         *(_conversations(replay) if conversations.broken else ()),
-        Heading(_PREDICTED_TREE if replay.reported_shares else "The blocks in the cache"),
-        tree.section(replay.tree, explain, examples),
         Choice("panels", list(panels.items()), takes_long=is_large),
     ]
 
@@ -188,8 +184,8 @@ def _charts(replay: ReplayAnalysis) -> Sections:
     return [Picture(partial(plot, replay, name), title) for name, title in charts.items()]
 
 
-def generation_sections(generation: GenerationAnalysis) -> Sections:
-    return [*_outputs(generation.requests.dropna(subset="matches")), *sections(generation)]
+def generation_picture(generation: GenerationAnalysis) -> Sections:
+    return [*_outputs(generation.requests.dropna(subset="matches")), *picture(generation)]
 
 
 def _outputs(served: pd.DataFrame) -> Sections:

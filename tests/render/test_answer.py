@@ -1,0 +1,86 @@
+"""The answer comes first, and what nobody can change comes last."""
+
+import ipywidgets
+import pandas as pd
+import pytest
+
+import whymiss as wm
+from tests.paths import SAMPLES
+from tests.prefix.traffic import ids
+from tests.rendering import as_page, find, markup
+from whymiss.render import tables, terminal, widgets
+from whymiss.results import report_of
+
+LOG = SAMPLES / "multi-lora.jsonl"
+
+
+@pytest.fixture(scope="module")
+def replay():
+    return wm.replay(LOG)
+
+
+def test_the_answer_has_the_avoidable_share_and_the_best_measured_fix(replay):
+    share = replay.misses.query("cause == 'volatile_text'").tokens.sum() / 584
+    best = replay.what_if().iloc[0]
+    answer = report_of(replay).answer
+    assert answer.startswith(f"{share:.1%} of prompt tokens missed")
+    assert f'"{best.fix}", gives a hit rate of {best.hit_rate:.1%}' in answer
+
+
+def test_a_page_goes_from_the_answer_to_the_fault_the_tree_and_the_rest(replay):
+    body = as_page(replay).partition("<body")[2]
+    marks = ["The best fix", "a clock time changes", 'class="wm-tree-page"', "Nothing to act on"]
+    places = [body.index(mark) for mark in [*marks, "text that was new", "1 note<"]]
+    assert places == sorted(places)
+
+
+def test_a_terminal_folds_and_a_pipe_loses_nothing(replay):
+    report = report_of(replay)
+    folded, whole = terminal.render(report, is_folded=True), " ".join(repr(replay).split())
+    assert len(folded) < len(whole) / 2
+    assert folded.endswith("To read 3 more findings and 1 note, add | less")
+    assert all(text in whole for text in [*replay.notes, *(one.summary for one in replay.findings)])
+
+
+def test_a_comparison_leads_with_what_changed_most(replay):
+    report = report_of(wm.diff(replay, replay.edited(replay.plan().fix)))
+    assert report.answer.startswith("What changed most is volatile_text, from 8.7%")
+    assert [bar.title for bar in report.lead()] == ["Before", "After"]
+    assert report_of(wm.diff(replay, replay)).answer == ""
+
+
+def test_a_comparison_has_a_row_for_wrong_hits_and_keeps_notes_to_their_side(replay):
+    wrong = wm.diff(replay, wm.replay(LOG, rules=wm.Rules(adapter="none")))
+    assert wrong.table.set_index("cause").change["wrong_hit"] > 0
+    windows = wm.replay(LOG, server=wm.Server(groups=["sliding:16"]))
+    (note,) = (note for note in wm.diff(replay, windows).notes if "full attention only" in note)
+    assert note.startswith("Before: ")
+
+
+def test_a_cell_shows_a_frame_as_the_prose_does_and_its_values_stay_numbers(replay):
+    table = replay.what_if()
+    assert f">{table.hit_rate[0]:.1%}<" in table._repr_html_()
+    assert f">{100 * table.gain[0]:+.1f} points<" in table._repr_html_()
+
+
+def test_a_long_table_sorts_and_filters_all_its_rows():
+    view = widgets.body(
+        [tables.from_frame(pd.DataFrame({"id": map("r{}".format, range(200)), "n": range(200)}))]
+    )
+    find(view, ipywidgets.Dropdown)[0].label = "n, largest first"
+    assert markup(view).index(">r199<") < markup(view).index(">r198<")
+    find(view, ipywidgets.Text)[0].value = "R7"
+    assert find(view, ipywidgets.Label)[0].value == "Rows 1 to 11 of 11"
+
+
+def test_the_chart_of_adapters_keeps_the_worst_and_says_what_it_leaves_out():
+    rows = [{"prompt_token_ids": ids(n, 9), "lora_name": f"a{n}"} for n in [*range(25)] * 2]
+    rows.append({"prompt_token_ids": ids("cold", 5), "lora_name": "cold"})
+    (axes,) = wm.replay(rows, 4).plot("adapters").axes
+    assert axes.get_yticklabels()[0].get_text() == "cold"
+    assert "the lowest 20 of 26" in axes.get_title("left")
+
+
+def test_a_conversation_breaks_at_the_turn_that_was_evicted():
+    strips = wm.replay(LOG, num_blocks=14)._analysis.conversations.strips
+    assert {tuple(strip.broken) for strip in strips if strip.broken} == {(1,)}
