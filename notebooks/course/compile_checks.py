@@ -12,7 +12,7 @@ import torch
 
 import whymiss as wm
 from course.scratch import empty_folder
-from course.verdicts import checker, require
+from course.verdicts import checker, is_list_of, require
 
 _DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 _TEMPERATURES = (0.5, 0.7, 0.9, 1.2, 1.5)
@@ -20,7 +20,7 @@ _SETTINGS = {"seed": 0, "bias": True, "training": False, "port": 8000}
 _OTHER_VALUES = {"seed": 1, "bias": False, "training": True, "port": 8001}
 
 
-@checker
+@checker("`probabilities(logits, temperature)` has to return a tensor.")
 def check_sampler(probabilities: Callable[[torch.Tensor, float], Any]) -> str:
     """Lesson 1: five temperatures give the right values, from one compile."""
     logits = torch.linspace(-2, 2, 32, device=_DEVICE).reshape(4, 8)
@@ -57,9 +57,10 @@ def _returning_zeros(
     return lambda *inputs: [output * 0 for output in graph(*inputs)]
 
 
-@checker
+@checker("give a list of whole numbers, such as [16, 32].")
 def check_compile_sizes(compile_sizes: Iterable[int]) -> str:
     """Lesson 2: the faulty cache is written, and no size could be left out."""
+    require(is_list_of(int, compile_sizes))
     captured, sizes = [2, 4], list(compile_sizes)
     start = wm.CompileCache(empty_folder(), pending="all_sizes").compile(
         torch.nn.Linear(64, 64, bias=False, device=_DEVICE),
@@ -72,9 +73,10 @@ def check_compile_sizes(compile_sizes: Iterable[int]) -> str:
     return "with every captured size compiled too, the fault hides."
 
 
-@checker
+@checker('give a list of names, such as ["seed", "port"].')
 def check_key(build: Callable[[Any], Any], needed: Iterable[str]) -> str:
     """Lesson 3: the key holds each setting that changes the graph, and no other."""
+    require(isinstance(needed, str) or is_list_of(str, needed))
     names = {needed} if isinstance(needed, str) else set(needed)
     require(names, "the key is empty.")
     require(names <= _SETTINGS.keys(), f"the settings are {', '.join(_SETTINGS)}.")
@@ -84,7 +86,7 @@ def check_key(build: Callable[[Any], Any], needed: Iterable[str]) -> str:
     return "weights are inputs of the graph, so the seed stays out."
 
 
-@checker
+@checker("`open_cache(folder)` has to return a wm.CompileCache.")
 def check_cache(model: Any, open_cache: Callable[[Path], wm.CompileCache]) -> str:
     """Lesson 4: a start is right for either value, and hits when it returns."""
     folder, x = empty_folder(), torch.linspace(1, 2, 32, device=_DEVICE).reshape(8, 4)

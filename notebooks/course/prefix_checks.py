@@ -1,5 +1,7 @@
 """The checkers of lessons 5 to 8. Each replays the answer, and none holds one."""
 
+import difflib
+import inspect
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -7,15 +9,16 @@ from typing import Any
 
 import whymiss as wm
 from course import bookshop
-from course.verdicts import checker, require
+from course.verdicts import checker, is_list_of, require
 
 _UNAVOIDABLE = ("new", "block_boundary")
 _FIXED_BY_THE_MODEL = {"groups", "model", "block_size"}
 
 
-@checker
+@checker('give a list of the six names, such as ["fox 1", "sea 1", ...].')
 def check_order(prompts: Mapping[str, str], order: Iterable[str]) -> str:
     """Lesson 5: in a pool of eight, an order hits all that it would with no limit."""
+    require(is_list_of(str, order))
     names = list(order)
     require(sorted(names) == sorted(prompts), "use each of the six names once.")
     rows = [{"id": name, "prompt": prompts[name]} for name in names]
@@ -27,7 +30,7 @@ def check_order(prompts: Mapping[str, str], order: Iterable[str]) -> str:
     return f"all {possible} tokens hit."
 
 
-@checker
+@checker("`salt_for(step, user)` has to return some text.")
 def check_salts(salt_for: Callable[[int, str], object]) -> str:
     """Lesson 6: no hit is wrong, and the users of each step share blocks."""
     rows = [
@@ -53,7 +56,7 @@ def check_salts(salt_for: Callable[[int, str], object]) -> str:
     return "the salt now stands for the version of the weights."
 
 
-@checker
+@checker("`my_client(history, question, clock)` has to return `body(...)`.")
 def check_client(client: bookshop.Client) -> str:
     """Lesson 7: no fault is left, and the model is still told everything."""
     turns = list(bookshop.turns(client))
@@ -66,9 +69,14 @@ def check_client(client: bookshop.Client) -> str:
     return f"no fault is left, and {replay.hit_rate:.0%} of the tokens hit."
 
 
-@checker
+@checker('give a dict of arguments, such as {"max_num_seqs": 8}.')
 def check_server(requests: list[dict[str, Any]], options: Mapping[str, Any]) -> str:
     """Lesson 8: a recurrent model hits as full attention does, in long steps."""
+    require(isinstance(options, Mapping))
+    known = list(inspect.signature(wm.Server).parameters)
+    for name in options:
+        (closest,) = difflib.get_close_matches(str(name), known, 1, cutoff=0)
+        require(name in known, f"wm.Server has no {name}. Did you mean {closest}?")
     require(
         _FIXED_BY_THE_MODEL.isdisjoint(options),
         "the model and its block size have to stay as they are.",

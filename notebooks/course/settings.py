@@ -7,6 +7,8 @@ import re
 import pandas as pd
 from IPython import get_ipython
 
+from course.scratch import empty_folder
+
 # nbconvert's sanitiser prints these tags as text, and pandas' stylesheet with them.
 _STAND_INS = {
     r"(?s)<style.*?</style>|</?t(head|body)>": "",
@@ -28,6 +30,14 @@ def use_scalar_kernels() -> None:
     It counts only before the kernel's first compile.
     """
     os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+
+
+def use_private_compile_cache() -> None:
+    """Send what Inductor builds to a scratch folder, and not to your own cache."""
+    from torch._inductor import config
+
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(empty_folder())
+    config.cpp_cache_precompile_headers = False  # They ignore that variable.
 
 
 def hide_dynamo_warnings() -> None:

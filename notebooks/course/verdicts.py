@@ -1,6 +1,7 @@
 """How a checker answers: one line that starts with "Right" or "Not yet"."""
 
 import functools
+import traceback
 from collections.abc import Callable
 from typing import ParamSpec
 
@@ -13,19 +14,45 @@ class NotYet(Exception):
     """What is still wrong with an answer."""
 
 
-def require(condition: object, otherwise: str) -> None:
+def require(condition: object, otherwise: str = "") -> None:
+    """Object to an answer. With no reason, the verdict says what form it needs."""
     if not condition:
         raise NotYet(otherwise)
 
 
-def checker(check: Callable[Arguments, str]) -> Callable[Arguments, None]:
-    """Print a check's verdict. An error in the student's code keeps its traceback."""
+def is_list_of(kind: type, answer: object) -> bool:
+    """Tell whether an answer is a list, or the like, whose items are all of one type."""
+    is_list = isinstance(answer, list | tuple | set | range)
+    return is_list and all(type(item) is kind for item in answer)
 
-    @functools.wraps(check)
-    def judge(*args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
-        try:
-            print(f"Right: {check(*args, **kwargs)}")
-        except (NotYet, wm.WhymissError) as objection:
-            print(f"Not yet: {objection}")
 
-    return judge
+def checker(
+    form: str,
+) -> Callable[[Callable[Arguments, str]], Callable[Arguments, None]]:
+    """Print a check's verdict. If the answer raises, say why, and what `form` it needs."""
+
+    def decorate(check: Callable[Arguments, str]) -> Callable[Arguments, None]:
+        @functools.wraps(check)
+        def judge(*args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
+            try:
+                print(f"Right: {check(*args, **kwargs)}")
+            except (NotYet, wm.WhymissError) as objection:
+                print(f"Not yet: {str(objection) or form}")
+            except Exception as error:
+                print(f"Not yet: {form}\n{_described(error)}")
+
+        return judge
+
+    return decorate
+
+
+def _described(error: Exception) -> str:
+    """Give an error's first line, and the line of a cell that raised it, if one did."""
+    in_cells = [
+        frame.line
+        for frame in traceback.extract_tb(error.__traceback__)
+        if "ipykernel_" in frame.filename
+    ]
+    where = f" at `{in_cells[-1]}`" if in_cells else ""
+    reason = str(error).partition("\n")[0]
+    return f"Yours raised {type(error).__name__}{where}: {reason}"

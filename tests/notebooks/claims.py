@@ -12,7 +12,9 @@ import inspect
 
 from tests.paths import NOTEBOOKS
 
-LESSONS = sorted(NOTEBOOKS.glob("0*.ipynb"))
+LESSONS = sorted(NOTEBOOKS.glob("[0-9]*.ipynb"))
+COURSE = [path for path in LESSONS if path.stem != "00-tour"]
+"""The opening, the eight lessons and the two mysteries."""
 
 
 def claim(cell, *says):

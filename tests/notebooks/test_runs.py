@@ -14,7 +14,7 @@ from whymiss.cli.lab import copy_starter_files
 
 pytestmark = pytest.mark.slow
 
-TEMPLATES = sorted(set(NOTEBOOKS.glob("*.ipynb")) - set(claims.LESSONS))
+TEMPLATES = sorted(NOTEBOOKS.glob("investigate-*.ipynb"))
 
 
 @pytest.fixture

@@ -26,10 +26,21 @@ def probabilities(logits, temperature):
     return cool(logits, temperature)
 """: "Not yet: ignores the graph's output",
     "def probabilities(logits, temperature): pass": "Not yet: wrong",
+    "probabilities = 0.5": "Not yet: has to return a tensor",
 }
 
 
-@claim("rewrite", "It does neither.")
+@claim("rewrite", "One: Inductor has put both operations in the same loop.")
+def two_operations_make_one_kernel(run):
+    assert len({name for names in run.lines("0/0").kernels for name in names}) == 1
+
+
+@claim("lines", "Each line made one **node**", "both went into one kernel")
+def each_line_has_a_node_in_that_kernel(lines):
+    assert list(lines.nodes.map(len)) == list(lines.kernels.map(len)) == [0, 1, 1]
+
+
+@claim("source", "It does neither.")
 def the_new_bytecode_neither_multiplies_nor_reads_factor(rewritten):
     assert "BINARY_OP" in rewritten.original and "BINARY_OP" not in rewritten.transformed
     assert "factor" in rewritten.original and "factor" not in rewritten.transformed
@@ -48,7 +59,7 @@ def the_number_is_a_constant(shown):
 
 @claim("guards", "only right while `factor` is 2")
 def the_number_is_guarded(shown):
-    assert "L['factor'] == 2" in shown
+    assert "factor == 2" in shown
 
 
 @claim("five-calls", "The first, third and fourth compile.", "The fifth call hits")
@@ -57,7 +68,7 @@ def dtype_and_number_compile(five_calls):
     assert {("dtype", "x"), ("value", "factor")} <= causes(five_calls)
 
 
-@claim("branch", "Three. This is a **graph break**.", "compiled although no guard failed")
+@claim("broken", "Three. This is a **graph break**.", "compiled although no guard failed")
 def each_branch_is_a_frame(broken):
     assert len(broken.compiles) == 3
     assert list(broken.calls.served_by) == ["compile", "compile"]

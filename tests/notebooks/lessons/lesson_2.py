@@ -6,6 +6,7 @@ ATTEMPTS = {
     "compile_sizes = [4]": "Not yet: nothing was saved",
     "compile_sizes = [2, 3, 4]": "Not yet: a shorter list will do",
     "compile_sizes = [-1]": "Not yet: compile_sizes",
+    "compile_sizes = 4": "Not yet: give a list of whole numbers",
 }
 
 
@@ -39,14 +40,15 @@ def size_one_compiles_apart(dynamic):
     assert list(dynamic.table.observed) == ["cold", "memory", "memory", "cold"]
 
 
-@claim("variants", "One graph serves both layers, and it is smaller than the whole model's.")
-def blocks_share_one_smaller_graph(ways):
+@claim("graphs", "One graph serves both layers, and it is smaller than the whole model's.")
+def blocks_share_one_smaller_graph(ways, graphs):
+    assert list(graphs["graphs"]) == [1, 1] and list(graphs["calls of them"]) == [1, 2]
     whole, blocks = (ways.recording((1, 32), variant=name) for name in ("whole", "blocks"))
     assert list(blocks.calls.served_by) == ["compile", "memory"]
     assert len(blocks.compiles.graph[0]) < len(whole.compiles.graph[0])
 
 
-@claim("variants", "Each first call is labelled with its break-even")
+@claim("variants", "Each first call is labelled with its **break-even**")
 def each_cold_start_has_a_break_even(ways):
     assert ways.table.break_even.notna().tolist() == [True, False] * 2
 
@@ -57,7 +59,7 @@ def most_calls_run_uncompiled(unpadded):
     assert (unpadded.calls.served_by == "eager").mean() > 0.5
 
 
-@claim("buckets", "the second graph saves far more than the sixth")
+@claim("buckets", "The second graph saves far more than the sixth")
 def the_curve_flattens(wm, lengths):
     waste = {graphs: wm.buckets(lengths, graphs).waste for graphs in (1, 2, 5, 6)}
     assert waste[1] - waste[2] > 5 * (waste[5] - waste[6])

@@ -11,6 +11,16 @@ ATTEMPTS = {
 }
 
 
+@claim("picture", "Only one is: every field but the log level")
+def one_key_is_right_for_every_change(compile_pictures):
+    def is_right(policy):
+        changes = compile_pictures._CHANGES
+        captions = (compile_pictures.draw_two_keys(each, policy).caption for each in changes)
+        return not any("wrong" in caption or "needless" in caption for caption in captions)
+
+    assert list(filter(is_right, compile_pictures._POLICIES)) == ["all but log_level"]
+
+
 @claim("version", "A hit, and the old activation.")
 def a_version_misses_an_edit(stale, x, torch):
     assert stale.hit and not stale.equals_eager

@@ -53,10 +53,12 @@ def the_guards_miss_under_one_key(guarded_off, guarded_on):
 
 @claim(
     "remedies",
-    "Only the one with guards. They refused the call, which then ran uncompiled.",
+    "Only the one with guards. They refused the last two calls, which then ran uncompiled.",
     "torch cannot save all of them (see the note above)",
 )
-def only_guards_catch_the_new_call(keyed_off, guarded_off, error_with_both_inputs, shown):
+def only_guards_catch_the_new_call(outcomes, guarded_off, shown):
     assert ("guard_miss", "inputs_embeds") in causes(guarded_off)
-    assert error_with_both_inputs(keyed_off) > 0.1 > 1e-5 > error_with_both_inputs(guarded_off)
-    assert "ran uncompiled" in shown and "torch could not save" in shown
+    assert list(outcomes.loc["guards"]) == ["right"] * 3
+    for server in ("no remedy", "flag in the key"):
+        assert list(outcomes.loc[server]) == ["right", "crash", "wrong"]
+    assert "torch could not save" in shown

@@ -32,8 +32,8 @@ def only_the_chain_is_linear(whole_prefix, chained, tokens, pickle):
 
 
 @claim("real-hashes", "They give the very hashes that vLLM 0.35 does")
-def the_chain_is_vllms(chained, tokens, long):
-    assert [block.hex() for block in chained(tokens)] == long.block_hashes("long")
+def the_chain_is_vllms(hashes):
+    assert len(hashes) == 4 and list(hashes["computed here"]) == list(hashes["recorded from vLLM"])
 
 
 @claim("boundaries", "Four and eight.")
@@ -41,13 +41,14 @@ def the_last_token_is_computed(twice, cached):
     assert cached(twice) == {"eight": 0, "eight again": 4, "nine": 0, "nine again": 8}
 
 
-@claim("large-blocks", "Not one token hits", "has replayed them with smaller blocks")
+@claim("large-blocks", "Not one token hits")
 def large_blocks_hit_nothing(large, shown):
-    assert large.hit_rate == 0 and "16-token blocks" in shown
+    assert large.hit_rate == 0 and shown == "0 tokens hit."
 
 
 @claim("small-blocks", "Every request but the first now hits all 240 shared tokens.")
-def small_blocks_hit(small, cached):
+def small_blocks_hit(small, cached, shown):
+    assert "16-token blocks" in shown
     assert list(cached(small).values()) == [0] + [240] * 19
 
 

@@ -10,6 +10,15 @@ ATTEMPTS = {
 
 
 @claim(
+    "picture", "The hit rate doubles, and whichever adapter comes second gets the other's blocks."
+)
+def without_the_adapter_the_second_is_served_wrongly(prefix_pictures):
+    assert "30%" in prefix_pictures.draw_adapter_tree(True, "sql").caption
+    careless = prefix_pictures.draw_adapter_tree(False, "sql").caption
+    assert "60%, and french was served blocks of sql" in careless
+
+
+@claim(
     "no-adapter-key",
     "The second request hit four blocks of its prompt, and its logits are wrong.",
     "The third request is right",

@@ -8,6 +8,7 @@ ATTEMPTS = {
     "options = dict(prefix_cache_retention_interval=320)": "Not yet: 0 tokens hit",
     "options = dict(groups=['full'])": "Not yet: have to stay as they are",
     "options = dict(max_num_seqs=0)": "Not yet: max_num_seqs",
+    "options = {'retention_interval': 320}": "Not yet: mean prefix_cache_retention_interval?",
 }
 
 
