@@ -33,7 +33,7 @@ def use_scalar_kernels() -> None:
 
 
 def use_private_compile_cache() -> None:
-    """Send what Inductor builds to a scratch folder, and not to your own cache."""
+    """Give Inductor a new, empty cache folder in place of your own."""
     from torch._inductor import config
 
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(empty_folder())
