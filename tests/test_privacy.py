@@ -1,6 +1,5 @@
 """A redacted report holds none of the input's text, and no output holds a credential."""
 
-import html
 import json
 import re
 
@@ -314,7 +313,7 @@ def test_a_redacted_report_keeps_names_shapes_and_each_blocks_counts(tmp_path):
     assert "The shape of batch[redacted] took 13 values ((4,), (8,)" in page
     page = replay().to_html(tmp_path / "r.html", redact=True).read_text()
     assert "tools[0].function.parameters.[redacted]" in page
-    facts = json.loads(html.unescape(re.search('data-state="([^"]*)"', page)[1]))["facts"]["0:0"]
+    facts = json.loads(re.search('"application/json">([^<]*)', page)[1])["facts"]["0:0"]
     assert (facts["stored by"], facts["tokens"], facts["text"]) == ("0", "0 to 15", "[redacted]")
 
 

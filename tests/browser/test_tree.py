@@ -27,9 +27,8 @@ class Tree:
 
     def click(self, row, block):
         view = self.view
-        self.canvas.click(
-            position={"x": view["x"] + (block + 0.5) * view["scale"], "y": view["rows"][row]}
-        )
+        x, y = view["x"] + (block + 0.5) * view["scale"], view["rows"][row]
+        self.canvas.click(position={"x": x, "y": y})
 
     def after(self, action):
         """The view once an action has changed it."""
@@ -78,8 +77,8 @@ def test_folds_open_and_a_selected_request_comes_out_of_its_fold(page, tmp_path)
     tree = reported(page, wm.replay(rows, 4).tree(), tmp_path)
     assert len(tree.view["rows"]) == 15
     assert len(tree.after(lambda: tree.click(14, 1))["rows"]) == 25
-    finder = page.get_by_label("Find a request by id")
-    assert len(tree.after(lambda: finder.fill("150"))["rows"]) == 26
+    finder = page.get_by_label("Search")
+    assert len(tree.after(lambda: finder.fill("150"))["rows"]) == 16
 
 
 def test_the_live_tree_steps_by_keys_and_zooms_while_it_is_busy(lab, page):
@@ -105,12 +104,14 @@ def test_the_live_tree_steps_by_keys_and_zooms_while_it_is_busy(lab, page):
     expect(tree.caption).to_contain_text("returns: hit")
     page.keyboard.press("ArrowLeft")
     expect(tree.caption).to_contain_text("shipping: hit")
-    output.get_by_label("Find a request by id").fill("nobody")
-    expect(tree.caption).to_contain_text("No request on this slider has the id nobody")
-    output.get_by_label("Find a request by id").fill("clock-2")
+    output.get_by_label("Search").fill("nobody")
+    expect(output).to_contain_text("Nothing has that text, id or hash")
+    output.get_by_label("Search").fill("clock-2")
     expect(output).to_contain_text("Closest earlier request: clock-1")
-    output.get_by_text("What if").click()
-    expect(output.locator("table")).to_contain_text("move the volatile text to the end")
+    output.get_by_text("What if", exact=True).click()
+    expect(output.locator(".wm-live .wm-scroll")).to_contain_text(
+        "move the volatile text to the end"
+    )
 
     notebook.run(1, wait=False)
     expect(notebook.output(1)).to_contain_text("busy")
@@ -125,5 +126,94 @@ def test_a_bounded_tree_says_so_and_steps_through_what_it_kept(page, tmp_path, m
     rows[150]["lora_name"] = "rare"
     tree = reported(page, wm.replay(rows, 4).tree(), tmp_path)
     expect(page.get_by_text("only 40 of its 201 runs")).to_be_visible()
-    page.get_by_label("Find a request by id").fill("150")
+    page.get_by_label("Search").fill("150")
     expect(tree.caption).to_contain_text("150: hit 0 of 17 tokens; missed 8 adapter")
+
+
+def test_a_report_searches_across_blocks_and_shows_the_selected_requests_text(page, tmp_path):
+    tree = reported(page, wm.replay(SAMPLE), tmp_path)
+    page.get_by_label("Search").fill("customers of Fern and Folio")
+    expect(tree.caption).to_contain_text("Only those with “customers of Fern and Folio”")
+    page.get_by_role("button", name="french-returns").click()
+    expect(page.locator(".wm-tree-selected")).to_contain_text("Request french-returns hit")
+    expect(tree.facts).to_contain_text("Folio")
+
+
+def test_a_finding_an_adapter_or_a_span_narrows_the_tree(page, tmp_path):
+    replay = wm.replay(SAMPLE)
+    tree = reported(page, replay, tmp_path)
+    whole = len(tree.view["rows"])
+    assert len(tree.after(page.get_by_text("Show in the tree").click)["rows"]) < whole
+    expect(tree.caption).to_contain_text("Only volatile_text: messages[0].content: 2 requests")
+    rows = page.locator(".wm-tree-list tbody tr")
+    worst_first = replay.adapters.sort_values("hit_rate")
+    expect(rows.locator("td:last-child")).to_have_text(
+        [f"{rate:.1%}" for rate in worst_first.hit_rate]
+    )
+    rows.filter(has_text="french").click()
+    expect(tree.caption).to_contain_text("Only french: 2 requests")
+    expect(page.locator(".wm-tree-legend")).to_contain_text("the same tokens under another key")
+    page.locator(".wm-tree-spans button").nth(2).click()
+    expect(tree.caption).to_contain_text("Only request 3: 1 request")
+    page.get_by_role("tab", name="Reused").click()
+    page.locator(".wm-tree-item").first.click()
+    expect(tree.facts).to_contain_text(f"hits{replay.tree().table.hits.max()}")
+
+
+def test_playing_steps_through_the_log_and_no_wrong_hit_shows_before_its_time(page, tmp_path):
+    rows = [{"prompt_token_ids": ids(0, 9), "lora_name": name} for name in "ab"]
+    page.clock.install()
+    tree = reported(page, wm.replay(rows, 4, rules=wm.Rules(adapter="none")).tree(), tmp_path)
+    expect(tree.canvas).to_be_visible()
+    page.clock.pause_at(page.evaluate("Date.now() / 1000 + 3600"))
+    is_red = """(canvas, red) => canvas.getContext('2d')
+        .getImageData(0, 0, canvas.width, canvas.height)
+        .data.some((_, at, all) => at % 4 == 0 && red.every((value, i) => all[at + i] == value))"""
+    red = [*bytes.fromhex(palette.WRONG[1:]), 255]
+    page.get_by_label("Play the log").dispatch_event("click")
+    for milliseconds, caption, is_wrong in [(100, "0: hit 0", False), (700, "1: hit 8", True)]:
+        page.clock.run_for(milliseconds)
+        expect(tree.caption).to_contain_text(caption)
+        assert tree.canvas.evaluate(is_red, red) == is_wrong
+
+
+def test_the_kernel_brings_any_request_of_a_large_tree(lab, page):
+    cell = """import whymiss as wm
+from whymiss.render.tree import excerpt
+excerpt.MOST_BRANCHES = 40
+filler = "Some words that every prompt has. " * 60
+prompts = (f"{n} {filler} parcel number {n}. {filler}" for n in range(90))
+rows = [{"prompt": prompt, "lora_name": f"a{n % 3}"} for n, prompt in enumerate(prompts)]
+wm.replay(rows, tokenizer="words")"""
+    notebook = lab.new(page, cell)
+    notebook.run(0)
+    output, tree = notebook.output(0).locator(".wm-live"), Tree(notebook.output(0))
+    output.get_by_label("Search").fill("parcel number 77.")
+    expect(tree.caption).to_contain_text("77: hit")
+    expect(tree.facts).to_contain_text("parcel")
+    expect(output.locator(".wm-prompt").first).to_contain_text("parcel number 77.")
+    output.get_by_role("tab", name="Adapters").click()
+    output.locator(".wm-tree-list tr", has_text="a1").first.click()
+    expect(tree.caption).to_contain_text("30 requests")
+
+
+def test_the_first_screen_has_the_answer_and_the_top_of_the_tree(lab, page):
+    page.set_viewport_size({"width": 1366, "height": 768})
+    notebook = lab.new(page, "import whymiss as wm\nwm.replay('../data/multi-lora.jsonl')")
+    notebook.run(0)
+    output, tree = notebook.output(0).locator(".wm-live"), Tree(notebook.output(0))
+    tree.click(0, 0)
+    for part in (output.locator(".wm-answer"), tree.facts.get_by_text("You help the customers")):
+        expect(part).to_be_in_viewport(ratio=1)
+
+
+def test_a_report_fits_a_phone_and_its_tables_sort_and_filter(page, tmp_path):
+    page.set_viewport_size({"width": 390, "height": 800})
+    replay = wm.replay(SAMPLE)
+    expect(reported(page, replay, tmp_path).canvas).to_be_visible()
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    table = page.locator("table", has_text="evicted blocks")
+    table.get_by_text("prompt tokens").click()
+    expect(table.locator("td").nth(2)).to_have_text(str(replay.requests.prompt_tokens.max()))
+    page.get_by_label("Filter rows").fill("clock")
+    expect(table.locator("tbody tr:visible")).to_have_count(2)

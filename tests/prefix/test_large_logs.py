@@ -1,7 +1,5 @@
 """What keeps a large log small: shared tokens, and a bound on the tree that is shown."""
 
-import json
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,10 +8,8 @@ import whymiss as wm
 from tests.prefix.traffic import alarms, conversations, ids, replayed, text
 from whymiss.prefix.pages import tree as blocks
 from whymiss.prefix.requests import sharing
-from whymiss.render import html
-from whymiss.render.tree import canvas, excerpt
+from whymiss.render.tree import excerpt
 from whymiss.render.tree.scene import Scene
-from whymiss.report import sanitized
 
 
 def test_turns_share_their_tokens_and_nothing_else_changes(monkeypatch, tmp_path):
@@ -81,10 +77,10 @@ def test_a_large_tree_keeps_what_matters_and_says_what_it_left_out(crowded):
 def test_what_a_large_tree_keeps_is_true(crowded, monkeypatch, most_changes):
     monkeypatch.setattr(excerpt, "MOST_CHANGES", most_changes)
     scene, whole = Scene(blocks.section(crowded._analysis)), crowded._analysis.outline
-    numbers = scene._excerpt.branch_numbers
+    numbers = scene.branch_numbers
     assert sum(len(branch.history) for branch in scene.branches) <= most_changes
     for at, step in enumerate(scene.steps):
-        index = scene.request_at(at)
+        index = scene.request_numbers[at]
         assert (step.id, numbers[step.branch]) == (str(index), whole.steps[index].branch)
         for branch, number in zip(scene.branches, numbers, strict=True):
             assert cached_end(branch, at) == cached_end(whole.branches[number], index)
@@ -92,16 +88,14 @@ def test_what_a_large_tree_keeps_is_true(crowded, monkeypatch, most_changes):
         original = whole.branches[numbers[at]]
         assert branch.cached_end == original.cached_end
         assert (None if branch.parent is None else numbers[branch.parent]) == original.parent
-        assert scene.facts(at, branch.start) == crowded._analysis.block_facts(
-            numbers[at], branch.start
-        )
 
 
-def test_a_widget_explains_the_request_that_its_slider_shows(crowded):
-    scene, selected = Scene(sanitized(blocks.section(crowded._analysis))), []
-    widget = canvas.live(scene, html.section, selected.append)
-    widget.step = 7
-    assert [str(index) for index in selected] == [json.loads(widget.scene)["steps"][7]["id"]]
+def test_any_request_can_be_drawn_alone(crowded):
+    whole = Scene(blocks.section(crowded._analysis))
+    index = min(set(range(305)) - set(whole.request_numbers))
+    narrow = Scene(whole.tree, whole, [index])
+    assert [step.id for step in narrow.steps] == [str(index)]
+    assert [(branch.start, branch.end) for branch in narrow.branches] == [(0, 2), (2, 4)]
 
 
 def test_a_real_repeat_is_found_among_chance_ones():

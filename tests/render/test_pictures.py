@@ -85,7 +85,7 @@ def test_a_row_counts_the_hits_of_all_its_blocks_and_reuse_colours_them():
     scene = scene_of(wm.replay(rows, 4))
     assert open_labels(scene)[0] == f"{20 * 4 + 8} tokens hit in all"
     reuse = scene.colourings[0]
-    assert [key.text for key in reuse.keys] == ["never hit", "hit once", "10 to 99 times"]
+    assert [key.text for key in reuse.keys] == ["never hit", "hit once", "10 to 29 times"]
     assert reuse.coats[0] == [(0, palette.REUSE[10][1])]
 
 

@@ -143,6 +143,21 @@ class Picture(Section):
 
 
 @dataclass(frozen=True)
+class Subset(Section):
+    """Some of a log's requests, which its tree can show alone."""
+
+    kind: str
+    """`finding`, `cause`, `adapter` or `span`."""
+    label: str
+    requests: Any
+    """An array of their indexes, with those to show first at its start."""
+    prompt_tokens: int = 0
+    hit_rate: float = 0
+    lora: Sequence[str] | None = None
+    """An adapter's name and path."""
+
+
+@dataclass(frozen=True)
 class Tree(Section):
     """A tree of blocks. A block goes by its branch and its position."""
 
@@ -152,10 +167,13 @@ class Tree(Section):
     text: Callable[[int, int], str]
     facts: Callable[[int, int, int | None], Mapping[str, str]]
     """A block as it was after a request, or for None at the end."""
-    explain: Callable[[int], Sections] | None = None
-    """What to show for the selected request."""
+    explain: Callable[[int, str], Sections] | None = None
+    """What to show for the selected request, given a phrase that must not be cut from it."""
     examples: Sequence[int] = ()
     """The requests to explain where none can be selected."""
+    subsets: Sequence[Subset] = ()
+    search: Callable[[str], Any] | None = None
+    """Gives an array with a row for each request found: its index, and a token or -1."""
 
 
 @dataclass(frozen=True)

@@ -73,6 +73,13 @@ class Replay(Result["ReplayAnalysis"]):
         """Show every block that was stored, as a tree to colour by adapter, cause or reuse."""
         return BlockTree(self._analysis.tree)
 
+    def find(self, text: str) -> "DataFrame":
+        """List the requests whose prompt or reply holds a phrase, and the token where it starts.
+
+        The case of ASCII letters is ignored. In a log with no text, give ids, as in "15 16".
+        """
+        return self._analysis.find(text)
+
     def what_if(self) -> "DataFrame":
         """Replay the log with each suggested fix, and list those that save tokens, best first."""
         return readable(self._analysis.what_if())

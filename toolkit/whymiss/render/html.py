@@ -121,7 +121,7 @@ def drawn(part: Picture) -> Drawn:
 
 def still_tree(tree: Tree, scene: Scene) -> Sections:
     return [
-        scene.legend(scene.colourings[0]),
+        scene.still_legend(),
         Picture(lambda: picture.draw(scene), tree.description),
     ]
 
@@ -247,10 +247,10 @@ def _split(part: SplitBar) -> Markup:
 @section.register
 def _tree(part: Tree) -> Markup:
     scene = Scene(part)
-    examples = [sections(part.explain(index)) for index in part.examples if part.explain]
+    examples = [sections(part.explain(index, "")) for index in part.examples if part.explain]
     still = tag("div.wm-notice", _NO_SCRIPTS) + sections(still_tree(part, scene))
-    guide = section(scene.guide(stepping=True))
-    return join([guide, canvas.embedded(scene, section, still), *examples])
+    folded = _fold("An example of each fault", *examples) if examples else None
+    return join([canvas.embedded(scene, section, still), folded])
 
 
 @section.register

@@ -59,6 +59,12 @@ def highlighted(text: str, language: str | None) -> Markup:
     return Markup(pygments.highlight(prose.printable(text), get_lexer_by_name(language), formatter))
 
 
+def joined_modules(*names: str) -> str:
+    """Join ES modules into one. anywidget loads a blob, from which nothing can be imported."""
+    texts = ((files(__package__) / f"{name}.js").read_text("utf-8") for name in names)
+    return re.sub(r"^import .*\n|^export (?!default)", "", "".join(texts), flags=re.M)
+
+
 @cache
 def css(*names: str) -> str:
     styles = files(__package__) / "styles"
@@ -66,4 +72,4 @@ def css(*names: str) -> str:
 
 
 def stylesheet(extra: str = "") -> Markup:
-    return tag("style", Markup(css("sections", "interactive", "explorer") + extra))
+    return tag("style", Markup(css("sections", "interactive", "explorer", "tree") + extra))

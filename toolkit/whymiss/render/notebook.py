@@ -169,7 +169,7 @@ def _still(part: Section | None) -> Iterator[Markup | CellOutput]:
     """Render a section without a kernel or a script, leaving out what must be opened first."""
     if isinstance(part, Tree):
         scene = Scene(part)
-        for piece in (scene.guide(stepping=False), *html.still_tree(part, scene)):
+        for piece in (*html.still_tree(part, scene), scene.guide(stepping=False)):
             yield from _still(piece)
     elif isinstance(part, CompileExplorer):
         yield html.sections(part.still())

@@ -82,9 +82,10 @@ REUSE = {
     0: ("never hit", NEUTRAL),
     1: ("hit once", "#b5de2b"),
     2: ("hit 2 to 9 times", "#35b779"),
-    10: ("10 to 99 times", "#1f8fae"),
-    100: ("100 to 999 times", "#3b52c9"),
-    1000: ("1,000 times or more", "#9c27b0"),
+    10: ("10 to 29 times", "#21a5b8"),
+    30: ("30 to 99 times", "#2f74b5"),
+    100: ("100 to 999 times", "#5b3fd1"),
+    1000: ("1,000 times or more", "#c2279b"),
 }
 """A label and a colour, by the fewest hits that they stand for."""
 

@@ -156,13 +156,12 @@ def _choice(choice: Choice) -> ipywidgets.Widget:
 def _tree(tree: Tree) -> ipywidgets.Widget:
     scene, selected = Scene(tree), controls.text()
 
-    def select(index: int) -> None:
+    def select(index: int, phrase: str) -> None:
         with controls.reporting_errors(selected):
-            parts = tree.explain(index) if tree.explain and index >= 0 else []
+            parts = tree.explain(index, phrase) if tree.explain and index >= 0 else []
             controls.put(selected, html.sections(parts))
 
-    guide = controls.text(scene.guide(stepping=True))
-    return ipywidgets.VBox([guide, canvas.live(scene, html.section, select), selected])
+    return ipywidgets.VBox([canvas.Canvas(scene, html.section, select), selected])
 
 
 _LIVE: dict[type, Callable[..., ipywidgets.Widget]] = {

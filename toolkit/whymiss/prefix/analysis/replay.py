@@ -16,6 +16,7 @@ from whymiss.findings import Cause, Finding, Note, ranked
 from whymiss.prefix.analysis import answer, chart_data, storage, summary
 from whymiss.prefix.analysis.explanation import ExplanationAnalysis
 from whymiss.prefix.analysis.replay_tree import build_tree
+from whymiss.prefix.analysis.search import RequestSearch
 from whymiss.prefix.analysis.tree import BlockTreeAnalysis
 from whymiss.prefix.cache import sizing
 from whymiss.prefix.cache.simulation import Simulation
@@ -145,6 +146,14 @@ class ReplayAnalysis(Analysis):
     def explain(self, id: str | int) -> ExplanationAnalysis:
         return ExplanationAnalysis(self._diagnosis, self.index_of(id))
 
+    def find(self, text: str) -> pd.DataFrame:
+        if not isinstance(text, str) or not text:
+            raise WhymissError(f"find takes some text to look for, not {text!r:.60}.")
+        found = self._search.phrase(text)
+        rows = self.requests.iloc[list(found)].reset_index(drop=True)
+        tokens = pd.Series(list(found.values()), dtype=int)
+        return pd.DataFrame({"request": rows.id, "token": tokens, "adapter": rows.adapter})
+
     def what_if(self) -> pd.DataFrame:
         return pd.DataFrame(self.forecasts.helpful, columns=FixResult._fields)
 
@@ -187,7 +196,11 @@ class ReplayAnalysis(Analysis):
 
     @cached_property
     def tree(self) -> BlockTreeAnalysis:
-        return build_tree(self._diagnosis)
+        return build_tree(self._diagnosis, self._search)
+
+    @cached_property
+    def _search(self) -> RequestSearch:
+        return RequestSearch(self._diagnosis)
 
     @cached_property
     def _capacity(self) -> pd.DataFrame:

@@ -1,7 +1,5 @@
 """Converts a replay's pools into a block tree to draw."""
 
-import heapq
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import zip_longest
@@ -9,7 +7,8 @@ from typing import NamedTuple
 
 from whymiss import prose
 from whymiss.findings import Cause
-from whymiss.prefix.analysis import summary
+from whymiss.prefix.analysis import subsets, summary
+from whymiss.prefix.analysis.search import RequestSearch
 from whymiss.prefix.analysis.summary import ORDINARY
 from whymiss.prefix.analysis.tree import BlockTreeAnalysis
 from whymiss.prefix.cache.history import RecordedNode
@@ -17,6 +16,7 @@ from whymiss.prefix.cache.radix_tree import RadixNode, breadth_first
 from whymiss.prefix.cache.simulation import without_garbage_collection
 from whymiss.prefix.causes.diagnosis import Diagnosis, Span
 from whymiss.render.tree.outline import Branch, Lora, RequestStep
+from whymiss.report import Subset
 
 _OTHER_KEY = (Cause.ADAPTER, Cause.SALT, Cause.MEDIA, Cause.OTHER_REPLICA)
 _NOTABLE_FOR_A_CAUSE = 20
@@ -36,16 +36,26 @@ class _MissedRange(NamedTuple):
     times: int = 1
 
 
-def build_tree(diagnosis: Diagnosis) -> BlockTreeAnalysis:
+def build_tree(diagnosis: Diagnosis, search: RequestSearch) -> BlockTreeAnalysis:
     with without_garbage_collection():
         tree = _TreeBuilder(diagnosis)
         steps = [tree.step(index) for index in range(len(diagnosis.log.requests))]
-        notable = _costliest(diagnosis)
+        causes = subsets.by_cause(diagnosis)
+        groups = [*causes, *subsets.by_adapter_and_time(diagnosis)]
     size = diagnosis.simulation.setup.block_size
     notes = list(summary.model_limits(diagnosis.simulation))
     why_empty = _why_empty(diagnosis)
     return BlockTreeAnalysis(
-        size, tree.branches, steps, tree.text, tree.facts, notes, notable, why_empty
+        size,
+        tree.branches,
+        steps,
+        tree.text,
+        tree.facts,
+        notes,
+        _costliest(causes),
+        why_empty,
+        groups,
+        search.anything,
     )
 
 
@@ -55,16 +65,9 @@ def _why_empty(diagnosis: Diagnosis) -> str:
     return "No full block was stored, so there is no tree. Try a smaller block_size."
 
 
-def _costliest(diagnosis: Diagnosis) -> list[int]:
+def _costliest(causes: Sequence[Subset]) -> list[int]:
     """List the requests that lost most to each cause, with the worst of every cause first."""
-    losses: defaultdict[Cause, dict[int, int]] = defaultdict(dict)
-    for index, misses in enumerate(diagnosis.misses):
-        for span in (*misses, *diagnosis.wrong_hits.get(index, ())):
-            lost = losses[span.cause]
-            lost[index] = lost.get(index, 0) + span.end - span.start
-    worst = [
-        heapq.nlargest(_NOTABLE_FOR_A_CAUSE, lost, key=lost.__getitem__) for lost in losses.values()
-    ]
+    worst = (one.requests[:_NOTABLE_FOR_A_CAUSE].tolist() for one in causes)
     return [index for rank in zip_longest(*worst) for index in rank if index is not None]
 
 
@@ -190,6 +193,8 @@ class _TreeBuilder:
     def _mark_wrong(self, index: int, node: RadixNode, start: int, end: int) -> None:
         if start < node.end and node.start < end:
             branch = self.branches[self._numbers[node]]
+            first = index if branch.wrong_from is None else branch.wrong_since
+            branch.wrong_since = min(first, index)
             so_far = node.end if branch.wrong_from is None else branch.wrong_from
             branch.wrong_from = min(so_far, max(start, node.start))
             self._wrong_hits.setdefault(self._numbers[node], []).append((index, start, end))
@@ -210,6 +215,7 @@ class _TreeBuilder:
                 start = max((span.start + size // 2) // size, node.start)
                 end = min((span.end + size // 2) // size, node.end)
                 if start < end:
+                    branch.missed_blocks += end - start
                     missed_range = _MissedRange(start, end, span.cause)
                     self._missed[number] = _merge_range(self._missed.get(number, ()), missed_range)
 

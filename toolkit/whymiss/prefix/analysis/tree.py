@@ -16,6 +16,7 @@ from whymiss.findings import Note
 from whymiss.prefix.requests import tokenizers
 from whymiss.prefix.requests.tokenizers import PLACEHOLDER_ID, Tokenizer
 from whymiss.render.tree.outline import Branch, Lora, Outline, RequestStep
+from whymiss.report import Subset
 
 
 class BlockTreeAnalysis(Analysis):
@@ -34,12 +35,14 @@ class BlockTreeAnalysis(Analysis):
         notes: Sequence[str] = (),
         notable: Sequence[int] = (),
         why_empty: str = "No block has been stored yet.",
+        subsets: Sequence[Subset] = (),
+        search: Callable[[str], NDArray[np.int64]] | None = None,
     ) -> None:
         """Make a tree. `text` and `facts` describe a block, given its branch and position.
 
         `facts` may also be given a step, to describe the block as that request left it.
         """
-        self.why_empty = why_empty
+        self.why_empty, self.subsets, self.search = why_empty, subsets, search
         self.outline = Outline(block_size, branches, steps, notable)
         self.block_text = text
         self.block_facts = facts

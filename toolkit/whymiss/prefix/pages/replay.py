@@ -1,12 +1,14 @@
 """Lays out the pages of a replay, a generation and one explained request."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import pandas as pd
 
 from whymiss import prose
-from whymiss.findings import Cause
+from whymiss.findings import Cause, Finding
 from whymiss.prefix.analysis import explanation as parts
 from whymiss.prefix.analysis.explanation import ExplanationAnalysis
 from whymiss.prefix.analysis.generation import GenerationAnalysis
@@ -26,10 +28,11 @@ from whymiss.report import (
     Remark,
     Section,
     Sections,
+    Subset,
     Table,
     Value,
 )
-from whymiss.sensitive import Sensitive
+from whymiss.sensitive import Sensitive, fill
 
 _EXAMPLES = 3
 _EDGE = 240
@@ -61,15 +64,19 @@ def lead(replay: ReplayAnalysis) -> Sections:
 
 
 def picture(replay: ReplayAnalysis) -> Sections:
-    def explain(index: int) -> Sections:
+    def explain(index: int, phrase: str) -> Sections:
         explained = replay.explain(replay.requests.id[index])
-        return [Remark(explained.headline()), *explanation_sections(explained)]
+        return [Remark(explained.headline()), *explanation_sections(explained, phrase)]
+
+    def paid_by(found: Finding) -> Subset:
+        requests = np.array(list(map(replay.index_of, found.where)), int)
+        return Subset("finding", fill("{}: {}", found.cause, found.subject), requests)
 
     broken = [found for found in replay.findings if "example" in found.evidence]
     examples = [replay.index_of(found.where[0]) for found in broken[:_EXAMPLES]]
     return [
         Heading(_PREDICTED_TREE) if replay.reported_shares else None,
-        tree.section(replay.tree, explain, examples),
+        tree.section(replay.tree, explain, examples, list(map(paid_by, replay.findings))),
     ]
 
 
@@ -98,24 +105,24 @@ def sections(replay: ReplayAnalysis) -> Sections:
     ]
 
 
-def explanation_sections(explanation: ExplanationAnalysis) -> Sections:
+def explanation_sections(explanation: ExplanationAnalysis, phrase: str = "") -> Sections:
     """Show a request's text beside the closest earlier one's, marked with each outcome."""
     at = explanation.first_difference
-    columns = [_column(f"Request {explanation.request.id}", explanation.spans, at)]
+    columns = [_column(f"Request {explanation.request.id}", explanation.spans, at, phrase)]
     if explanation.closest is not None:
         title = f"Closest earlier request: {explanation.closest}"
         if other_key := explanation.other_key:
             title += f", {other_key}"
-        columns.append(_column(title, explanation.closest_spans, at))
+        columns.append(_column(title, explanation.closest_spans, at, phrase))
     return [Group("beside", columns)]
 
 
-def _column(title: str, spans: pd.DataFrame, difference: int | None) -> Group:
+def _column(title: str, spans: pd.DataFrame, difference: int | None, phrase: str) -> Group:
     marked: list[Section] = []
     for start, end, outcome, text in spans.head(_MOST_SPANS).itertuples(index=False):
         if start == difference:
             marked.append(Pointer(f"First difference, at token {start:,}"))
-        marked.append(_excerpt(start, end, outcome, text))
+        marked.append(_excerpt(start, end, outcome, _shortened(text, phrase)))
     if len(spans) > _MOST_SPANS:
         marked.append(Excerpt(" […]"))
     keys = [Chip(name, _COLOURS[name]) for name in spans.outcome.unique() if _is_marked(name)]
@@ -124,9 +131,16 @@ def _column(title: str, spans: pd.DataFrame, difference: int | None) -> Group:
     return Group("column", [Heading(title), Group("legend", keys), Group("prompt", marked)])
 
 
+def _shortened(text: str, phrase: str = "") -> str:
+    """Cut the middle from a long text, but not the phrase that the reader searched for."""
+    if phrase and (found := re.search(re.escape(phrase), text, re.I)):
+        return _shortened(text[: found.start()]) + found[0] + _shortened(text[found.end() :])
+    if len(text) <= 3 * _EDGE:
+        return text
+    return f"{text[:_EDGE]} [… {len(text) - 2 * _EDGE:,} characters …] {text[-_EDGE:]}"
+
+
 def _excerpt(start: int, end: int, outcome: str, text: str) -> Excerpt:
-    if len(text) > 3 * _EDGE:
-        text = f"{text[:_EDGE]} [… {len(text) - 2 * _EDGE:,} characters …] {text[-_EDGE:]}"
     return Excerpt(
         Sensitive(text, f"[{prose.count(end - start, 'token')}]"),
         f"{outcome}: tokens {start:,} to {end:,}",

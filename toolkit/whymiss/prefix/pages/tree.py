@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from whymiss import credentials
 from whymiss.prefix.analysis.tree import BlockTreeAnalysis
 from whymiss.render.tree.outline import Branch, Outline
-from whymiss.report import Remark, Section, Sections, Tree
+from whymiss.report import Remark, Section, Sections, Subset, Tree
 from whymiss.sensitive import Sensitive
 
 # A hash is private too, because it confirms a guess at the text.
@@ -18,8 +18,9 @@ _PUBLIC_FACTS |= {"as of", "adapter", "missed for", "wrongly served to"}
 
 def section(
     tree: BlockTreeAnalysis,
-    explain: Callable[[int], Sections] | None = None,
+    explain: Callable[[int, str], Sections] | None = None,
     examples: Sequence[int] = (),
+    findings: Sequence[Subset] = (),
 ) -> Section:
     if not tree.outline.branches:
         return Remark(tree.why_empty, "empty")
@@ -38,6 +39,8 @@ def section(
         facts,
         explain,
         examples,
+        [*findings, *tree.subsets],
+        tree.search,
     )
 
 

@@ -1,121 +1,118 @@
-"""The block tree on a canvas, in a widget or in a page."""
+"""Put the block tree in a widget, which asks the kernel for more, or in a page, which holds it."""
 
 import json
-from collections.abc import Callable, Iterator
-from importlib.resources import files
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import Any, TypeVar
 
 import anywidget
 import msgspec
 import traitlets
 from markupsafe import Markup
 
-from whymiss import prose
-from whymiss.render import palette
-from whymiss.render.markup import tag
+from whymiss.render import markup
+from whymiss.render.tree import data
+from whymiss.render.tree.data import Drawer
 from whymiss.render.tree.scene import Scene
-from whymiss.report import Chip, Group, Section
 
-_SCRIPT = (files(__package__) / "canvas.js").read_text("utf-8")
-_BEYOND_THE_REPORT = "A report describes only the blocks of its first rows. A notebook has all."
+Value = TypeVar("Value")
+
+_MODULES = ("scene", "painter", "viewport", "side", "stepper", "search", "view", "hosts")
+_SCRIPT = markup.joined_modules("explorer/dom", *(f"tree/{name}" for name in _MODULES))
 _MOST_FACT_CHARACTERS = 1_500_000
-_STEP_KEYS = [
-    Chip("hit", palette.HIT, "▬"),
-    Chip("miss", palette.MISS, "▬"),
-    Chip("first difference", sign="▲"),
-    Chip("the same tokens under another key", sign="┅"),
-]
-_HELP = "Click a block, or use the arrow keys and Enter. Ctrl and the wheel zoom, and a drag pans."
-# A report has no kernel, so a plain object stands in for the widget's model.
-_START_IN_PAGE = """
-for (const el of document.querySelectorAll(".wm-tree-page")) {
-  const state = JSON.parse(el.dataset.state);
-  el.replaceChildren();
-  render({ el, model: { get: (name) => state[name], set() {}, save_changes() {}, on() {} } });
-}"""
-
-Drawer = Callable[[Section], Markup]
+_MOST_EXPLAINED = 40
+_MOST_EXPLAINED_CHARACTERS = 200_000
+_MOST_MATCHES = 500
+"""The requests that a search lists and draws."""
 
 
 class Canvas(anywidget.AnyWidget):
     _esm = _SCRIPT
     scene = traitlets.Unicode().tag(sync=True)
     step = traitlets.Int(-1).tag(sync=True)
-    """The index of the selected request, or -1."""
+    """The selected request's index in the log, or -1."""
+    phrase = traitlets.Unicode().tag(sync=True)
+    """What was last searched for."""
     block = traitlets.Unicode().tag(sync=True)
     """The selected block, as "branch:position"."""
     facts: Any = traitlets.Dict().tag(sync=True)
 
+    def __init__(self, scene: Scene, draw: Drawer, on_step: Callable[[int, str], None]) -> None:
+        super().__init__(scene=_as_json(data.of_whole(scene, draw)))
+        self._scene, self._draw = scene, draw
+        self.observe(self._describe, ["block", "step"])
+        self.observe(lambda _: on_step(self.step, self.phrase), ["step", "phrase"])
+        self.on_msg(self._answer)
 
-def live(scene: Scene, draw: Drawer, on_step: Callable[[int], None]) -> Canvas:
-    canvas = Canvas(scene=_encoded(scene, draw, "Waiting for the kernel."))
+    def _describe(self, _change: object) -> None:
+        if self.block:
+            branch, position = map(int, self.block.split(":"))
+            self.facts = {self.block: data.facts(self._scene, branch, position, self.step)}
 
-    def describe(_change: object) -> None:
-        if canvas.block:
-            branch, position = map(int, canvas.block.split(":"))
-            canvas.facts = {canvas.block: _facts(scene, branch, position, canvas.step)}
+    def _answer(self, _widget: object, asked: dict[str, Any], _buffers: object) -> None:
+        try:
+            answer = self._search(asked["search"]) if "search" in asked else self._narrowed(asked)
+            self.send({"ticket": asked["ticket"], "json": _as_json(answer)})
+        except Exception as error:  # Jupyter would hide it in the log console.
+            self.send({"ticket": asked["ticket"], "error": f"{type(error).__name__}: {error}"})
+            raise
 
-    canvas.observe(describe, ["block", "step"])
-    canvas.observe(lambda change: on_step(scene.request_at(change.new)), "step")
-    return canvas
+    def _search(self, text: str) -> dict[str, Any] | None:
+        tree = self._scene.tree
+        if tree.search is None:
+            return None
+        found = tree.search(text)
+        matches = [
+            {"request": index, "id": tree.outline.steps[index].id, "token": token}
+            for index, token in found[:_MOST_MATCHES].tolist()
+        ]
+        return {"total": len(found), "matches": matches}
+
+    def _narrowed(self, asked: dict[str, Any]) -> dict[str, Any]:
+        tree, subset = self._scene.tree, asked.get("subset")
+        requests = asked["requests"] if subset is None else tree.subsets[subset].requests.tolist()
+        return data.of_scene(Scene(tree, self._scene, requests), self._draw)
 
 
 def embedded(scene: Scene, draw: Drawer, still: Markup) -> Markup:
-    """Embed the canvas in a page with no kernel. `still` shows where scripts are off."""
-    facts = dict(_first_facts(scene))
-    state = {"scene": _encoded(scene, draw, _BEYOND_THE_REPORT), "step": -1, "facts": facts}
-    holder = tag("div.wm-tree-page", still, data_state=json.dumps(state, separators=(",", ":")))
-    return holder + tag("script", Markup(_SCRIPT + _START_IN_PAGE), type="module")
-
-
-def _first_facts(scene: Scene) -> Iterator[tuple[str, dict[str, str]]]:
-    room = _MOST_FACT_CHARACTERS
-    for number, texts in scene.texts.items():
-        for position, _ in enumerate(texts, scene.branches[number].start):
-            facts = _facts(scene, number, position)
-            # As JSON, in which a character outside ASCII takes six.
-            if (room := room - len(json.dumps(facts))) < 0:
-                return
-            yield f"{number}:{position}", facts
-
-
-def _facts(scene: Scene, branch: int, position: int, step: int = -1) -> dict[str, str]:
-    facts = scene.facts(branch, position, step)
-    return {name: prose.printable(fact) for name, fact in facts.items()}
-
-
-def _encoded(scene: Scene, draw: Drawer, pending: str) -> str:
-    branches = [
-        (each.parent, each.start, each.end, each.wrong_from, each.history, each.breaks)
-        for each in scene.branches
-    ]
-    paints: dict[str, int] = {}
-    colourings = [
-        {
-            "name": one.name,
-            "legend": str(draw(scene.legend(one))),
-            "coats": [
-                [(start, paints.setdefault(colour, len(paints))) for start, colour in coat]
-                for coat in one.coats
-            ],
-        }
-        for one in scene.colourings
-    ]
-    data = {
-        "blockSize": scene.block_size,
-        "branches": branches,
-        "resumes": [each.resumes for each in scene.branches],
-        "rows": scene.rows,
-        "rowHeight": scene.row_height,
-        "steps": scene.steps,
-        "texts": scene.texts,
-        "colourings": colourings,
-        "paints": list(paints),
-        "stepLegend": str(draw(Group("legend", _STEP_KEYS))),
-        "hit": palette.HIT,
-        "miss": palette.MISS,
-        "wrong": palette.WRONG,
-        "help": _HELP,
-        "pending": pending,
+    """Embed the tree in a page with no kernel. `still` shows where scripts are off."""
+    state = {
+        "scene": data.of_whole(scene, draw),
+        "facts": _as_many_as_fit(_facts(scene), _MOST_FACT_CHARACTERS),
+        "explained": _as_many_as_fit(_explained(scene, draw), _MOST_EXPLAINED_CHARACTERS),
     }
-    return msgspec.json.encode(data).decode()
+    # With no "<", no text of the user's can end the element.
+    escaped = Markup(_as_json(state).replace("<", "\\u003c"))
+    held = markup.tag("script", escaped, type="application/json")
+    script = markup.tag("script", Markup(_SCRIPT), type="module")
+    return markup.tag("div.wm-tree-page", still, held) + script
+
+
+def _facts(scene: Scene) -> Iterator[tuple[str, dict[str, str]]]:
+    for number, texts in scene.texts.items():
+        whole = scene.branch_numbers[number]
+        for position, _ in enumerate(texts, scene.branches[number].start):
+            yield f"{whole}:{position}", data.facts(scene, whole, position)
+
+
+def _explained(scene: Scene, draw: Drawer) -> Iterator[tuple[str, str]]:
+    if explain := scene.tree.explain:
+        ranked = dict.fromkeys(
+            [*scene.tree.examples, *scene.tree.outline.notable, *scene.request_numbers]
+        )
+        for index in islice(ranked, _MOST_EXPLAINED):
+            yield str(index), str(markup.join(draw(part) for part in explain(index, "") if part))
+
+
+def _as_many_as_fit(items: Iterable[tuple[str, Value]], room: int) -> dict[str, Value]:
+    fitting = {}
+    for key, value in items:
+        # As JSON, in which a character outside ASCII takes six.
+        if (room := room - len(json.dumps(value))) < 0:
+            break
+        fitting[key] = value
+    return fitting
+
+
+def _as_json(value: object) -> str:
+    return msgspec.json.encode(value, enc_hook=str).decode()

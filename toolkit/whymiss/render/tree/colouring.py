@@ -2,7 +2,7 @@
 
 import colorsys
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from whymiss.findings import Cause
@@ -33,9 +33,11 @@ class Colouring(NamedTuple):
     """One for each branch."""
 
 
-def offered(branches: Sequence[Branch], knows_requests: bool) -> list[Colouring]:
+def offered(
+    branches: Sequence[Branch], knows_requests: bool, colours: Mapping[Lora | None, str]
+) -> list[Colouring]:
     """List the colourings that apply. By adapter is first, unless all would be grey."""
-    adapter = _by_adapter(branches)
+    adapter = _by_adapter(branches, colours)
     if not knows_requests:
         return [adapter]
     cause, reuse = _by_cause(branches), _by_reuse(branches)
@@ -45,8 +47,7 @@ def offered(branches: Sequence[Branch], knows_requests: bool) -> list[Colouring]
     return [cause, reuse, adapter] if has_faults else [reuse, cause, adapter]
 
 
-def _by_adapter(branches: Sequence[Branch]) -> Colouring:
-    colours = colours_of(branch.lora for branch in branches)
+def _by_adapter(branches: Sequence[Branch], colours: Mapping[Lora | None, str]) -> Colouring:
     keys = [
         Chip(f"{lora.name} {lora.digest}" if lora else labels.BASE_MODEL, colour)
         for lora, colour in colours.items()

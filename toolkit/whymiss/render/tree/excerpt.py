@@ -20,20 +20,33 @@ class TreeExcerpt:
     """The paths of some requests and the branches that saved or lost most, numbered afresh.
 
     Requests come in this order: the `wanted` ones, the outline's notable ones, an even sample.
+    With `is_narrow` it holds only the wanted ones. The `pinned` branches are kept if they fit.
     """
 
-    def __init__(self, outline: Outline, wanted: Sequence[int]) -> None:
+    def __init__(
+        self,
+        outline: Outline,
+        wanted: Sequence[int],
+        pinned: Iterable[int] = (),
+        is_narrow: bool = False,
+    ) -> None:
         self._outline = outline
         self.branches, self.steps = outline.branches, outline.steps
         self.branch_numbers: Sequence[int] = range(len(self.branches))
         """For each branch here, its number in the whole tree."""
         self.step_numbers: Sequence[int] = range(len(self.steps))
         fits = len(self.branches) <= MOST_BRANCHES and len(self.steps) <= MOST_STEPS
-        if fits and _changes(self.branches) <= MOST_CHANGES:
+        if fits and not is_narrow and _changes(self.branches) <= MOST_CHANGES:
             return
         kept: set[int] = set()
-        ranked = self._add_paths(kept, [*wanted, *outline.notable, *_spread(len(self.steps))])
-        self._add_heaviest(kept)
+        if is_narrow:
+            ranked = self._add_paths(kept, wanted[:MOST_STEPS])
+        else:
+            ranked = self._add_paths(kept, [*wanted, *outline.notable, *_spread(len(self.steps))])
+            for number in pinned:
+                if len(kept) + len(needed := self._lacking(kept, number)) <= MOST_BRANCHES:
+                    kept |= needed
+            self._add_heaviest(kept)
         self.branch_numbers = sorted(kept)
         self._keep_steps(ranked)
         while ranked and _changes(self.branches) > MOST_CHANGES:
@@ -51,7 +64,7 @@ class TreeExcerpt:
         if stepping and len(self.steps) < steps:
             sentences.append(
                 f"The slider has {len(self.steps):,} of the {steps:,} requests: the costliest of "
-                "each cause, and an even sample. replay.explain(id) shows any other."
+                "each cause, and an even sample. In a notebook, a search reaches them all."
             )
         return " ".join(sentences)
 
@@ -61,15 +74,20 @@ class TreeExcerpt:
         chosen: list[int] = []
         room = len(branches) if len(branches) <= MOST_BRANCHES else MOST_BRANCHES // 2
         for index in dict.fromkeys(requests):
-            step, needed = self._outline.steps[index], set[int]()
-            for number in (step.branch, step.twin):
-                while number is not None and number not in kept and len(needed) <= room:
-                    needed.add(number)
-                    number = branches[number].parent
+            step = self._outline.steps[index]
+            needed = self._lacking(kept, step.branch) | self._lacking(kept, step.twin)
             if len(kept) + len(needed) <= room and len(chosen) < MOST_STEPS:
                 kept |= needed
                 chosen.append(index)
         return chosen
+
+    def _lacking(self, kept: set[int], number: int | None) -> set[int]:
+        """Return the branches from this one to its root that are not kept, or enough not to fit."""
+        needed: set[int] = set()
+        while number is not None and number not in kept and len(needed) <= MOST_BRANCHES:
+            needed.add(number)
+            number = self._outline.branches[number].parent
+        return needed
 
     def _add_heaviest(self, kept: set[int]) -> None:
         # No branch is heavier than its parent, which wins a tie, so none is left hanging.

@@ -38,6 +38,10 @@ class Branch(msgspec.Struct):
     """The blocks that were computed because of a fault, unless their hits far outnumber that."""
     breaks: Sequence[float] = ()
     """Where a prompt diverged from an earlier one that it went on to repeat."""
+    wrong_since: int = 0
+    """The first request that was wrongly served from it."""
+    missed_blocks: int = 0
+    """How many of its blocks were computed because of a fault, over all requests."""
 
     @property
     def hit_blocks(self) -> int:

@@ -1,41 +1,46 @@
 """What the canvas and the still picture of a tree both draw from: rows, colours and text."""
 
-from collections.abc import Mapping
+import heapq
+from collections.abc import Mapping, Sequence
+from itertools import chain
 
 from whymiss import prose
 from whymiss.render import palette
 from whymiss.render.tree import colouring, layout
 from whymiss.render.tree.excerpt import TreeExcerpt
-from whymiss.render.tree.outline import Outline
+from whymiss.render.tree.outline import Lora, Outline
 from whymiss.report import Chip, Fold, Group, Remark, Section, Tree
 
 _HOW_TO_READ = "Each row is a prompt, drawn from where it parts from the row that it hangs from."
 _WHAT_IS_FOLDED = "Those that hit or lost most tokens are shown, and the rest are folded."
 _MOST_TEXTS = 2_000
 _MOST_KEYS = 24
+_MOST_RANKED = 10
 _MOST_BLOCKS_WITH_ROOM_FOR_TEXT = 400
 
 
 class Scene:
-    def __init__(self, tree: Tree) -> None:
+    def __init__(self, tree: Tree, whole: "Scene | None" = None, only: Sequence[int] = ()) -> None:
+        """Lay out a tree or, in the colours of the `whole` scene, `only` some requests' paths."""
         outline: Outline = tree.outline
-        self._tree, self._excerpt = tree, TreeExcerpt(outline, tree.examples)
-        self.block_size = outline.block_size
+        self.tree, self.block_size = tree, outline.block_size
+        self.rankings = {} if whole else _rankings(outline)
+        """The branches that were reused most and wasted most, by their numbers in the outline."""
+        pinned = chain.from_iterable(self.rankings.values())
+        self._excerpt = TreeExcerpt(outline, only or tree.examples, pinned, whole is not None)
         self.branches, self.steps = self._excerpt.branches, self._excerpt.steps
+        self.branch_numbers = self._excerpt.branch_numbers
+        self.request_numbers = self._excerpt.step_numbers
         self.rows = layout.rows_of(self.branches, self.block_size)
-        self.colourings = colouring.offered(self.branches, bool(outline.steps))
+        loras = (branch.lora for branch in outline.branches)
+        self.colours: Mapping[Lora | None, str] = (
+            whole.colours if whole else colouring.colours_of(loras)
+        )
+        self.colourings = colouring.offered(self.branches, bool(outline.steps), self.colours)
         self.texts = self._first_texts()
         blocks = sum(branch.end - branch.start for branch in self.branches)
         roomy = blocks <= _MOST_BLOCKS_WITH_ROOM_FOR_TEXT and len(self.rows) <= layout.MOST_UNFOLDED
         self.row_height = 42 if roomy and any(map(any, self.texts.values())) else 22
-
-    def facts(self, branch: int, position: int, step: int = -1) -> Mapping[str, str]:
-        request = self.request_at(step) if step >= 0 else None
-        return self._tree.facts(self._excerpt.branch_numbers[branch], position, request)
-
-    def request_at(self, step: int) -> int:
-        """Return the index in the log of a step's request, or -1 for no step."""
-        return self._excerpt.step_numbers[step] if step >= 0 else -1
 
     def guide(self, stepping: bool) -> Remark:
         """Say how to read the tree, and what it leaves out."""
@@ -43,9 +48,16 @@ class Scene:
         sentences = [_HOW_TO_READ, folded, self._excerpt.left_out(stepping)]
         return Remark(" ".join(filter(None, sentences)))
 
-    def legend(self, colours: colouring.Colouring) -> Group:
-        """Make a legend of a colouring's keys and of the marks that this tree has."""
-        keys: list[Section] = [*colours.keys]
+    def still_legend(self) -> Group:
+        """Make a legend of the first colouring, for just the rows that are not folded."""
+        first = self.colourings[0]
+        shown = (number for row in self.rows if row.group == 0 for number in row.branches)
+        used = {colour for number in shown for _, colour in first.coats[number]}
+        return self.legend([key for key in first.keys if key.colour in used])
+
+    def legend(self, colours: Sequence[Chip]) -> Group:
+        """Make a legend of some colours and of the marks that this tree has."""
+        keys: list[Section] = [*colours]
         if rest := keys[_MOST_KEYS:]:
             keys[_MOST_KEYS:] = [Fold(f"{len(rest):,} more", rest)]
         if any(end < branch.end for branch in self.branches for _, end in branch.history):
@@ -64,9 +76,20 @@ class Scene:
         for row in sorted(self.rows, key=lambda row: row.group):
             for number in row.branches:
                 positions = range(self.branches[number].start, self.branches[number].end)[:room]
-                whole = self._excerpt.branch_numbers[number]
-                texts[number] = [prose.shorten(self._tree.text(whole, at), 120) for at in positions]
+                whole = self.branch_numbers[number]
+                texts[number] = [prose.shorten(self.tree.text(whole, at), 120) for at in positions]
                 room -= len(positions)
                 if not room:
                     return texts
         return texts
+
+
+def _rankings(outline: Outline) -> dict[str, list[int]]:
+    def top(scores: list[int]) -> list[int]:
+        ranked = heapq.nlargest(_MOST_RANKED, range(len(scores)), key=scores.__getitem__)
+        return [number for number in ranked if scores[number]]
+
+    return {
+        "reused": top([branch.hits for branch in outline.branches]),
+        "wasted": top([branch.missed_blocks for branch in outline.branches]),
+    }

@@ -1,0 +1,56 @@
+"""`replay.find` agrees with a search of each request's whole text."""
+
+import random
+
+import pytest
+
+import whymiss as wm
+from tests.paths import SAMPLES
+
+
+def places(replay, phrase):
+    found = replay.find(phrase)
+    return dict(zip(found.request, found.token, strict=True))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_every_first_place_is_found_however_prompts_share_their_starts(seed):
+    chance, prompts = random.Random(seed), [""]
+    for _ in range(40):
+        start = chance.choice(prompts)[: chance.randrange(150)]
+        prompts.append(start + "".join(chance.choices("ab", k=chance.randrange(1, 60))))
+    prompts.pop(0)
+    rows = [{"prompt": prompt, "lora_name": chance.choice("xy")} for prompt in prompts]
+    replay = wm.replay(rows, 4, tokenizer="bytes")
+    for _ in range(100):
+        prompt = chance.choice(prompts)
+        phrase = prompt[chance.randrange(len(prompt)) :][: chance.randrange(1, 70)]
+        expected = {str(at): one.find(phrase) for at, one in enumerate(prompts) if phrase in one}
+        assert places(replay, phrase.upper()) == expected
+
+
+def test_a_phrase_is_found_across_blocks_and_in_a_saved_replay(tmp_path):
+    replay, phrase = wm.replay(SAMPLES / "multi-lora.jsonl"), "ustomers of Fern and Folio, a sm"
+    found = replay.find(phrase)
+    assert list(found) == ["request", "token", "adapter"]
+    assert found.set_index("request").loc["french-returns"].tolist() == [5, "french"]
+    assert wm.load(replay.save(tmp_path / "saved.json")).find(phrase).equals(found)
+    assert replay.find("no such words").empty
+
+
+def test_a_log_with_no_text_is_searched_by_whole_ids():
+    replay = wm.replay([{"prompt_token_ids": ids} for ids in ([112, 13], [7, 12, 13], [12, 130])])
+    assert places(replay, "12, 13") == {"1": 1}
+
+
+def test_the_trees_search_also_takes_an_id_or_a_hash():
+    replay = wm.replay(SAMPLES / "multi-lora.jsonl")
+    search, index = replay._analysis.tree.search, replay._analysis.index_of("clock-2")
+    assert search("clock-2").tolist() == [[index, -1]]
+    assert search(replay.block_hashes("clock-2")[2][:12]).tolist() == [[index, 16]]
+
+
+@pytest.mark.parametrize("text", ["", None, 7])
+def test_what_is_no_text_is_refused(text):
+    with pytest.raises(wm.WhymissError, match="find takes some text"):
+        wm.replay([{"prompt_token_ids": [1, 2]}]).find(text)

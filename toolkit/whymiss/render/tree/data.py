@@ -1,0 +1,126 @@
+"""A scene as the plain data that the tree's script reads."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from markupsafe import Markup
+
+from whymiss import prose
+from whymiss.render import palette
+from whymiss.render.tree.outline import Lora
+from whymiss.render.tree.scene import Scene
+from whymiss.report import Chip, Group, Section
+
+_STEP_KEYS = [
+    Chip("hit", palette.HIT, "▬"),
+    Chip("miss", palette.MISS, "▬"),
+    Chip("first difference", sign="▲"),
+]
+_TWIN_KEY = Chip("the same tokens under another key", sign="┅")
+_BLOCKS_QUOTED = 3
+
+Drawer = Callable[[Section], Markup]
+
+
+def of_scene(scene: Scene, draw: Drawer) -> dict[str, Any]:
+    """Describe the rows, their colours and the requests' paths through them."""
+    paints: dict[str, int] = {}
+    has_table = any(one.kind == "adapter" for one in scene.tree.subsets)
+    colourings = [
+        {
+            "name": one.name,
+            # The table of adapters is their legend.
+            "legend": str(
+                draw(scene.legend([] if has_table and one.name == "adapter" else one.keys))
+            ),
+            "coats": [
+                [(start, paints.setdefault(colour, len(paints))) for start, colour in coat]
+                for coat in one.coats
+            ],
+        }
+        for one in scene.colourings
+    ]
+    return {
+        "blockSize": scene.block_size,
+        "branches": [
+            (
+                one.parent,
+                one.start,
+                one.end,
+                one.wrong_from,
+                one.wrong_since,
+                one.history,
+                one.breaks,
+                one.resumes,
+            )
+            for one in scene.branches
+        ],
+        "branchNumbers": list(scene.branch_numbers),
+        "requestNumbers": list(scene.request_numbers),
+        "rows": scene.rows,
+        "rowHeight": scene.row_height,
+        "steps": scene.steps,
+        "texts": scene.texts,
+        "colourings": colourings,
+        "paints": list(paints),
+        "hit": palette.HIT,
+        "miss": palette.MISS,
+        "wrong": palette.WRONG,
+    }
+
+
+def of_whole(scene: Scene, draw: Drawer) -> dict[str, Any]:
+    """Describe the first scene, and the lists that stay beside any narrower one."""
+    return of_scene(scene, draw) | {
+        "guide": scene.guide(stepping=True).text,
+        "stepLegend": str(draw(Group("legend", _STEP_KEYS))),
+        "twinLegend": str(draw(Group("legend", [_TWIN_KEY]))),
+        "subsets": list(_subsets(scene)),
+        "rankings": {name: list(_ranked(scene, name)) for name in scene.rankings},
+    }
+
+
+def facts(scene: Scene, branch: int, position: int, request: int = -1) -> dict[str, str]:
+    """Describe a block, by its branch's number in the outline, as a request left it."""
+    known = scene.tree.facts(branch, position, request if request >= 0 else None)
+    return {name: prose.printable(fact) for name, fact in known.items()}
+
+
+def _subsets(scene: Scene) -> Iterator[dict[str, Any]]:
+    is_held = np.zeros(len(scene.tree.outline.steps), bool)
+    is_held[list(scene.request_numbers)] = True
+    for number, subset in enumerate(scene.tree.subsets):
+        lora = Lora(*subset.lora) if subset.lora else None
+        yield {
+            "subset": number,
+            "kind": subset.kind,
+            "label": prose.printable(subset.label),
+            "total": len(subset.requests),
+            "requests": subset.requests[is_held[subset.requests]].tolist(),
+            "tokens": subset.prompt_tokens,
+            "rate": subset.hit_rate,
+            "hash": lora.digest if lora else "",
+            "colour": scene.colours.get(lora, palette.NEUTRAL),
+        }
+
+
+def _ranked(scene: Scene, name: str) -> Iterator[dict[str, Any]]:
+    size, held = scene.block_size, scene.branch_numbers
+    for number in scene.rankings[name]:
+        branch, at = scene.tree.outline.branches[number], bisect_left(held, number)
+        quoted = range(branch.start, branch.end)[:_BLOCKS_QUOTED]
+        text = " ".join(scene.tree.text(number, position).strip() for position in quoted)
+        figure = (
+            prose.count(branch.hits, "hit")
+            if name == "reused"
+            else f"{prose.count(branch.missed_blocks * size, 'token')} missed"
+        )
+        place = f"tokens {branch.start * size:,} to {branch.end * size - 1:,}"
+        yield {
+            "branch": at if number in held[at : at + 1] else None,
+            "figure": figure,
+            "place": prose.printable(f"{branch.lora.name}, {place}" if branch.lora else place),
+            "text": prose.printable(prose.shorten(text, 80)),
+        }
