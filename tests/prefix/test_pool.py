@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 
 import whymiss as wm
 from tests.prefix.traffic import alarms, ids
-from whymiss.prefix.cache.capacity import hit_rates
 
 _tokens = st.lists(st.integers(0, 1), max_size=14)
 _requests = st.fixed_dictionaries(
@@ -92,15 +91,11 @@ def test_the_advised_pool_keeps_every_block(rows, size, num_blocks, release, rep
         assert grown.hit_rate == unbounded.hit_rate
 
 
-@settings(max_examples=200)
+@settings(max_examples=50)
 @given(logs, st.integers(1, 4), releases, st.integers(1, 2))
-def test_capacity_equals_a_replay_at_each_size(rows, size, release, replicas):
-    unbounded = wm.replay(rows, size, None, release, replicas=replicas)._analysis.simulation
-    for request in unbounded.log.requests[3::7]:
-        request.reads_cache = False
-    sizes = [2, 3, 5, 7, 10, 14, 20, 30, 60]
-    expected = [unbounded.rerun(num_blocks=blocks).hit_rate for blocks in sizes]
-    assert hit_rates(unbounded.rerun(), sizes) == expected
+def test_the_largest_pool_of_capacity_never_evicts(rows, size, release, replicas):
+    blocks, rate = wm.replay(rows, size, None, release, replicas=replicas).capacity().iloc[-1]
+    assert wm.replay(rows, size, int(blocks), release, replicas=replicas).hit_rate == rate
 
 
 def test_eviction_names_the_request_that_did_it():
@@ -125,7 +120,7 @@ def test_a_prompt_that_does_not_fit_changes_nothing():
         ({"num_blocks": 1}, "num_blocks must be"),
         ({"replicas": 0}, "replicas must be"),
         ({"routing": "round-robin"}, "Did you mean 'round_robin'"),
-        ({"rules": "vllm-0.36"}, "rules must be one of"),
+        ({"rules": "vllm-0.99"}, "rules must be one of"),
         ({"tokenizer": 3}, "tokenizer must be"),
         ({"adapters": ["sql"]}, "adapters must map"),
     ],

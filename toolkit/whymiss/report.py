@@ -192,6 +192,19 @@ class CompileExplorer(Section):
 
 
 @dataclass(frozen=True)
+class Sliders(Section):
+    """Sliders that move among measured points. A page without a kernel leaves them out."""
+
+    stops: Mapping[str, Sequence[str]]
+    """By each slider's name, the labels of its positions."""
+    points: Sequence[Sequence[int]]
+    """Each point's position on each slider."""
+    readings: Sequence[str]
+    """What was measured at each point."""
+    first: int = 0
+
+
+@dataclass(frozen=True)
 class Group(Section):
     """Sections that the stylesheet lays out together, under the class `wm-LAYOUT`."""
 

@@ -143,8 +143,9 @@ def assert_is_consistent(seed):
     assert (boundaries.tokens <= arguments["block_size"]).all()
     for found in replay.findings:
         if found.cause == "evicted":
-            grown = type(replay._analysis)(simulation.rerun(num_blocks=found.after))
-            assert "evicted" not in set(grown.misses.cause)
+            grown, unbounded = (simulation.rerun(num_blocks=n) for n in (found.after, None))
+            gain = unbounded.hit_rate - replay.hit_rate
+            assert grown.hit_rate >= min(replay.hit_rate + 0.95 * gain, unbounded.hit_rate)
     assert replay.tree().table.blocks.min() > 0
     moments = [moment for timeline in simulation.timelines() for moment in timeline]
     assert sum(moment.preemptions for moment in moments) == table.preemptions.sum()

@@ -19,7 +19,8 @@ def offload_case(seed):
 
 def drafting_case(seed):
     rng, rows, server = _crowded_case(seed, ["full"] + ["sliding:64"] * (seed % 3 == 0))
-    return rows, server | {"speculative_tokens": rng.randint(1, 5)}
+    seqs = min(server["max_num_seqs"], 64)  # vLLM wants room in a step for every request's drafts.
+    return rows, server | {"speculative_tokens": rng.randint(1, 5), "max_num_seqs": seqs}
 
 
 def _crowded_case(seed, groups):

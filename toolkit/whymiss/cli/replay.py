@@ -51,6 +51,9 @@ def replay(
         bool, typer.Option("--what-if", help="Also replay with each suggested fix.")
     ] = False,
     plan: Annotated[bool, typer.Option("--plan", help="Also stack the fixes, best first.")] = False,
+    sizing: Annotated[
+        bool, typer.Option("--sizing", help="Also find the memory and the replicas that it needs.")
+    ] = False,
     fixed_log: Annotated[Path | None, _option("Write the requests as the plan edits them.")] = None,
     explain: Annotated[
         str | None, _option("Show this request beside the closest earlier one.", metavar="ID")
@@ -86,6 +89,8 @@ def replay(
         analysis.include("what_if", result.what_if())
     if plan or fixed_log:
         analysis.include("plan", result.plan())
+    if sizing:
+        analysis.asked_sizing = analysis.sizing(given["model"])
     if fixed_log:
         result.edited(result.plan()).save(fixed_log, as_log=True)
     destination.deliver(result, shown=None if explain is None else result.explain(explain))

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from whymiss.prefix.cache.rules import Rules
 
 ORDERS = ("time", "file")
-ROUTINGS = ("round_robin", "conversation", "adapter")
+ROUTINGS = ("round_robin", "conversation", "adapter", "prefix")
 
 
 class Topic(StrEnum):
@@ -112,7 +112,11 @@ class ReplayOptions:
         Topic.KEYS, int, "How many servers share the traffic.", "the log's, or 1", default=1
     )
     routing: str = _option(
-        Topic.KEYS, str, "round_robin, conversation or adapter.", ROUTINGS, default="round_robin"
+        Topic.KEYS,
+        str,
+        "round_robin, conversation, adapter or prefix.",
+        ROUTINGS,
+        default="round_robin",
     )
     server: object = _option(
         Topic.SERVER,

@@ -110,8 +110,16 @@ class Replay(Result["ReplayAnalysis"]):
         """Give the hit rate at a range of pool sizes. With a model's config, also their GiB."""
         return self._analysis.capacity(model)
 
+    def sizing(self, model: Any = None) -> "DataFrame":
+        """Replay the log with other pools, CPU tiers, replicas and routings, a row for each.
+
+        `recommended` marks the least memory that gives 95% of the gain to be had. With a model's
+        name, folder or config, `gpu_gib` and `cpu_gib` give the memory of each replica.
+        """
+        return self._analysis.sizing(model).table()
+
     def plot(self, chart: str = "causes", *, model: Any = None) -> "Figure":
-        """Chart "causes" over time, "capacity", or hit rate by "adapters".
+        """Chart "causes" over time, "capacity", "sizing", or hit rate by "adapters".
 
         With a server, "timeline" shows pool use, hits and preemptions over modelled time.
         """

@@ -34,6 +34,7 @@ from whymiss.report import (
     Report,
     Section,
     Sections,
+    Sliders,
     SplitBar,
     Table,
     Tree,
@@ -256,6 +257,11 @@ def _tree(part: Tree) -> Markup:
 @section.register
 def _explorer(part: CompileExplorer) -> Markup:
     return embed.in_page(part, sections(part.still()))
+
+
+@section.register
+def _sliders(part: Sliders) -> Markup:
+    return Markup()
 
 
 @section.register

@@ -7,11 +7,21 @@ from itertools import groupby
 
 import ipywidgets
 
-from whymiss.render import controls, html, jobs, kept, markup
+from whymiss.render import controls, html, jobs, kept, markup, sliders
 from whymiss.render.explorer.embed import ExplorerWidget
 from whymiss.render.tree import canvas
 from whymiss.render.tree.scene import Scene
-from whymiss.report import Choice, CompileExplorer, Picture, Report, Section, Sections, Table, Tree
+from whymiss.report import (
+    Choice,
+    CompileExplorer,
+    Picture,
+    Report,
+    Section,
+    Sections,
+    Sliders,
+    Table,
+    Tree,
+)
 
 _NO_KERNEL = ".jupyter-widgets-disconnected"
 """The class of a widget that came from saved state, or whose kernel has stopped."""
@@ -165,6 +175,7 @@ def _tree(tree: Tree) -> ipywidgets.Widget:
 
 
 _LIVE: dict[type, Callable[..., ipywidgets.Widget]] = {
+    Sliders: sliders.live,
     Choice: _choice,
     CompileExplorer: ExplorerWidget,
     Tree: _tree,

@@ -12,19 +12,16 @@ from whymiss.errors import WhymissError
 from whymiss.findings import Cause, Finding, grouped
 from whymiss.prefix.analysis import summary
 from whymiss.prefix.analysis.summary import HIT, Shares
-from whymiss.prefix.cache import sizing
 from whymiss.prefix.cache.adapters import AdapterCosts
-from whymiss.prefix.cache.capacity import hit_rates
 from whymiss.prefix.cache.history import PoolSnapshot
 from whymiss.prefix.cache.model_config import read_config
 from whymiss.prefix.cache.simulation import Setup, Simulation
+from whymiss.prefix.cache.sizing import Sizer
 from whymiss.prefix.causes.diagnosis import Diagnosis
 from whymiss.prefix.causes.observed_misses import reported_tokens
 
 BASE_MODEL = "base model"
 
-_POOL_SIZES = 12
-_FEWEST_POOL_SIZES = 5
 _PERIODS = 40
 
 _TIMELINE_PERIODS = 80
@@ -35,32 +32,13 @@ _MOST_CONVERSATIONS = 4
 _FEWEST_CONVERSATIONS = 2
 
 
-def by_capacity(simulation: Simulation) -> pd.DataFrame:
+def by_capacity(sizer: Sizer) -> pd.DataFrame:
     """Tabulate the hit rate, from a pool that holds a typical request to one that never evicts."""
-    if simulation.setup.server:
-        return _by_capacity_of_server(simulation)
-    size, own = simulation.setup.block_size, simulation.setup.num_blocks
-    unbounded = simulation.rerun(num_blocks=None) if own else simulation
-    needs = [-(-outcome.computed_length // size) for outcome in unbounded.outcomes]
-    taken = np.subtract(needs, [outcome.hit_blocks for outcome in unbounded.outcomes])
-    largest = np.bincount([*map(simulation.pool_of, range(len(taken)))], taken).max() + 1
-    sizes = _pool_sizes(np.median(needs) + 1, largest, _POOL_SIZES, own)
-    return pd.DataFrame({"num_blocks": sizes, "hit_rate": hit_rates(unbounded, sizes)})
-
-
-def _by_capacity_of_server(simulation: Simulation) -> pd.DataFrame:
-    """Replay the log at each size, since a pool's size moves every admission."""
-    own, largest = simulation.setup.num_blocks, sizing.non_evicting_pool_size(simulation)
+    simulation, own = sizer.simulation, sizer.own.num_blocks
     typical = int(np.median([request.fed_length for request in simulation.log.requests]))
-    count = min(max(sizing.affordable_replays(simulation), _FEWEST_POOL_SIZES), _POOL_SIZES)
-    sizes = _pool_sizes(simulation.blocks_to_run(typical), largest, count, own)
-    rates = [(simulation if n == own else simulation.rerun(num_blocks=n)).hit_rate for n in sizes]
+    sizes = sorted({*sizer.sizes(simulation.blocks_to_run(typical)), *([own] if own else [])})
+    rates = [sizer.trial(sizer.with_pool(size)).hit_rate for size in sizes]
     return pd.DataFrame({"num_blocks": sizes, "hit_rate": rates})
-
-
-def _pool_sizes(smallest: float, largest: float, count: int, own: int | None) -> list[int]:
-    spread = np.geomspace(min(smallest, largest), largest, count)
-    return sorted({*np.ceil(spread).astype(int).tolist(), *([own] if own else [])})
 
 
 def with_memory(capacity: pd.DataFrame, setup: Setup, model: Any) -> pd.DataFrame:

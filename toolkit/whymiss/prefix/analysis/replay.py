@@ -17,9 +17,10 @@ from whymiss.prefix.analysis import answer, chart_data, storage, summary
 from whymiss.prefix.analysis.explanation import ExplanationAnalysis
 from whymiss.prefix.analysis.replay_tree import build_tree
 from whymiss.prefix.analysis.search import RequestSearch
+from whymiss.prefix.analysis.sizing import Sizing
 from whymiss.prefix.analysis.tree import BlockTreeAnalysis
-from whymiss.prefix.cache import sizing
 from whymiss.prefix.cache.simulation import Simulation
+from whymiss.prefix.cache.sizing import affordable_replays
 from whymiss.prefix.causes import observed_misses, wording
 from whymiss.prefix.causes.diagnosis import Diagnosis
 from whymiss.prefix.fixes import editing
@@ -46,6 +47,8 @@ class ReplayAnalysis(Analysis):
         self.simulation = simulation
         self._known_forecasts = (stored.forecasts, stored.plan) if stored else ()
         self._asked_tables: dict[str, pd.DataFrame] = {}
+        self.asked_sizing: Sizing | None = None
+        """The sizing to print, and to put in a saved report however long it takes."""
 
     @property
     def hit_rate(self) -> float:
@@ -93,7 +96,7 @@ class ReplayAnalysis(Analysis):
 
     @cached_property
     def adapters(self) -> pd.DataFrame:
-        most = max(sizing.affordable_replays(self.simulation), _FEWEST_COSTS)
+        most = max(affordable_replays(self.simulation), _FEWEST_COSTS)
         totals = chart_data.by_adapter(self.requests)
         return chart_data.with_costs(totals, self._diagnosis.adapter_costs, most)
 
@@ -186,6 +189,9 @@ class ReplayAnalysis(Analysis):
     def capacity(self, model: Any = None) -> pd.DataFrame:
         return chart_data.with_memory(self._capacity, self.simulation.setup, model)
 
+    def sizing(self, model: Any = None) -> Sizing:
+        return Sizing(self._diagnosis.sizer, model)
+
     @cached_property
     def _diagnosis(self) -> Diagnosis:
         return Diagnosis(self.simulation)
@@ -204,7 +210,7 @@ class ReplayAnalysis(Analysis):
 
     @cached_property
     def _capacity(self) -> pd.DataFrame:
-        return chart_data.by_capacity(self.simulation)
+        return chart_data.by_capacity(self._diagnosis.sizer)
 
     @cached_property
     def timeline(self) -> pd.DataFrame:
@@ -272,6 +278,8 @@ class ReplayAnalysis(Analysis):
 
     def tables(self) -> Mapping[str, pd.DataFrame]:
         tables = {"requests": self.requests, "misses": self.misses} | self._asked_tables
+        if self.asked_sizing:
+            tables["sizing"] = self.asked_sizing.table()
         if "observed_tokens" in self.requests:
             tables["disagreements"] = self.disagreements
         return tables
@@ -279,12 +287,13 @@ class ReplayAnalysis(Analysis):
     def printed(self) -> str:
         tables = {"disagreements": self.exact_disagreements} | self._asked_tables
         percentages = dict.fromkeys(("hit_rate", "gain"), "{:.1%}".format)
-        return "\n\n".join(
+        parts = [
             f"{name.replace('_', ' ').capitalize()}:\n"
             + table.to_string(index=False, max_rows=20, formatters=percentages)
             for name, table in tables.items()
             if len(table)
-        )
+        ]
+        return "\n\n".join(parts + ([self.asked_sizing.printed()] if self.asked_sizing else []))
 
     @classmethod
     def from_saved(cls, data: object, source: files.Source) -> Self:

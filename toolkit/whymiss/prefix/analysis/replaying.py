@@ -9,8 +9,9 @@ from whymiss.errors import WhymissError, check_choice
 from whymiss.findings import Note
 from whymiss.prefix.analysis import summary
 from whymiss.prefix.analysis.replay import ReplayAnalysis
+from whymiss.prefix.cache.routing import LOGGED
 from whymiss.prefix.cache.rules import RELEASES, Rules, as_rules
-from whymiss.prefix.cache.simulation import LOGGED, MAX_REPLICAS, Setup, Simulation
+from whymiss.prefix.cache.simulation import MAX_REPLICAS, Setup, Simulation
 from whymiss.prefix.options import ROUTINGS, ReplayOptions
 from whymiss.prefix.read import rows
 from whymiss.prefix.read.adapters import Adapters

@@ -8,9 +8,10 @@ from typing import NamedTuple
 from whymiss import prose
 from whymiss.findings import Cause, Finding, Note, NoteKind
 from whymiss.prefix.cache.model_config import RECURRENT
+from whymiss.prefix.cache.routing import LOGGED
 from whymiss.prefix.cache.rules import RELEASES, describe_rules
 from whymiss.prefix.cache.server import MAX_NUM_BLOCKS, is_hybrid
-from whymiss.prefix.cache.simulation import LOGGED, Simulation
+from whymiss.prefix.cache.simulation import Simulation
 from whymiss.prefix.causes.observed_misses import reported_tokens
 from whymiss.prefix.requests.model import Log
 

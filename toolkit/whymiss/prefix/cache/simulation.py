@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,8 +15,8 @@ from whymiss.errors import WhymissError, check_choice, checked_count
 from whymiss.prefix.cache.history import PoolSnapshot, RecordedNode, RequestOutcome
 from whymiss.prefix.cache.model_config import RECURRENT, Config, block_bytes
 from whymiss.prefix.cache.pool import Pool
-from whymiss.prefix.cache.radix_tree import RadixTree
-from whymiss.prefix.cache.rules import FIXED_SEED, NO_KEYS, RELEASES, KeyBuilder, Rules, hash_chain
+from whymiss.prefix.cache.routing import LOGGED, Router
+from whymiss.prefix.cache.rules import FIXED_SEED, RELEASES, KeyBuilder, Rules, hash_chain
 from whymiss.prefix.cache.scheduler.kv_cache_manager import KVCacheManager
 from whymiss.prefix.cache.scheduler.scheduler import Scheduler, serve_log
 from whymiss.prefix.cache.server import MAX_BLOCK_SIZE, MAX_NUM_BLOCKS, Server, is_hybrid
@@ -26,12 +26,6 @@ from whymiss.prefix.requests.model import Log, Request
 MAX_REPLICAS = 4096
 MAX_EXPANDED_BYTES = 4 << 30
 _MANY_REQUESTS = 50_000
-
-LOGGED = "logged"
-"""The routing of a log that names each request's replica. Users cannot choose it."""
-
-_CLOSING_TOKENS = 8
-"""A prompt ends with the generation prompt, which the next turn may render differently."""
 
 
 @dataclass(frozen=True)
@@ -112,7 +106,9 @@ class Simulation:
         self.schedulers: list[Scheduler] = []
         self.outcomes: list[RequestOutcome] = []
         with without_garbage_collection():
-            self.replica_of = replica_of or route(log, setup.replicas, setup.routing)
+            self.replica_of = replica_of or Router(log, setup.block_size).route(
+                setup.replicas, setup.routing
+            )
             if server := setup.server:
                 self.schedulers = [self._new_scheduler(server) for _ in range(self.pool_count)]
                 self.outcomes = serve_log(log, self.schedulers, self.pool_of, self.key_builder)
@@ -258,42 +254,3 @@ def _at_block_size(log: Log, block_size: int) -> Log:
         for request in log.requests
     ]
     return replace(log, requests=requests, tokens_per_id=block_size)
-
-
-def route(log: Log, replicas: int, routing: str) -> list[int]:
-    """Choose each request's replica, dealing out requests, conversations or adapters in turn."""
-    if replicas == 1 or routing == "round_robin":
-        return [index % replicas for index in range(len(log.requests))]
-    groups: Iterable[Hashable]
-    if routing == LOGGED:
-        groups = (request.replica for request in log.requests)
-    elif routing == "conversation":
-        groups = _conversations(log)
-    else:
-        groups = (request.adapter and request.adapter.name for request in log.requests)
-    turn: dict[Hashable, int] = {}
-    return [turn.setdefault(group, len(turn)) % replicas for group in groups]
-
-
-def _conversations(log: Log) -> Iterator[Hashable]:
-    """Identify each request's conversation: by session, first user message or prompt prefix."""
-    tree, per_id = RadixTree(1), log.tokens_per_id
-    found: list[Hashable] = []
-    for index, request in enumerate(log.requests):
-        ids = request.prompt_length // per_id
-        known, last_user = tree.add(index, request.tokens, NO_KEYS, ids, ids)
-        conversation: Hashable = request.session or _opening(request)
-        if conversation is None:
-            length = log.requests[last_user].prompt_length
-            closing = max(_CLOSING_TOKENS, per_id - 1)
-            continues = known and known * per_id >= length - closing
-            conversation = (
-                found[last_user] if continues and request.prompt_length >= length else index
-            )
-        found.append(conversation)
-        yield conversation
-
-
-def _opening(request: Request) -> str | None:
-    messages = request.chat.messages if request.chat else []
-    return next((repr(message.parts) for message in messages if message.role == "user"), None)

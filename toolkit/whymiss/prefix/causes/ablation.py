@@ -10,11 +10,9 @@ evicted or never kept, and the first step assumes that all earlier requests had 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property
 from typing import NamedTuple
 
 from whymiss.findings import Cause
-from whymiss.prefix.cache import sizing
 from whymiss.prefix.cache.radix_tree import RadixTree
 from whymiss.prefix.cache.rules import NO_KEYS, RELEASES, KeyBuilder
 from whymiss.prefix.cache.simulation import Simulation
@@ -37,7 +35,7 @@ class CacheAblation:
         self.pool_needed: dict[int, int] = {}
         """For each request that lost blocks to eviction, a `num_blocks` that keeps them.
 
-        It is empty with a server, for which only `enough_blocks` is known.
+        It is empty with a server, whose pool's size moves every admission.
         """
         self.shared = list(self._match_tokens())
         """The longest start that each request has in common with any earlier one."""
@@ -69,13 +67,6 @@ class CacheAblation:
             request.adapter or request.prompt_adapter_id is not None for request in log.requests
         ):
             self.by_cause[Cause.ADAPTER] = list(map(self.whole_blocks, range(len(log.requests))))
-
-    @cached_property
-    def enough_blocks(self) -> int:
-        """A `num_blocks` with which no request loses a block to eviction, or 0 if none did."""
-        if self._simulation.setup.server:
-            return sizing.smallest_lossless_pool(self._simulation)
-        return max(self.pool_needed.values(), default=0)
 
     def whole_blocks(self, index: int) -> PrefixMatch:
         """Return the hit in a cache with no size limit and no extra keys."""

@@ -10,6 +10,7 @@ from whymiss.findings import Cause
 from whymiss.prefix.cache.adapters import AdapterCosts
 from whymiss.prefix.cache.history import NearMiss, RecordedNode
 from whymiss.prefix.cache.simulation import Simulation, without_garbage_collection
+from whymiss.prefix.cache.sizing import Sizer
 from whymiss.prefix.causes import patterns
 from whymiss.prefix.causes.ablation import CacheAblation
 from whymiss.prefix.causes.conversations import Conversations
@@ -71,6 +72,10 @@ class Diagnosis:
     @cached_property
     def adapter_costs(self) -> AdapterCosts:
         return AdapterCosts(self.simulation)
+
+    @cached_property
+    def sizer(self) -> Sizer:
+        return Sizer(self.simulation)
 
     def table(self) -> pd.DataFrame:
         rows = [

@@ -14,6 +14,7 @@ from whymiss.prefix.cache.model_config import RECURRENT
 from whymiss.prefix.cache.rules import RELEASES, Rules
 from whymiss.prefix.cache.server import Server, is_hybrid
 from whymiss.prefix.cache.simulation import Setup
+from whymiss.prefix.cache.sizing import SHARE_OF_THE_GAIN
 from whymiss.prefix.causes import divergence_wording
 from whymiss.prefix.causes.diagnosis import Diagnosis, Span
 from whymiss.prefix.causes.divergence import SERVER_SETTINGS, Divergence, Kind
@@ -157,21 +158,37 @@ def _evicted(group: _Losses) -> Words:
     index, (span, *_) = next(iter(group.spans.items()))
     evictor = diagnosis.evictor(index, span.start // setup.block_size)
     pushed = "pushed out" if evictor is None else f"pushed out by {requests[evictor].id}"
-    most, needed = diagnosis.ablation.enough_blocks, diagnosis.ablation.pool_needed
-    half = median_high(needed.get(index, most) for index in group.spans)
     return {
-        "subject": "num_blocks",
         "summary": f"{group.share} needed blocks that had been evicted. The first were used by "
         f"request {requests[span.earlier].id}, {pushed} and needed by {requests[index].id}."
         + _evicting_adapter(group),
-        "advice": f"A pool of {most:,} blocks would have kept them all"
-        + (
-            f", and one of {half:,} would have served half of these requests."
-            if half < most
-            else "."
-        ),
-        "before": setup.num_blocks,
+        **(_memory_at_the_knee if setup.server else _pool_that_keeps_them)(group),
+    }
+
+
+def _pool_that_keeps_them(group: _Losses) -> Words:
+    needed = group.diagnosis.ablation.pool_needed
+    most = max(needed.values(), default=0)
+    half = median_high(needed.get(index, most) for index in group.spans)
+    fewer = f", and one of {half:,} would have served half of these requests" * (half < most)
+    return {
+        "subject": "num_blocks",
+        "advice": f"A pool of {most:,} blocks would have kept them all{fewer}.",
+        "before": group.diagnosis.simulation.setup.num_blocks,
         "after": most,
+    }
+
+
+def _memory_at_the_knee(group: _Losses) -> Words:
+    own, knee = group.diagnosis.sizer.own, group.diagnosis.sizer.knee
+    is_tier = knee.offload_blocks != own.offload_blocks
+    name, memory = ("offload_blocks", "CPU tier") if is_tier else ("num_blocks", "pool")
+    return {
+        "subject": name,
+        "advice": f"A {memory} of {getattr(knee, name):,} blocks gives at least "
+        f"{SHARE_OF_THE_GAIN:.0%} of what more memory can gain.",
+        "before": getattr(own, name),
+        "after": getattr(knee, name),
     }
 
 

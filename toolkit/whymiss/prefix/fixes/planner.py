@@ -142,14 +142,14 @@ def _server_changes(diagnosis: Diagnosis, causes: set[Cause]) -> Iterator[Fix]:
         for name, server in _with_more_checkpoints(setup, setup.server):
             yield Fix(name, Cause.NO_CHECKPOINT, partial(now.rerun, server=server))
     if causes & {Cause.EVICTED, Cause.REJECTED}:
-        longest = max(request.fed_length for request in now.log.requests)
-        enough = max(now.blocks_to_run(longest), diagnosis.ablation.enough_blocks)
-        cause = Cause.EVICTED if Cause.EVICTED in causes else Cause.REJECTED
-        for blocks in {enough, min(enough, 2 * (setup.num_blocks or enough))}:
-            grown = partial(now.rerun, num_blocks=blocks)
-            yield Fix(f"grow the pool to {blocks:,} blocks", cause, grown)
+        sizer = diagnosis.sizer
+        knee, cause = sizer.knee, Cause.EVICTED if Cause.EVICTED in causes else Cause.REJECTED
+        name = f"grow the pool to {knee.num_blocks:,} blocks"
+        if knee.offload_blocks != sizer.own.offload_blocks:
+            name = f"grow the CPU tier to {knee.offload_blocks:,} blocks"
+        yield Fix(name, cause, partial(sizer.replayed, knee))
     has_adapters = any(request.adapter for request in now.log.requests)
-    for routing in ["conversation", "adapter"] if has_adapters else ["conversation"]:
+    for routing in ["conversation", *["adapter"] * has_adapters, "prefix"]:
         if routing != setup.routing:
             yield Fix(
                 f"route by {routing}", Cause.OTHER_REPLICA, partial(now.rerun, routing=routing)

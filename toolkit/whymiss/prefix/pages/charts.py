@@ -12,6 +12,7 @@ from whymiss.findings import Cause
 from whymiss.prefix.analysis import chart_data, summary
 from whymiss.prefix.analysis.chart_data import ConversationTurns
 from whymiss.prefix.analysis.replay import ReplayAnalysis
+from whymiss.prefix.pages import sizing
 from whymiss.render import figures, palette
 from whymiss.render.tree import labels
 from whymiss.render.tree.colouring import colours_of
@@ -83,8 +84,13 @@ def adapters(replay: ReplayAnalysis, model: Any = None) -> figures.Chart:
     return chart
 
 
+def sizes(replay: ReplayAnalysis, model: Any = None) -> figures.Chart:
+    return sizing.chart(replay.sizing(model))
+
+
 def plot(replay: ReplayAnalysis, chart: str, model: Any = None) -> figures.Chart:
     charts = {"causes": causes, "capacity": capacity, "adapters": adapters, "timeline": timeline}
+    charts["sizing"] = sizes
     check_choice("chart", chart, charts)
     return charts[chart](replay, model)
 

@@ -13,7 +13,8 @@ from whymiss.prefix.analysis import explanation as parts
 from whymiss.prefix.analysis.explanation import ExplanationAnalysis
 from whymiss.prefix.analysis.generation import GenerationAnalysis
 from whymiss.prefix.analysis.replay import ReplayAnalysis
-from whymiss.prefix.pages import charts, tree
+from whymiss.prefix.cache.sizing import affordable_replays
+from whymiss.prefix.pages import charts, sizing, tree
 from whymiss.prefix.pages.charts import plot
 from whymiss.render import palette, splits, tables
 from whymiss.render.figures import Chart, literal, tidy
@@ -40,6 +41,7 @@ _EDGE = 240
 _MOST_SPANS = 200
 _PREDICTED_TREE = "The cache as the replay predicts it, not as the server reported it"
 _MANY_TOKENS = 1_000_000
+_QUICK_SIZING = 1000
 _COLOURS = palette.TOKENS | {
     parts.SAME: palette.HIT,
     parts.DIFFERS: palette.WRONG,
@@ -98,10 +100,14 @@ def sections(replay: ReplayAnalysis) -> Sections:
     conversations = replay.conversations
     if conversations.strips and not conversations.broken:
         panels["Conversations"] = lambda: _conversations(replay)
+    # It takes dozens of replays, so a saved report has it only if it was asked for, or is quick.
+    is_at_hand = replay.asked_sizing or affordable_replays(replay.simulation) >= _QUICK_SIZING
+    exported = None if is_at_hand else len(panels)
+    panels["Sizing"] = lambda: sizing.sections(replay.asked_sizing or replay.sizing())
     return [
         *_disagreements(replay.exact_disagreements),
         *(_conversations(replay) if conversations.broken else ()),
-        Choice("panels", list(panels.items()), takes_long=is_large),
+        Choice("panels", list(panels.items()), exported=exported, takes_long=is_large),
     ]
 
 
@@ -192,7 +198,9 @@ def _forecasts(title: str, table: pd.DataFrame) -> Table:
 
 
 def _charts(replay: ReplayAnalysis) -> Sections:
-    charts = {"causes": "Missed tokens by cause", "capacity": "Hit rate against capacity"}
+    charts = {"causes": "Missed tokens by cause"}
+    if not replay.simulation.setup.server:  # A scheduler is too slow to run for each size.
+        charts["capacity"] = "Hit rate against capacity"
     if replay.requests.adapter.notna().any():
         charts["adapters"] = "Hit rate by adapter"
     return [Picture(partial(plot, replay, name), title) for name, title in charts.items()]

@@ -202,7 +202,7 @@ class KVCacheManager:
             self._cpu.producers.clear()
 
     def quiet_steps(self) -> list[int]:
-        """Count, from each place in a block, the decode steps that take, cache and free no block."""
+        """Count, from each place in a block, the decode steps that touch no block."""
         lag, size = self._lag, self.size
         takes = {0, -self._drafts * (2 + lag)}
         frees = {at + lag for group in self.groups for at in group.busy_offsets}
