@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from whymiss import files, provenance, saved
+from whymiss.errors import check_choice
 from whymiss.prefix.results import BlockTree
 from whymiss.report import Sections
 from whymiss.results import Comparison, Result, report_of
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class StartupLog(Result["StartupLogAnalysis"]):
-    """Shows what the compile cache did while a server started, and where the time went.
+    """Shows what the compile cache did while a server started, and how the server then served.
 
     `came_up` describes the last start. Of several, all else but `verdicts` and `findings`
     describes the last to reach torch.compile.
@@ -63,6 +64,11 @@ class StartupLog(Result["StartupLogAnalysis"]):
         return self._analysis.silences
 
     @property
+    def timeline(self) -> "DataFrame":
+        """A row for each line of statistics. vLLM logs no year, so it is 2000 if nothing says."""
+        return self._analysis.timeline
+
+    @property
     def settings(self) -> dict[str, Any]:
         return self._analysis.settings
 
@@ -75,11 +81,14 @@ class StartupLog(Result["StartupLogAnalysis"]):
         """None for a hybrid model whose log gives only tokens: its blocks depend on its groups."""
         return self._analysis.num_blocks
 
-    def plot(self) -> "Figure":
-        """Chart where the time went."""
+    def plot(self, chart: str | None = None) -> "Figure":
+        """Chart the start's "phases" or the "timeline". By default the first, if it has a start."""
         from whymiss.deployments.startup import page
 
-        return page.plot(self._analysis)
+        charts = {"phases": page.plot, "timeline": page.plot_serving}
+        chart = chart or ("phases" if self._analysis.starts else "timeline")
+        check_choice("chart", chart, charts)
+        return charts[chart](self._analysis)
 
     def _sections(self) -> Sections:
         from whymiss.deployments.startup import page

@@ -9,6 +9,7 @@ from whymiss import prose
 from whymiss.deployments.events.capture import CaptureAnalysis
 from whymiss.deployments.metrics import MetricsAnalysis
 from whymiss.deployments.startup import causes, sentences
+from whymiss.deployments.startup.analysis import StartupLogAnalysis
 from whymiss.deployments.startup.history import may_be_one_model
 from whymiss.findings import Cause, Finding, Note, NoteKind, grouped, merged, ranked
 from whymiss.investigation.loaded import LoadedFile, LoadedFiles
@@ -29,6 +30,8 @@ class ServingAnalysis:
         self.pages = sorted(loaded.with_type(MetricsAnalysis), key=lambda page: page.result.recency)
         self.servers = _latest_of_each_model(starts)
         self._starts = starts
+        logs = loaded.with_type(StartupLogAnalysis)
+        self._without_a_start = [log for log in logs if not log.result.starts]
 
     @property
     def longest_replay(self) -> LoadedFile[ReplayAnalysis] | None:
@@ -96,7 +99,7 @@ class ServingAnalysis:
         for before, after in _first_and_last_of_each_process(self.pages):
             between = before.result.diff(after.result).headline()
             yield f"{before.name} to {after.name}: {between}"
-        for one in [*self.replays, *self.captures]:
+        for one in [*self._without_a_start, *self.replays, *self.captures]:
             yield fill("{}: {}", prose.listing(one.files, 2), one.result.headline())
 
     def notes(self) -> Iterator[Note]:

@@ -25,7 +25,7 @@ def render(report: Report) -> str:
 
 def _rows(frame: "DataFrame") -> Any:
     try:
-        return json.loads(frame.to_json(orient="records", default_handler=str))
+        return json.loads(frame.to_json(orient="records", date_format="iso", default_handler=str))
     except UnicodeEncodeError:  # A file's name may hold a lone surrogate, which pandas refuses.
         mended = frame.map(lambda cell: prose.printable(cell) if isinstance(cell, str) else cell)
-        return json.loads(mended.to_json(orient="records", default_handler=str))
+        return json.loads(mended.to_json(orient="records", date_format="iso", default_handler=str))

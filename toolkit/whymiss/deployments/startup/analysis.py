@@ -11,7 +11,7 @@ from whymiss import prose, sensitive
 from whymiss.analysis import ComparisonAnalysis, DataAnalysis
 from whymiss.changes import leaves
 from whymiss.deployments import server_facts
-from whymiss.deployments.startup import causes, sentences, settings
+from whymiss.deployments.startup import causes, sentences, serving, settings
 from whymiss.deployments.startup.history import StartHistory
 from whymiss.deployments.startup.model import ServerStart, Verdict
 from whymiss.findings import Finding, Note, damage_notes, ranked
@@ -31,6 +31,7 @@ ANY_ONE_MAY_BE_ENOUGH = (
 )
 
 _NO_SETTING_DIFFERS = "No logged setting differs."
+_NO_START = "This log does not show the server's start, so its settings and compiles are unknown."
 _POOL_SIZES = {"tokens", "block_size", "num_blocks", "blocks_of_all_engines"}
 
 
@@ -48,6 +49,8 @@ class LoggedStarts(Struct):
     hit_rate: float | None = None
     damage: list[str] = []
     files: list[LogFile] = []
+    statistics: list[serving.Statistics] = []
+    year: int | None = None
 
 
 class StartupLogAnalysis(DataAnalysis[LoggedStarts]):
@@ -62,11 +65,12 @@ class StartupLogAnalysis(DataAnalysis[LoggedStarts]):
         self.starts = starts = data.starts
         compiled = [number for number, start in enumerate(starts, 1) if start.compiles]
         self._number = max(compiled, default=len(starts))
-        self.start = starts[self._number - 1]
+        self.last = starts[-1] if starts else ServerStart(is_serving=True, hit_rate=data.hit_rate)
+        self.start = starts[self._number - 1] if starts else self.last
         self.version = self.start.version
         self.seconds = self.start.seconds
-        self.came_up = starts[-1].came_up
-        self.hit_rate = starts[-1].prefix_hit_rate if starts[-1].is_sglang else data.hit_rate
+        self.came_up = self.last.came_up
+        self.hit_rate = self.last.prefix_hit_rate if self.last.is_sglang else data.hit_rate
 
     @cached_property
     def verdicts(self) -> pd.DataFrame:
@@ -103,6 +107,24 @@ class StartupLogAnalysis(DataAnalysis[LoggedStarts]):
         return pd.DataFrame(self.start.gaps(), columns=["seconds", "after_line", "before_line"])
 
     @cached_property
+    def statistics(self) -> pd.DataFrame:
+        return serving.tabulate(self.data.statistics, self.data.year)
+
+    @property
+    def timeline(self) -> pd.DataFrame:
+        return self.statistics[serving.COLUMNS].copy()
+
+    @cached_property
+    def falls(self) -> list[serving.Fall]:
+        return serving.falls(self.statistics)
+
+    @property
+    def is_mostly_serving(self) -> bool:
+        """Whether its statistics cover more time than its start does."""
+        times = [line.time for line in self.data.statistics if line.time is not None]
+        return not self.starts or (len(times) > 1 and max(times) - min(times) > (self.seconds or 0))
+
+    @cached_property
     def settings(self) -> dict[str, Any]:
         named = leaves(self.start.effective_settings)
         return {name: masked_value(name, value) for name, value in named}
@@ -124,11 +146,13 @@ class StartupLogAnalysis(DataAnalysis[LoggedStarts]):
         for number, start in enumerate(self.starts, 1):
             label = f"start {number}, " if len(self.starts) > 1 else ""
             found += _by_process(history.attributions(start), label)
-        found += causes.prefix_caching_off(self.starts[-1])
+        found += causes.prefix_caching_off(self.last)
         return ranked(causes.merge_repeats((one, one) for one in found))
 
     def notes(self) -> list[Note]:
-        notes = list(sentences.caveats(self.start))
+        notes = list(sentences.caveats(self.start)) if self.starts else [_NO_START]
+        if self.falls:
+            notes.append(serving.WINDOW)
         if len(self.starts) > 1:
             notes.append(
                 f"This log holds several starts. The times are those of start {self._number}."
@@ -146,20 +170,23 @@ class StartupLogAnalysis(DataAnalysis[LoggedStarts]):
         return [*damage_notes(self.data.damage), *map(Note, notes)]
 
     def headline(self) -> str:
-        last, count = self.starts[-1], len(self.starts)
+        last, count = self.last, len(self.starts)
         name = f"Start {count} of {count}" if count > 1 else "This start"
-        said = [
-            *sentences.describe_failure(last, name, sentences.name_line),
+        started = [
             *self.outcome_sentences(),
             *sentences.describe_time(self.start, sentences.name_line),
-            *sentences.describe_serving(last, self.with_only(last).start_facts),
         ]
+        rates = [*serving.describe(self.statistics, self.falls)] if self.data.statistics else []
+        served = [*sentences.describe_serving(last, self.with_only(last).start_facts, rates)]
+        said = [*sentences.describe_failure(last, name, sentences.name_line)]
+        said += served + started if self.is_mostly_serving else started + served
         if failed := sum(start.came_up is False for start in self.starts[:-1]):
             said.append(f"{prose.count(failed, 'earlier start')} never came up.")
         return joined(" ", said) or "This log shows no prefill batch, so it gives no hit rate."
 
     def tables(self) -> Mapping[str, pd.DataFrame]:
-        return {"verdicts": self.verdicts, "phases": self.phases, "silences": self.silences}
+        tables = {"verdicts": self.verdicts, "phases": self.phases, "silences": self.silences}
+        return tables | {"timeline": self.timeline}
 
     def diff(self, after: Self) -> ComparisonAnalysis:
         differences = causes.differences(self.start, after.start)
@@ -197,7 +224,7 @@ class StartupLogAnalysis(DataAnalysis[LoggedStarts]):
     def server_facts(self) -> ServerFacts:
         """Return the facts of the last start that logged its pool's size."""
         sized = [start for start in self.starts if start.sizes.keys() & _POOL_SIZES]
-        return self.with_only((sized or self.starts)[-1]).start_facts
+        return self.with_only(sized[-1] if sized else self.last).start_facts
 
     def locate(self, line: int) -> tuple[str, int]:
         """Convert a rotated log's line number to a file and a line in that file."""
@@ -216,7 +243,7 @@ class StartupLogAnalysis(DataAnalysis[LoggedStarts]):
             yield self._verdict_in_words(Verdict(self.verdict))
         elif self._compile_is_off:
             yield "torch.compile was off, so its cache played no part."
-        elif not self.start.is_sglang and self.start.came_up is not False:
+        elif self.starts and not self.start.is_sglang and self.start.came_up is not False:
             yield "This log has no line about torch.compile, so it cannot tell whether that hit."
 
     def _verdict_in_words(self, worst: Verdict) -> str:

@@ -92,6 +92,8 @@ _OTHERS = {
     "hashes": r"cache factors: env=(?P<env>\w+) cfg=(?P<config>\w+) comp=(?P<compiler>\w+) "
     r"code=(?P<code>\w+)",
     "serving": r"Starting vLLM (?:API )?server|Application startup complete|Uvicorn running on",
+    "statistics": r"(?:Engine (?P<engine>\d{1,6}): )?Avg prompt throughput:"
+    r"(?=(?P<figures>(?s:.{0,600})))",
     "hit_rate": r"Prefix cache hit rate: (?:GPU: )?(?P<percent>\d{1,3}(?:\.\d{1,9})?)%",
 }
 _PATTERNS = {
@@ -107,7 +109,7 @@ _KEYWORDS = (
 )
 QUOTES_A_PROMPT = re.compile(r"Received request|Request \S+ (?:details|JSON)|Generated response")
 
-NOT_PROOF_OF_A_START = {"hit_rate", *SERVER}
+NOT_PROOF_OF_A_START = {"hit_rate", "statistics", *SERVER}
 
 
 @dataclass
@@ -224,6 +226,6 @@ def find_messages(record: LogRecord) -> list[LoggedMessage]:
 
 def _kinds_in(text: str) -> Iterable[str]:
     """Choose the patterns worth trying. Most of a long log is lines of statistics."""
-    if "\n" not in text and "Avg prompt throughput" in text:
-        return ["hit_rate"]
+    if text.count("Avg prompt throughput") > text.count("\n"):
+        return ["statistics", "hit_rate"]
     return ["prefill"] if "\n" not in text and text.startswith("Prefill batch") else _PATTERNS

@@ -9,10 +9,11 @@ from matplotlib.figure import Figure
 
 from whymiss import prose
 from whymiss.compiles.charts import PHASES
-from whymiss.deployments.startup import sentences
+from whymiss.deployments.startup import sentences, serving_chart
 from whymiss.deployments.startup.analysis import StartupLogAnalysis
 from whymiss.deployments.startup.model import ServerStart, Verdict
 from whymiss.deployments.startup.sentences import PHASE_WORDS
+from whymiss.errors import WhymissError
 from whymiss.render import figures, palette
 from whymiss.report import Chip, Heading, Picture, Remark, Sections, Table, Value
 
@@ -28,6 +29,15 @@ _MOST_GAPS = 3
 
 
 def sections(log: StartupLogAnalysis) -> Sections:
+    started = _start(log) if log.starts else []
+    if len(log.data.statistics) < 2:
+        return started
+    picture = Picture(partial(plot_serving, log), "Hit rate, KV cache usage and queues over time")
+    served = [Heading("While it served"), picture]
+    return [*served, *started] if log.is_mostly_serving else [*started, *served]
+
+
+def _start(log: StartupLogAnalysis) -> Sections:
     picture = Picture(partial(plot, log), "Seconds spent in each phase of the start")
     pauses = [
         Remark(sentences.describe_gap(log.start, gap, sentences.name_line) + ".")
@@ -78,6 +88,12 @@ _VERDICT_WORDS: dict[Verdict | None, str] = {
 }
 _MOST_STARTS = 12
 _LONGEST_NAME = 36
+
+
+def plot_serving(log: StartupLogAnalysis) -> Figure:
+    if not log.data.statistics:
+        raise WhymissError("This log has none of vLLM's lines of statistics.")
+    return serving_chart.chart(log.statistics, log.falls)
 
 
 def plot(log: StartupLogAnalysis) -> Figure:

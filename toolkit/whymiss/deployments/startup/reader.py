@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from whymiss import credentials, files, prose
-from whymiss.deployments.startup import messages, settings
+from whymiss.deployments.startup import messages, serving, settings
 from whymiss.deployments.startup.analysis import LogFile, LoggedStarts, StartupLogAnalysis
 from whymiss.deployments.startup.messages import LoggedMessage, LogRecord
 from whymiss.deployments.startup.model import (
@@ -25,7 +25,7 @@ _FEWEST_KINDS_OF_A_BARE_LOG = 3
 
 _OPENS_A_START = {"banner", "args", "config", "sglang_args"}
 _OPENS_A_COMPILE = {"begins", "folder", "disabled", "dynamo", "reconstructed"}
-_SHOWS_IT_SERVING = {"serving", "sglang_serving", "prefill", "hit_rate"}
+_SHOWS_IT_SERVING = {"serving", "sglang_serving", "prefill", "hit_rate", "statistics"}
 # A draft model loads and warms up after the main one, and graphs may be captured twice.
 _MAY_REPEAT = {"weights", "run", "cuda_graphs", "encoder_graphs", "kernels", "media"}
 _TAG = re.compile(r"\[([a-z]\w*)\] +(?:vLLM's |Compiling model again )?$")
@@ -101,13 +101,15 @@ def _starts_in(log: _RotatedLog) -> LoggedStarts:
             raise log.error(record.numbers[0], limit)
     if steps[False] > max(3 * steps[True], 3):
         raise log.error(None, "has its newest lines first. Reverse it, as `tac` does.")
-    if not reader.starts:
+    if not (reader.starts or reader.statistics):
         cause = (
-            "has none of the lines that vLLM prints while it starts. Collect the log from the "
-            "beginning, with VLLM_LOGGING_LEVEL at INFO or DEBUG."
+            "has none of the lines that vLLM prints while it starts or serves. Collect the log "
+            "from the beginning, with VLLM_LOGGING_LEVEL at INFO or DEBUG."
         )
         raise log.error(None, cause)
-    return LoggedStarts(list(reader.starts), reader.hit_rate, log.damage)
+    return LoggedStarts(
+        list(reader.starts), reader.hit_rate, log.damage, [], reader.statistics, reader.year
+    )
 
 
 class _StartAssembler:
@@ -117,6 +119,9 @@ class _StartAssembler:
         self.starts: dict[ServerStart, None] = {}
         self.compiles = 0
         self.hit_rate: float | None = None
+        self.statistics: list[serving.Statistics] = []
+        self.year: int | None = None
+        self._restarts = Counter[str]()
         self._current: dict[str, ServerStart] = {}
         self._latest: dict[tuple[ServerStart, str], dict[str | None, LoggedCompile]] = {}
         self._stage_ends: dict[tuple[ServerStart, str, str], float] = {}
@@ -127,17 +132,26 @@ class _StartAssembler:
         start = self._current.get(record.container)
         if start is None or (found and _begins_another(start, found[0].kind)):
             start = self._current[record.container] = ServerStart(container=record.container)
+            self._restarts[record.container] += 1
         time = self._mark_time(start, record)
         for message in found:
             if message.kind in messages.SERVER:
                 _describe_server(start, message.kind, message.match)
             elif message.kind == "hit_rate":
                 start.hit_rate = self.hit_rate = float(message.match["percent"]) / 100
+            elif message.kind == "statistics":
+                self._add_statistics(record, message.match)
             else:
                 self._read(start, record, message, time)
             start.is_serving |= message.kind in _SHOWS_IT_SERVING
         if not start.is_serving and start.error is None:
             _note_an_error(start, record, time)
+
+    def _add_statistics(self, record: LogRecord, match: re.Match[str]) -> None:
+        if figures := serving.parse_figures(match["figures"]):
+            source = self._restarts[record.container], record.container, int(match["engine"] or 0)
+            self.statistics.append(serving.Statistics(record.time, *source, *figures))
+            self.year = self.year or record.year
 
     def _mark_time(self, start: ServerStart, record: LogRecord) -> float | None:
         """Note a record's time. Once vLLM's own clock shows, others are ignored: zones differ."""

@@ -1,6 +1,6 @@
 """Writes the sentences about a start: how it ended, where its time went and how it serves."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from whymiss import prose
 from whymiss.deployments.startup.model import LogGap, ServerStart, Verdict
@@ -125,7 +125,10 @@ def caveats(start: ServerStart) -> Iterator[str]:
         yield "The lines have no times, so time that none accounts for is unknown."
 
 
-def describe_serving(start: ServerStart, facts: ServerFacts) -> Iterator[str]:
+def describe_serving(
+    start: ServerStart, facts: ServerFacts, rates: Sequence[str] = ()
+) -> Iterator[str]:
+    """Say how a server caches. `rates` describes its lines of statistics, if those were read."""
     if start.prefix_cache_switch:
         yield "Prefix caching is off."
     elif start.prompt_tokens:
@@ -133,6 +136,8 @@ def describe_serving(start: ServerStart, facts: ServerFacts) -> Iterator[str]:
             f"SGLang's hit rate is {start.prefix_hit_rate:.1%}: its prefill batches found "
             f"{start.cached_tokens:,} of {start.prompt_tokens:,} prompt tokens in the cache."
         )
+    elif rates:
+        yield from rates
     elif start.hit_rate is not None:
         yield f"The last prefix-cache hit rate that it logged is {start.hit_rate:.1%}."
     if facts.shows_a_hybrid:
