@@ -34,7 +34,7 @@ def main():
         report("the first picture")
         workbench = tour.output(tour.index_of("workbench"))
         workbench.get_by_role("tab", name="Compile").click(timeout=PATIENCE)
-        run = workbench.get_by_role("button", name="Run")
+        run = workbench.get_by_role("button", name=re.compile(r"Run$"))
         expect(run).to_be_enabled(timeout=PATIENCE)
         report("the last cell")
         run.click()

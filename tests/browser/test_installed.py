@@ -53,8 +53,8 @@ def test_investigate_works_and_whymiss_lab_opens_a_tour_that_runs(programs, sour
         tour.run_all()
         assert tour.errors() == []
         expect(page.locator(".wm-live .wm-tree-port canvas")).to_be_visible()
-        page.get_by_role("button", name="Show source").click()
-        expect(page.locator(".wm-live .wm-decompiled")).to_contain_text("def forward")
+        page.get_by_role("tab", name="As Python").first.click()
+        expect(page.get_by_role("group", name="As Python")).to_contain_text("def forward")
         lab.stop_kernels()
     for pattern in ("notebooks/*.ipynb", "notebooks/course/*.py"):
         shipped = {path.name for path in ROOT.glob(pattern)}

@@ -42,9 +42,8 @@ def test_any_file_opens_compares_and_is_saved(lab, page):
     expect(workbench.get_by_label("tokenizer")).to_be_hidden()
     upload(page, TRACES / "change_dtype.log.gz")
     expect(origin).to_have_text("change_dtype.log.gz")
-    workbench.get_by_label("Details of").select_option(index=1)
-    workbench.get_by_role("tab", name="FX graph").click()
-    expect(workbench.locator("pre.wm-code:visible")).to_contain_text("f64[4, 16]")
+    workbench.get_by_role("tab", name="Graph").click()
+    expect(workbench.get_by_role("group", name="Graph")).to_contain_text("f64[4, 16]")
 
     workbench.get_by_label("Compare with").select_option("cold.log.gz")
     expect(workbench).to_contain_text("The dtype of x changed from float32 to float64")

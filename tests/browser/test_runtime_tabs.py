@@ -38,7 +38,7 @@ def test_a_notebooks_two_argument_model_is_swept_until_cancelled_and_its_compile
     notebook.run(1)
     tab = notebook.output(1)
     tab.get_by_role("tab", name="Compile").click()
-    run = tab.get_by_role("button", name="Run")
+    run = tab.get_by_role("button", name=re.compile(r"Run$"))
     expect(tab).to_contain_text("Press Run")
 
     tab.get_by_label("Shapes", exact=True).fill("four")
@@ -63,9 +63,9 @@ def test_a_notebooks_two_argument_model_is_swept_until_cancelled_and_its_compile
     expect(notebook.output(2)).to_contain_text("42")
 
     notebook.run(1)  # The new workbench takes the running sweep over.
-    tab.get_by_label("Compile", exact=True).last.select_option(index=0)
-    tab.get_by_role("tab", name="FX graph").click()
-    expect(tab).to_contain_text("code: return x.cos()")
+    tab.locator('.wm-spots [data-choice="(4,) cold"]').click()
+    tab.get_by_role("tab", name="Graph").click()
+    expect(tab.get_by_role("group", name="Graph")).to_contain_text("cos: f32[4] = x.cos()")
 
     tab.get_by_role("button", name="Cancel").click()
     expect(chart).to_have_attribute("alt", re.compile(r"\(4,\) disk: \d.*no result: cancelled"))

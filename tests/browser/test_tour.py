@@ -37,23 +37,25 @@ def test_the_tour_from_run_all_to_its_export(lab, page, tmp_path):
     workbench = tour.output(tour.index_of("workbench"))
     workbench.get_by_role("tab", name="Compile").click()
     workbench.get_by_label("Shapes", exact=True).fill("1x8")
-    workbench.get_by_role("button", name="Run").click()
+    workbench.get_by_role("button", name=re.compile(r"Run$")).click()
     chart = workbench.locator("img.wm-figure")
     expect(chart).to_be_visible(timeout=10 * MINUTE)
-    tour.run(tour.index_of("model"))
+    tour.run(tour.index_of("set-up"))
     assert "waiting" in chart.get_attribute("alt"), "The sweep ended before the cell ran again."
-    expect(workbench.get_by_role("button", name="Run")).to_be_enabled(timeout=10 * MINUTE)
+    expect(workbench.get_by_role("button", name=re.compile(r"Run$"))).to_be_enabled(
+        timeout=10 * MINUTE
+    )
     bars = chart.get_attribute("alt")
     measured = re.findall(r"(\w+): [\d.]+ m?s", bars)
     assert measured[:5] == ["cold", "portable", "disk", "aot", "memory"]
     assert "observed" not in bars and "waiting" not in bars
     assert tour.errors() == []
 
-    workbench.get_by_label("Compile", exact=True).last.select_option(index=0)
-    workbench.get_by_role("tab", name="Bytecode").click()
-    expect(workbench.locator(".wm-listings")).to_contain_text("__compiled_fn")
-    workbench.get_by_role("button", name="Show source").click()
-    expect(workbench.locator(".wm-decompiled")).to_contain_text("def forward(self, input_ids")
+    workbench.locator('.wm-spots [data-choice="(1, 8) cold"]').click()
+    workbench.get_by_role("tab", name="As Python").click()
+    expect(workbench.get_by_role("group", name="As Python")).to_contain_text(
+        "def forward(self, input"
+    )
 
     check_export(page, tour.export(tmp_path / "tour.html"), lab.folder / TOUR)
 

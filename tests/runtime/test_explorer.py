@@ -245,7 +245,7 @@ def test_a_cell_that_raises_still_binds_what_compiled(shell):
 def test_the_magics_recording_can_try_fixes(shell):
     shell.run_cell(CELL, store_history=True).raise_error()
     table = shell.user_ns["run"].what_if()
-    assert (table.compiles.iloc[0], table.compiles.min()) == (2, 1)
+    assert (table.graphs.iloc[0], table.graphs.min()) == (2, 1)
 
 
 @pytest.mark.slow

@@ -84,7 +84,7 @@ class _Trees:
 
 def _shown(stack: Stack) -> Stack:
     """Keep the frames of the model's own code or, if it has none, those of torch's layers."""
-    readable = [one for one in stack if one[1] and not one[0].startswith(_PLUMBING)]
+    readable = [one for one in stack if (one[1] or 0) > 0 and not one[0].startswith(_PLUMBING)]
     own = tuple(one for one in readable if _is_model_code(one[0]))
     return own or tuple(readable)
 

@@ -57,4 +57,9 @@ def as_python(guard: str, compiled: Compile) -> str:
         guard = f"{found[1]} is <the same {found[2] or 'object'}>"
     elif found := _CONTAINS.fullmatch(guard):
         guard = f"{found[2]} {found[1] or ''}in {found[3]}"
-    return _DYNAMO_SOURCE.sub(lambda source: names.source_name(source[0], compiled), guard)
+    return _DYNAMO_SOURCE.sub(lambda source: _name(source[0], compiled), guard)
+
+
+def _name(source: str, compiled: Compile) -> str:
+    """Name a source. A guard on a module's dict of children must not pass for one on the module."""
+    return names.source_name(source, compiled) + "._modules" * source.endswith("._modules")

@@ -42,6 +42,7 @@ def page(source: SourceMap, stages: list[Stage], failed: Sequence[Row], is_live:
     for row in failed:
         for frame in row.frames:
             lines[index[source.place(frame)]].failed = row.text.removesuffix(FAILED_LATER)
+    by_function.sort(key=lambda one: _is_incidental([lines[index[place]] for place in one[1]]))
     return Page(
         lines,
         [
@@ -91,6 +92,14 @@ def places_by_function(source: SourceMap) -> list[tuple[str, list[Place]]]:
         numbers.update(range(first, first + len(whole[file, first].lines)) if first else ())
         listed.append((name, [(file, number) for number in sorted(numbers)]))
     return listed
+
+
+def _is_incidental(lines: list[Line]) -> bool:
+    """Tell whether a function can go last: it made nothing, or it only wraps another."""
+    if any(line.failed or line.broke for line in lines):
+        return False
+    making = [line.text for line in lines if line.nodes]
+    return all("*args" in text and "**kwargs" in text for text in making)
 
 
 def _line_icicle(source: SourceMap, index: dict[Place, int]) -> list[Cell]:

@@ -2,6 +2,7 @@
 import { count, duration, make, note } from "./dom.js";
 
 const NARROWEST = 0.002;
+const NARROWEST_LABELLED = 0.07;
 const percent = (share) => `${100 * share}%`;
 
 export function timePane(page, index, position, { chooseLine, follow }) {
@@ -33,7 +34,8 @@ function icicle(cells, chooseLine, boxes) {
     const title = `${label}\nTracing ${duration(traced)}, backend about ${duration(estimated)}, ${count(nodes, "node")}`;
     const style = `left:${percent(slot.left)};width:${percent(width)};top:${slot.depth * 21}px;--share:${percent(traced / secondsOf(cell))}`;
     const onclick = () => line !== null && line !== undefined && chooseLine(line);
-    const box = make("button", { type: "button", title, style, onclick }, make("b", {}, duration(secondsOf(cell))), ` ${label}`);
+    const text = [make("b", {}, duration(secondsOf(cell))), ` ${label}`];
+    const box = make("button", { type: "button", title, style, onclick }, ...(width < NARROWEST_LABELLED ? [] : text));
     chart.append(box);
     boxes.push([line, box]);
     next.set(at, { left: slot.left, depth: slot.depth + 1 });

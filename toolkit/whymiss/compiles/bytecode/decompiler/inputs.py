@@ -1,4 +1,4 @@
-"""Write the graph's arguments as the user would, such as `self.blocks[0].weight`.
+"""Name the values in Dynamo's code as the user would, such as `self.blocks[0].weight`.
 
 Before it calls the graph, Dynamo's code only fetches values, sharing what it can in temporaries.
 Nothing changes meanwhile, so each fetch can be written out where it is used.
@@ -6,7 +6,9 @@ Nothing changes meanwhile, so each fetch can be written out where it is used.
 
 import ast
 import copy
+import itertools
 import keyword
+import re
 from collections import Counter
 
 from whymiss.compiles.bytecode.decompiler import inlining
@@ -39,6 +41,29 @@ def inline_fetches(function: ast.FunctionDef) -> None:
         for one in before
         if (inlining.assigned(one) or [""])[0] not in dropped
     ]
+
+
+def name_temporaries(function: ast.FunctionDef) -> None:
+    """Name each temporary that is left after what it holds, such as `dynamic_cache`."""
+    stores, loads = inlining.count_uses(function)
+    taken, renamed = {*stores, *loads, *keyword.kwlist}, dict[str, str]()
+    for name, value in filter(None, map(inlining.assigned, function.body)):
+        stem = _describe(value, renamed).lstrip("_")
+        if name.startswith(inlining.TEMPORARY) and stores[name] == 1 and loads[name] and stem:
+            numbered = (f"{stem}_{number}" for number in itertools.count(2))
+            free = (one for one in itertools.chain([stem], numbered) if one not in taken)
+            taken.add(renamed.setdefault(name, next(free)))
+    for node in inlining.names(function):
+        node.id = renamed.get(node.id, node.id)
+
+
+def _describe(value: ast.expr, renamed: dict[str, str]) -> str:
+    match value:
+        case ast.Call(ast.Attribute(_, "__new__"), [ast.Name(kind), *_]) if kind in renamed:
+            return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", renamed[kind]).lower()
+        case ast.Attribute(_, name) | ast.Subscript(_, ast.Constant(str(name))):
+            return name if name.lstrip("_").isidentifier() else ""
+    return ""
 
 
 def wrap_graph_call(source: str) -> str:

@@ -28,6 +28,7 @@ def unparse_simplified(function: ast.FunctionDef) -> str:
     _run_until_unchanged(
         function, *passes, lambda function: inlining.inline(function, _is_dynamo_variable)
     )
+    inputs.name_temporaries(function)
     return inputs.wrap_graph_call(_unparse(function))
 
 
