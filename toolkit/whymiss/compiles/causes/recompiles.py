@@ -18,6 +18,7 @@ _LATEST, _EARLIEST = 12, 4
 EXPECTED_ASPECTS = (Aspect.PREFILL_DECODE, Aspect.TRAIN_EVAL, Aspect.FILLED)
 """The switches that need a graph on each side, so that recompiling for them is no fault."""
 
+_ARGUMENT = re.compile(r"(?!self\b)\w+(?:\[\d+\])?")
 _MOST_ROOTS = 4
 _GRADIENT_MODES = ("grad_mode", "inference_mode")
 
@@ -188,11 +189,11 @@ def _find_train_eval_switch(found: list[Change], before: Compile, after: Compile
 
 
 def _find_other_parameter(before: Compile, after: Compile) -> Change | None:
-    """Find an argument that is a parameter of another shape. Its gradient and state follow it."""
+    """Find a parameter of another shape, passed alone or in a list. Its gradient follows it."""
     shapes = {tensor.source: tensor.shape for tensor in before.inputs if tensor.is_weight}
     for tensor in after.inputs:
         name, was = names.source_name(tensor.source, after), shapes.get(tensor.source)
-        if tensor.is_weight and name.isidentifier() and was not in (None, tensor.shape):
+        if tensor.is_weight and _ARGUMENT.fullmatch(name) and was not in (None, tensor.shape):
             old, new = differences.shape_text(was or ()), differences.shape_text(tensor.shape)
             return Change(Cause.SHAPE, name, old, new, Aspect.EACH_PARAMETER)
     return None

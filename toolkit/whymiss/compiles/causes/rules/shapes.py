@@ -133,6 +133,22 @@ def other_weights(group: MissGroup) -> Explanation | None:
 
 
 @rules.register(Cause.SHAPE)
+def first_seen_at_size_one(group: MissGroup) -> Explanation | None:
+    """Advise on a size of 1, which Dynamo specializes on even where sizes are dynamic."""
+    baseline, dims = group.first.baseline, changed_dims(group.first)
+    sizes = (group.change.before or "").strip("(,)").split(", ")
+    was_one = len(sizes) > max(dims, default=len(sizes)) and all(sizes[dim] == "1" for dim in dims)
+    if not (was_one and baseline and differences.dynamic_option(baseline) == "True"):
+        return None
+    return Explanation(
+        "Warm up with size 1 and with a larger size, or mark the dimension with "
+        "torch._dynamo.decorators.mark_unbacked.",
+        remark="A size of 1 gets a graph of its own, even with dynamic=True.",
+        fixes=(fixes.SIZE_ONE_IN_DYNAMIC_GRAPHS,),
+    )
+
+
+@rules.register(Cause.SHAPE)
 def new_shape(group: MissGroup) -> Explanation:
     dims = sorted({dim for one in group.attributions for dim in changed_dims(one)})
     which = f"{'dims' if dims[1:] else 'dim'} {prose.listing(dims)}" if dims else "the dimension"

@@ -136,6 +136,13 @@ def altered_module(group: MissGroup) -> Explanation | None:
 
 @rules.register(Cause.VALUE, Aspect.TYPE)
 def other_type(group: MissGroup) -> Explanation:
+    sides = group.compared_compiles[:2]
+    classes = [differences.guarded_classes(side).get(group.change.subject) for side in sides]
+    if classes[1:] and classes[0] and classes[0] == classes[1]:
+        return Explanation(
+            "Define the class once, and not in a loop, a function or a cell that runs again.",
+            remark="The classes have one name, and are different objects.",
+        )
     kinds = f"{group.change.before} {group.change.after}"
     how = ": convert a numpy scalar with float() or int()" if "numpy." in kinds else ""
     return Explanation(fill("Give {} the same type in every call{}.", group.subject, how))
