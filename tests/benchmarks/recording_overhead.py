@@ -4,7 +4,8 @@
 
 Each compile is a forked process with an empty cache folder. One-time costs are paid first, so they
 do not flatter the ratio. Times are CPU seconds, the C++ compiler's included. The two compiles of a
-pair run at once, because a shared machine's speed drifts by more than recording costs.
+pair run at once, because a shared machine's speed drifts by more than recording costs. With 0
+pairs, only the calls are timed.
 """
 
 import multiprocessing
@@ -24,6 +25,7 @@ import whymiss as wm
 from whymiss.runtime.tiny import TinyLlama
 
 CALLS = 2000
+TURNS = 15
 
 
 def cpu_seconds():
@@ -36,12 +38,25 @@ def measure(recording):
     start = cpu_seconds()
     with wm.record() if recording else nullcontext():
         model(ids)
-    cold = cpu_seconds() - start
-    start = time.process_time()
-    with wm.record() if recording else nullcontext():
-        for _ in range(CALLS):
-            model(ids)
-    return cold, (time.process_time() - start) / CALLS
+    return cpu_seconds() - start
+
+
+def time_calls():
+    """Time runs of calls in turns, with and without a recording and its closing."""
+    model, ids = torch.compile(TinyLlama()), torch.arange(8)[None]
+    model(ids)
+
+    def run(block):
+        start = time.process_time()
+        with block:
+            for _ in range(CALLS):
+                model(ids)
+        return (time.process_time() - start) / CALLS * 1e6
+
+    turns = [(run(nullcontext()), run(wm.record())) for _ in range(TURNS)]
+    low, added, high = statistics.quantiles([recorded - plain for plain, recorded in turns])
+    plain = statistics.median(plain for plain, _ in turns)
+    print(f"call: {plain:.0f} µs plain, {added:.0f} µs added (quartiles {low:.0f} and {high:.0f})")
 
 
 def main(pairs):
@@ -54,15 +69,15 @@ def main(pairs):
         with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=1) as pool:
             for side, row in zip(sides, pool.map(measure, sides, chunksize=1), strict=True):
                 times[side].append(row)
-    for column, (name, scale, unit) in enumerate([("cold compile", 1, "s"), ("call", 1e6, "µs")]):
-        plain, recorded = ([row[column] * scale for row in times[side]] for side in (False, True))
-        ratios = [with_ / without for with_, without in zip(recorded, plain, strict=True)]
+    if pairs > 1:
+        ratios = [with_ / without for with_, without in zip(times[True], times[False], strict=True)]
         print(
-            f"{name}: {statistics.mean(plain):.2f} {unit} plain, "
-            f"{statistics.mean(recorded):.2f} {unit} recorded; "
+            f"cold compile: {statistics.mean(times[False]):.2f} s plain, "
+            f"{statistics.mean(times[True]):.2f} s recorded; "
             f"mean ratio of {pairs} pairs {statistics.mean(ratios):.3f}, "
             f"standard error {statistics.stdev(ratios) / pairs**0.5:.3f}"
         )
+    time_calls()
 
 
 if __name__ == "__main__":

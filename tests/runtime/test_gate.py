@@ -129,13 +129,17 @@ def recompile():
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_a_child_process_compiles_count(method):
+@pytest.mark.parametrize("collects_traces", [False, True])
+def test_a_child_process_compiles_count(method, collects_traces, monkeypatch, tmp_path):
+    if collects_traces:
+        monkeypatch.setenv("TORCH_TRACE", str(tmp_path))
     before = dict(os.environ)
     with pytest.raises(AssertionError, match=r"(?s)saw 2.*\[dtype\] x"), wm.expect():
         child = multiprocessing.get_context(method).Process(target=recompile)
         child.start()
         child.join()
     assert os.environ.get("TORCH_TRACE") == before.get("TORCH_TRACE")
+    assert len(list(tmp_path.rglob("*.log"))) == collects_traces
 
 
 def test_a_run_that_is_terminated_saves_what_it_finished(tmp_path):

@@ -137,3 +137,22 @@ def test_a_module_that_was_altered_is_to_be_altered_first(alter, words):
         step(X)
 
     assert words in only_finding(recorded(program)).advice
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_a_size_that_starts_at_one_is_not_advised_to_be_dynamic(dynamic):
+    run = record_calls(lambda x: x.sin(), [torch.ones(1, 3)], [torch.ones(2, 3)], dynamic=dynamic)
+    assert "Warm up with size 1" in only_finding(run).advice
+
+
+def test_a_class_that_is_defined_again_is_to_be_defined_once():
+    def program():
+        for _ in range(2):
+
+            class Net(nn.Module):
+                def forward(self, x):
+                    return x * self.training
+
+            compiled(Net())(X)
+
+    assert "Define the class once" in only_finding(recorded(program)).advice

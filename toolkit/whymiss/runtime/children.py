@@ -1,6 +1,7 @@
 """Record what child processes compile, by having each write a trace to a private folder."""
 
 import os
+import secrets
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,12 +20,10 @@ _VARIABLE = "TORCH_TRACE"
 def recording_children() -> Iterator[Trace]:
     """Give a trace that, after the block, holds the compiles of the processes started in it."""
     found = Trace()
-    with tempfile.TemporaryDirectory(prefix="whymiss-", ignore_cleanup_errors=True) as private:
-        folder = Path(os.environ.get(_VARIABLE) or private)
-        earlier = set(folder.glob("*.log"))
+    with _folder() as folder:
         with _with_variable(str(folder)), child_traces.tracing_forks(str(folder)):
             yield found
-        _read(sorted(set(folder.glob("*.log")) - earlier), found)
+        _read(sorted(folder.glob("*.log")), found)
 
 
 def add_children(trace: Trace, children: Trace) -> None:
@@ -34,15 +33,26 @@ def add_children(trace: Trace, children: Trace) -> None:
 
 
 @contextmanager
+def _folder() -> Iterator[Path]:
+    """Give a new folder. If the user collects traces, it is inside theirs and its files stay."""
+    if not (users := os.environ.get(_VARIABLE)):
+        with tempfile.TemporaryDirectory(prefix="whymiss-", ignore_cleanup_errors=True) as private:
+            yield Path(private)
+        return
+    folder = Path(users).absolute() / f"children-{secrets.token_hex(4)}"
+    yield folder  # torch makes it, if a child has anything to write.
+
+
+@contextmanager
 def _with_variable(folder: str) -> Iterator[None]:
     """Set the variable, and restore it alone: the block's changes to others must stay."""
-    is_ours = not os.environ.get(_VARIABLE)
-    os.environ[_VARIABLE] = folder
+    earlier, os.environ[_VARIABLE] = os.environ.get(_VARIABLE), folder
     try:
         yield
     finally:
-        if is_ours and os.environ.get(_VARIABLE) == folder:
+        if os.environ.get(_VARIABLE) == folder:
             del os.environ[_VARIABLE]
+            os.environ.update({} if earlier is None else {_VARIABLE: earlier})
 
 
 def _read(paths: list[Path], found: Trace) -> None:
@@ -56,7 +66,7 @@ def _read(paths: list[Path], found: Trace) -> None:
         trace = trace_file.read_run(sources()).trace
     except WhymissError:
         trace = Trace(damage=["unreadable"])
-    found.compiles = [one for one in trace.compiles if one.process != os.getpid()]
+    found.compiles = trace.compiles
     if trace.damage:
         found.unwatched.append("A child process's trace stops short, so it may have compiled more.")
     if processes := {one.process for one in found.compiles}:

@@ -24,10 +24,10 @@ def _start_tracing() -> None:
         return
     structured.INTERN_TABLE.clear()  # So that the child's own trace names each file.
     logger = logging.getLogger("torch.__trace")
-    if not any(getattr(one, "root_dir", None) == _folders[-1] for one in logger.handlers):
-        handler = _internal.LazyTraceHandler(_folders[-1])
-        handler.setFormatter(_internal.TorchLogsFormatter(trace=True))
-        logger.handlers.insert(0, handler)
+    handler = _internal.LazyTraceHandler(_folders[-1])
+    handler.setFormatter(_internal.TorchLogsFormatter(trace=True))
+    others = [one for one in logger.handlers if not isinstance(one, _internal.LazyTraceHandler)]
+    logger.handlers[:] = [handler, *others]
 
 
 os.register_at_fork(after_in_child=_start_tracing)

@@ -4,6 +4,7 @@ from whymiss import prose, sensitive
 from whymiss.changes import Aspect
 from whymiss.compiles import fixes, names
 from whymiss.compiles.causes import differences
+from whymiss.compiles.causes.diagnosis import Attribution
 from whymiss.compiles.causes.rules.base import (
     Explanation,
     MissGroup,
@@ -135,16 +136,13 @@ def other_weights(group: MissGroup) -> Explanation | None:
 @rules.register(Cause.SHAPE)
 def first_seen_at_size_one(group: MissGroup) -> Explanation | None:
     """Advise on a size of 1, which Dynamo specializes on even where sizes are dynamic."""
-    baseline, dims = group.first.baseline, changed_dims(group.first)
-    sizes = (group.change.before or "").strip("(,)").split(", ")
-    was_one = len(sizes) > max(dims, default=len(sizes)) and all(sizes[dim] == "1" for dim in dims)
-    if not (was_one and baseline and differences.dynamic_option(baseline) == "True"):
+    if not all(one.recompile and _leaves_size_one(one) for one in group.attributions):
         return None
     return Explanation(
         "Warm up with size 1 and with a larger size, or mark the dimension with "
         "torch._dynamo.decorators.mark_unbacked.",
         remark="A size of 1 gets a graph of its own, even with dynamic=True.",
-        fixes=(fixes.SIZE_ONE_IN_DYNAMIC_GRAPHS,),
+        fixes=(*_dynamic_shape_fixes(group), fixes.SIZE_ONE_IN_DYNAMIC_GRAPHS),
     )
 
 
@@ -177,6 +175,12 @@ def other_dtype(group: MissGroup) -> Explanation:
 def other_device(group: MissGroup) -> Explanation:
     advice = "Move {} to one device before the call, or warm up on each."
     return Explanation(fill(advice, group.subject))
+
+
+def _leaves_size_one(attribution: Attribution) -> bool:
+    sizes = (attribution.change.before or "").strip("(,)").split(", ")
+    is_whole_shape = attribution.change.dim is None
+    return is_whole_shape and any(sizes[dim] == "1" for dim in changed_dims(attribution))
 
 
 def _advise_padding(group: MissGroup) -> str:
