@@ -20,9 +20,22 @@ BLUE, PURPLE, GREY = "#a6cdf0", "#dcbce8", "#d9dde3"
 _ON_FILL = "#1a1a1a"
 _INK = "#797979"
 """Lines and free text. A still picture keeps this grey, and a live one the theme's."""
-_HIDE_THE_STILL = (
-    "<style>.jp-OutputArea-child:has(+ * .course-picture) { display: none; }</style>"
-)
+# A cell's outputs are the still copy, a script and the widget. The widget hides the
+# still copy, unless it has no kernel. The script hides the error of a widget that has gone.
+_HIDE_THE_STILL = """<style>
+.jp-OutputArea-child:has(+ * + * .course-picture:not(.jupyter-widgets-disconnected)),
+.course-picture.jupyter-widgets-disconnected { display: none; }
+</style>"""
+_HIDE_A_DEAD_WIDGET = """
+if (typeof element !== "undefined" && element.append) {
+  const style = document.createElement("style");
+  const own = ".jp-OutputArea-child:has(.course-script)";
+  const dead = `${own} + * > .lm-Panel.jp-OutputArea-output:not(:has(*))`;
+  style.className = "course-script";
+  style.textContent = `${own}, ${dead} { display: none; }`;
+  element.append(style);
+}
+"""
 
 
 class Picture:
@@ -139,7 +152,12 @@ def show(draw: Callable[..., Picture], **controls: ipywidgets.ValueWidget) -> No
     rule = ipywidgets.HTML(_HIDE_THE_STILL, layout={"display": "none"})
     live = ipywidgets.VBox([bar, view, rule]).add_class("course-picture")
     display(first)
-    display(live)
+    widget = {"version_major": 2, "version_minor": 0, "model_id": live.model_id}
+    for kind, data in [
+        ("application/javascript", _HIDE_A_DEAD_WIDGET),
+        ("application/vnd.jupyter.widget-view+json", widget),
+    ]:
+        display({kind: data, "text/plain": ""}, raw=True)
 
 
 def slider(label: str, options: Iterable[Any], value: Any) -> ipywidgets.ValueWidget:

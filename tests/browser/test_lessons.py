@@ -4,6 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.browser import chromium
+from tests.browser.lab import PANEL
 from tests.runtime import quick
 
 pytestmark = [pytest.mark.browser, pytest.mark.slow]
@@ -154,7 +155,7 @@ def test_moving_a_control_changes_the_picture(notebook, name):
         drawing = picture.locator("svg").text_content()
         move(picture, label, to)
         expect(picture).to_contain_text(says)
-        assert picture.locator("svg").text_content() != drawing
+        expect(picture.locator("svg")).not_to_have_text(drawing)
         expect(picture.get_by_text("Working…")).to_be_hidden()
 
 
@@ -177,3 +178,15 @@ def test_a_picture_that_is_being_drawn_says_so(notebook, server):
     finally:
         (server.folder / "notebooks" / "go-on").touch()
     expect(output.get_by_text("Working…")).to_be_hidden()
+
+
+def test_a_reopened_notebook_shows_the_still_copy_and_no_error(notebook, server):
+    page = notebook.page.context.browser.new_page()
+    small = server.new(page, "from course import prefix_pictures\nprefix_pictures.hash_chain()")
+    small.run_all()
+    path = small.save()
+    page.evaluate(f"{PANEL}.sessionContext.shutdown()")
+    output = server.open(page, path).output(0)
+    expect(output.locator(".lm-Panel.jupyter-widgets").first).to_be_attached()
+    expect(output.locator("img")).to_be_visible()
+    assert output.inner_text().strip() == ""
