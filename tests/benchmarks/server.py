@@ -2,7 +2,8 @@
 
     python -m tests.benchmarks.server --driver SCRIPT --python VLLM_PYTHON [--cases N] [--speed]
         [--approximate N]
-    python -m tests.benchmarks.server --trace FILE
+    python -m tests.benchmarks.server --trace FILE [--sizing]
+    python -m tests.benchmarks.server --report N
 
 SCRIPT defines `build_scheduler(block_size, num_blocks, groups, **flags)`, which gives vLLM's
 scheduler, and `serve(rows, scheduler, step_seconds, token_seconds)`, which runs it on the clock of
@@ -14,6 +15,7 @@ import argparse
 import json
 import resource
 import subprocess
+import tempfile
 import time
 from collections import Counter
 from pathlib import Path
@@ -82,12 +84,47 @@ def spread(worker, seeds, make_case):
     )
 
 
+def warm_up():
+    """Import all that a replay and its report need, outside any timing."""
+    write_report(wm.replay(chat_rows(3), server=wm.Server()))
+
+
+def write_report(replay):
+    with tempfile.TemporaryDirectory() as folder:
+        replay.to_html(Path(folder, "report.html"))
+
+
+def time_report(count):
+    rows = chat_rows(count)
+    warm_up()
+    start = time.process_time()
+    replay = wm.replay(rows, server=wm.Server(**CHAT_SERVER))
+    count, hits = len(replay.requests), time.process_time() - start
+    write_report(replay)
+    rest = time.process_time() - start - hits
+    print(
+        f"{count:,} chats: {hits:.2f} s. Findings and report {rest:.2f} s, {rest / hits:.1f} times."
+    )
+
+
+def time_sizing(path, num_blocks):
+    warm_up()
+    start = time.process_time()
+    replay = wm.replay(path, num_blocks=num_blocks)
+    count, hits = len(replay.requests), time.process_time() - start
+    rows, rest = len(replay.sizing()), time.process_time() - start - hits
+    print(
+        f"{count:,} requests: {hits:.2f} s. {rows} rows in {rest:.1f} s, {rest / hits:.1f} times."
+    )
+
+
 def race(worker, groups, count):
-    rows, replay = chat_rows(count), wm.replay  # Imported now, outside the timing.
+    rows = chat_rows(count)
+    warm_up()
     server = CHAT_SERVER | {"groups": groups.split(",")}
     theirs = ask(worker, rows, server)
     start = time.process_time()
-    table = replay(rows, server=wm.Server(**server)).requests
+    table = wm.replay(rows, server=wm.Server(**server)).requests
     ours = time.process_time() - start
     print(
         f"{groups}: {len(rows):,} requests, {table.prompt_tokens.sum():,} prompt and "
@@ -118,12 +155,18 @@ def main():
     parser.add_argument("--synchronous", action="store_true")
     parser.add_argument("--approximate", type=int, default=0, help="cases of offload and drafts")
     parser.add_argument("--speed", type=int, nargs="?", const=3000, help="chat requests")
+    parser.add_argument("--report", type=int, help="chat requests")
     parser.add_argument("--trace")
+    parser.add_argument("--sizing", action="store_true")
     parser.add_argument("--groups", default="full")
     parser.add_argument("--block-size", type=int)
     parser.add_argument("--num-blocks", type=int)
     args = parser.parse_args()
-    if args.trace:
+    if args.report:
+        time_report(args.report)
+    if args.trace and args.sizing:
+        time_sizing(args.trace, args.num_blocks)
+    elif args.trace:
         time_trace(args.trace, args.groups, args.block_size, args.num_blocks)
     if args.driver:
         command = [args.python, Path(__file__).with_name("vllm_worker.py"), args.driver]

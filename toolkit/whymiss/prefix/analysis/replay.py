@@ -19,7 +19,7 @@ from whymiss.prefix.analysis.replay_tree import build_tree
 from whymiss.prefix.analysis.search import RequestSearch
 from whymiss.prefix.analysis.sizing import Sizing
 from whymiss.prefix.analysis.tree import BlockTreeAnalysis
-from whymiss.prefix.cache.simulation import Simulation
+from whymiss.prefix.cache.simulation import Simulation, without_garbage_collection
 from whymiss.prefix.cache.sizing import affordable_replays
 from whymiss.prefix.causes import observed_misses, wording
 from whymiss.prefix.causes.diagnosis import Diagnosis
@@ -114,7 +114,8 @@ class ReplayAnalysis(Analysis):
 
     @cached_property
     def _predicted(self) -> list[Finding]:
-        return wording.findings(self._diagnosis, self.forecasts.sentence)
+        with without_garbage_collection():
+            return wording.findings(self._diagnosis, self.forecasts.sentence)
 
     @cached_property
     def _observed_misses(self) -> list[Finding]:

@@ -61,10 +61,14 @@ class Sizer:
         self.own = Settings(setup.replicas, setup.routing, setup.num_blocks, tier)
         self._router = Router(simulation.log, setup.block_size)
         self._trials: dict[Settings, Trial] = {}
+        self._kept: dict[Settings, Simulation] = {}
+        """The search's answer, until the plan takes it. Other replays are too large to keep."""
 
     def replayed(self, settings: Settings) -> Simulation:
         if settings == self.own:
             return self.simulation
+        if settings in self._kept:
+            return self._kept.pop(settings)
         setup, changes = self.simulation.setup, settings._asdict()
         server = setup.server
         if (tier := changes.pop("offload_blocks")) or server:
@@ -144,10 +148,12 @@ class Sizer:
             if enough <= max(least * _CLOSE_ENOUGH, least + 1):
                 break
             middle = max(math.isqrt(least * enough), least + 1)
-            if self.trial(settings_of(middle)).hit_rate < self.target:
+            tried = self.replayed(settings := settings_of(middle))
+            self._trials[settings] = _trial_of(tried)
+            if tried.hit_rate < self.target:
                 least = middle
             else:
-                enough = middle
+                enough, self._kept = middle, {settings: tried}
         return settings_of(enough)
 
 

@@ -21,6 +21,8 @@ from whymiss.prefix.causes.divergence import SERVER_SETTINGS, Divergence, Kind
 from whymiss.prefix.requests.model import Request
 from whymiss.sensitive import Sensitive, fill
 
+_BY_FAR = 1.5
+
 Words = dict[str, Any]
 """The fields of a Finding that depend on its cause."""
 
@@ -193,11 +195,13 @@ def _memory_at_the_knee(group: _Losses) -> Words:
 
 
 def _evicting_adapter(group: _Losses) -> str:
-    """Name the adapter that evicted the most, if most of the loss goes when it does."""
+    """Name the adapter that evicted by far the most, if most of the loss goes when it does."""
     costs = group.diagnosis.adapter_costs
     if not costs.compete:
         return ""
-    [(name, blocks)], lost = costs.evicted_blocks.most_common(1), group.tokens()
+    [(name, blocks), (_, next_most)], lost = costs.evicted_blocks.most_common(2), group.tokens()
+    if blocks < _BY_FAR * next_most:
+        return ""
     by_others = (
         n for index, n in zip(group.spans, lost, strict=True) if costs.names[index] != name
     )
