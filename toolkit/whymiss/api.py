@@ -89,7 +89,8 @@ def replay(
         tokenizer: A Hugging Face name, folder or object, or the built-in "words" or "bytes".
         chat_template: A path or the template's text. By default the tokenizer's.
         replicas: How many servers share the traffic.
-        routing: What is dealt to them in turn: "round_robin", "conversation" or "adapter".
+        routing: What is dealt to them in turn: "round_robin", "conversation" or "adapter". Or
+            "prefix", which follows the longest known prefix while the load allows.
         adapters: The LoRA adapters that the server started with, from name to path.
         base_model: The `model` that is not an adapter.
         skip_bad_lines: By default a line that cannot be read is left out, with a warning,
