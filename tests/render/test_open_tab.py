@@ -1,7 +1,10 @@
 """The workbench's Open tab, driven through its widgets."""
 
+import html
 import json
 import os
+import re
+import shutil
 import sys
 import tarfile
 import threading
@@ -9,6 +12,7 @@ from types import ModuleType
 
 import ipywidgets
 import pytest
+from IPython.core.interactiveshell import InteractiveShell
 
 import whymiss as wm
 from tests.paths import SAMPLES
@@ -234,3 +238,49 @@ def test_a_large_logs_panels_are_worked_out_in_the_background(tab, tmp_path, mon
     (job,) = find(panels, LongJob)
     job.wait()
     assert "use 16-token blocks" in markup(panels)
+
+
+def test_an_empty_tab_offers_samples_that_open(tab):
+    for button in find(tab.samples, ipywidgets.Button):
+        press(tab, button.description)
+        assert tab.result is not None, markup(tab.job)
+    assert "A request log" not in in_sight(tab)
+
+
+def test_two_uploads_of_one_name_stay_two_results(tab, tmp_path):
+    for name in ("cold", "warm"):
+        (tmp_path / name).mkdir()
+        copy = shutil.copy(
+            SAMPLES / "vllm" / "logs" / f"{name}.log", tmp_path / name / "server.log"
+        )
+        tab.file._take([copy])
+        tab.job.wait()
+    press(tab, "Open")
+    assert tab.earlier.options == ("nothing", "server.log (1 back)")
+    tab.earlier.index = 1
+    tab.job.wait()
+    expected = wm.diff(tmp_path / "cold/server.log", tmp_path / "warm/server.log")
+    assert tab.result.table.equals(expected.table)
+
+
+def test_a_result_becomes_a_variable_and_its_line_makes_it_again(tab):
+    choose(tab, LOG)
+    for name, value in {"num_blocks": "36", "key adapters by": "none", "max_loras": "2"}.items():
+        set_option(tab, name, value)
+    names = InteractiveShell.instance().user_ns
+    try:
+        names["result"] = "mine"
+        press(tab, "Use in Python")
+    finally:
+        InteractiveShell.clear_instance()
+    assert (names["result"], names["result_2"]) == ("mine", tab.result)
+    line = html.unescape(re.sub("<[^>]*>", "", tab.exports.job.message.value.partition("<pre")[2]))
+    again = eval(line.partition("result_2 = ")[2], {"wm": wm})
+    assert again.requests.equals(tab.result.requests)
+    assert again.findings == tab.result.findings
+
+
+def test_a_mistyped_folder_is_called_that(tab, tmp_path):
+    set_option(tab, "tokenizer", "./no/such")
+    choose(tab, write(tmp_path, [{"prompt": "Hello"}]))
+    assert "there is no such folder" in markup(tab)

@@ -1,7 +1,5 @@
 """Build the Compile tab, which runs a sweep and draws its bars as they arrive."""
 
-from dataclasses import replace
-
 import ipywidgets
 from IPython.core.getipython import get_ipython
 
@@ -27,6 +25,8 @@ _INPUTS_ADVICE = f"Change the shapes, or write its arguments under Inputs, as in
 class CompileTab(ipywidgets.VBox):
     def __init__(self) -> None:
         self.result: Sweep | None = None
+        self._last_run: SweepRun | None = None
+        self._code = ""
         self.form = SweepForm()
         self.buttons = RunButtons("Run", self._sweep)
         self.exports = Exports()
@@ -53,17 +53,23 @@ class CompileTab(ipywidgets.VBox):
 
     def _sweep(self) -> None:
         run, picker = self.form.run(), controls.Picker("Explore", "click a bar, or choose one…")
+        if self._last_run:
+            run.continue_from(self._last_run)
+        self._code = self.form.code()
         self.buttons.on_cancel(run.cancel)
-        self.progress.max, self.progress.value = run.total, 0
+        self.progress.max, self.progress.value = run.total, run.done
         self.progress.layout.display = None
         try:
             self._follow(run, picker)
         except UnfitInputsError as error:
             raise WhymissError(f"{error.failure} {_INPUTS_ADVICE}") from None
+        except WhymissError as error:
+            raise WhymissError(f"{self.form.doubt()}{error}") from None
         finally:
             self.progress.layout.display = "none"
         # A run that measured nothing leaves the last result where it is.
         if _has_measurements(result := run.result()):
+            self._last_run = run
             self._show(result, picker)
         elif findings := result.findings:
             raise WhymissError(f"Nothing was measured. {findings[0].summary} {findings[0].advice}")
@@ -78,10 +84,8 @@ class CompileTab(ipywidgets.VBox):
 
     def _show(self, result: Sweep, picker: controls.Picker) -> None:
         self.result = result
-        self.exports.offer(result, "sweep")
-        report = report_of(result)
-        overview = sanitized(sweep.overview(analysis_of(result)))
-        report = replace(report, picture=lambda: overview, sections=list)
+        self.exports.offer(result, "sweep", self._code)
+        report = widgets.prepared(report_of(result))
         controls.put(self.picture, html.opening(report))
         controls.put(self.remarks, html.closing(report))
         kept.mark(self.picture, report)

@@ -1,4 +1,4 @@
-"""Provide buttons that save a result or its report, or download the report."""
+"""Provide buttons that save a result or its report, download the report or name the result."""
 
 import re
 from collections.abc import Callable
@@ -11,8 +11,9 @@ import anywidget
 import ipywidgets
 
 from whymiss import files, saved
+from whymiss.app import python_line
 from whymiss.render import controls, html, jobs
-from whymiss.report import Remark, Report, sanitized
+from whymiss.report import Code, Group, Remark, Report, sanitized
 from whymiss.results import AnyResult, Result, analysis_of, whole_report
 
 _HOLDS_PROMPTS = " It holds prompts. To share the result without them, save a redacted report."
@@ -25,7 +26,7 @@ class _Download(anywidget.AnyWidget):
 class Exports(ipywidgets.VBox):
     def __init__(self) -> None:
         self._result: AnyResult | Report | None = None
-        self._stem = ""
+        self._stem = self._code = ""
         self._download = _Download()
         self.job = jobs.LongJob()
         self.redacted = ipywidgets.Checkbox(
@@ -35,7 +36,9 @@ class Exports(ipywidgets.VBox):
         )
         controls.with_tooltip(self.redacted, "Leave out prompts, source code and values")
         self._save_result = self._button("Save result", "save", self._save)
+        self._as_variable = self._button("Use in Python", "code", self._bind)
         buttons = [
+            self._as_variable,
             self._save_result,
             self._button("Save report", "file-text-o", partial(self._report, self._write)),
             self._button("Download report", "download", partial(self._report, self._send)),
@@ -43,16 +46,24 @@ class Exports(ipywidgets.VBox):
         super().__init__([controls.row(*buttons, self.redacted, self._download), self.job])
         self.offer(None)
 
-    def offer(self, result: AnyResult | Report | None, name: str = "") -> None:
+    def offer(self, result: AnyResult | Report | None, name: str = "", code: str = "") -> None:
         """Act on this result from now on, and name its files after `name`. None hides all.
 
-        A report alone has no evidence to save, so only its page is offered.
+        `code` makes the result. A report alone has no evidence, so only its page is offered.
         """
-        self._result = result
+        self._result, self._code = result, code
         self._stem = re.sub(r"[^\w-]+", "-", Path(name).name.split(".")[0])[:60] or "whymiss"
         controls.put(self.job.message, "")
         controls.reveal(self, result is not None)
-        controls.reveal(self._save_result, isinstance(result, Result))
+        for button in (self._save_result, self._as_variable):
+            controls.reveal(button, isinstance(result, Result))
+
+    def _bind(self, result: AnyResult | Report, _stem: str) -> None:
+        with controls.reporting_errors(self.job.message):
+            name = python_line.bind(result)
+            said = Remark(f"It is now the variable {name}. This line makes it again:")
+            line = Code(f"{name} = {self._code}", "python")
+            controls.put(self.job.message, Group("python-line", [said, line]))
 
     def _save(self, result: AnyResult | Report, stem: str) -> None:
         if isinstance(result, Report):

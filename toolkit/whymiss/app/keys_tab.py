@@ -70,6 +70,8 @@ _INSTRUCTIONS = (
 class KeysTab(ipywidgets.VBox):
     def __init__(self) -> None:
         self.starts: list[Restart] = []
+        self._choices: list[dict[str, str]] = []
+        """For each start, the label that was chosen in each box."""
         self._settings: Settings | None = None
         self._folder: tempfile.TemporaryDirectory[str] | None = None
         self.policy = {label: _dropdown(label, choices) for label, choices in _POLICY.items()}
@@ -102,6 +104,8 @@ class KeysTab(ipywidgets.VBox):
 
     def _start(self) -> None:
         settings = Settings(_merged(self.policy), _merged(self.config), self.activation.value)
+        boxes = [*self.policy.values(), *self.config.values(), self.activation]
+        chosen = {box.description: box.label for box in boxes}
         self._folder = self._folder or tempfile.TemporaryDirectory(prefix="whymiss-")
         process = Subprocess()
         self.buttons.on_cancel(process.cancel)
@@ -113,8 +117,9 @@ class KeysTab(ipywidgets.VBox):
             raise WhymissError(f"The start failed: {error}.") from error
         if restart:
             self.starts.append(restart)
+            self._choices.append(chosen)
             self._settings = settings
-            report = _report(self.starts, settings)
+            report = _report(self.starts, self._choices, settings)
             shown = sanitized(report)
             body = html.sections(shown.sections())
             controls.put(self.report, html.opening(shown) + body + html.closing(shown))
@@ -124,7 +129,7 @@ class KeysTab(ipywidgets.VBox):
     def _empty(self, _button: object) -> None:
         if self._folder:
             self._folder.cleanup()
-        self._folder, self._settings, self.starts = None, None, []
+        self._folder, self._settings, self.starts, self._choices = None, None, [], []
         self.exports.offer(None)
         kept.mark(self.report, None)
         controls.put(self.report, Remark(_EMPTY_TEXT, "empty"))
@@ -143,9 +148,15 @@ def _merged(boxes: Mapping[str, ipywidgets.Dropdown]) -> dict[str, Any]:
     return {name: value for box in boxes.values() for name, value in box.value.items()}
 
 
-def _report(starts: list[Restart], settings: Settings) -> Report:
+def _report(starts: list[Restart], choices: list[dict[str, str]], settings: Settings) -> Report:
     latest = starts[-1]
-    history = [_history_row(number, start) for number, start in enumerate(starts, 1)]
+    safe = {label: next(iter(own)) for label, own in (_POLICY | _CONFIG).items()}
+    history = [
+        _history_row(number, start, _changes(before, chosen))
+        for number, (start, before, chosen) in enumerate(
+            zip(starts, [safe, *choices], choices, strict=False), 1
+        )
+    ]
     # torch's own settings and files run to hundreds.
     ours = {
         name: value
@@ -155,7 +166,7 @@ def _report(starts: list[Restart], settings: Settings) -> Report:
     rest = {name: value for name, value in latest.factors.items() if name not in ours}
     source = playground.SOURCE.format(activation=settings.activation)
     parts = [
-        Table(["start", "key", "cache", "time", "output", "cause"], history[::-1]),
+        Table(["start", "changed", "key", "cache", "time", "output", "cause"], history[::-1]),
         Heading(f"Factors of {latest.key}"),
         _factors(ours),
         Fold(f"{len(rest):,} more, about torch and the machine", [_factors(rest)]),
@@ -164,11 +175,17 @@ def _report(starts: list[Restart], settings: Settings) -> Report:
     return Report("whymiss: starts", latest.headline, latest.findings, sections=lambda: parts)
 
 
-def _history_row(number: int, start: Restart) -> list[Section | str]:
+def _changes(before: Mapping[str, str], chosen: Mapping[str, str]) -> str:
+    changed = (f"{box}: {label}" for box, label in chosen.items() if before.get(box) != label)
+    return "; ".join(changed) or "nothing"
+
+
+def _history_row(number: int, start: Restart, changed: str) -> list[Section | str]:
     outcome = "hit" if start.hit else "miss"
     right = start.equals_eager
     return [
         str(number),
+        Value(changed),
         Name(start.key),
         Chip(outcome, palette.OUTCOMES[outcome]),
         prose.seconds(start.seconds),

@@ -1,25 +1,29 @@
 """Build the Compile tab's form, and turn its settings into a sweep."""
 
+import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from types import FunctionType
 from typing import Any
 
 import ipywidgets
 from IPython.core.getipython import get_ipython
 
+from whymiss.app import python_line
 from whymiss.compiles.results import Recording
 from whymiss.compiles.sweeps.measurements import DEFAULT_VARIANT, STATES, Shape, parse_shapes
 from whymiss.errors import WhymissError
 from whymiss.render import controls
+from whymiss.report import Heading
 from whymiss.runtime.sweep.request import PRESETS
 from whymiss.runtime.sweep.run import SweepRun
 
 INPUTS_EXAMPLE = "torch.randn(shape), torch.ones(shape)"
 
 _MOST_TAKEN = 4
-_LABELLED = {"description_width": "4em"}
+_LABELLED = {"description_width": "4.5em"}
 _FITTED = {"description_width": "initial"}
 
 
@@ -59,9 +63,11 @@ class SweepForm(ipywidgets.VBox):
         }
         super().__init__(
             [
+                controls.text(Heading("What to compile")),
                 controls.row(self.model, self._variables),
                 controls.row(self.inputs, self._recordings),
                 controls.row(self.shapes, self.device, self.dynamic, self.training),
+                controls.text(Heading("Which caches to start from, and how to compile")),
                 controls.row(_label("States"), *self.states.values()),
                 controls.row(_label("Variants"), *self.variants.values()),
             ]
@@ -90,6 +96,39 @@ class SweepForm(ipywidgets.VBox):
             variants=variants,
             backward=self.training.value,
         )
+
+    def code(self) -> str:
+        """Write the call that runs this sweep."""
+        name, text = self.model.value.strip(), self.inputs.value.strip()
+        options: dict[str, object] = {
+            "shapes": parse_shapes(self.shapes.value),
+            "states": [state for state, box in self.states.items() if box.value],
+            "device": self.device.value,
+            "dynamic": self.dynamic.value,
+            "backward": self.training.value,
+        }
+        model = name if isinstance(_resolve_model(name), str) else python_line.Source(name)
+        ticked = [variant for variant, box in self.variants.items() if box.value]
+        if ticked != [DEFAULT_VARIANT]:
+            ways = {variant: PRESETS[variant][0] for variant in ticked}
+            options["variants"] = {
+                variant: ... if callable(way) else way for variant, way in ways.items()
+            }
+        if text:
+            is_of_shape = re.search(r"\bshape\b", text) and not text.startswith("lambda")
+            is_function = text.startswith("lambda") or callable(_resolve_model(text))
+            options["inputs"] = python_line.Source(
+                text if is_function else f"lambda shape: ({text})" if is_of_shape else "..."
+            )
+        return python_line.call("sweep", model, **options)
+
+    def doubt(self) -> str:
+        """Say how Model was read, where it looks like a mistyped variable."""
+        name = self.model.value.strip()
+        looks_like_one = all(map(str.isidentifier, name.split("."))) and name != "tiny"
+        if looks_like_one and isinstance(_resolve_model(name), str) and not Path(name).exists():
+            return f"There is no variable or folder named {name}, so it was tried on Hugging Face. "
+        return ""
 
     def _read_inputs(self, model: object) -> object:
         """Evaluate the Inputs box. If the inputs have their own shapes, put those in Shapes."""
@@ -134,7 +173,7 @@ def _format_shapes(shapes: list[Shape]) -> str:
 
 
 def _label(text: str) -> ipywidgets.Label:
-    return ipywidgets.Label(text, layout={"width": "4em", "justify_content": "flex-end"})
+    return ipywidgets.Label(text, layout={"width": "4.5em", "justify_content": "flex-end"})
 
 
 def _checkbox(label: str, value: bool, about: str) -> ipywidgets.Checkbox:

@@ -212,7 +212,12 @@ class Sweep(Result["SweepAnalysis"]):
         """
         return Recording(self._analysis.recording(shape, state, variant))
 
+    def _picture(self) -> Sections:
+        from whymiss.compiles.sweeps import page
+
+        return page.overview(self._analysis)
+
     def _sections(self) -> Sections:
         from whymiss.compiles.sweeps import page
 
-        return page.sections(self._analysis)
+        return [page.compiles(self._analysis)]

@@ -72,4 +72,6 @@ def css(*names: str) -> str:
 
 
 def stylesheet(extra: str = "") -> Markup:
-    return tag("style", Markup(css("sections", "interactive", "explorer", "tree") + extra))
+    return tag(
+        "style", Markup(css("sections", "interactive", "explorer", "tree", "workbench") + extra)
+    )

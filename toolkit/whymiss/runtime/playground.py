@@ -42,6 +42,13 @@ _NEW_POLICY: dict[str, Any] = {
     "summary": "The key is now made of other factors, so no earlier entry can match it.",
 }
 
+_NEVER_SAVED = Finding(
+    cause=Cause.ABSENT,
+    subject="the last start's entry",
+    summary="Nothing changed since the last start, but that start did not save its entry.",
+    advice="Save once the compile sizes are done, without waiting for the capture sizes.",
+)
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -74,6 +81,9 @@ def restart(
 ) -> Restart | None:
     """Start the model once, or return None if cancelled. `earlier` is the last start's settings."""
     start = next(iter(list(process.run(_start, folder, settings))), None)
+    if start and not start.hit and settings == earlier:
+        # The last start had this key. Older entries, which the findings would name, are no cause.
+        return start._replace(findings=[replace(_NEVER_SAVED, cost=start.seconds)])
     if start is None or earlier is None or earlier.key_policy == settings.key_policy:
         return start
     findings = [

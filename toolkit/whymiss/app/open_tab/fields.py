@@ -16,7 +16,7 @@ from whymiss import prose
 from whymiss.errors import WhymissError
 from whymiss.sensitive import Sensitive, fill
 
-_LABEL_WIDTH = {"description_width": "13.5em"}
+_LABEL_WIDTH = {"description_width": "initial"}
 
 
 class SelectedFile(NamedTuple):
@@ -37,13 +37,16 @@ def text_box(label: str, hint: str) -> ipywidgets.Text:
         placeholder=hint,
         continuous_update=False,
         style=_LABEL_WIDTH,
-        layout={"width": "29.5em"},
+        layout={"width": "auto", "flex": "1 1 auto"},
     )
 
 
 def dropdown(label: str, choices: Sequence[str]) -> ipywidgets.Dropdown:
     return ipywidgets.Dropdown(
-        description=label, options=choices, style=_LABEL_WIDTH, layout={"width": "29.5em"}
+        description=label,
+        options=choices,
+        style=_LABEL_WIDTH,
+        layout={"width": "auto", "flex": "1 1 auto"},
     )
 
 

@@ -1,4 +1,4 @@
-"""Build the form for `ReplayOptions`. Each box is named as its argument is in messages."""
+"""Build the form for `ReplayOptions`. Each box has plain words, and its argument's name."""
 
 import ast
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from whymiss.sensitive import fill
 _ADAPTER_KEY = "key adapters by"
 # In Python these two are one `Rules`.
 _BOXES = INPUTS | {
-    "rules": replace(INPUTS["rules"], hint=["the log's, or the latest", *RELEASES]),
+    "rules": replace(INPUTS["rules"], hint=[str(INPUTS["rules"].hint), *RELEASES]),
     _ADAPTER_KEY: Input(
         Topic.KEYS,
         str,
@@ -30,16 +30,32 @@ _BOXES = INPUTS | {
     ),
 }
 _FILE_TYPES = (Path, list)
+# For the options whose help does not say what they are.
+_WORDS = {
+    "block_size": "Tokens in a block",
+    "num_blocks": "Blocks that the cache holds",
+    "tokenizer": "How text becomes tokens",
+    "fields": "Where a row holds its prompt, or anything else",
+    "skip_bad_lines": "Whether to skip lines that cannot be read",
+    "chat_template": "How messages become a prompt",
+    "rules": "The release of vLLM",
+    "adapters": "The adapters that were loaded at start",
+    "routing": "How requests are shared among the servers",
+    "server": "A server's start-up log or metrics page",
+    "model": "The model, for its kinds of layer",
+    "groups": "The kinds of layer",
+    "token_seconds": "What each token adds to a step's time",
+}
 
 
 class OptionsForm(ipywidgets.VBox):
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.boxes: dict[str, ipywidgets.Text | ipywidgets.Dropdown] = {}
         self._fields: dict[str, ipywidgets.Widget] = {}
+        """Each option's input, under what it means."""
+        self._inputs: dict[str, ipywidgets.Widget] = {}
         self._on_change = on_change
-        main = self._row(Topic.MAIN)
-        for box, width in zip(main.children, ("16em", "16em", "22em"), strict=True):
-            box.style.description_width, box.layout.width = "initial", width
+        main = self._row(Topic.MAIN).add_class("wm-main-options")
         groups = [
             (controls.text(Heading(str(topic))), self._row(topic)) for topic in Topic if topic
         ]
@@ -85,7 +101,7 @@ class OptionsForm(ipywidgets.VBox):
     def _parse(self, name: str, text: str) -> Any:
         kind = _BOXES[name].type
         if kind in _FILE_TYPES:
-            path = self._fields[name].selected.path
+            path = self._inputs[name].selected.path
             return [path] if kind is list else path
         if kind is dict:
             return _parse_pairs(name, text)
@@ -102,13 +118,13 @@ class OptionsForm(ipywidgets.VBox):
         for name, one in asked.items():
             hint = one.hint
             box = text_box(name, hint) if isinstance(hint, str) else dropdown(name, hint)
-            controls.with_tooltip(box, one.help)
-            self.boxes[name] = self._fields[name] = box
+            self.boxes[name] = self._inputs[name] = controls.with_tooltip(box, one.help)
             if one.type in _FILE_TYPES:
-                self._fields[name] = FileField(box, self._on_change)
-                self._fields[name].layout.width = "100%"
+                self._inputs[name] = FileField(box, self._on_change)
             else:
                 box.observe(lambda _: self._on_change(), "value")
+            words = controls.text(_WORDS.get(name, one.help.removesuffix(".")))
+            self._fields[name] = ipywidgets.VBox([words, self._inputs[name]]).add_class("wm-option")
         return controls.row(*(self._fields[name] for name in asked))
 
 

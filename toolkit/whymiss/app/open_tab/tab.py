@@ -4,14 +4,14 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
-from itertools import islice
-from pathlib import Path
 from typing import NamedTuple
 
 import ipywidgets
 
 from whymiss import api, files, formats, loading, saved
+from whymiss.app import python_line
 from whymiss.app.exports import Exports
+from whymiss.app.open_tab import samples
 from whymiss.app.open_tab.fields import FileField, SelectedFile
 from whymiss.app.open_tab.options_form import OptionsForm
 from whymiss.errors import WhymissError
@@ -33,13 +33,6 @@ _EMPTY_TEXT = (
 )
 _NO_COMPARISON = "nothing"
 _MOST_KEPT = 5
-_FOLDERS = (".", "data", "../data")
-_SAMPLE_FOLDERS = ("data/vllm", "../data/vllm")
-_SUFFIXES = {".jsonl", ".json", ".log", ".csv", ".parquet", ".tar", ".zip"}
-
-
-_SUFFIXES |= {".gz", ".tgz", ".bz2", ".xz", ".zst"}
-_MOST_SUGGESTED = 50
 
 
 class ReadAs(StrEnum):
@@ -48,10 +41,17 @@ class ReadAs(StrEnum):
     REQUESTS = "requests to replay"
 
 
+_FUNCTIONS = {ReadAs.EVIDENCE: "investigate", ReadAs.ITSELF: "load", ReadAs.REQUESTS: "replay"}
+
+
 class _Opened(NamedTuple):
     name: str
     result: AnyResult
     report: Report
+    code: str
+    """The Python that makes the result."""
+    identity: object = None
+    """Equal for two readings of one unchanged file with the same options."""
 
     @property
     def origin(self) -> str:
@@ -68,7 +68,7 @@ class OpenTab(ipywidgets.VBox):
         path = ipywidgets.Combobox(
             description="File",
             placeholder="a file, a folder or an archive",
-            options=_suggested_paths(),
+            options=samples.suggested_paths(),
             continuous_update=False,
             style={"description_width": "initial"},
             layout={"width": "32em"},
@@ -81,12 +81,13 @@ class OpenTab(ipywidgets.VBox):
         self.job = jobs.LongJob()
         self.exports = Exports()
         self.view = ipywidgets.VBox()
+        self.samples = samples.cards(lambda chosen: setattr(path, "value", chosen))
         self.button.on_click(lambda _: self._open() if self.mode.value else self._choose())
         self.mode.observe(lambda _: self._open(), "value")
         self.earlier.observe(lambda _: self._compare(), "index")
         self.file.children = [path, self.button, *self.file.children[1:]]
         choices = [self.file, self.mode, self.options, self.earlier]
-        super().__init__([*choices, self.job, self.exports, self.view])
+        super().__init__([*choices, self.job, self.samples, self.exports, self.view])
         self._choose()
 
     def _choose(self) -> None:
@@ -94,6 +95,7 @@ class OpenTab(ipywidgets.VBox):
         self.job.cancel()
         self._clear()
         controls.put(self.job.message, Remark(_EMPTY_TEXT, "empty"))
+        controls.reveal(self.samples, not self.file.selected)
         modes: list[ReadAs] = []
         with controls.reporting_errors(self.job.message):
             modes = read_modes(selected) if (selected := self.file.selected) else []
@@ -129,17 +131,22 @@ class OpenTab(ipywidgets.VBox):
             raise
         title = selected.title
         analysis_of(result).origin = fill("{}, with {}", title, summary) if summary else title
-        return _Opened(selected.name, result, _prepare_report(result, report_progress))
+        code = python_line.call(
+            _FUNCTIONS[mode], selected.name, **python_line.changed_fields(options)
+        )
+        identity = (selected.path.resolve(), selected.path.stat().st_mtime_ns, mode, options)
+        report = _prepare_report(result, report_progress)
+        return _Opened(selected.name, result, report, code, identity)
 
     def _remember(self, opened: _Opened) -> None:
         result = opened.result
+        others = [one for one in self._kept if one.identity != opened.identity]
         self._comparable = [
-            one for one in self._kept if analysis_of(one.result).compares_with(analysis_of(result))
+            one for one in others if analysis_of(one.result).compares_with(analysis_of(result))
         ]
-        labels = [f"{sanitized(one.origin)}" for one in self._comparable]
+        labels = _told_apart([sanitized(one.origin) for one in (opened, *self._comparable)])[1:]
         self._offer(self.earlier, [_NO_COMPARISON, *labels])
-        others = (one for one in self._kept if one.origin != opened.origin)
-        self._kept = [opened, *islice(others, _MOST_KEPT - 1)]
+        self._kept = [opened, *others[: _MOST_KEPT - 1]]
         replay = result.replay if isinstance(result, Investigation) else result
         if isinstance(replay, Replay) and self.mode.value != ReadAs.ITSELF:
             self.options.fit(analysis_of(replay))
@@ -159,14 +166,15 @@ class OpenTab(ipywidgets.VBox):
         def compare(report_progress: jobs.ReportProgress) -> _Opened:
             result = api.diff(earlier.result, latest.result)
             analysis_of(result).origin = fill("From {} to {}", earlier.origin, latest.origin)
-            return _Opened("comparison", result, _prepare_report(result, report_progress))
+            code = python_line.call("diff", earlier.code, latest.code)
+            return _Opened("comparison", result, _prepare_report(result, report_progress), code)
 
         self._hide_result()
         self.job.start("Comparing", compare, self._show)
 
     def _show(self, opened: _Opened) -> None:
         self.result = opened.result
-        self.exports.offer(opened.result, opened.name)
+        self.exports.offer(opened.result, opened.name, opened.code)
         controls.replace(self.view, view := widgets.render(opened.report))
         kept.mark(view, opened.report)
 
@@ -188,6 +196,13 @@ class OpenTab(ipywidgets.VBox):
         controls.reveal(chooser, len(choices) > 1)
 
 
+def _told_apart(names: list[str]) -> list[str]:
+    """Label results, the latest first. One with a later namesake says how far back it is."""
+    return [
+        f"{name} ({back} back)" if name in names[:back] else name for back, name in enumerate(names)
+    ]
+
+
 def _prepare_report(result: AnyResult, report_progress: jobs.ReportProgress) -> Report:
     report_progress(lambda: "finding causes")
     report = report_of(result)
@@ -200,15 +215,6 @@ def _dropdown(label: str) -> ipywidgets.Dropdown:
     return ipywidgets.Dropdown(
         description=label, style={"description_width": "initial"}, layout=layout
     )
-
-
-def _suggested_paths() -> list[str]:
-    """List files to suggest, from beside the notebook and from the samples."""
-    found = []
-    for folder in map(Path, _FOLDERS):
-        paths = (path for path in folder.glob("[!.]*") if path.suffix in _SUFFIXES)
-        found += sorted(map(str, islice(paths, _MOST_SUGGESTED)))
-    return found + [folder for folder in _SAMPLE_FOLDERS if Path(folder).is_dir()]
 
 
 def read_modes(selected: SelectedFile) -> list[ReadAs]:

@@ -17,10 +17,6 @@ _MOST_DESCRIBED = 60
 _MOST_EXPORTED = 12
 
 
-def sections(sweep: SweepAnalysis) -> Sections:
-    return [*overview(sweep), compiles(sweep)]
-
-
 def overview(sweep: SweepAnalysis) -> Sections:
     described = "; ".join(
         f"{bar.shape} {bar.name}: {bar.describe()}"

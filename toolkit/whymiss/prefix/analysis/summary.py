@@ -22,7 +22,7 @@ _LONG_WAIT_SECONDS = 30
 _SMALL_FOR_STATE = 128
 _FULL_ONLY = (
     "The replay models full attention only. Sliding-window and hybrid models follow other rules: "
-    "for those, pass server=wm.Server(...)."
+    "for those, give the server's groups or its model."
 )
 _OVERLAP = (
     "The replay serves one request at a time, and the pool filled. Overlapping requests hit 5 to "

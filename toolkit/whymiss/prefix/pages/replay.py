@@ -178,15 +178,16 @@ def _what_if(replay: ReplayAnalysis) -> Sections:
     alone = replay.what_if()
     if alone.empty:
         return [Remark("The findings suggest no fix.", "empty")]
-    parts: list[Section] = [_forecasts("replayed with", alone)]
-    if not replay.forecasts.is_plan_at_hand:
-        parts.append(Remark("plan() or --plan stacks these, and uncovers faults that they hide."))
-    elif len(plan := replay.plan()) > 1:
-        parts += [
-            Remark("Stacked, with the log diagnosed again after each:"),
-            _forecasts("then", plan),
-        ]
-    return parts
+    single = _forecasts("replayed with", alone)
+    if replay.forecasts.is_plan_at_hand:
+        return [single, *_plan(replay)] if len(replay.plan()) > 1 else [single]
+    stack = ("Stack the fixes", partial(_plan, replay))
+    return [single, Choice("button", [stack], exported=0, takes_long=True)]
+
+
+def _plan(replay: ReplayAnalysis) -> Sections:
+    stacked = _forecasts("then", replay.plan())
+    return [Remark("Stacked, with the log diagnosed again after each:"), stacked]
 
 
 def _forecasts(title: str, table: pd.DataFrame) -> Table:

@@ -311,6 +311,9 @@ def read_template(template: files.PathLike | None) -> str | None:
 
 
 def _pretrained(name: str) -> Any:
+    is_a_path = name.startswith((".", "/", "~")) or name.endswith("/") or name.count("/") > 1
+    if is_a_path and not Path(name).exists():
+        raise WhymissError(f"The tokenizer {name!r} cannot be loaded: there is no such folder.")
     try:
         from transformers import AutoTokenizer
     except ImportError:

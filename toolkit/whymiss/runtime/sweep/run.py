@@ -83,13 +83,28 @@ class SweepRun:
         together = self._runner.is_local or data.dynamic
         self._shapes_by_job = [data.shapes] if together else [[shape] for shape in data.shapes]
         self._jobs = [Job(_measure, (request, shapes)) for shapes in self._shapes_by_job]
-        self._data = data
+        self._data, self._request = data, request
         self._wanted = set(data.cells(data.shapes))
         self.total = len(self._wanted)
 
     @property
     def done(self) -> int:
         return sum(item.cell in self._wanted for item in self._data.items)
+
+    def continue_from(self, earlier: "SweepRun") -> None:
+        """Keep what a cancelled run of the same sweep measured, and run only unfinished shapes.
+
+        A shape's states build on one another, so an unfinished shape starts again from cold.
+        """
+        kept = [one for one in earlier._data.items if not (one.gap and one.gap.kind == "cancelled")]
+        missing = {cell.shape for cell in self._wanted - {one.cell for one in kept}}
+        if not missing or (self._request, self._wanted) != (earlier._request, earlier._wanted):
+            return
+        self._data = msgspec.structs.replace(earlier._data, items=kept)
+        if not self._data.dynamic:  # Dynamic shapes share a graph, so all of them run.
+            left = ([shape for shape in job if shape in missing] for job in self._shapes_by_job)
+            self._shapes_by_job = list(filter(None, left))
+            self._jobs = [Job(_measure, (self._request, shapes)) for shapes in self._shapes_by_job]
 
     def steps(self) -> Generator[str]:
         """Run the sweep, and yield the current activity whenever it or the results change."""
@@ -117,7 +132,7 @@ class SweepRun:
 
     def _handle_event(self, event: object, shapes: Sequence[Shape]) -> None:
         match event:
-            case Measurement():
+            case Measurement() if all(event.cell != item.cell for item in self._data.items):
                 self._data.items.append(event)
             case SetupCost(step, seconds):
                 self._data.one_time[step] = max(seconds, self._data.one_time.get(step, 0))
