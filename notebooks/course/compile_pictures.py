@@ -176,7 +176,10 @@ def draw_cache_states(state: str) -> Picture:
     picture.heading(0, 226, f"The first call in the {state} state: {_time(total)}")
     picture.box(0, 242, WIDTH - 4, 28, fill=None)
     picture.box(0, 242, (WIDTH - 4) * total / cold, 28, fill=ORANGE)
-    picture.legend(296, {ORANGE: "time spent", GREEN: "skipped", None: "time saved, against cold"})
+    picture.legend(
+        296,
+        {ORANGE: "time spent", GREEN: "skipped", None: "time saved, against cold"},
+    )
     picture.caption = (
         f"In the {state} state, the first call took {_time(total)}. "
         "These times were measured on two CPU cores, with the built-in model."
@@ -259,8 +262,8 @@ def draw_two_keys(change: str, policy: str) -> Picture:
         (False, True): ("needless miss", ORANGE),
         (False, False): ("needed miss", GREEN),
     }[same_key, same_code]
-    needs = f"The first model is {_formula(configs[0])}, and the second {_formula(configs[1])}."
-    picture.text(0, 152, needs)
+    first, second = map(_formula, configs)
+    picture.text(0, 152, f"First model:  {first}        Second model:  {second}")
     picture.box(630, 134, 130, 36, verdict, fill)
     picture.legend(
         194, {BLUE: "in the key, and differs", GREY: "in the key", None: "left out"}

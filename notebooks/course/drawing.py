@@ -19,9 +19,9 @@ GREEN, ORANGE, RED = "#9fd8bf", "#f7c873", "#f5a3a3"
 BLUE, PURPLE, GREY = "#a6cdf0", "#dcbce8", "#d9dde3"
 _ON_FILL = "#1a1a1a"
 _INK = "#797979"
-"""Lines and free text. A still picture keeps this grey, and a live one the theme's."""
+"""Lines and free text. A live picture swaps this grey for the theme's ink."""
 # A cell's outputs are the still copy, a script and the widget. The widget hides the
-# still copy, unless it has no kernel. The script hides the error of a widget that has gone.
+# still copy while it has a kernel. The script hides the error of a dead widget.
 _HIDE_THE_STILL = """<style>
 .jp-OutputArea-child:has(+ * + * .course-picture:not(.jupyter-widgets-disconnected)),
 .course-picture.jupyter-widgets-disconnected { display: none; }
@@ -39,7 +39,7 @@ if (typeof element !== "undefined" && element.append) {
 
 
 class Picture:
-    """A drawing in pixels from the top left, with a caption that says what it shows."""
+    """A drawing in pixels from the top left, with a caption."""
 
     def __init__(self, height: float) -> None:
         self.caption = ""
@@ -124,7 +124,7 @@ class Picture:
 def show(draw: Callable[..., Picture], **controls: ipywidgets.ValueWidget) -> None:
     """Display `draw`'s picture under its controls, each of which sets one argument.
 
-    A still copy comes first, for exports. It is hidden for as long as the kernel lives.
+    A still copy comes first, for exports. It is hidden while the kernel lives.
     """
 
     def drawn() -> Picture:

@@ -1,4 +1,4 @@
-"""The two mysteries' evidence, and their checkers. Reading this gives the answers away."""
+"""The mysteries' evidence and checkers. Reading this gives the answers away."""
 
 import json
 import random
@@ -38,7 +38,7 @@ def slow_start() -> Path:
 
 @checker('give `cause` as a name in quotes, and `fix` as a dict such as {"name": 1}.')
 def check_slow_start(evidence: Path, cause: str, fix: Mapping[str, Any]) -> str:
-    """Confirm that `cause` changed the key, and that `fix` gives the first key back."""
+    """Confirm that `cause` changed the key, and that `fix` changes it back."""
     require(isinstance(cause, str) and isinstance(fix, Mapping))
     require(
         cause, "name a factor of the key. What does `wm.investigate` need to see?"
@@ -70,10 +70,10 @@ def low_hit_rate() -> Path:
     chance, rows = random.Random(0), []
     opening, _, rest = bookshop.POLICY.partition(". ")
     for number in range(40):
-        trace = f"Trace {chance.getrandbits(64):016x}."
+        ticket = f"Ticket {chance.getrandbits(64):016x}."
         question = " ".join(chance.choices(bookshop.POLICY.split(), k=20))
         messages = [
-            {"role": "system", "content": f"{opening}. {trace} {rest}"},
+            {"role": "system", "content": f"{opening}. {ticket} {rest}"},
             {"role": "user", "content": question},
         ]
         tools = [_with_keys_shuffled(tool, chance) for tool in bookshop.TOOLS]
@@ -108,12 +108,12 @@ def check_low_hit_rate(
         require(isinstance(row["request"], dict))
         require(
             not told - _all_told(row["request"]),
-            f"request {row['id']} lost something. Move or sort, but take nothing out.",
+            f"request {row['id']} lost something. Only move and sort.",
         )
     after = wm.replay(rows, tokenizer="words", block_size=16)
     rates = f"{before.hit_rate:.0%} to {after.hit_rate:.0%}"
     for found in after.findings:
-        left = f"the causes are right. `mend` takes the hit rate from {rates}, and leaves"
+        left = f"the causes are right. `mend` goes from {rates} hits, and leaves"
         require(found.cause in _UNAVOIDABLE, f"{left} this: {found.summary}")
     reachable = before.plan()["hit_rate"].iloc[-1]
     require(

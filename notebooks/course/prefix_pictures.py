@@ -108,7 +108,8 @@ def draw_two_caches(restarted: bool, shared: int) -> Picture:
     picture.legend(280, _HIT_OR_COMPUTED)
     picture.caption = (
         f"The compile cache {'hit' if restarted else 'missed'}, and the start took "
-        f"{total:.0f} s. The prefix cache held {hit} of the prompt's {len(prompt)} tokens."
+        f"{total:.0f} s. The prefix cache held {hit} of the prompt's "
+        f"{len(prompt)} tokens."
     )
     return picture
 
@@ -148,13 +149,15 @@ def draw_hash_chain(prompt: str, block_size: int) -> Picture:
                 picture.arrow(x - 20, y + 56, x, y + 56)
     picture.legend(234, _HIT_OR_COMPUTED | {None: "not a full block"})
     picture.caption = f"{hit} of the second prompt's {len(rows[1])} tokens hit."
-    if len(typed) > _MOST_TOKENS:
+    if not typed:
+        picture.caption = "Type a second prompt."
+    elif len(typed) > _MOST_TOKENS:
         picture.caption += f" Only its first {_MOST_TOKENS} tokens were sent."
     return picture
 
 
 def adapter_tree() -> None:
-    """Lesson 6: the blocks of three requests, with and without the adapter in the key."""
+    """Lesson 6: three requests' blocks, with and without the adapter in the key."""
     show(
         draw_adapter_tree,
         keyed=switch("The adapter is in the key", True),
@@ -289,7 +292,7 @@ def _resume_points(groups: tuple[str, ...], interval: int, step: int) -> list[in
 
 @cache
 def _start_seconds(log: str) -> tuple[float, float]:
-    """Give the time of a recorded start, and the part of it that was torch.compile's."""
+    """Give the time of a recorded start, and torch.compile's part of it."""
     start = wm.load(_LOGS / f"{log}.log")
     return start.seconds, start.verdicts["seconds"].sum()
 

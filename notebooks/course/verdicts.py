@@ -21,7 +21,7 @@ def require(condition: object, otherwise: str = "") -> None:
 
 
 def is_list_of(kind: type, answer: object) -> bool:
-    """Tell whether an answer is a list, or the like, whose items are all of one type."""
+    """Tell whether an answer is a list, or the like, of items of one type."""
     is_list = isinstance(answer, list | tuple | set | range)
     return is_list and all(type(item) is kind for item in answer)
 
@@ -29,7 +29,7 @@ def is_list_of(kind: type, answer: object) -> bool:
 def checker(
     form: str,
 ) -> Callable[[Callable[Arguments, str]], Callable[Arguments, None]]:
-    """Print a check's verdict. If the answer raises, say why, and what `form` it needs."""
+    """Print a check's verdict. If the answer raises, say why, and give its `form`."""
 
     def decorate(check: Callable[Arguments, str]) -> Callable[Arguments, None]:
         @functools.wraps(check)
@@ -47,7 +47,7 @@ def checker(
 
 
 def _described(error: Exception) -> str:
-    """Give an error's first line, and the line of a cell that raised it, if one did."""
+    """Give an error's first line, and the line of any cell that raised it."""
     in_cells = [
         frame.line
         for frame in traceback.extract_tb(error.__traceback__)

@@ -15,6 +15,19 @@ from whymiss.cli.lab import copy_starter_files
 pytestmark = pytest.mark.slow
 
 TEMPLATES = sorted(NOTEBOOKS.glob("investigate-*.ipynb"))
+REPEATED_BLOCKS = """
+import torch
+
+class Block(torch.nn.Module):
+    def forward(self, x):
+        return x + (x * 2).sin().cos().relu()
+
+model = torch.nn.Sequential(*(Block() for _ in range(12)))
+
+def WORK():
+    with torch.no_grad():
+        return torch.compile(model, backend="eager")(torch.ones(4))
+"""
 
 
 @pytest.fixture
@@ -53,6 +66,22 @@ def test_a_template_runs_and_keeps_its_pictures(path, folder):
         for id in session.cells:
             session.run(id)
     check_export(session.notebook)
+
+
+def test_the_template_sizes_the_server_for_the_mended_log(folder):
+    with kernel.session(NOTEBOOKS / "investigate-low-hit-rate.ipynb", folder) as session:
+        shown = {id: session.run(id) for id in session.cells}
+        gain = "print(mended.sizing().query('recommended').hit_rate.item() / found.replay.hit_rate)"
+        assert float(session.execute(gain)) > 2
+    assert "num_blocks" in shown["sizing"] and shown["sizing"].count("True") == 1
+
+
+def test_the_template_measures_a_faster_start_for_work_that_it_is_given(folder):
+    with kernel.session(NOTEBOOKS / "investigate-slow-start.ipynb", folder) as session:
+        shown = {id: session.run(id) for id in session.cells}
+        assert "Set WORK" in shown["faster-start"]
+        session.execute(REPEATED_BLOCKS)
+        assert "compile each" in session.run("faster-start")
 
 
 def run_and_check(session, id, lesson):
