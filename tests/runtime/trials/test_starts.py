@@ -62,7 +62,7 @@ def test_every_way_starts_with_inductor_and_returns_the_same_values():
 def test_only_a_sound_way_that_clearly_saves_time_is_offered():
     plain = StartTrial("as it is", "", 10, 10, 1)
     blocks = StartTrial("compile each Block", "blocks", 4, 4, 2)
-    folder = StartTrial("keep the cache folder", "folder", 10, 2, 1)
+    folder = StartTrial("keep the cache folder", "folder", 3, 2, 1, keeps_files=True)
     wrong = StartTrial("load an AOT artifact", "aot", 1, 1, 1, agrees=False)
     trials = Trials([FixTrial("as it is", graphs=1)], starts=[plain, blocks, folder, wrong])
     assert [code for _, code in verdict.pastes(trials)] == ["blocks", "folder"]

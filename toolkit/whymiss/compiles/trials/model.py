@@ -46,6 +46,10 @@ class StartTrial(Struct, omit_defaults=True):
     """Its time when run again in the same process. A script has none."""
     agrees: bool | None = None
     error: str = ""
+    keeps_files: bool = False
+    """If so, its first start does all the usual work, and any saving there is noise."""
+    busy: bool = False
+    """Whether other processes took much of the machine meanwhile."""
 
     @property
     def is_sound(self) -> bool:

@@ -16,11 +16,12 @@ HEADER = (
     "same values",
     "error",
 )
-REMARK = (
+_REMARK = (
     "Each start ran once, in a new process that kept only what its way keeps. Its time leaves out "
     "starting Python and importing torch."
 )
 
+_BUSY = "Other processes kept the machine busy, so run it again on a quiet one before you choose."
 _LEAST_SAVING = 0.15
 """As a share of the start. Single runs differ by nearly this much."""
 _ANSWERS = {True: "yes", False: "no", None: "–"}
@@ -28,7 +29,7 @@ _ANSWERS = {True: "yes", False: "no", None: "–"}
 
 def best(trials: Trials) -> list[StartTrial]:
     """Return the way that most shortens a first start, then any that beats it at later ones."""
-    first = _fastest(trials, lambda one: one.first_seconds, None)
+    first = _fastest(trials, lambda one: None if one.keeps_files else one.first_seconds, None)
     later = _fastest(trials, lambda one: one.later_seconds, first)
     return [one for one in (first, later) if one]
 
@@ -46,6 +47,10 @@ def summary(trials: Trials) -> str:
             sentence += f" Once warm, the work then takes {ratio:.1f} times as long."
         sentences.append(sentence)
     return " ".join(sentences) or "No way that was tried gave a clearly faster start."
+
+
+def remarks(trials: Trials) -> list[str]:
+    return [_REMARK] * bool(trials.starts) + [_BUSY] * any(way.busy for way in trials.starts)
 
 
 def saved(seconds: float | None, plain: StartTrial) -> float | None:

@@ -90,7 +90,12 @@ def to_frame(trials: Trials) -> pd.DataFrame:
 
 
 def _ways(table: TrialTable) -> pd.DataFrame:
-    return pd.DataFrame(table.attrs["starts"]).drop(columns="paste").set_index("way")
+    return (
+        pd.DataFrame(table.attrs["starts"])
+        .drop(columns="paste")
+        .fillna({"error": ""})
+        .set_index("way")
+    )
 
 
 def _start_of(line: str) -> str:

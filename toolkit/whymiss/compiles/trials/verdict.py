@@ -56,7 +56,7 @@ def _about_fixes(trials: Trials) -> str:
 
 
 def remarks(trials: Trials) -> list[str]:
-    return [*trials.notes, *([starts.REMARK] if trials.starts else []), SIDE_EFFECTS]
+    return [*trials.notes, *starts.remarks(trials), SIDE_EFFECTS]
 
 
 def cells(trials: Trials) -> list[list[str]]:

@@ -5,7 +5,8 @@ None of it is undone, so use it only in a worker.
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -26,22 +27,31 @@ Replace = Callable[[Any, list[torch.nn.Module], Compiler], Any]
 """Takes what was to be compiled and the modules that it holds. None compiles it after all."""
 
 
+_pauses: list[None] = []
+
+
+@contextmanager
+def paused() -> Iterator[None]:
+    """Let `torch.compile` work as usual."""
+    _pauses.append(None)
+    try:
+        yield
+    finally:
+        _pauses.pop()
+
+
 def replace_compiles(replace: Replace) -> None:
     """Call `replace` at the first call of each function or module that is compiled from now on."""
     compile_with = eval_frame._TorchDynamoContext.__call__
 
     def intercept(context: Any, target: Any) -> Any:
         is_torchs = inspect.isfunction(target) and (target.__module__ or "").startswith("torch.")
-        # torch compiles a module by compiling its `__call__`, which comes here too.
-        if is_torchs or applying or torch._dynamo.config.enable_aot_compile:
+        if is_torchs or _pauses:
             return compile_with(context, target)
 
         def apply(what: Any) -> Any:
-            applying.append(what)
-            try:
+            with paused():  # torch compiles a module by compiling its `__call__`.
                 return compile_with(context, what)
-            finally:
-                applying.pop()
 
         # Not before it is called: while it is being unpickled, a module may still lack its parts.
         @functools.cache
@@ -59,7 +69,6 @@ def replace_compiles(replace: Replace) -> None:
         wrapper.forward = call
         return wrapper
 
-    applying: list[object] = []
     eval_frame.OptimizeContext.__call__ = intercept  # type: ignore[assignment,method-assign]
 
 

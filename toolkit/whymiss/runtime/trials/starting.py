@@ -14,6 +14,7 @@ from whymiss.compiles.trials.model import StartTrial
 from whymiss.errors import WhymissError
 from whymiss.runtime import devices
 from whymiss.runtime.internals import torch_state
+from whymiss.runtime.sweep.timing import LoadMonitor
 from whymiss.runtime.trials.ways import Way
 from whymiss.runtime.trials.work import TrialRequest, Work, agrees_with_baseline
 from whymiss.runtime.workers.processes import Timeouts, WorkerError, run_in_child
@@ -28,7 +29,12 @@ def measure(request: TrialRequest, way: Way, fix: CompileFix, timeouts: Timeouts
         later = _start(request, way, fix, Path(kept), timeouts)
     agrees = False if first.agrees is False else later.agrees
     return replace(
-        later, first_seconds=first.first_seconds, later_seconds=later.first_seconds, agrees=agrees
+        later,
+        first_seconds=first.first_seconds,
+        later_seconds=later.first_seconds,
+        agrees=agrees,
+        keeps_files=True,
+        busy=first.busy or later.busy,
     )
 
 
@@ -64,9 +70,10 @@ def _run(
     work: Work = request.work.load()
     with work.prepared():
         torch_state.isolate_worker(dict(fix.settings))
-        began = devices.clock_of_all()
+        load, began = LoadMonitor(), devices.clock_of_all()
         returned = work.run_unrecorded(dict(fix.settings))
         seconds = preparing + devices.clock_of_all() - began
+        busy = load.was_busy()
         way.finish(kept)
         agrees = agrees_with_baseline(returned, machine.parent, is_baseline=False)
-        yield StartTrial(way.name, way.paste, seconds, None, work.time_again(), agrees)
+        yield StartTrial(way.name, way.paste, seconds, None, work.time_again(), agrees, busy=busy)

@@ -131,7 +131,8 @@ class AheadOfTime(Way):
             if args and kwargs and not started:
                 raise LookupError("an artifact takes positional or keyword arguments, not both")
             if not started:
-                started.append(CompileCache(self._folder).compile(target, kwargs or args))
+                with replacing.paused():
+                    started.append(CompileCache(self._folder).compile(target, kwargs or args))
             return started[0](*args, **kwargs)
 
         self.paste = _AHEAD_OF_TIME
