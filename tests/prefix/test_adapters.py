@@ -4,6 +4,7 @@ import pytest
 
 import whymiss as wm
 from tests.prefix.traffic import ids
+from whymiss.prefix.pages import replay as page
 
 
 def tenants_and_a_batch(batch="nightly-batch"):
@@ -49,3 +50,12 @@ def test_an_adapter_that_evicts_only_itself_is_not_blamed():
     rows.append({"lora_name": "small", "prompt_token_ids": ids("small", 20)})
     [evicted] = [found for found in wm.replay(rows, 16, 80).findings if found.cause == "evicted"]
     assert "adapter" not in evicted.summary
+
+
+def test_a_page_of_a_large_log_measures_the_worst_adapter_and_says_so(monkeypatch):
+    monkeypatch.setattr(page, "affordable_replays", lambda _: 1)
+    [choice] = page.sections(wm.replay(tenants_and_a_batch(), 16, 120)._analysis)[-1:]
+    table, remark = dict(choice.options)["Adapters"]()
+    assert table.rows[0][0] == "nightly-batch"
+    assert [row[-1] == "–" for row in table.rows] == [False, True, True, True]
+    assert "1 adapter that evicted the most" in remark.text

@@ -96,7 +96,9 @@ class ReplayAnalysis(Analysis):
 
     @cached_property
     def adapters(self) -> pd.DataFrame:
-        most = max(affordable_replays(self.simulation), _FEWEST_COSTS)
+        return self.adapters_with_costs(max(affordable_replays(self.simulation), _FEWEST_COSTS))
+
+    def adapters_with_costs(self, most: int) -> pd.DataFrame:
         totals = chart_data.by_adapter(self.requests)
         return chart_data.with_costs(totals, self._diagnosis.adapter_costs, most)
 

@@ -126,7 +126,7 @@ class Sizing:
     def advice(self) -> Iterator[str]:
         """Recommend the least memory, then name the other ways to gain."""
         sizer, best, base = self.sizer, self.recommended, self.base
-        if best == sizer.own:
+        if best == sizer.own or not sizer.ceiling:
             yield f"More memory would not help: with no eviction, {sizer.ceiling:.1%} would hit."
         else:
             now = f", up from {self.hit_rate(base):.1%}" if sizer.own.num_blocks else ""

@@ -143,7 +143,7 @@ class Sizer:
         if enough <= least or self.trial(settings_of(least)).hit_rate >= self.target:
             return settings_of(least)
         fewest = _FEWEST_TRIALS if self.simulation.setup.server else _FEWEST_SERIAL_TRIALS
-        trials = min(max(affordable_replays(self.simulation) // 8, fewest), _MOST_TRIALS)
+        trials = min(max(affordable_replays(self.simulation) // 16, fewest), _MOST_TRIALS)
         for _ in range(trials):
             if enough <= max(least * _CLOSE_ENOUGH, least + 1):
                 break

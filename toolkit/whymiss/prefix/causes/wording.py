@@ -183,6 +183,8 @@ def _pool_that_keeps_them(group: _Losses) -> Words:
 
 def _memory_at_the_knee(group: _Losses) -> Words:
     own, knee = group.diagnosis.sizer.own, group.diagnosis.sizer.knee
+    if knee == own:  # A larger pool moves the admissions, and the replay gained nothing by it.
+        return {"subject": "num_blocks", "before": own.num_blocks, "after": own.num_blocks}
     is_tier = knee.offload_blocks != own.offload_blocks
     name, memory = ("offload_blocks", "CPU tier") if is_tier else ("num_blocks", "pool")
     return {

@@ -41,7 +41,8 @@ _EDGE = 240
 _MOST_SPANS = 200
 _PREDICTED_TREE = "The cache as the replay predicts it, not as the server reported it"
 _MANY_TOKENS = 1_000_000
-_QUICK_SIZING = 1000
+_QUICK_SIZING, _QUICK_COSTS = 1000, 25
+"""Against `affordable_replays`: a page spends only a small part of what a question may."""
 _COLOURS = palette.TOKENS | {
     parts.SAME: palette.HIT,
     parts.DIFFERS: palette.WRONG,
@@ -89,7 +90,7 @@ def sections(replay: ReplayAnalysis) -> Sections:
         "Requests": lambda: [tables.from_frame(replay.requests)],
     }
     if replay.requests.adapter.notna().any():
-        panels["Adapters"] = lambda: [tables.from_frame(replay.adapters.sort_values("hit_rate"))]
+        panels["Adapters"] = lambda: _adapters(replay)
     if replay.simulation.setup.server:
         title = "Pool use, hits and preemptions over modelled time"
         panels["Timeline"] = lambda: [Picture(partial(plot, replay, "timeline"), title)]
@@ -172,6 +173,17 @@ def _disagreements(table: pd.DataFrame) -> Sections:
     if table.empty:
         return []
     return [Heading("Predicted against observed"), tables.from_frame(table, most=10)]
+
+
+def _adapters(replay: ReplayAnalysis) -> Sections:
+    most = max(affordable_replays(replay.simulation) // _QUICK_COSTS, 1)
+    table = replay.adapters_with_costs(most)
+    partly = Remark(
+        f"Cost to others is measured here for the {prose.count(most, 'adapter')} that evicted the "
+        "most. replay.adapters measures more."
+    )
+    ordered = table.sort_values(["cost_to_others", "hit_rate"], ascending=[False, True])
+    return [tables.from_frame(ordered), partly if table.cost_to_others.hasnans else None]
 
 
 def _what_if(replay: ReplayAnalysis) -> Sections:

@@ -84,7 +84,7 @@ def _titled(axes: Axes, title: str) -> Axes:
 def _draw_tier(axes: Axes, sizing: Sizing) -> None:
     points = [one for one in sizing.by_tier if 0 < one.offload_blocks < MAX_NUM_BLOCKS]
     if not points:
-        axes.text(0.5, 0.5, "Not modelled for this server", ha="center", transform=axes.transAxes)
+        axes.text(0.5, 0.5, "None for this model or release", ha="center", transform=axes.transAxes)
         axes.set_xticks([])
         return
     _draw_memory(axes, sizing, points, "offload_blocks")
@@ -123,7 +123,7 @@ def _draw_level(axes: Axes, rate: float, words: str, style: str, *, is_left: boo
         f"{words}: {rate:.0%}",
         (0.02 if is_left else 0.98, rate),
         xycoords=axes.get_yaxis_transform(),
-        xytext=(0, 3 if is_left or rate < 0.1 * axes.dataLim.y1 else -11),
+        xytext=(0, 3 if is_left or rate <= 0.1 * axes.dataLim.y1 else -11),
         textcoords="offset points",
         ha="left" if is_left else "right",
         fontsize=8.5,
@@ -136,7 +136,9 @@ def _draw_replicas(axes: Axes, sizing: Sizing) -> None:
     for routing, own in grouped(several, lambda one: one.routing).items():
         (colour, marker), points = _ROUTINGS[routing], sorted(single + own)
         counts, rates = [one.replicas for one in points], list(map(sizing.hit_rate, points))
-        axes.plot(counts, rates, color=colour, marker=marker, markersize=4, label=routing)
+        # Two routings often hit alike, so each line lets another show through it.
+        dashes = (len(axes.lines) * 2, (4, 3)) if axes.lines else "-"
+        axes.plot(counts, rates, color=colour, marker=marker, mfc="none", ls=dashes, label=routing)
     counts = sorted({one.replicas for one in sizing.by_replicas})
     axes.set_xscale("log", base=2)
     axes.set_xticks(counts, map(str, counts))

@@ -1,7 +1,7 @@
 """Models vLLM's CPU offloading as a second LRU cache of prompt blocks. Transfers take no time."""
 
 from collections import OrderedDict
-from itertools import takewhile
+from itertools import filterfalse, repeat, takewhile
 
 
 class CpuTier:
@@ -19,10 +19,11 @@ class CpuTier:
     def store(self, keys: list[int], producer: int) -> None:
         """Add the blocks that are missing, and make all of them the newest."""
         producers = self.producers
-        for key in keys:
-            if key not in producers:
-                producers[key] = producer
-        self.touch(keys)
+        missing = list(filterfalse(producers.__contains__, reversed(keys)))
+        producers.update(zip(missing, repeat(producer)))
+        # Those that were here come first in a prompt, unless an eviction left a gap.
+        found = len(keys) - len(missing)
+        self.touch(keys[:found] if missing[::-1] == keys[found:] else keys)
         for _ in range(len(producers) - self._capacity):
             producers.popitem(last=False)
 
