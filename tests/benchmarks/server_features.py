@@ -48,8 +48,8 @@ def statistics(count):
         rate = rng.uniform(70, 80) / (1 + (number > count / 2))
         yield (
             f"INFO {stamp} [loggers.py:257] Engine {number % 4:03}: Avg prompt throughput: 9.0 "
-            f"tokens/s, Running: {rng.randrange(60)} reqs, Waiting: {rng.randrange(9)} reqs, GPU KV "
-            f"cache usage: {rng.uniform(0, 99):.1f}%, Prefix cache hit rate: {rate:.1f}%\n"
+            f"tokens/s, Running: {rng.randrange(60)} reqs, Waiting: {rng.randrange(9)} reqs, "
+            f"GPU KV cache usage: {rng.uniform(0, 99):.1f}%, Prefix cache hit rate: {rate:.1f}%\n"
         )
 
 
