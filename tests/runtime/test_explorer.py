@@ -261,3 +261,71 @@ def test_nearly_every_node_of_a_real_model_has_a_line_and_every_compile_opens(na
         assert run.bytecode(id).source or run.bytecode(id).failure
     assert linked >= 0.95 * nodes > 20
     assert Path(run.lines(run.compiles.id[0]).file[0]).exists()
+
+
+def test_the_magic_runs_a_cell_as_the_shell_would(shell):
+    assert shell.run_cell("%%whymiss\nx = 3\nx * scale").result == 6
+    assert shell.run_cell("%%whymiss\nx * scale;").result is None
+    shell.run_cell("from __future__ import annotations")
+    assert shell.run_cell("%%whymiss\ndef f(x: Later): ...\nf.__annotations__").result == {
+        "x": "Later"
+    }
+    assert "cannot await" in str(shell.run_cell("%%whymiss\nawait f(1)").error_in_exec)
+
+
+def eager(function, *inputs):
+    return wm.record(lambda: torch.compile(function, backend="eager")(*inputs))
+
+
+def test_nodes_have_lines_where_torch_keeps_no_stack():
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 8)
+    run = eager(torch.nn.TransformerEncoder(layer, 3, None, False), torch.ones(2, 2, 8))
+    assert run.modules.set_index("type").nodes[["Linear", "LayerNorm"]].tolist() == [6, 6]
+    assert "3 copies of TransformerEncoderLayer" in run.findings[0].summary
+
+    torch.compiler.reset()
+    exec("def made(x):\n    y = x.sin()\n    return y * 2", namespace := {})
+    run = eager(namespace["made"], torch.ones(2))
+    assert by_line(run, "nodes") == {2: ["y"], 3: ["mul"]}
+    assert "Python has no source" in str(run._analysis.browser.page(0))
+
+
+def test_subgraphs_stand_apart_and_every_variable_is_defined():
+    def choose(x, X):
+        return torch.cond(X.sum() > 0, lambda v: v.sin(), lambda v: v.cos(), (x,))
+
+    blocks = stage(eager(choose, torch.ones(2), torch.ones(3)), "Graph").blocks
+    rows = {one.title: [row.text for row in one.rows if not row.style] for one in blocks}
+    assert rows["Inputs"] == ["X: f32[3]", "x: f32[2]"]
+    assert rows[""][0] == "sum_1: f32[] = X.sum()"
+    assert rows["cond_true_0(x)"] == ["sin: f32[2] = x.sin()", "return (sin,)"]
+    assert rows["cond_false_0(x)"] == ["cos: f32[2] = x.cos()", "return (cos,)"]
+
+
+def test_a_guard_on_a_class_is_not_one_on_the_users_values():
+    def quiet(x):
+        with torch.no_grad():
+            return x.sin()
+
+    run = eager(quiet, torch.ones(2))
+    (block,) = (one for one in stage(run, "Guards").blocks if "no_grad" in str(one.rows))
+    assert block.is_folded
+    assert "torch.no_grad is <the same class>" in [row.text for row in block.rows]
+
+
+def test_a_name_need_not_be_ascii():
+    scale = torch.compile(lambda x, 名前: x * len(名前), backend="eager")
+    run = wm.record(lambda: [scale(torch.ones(2), name) for name in ("é", "日本")])
+    assert {found.subject for found in run.findings} == {"<lambda>", "名前"}
+
+
+def test_a_password_in_the_source_is_hidden_in_the_bytecode_too(tmp_path):
+    def login(x):
+        password = "hunter2hunter2"
+        print(end="")
+        return x * len(password)
+
+    run = eager(login, torch.ones(2))
+    assert "'(hidden)'" in run.bytecode("0/0").original
+    assert "hunter2" not in run.bytecode("0/0").source + as_page(run)
+    assert "hunter2" not in run.save(tmp_path / "run.json").read_text()

@@ -8,7 +8,7 @@ from whymiss.compiles import callees
 from whymiss.compiles.model import Compile
 from whymiss.compiles.profile import Profile
 
-SOURCE = r"""[A-Za-z_]\w*(?:\.[A-Za-z_]\w*(?![\w(])|\[(?:'[^']*'|[^\[\]]*)\])*"""
+SOURCE = r"""[^\W\d]\w*(?:\.[^\W\d]\w*(?![\w(])|\[(?:'[^']*'|[^\[\]]*)\])*"""
 """An expression that reaches a value, such as `L['self']._modules['up'].weight`."""
 
 RESULT_OF = "<result of line"

@@ -65,6 +65,20 @@ class Profile(Struct, omit_defaults=True):
     resumes: dict[str, str] = {}
     """The id of the first compile of each resume function, by its name in the bytecode."""
 
+    def __post_init__(self) -> None:
+        """Refuse a damaged file, whose links would lead nowhere or in a circle."""
+        placed = [*((one.frame, one.module) for one in self.samples), *self.nodes.values()]
+        calls = (call for one in self.kernels for calls in one.values() for call in calls)
+        frames = [frame for frame, _ in placed] + self.guards
+        frames += [frame for one in self.aten_nodes for frame in one.values()]
+        frames += [frame for call in calls for frame in call]
+        links = [(frame, len(self.frames)) for frame in frames]
+        links += [(module, len(self.modules)) for _, module in placed]
+        links += [(one.caller, at) for at, one in enumerate(self.frames)]
+        links += [(one.caller, at) for at, one in enumerate(self.modules)]
+        if not all(NONE <= index < end for index, end in links):
+            raise ValueError("a link to a line or a module leads nowhere")
+
 
 def node_key(graph: int, name: str) -> str:
     """Name a node. `graph` counts the subgraphs in the order that they print, from the root's 0."""

@@ -122,7 +122,8 @@ class CompileBrowser:
     def _failed_later(self, position: int) -> set[str]:
         """Return the guards of a compile that later calls failed, as its own tree writes them."""
         compiles = self.trace.compiles
-        later = (compiles[at] for at in self._same_frame(position) if at > position)
+        alive = set(story.between_resets(compiles, position)[0])
+        later = (compiles[at] for at in self._same_frame(position) if at > position and at in alive)
         failures = (guards.failure(text) for one in later for text in one.failed_guards)
         failed = {
             names.plain(one.guard) for one in failures if one.compile_id == compiles[position].id
@@ -140,8 +141,7 @@ class CompileBrowser:
         """Link the name of each resume function to its first compile."""
         compiles, chosen = self.trace.compiles, self.trace.compiles[position]
         resumes = chosen.profile.resumes if chosen.profile else {}
-        onward = range(len(compiles) - 1, position, -1) if resumes else ()
-        first_at = {compiles[at].id: at for at in onward if compiles[at].rank == chosen.rank}
+        first_at = {compiles[at].id: at for at in story.between_resets(compiles, position)[0]}
         return {name: f"compile:{first_at[id]}" for name, id in resumes.items() if id in first_at}
 
     def _entry(self, position: int) -> Entry:
@@ -182,7 +182,7 @@ def _body(python: Stage, source: SourceMap) -> list[Row]:
     """Return what a cache entry runs: its decompiled statements or, without them, a summary."""
     if not python.blocks:
         nodes = prose.count(len(source.graph.nodes), "node")
-        return [Row(f"run a graph of {nodes}", links={"graph": f"stage:{stages.GRAPH}"})]
+        return [Row(f"    run a graph of {nodes}", links={"graph": f"stage:{stages.GRAPH}"})]
     rows = [row for row in python.blocks[0].rows if row.text.startswith(" ")]
     if len(rows) <= _MOST_BODY_ROWS:
         return rows

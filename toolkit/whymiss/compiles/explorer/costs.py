@@ -52,7 +52,7 @@ def by_module(source: SourceMap, keys: Callable[[int], Iterable[Key]]) -> dict[K
 def module_chain(source: SourceMap, module: int) -> list[int]:
     """List a module and those that called it, outermost first."""
     caller = source.profile.modules[module].caller
-    return [*(module_chain(source, caller) if NONE < caller < module else ()), module]
+    return [*(module_chain(source, caller) if caller != NONE else ()), module]
 
 
 def copies(source: SourceMap) -> Counter[str]:

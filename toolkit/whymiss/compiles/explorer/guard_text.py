@@ -37,7 +37,11 @@ def owner(guard: str) -> Owner:
         return Owner.TORCH
     if _STRUCTURE.search(guard):
         return Owner.STRUCTURE
-    is_code = re.search(r"\.__(?:code|defaults|kwdefaults|class|mro)__|G\['__import_", guard)
+    if (found := _IDENTITY.fullmatch(guard)) and _is_class(found):
+        return Owner.CODE
+    is_code = re.search(
+        r"\.__(?:code|defaults|kwdefaults|class|mro)__|G\['(?:__import_|torch')", guard
+    )
     if is_code or re.search(r"type=<class '(?:module|\w*function\w*|type|method\w*)'", guard):
         return Owner.CODE
     return Owner.ATTRIBUTES if re.search(r"\._modules\[|L\['self'\]\.", guard) else Owner.VALUES
@@ -54,10 +58,16 @@ def as_python(guard: str, compiled: Compile) -> str:
     elif found := _TYPE.fullmatch(guard):
         guard = f"type({found[1]}) is {found[2] or '<the same class>'}"
     elif found := _IDENTITY.fullmatch(guard):
-        guard = f"{found[1]} is <the same {found[2] or 'object'}>"
+        guard = f"{found[1]} is <the same {'class' if _is_class(found) else found[2] or 'object'}>"
     elif found := _CONTAINS.fullmatch(guard):
         guard = f"{found[2]} {found[1] or ''}in {found[3]}"
     return _DYNAMO_SOURCE.sub(lambda source: _name(source[0], compiled), guard)
+
+
+def _is_class(identity: re.Match[str]) -> bool:
+    """Tell whether a guard is on a class, for which torch gives the class itself as the type."""
+    name = names.plain(identity[1])
+    return name.rpartition(".")[2] == identity[2] and not identity[1].startswith("L[")
 
 
 def _name(source: str, compiled: Compile) -> str:

@@ -14,7 +14,8 @@ from whymiss.findings import grouped
 from whymiss.render.explorer.data import Cell, Function, Line, Page, Row, Stage
 
 _ONLY_QUOTED = "A trace holds only the lines that torch's comments quote, and not their callers."
-_NOT_RECORDED = "This recording holds only the lines that torch's comments quote."
+_NOT_RECORDED = "This compile has only the lines that torch's comments quote."
+_NO_SOURCE = "Python has no source for this function, as for any made by exec."
 
 
 def page(source: SourceMap, stages: list[Stage], failed: Sequence[Row], is_live: bool) -> Page:
@@ -39,7 +40,7 @@ def page(source: SourceMap, stages: list[Stage], failed: Sequence[Row], is_live:
     for frame, reason in broke.items():
         for number in lines_of(frame):
             lines[number].broke = reason
-    for row in failed:
+    for row in reversed(failed):  # A line shows its first.
         for frame in row.frames:
             lines[index[source.place(frame)]].failed = row.text.removesuffix(FAILED_LATER)
     by_function.sort(key=lambda one: _is_incidental([lines[index[place]] for place in one[1]]))
@@ -50,7 +51,7 @@ def page(source: SourceMap, stages: list[Stage], failed: Sequence[Row], is_live:
             for name, own in by_function
         ],
         [(frame.caller, index[frame.file, frame.line]) for frame in source.frames],
-        "" if source.compiled.profile else _NOT_RECORDED if is_live else _ONLY_QUOTED,
+        _about_source(source, lines, is_live),
         stages,
         {"By line": _line_icicle(source, index), "By module": _module_icicle(source)},
         _about_time(source),
@@ -133,10 +134,18 @@ def _module_icicle(source: SourceMap) -> list[Cell]:
     return cells
 
 
+def _about_source(source: SourceMap, lines: list[Line], is_live: bool) -> str:
+    if not source.compiled.profile:
+        return _NOT_RECORDED if is_live else _ONLY_QUOTED
+    return _NO_SOURCE if lines and not any(line.text for line in lines) else ""
+
+
 def _about_time(source: SourceMap) -> str:
     compiled = source.compiled
     if not compiled.phases:
         return "This log has no times."
+    if compiled.limit and not compiled.graph:
+        return f"Dynamo had reached {compiled.limit}, so it traced nothing."
     dynamo = compiled.phases.get("dynamo", 0)
     backend = f"The backend took {prose.seconds(compiled.seconds - dynamo)}"
     estimate = f"{backend}. Its share is an estimate, by the number of nodes."

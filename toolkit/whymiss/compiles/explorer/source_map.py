@@ -7,7 +7,9 @@ comments quote: the innermost line. A link that neither gives stays unknown.
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import takewhile
 from typing import NamedTuple
 
 from whymiss.compiles import guards, names
@@ -18,7 +20,7 @@ from whymiss.compiles.read import torch_messages
 Place = tuple[str, int]
 """A file and a line in it."""
 
-_FILE_COMMENT = re.compile(r"# File: (.+?):(\d{1,9}) in (\S+), code: ?(.*)")
+_FILE_COMMENT = re.compile(r"# (?:.*? )??File: (.+?):(\d{1,9}) in (\S+), code: ?(.*)")
 _GUARD_COMMENT = re.compile(r"(.*?)  # (\S+):(\d{1,9}) in (\S+)")
 _ASSIGNMENT = re.compile(r'(\w+)(?:: "([^"]*)")? = (.*?)(?:;  [\w =]+ = None)?')
 _PARAMETER = re.compile(r'(\w+): "([^"]*)"')
@@ -38,11 +40,21 @@ class Node(NamedTuple):
     module: int
 
 
-class Graph(NamedTuple):
-    inputs: dict[str, str]
+@dataclass
+class Graph:
+    name: str = ""
+    inputs: dict[str, str] = field(default_factory=dict)
     """The type of each parameter."""
-    nodes: list[Node]
-    returns: str
+    aliases: dict[str, str] = field(default_factory=dict)
+    """The parameter behind each variable that only renames one, as in `l_x_ = L_x_`."""
+    own_nodes: list[Node] = field(default_factory=list)
+    returns: str = ""
+    subgraphs: list["Graph"] = field(default_factory=list)
+    """The bodies of higher-order operators, such as the branches of `torch.cond`."""
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return [node for graph in (self, *self.subgraphs) for node in graph.own_nodes]
 
     @property
     def is_backward(self) -> bool:
@@ -115,8 +127,7 @@ class SourceMap:
         """Yield a frame and each of its callers, innermost first."""
         while frame != NONE:
             yield frame
-            caller = self.frames[frame].caller
-            frame = caller if caller < frame else NONE  # A damaged file could make a circle.
+            frame = self.frames[frame].caller
 
     def place(self, frame: int) -> Place:
         return self.frames[frame].file, self.frames[frame].line
@@ -162,31 +173,43 @@ class SourceMap:
         return self.frame_at(found.file, found.line, found.function)
 
     def _parse_graph(self, text: str, known: Mapping[str, tuple[int, int]]) -> Graph:
-        inputs: dict[str, str] = {}
-        nodes, returns, number, commented, in_signature = [], "", -1, NONE, False
-        for line in map(str.strip, text.splitlines()):
-            if line.startswith("def forward") or in_signature:
-                number, commented = number + (not in_signature), NONE
-                inputs |= {} if number else dict(_PARAMETER.findall(line))
-                in_signature = not line.endswith(":")
+        graphs, name, commented = list[Graph](), "", NONE
+        lines = map(str.strip, text.splitlines())
+        for line in lines:
+            if line.startswith("class "):
+                name = line.removeprefix("class ").partition("(")[0]
+            elif line.startswith("def forward"):
+                while not line.endswith(":"):
+                    line += next(lines, ":")
+                graphs.append(Graph(name, dict(_PARAMETER.findall(line))))
+                commented = NONE
+            elif not graphs:
+                continue
             elif comment := _FILE_COMMENT.match(line):
                 file, at, function, code = comment.groups()
                 commented = NONE if known else self.frame_at(file, int(at), function, code)
             elif line.startswith("# No stacktrace"):
                 commented = NONE
+            elif line in ("return (", "return ["):  # A line for each value, with a comment.
+                values = takewhile(lambda value: value not in (")", "]"), lines)
+                listed = " ".join(value.partition("  #")[0] for value in values)
+                graphs[-1].returns = f"return ({listed})"
             elif line.startswith("return "):
-                returns = returns or line
-            elif (node := _ASSIGNMENT.fullmatch(line)) and not _is_alias(node):
-                key = node_key(number, node[1])
-                frame, module = known.get(key, (commented, NONE))
-                nodes.append(Node(key, node[1], node[2] or "", node[3], frame, module))
-        return Graph(inputs, nodes, returns)
+                graphs[-1].returns = line
+            elif (node := _ASSIGNMENT.fullmatch(line)) and node[3].isidentifier():
+                graphs[-1].aliases[node[1]] = node[3]
+            elif node:
+                key = node_key(len(graphs) - 1, node[1])
+                link = known.get(key, (commented, NONE))
+                graphs[-1].own_nodes.append(Node(key, node[1], node[2] or "", node[3], *link))
+        root, *subgraphs = graphs or [Graph()]
+        return replace(root, subgraphs=subgraphs)
 
     def _parse_code(self, index: int, code: str) -> Iterator[KernelCall]:
         defined = {name: (head, body) for head, name, body in _DEFINITION.findall(code)}
         observed = self.profile.kernels[index] if index < len(self.profile.kernels) else {}
         remaining = {name: iter(calls) for name, calls in observed.items()}
-        aten = self.aten[index] if len(self.aten) == len(self.compiled.code) else Graph({}, [], "")
+        aten = self.aten[index] if len(self.aten) == len(self.compiled.code) else Graph()
         by_aten = {node.key: node.frame for node in aten.nodes}
         by_graph = {} if aten.is_backward else {node.key: node.frame for node in self.graph.nodes}
         comment: list[str] = []
@@ -217,11 +240,6 @@ class SourceMap:
 def without_kernels(code: str) -> str:
     """Return Inductor's module with the kernels' definitions left out."""
     return _DEFINITION.sub("", code)
-
-
-def _is_alias(assignment: re.Match[str]) -> bool:
-    """Tell whether a statement only renames an input, as `l_x_ = L_x_` does."""
-    return assignment[3].isidentifier()
 
 
 def _known(frames: list[int]) -> tuple[int, ...]:

@@ -66,9 +66,8 @@ def graph_stage(source: SourceMap) -> Stage:
     sources = [one.source for one in compiled.inputs]
     by_mangled = grouped(sources, _mangled)
     renamed = {
-        variable: names.source_name(by_mangled[_mangled(name)][0], compiled)
+        name: names.source_name(by_mangled[_mangled(name)][0], compiled)
         for name in source.graph.inputs
-        for variable in (name, name.lower())
         if len(by_mangled[_mangled(name)]) == 1
     }
     # A node may be called x too, after `x = x + 1`.
@@ -192,8 +191,14 @@ def _lacking(compiled: Compile, what: str) -> str:
 
 
 def _graph_blocks(
-    source: SourceMap, graph: Graph, direction: str, renamed: dict[str, str]
+    source: SourceMap,
+    graph: Graph,
+    direction: str,
+    renamed: dict[str, str],
+    is_subgraph: bool = False,
 ) -> Iterator[Block]:
+    renamed = renamed | {alias: renamed.get(name, name) for alias, name in graph.aliases.items()}
+
     def readable(text: str) -> str:
         if renamed:
             text = re.sub(
@@ -204,9 +209,12 @@ def _graph_blocks(
         return text.replace("torch.ops.", "")[:_LONGEST_ROW]
 
     inputs = [Row(f"{readable(name)}: {_brief(kind)}") for name, kind in graph.inputs.items()]
-    yield Block(f"{direction} inputs".strip().capitalize(), inputs, is_folded=True)
+    if is_subgraph:
+        direction += f"{graph.name}({', '.join(map(readable, graph.inputs))})"
+    else:
+        yield Block(f"{direction} inputs".strip().capitalize(), inputs, is_folded=True)
     rows = []
-    for frame, nodes in groupby(graph.nodes, lambda node: node.frame):
+    for frame, nodes in groupby(graph.own_nodes, lambda node: node.frame):
         if frame != NONE:
             code = source.text.get(source.place(frame), "").strip()
             rows.append(Row(f"# {source.frames[frame].line}: {code}", (frame,), "comment"))
@@ -214,6 +222,8 @@ def _graph_blocks(
             target = readable(node.name) + (f": {_brief(node.type)}" if node.type else "")
             rows.append(Row(f"{target} = {readable(node.expression)}", _linked(frame)))
     yield Block(direction, rows + _rows(readable(graph.returns)))
+    for subgraph in graph.subgraphs:
+        yield from _graph_blocks(source, subgraph, direction and f"{direction}: ", renamed, True)
 
 
 def _direction(graph: Graph) -> str:
@@ -226,7 +236,7 @@ def _brief(tensor_type: str) -> str:
 
 
 def _mangled(name: str) -> str:
-    return re.sub(r"[^a-z0-9]+", "_", name.lower()).strip("_")
+    return re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")
 
 
 def _instructions(

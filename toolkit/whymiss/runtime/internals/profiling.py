@@ -13,10 +13,11 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
 from unittest.mock import patch
+from weakref import WeakKeyDictionary
 
 import torch
 from torch._dynamo import guards
-from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
 from torch._dynamo.resume_execution import ContinueExecutionCache
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._guards import CompileContext
@@ -72,6 +73,7 @@ class Profiler:
         self._report = report
         self._by_id: dict[str, Observed] = {}
         self._calls: list[_Call] = []
+        self._made_at = WeakKeyDictionary[torch.fx.Node, Stack]()
         self._nested_seconds = 0.0
         self._patches = ExitStack()
         self._watches_inductor = False
@@ -82,6 +84,7 @@ class Profiler:
             self._wrap(InstructionTranslatorBase, "run", self._run)
             self._wrap(InstructionTranslatorBase, "step", self._step)
             self._wrap(OutputGraph, "compile_subgraph", self._compile_subgraph)
+            self._wrap(SubgraphTracer, "create_node", self._create_node)
             self._wrap(guards, "get_verbose_code_part", self._describe_guard)
             self._wrap(torch.fx.GraphModule, "print_readable", self._print_graph)
             yield
@@ -162,6 +165,12 @@ class Profiler:
         finally:
             self._nested_seconds = outer + time.perf_counter() - began
 
+    def _create_node(self, create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        node = create(*args, **kwargs)
+        if self._calls:
+            self._made_at[node] = self._calls[-1].stack
+        return node
+
     def _describe_guard(self, describe: Callable[..., str], code: str, guard: Any) -> str:
         if guard is not None and guard.user_stack and (observed := self._current()):
             observed.guards.setdefault(code, guard.user_stack)
@@ -170,8 +179,15 @@ class Profiler:
     def _print_graph(self, show: Callable[..., str], graph: Any, *args: Any, **kwargs: Any) -> str:
         text = show(graph, *args, **kwargs)
         if observed := self._current():
-            observed.graphs[hash(text)] = _nodes_of(graph)
+            observed.graphs[hash(text)] = _nodes_of(graph, self._trace_of)
         return text
+
+    def _trace_of(self, node: Any) -> str:
+        """torch gives a node no stack if all of it is in `torch.nn`'s layers or from `exec`."""
+        return node.meta.get("stack_trace") or "".join(
+            f'  File "{file}", line {line}, in {function}\n'
+            for file, line, function in self._made_at.get(node, ())
+        )
 
     def _write_kernel(
         self, write: Callable[..., Any], scheduling: Any, nodes: Any, kernel_name: Any = None
@@ -218,12 +234,12 @@ def _modules_of(stack: dict[str, tuple[str, Any]]) -> Modules:
     )
 
 
-def _nodes_of(root: Any) -> Nodes:
+def _nodes_of(root: Any, trace_of: Callable[[Any], str]) -> Nodes:
     return {
         node_key(number, node.name): (trace, _modules_of(node.meta.get("nn_module_stack") or {}))
         for number, graph in enumerate(_subgraphs(root))
         for node in graph.nodes
-        if node.op != "placeholder" and (trace := node.meta.get("stack_trace"))
+        if node.op != "placeholder" and (trace := trace_of(node))
     }
 
 
