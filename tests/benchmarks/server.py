@@ -3,7 +3,7 @@
     python -m tests.benchmarks.server --driver SCRIPT --python VLLM_PYTHON [--cases N] [--speed]
         [--approximate N]
     python -m tests.benchmarks.server --trace FILE [--sizing]
-    python -m tests.benchmarks.server --report N
+    python -m tests.benchmarks.server --report N [--groups GROUPS] [--num-blocks N]
 
 SCRIPT defines `build_scheduler(block_size, num_blocks, groups, **flags)`, which gives vLLM's
 scheduler, and `serve(rows, scheduler, step_seconds, token_seconds)`, which runs it on the clock of
@@ -94,11 +94,11 @@ def write_report(replay):
         replay.to_html(Path(folder, "report.html"))
 
 
-def time_report(count):
+def time_report(count, groups, num_blocks):
     rows = chat_rows(count)
     warm_up()
     start = time.process_time()
-    replay = wm.replay(rows, server=wm.Server(**CHAT_SERVER))
+    replay = wm.replay(rows, 16, num_blocks, server=wm.Server(groups))
     count, hits = len(replay.requests), time.process_time() - start
     write_report(replay)
     rest = time.process_time() - start - hits
@@ -163,7 +163,7 @@ def main():
     parser.add_argument("--num-blocks", type=int)
     args = parser.parse_args()
     if args.report:
-        time_report(args.report)
+        time_report(args.report, args.groups, args.num_blocks)
     if args.trace and args.sizing:
         time_sizing(args.trace, args.num_blocks)
     elif args.trace:

@@ -17,9 +17,9 @@ from whymiss.prefix.cache.routing import LOGGED
 from whymiss.prefix.cache.rules import RELEASES
 from whymiss.prefix.cache.server import MAX_NUM_BLOCKS, is_hybrid
 from whymiss.prefix.cache.simulation import MAX_REPLICAS
-from whymiss.prefix.cache.sizing import SHARE_OF_THE_GAIN, Settings, Sizer
+from whymiss.prefix.cache.sizing import SHARE_OF_THE_GAIN, Settings, Sizer, affordable_replays
 
-_POOL_SIZES, _TIER_SIZES = 8, 4
+_POOL_SIZES, _FEWEST_TIERS, _MOST_TIERS = 8, 3, 5
 _MOST_SHARES = 8
 _NO_GAIN = 0.002
 _NOTICEABLE = 0.01
@@ -63,7 +63,9 @@ class Sizing:
         has_flag = RELEASES[setup.rules.release].has_offloading_size
         if is_hybrid(setup.server) or not (has_flag or base.offload_blocks):
             return []
-        sizes = self.sizer.sizes(2 * (base.num_blocks or 1), _TIER_SIZES)
+        # A tier needs the scheduler, so each of these costs several plain replays.
+        count = min(max(affordable_replays(self.sizer.simulation) // 4, _FEWEST_TIERS), _MOST_TIERS)
+        sizes = self.sizer.sizes(2 * (base.num_blocks or 1), count)
         marked = 0, base.offload_blocks, self.recommended.offload_blocks
         return [base._replace(offload_blocks=size) for size in sorted({*sizes, *marked})]
 
