@@ -54,6 +54,10 @@ class Notebook:
     def output(self, index):
         return self.cell(index).locator(".jp-OutputArea")
 
+    def widget(self, index):
+        """A cell's widget, without the hidden still copy that repeats what it shows."""
+        return self.output(index).locator(".wm-live").first
+
     def errors(self):
         """The exceptions that cells have raised."""
         cells = self.page.evaluate(f"{PANEL}.content.model.toJSON()")["cells"]

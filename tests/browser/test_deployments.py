@@ -46,7 +46,7 @@ def test_the_tree_follows_a_server_while_a_cell_runs(lab, page):
         vllm.wait_for_a_subscriber()
         vllm.send(message(0, stored(1, 2), stored(3, lora_name="<b>sql</b>")))
         expect(view.locator(".wm-legend")).to_contain_text("<b>sql</b>", timeout=MINUTE)
-        expect(view.locator("canvas")).to_be_visible()
+        expect(view.locator("canvas[data-view]")).to_be_visible()
         vllm.send(message(2, stored(4, parent=2)))
         expect(view).to_contain_text("a gap of 1 message", timeout=MINUTE)
         view.get_by_role("button", name="Stop listening").click()

@@ -14,7 +14,7 @@ TRACES = FIXTURES / "traces" / "2.13"
 GROWING = """
 from whymiss.results import report_of
 from whymiss.render import controls, html
-opening = html.opening(report_of(wm.load("../data/multi-lora.jsonl")))
+opening = html.closing(report_of(wm.load("../data/multi-lora.jsonl")))
 box = controls.text(opening)
 controls.root(box)
 """
@@ -30,7 +30,7 @@ def test_any_file_opens_compares_and_is_saved(lab, page):
     grow = "controls.put(box, opening + 'One more bar')"
     notebook = lab.new(page, "import whymiss as wm; wm.workbench()", GROWING, grow)
     notebook.run(0)
-    workbench = notebook.output(0)
+    workbench = notebook.widget(0)
     file, origin = workbench.get_by_label("File", exact=True), workbench.locator(".wm-origin")
 
     file.fill("nowhere.log")
@@ -52,7 +52,7 @@ def test_any_file_opens_compares_and_is_saved(lab, page):
     assert "From cold.log.gz to change_dtype.log.gz" in download.value.path().read_text()
 
     notebook.run(1)
-    notebook.output(1).get_by_text("Evidence").nth(1).click()
+    notebook.output(1).get_by_text("Nothing to act on").click()
     notebook.run(2)
     expect(notebook.output(1)).to_contain_text("One more bar")
     expect(notebook.output(1).locator("details[open]")).to_contain_text("support-shipping")
@@ -66,7 +66,7 @@ def test_a_50_mb_chat_log_is_uploaded_and_its_redacted_report_saved(lab, page, t
     assert log.stat().st_size > 50e6
     notebook = lab.new(page, "import whymiss as wm; wm.workbench()")
     notebook.run(0)
-    workbench = notebook.output(0)
+    workbench = notebook.widget(0)
 
     upload(page, log)
     expect(workbench.locator(".wm-headline")).to_contain_text("over 2,880 requests")

@@ -36,7 +36,7 @@ def test_a_notebooks_two_argument_model_is_swept_until_cancelled_and_its_compile
     notebook = lab.new(page, SET_UP + MODEL, "wm.workbench()", "print(6 * 7)", LEFT_BEHIND)
     notebook.run(0)
     notebook.run(1)
-    tab = notebook.output(1)
+    tab = notebook.widget(1)
     tab.get_by_role("tab", name="Compile").click()
     run = tab.get_by_role("button", name=re.compile(r"Run$"))
     expect(tab).to_contain_text("Press Run")
@@ -62,7 +62,7 @@ def test_a_notebooks_two_argument_model_is_swept_until_cancelled_and_its_compile
     notebook.run(2)
     expect(notebook.output(2)).to_contain_text("42")
 
-    notebook.run(1)  # The new workbench takes the running sweep over.
+    notebook.run(1)  # The workbench comes back with its running sweep.
     tab.locator('.wm-spots [data-choice="(4,) cold"]').click()
     tab.get_by_role("tab", name="Graph").click()
     expect(tab.get_by_role("group", name="Graph")).to_contain_text("cos: f32[4] = x.cos()")
@@ -85,7 +85,7 @@ def test_a_notebooks_two_argument_model_is_swept_until_cancelled_and_its_compile
 def test_the_keys_tab_shows_a_wrong_hit_and_then_its_cure(lab, page):
     notebook = lab.new(page, SET_UP + "wm.workbench()")
     notebook.run(0)
-    tab = notebook.output(0)
+    tab = notebook.widget(0)
     tab.get_by_role("tab", name="Keys").click()
 
     def start(number):

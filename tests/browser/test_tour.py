@@ -34,7 +34,7 @@ def test_the_tour_from_run_all_to_its_export(lab, page, tmp_path):
     expect(recording).to_contain_text("The shape of input_ids changed from (1, 8) to (1, 32)")
     expect(recording.locator("img.wm-figure")).to_have_count(2)
 
-    workbench = tour.output(tour.index_of("workbench"))
+    workbench = tour.widget(tour.index_of("workbench"))
     workbench.get_by_role("tab", name="Compile").click()
     workbench.get_by_label("Shapes", exact=True).fill("1x8")
     workbench.get_by_role("button", name=re.compile(r"Run$")).click()

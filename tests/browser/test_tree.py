@@ -125,6 +125,7 @@ def test_a_bounded_tree_says_so_and_steps_through_what_it_kept(page, tmp_path, m
     rows = [{"prompt_token_ids": ids("root", 8) + ids(n, 9)} for n in range(200)]
     rows[150]["lora_name"] = "rare"
     tree = reported(page, wm.replay(rows, 4).tree(), tmp_path)
+    page.get_by_text("Part of a large tree").click()
     expect(page.get_by_text("only 40 of its 201 runs")).to_be_visible()
     page.get_by_label("Search").fill("150")
     expect(tree.caption).to_contain_text("150: hit 0 of 17 tokens; missed 8 adapter")
@@ -215,5 +216,5 @@ def test_a_report_fits_a_phone_and_its_tables_sort_and_filter(page, tmp_path):
     table = page.locator("table", has_text="evicted blocks")
     table.get_by_text("prompt tokens").click()
     expect(table.locator("td").nth(2)).to_have_text(str(replay.requests.prompt_tokens.max()))
-    page.get_by_label("Filter rows").fill("clock")
+    table.locator("xpath=../preceding-sibling::input[1]").fill("clock")
     expect(table.locator("tbody tr:visible")).to_have_count(2)

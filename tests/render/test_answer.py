@@ -7,7 +7,7 @@ import pytest
 import whymiss as wm
 from tests.paths import SAMPLES
 from tests.prefix.traffic import ids
-from tests.rendering import as_page, find, markup
+from tests.rendering import as_page, as_widget, find, markup
 from whymiss.render import tables, terminal, widgets
 from whymiss.results import report_of
 
@@ -84,3 +84,13 @@ def test_the_chart_of_adapters_keeps_the_worst_and_says_what_it_leaves_out():
 def test_a_conversation_breaks_at_the_turn_that_was_evicted():
     strips = wm.replay(LOG, num_blocks=14)._analysis.conversations.strips
     assert {tuple(strip.broken) for strip in strips if strip.broken} == {(1,)}
+
+
+def test_an_investigation_draws_the_tree_of_its_requests():
+    assert 'class="wm-tree-page"' in as_page(wm.investigate([LOG, SAMPLES / "vllm/metrics.txt"]))
+
+
+def test_a_sweeps_sentence_comes_before_its_chart_and_its_list_says_what_to_do():
+    view = as_widget(wm.load(SAMPLES / "sweep-tiny.json.gz"))
+    assert markup(view).index("The first call at") < markup(view).index("<img")
+    assert [one.label for one in find(view, ipywidgets.Dropdown)] == ["choose…"]

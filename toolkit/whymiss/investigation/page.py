@@ -10,7 +10,7 @@ from whymiss.deployments.startup.page import plot_starts
 from whymiss.investigation.analysis import START_UP, InvestigationAnalysis
 from whymiss.investigation.loaded import LoadedFiles
 from whymiss.prefix.pages import replay
-from whymiss.report import Chapter, Chip, Heading, Name, Picture, Section, Sections, Table
+from whymiss.report import Chapter, Chip, Fold, Heading, Name, Picture, Section, Sections, Table
 
 _MOST_ROWS = 50
 _ENDINGS = {True: "yes", False: "no", None: "unknown"}
@@ -24,7 +24,7 @@ def sections(found: InvestigationAnalysis) -> Sections:
             parts += [title, _picture(found), words, _starts(found)]
         else:
             parts += [chapter, *_requests(found)]
-    return [*parts, Chapter("Files"), *_files(found.loaded)]
+    return [*parts, Fold("The files that were read and skipped", _files(found.loaded))]
 
 
 def _picture(found: InvestigationAnalysis) -> Picture | None:
@@ -53,7 +53,8 @@ def _requests(found: InvestigationAnalysis) -> Sections:
     if not (longest := found.serving.longest_replay):
         return []
     title = Heading(f"The requests in {longest.name}")
-    return [title, *replay.lead(longest.result), *replay.sections(longest.result)]
+    pages = (replay.lead, replay.picture, replay.sections)
+    return [title, *(part for page in pages for part in page(longest.result))]
 
 
 def _files(loaded: LoadedFiles) -> Sections:

@@ -104,7 +104,10 @@ class Picker(ipywidgets.VBox):
         titles = [title for title, _ in makers]
         self._choice.unobserve(self._show, "value")
         self._choice.options = [*self._prompt, *zip(titles, range(len(titles)), strict=True)]
-        self._choice.value = titles.index(label) if label in titles else None
+        unchosen = 0 if self._prompt else None
+        self._choice.index = (
+            len(self._prompt) + titles.index(label) if label in titles else unchosen
+        )
         self._choice.observe(self._show, "value")
         self._choice.disabled = not makers
 

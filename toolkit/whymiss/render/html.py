@@ -152,13 +152,17 @@ def section(part: Section | str) -> Markup:
 
 @section.register
 def _chapter(part: Chapter) -> Markup:
-    paragraphs = (tag("p", paragraph) for paragraph in part.paragraphs)
+    """Render a chapter as a report is: its first fault open, and each other a line that opens."""
+    paragraphs = [tag("p", paragraph) for paragraph in part.paragraphs]
     # Among several files, the place is part of the answer and not only evidence.
     placed = (
         replace(one, summary=f"{one.summary} See {prose.listing(one.where, most=2)}.")
         for one in part.findings
     )
-    return join([tag("h2", part.title) if part.title else None, *paragraphs, *map(_card, placed)])
+    cards = [_card(one, is_open=not (at or one.expected)) for at, one in enumerate(placed)]
+    if cards and paragraphs[1:]:
+        paragraphs = [_fold("What each file says", *paragraphs)]
+    return join([tag("h2", part.title) if part.title else None, *cards, *paragraphs])
 
 
 @section.register

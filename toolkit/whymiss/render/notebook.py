@@ -20,7 +20,7 @@ from markupsafe import Markup
 from matplotlib.image import imread, imsave
 
 from whymiss.render import frontends, html, kept, markup, splits, terminal, widgets
-from whymiss.render.tree.scene import Scene
+from whymiss.render.tree.scene import scene_of
 from whymiss.report import (
     Chapter,
     Choice,
@@ -168,7 +168,7 @@ def markup_output(body: Markup, text: str = "") -> CellOutput:
 def _still(part: Section | None) -> Iterator[Markup | CellOutput]:
     """Render a section without a kernel or a script, leaving out what must be opened first."""
     if isinstance(part, Tree):
-        scene = Scene(part)
+        scene = scene_of(part)
         for piece in (*html.still_tree(part, scene), scene.guide(stepping=False)):
             yield from _still(piece)
     elif isinstance(part, CompileExplorer):

@@ -10,7 +10,7 @@ import ipywidgets
 from whymiss.render import controls, html, jobs, kept, markup, sliders
 from whymiss.render.explorer.embed import ExplorerWidget
 from whymiss.render.tree import canvas
-from whymiss.render.tree.scene import Scene
+from whymiss.render.tree.scene import scene_of
 from whymiss.report import (
     Choice,
     CompileExplorer,
@@ -164,7 +164,7 @@ def _choice(choice: Choice) -> ipywidgets.Widget:
 
 
 def _tree(tree: Tree) -> ipywidgets.Widget:
-    scene, selected = Scene(tree), controls.text()
+    scene, selected = scene_of(tree), controls.text()
 
     def select(index: int, phrase: str) -> None:
         with controls.reporting_errors(selected):

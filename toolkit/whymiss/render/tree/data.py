@@ -73,8 +73,11 @@ def of_scene(scene: Scene, draw: Drawer) -> dict[str, Any]:
 
 def of_whole(scene: Scene, draw: Drawer) -> dict[str, Any]:
     """Describe the first scene, and the lists that stay beside any narrower one."""
+    outline = scene.tree.outline
     return of_scene(scene, draw) | {
         "guide": scene.guide(stepping=True).text,
+        "isWhole": len(scene.branches) == len(outline.branches)
+        and len(scene.steps) == len(outline.steps),
         "stepLegend": str(draw(Group("legend", _STEP_KEYS))),
         "twinLegend": str(draw(Group("legend", [_TWIN_KEY]))),
         "subsets": list(_subsets(scene)),

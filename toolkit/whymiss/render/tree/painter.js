@@ -43,10 +43,11 @@ export class Painter {
     const pitch = height / scene.rows.length;
     scene.rows.forEach((row, at) => {
       for (const number of row.branches) {
-        const { start, end } = scene.branches[number];
-        const colour = scene.paints[scene.colouring.coats[number].at(-1)[1]];
-        const box = [(start / depth) * width, at * pitch, Math.max(((end - start) / depth) * width, 1), Math.max(pitch * 0.8, 1)];
-        this.fill(colour, Math.min(0.6, pitch + 0.05), ...box);
+        scene.colouring.coats[number].forEach(([start, paint], place, coat) => {
+          const end = coat[place + 1]?.[0] ?? scene.branches[number].end;
+          const box = [(start / depth) * width, at * pitch, Math.max(((end - start) / depth) * width, 1), Math.max(pitch * 0.8, 1)];
+          this.fill(scene.paints[paint], Math.min(0.6, pitch + 0.05), ...box);
+        });
       }
     });
     scene.rows.forEach((row, at) => isInSight(row) && this.fill(ink, 1, 0, at * pitch, 3, Math.max(pitch, 2)));

@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Mapping, Sequence
 from itertools import chain
+from weakref import WeakValueDictionary
 
 from whymiss import prose
 from whymiss.render import palette
@@ -82,6 +83,15 @@ class Scene:
                 if not room:
                     return texts
         return texts
+
+
+_scenes: WeakValueDictionary[int, Scene] = WeakValueDictionary()
+
+
+def scene_of(tree: Tree) -> Scene:
+    """Lay out a tree, once for a widget and its still copy. A scene keeps its tree's id in use."""
+    scene = _scenes[id(tree)] = _scenes.get(id(tree)) or Scene(tree)
+    return scene
 
 
 def _rankings(outline: Outline) -> dict[str, list[int]]:

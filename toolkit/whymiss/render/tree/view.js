@@ -1,5 +1,5 @@
 // A tree with its controls. What the reader chooses narrows it to some requests, or selects one.
-import { count, make, note } from "../explorer/dom.js";
+import { count, make } from "../explorer/dom.js";
 import { Scene } from "./scene.js";
 import { searchHeld } from "./search.js";
 import { Side } from "./side.js";
@@ -22,9 +22,11 @@ export class TreeView {
     const { port, map, hint } = this.viewport;
     const body = make("div.wm-tree-body", {}, make("div.wm-tree-main", {}, port, map), this.side.element);
     const status = make("div.wm-tree-status", {}, this.caption, this.legend);
+    const title = whole.isWhole ? "How to read this" : "Part of a large tree. What is left out, and how to read it";
+    const guide = make("details.wm-x-note", {}, make("summary", {}, title), whole.guide);
     // Otherwise JupyterLab takes Enter and the arrows for itself.
     const onkeydown = (event) => { if (!event.ctrlKey && !event.metaKey && event.key !== "Escape") event.stopPropagation(); };
-    this.element = make("div.wm-tree", { "data-lm-suppress-shortcuts": "true", onkeydown }, this.toolbar(), this.stepper.element, status, body, hint, note(whole.guide));
+    this.element = make("div.wm-tree", { "data-lm-suppress-shortcuts": "true", onkeydown }, this.toolbar(), this.stepper.element, status, body, hint, guide);
     this.element.addEventListener("wm-explore", ({ detail }) => {
       this.narrow(whole.subsets.find(({ label }) => label === `${detail.cause}: ${detail.subject}`));
       this.element.scrollIntoView({ block: "nearest" });
@@ -40,7 +42,7 @@ export class TreeView {
     };
     // An empty search has the kernel build its index while the reader types.
     const onfocus = () => (this.warmed ??= this.ask({ search: "" }));
-    this.finder = make("input", { type: "search", placeholder: "Search text, a request's id or a hash", "aria-label": "Search", oninput, onfocus });
+    this.finder = make("input", { type: "search", placeholder: "Search text, an id or a hash", "aria-label": "Search", oninput, onfocus });
     const groups = Object.entries(GROUPS).map(([kind, label]) => {
       const options = subsets.filter((one) => one.kind === kind).map((one) => make("option", { value: one.subset }, one.label));
       return options.length > 0 && make("optgroup", { label }, ...options);

@@ -3,7 +3,7 @@ import { make } from "../explorer/dom.js";
 import { Painter } from "./painter.js";
 import { MARGIN } from "./scene.js";
 
-const MAX_HEIGHT = 480;
+const MAX_HEIGHT = 490;
 const HELP = "Click a block, or use the arrow keys and Enter. Ctrl and the wheel zoom, and a drag pans.";
 
 export class Viewport {
