@@ -96,8 +96,8 @@ def test_a_bar_has_its_recording(static):
 
 
 def test_an_aot_bar_says_that_nothing_was_traced(static):
-    shown = str(static.recording((2, 4), "aot").bytecode("aot"))
-    assert "loading one traces nothing" in " ".join(shown.split())
+    bytecode = static.recording((2, 4), "aot").bytecode("aot")
+    assert "loading one traces nothing" in bytecode.failure
 
 
 @pytest.mark.slow
