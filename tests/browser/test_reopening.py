@@ -14,6 +14,7 @@ from tests.browser.lab import KERNEL, PANEL
 pytestmark = pytest.mark.browser
 
 REPLAY = "import whymiss as wm\nwm.replay('../data/multi-lora.jsonl')"
+BYTECODE = "wm.load('../data/sweep-tiny.json.gz').recording((1, 8), 'cold').bytecode('0/0')"
 
 
 def expect_a_still_copy(output, words, pictures):
@@ -28,8 +29,10 @@ def expect_a_still_copy(output, words, pictures):
 
 
 def test_a_saved_notebook_keeps_its_pictures_and_the_workbench_its_result(lab, page):
-    notebook = lab.new(page, REPLAY, "wm.workbench()")
+    notebook = lab.new(page, REPLAY, "wm.workbench()", BYTECODE)
     notebook.run_all()
+    notebook.widget(2).get_by_role("button", name="Show source").click()
+    expect(notebook.widget(2)).to_contain_text("def forward(")
     replay, workbench = notebook.output(0), notebook.output(1)
     replay.get_by_text("What if", exact=True).click()
     expect(replay.locator(".wm-live")).to_contain_text("tokens no longer computed")
@@ -45,6 +48,7 @@ def test_a_saved_notebook_keeps_its_pictures_and_the_workbench_its_result(lab, p
     notebook = lab.open(page, path)
     expect_a_still_copy(notebook.output(0), "tokens no longer computed", pictures=2)
     expect_a_still_copy(notebook.output(1), "sweep-tiny.json.gz", pictures=1)
+    expect_a_still_copy(notebook.output(2), "def forward(", pictures=0)
 
     # An edit from outside breaks the notebook's signature, so it is no longer trusted.
     saved = nbformat.read(lab.folder / path, 4)

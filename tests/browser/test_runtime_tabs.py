@@ -70,7 +70,7 @@ def test_a_notebooks_two_argument_model_is_swept_until_cancelled_and_its_compile
     tab.get_by_role("button", name="Cancel").click()
     expect(chart).to_have_attribute("alt", re.compile(r"\(4,\) disk: \d.*no result: cancelled"))
     expect(run).to_be_enabled()
-    expect(tab).to_contain_text("code: return x.cos()")
+    expect(tab).to_contain_text("cos: f32[4] = x.cos()")
 
     described = chart.get_attribute("alt")
     tab.get_by_label("Inputs").fill("torch.randn(shape)")
