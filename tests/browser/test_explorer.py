@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 import whymiss as wm
-from tests.browser.lab import MINUTE
+from tests.browser.lab import MINUTE, PANEL
 from tests.runtime import explored
 from tests.runtime.explored import line_of
 
@@ -105,4 +105,8 @@ def test_a_cell_opens_on_its_failed_guard_and_decompiles_on_demand(lab, page):
     show(view, "Cache entries")
     expect(view.locator(".wm-x-entry")).to_contain_text(["name == 'b'", "name == 'a'"])
     expect(view.locator(".wm-x-entry").first).to_contain_text("return __compiled_fn_")
+    show(view, "As Python")
+    page.wait_for_function(
+        f"JSON.stringify({PANEL}.content.model.toJSON()).includes('__compiled_fn')"
+    )
     assert notebook.errors() == []

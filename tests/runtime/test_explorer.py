@@ -207,6 +207,19 @@ def test_a_frame_that_dynamo_skipped_has_its_bytecode_and_the_reason():
     ]
 
 
+def test_a_credential_in_the_source_is_masked_in_a_guard_that_does_not_name_it(tmp_path):
+    given = ["Zq81" + "xT5vLm93Kd"]
+
+    def check(x):
+        password = "Zq81xT5vLm93Kd"
+        return x + (given[0] == password)
+
+    run = wm.record(lambda: torch.compile(check, backend="eager")(torch.ones(2)))
+    assert "given[0] == '(hidden" in run.lines("0/0").to_json()
+    for path in (run.save(tmp_path / "run.json"), run.to_html(tmp_path / "run.html")):
+        assert given[0] not in path.read_text()
+
+
 CELL = """%%whymiss run
 step = torch.compile(lambda x: x.sin() * scale, backend="eager")
 for n in (8, 32):

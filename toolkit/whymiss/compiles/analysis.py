@@ -170,7 +170,7 @@ class RecordingAnalysis(Analysis):
     def trace(self) -> Trace:
         trace = self._source if isinstance(self._source, Trace) else self._source()
         if self._sealed is None or self._sealed[0] is not trace:
-            self._sealed = trace, _with_arguments_sealed(trace)
+            self._sealed = trace, _with_credentials_masked(trace)
         return self._sealed[1]
 
     def finish(self) -> None:
@@ -228,12 +228,15 @@ class RecordingAnalysis(Analysis):
         return "What if:\n" + verdict.as_text(self.trials) if self.trials else ""
 
 
-def _with_arguments_sealed(trace: Trace) -> Trace:
-    """Mask each argument that is a credential, also where a guard or a graph has it unnamed."""
+def _with_credentials_masked(trace: Trace) -> Trace:
+    """Mask each credential of an argument or the source, also where a guard has it unnamed."""
     arguments = {pair for call in trace.calls for pair in call.values.items()}
     # A number may be a size or a token's id, which the diagnosis needs.
     texts = {pair: dict([pair]) for pair in arguments if pair[1].endswith(("'", '"'))}
     secrets = credentials.Secrets(list(texts.values()))
+    profiles = (compiled.profile for compiled in trace.compiles if compiled.profile)
+    sources = {"\n".join(function.lines) for one in profiles for function in one.functions}
+    secrets.add(list(sources), by_name=False)
     if not secrets.count:
         return trace
     plain = msgspec.to_builtins(trace)

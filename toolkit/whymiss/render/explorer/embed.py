@@ -1,9 +1,6 @@
 """Put the explorer in a widget, which fetches data as needed, or in a page, which holds it."""
 
 import json
-import re
-from functools import cache
-from importlib.resources import files
 from typing import Any
 
 import anywidget
@@ -11,21 +8,16 @@ import traitlets
 from markupsafe import Markup
 
 from whymiss import prose
-from whymiss.render.markup import tag
-from whymiss.report import CompileExplorer
+from whymiss.render import kept
+from whymiss.render.markup import joined_modules, tag
+from whymiss.report import Code, CompileExplorer, Heading, sanitized
 
 _MODULES = ("dom", "links", "source", "stage", "story", "time", "compare", "explorer", "hosts")
-
-
-@cache
-def _script() -> str:
-    """Join the modules into one. anywidget loads a blob, from which nothing can be imported."""
-    texts = ((files(__package__) / f"{name}.js").read_text("utf-8") for name in _MODULES)
-    return re.sub(r"^import .*\n|^export (?!default)", "", "".join(texts), flags=re.M)
+_SCRIPT = joined_modules(*(f"explorer/{name}" for name in _MODULES))
 
 
 class ExplorerWidget(anywidget.AnyWidget):
-    _esm = _script()
+    _esm = _SCRIPT
     start = traitlets.Unicode().tag(sync=True)
     """The index and the first page, so that they show even while the kernel is busy."""
 
@@ -38,7 +30,11 @@ class ExplorerWidget(anywidget.AnyWidget):
     def _answer(self, _widget: object, request: dict[str, Any], _buffers: object) -> None:
         key = request["key"]
         try:
-            self.send({"key": key, "json": _as_json(self._part.fetch(key))})
+            data: Any = self._part.fetch(key)
+            self.send({"key": key, "json": _as_json(data)})
+            if key.startswith("python/") and data["blocks"]:  # For the cell's still copy.
+                source = "\n".join(row[0] for row in data["blocks"][0]["rows"])
+                kept.mark(self, sanitized([Heading(data["about"]), Code(source, "python")]))
         except Exception as error:  # Jupyter would hide it in the log console.
             self.send({"key": key, "error": f"{type(error).__name__}: {error}"})
             raise
@@ -56,9 +52,7 @@ def in_page(part: CompileExplorer, still: Markup) -> Markup:
     held = tag(
         "script", Markup(_start(part, data).replace("<", "\\u003c")), type="application/json"
     )
-    return tag("div.wm-explorer-page", held, still) + tag(
-        "script", Markup(_script()), type="module"
-    )
+    return tag("div.wm-explorer-page", held, still) + tag("script", Markup(_SCRIPT), type="module")
 
 
 def _start(part: CompileExplorer, data: dict[str, str]) -> str:
