@@ -178,6 +178,22 @@ def test_first_compiles_are_named_by_class():
     assert [found.subject for found in run.findings] == ["Encoder.forward"]
 
 
+def test_a_tensors_line_is_its_first_operation_and_not_a_wrapper_or_torchs_own():
+    table = torch.nn.Embedding(9, 2)
+
+    def embed(ids):
+        if not isinstance(ids, torch.Tensor):
+            raise TypeError
+        return table(ids)
+
+    compiled = torch.compile(embed, backend="eager")
+    run = wm.record(lambda: [compiled(torch.arange(length)) for length in (4, 8)])
+    (found,) = (one for one in run.findings if one.cause == "shape")
+    assert found.evidence["source line"].startswith("return table(ids)  # test_explorer.py:")
+    flagged = [one.text.strip() for one in run._analysis.browser.page(1).lines if one.failed]
+    assert flagged == ["return table(ids)"]
+
+
 def test_a_closure_variable_has_its_own_name():
     def shifted(window):
         return lambda x: x + len(window)

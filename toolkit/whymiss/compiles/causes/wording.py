@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import PurePath
 from typing import Any
 
 from whymiss import prose, sensitive
@@ -13,6 +14,7 @@ from whymiss.compiles.causes.diagnosis import Attribution
 from whymiss.compiles.causes.differences import TENSOR_CAUSES
 from whymiss.compiles.causes.recompiles import is_part_of
 from whymiss.compiles.causes.rules.base import Explanation, MissGroup
+from whymiss.compiles.explorer.source_map import SourceMap
 from whymiss.compiles.fixes import CompileFix
 from whymiss.compiles.model import Compile, Trace
 from whymiss.compiles.read import torch_messages
@@ -216,7 +218,7 @@ def _recompile_evidence(group: MissGroup) -> dict[str, str]:
         return {FAILED_GUARD: names.plain(logged.guard), SOURCE_LINE: logged.source_line}
     failure = group.failure or logged
     others = [one for one in recompile.all_changes if not is_part_of(one, group.change)]
-    line = group.source_line or failure.source_line
+    line = _first_use(group) or group.source_line or failure.source_line
     if specialization and specialization.code:
         place = names.place(specialization.file, specialization.line, specialization.function)
         line = f"{specialization.code}  # {place}"
@@ -228,6 +230,19 @@ def _recompile_evidence(group: MissGroup) -> dict[str, str]:
         "torch's hint": failure.hint,
         "also changed": "\n".join(phrases.describe_changes([other]) for other in others[:20]),
     }
+
+
+def _first_use(group: MissGroup) -> str:
+    """Quote the line of the model's own code that first operates on a tensor that changed."""
+    compiled = group.first.compiled
+    if group.change.cause not in TENSOR_CAUSES or not compiled.profile:
+        return ""
+    source = SourceMap(compiled)
+    for tensor, at in source.first_uses.items():
+        code, frame = source.text.get(source.place(at), "").strip(), source.frames[at]
+        if code and names.source_name(tensor, compiled) == group.change.subject:
+            return f"{code}  # {PurePath(frame.file).name}:{frame.line} in {frame.function}"
+    return ""
 
 
 def _label_compile(compiled: Compile, trace: Trace) -> str:

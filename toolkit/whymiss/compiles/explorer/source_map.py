@@ -16,6 +16,7 @@ from whymiss.compiles import guards, names
 from whymiss.compiles.model import Compile, GraphBreak
 from whymiss.compiles.profile import NONE, Frame, Profile, node_key
 from whymiss.compiles.read import torch_messages
+from whymiss.findings import grouped
 
 Place = tuple[str, int]
 """A file and a line in it."""
@@ -109,10 +110,32 @@ class SourceMap:
         listed = guards.listed(self.compiled.guards)
         listed = listed or [guards.failure(one)[1:3] for one in self.compiled.broken_guards]
         known = self.profile.guards + [NONE] * len(listed)
-        return [
-            Guard(code, self.frame_of_comment(comment) if frame == NONE else frame)
-            for (code, comment), frame in zip(listed, known, strict=False)
-        ]
+        found = []
+        for (code, comment), frame in zip(listed, known, strict=False):
+            tensor = code.removeprefix("check_tensor(").partition(", ")[0]
+            frame = self.first_uses.get(tensor, frame)
+            found.append(Guard(code, self.frame_of_comment(comment) if frame == NONE else frame))
+        return found
+
+    @cached_property
+    def input_sources(self) -> dict[str, str]:
+        """Dynamo's source for each parameter of the graph, whose name was made from it."""
+        by_name = grouped((one.source for one in self.compiled.inputs), _mangled)
+        alike = {name: by_name[_mangled(name)] for name in self.graph.inputs}
+        return {name: sources[0] for name, sources in alike.items() if len(sources) == 1}
+
+    @cached_property
+    def first_uses(self) -> dict[str, int]:
+        """The frame of the first operation on each input tensor, by its source.
+
+        That says more than where Dynamo guarded it, which may be a decorator that only looked.
+        """
+        uses: dict[str, int] = {}
+        for node in self.graph.own_nodes:
+            for name in re.findall(r"\w+", node.expression) if node.frame != NONE else ():
+                if source := self.input_sources.get(self.graph.aliases.get(name, name)):
+                    uses.setdefault(source, node.frame)
+        return uses
 
     @cached_property
     def kernels(self) -> list[list[KernelCall]]:
@@ -240,6 +263,10 @@ class SourceMap:
 def without_kernels(code: str) -> str:
     """Return Inductor's module with the kernels' definitions left out."""
     return _DEFINITION.sub("", code)
+
+
+def _mangled(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")
 
 
 def _known(frames: list[int]) -> tuple[int, ...]:

@@ -51,11 +51,9 @@ def failed_rows(source: SourceMap) -> list[Row]:
     """List the guards of earlier compiles that the call failed, each once."""
     rows = {}
     for failure in map(guards.failure, source.compiled.failed_guards):
-        frame = source.frame_of_comment(failure.comment)
-        if frame == NONE:  # The comment names a line inside torch. Our own guard has the stack.
-            check = f"check_tensor({guards.failed_tensor(names.plain(failure.guard))},"
-            own = (at for code, at in source.guards if names.plain(code).startswith(check))
-            frame = next(own, NONE)
+        check = f"check_tensor({guards.failed_tensor(names.plain(failure.guard))},"
+        own = (at for code, at in source.guards if names.plain(code).startswith(check))
+        frame = next(own, source.frame_of_comment(failure.comment))
         text = guard_text.as_python(failure.guard, source.compiled)
         rows[text] = Row(text, _linked(frame), "cause")
     return list(rows.values())
@@ -63,13 +61,7 @@ def failed_rows(source: SourceMap) -> list[Row]:
 
 def graph_stage(source: SourceMap) -> Stage:
     compiled = source.compiled
-    sources = [one.source for one in compiled.inputs]
-    by_mangled = grouped(sources, _mangled)
-    renamed = {
-        name: names.source_name(by_mangled[_mangled(name)][0], compiled)
-        for name in source.graph.inputs
-        if len(by_mangled[_mangled(name)]) == 1
-    }
+    renamed = {name: names.source_name(one, compiled) for name, one in source.input_sources.items()}
     # A node may be called x too, after `x = x + 1`.
     taken = set(renamed.values())
     renamed |= {node.name: f"{node.name}_0" for node in source.graph.nodes if node.name in taken}
@@ -233,10 +225,6 @@ def _direction(graph: Graph) -> str:
 def _brief(tensor_type: str) -> str:
     """Drop the strides and the device from a type such as `f32[2, 8][8, 1]cpu`."""
     return re.sub(r"(?<=\])\[.*", "", tensor_type)
-
-
-def _mangled(name: str) -> str:
-    return re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")
 
 
 def _instructions(
