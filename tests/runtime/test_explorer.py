@@ -203,6 +203,16 @@ def test_a_closure_variable_has_its_own_name():
     assert [found.subject for found in run.findings if found.cause == "value"] == ["window"]
 
 
+def test_closures_with_variables_of_one_name_are_kept_apart():
+    def shifted(window):
+        return lambda x: x + len(window)
+
+    first, second = shifted("a"), shifted("bb")
+    apply = torch.compile(lambda x, both: second(first(x)) if both else first(x), backend="eager")
+    run = wm.record(lambda: [apply(torch.ones(2), both) for both in (False, True)])
+    assert [found.subject for found in run.findings if found.cause == "value"] == ["both"]
+
+
 def test_a_frame_that_dynamo_skipped_has_its_bytecode_and_the_reason():
     def total(x):
         for _ in range(2):

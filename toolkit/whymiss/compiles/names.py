@@ -14,6 +14,9 @@ SOURCE = r"""[^\W\d]\w*(?:\.[^\W\d]\w*(?![\w(])|\[(?:'[^']*'|[^\[\]]*)\])*"""
 RESULT_OF = "<result of line"
 """The prefix of the name given to an unnamed value that crosses a graph break."""
 
+IN_CLOSURE = ".<locals>."
+"""What stands between a function and a variable that it closes over."""
+
 _REWRITES = [
     (re.compile(r"\b[LG]\['([^']+)'\]"), r"\1"),
     (re.compile(r"(?<![\w.])kwargs\['(\w+)'\]"), r"\1"),
@@ -31,6 +34,7 @@ _RESUMED = re.compile(r"torch_dynamo_resume_in_(.+)_at_(\d{1,9})")
 _LIBRARY = re.compile(
     r".*[/\\](?:site|dist)-packages[/\\](\w+)|.*[/\\](?:lib/python3[\d.t]*|Lib)[/\\]"
 )
+_LAST_CELL = re.compile(r"(.*)\.__closure__\[\d+\]\.cell_contents")
 _CLOSURE = re.compile(r".*\.cell_contents")
 _CLOSURE_HINT = re.compile(rf'(?=[LG]\[)({SOURCE}).*\(HINT: guard on "(\w+)"')
 _LAYER_NUMBER = re.compile(r"(?<!^args)\[\d+\](?=\.)")
@@ -52,9 +56,10 @@ def source_name(source: str, compiled: Compile) -> str:
         name = re.sub(rf"^{re.escape(owner)}(?!\w)", "self", name)
     if split := resumed(compiled):
         name = re.sub(r"^___stack\d+", f"{RESULT_OF} {split[1]}>", name)
-    if ".cell_contents" in source and (closure := _CLOSURE.match(whole := plain(source))):
-        variable = _closure_variables(compiled.guards).get(closure[0])
-        name = variable + whole[closure.end() :] if variable else name
+    if ".cell_contents" in source and (cell := _CLOSURE.match(plain(source))):
+        # The function stays in the name, since two closures may each have a variable called so.
+        variable = _closure_variables(compiled.guards).get(cell[0])
+        name = _LAST_CELL.sub(rf"\1{IN_CLOSURE}{variable}", name) if variable else name
     return compiled.aliases.get(name, name)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from whymiss import credentials, prose, sensitive
 from whymiss.changes import Aspect, Change
+from whymiss.compiles import names
 from whymiss.compiles.causes.differences import TENSOR_CAUSES
 from whymiss.findings import Cause
 from whymiss.sensitive import Sensitive, fill
@@ -29,7 +30,7 @@ def describe_subject(change: Change) -> str:
     """
     if change.cause in (Cause.UNCACHED, Cause.LOAD_FAILURE) and change.aspect != Aspect.CACHES_OFF:
         return Sensitive(change.subject)
-    return sensitive.expression(change.subject)
+    return sensitive.expression(change.subject.rpartition(names.IN_CLOSURE)[2])
 
 
 def list_values(changes: Sequence[Change]) -> list[str]:

@@ -143,7 +143,7 @@ def _summarize(group: MissGroup, explanation: Explanation, is_first: bool) -> st
     if not summary:
         clause = explanation.clause or group.clause
         # Names keep their case, even at the start of a sentence.
-        if not clause.startswith((group.change.subject or "?", "torch", "inference_mode")):
+        if not clause.startswith((group.subject or "?", "torch", "inference_mode")):
             clause = sensitive.derived(lambda text: text[0].upper() + text[1:], clause)
         link = "which may be why" if group.change.is_uncertain else "so"
         summary = fill("{}, {} {}.", clause, link, _describe_outcome(group))
