@@ -1,7 +1,7 @@
 """Reads every input and writes every output, so that each format is spared the details."""
 
 from whymiss.files.decoding import MAX_LINE_BYTES, MIB, NOT_TEXT, well_formed
-from whymiss.files.json_text import MAX_NESTING, json_items, parse_json
+from whymiss.files.json_text import MAX_NESTING, json_items, parse_json, well_formed_json
 from whymiss.files.source import (
     MAX_DOCUMENT_BYTES,
     PathLike,
@@ -35,5 +35,6 @@ __all__ = [
     "visible_files",
     "walk",
     "well_formed",
+    "well_formed_json",
     "write_atomically",
 ]

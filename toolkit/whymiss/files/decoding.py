@@ -162,39 +162,46 @@ It raises EOFError at the end if its own last line was cut short.
 """
 
 
-def _unwrap_docker(
-    has_newlines: bool, blocks: Iterable[bytes], keep_prefixes: bool
+_Piece = tuple[object, bytes, bytes]
+"""Part or all of a line that a collector wrote: its stream, its prefix and its text."""
+
+
+def _unwrap(
+    split: Callable[[bytes], _Piece], blocks: Iterable[bytes], keep_prefixes: bool
 ) -> Iterator[bytes]:
-    """Unwrap Docker's json-file driver: an object for each line, or each 16 KB of a long one."""
-    open_lines = _OpenLines()
+    """Join the pieces of each line. Lines of the other stream may come between them."""
+    unfinished: defaultdict[object, list[bytes]] = defaultdict(list)
     for block in blocks:
         whole = []
-        for raw in block.splitlines(keepends=True):
-            if line := _docker_line(raw):
-                text = line.log.encode()
-                goes_on = has_newlines or len(text) >= _DOCKER_SPLITS_AT
-                prefix = f"{line.time} ".encode() if keep_prefixes and line.time else b""
-                ending = b"" if text.endswith(b"\n") or goes_on else b"\n"
-                whole.append(open_lines.add(line.stream, prefix, text + ending))
-            elif raw.strip() and not raw.endswith(b"\n"):  # Such a line is a block of its own.
-                raise EOFError
-            elif raw.strip():
-                whole.append(raw)  # The reader will say what is wrong with it.
+        for stream, prefix, text in map(split, block.splitlines(keepends=True)):
+            pieces = unfinished[stream]
+            pieces.append(prefix + text if keep_prefixes and not pieces else text)
+            if text.endswith(b"\n") or len(pieces) * _DOCKER_SPLITS_AT > 2 * MAX_LINE_BYTES:
+                whole += unfinished.pop(stream)
         yield b"".join(whole)
-    yield open_lines.rest()
+    yield b"\n".join(map(b"".join, unfinished.values()))
 
 
-def _strip_prefixes(blocks: Iterable[bytes], keep_prefixes: bool) -> Iterator[bytes]:
-    """Take a container's name or a time off every line. CRI marks a partial line with P."""
-    open_lines = _OpenLines()
-    for block in blocks:
-        whole = []
-        for raw in block.splitlines(keepends=True):
-            prefix, stream, tag = _prefix_of(raw)
-            text = raw[len(prefix) :].removesuffix(b"\n" if tag == b"P" else b"")
-            whole.append(open_lines.add(stream, prefix if keep_prefixes else b"", text))
-        yield b"".join(whole)
-    yield open_lines.rest()
+def _docker_piece(has_newlines: bool, raw: bytes) -> _Piece:
+    """Read Docker's json-file driver: an object for each line, or each 16 KB of a long one."""
+    if line := _docker_line(raw):
+        text = line.log.encode()
+        ends = text.endswith(b"\n") or has_newlines or len(text) >= _DOCKER_SPLITS_AT
+        return line.stream, f"{line.time} ".lstrip().encode(), text if ends else text + b"\n"
+    if raw.strip() and not raw.endswith(b"\n"):  # Such a line is a block of its own.
+        raise EOFError
+    return None, b"", raw  # The reader will say what is wrong with it.
+
+
+def _prefixed_piece(raw: bytes) -> _Piece:
+    """Take a container's name or a time off a line. CRI marks a partial line with P."""
+    found = _PREFIX.match(raw)
+    assert found  # Every part of it is optional.
+    return (
+        found["stream"],
+        found[0],
+        raw[found.end() :].removesuffix(b"\n" * (found["tag"] == b"P")),
+    )
 
 
 def _strip_fences(fence: bytes, blocks: Iterable[bytes], _: bool) -> Iterator[bytes]:
@@ -210,24 +217,6 @@ def _strip_fences(fence: bytes, blocks: Iterable[bytes], _: bool) -> Iterator[by
         yield b"\n".join(lines)
 
 
-class _OpenLines:
-    """Joins the pieces of a split line. Lines of the other stream may come between them."""
-
-    def __init__(self) -> None:
-        self._pieces: defaultdict[object, list[bytes]] = defaultdict(list)
-
-    def add(self, stream: object, prefix: bytes, text: bytes) -> bytes:
-        """Return the whole line if `text` ends it, and otherwise nothing."""
-        pieces = self._pieces[stream]
-        pieces.append(text if pieces else prefix + text)
-        if text.endswith(b"\n") or len(pieces) * _DOCKER_SPLITS_AT > 2 * MAX_LINE_BYTES:
-            return b"".join(self._pieces.pop(stream))
-        return b""
-
-    def rest(self) -> bytes:
-        return b"\n".join(map(b"".join, self._pieces.values()))
-
-
 def detect_wrappers(start: bytes) -> list[Wrapper]:
     """Return a function to undo each thing that a text is wrapped in, outermost first."""
     found: list[Wrapper] = []
@@ -240,9 +229,9 @@ def detect_wrappers(start: bytes) -> list[Wrapper]:
     # `tail -c` may have cut the first line, and the sample may end inside the last.
     if docker and len(docker) >= len(lines) - 2:
         # Some collectors copy the format, and strip the newlines.
-        found.append(partial(_unwrap_docker, rb'\n"' in start))
-    elif lines and all(_prefix_of(line + b" ")[0] for line in lines[:-1] or lines):
-        found.append(_strip_prefixes)
+        found.append(partial(_unwrap, partial(_docker_piece, rb'\n"' in start)))
+    elif lines and all(_prefixed_piece(line + b" ")[1] for line in lines[:-1] or lines):
+        found.append(partial(_unwrap, _prefixed_piece))
     return found
 
 
@@ -256,9 +245,3 @@ def _docker_line(raw: bytes) -> _DockerLine | None:
         return msgspec.json.decode(raw, type=_DockerLine)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         return None
-
-
-def _prefix_of(line: bytes) -> tuple[bytes, ...]:
-    found = _PREFIX.match(line)
-    assert found  # Every part of it is optional.
-    return found[0], found["stream"], found["tag"]

@@ -113,8 +113,11 @@ def _loads(text: str) -> Any:
         return msgspec.json.decode(text)
     except (msgspec.DecodeError, UnicodeError):
         # Slower, but it takes the NaN that Python writes, and its errors give a line.
-        value = json.loads(text)
-    return json.loads(well_formed(json.dumps(value, ensure_ascii=False)))
+        return well_formed_json(json.loads(text))
+
+
+def well_formed_json(value: Any) -> Any:
+    return json.loads(well_formed(json.dumps(value, ensure_ascii=False, default=str)))
 
 
 def _is_too_deep(value: Any) -> bool:

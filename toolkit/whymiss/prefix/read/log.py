@@ -86,13 +86,12 @@ class _LogReader:
         """Parse the source's rows into entries, in its own order."""
         parser = RowParser(named, self.remarks, block_size)
         for place, line, row in rows.read_rows(source, self._log.notes, named.columns, progress):
-            if isinstance(row, WhymissError):
-                self._fail(row, line)
-                continue
             try:
+                if isinstance(row, WhymissError):
+                    raise row
                 parser.add(row, place, line)
             except BAD_INPUT as error:
-                self._fail(with_location(error, place, line), line)
+                self._fail(error, place, line)
         if self._first_problem is None:
             named.check_all_were_met()
         self._log.notes += parser.notes()
@@ -177,7 +176,7 @@ class _LogReader:
                 else:
                     entries.append(entry)
             except BAD_INPUT as error:
-                self._fail(with_location(error, entry.place, entry.line), entry.line)
+                self._fail(error, entry.place, entry.line)
         return entries
 
     def _requests(
@@ -190,7 +189,7 @@ class _LogReader:
                 chains.complete(api_call)
             requests = builder.build(api_call)
         except BAD_INPUT as error:
-            self._fail(with_location(error, api_call.place, api_call.line), api_call.line)
+            self._fail(error, api_call.place, api_call.line)
             return []
         labels, name = api_call.labels, api_call.labels.name
         for index, request in enumerate(requests, number):
@@ -208,7 +207,8 @@ class _LogReader:
         else:
             self._log.resets.add(len(self._log.requests))
 
-    def _fail(self, problem: WhymissError, line: int | None) -> None:
+    def _fail(self, error: Exception, place: object, line: int | None) -> None:
+        problem = with_location(error, place, line)
         if self._skips is False:
             raise problem from problem.__cause__
         self._skipped.append(line)
@@ -243,17 +243,15 @@ def _resolve_ambiguous_times(api_calls: list[ApiCall]) -> list[str]:
 
     A turn cannot start before the turn that it continues has ended.
     """
-    spans = sorted(
-        (
-            (each.start, each.end - each.start, each.body.get("messages") or [None])
-            for each in api_calls
-            if each.time_is_ambiguous and each.start is not None and each.end is not None
-        ),
-        key=lambda span: span[0],
-    )
+    spans = [
+        (each.start, each.end - each.start, each)
+        for each in api_calls
+        if each.time_is_ambiguous and each.start is not None and each.end is not None
+    ]
     ending_in: dict[int, tuple[float, float]] = {}
     against_start = against_end = 0
-    for time, seconds, messages in spans:
+    for time, seconds, each in sorted(spans, key=lambda span: span[0]):
+        messages = each.body.get("messages") or [None]
         earlier = (ending_in.get(id(message)) for message in reversed(messages[:-1]))
         if before := next(filter(None, earlier), None):
             against_start += time < before[0] + before[1]
@@ -261,9 +259,8 @@ def _resolve_ambiguous_times(api_calls: list[ApiCall]) -> list[str]:
         ending_in[id(messages[-1])] = time, seconds
     if against_start <= against_end:
         return ["Took each row's time for the start of its call."] if spans else []
-    for each in api_calls:
-        if each.time_is_ambiguous and each.start is not None and each.end is not None:
-            each.start, each.end = 2 * each.start - each.end, each.start
+    for time, seconds, each in spans:
+        each.start, each.end = time - seconds, time
     return ["Took each row's time for the end of its call, because turns would otherwise overlap."]
 
 

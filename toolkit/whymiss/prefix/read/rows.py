@@ -245,10 +245,10 @@ def _csv_rows(
         if is_last and (is_cut or source.is_cut or len(cells or ()) < len(names)):
             source.note_cut(line, "this row")
         elif cells is None or is_cut:
-            yield source, line, WhymissError.at(source, line, "the row is cut short.")
+            yield source, line, WhymissError("the row is cut short.")
         elif any(map(str.strip, cells[len(names) :])):
             cause = f"has {len(cells)} cells under {len(names)} columns. Is a prompt not in quotes?"
-            yield source, line, WhymissError.at(source, line, cause)
+            yield source, line, WhymissError(cause)
         else:
             yield source, line, _csv_row(dict(zip(names, cells, strict=False)), source, line)
 

@@ -95,7 +95,10 @@ def read_rows(source: files.Source) -> Iterator[PlacedRow]:
                 if match["received"]:
                     entries[name].labels["id"] = name
         except WhymissError as error:
-            yield from _bad_line(source, number, error)
+            if number == source.open_line:
+                source.note_cut(number, "this line")
+            else:
+                yield source, number, error
     if not has_requests:
         raise WhymissError.at(
             source,
@@ -107,12 +110,16 @@ def read_rows(source: files.Source) -> Iterator[PlacedRow]:
         )
     if settings:
         yield source, None, {"op": "settings", **settings}
+    yield from _rows(finished or list(unmatched.items()), source)
+
+
+def _rows(entries: list[tuple[str, _LoggedRequest]], source: files.Source) -> Iterator[PlacedRow]:
     seen: Counter[str] = Counter()
-    for name, entry in finished or unmatched.items():
+    for name, entry in entries:
         seen[name] += 1  # The server logs each call once, so a repeat must not pass for a copy.
         entry.labels["id"] = name if seen[name] == 1 else f"{name}#{seen[name]}"
         if not (source.is_cut and entry.line == source.open_line):
-            yield source, entry.line, _as_row(name, entry, source)
+            yield source, entry.line, _as_row(name, entry)
 
 
 def _settings_in(line: str) -> Row:
@@ -122,13 +129,6 @@ def _settings_in(line: str) -> Row:
     version = _VERSION.search(line[:_LONGEST_PREFIX])
     release = parse_release(version[1]) if version else None
     return {"release": nearest_release(release)} if release else {}
-
-
-def _bad_line(source: files.Source, number: int, error: WhymissError) -> Iterator[PlacedRow]:
-    if number == source.open_line:
-        source.note_cut(number, "this line")
-    else:
-        yield source, number, WhymissError.at(source, number, str(error))
 
 
 def _body(text: str) -> Row:
@@ -191,23 +191,16 @@ def _string(literal: str) -> str:
         raise WhymissError("the text is not a valid Python string.") from None
 
 
-def _as_row(name: str, entry: _LoggedRequest, source: files.Source) -> Row | WhymissError:
+def _as_row(name: str, entry: _LoggedRequest) -> Row | WhymissError:
     body = entry.body or {}
     if "messages" not in body and (entry.ids or entry.text):
         # The logged text has been through the chat template, which writes the special tokens.
         prompt = entry.ids or entry.text
         body = {"add_special_tokens": name.startswith("cmpl")} | body | {"prompt": prompt}
     if not body:
-        return WhymissError.at(
-            source,
-            entry.line,
+        return WhymissError(
             "the request was logged without its prompt. Start vLLM with --enable-log-requests and "
-            "VLLM_LOGGING_LEVEL=DEBUG, or with VLLM_REQUEST_BODY_LOG_LEVEL=INFO.",
+            "VLLM_LOGGING_LEVEL=DEBUG, or with VLLM_REQUEST_BODY_LOG_LEVEL=INFO."
         )
     response = {"prompt_token_ids": entry.ids, "choices": [entry.choice]}
-    return {
-        "start_time": entry.time,
-        **entry.labels,
-        "request": body,
-        "response": response,
-    }
+    return {"start_time": entry.time, **entry.labels, "request": body, "response": response}

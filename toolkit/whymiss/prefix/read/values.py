@@ -1,9 +1,9 @@
 """Converts, unwraps and interns the values of a row, which may be JSON text or flattened keys."""
 
-import json
 import math
 import re
 from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from typing import Annotated, Any, TypeVar
@@ -42,8 +42,7 @@ def convert(value: Any, target: type[Target], at: str = "") -> Target:
         return msgspec.convert(value, target, strict=False)
     except UnicodeEncodeError:
         # Text that was cut in the middle of an emoji holds half a surrogate pair.
-        mended = json.dumps(value, ensure_ascii=False, default=str).encode(errors="replace")
-        return convert(json.loads(mended), target, at)
+        return convert(files.well_formed_json(value), target, at)
     except msgspec.ValidationError as error:
         if not at:
             raise
@@ -119,6 +118,18 @@ class InternStore:
         return list(map(self._copy, value)) if isinstance(value, list | tuple) else value
 
 
+def once_each(function: Callable[..., Target]) -> Callable[..., Target]:
+    """Cache a function by the identity of its first argument, and the values of the others."""
+    known: dict[object, tuple[object, Target]] = {}
+
+    def cached(value: object, *others: object) -> Target:
+        if (key := (id(value), others)) not in known:
+            known[key] = value, function(value, *others)  # Held, so that its `id` is not reused.
+        return known[key][1]
+
+    return cached
+
+
 class Remarks:
     """Collects notes, each with a count of the requests or rows that it is true of."""
 
@@ -173,6 +184,15 @@ def value_at(value: Any, steps: list[str]) -> Any:
         else:
             return None
     return value
+
+
+def leaves(holder: Row, depth: int, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """Yield each value in nested objects with its dotted path, down to `depth`."""
+    for key, given in holder.items():
+        if isinstance(value := unwrap(given), dict) and value and len(path) < depth:
+            yield from leaves(value, depth, (*path, str(key)))
+        else:
+            yield ".".join((*path, str(key))), value
 
 
 def _is_pairs(items: list[Any]) -> bool:

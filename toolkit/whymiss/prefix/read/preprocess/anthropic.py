@@ -98,16 +98,6 @@ def tools_in_effect(tools: Any, changes: list[Row]) -> list[Row]:
     return [tool for name, tool in declared.items() if name not in removed]
 
 
-def template_options(body: Row) -> Row:
-    """Return a body's arguments for the template, under OpenAI's names."""
-    thinking, output = (body.get(key) for key in ("thinking", "output_config"))
-    effort = output.get("effort") if isinstance(output, dict) else None
-    if isinstance(thinking, dict) and thinking.get("type") == "disabled":
-        effort = "none"
-    options = {"chat_template_kwargs": body.get("chat_template_kwargs"), "reasoning_effort": effort}
-    return {key: value for key, value in options.items() if value is not None}
-
-
 def with_one_system_message(messages: list[Message]) -> list[Message]:
     system = [message for message in messages if message.role == "system"]
     text = "".join(part for message in system for part in message.parts)

@@ -15,9 +15,8 @@ from whymiss.prefix.read.calls import ApiCall, Labels, MediaItem, Reply, Usage
 from whymiss.prefix.read.preprocess import openai
 from whymiss.prefix.read.preprocess.chats import ChatConverter
 from whymiss.prefix.read.values import BAD_INPUT, Remarks, Row, as_text, convert
-from whymiss.prefix.requests import chat, tokenizers
 from whymiss.prefix.requests import chat as chats
-from whymiss.prefix.requests.chat import LONG_HISTORY
+from whymiss.prefix.requests import tokenizers
 from whymiss.prefix.requests.model import Chat, Log, Media, Request, common_length
 from whymiss.prefix.requests.packing import ID_BYTES, pack, unpack
 
@@ -72,7 +71,7 @@ class RequestBuilder:
         self._remarks = remarks
         self._template = template
         self._shows_tools: dict[str, bool] = {}
-        self._turns: dict[int, tuple[Chat, chat.TurnPrompt]] = {}
+        self._turns: dict[int, tuple[Chat, chats.TurnPrompt]] = {}
 
     def measurer(self) -> Callable[[ApiCall], int]:
         """Return a function that counts a logged prompt's tokens, and leaves this log as it is."""
@@ -94,14 +93,14 @@ class RequestBuilder:
         long = [
             one
             for one in api_calls
-            if one.api == "chat" and len(one.body["messages"]) >= LONG_HISTORY
+            if one.api == "chat" and len(one.body["messages"]) >= chats.LONG_HISTORY
         ]
         long = [one for one in long if not (one.is_logged or one.answer.reply().prompt_ids)]
         with suppress(*BAD_INPUT):  # Each is met again, in its own place.
             made = [
                 self.converter.convert_chat(x.api, x.body, self._tokenizer(), x.field) for x in long
             ]
-            prompts = chat.turn_prompts(made, self._tokenizer()) if made else {}
+            prompts = chats.turn_prompts(made, self._tokenizer()) if made else {}
             self._turns = {id(long[at]): (made[at], prompt) for at, prompt in prompts.items()}
 
     def build(self, api_call: ApiCall) -> list[Request]:

@@ -1,25 +1,18 @@
 """Converts the body of a chat, Anthropic or Responses call to what vLLM gives the template."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 from whymiss.errors import WhymissError
 from whymiss.prefix.read.calls import Api, ApiCall
 from whymiss.prefix.read.preprocess import anthropic, openai
 from whymiss.prefix.read.schemas import message_formats
 from whymiss.prefix.read.schemas.transcripts import check_length
-from whymiss.prefix.read.values import Remarks, Row, as_text, objects
+from whymiss.prefix.read.values import Remarks, Row, as_text, objects, once_each, value_at
 from whymiss.prefix.requests.chat import HistoryCache
 from whymiss.prefix.requests.model import Chat, Message
 from whymiss.prefix.requests.tokenizers import Tokenizer
-
-
-class _Converted(NamedTuple):
-    source: Any
-    """Held, so that its `id` is not given to another object."""
-    field: str
-    messages: list[Message]
 
 
 class ChatConverter:
@@ -27,11 +20,11 @@ class ChatConverter:
 
     def __init__(self, strips_billing_header: bool) -> None:
         self._strips = strips_billing_header
-        self._messages: dict[Api, dict[int, _Converted]] = {}
-        self._system: dict[object, _Converted] = {}
-        self._tools: dict[tuple[Api, int], tuple[Any, list[Row] | None]] = {}
+        self._message = once_each(self._convert)
+        self._system = once_each(self._convert_system)
+        self._tools = once_each(_convert_tools)
+        self._is_anthropic_message = once_each(anthropic.is_anthropic_message)
         self._fields: dict[str, list[str]] = {}
-        self._signs: dict[int, tuple[Any, bool]] = {}
         self._histories = HistoryCache[tuple[Api, list[Message], list[Row]]]()
         self._usual_options = openai.template_options({})
 
@@ -49,15 +42,12 @@ class ChatConverter:
         if api != earlier_api:
             done, asked, changes = 0, [], []
         messages = asked = asked + self._each(api, given, field, done)
-        tools, options = body.get("tools"), body
+        tools, options = body.get("tools"), body if api == "chat" else _openai_options(body)
         if api == "responses":
-            messages = self._first(body, "instructions") + _join_assistant_turns(asked)
-            options = _responses_options(body)
+            messages = self._system(body.get("instructions"), "instructions")
+            messages = messages + _join_assistant_turns(asked)
         elif api == "anthropic":
-            messages, options = (
-                self._first(body, "system") + asked,
-                anthropic.template_options(body),
-            )
+            messages = self._system(body.get("system"), "system") + asked
             if changes := changes + _tool_changes(given[done:]):
                 tools = anthropic.tools_in_effect(tools, changes)
         self._histories.add(given, (api, asked, changes))
@@ -65,55 +55,32 @@ class ChatConverter:
             raise WhymissError("messages is empty.")
         is_usual = openai.OPTIONS.isdisjoint(options)
         settings = self._usual_options if is_usual else openai.template_options(options)
-        chat = Chat(messages, None if tools is None else self._tools_of(api, tools), *settings)
+        chat = Chat(messages, None if tools is None else self._tools(tools, api), *settings)
         if api == "anthropic" and tokenizer and _must_merge(chat, tokenizer):
             chat.messages, chat.as_sent = anthropic.with_one_system_message(messages), messages
         return chat
 
     def _is_anthropic(self, body: Row, messages: list[Any]) -> bool:
-        if anthropic.is_anthropic_body(body):
-            return True
-        for message in messages:
-            if isinstance(message, dict) and isinstance(message.get("content"), list):
-                if (known := self._signs.get(id(message))) is None:
-                    known = self._signs[id(message)] = (
-                        message,
-                        anthropic.is_anthropic_message(message),
-                    )
-                if known[1]:
-                    return True
-        return False
+        has_blocks = (one for one in objects(messages) if isinstance(one.get("content"), list))
+        return anthropic.is_anthropic_body(body) or any(map(self._is_anthropic_message, has_blocks))
 
     def _each(
         self, api: Api, given: list[Any], field: str | Sequence[str], start: int
     ) -> list[Message]:
-        known = self._messages.setdefault(api, {})
-        messages: list[Message] = []
-        names = self._names(field, len(given))[start : len(given)]
-        for source, at in zip(given[start:], names, strict=True):
-            if (last := known.get(id(source))) is None:
-                known[id(source)] = last = _Converted(source, at, self._convert(api, source, at))
-            elif last.field != at:
-                moved = [Message(one.role, one.parts, at, one.extras) for one in last.messages]
-                known[id(source)] = last = _Converted(source, at, moved)
-            messages += last.messages
-        return messages
+        pairs = zip(given[start:], self._names(field, len(given))[start : len(given)], strict=True)
+        return [message for source, at in pairs for message in self._message(source, api, at)]
 
-    def _first(self, body: Row, field: str) -> list[Message]:
+    def _convert_system(self, text: Any, field: str) -> list[Message]:
         """Return the system message of an API that has a field for it."""
-        if not (text := body.get(field)):
-            return []
-        if (converted := self._system.get((id(text), field))) is None:
-            messages = self._convert("anthropic", {"role": "system", "content": text}, field)
-            converted = self._system[id(text), field] = _Converted(text, field, messages)
-        return list(converted.messages)
+        message = {"role": "system", "content": text}
+        return self._convert(message, "anthropic", field) if text else []
 
-    def _convert(self, api: Api, source: Any, field: str) -> list[Message]:
+    def _convert(self, source: Any, api: Api, field: str) -> list[Message]:
         forms: Iterable[Any] = (source,)
         if api == "anthropic":
             forms = anthropic.convert_message(source, field.removesuffix(".content"), self._strips)
-        elif api == "responses":
-            forms = _convert_responses_item(source)
+        elif api == "responses" and isinstance(source, dict) and "role" not in source:
+            forms = message_formats.translate_item(source) if source.get("type") else forms
         return [openai.convert_message(form, field, self._strips) for form in forms]
 
     def _names(self, field: str | Sequence[str], count: int) -> Sequence[str]:
@@ -123,15 +90,16 @@ class ChatConverter:
         names += (f"{field}[{index}].content" for index in range(len(names), count))
         return names
 
-    def _tools_of(self, api: Api, tools: Any) -> list[Row] | None:
-        if (known := self._tools.get((api, id(tools)))) is None:
-            in_openai_form = {
-                "anthropic": anthropic.convert_tools,
-                "responses": _convert_responses_tools,
-            }
-            listed = in_openai_form[api](tools) if api in in_openai_form else tools
-            known = self._tools[api, id(tools)] = tools, openai.convert_tools(listed)
-        return known[1]
+
+def _convert_tools(tools: Any, api: Api) -> list[Row] | None:
+    if api == "anthropic":
+        tools = anthropic.convert_tools(tools)
+    elif api == "responses":  # A chat has each function under `function`.
+        tools = [
+            tool if "function" in tool or tool.get("type") != "function" else {"function": tool}
+            for tool in objects(tools)
+        ]
+    return openai.convert_tools(tools)
 
 
 def _must_merge(chat: Chat, tokenizer: Tokenizer) -> bool:
@@ -147,22 +115,6 @@ def _tool_changes(messages: list[Any]) -> list[Row]:
         for block in objects(message.get("content"))
         if block.get("type") in anthropic.TOOL_CHANGES
     ]
-
-
-def _convert_responses_item(item: Any) -> Iterator[Row]:
-    """Translate an item as an OpenAI message."""
-    if not isinstance(item, dict) or "role" in item or not as_text(item.get("type")):
-        yield item
-    elif item["type"] == "reasoning":
-        if text := message_formats.text_in(item.get("content") or item.get("summary")):
-            yield {"role": "assistant", "reasoning": text}
-    elif item["type"].endswith("_output"):
-        text = message_formats.text_in(item.get("output"))
-        yield {"role": "tool", "tool_call_id": item.get("call_id"), "content": text}
-    elif item["type"].endswith("_call"):
-        yield {"role": "assistant", "tool_calls": [message_formats.translate_call(item)]}
-    else:
-        yield {"role": "user", "content": [message_formats.translate_other_part(item)]}
 
 
 def _join_assistant_turns(messages: list[Message]) -> list[Message]:
@@ -181,17 +133,11 @@ def _join_assistant_turns(messages: list[Message]) -> list[Message]:
     return turns
 
 
-def _convert_responses_tools(tools: Any) -> list[Row]:
-    """Put each function under `function`, as in a chat."""
-    return [
-        tool if "function" in tool or tool.get("type") != "function" else {"function": tool}
-        for tool in objects(tools)
-    ]
-
-
-def _responses_options(body: Row) -> Row:
-    reasoning = body.get("reasoning")
-    effort = reasoning.get("effort") if isinstance(reasoning, dict) else None
+def _openai_options(body: Row) -> Row:
+    """Return the template's arguments in an Anthropic or Responses body, under a chat's names."""
+    effort = value_at(body, ["reasoning", "effort"]) or value_at(body, ["output_config", "effort"])
+    if value_at(body, ["thinking", "type"]) == "disabled":
+        effort = "none"
     options = {"chat_template_kwargs": body.get("chat_template_kwargs"), "reasoning_effort": effort}
     return {key: value for key, value in options.items() if value is not None}
 

@@ -100,12 +100,6 @@ def billing_header(body: Row) -> str:
     return text.partition("\n")[0][:200] if text.startswith(BILLING_HEADER) else ""
 
 
-def template_options(body: Row) -> tuple[Row, bool]:
-    """Return the template's arguments, and whether the tokenizer adds its special tokens."""
-    fields = convert(body, _ChatOptions)
-    return _template_options(fields), fields.add_special_tokens
-
-
 def _is_only_text(message: Any) -> bool:
     """Tell whether a message needs no converting, as most do not."""
     if not isinstance(message, dict) or len(message) != 2 or not as_text(message.get("role")):
@@ -172,7 +166,9 @@ def _tool(tool: _Tool) -> Row:
     return {"type": "function", "function": fields | deferred | fields, **deferred}
 
 
-def _template_options(body: _ChatOptions) -> Row:
+def template_options(given: Row) -> tuple[Row, bool]:
+    """Return the template's arguments, and whether the tokenizer adds its special tokens."""
+    body = convert(given, _ChatOptions)
     options = dict(body.chat_template_kwargs or {})
     # A template from a file would be code from a file. vLLM too refuses one by default.
     for reserved in ("chat_template", "tools", "messages", "conversation", "tokenize"):
@@ -185,7 +181,7 @@ def _template_options(body: _ChatOptions) -> Row:
     if body.reasoning_effort is not None:
         options["reasoning_effort"] = body.reasoning_effort
         options.setdefault("enable_thinking", body.reasoning_effort != "none")
-    return options
+    return options, body.add_special_tokens
 
 
 def _without_billing_header(parts: list[str]) -> list[str]:

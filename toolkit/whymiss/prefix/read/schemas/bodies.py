@@ -36,8 +36,8 @@ class BodyExtractor:
 
     def __init__(self, store: InternStore) -> None:
         self._store = store
-        self._translations: dict[int, tuple[Any, list[Any] | None]] = {}
-        self._marks: dict[int, list[Row]] = {}
+        self._translation = values.once_each(self._translate)
+        self._marks = values.once_each(_cache_marks)
 
     def extract(self, prompt: FieldRef, facts: dict[str, FieldRef], path: str = "") -> FoundBody:
         """Build the body around a prompt. `facts` may hold the tools or the system prompt."""
@@ -65,10 +65,8 @@ class BodyExtractor:
             return _cache_marks(prompt.holder)
         marks = _cache_marks({key: one for key, one in found.body.items() if "cache" in key})
         for key in ("system", "tools", "messages", "input"):
-            for part in objects(found.body.get(key)):  # The store keeps each, and so its `id`.
-                if id(part) not in self._marks:
-                    self._marks[id(part)] = _cache_marks(part)
-                marks += self._marks[id(part)]
+            for part in objects(found.body.get(key)):
+                marks += self._marks(part)
         return marks
 
     def _with_messages(
@@ -117,19 +115,14 @@ class BodyExtractor:
     def _each_kept(self, items: Any) -> list[Any]:
         return list(map(self._store.intern, items))
 
-    def _translation(self, message: Any) -> list[Any] | None:
+    def _translate(self, message: Any) -> list[Any] | None:
         """Return a message in OpenAI's form, or None if it needs no translating."""
-        if (known := self._translations.get(id(message))) is None:
-            is_native = message_formats.is_native(message)
-            translation = (
-                None if is_native else self._each_kept(message_formats.translate_message(message))
-            )
-            if translation and not _TURN_KEYS.isdisjoint(message):
-                kept = {key: message[key] for key in _TURN_KEYS & message.keys()}
-                translation[0] = translation[0] | kept
-            # The message is held, so that its `id` is not given to another object.
-            known = self._translations[id(message)] = message, translation
-        return known[1]
+        if message_formats.is_native(message):
+            return None
+        translation = self._each_kept(message_formats.translate_message(message))
+        if translation and (kept := {key: message[key] for key in _TURN_KEYS & message.keys()}):
+            translation[0] = translation[0] | kept
+        return translation
 
     def _prompts(self, prompt: Any) -> Any:
         """Return a completion's prompt as text, packed ids, or a list of either."""

@@ -71,6 +71,9 @@ def is_native(message: Any) -> bool:
 
 def translate_message(given: Row) -> Iterator[Row]:
     """Translate a message to OpenAI's form, in which a call's result is a message of its own."""
+    if is_responses_item(given) and "role" not in given:
+        yield from translate_item(given)
+        return
     message = _unwrapped(given)
     speaker = as_text(message.get("role")) or as_text(message.get("type")) or "user"
     if speaker in _NOTICES:
@@ -104,6 +107,20 @@ def translate_message(given: Row) -> Iterator[Row]:
         }
         yield {"role": role, "content": parts} | {key: at for key, at in extras.items() if at}
         yield from (_result(call) for call in made if call.get("result") is not None)
+
+
+def translate_item(item: Row) -> Iterator[Row]:
+    """Translate an item of the Responses API that has no role."""
+    kind = as_text(item.get("type"))
+    if kind == "reasoning":
+        if text := text_in(item.get("content") or item.get("summary")):
+            yield {"role": "assistant", "content": [], "reasoning": text}
+    elif kind.endswith("_output"):
+        yield _result(item)
+    elif kind.endswith("_call"):
+        yield {"role": "assistant", "content": [], "tool_calls": [translate_call(item)]}
+    else:
+        yield {"role": "user", "content": [translate_other_part(item)]}
 
 
 def translate_other_part(part: Row) -> Row:

@@ -5,7 +5,7 @@ A record is a row of the log, or one step or span inside a row.
 
 import re
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
@@ -126,11 +126,8 @@ class NamedFields:
 
 def explain_refusal(record: Row) -> str:
     """Say why a record is not a request, and what to pass if it is."""
-    leaves = list(_leaves(record, ""))
-    sized = [
-        (len(str(value)), path, value) for path, value in leaves if isinstance(value, str | list)
-    ]
-    _, path, value = max(sized, key=lambda leaf: leaf[0], default=(0, "PATH", ""))
+    sized = (leaf for leaf in values.leaves(record, 4) if isinstance(leaf[1], str | list))
+    path, value = max(sized, key=lambda leaf: len(str(leaf[1])), default=("PATH", ""))
     is_ids = isinstance(value, list) and all(isinstance(item, int) for item in value)
     name = "prompt" if isinstance(value, str) or is_ids else "messages"
     return (
@@ -141,17 +138,8 @@ def explain_refusal(record: Row) -> str:
 
 
 def _list_keys(record: Row) -> str:
-    paths = (prose.shorten(path, 60) for path, _ in _leaves(record, ""))
+    paths = (prose.shorten(path, 60) for path, _ in values.leaves(record, 4))
     return prose.listing(paths, _MOST_KEYS_SHOWN) or "no keys"
-
-
-def _leaves(holder: Row, prefix: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
-    for key, given in holder.items():
-        value = values.unwrap(given)
-        if isinstance(value, dict) and value and depth < 4:
-            yield from _leaves(value, f"{prefix}{key}.", depth + 1)
-        else:
-            yield f"{prefix}{key}", value
 
 
 class Record:

@@ -118,14 +118,12 @@ class ResponseReader:
             self._take_responses_event(kind, chunk, depth)
         elif isinstance(chunk.get("delta"), dict):
             self._take_delta(self._replies[0], convert(chunk["delta"], _Delta, "delta"))
-        elif isinstance(chunk.get("content_block"), dict):
-            self._take_message({"role": "assistant", "content": [chunk["content_block"]]})
-        elif kind == "reasoning":
-            self._replies[0].reasoning += message_formats.text_in(chunk.get("content"))
-        elif message_formats.is_responses_item(chunk) or kind in ("tool_use", "thinking"):
-            if chunk.get("name") or kind == "thinking":
-                part = chunk if kind == "thinking" else chunk | {"type": "tool_call"}
-                self._take_message({"role": "assistant", "content": [part]})
+        elif isinstance(chunk.get("content_block"), dict) or kind in ("tool_use", "thinking"):
+            part = chunk.get("content_block", chunk)
+            self._take_message({"role": "assistant", "content": [part]})
+        elif message_formats.is_responses_item(chunk):
+            if chunk.get("name") or kind == "reasoning":
+                self._take_message(chunk)
         elif message_formats.is_message(chunk):
             self._take_message(chunk)
             for key in ("message", "kwargs"):

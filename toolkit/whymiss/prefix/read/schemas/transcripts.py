@@ -224,7 +224,7 @@ class TranscriptReader:
         record, labels, stamp = line.row, line.labels(), line.stamps(self._remarks).start
         time = times.parse_time(*stamp) if stamp else None
         thread = self._thread(record, labels)
-        messages = [self._store.intern(each) for each in _translated(message)]
+        messages = list(map(self._store.intern, message_formats.translate_message(message)))
         roles = {each["role"] for each in messages}
         # The results of calls that were made together each name their own call as the parent.
         before = self._latest.get(thread) if roles == {"tool"} else self._before(record, thread)
@@ -313,16 +313,6 @@ class TranscriptReader:
         kept = _history(last)[len(_history(first_kept.before)) :] if first_kept else []
         summary = [{"role": "user", "content": as_text(record.get("summary"))}]
         return _TranscriptMessage(None, summary + kept, last.time if last else None)
-
-
-def _translated(message: Row) -> list[Row]:
-    """Translate a message, or an item of the Responses API, to OpenAI's chat form."""
-    kind = as_text(message.get("type"))
-    if not message_formats.is_responses_item(message) or "role" in message:
-        return list(message_formats.translate_message(message))
-    spelling = "tool_result" if kind.endswith("_output") else "tool_call"
-    part = message if kind == "reasoning" else message | {"type": spelling}
-    return list(message_formats.translate_message({"role": "assistant", "content": [part]}))
 
 
 def _history(last: _TranscriptMessage | None) -> list[Row]:

@@ -1,14 +1,13 @@
 """Finds the server's token counts, by the words that APIs and tracers name them with."""
 
 import re
-from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
 from whymiss.errors import WhymissError
 from whymiss.prefix.read import values
 from whymiss.prefix.read.calls import Usage
-from whymiss.prefix.read.values import MISSING, Row, parse_number, plain_name
+from whymiss.prefix.read.values import MISSING, parse_number, plain_name
 
 HOLDER = re.compile(r"(?!total_)(\w+_)?(usage(_\w+)?|metrics)|tokens|token_counts?")
 """Matches the name of an object that holds counts."""
@@ -44,7 +43,8 @@ class Counts(dict[str, dict[str, int]]):
         holder = values.unwrap(value)
         if not isinstance(holder, dict) or "details" in name.split("_")[2:]:
             name, holder = "", {name: holder}
-        for key, item in _flat(holder):
+        for path, item in values.leaves(holder, 4):
+            key = plain_name(path)
             if (name or "token" in key or BARE_COUNT.fullmatch(key)) and count_kind(key):
                 count = parse_number(item, is_whole=True)
                 if count is not None and 0 <= count < 2**31:
@@ -116,11 +116,3 @@ def _usage(counts: dict[str, int], is_traced: bool) -> Usage | None:
 
 def _is_given(value: object) -> bool:
     return str(value)[:20].strip().lower() not in MISSING
-
-
-def _flat(holder: Row, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in holder.items():
-        if isinstance(value, dict) and len(prefix) < 60:
-            yield from _flat(value, f"{prefix}{key} ")
-        else:
-            yield plain_name(f"{prefix}{key}"), value
