@@ -36,6 +36,7 @@ _STAGES = {
     "cpp": "C++ compiler\nbuilds them",
     "cache_load": "loading from\nthe cache",
 }
+_CAPTURED = [4, 8, 16]
 _CONFIG: Config = {
     "shift": {"amount": 3},
     "gain": None,
@@ -214,6 +215,54 @@ def draw_padding(lengths: Sequence[int], max_graphs: int) -> Picture:
     picture.caption = (
         f"Graphs: {plan.graphs}. Padding is {plan.waste:.0%} of the work."
     )
+    return picture
+
+
+def pending_sizes() -> None:
+    """Lesson 2: the sizes that a cache waits for, before and after it compiles."""
+    show(
+        draw_pending_sizes,
+        size=slider("Size to compile", _CAPTURED, 4),
+        all_sizes=switch("Wait for the capture sizes too", True),
+    )
+
+
+@cache
+def draw_pending_sizes(size: int, all_sizes: bool) -> Picture:
+    pending = "all_sizes" if all_sizes else "compile_sizes"
+    start = wm.CompileCache(empty_folder(), pending=pending).compile(
+        torch.nn.Linear(4, 4, bias=False),
+        torch.ones(32, 4),
+        compile_sizes=[size],
+        capture_sizes=_CAPTURED,
+    )
+    left = [] if start.saved else start.findings[0].after
+    picture = Picture(220)
+    for x, title in [(0, "Pending at first"), (220, "The start"), (440, "Then")]:
+        picture.heading(x, 12, title)
+    for row, each in enumerate(_CAPTURED):
+        y, compiled = 30 + 54 * row, each == size
+        work = "compiled and captured" if compiled else "only captured"
+        picture.box(220, y, 180, 44, f"{each} is {work}", BLUE if compiled else GREY)
+        if compiled or each in left:
+            picture.box(0, y, 180, 44, f"size {each}", ORANGE)
+            picture.arrow(180, y + 22, 220, y + 22)
+            picture.arrow(400, y + 22, 440, y + 22)
+            fate, fill = ("leaves", GREEN) if compiled else ("stays", RED)
+            picture.box(440, y, 140, 44, f"{each} {fate}", fill)
+    picture.arrow(586, 106, 620, 106)
+    if start.saved:
+        picture.box(
+            620, 30, 140, 152, "the set is empty:\nthe cache\nis written", GREEN
+        )
+        picture.caption = "No size is left pending, so the cache is written."
+    else:
+        picture.box(
+            620, 30, 140, 152, "the set never\nempties: nothing\nis written", RED
+        )
+        waiting = " and ".join(map(str, left))
+        picture.caption = f"{waiting} stay pending, so every start is cold."
+    picture.legend(206, {ORANGE: "waited for", GREEN: "done", RED: "never done"})
     return picture
 
 

@@ -73,6 +73,12 @@ PICTURES = {
         "Graphs: 6. Padding is 0% of the work.",
         ("max_graphs", -4, "Graphs: 2. Padding is 22% of the work."),
     ),
+    "pending": (
+        "compile_pictures.pending_sizes()",
+        "8 and 16 stay pending",
+        ("Size to compile", 1, "4 and 16 stay pending"),
+        ("Wait for the capture sizes too", False, "so the cache is written"),
+    ),
     "keys": (
         "compile_pictures.two_keys()",
         "is a needed miss",

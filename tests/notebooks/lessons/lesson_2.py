@@ -79,6 +79,11 @@ def nothing_is_saved(restarted):
     assert restarted.findings[0].after == [8, 16]
 
 
+@claim("pending", "of the pending 4, 8 and 16, only 4 leaves")
+def the_picture_shows_the_sizes_that_stay(shown):
+    assert "8 and 16 stay pending" in shown
+
+
 @claim("written", "Now the first start saves, and the second hits.")
 def the_default_saves(cold, warm):
     assert (cold.hit, cold.saved, warm.hit) == (False, True, True)
