@@ -10,6 +10,7 @@ shape is replayed and there is nothing to compare with.
 import argparse
 import json
 import runpy
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -22,6 +23,7 @@ import numpy as np
 import whymiss as wm
 
 REQUESTS = 10_000
+ROUNDS = 5
 
 
 def workload(count):
@@ -50,15 +52,21 @@ def measure(source, pool):
 
 
 def compare(rows, pool, baseline, python):
-    wm.replay(rows[:1])  # As in the baseline, imports are not timed.
-    ours = sorted((measure(rows, pool) for _ in range(3)), key=lambda run: run["hits"])[1]
-    print(f"whymiss: hits in {ours['hits']:.2f} s, all causes in {ours['causes']:.2f} s")
-    if baseline:
-        theirs = last_json(python, baseline)
-        assert theirs["cached_tokens"] == ours["cached"]
-        seconds = theirs["cpu_seconds"]
-        print(f"vLLM:    hits in {seconds:.2f} s, and the same {ours['cached']:,} cached tokens")
-        print(f"{seconds / ours['hits']:.1f}x faster, {seconds / ours['causes']:.1f}x with causes")
+    """Time the two in turns, so that a busy spell slows both, and print the median of each."""
+    assert wm.replay(rows[:1]).findings  # As in the baseline, imports are not timed.
+    rounds = []
+    for _ in range(ROUNDS):
+        rounds.append(ours := measure(rows, pool))
+        if baseline:
+            theirs = last_json(python, baseline)
+            assert theirs["cached_tokens"] == ours["cached"]
+            ours["vLLM"] = theirs["cpu_seconds"]
+    middle = {name: statistics.median(one[name] for one in rounds) for name in rounds[0]}
+    hits, causes = middle["hits"], middle["causes"]
+    print(f"whymiss: hits in {hits:.2f} s, all causes in {causes:.2f} s")
+    if seconds := middle.get("vLLM"):
+        print(f"vLLM:    hits in {seconds:.2f} s, and the same {middle['cached']:,} cached tokens")
+        print(f"{seconds / hits:.1f}x faster, {seconds / causes:.1f}x with causes")
 
 
 def scale(make_rows, pool):

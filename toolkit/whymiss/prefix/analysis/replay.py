@@ -67,15 +67,13 @@ class ReplayAnalysis(Analysis):
         table = pd.DataFrame(
             {
                 "id": [request.id for request in requests],
-                "adapter": pd.Series(credentials.each_hidden_with_digest(names), dtype=object),
+                "adapter": pd.Series(_shown(names), dtype=object),
                 "prompt_tokens": [request.prompt_length for request in requests],
                 "cached_tokens": [outcome.hit_blocks * size for outcome in outcomes],
                 "output_tokens": [request.output_length for request in requests],
                 "evicted_blocks": [outcome.evicted_blocks for outcome in outcomes],
                 "status": [outcome.status for outcome in outcomes],
-                "replica": credentials.each_hidden_with_digest(
-                    map(simulation.replica_name, range(len(requests)))
-                ),
+                "replica": _shown(list(map(simulation.replica_name, range(len(requests))))),
             }
         )
         if scheduled := [outcome.scheduling for outcome in outcomes if outcome.scheduling]:
@@ -309,6 +307,13 @@ class ReplayAnalysis(Analysis):
     def to_saved(self) -> saved.SavedResult:
         data = storage.pack_replay(self.simulation, self.forecasts)
         return saved.SavedResult(self.kind, data, holds_prompts=not self.simulation.log.hash_only)
+
+
+def _shown(names: list[Any]) -> list[Any]:
+    """Hide any credential in a column of names, of which few differ."""
+    distinct = dict.fromkeys(names)
+    shown = dict(zip(distinct, credentials.each_hidden_with_digest(distinct), strict=True))
+    return list(map(shown.__getitem__, names))
 
 
 def _as_served(simulation: Simulation) -> Log:

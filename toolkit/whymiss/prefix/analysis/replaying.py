@@ -1,5 +1,6 @@
 """Runs a replay: resolves the server from the options, reads the log and simulates it."""
 
+import gc
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,7 +12,12 @@ from whymiss.prefix.analysis import summary
 from whymiss.prefix.analysis.replay import ReplayAnalysis
 from whymiss.prefix.cache.routing import LOGGED
 from whymiss.prefix.cache.rules import RELEASES, Rules, as_rules
-from whymiss.prefix.cache.simulation import MAX_REPLICAS, Setup, Simulation
+from whymiss.prefix.cache.simulation import (
+    MAX_REPLICAS,
+    Setup,
+    Simulation,
+    without_garbage_collection,
+)
 from whymiss.prefix.options import ROUTINGS, ReplayOptions
 from whymiss.prefix.read import rows
 from whymiss.prefix.read.adapters import Adapters
@@ -44,7 +50,10 @@ def replay(requests: object, options: ReplayOptions) -> ReplayAnalysis:
         rules = Rules(log.release)
     size = block_size or log.block_size or RELEASES[rules.release].block_size
     setup = _with_logged_replicas(log, replace(setup, rules=rules, block_size=size))
-    return ReplayAnalysis(Simulation(log, setup))
+    with without_garbage_collection():
+        simulation = Simulation(log, setup)
+        gc.collect(1)  # It is kept, so one pass ages it in place of one for each generation.
+    return ReplayAnalysis(simulation)
 
 
 def _adapters(

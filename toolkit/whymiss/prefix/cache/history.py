@@ -4,8 +4,9 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
+import msgspec
+
 from whymiss.prefix.cache.radix_tree import RadixNode
-from whymiss.prefix.cache.rules import Keys
 
 Status = Literal["ok", "truncated", "rejected"]
 
@@ -19,19 +20,13 @@ A producer is the request that computed a block. Those of one range share weight
 class RecordedNode(RadixNode):
     """Adds to a radix node the history of when its blocks were cached, and its hits."""
 
-    __slots__ = ("history", "hits_ending")
+    history: list[tuple[int, int]] = msgspec.field(default_factory=list)
+    """Pairs of a request's index and the block up to which the node was cached after it.
 
-    def __init__(
-        self, parent: RadixNode | None, end: int, tokens: bytes, keys: Keys, owner: int
-    ) -> None:
-        RadixNode.__init__(self, parent, end, tokens, keys, owner)
-        self.history: list[tuple[int, int]] = []
-        """Pairs of a request's index and the block up to which the node was cached after it.
-
-        Where requests overlap, "after it" lasts until the next one is admitted.
-        """
-        self.hits_ending = 0
-        """How many hits ended at this node. Those that ended below it passed through it too."""
+    Where requests overlap, "after it" lasts until the next one is admitted.
+    """
+    hits_ending: int = 0
+    """How many hits ended at this node. Those that ended below it passed through it too."""
 
     def evictions(self, block: int) -> list[int]:
         """List the requests that evicted a block. A reset counts as the request after it."""
@@ -67,7 +62,7 @@ class Scheduling(NamedTuple):
     """The block at which its match ended before drafting cut it short, or 0."""
 
 
-class RequestOutcome(NamedTuple):
+class RequestOutcome(msgspec.Struct, gc=False):
     """Records what the pool did for one request."""
 
     status: Status

@@ -9,6 +9,8 @@ steps however many came before it.
 import sys
 from typing import Literal, cast
 
+import msgspec
+
 from whymiss.prefix.cache.history import RecordedNode, RequestOutcome, Reuse
 from whymiss.prefix.cache.radix_tree import RadixNode, RadixTree
 from whymiss.prefix.cache.rules import Keys
@@ -19,27 +21,20 @@ from whymiss.prefix.requests.sharing import backing_bytes
 class PoolNode(RecordedNode):
     """Adds to a radix node the physical copies that hold its blocks."""
 
-    __slots__ = ("copies",)
-
-    def __init__(
-        self, parent: RadixNode | None, end: int, tokens: bytes, keys: Keys, owner: int
-    ) -> None:
-        RecordedNode.__init__(self, parent, end, tokens, keys, owner)
-        self.copies: list[_Copy] = []
-        """Oldest first. vLLM keeps a recomputed block beside the one it already has."""
+    copies: "list[_Copy]" = msgspec.field(default_factory=list)
+    """Oldest first. vLLM keeps a recomputed block beside the one it already has."""
 
 
-class _Copy:
+class _Copy(msgspec.Struct, eq=False):
     """Stands for the physical blocks that hold a node from `start` up to `end`."""
 
-    __slots__ = ("above", "end", "node", "producer", "segment", "start")
-    segment: "_Segment"
+    node: PoolNode
+    start: int
+    end: int
+    producer: int
+    above: "_Copy | None" = None
+    segment: "_Segment" = cast("_Segment", None)
     """The segment that starts with this copy. It is stale if no segment does."""
-
-    def __init__(self, node: PoolNode, start: int, end: int, producer: int) -> None:
-        self.node, self.start, self.end = node, start, end
-        self.producer = producer
-        self.above: _Copy | None = None
 
     def producer_of(self, block: int) -> int:
         """Return the request that computed a block of this copy, or of one above it."""
@@ -75,6 +70,7 @@ class _Segment:
 
     def unlink(self) -> None:
         self.older.newer, self.newer.older = self.newer, self.older
+        del self.older, self.newer  # Or each stale segment would keep a chain of others alive.
 
     def cut_above(self, copy: _Copy) -> "_Segment":
         """Keep `copy` and those below it, and return a new segment for the rest."""
@@ -130,7 +126,7 @@ class Pool(RadixTree):
                 break
             segment = child.copies[0].segment
             copy, below = segment.last, None
-            end = self.shared_until(copy.node, tokens, keys, node.end, min(copy.end, limit))
+            end = self.shared_until(child, copy.node, tokens, keys, min(copy.end, limit))
             while copy.start >= end and copy.above:
                 copy, below = copy.above, copy
             node = copy.node if end == copy.node.end else self.split(copy.node, end)
@@ -220,6 +216,7 @@ class Pool(RadixTree):
             copy.end -= taken
             if copy.end == copy.start and copy is segment.first:
                 segment.unlink()
+                del copy.segment
             elif copy.end == copy.start and copy.above:
                 segment.last = copy.above
             if copy.node is not self.root:

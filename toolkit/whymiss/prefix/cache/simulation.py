@@ -113,7 +113,7 @@ class Simulation:
                 self.schedulers = [self._new_scheduler(server) for _ in range(self.pool_count)]
                 self.outcomes = serve_log(log, self.schedulers, self.pool_of, self.key_builder)
             else:
-                self.pools = [self.new_pool(setup.num_blocks) for _ in range(self.pool_count)]
+                self.pools = [self._new_pool() for _ in range(self.pool_count)]
                 for index, request in enumerate(log.requests):
                     self._serve(index, request)
 
@@ -178,14 +178,6 @@ class Simulation:
         """Run a new simulation with another log or a changed setup."""
         return type(self)(log or self.log, replace(self.setup, **changes))  # type: ignore[arg-type]
 
-    def new_pool(self, num_blocks: int | None) -> Pool:
-        return Pool(
-            self.setup.block_size,
-            num_blocks,
-            reuses_partial_first=RELEASES[self.setup.rules.release].reuses_partial_first,
-            tokens_per_id=self.log.tokens_per_id,
-        )
-
     def producers(self, request: Request) -> list[int]:
         """List the request that computed each block that `request` would hit next."""
         segments = self.pools[0].look_up(request, self.key_builder(request))
@@ -207,6 +199,14 @@ class Simulation:
         keyed = zip(rows, map(self.key_builder(request).at, range(count)), strict=True)
         digests = hash_chain(keyed, self.setup.rules.algorithm, self.setup.seed)
         return [digest.hex() for digest in digests]
+
+    def _new_pool(self) -> Pool:
+        return Pool(
+            self.setup.block_size,
+            self.setup.num_blocks,
+            reuses_partial_first=RELEASES[self.setup.rules.release].reuses_partial_first,
+            tokens_per_id=self.log.tokens_per_id,
+        )
 
     def _new_scheduler(self, server: Server) -> Scheduler:
         release, size = RELEASES[self.setup.rules.release], self.setup.block_size

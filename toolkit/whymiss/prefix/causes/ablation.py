@@ -14,8 +14,9 @@ from typing import NamedTuple
 
 from whymiss.findings import Cause
 from whymiss.prefix.cache.radix_tree import RadixTree
-from whymiss.prefix.cache.rules import NO_KEYS, RELEASES, KeyBuilder
+from whymiss.prefix.cache.rules import NO_KEYS, KeyBuilder
 from whymiss.prefix.cache.simulation import Simulation
+from whymiss.prefix.cache.stack_distance import regained_hits
 from whymiss.prefix.requests.model import ID_BYTES
 
 
@@ -48,7 +49,7 @@ class CacheAblation:
                 )
                 self.by_cause[Cause.CONCURRENT] = list(own_pool)
         elif any(outcome.evicted_blocks for outcome in simulation.outcomes):
-            self.by_cause[Cause.EVICTED] = list(self._unbounded())
+            self.by_cause[Cause.EVICTED] = self._unbounded()
         if setup.replicas > 1:
             self.by_cause[Cause.OTHER_REPLICA] = list(
                 self._match_in_trees(simulation.key_builder, log.resets)
@@ -107,62 +108,10 @@ class CacheAblation:
             known, earlier = tree.add(index, request.tokens, key_builder(request), asked, stored)
             yield PrefixMatch(known * size, earlier)
 
-    def _unbounded(self) -> Iterator[PrefixMatch]:
-        simulation = self._simulation
-        log, setup = simulation.log, simulation.setup
-        size = setup.block_size
-        queues_partial = not RELEASES[setup.rules.release].reuses_partial_first
-        turns = [0] * len(log.requests)
-        for index, (request, real) in enumerate(
-            zip(log.requests, simulation.outcomes, strict=True)
-        ):
-            if index == 0 or index in log.resets:
-                replicas = {}
-            if real.status == "rejected":
-                yield PrefixMatch(0, -1)
-                continue
-            if (replica := simulation.pool_of(index)) not in replicas:
-                replicas[replica] = simulation.new_pool(None), _FreeQueue()
-            pool, queue = replicas[replica]
-            ideal = pool.serve(
-                index, request, simulation.key_builder(request), real.computed_length
-            )
-            last_user = -1
-            if ideal.hit_blocks > real.hit_blocks:
-                _, end, _, last_user = ideal.reused[-1]
-                # Add the null block, and the partial block of whichever request is running.
-                needed = queue.depth(turns[last_user], end) + 2
-                self.pool_needed[index] = max(needed, -(-request.fed_length // size) + 1)
-            for start, end, _, previous in ideal.reused:
-                queue.change(turns[previous], start - end)
-            full, partial = divmod(real.computed_length, size)
-            turns[index] = queue.append(full + (queues_partial and partial > 0))
-            yield PrefixMatch(ideal.hit_blocks * size, last_user)
-
-
-class _FreeQueue:
-    """Counts each request's blocks in an unbounded free queue, to give LRU stack distances."""
-
-    _GROUP = 512
-
-    def __init__(self) -> None:
-        self._held: list[int] = []
-        self._group_totals: list[int] = []
-
-    def append(self, blocks: int) -> int:
-        turn = len(self._held)
-        self._held.append(0)
-        if turn % self._GROUP == 0:
-            self._group_totals.append(0)
-        self.change(turn, blocks)
-        return turn
-
-    def change(self, turn: int, blocks: int) -> None:
-        self._held[turn] += blocks
-        self._group_totals[turn // self._GROUP] += blocks
-
-    def depth(self, turn: int, position: int) -> int:
-        """Return an upper bound on the blocks evicted later than a request's block `position`."""
-        next_group = turn // self._GROUP + 1
-        later = sum(self._held[turn + 1 : next_group * self._GROUP])
-        return min(self._held[turn], position) + later + sum(self._group_totals[next_group:])
+    def _unbounded(self) -> list[PrefixMatch]:
+        """List each hit that eviction cut short, as it would have been. The others are empty."""
+        matches = [PrefixMatch(0, -1)] * len(self.shared)
+        for index, blocks, last_user, num_blocks in regained_hits(self._simulation):
+            matches[index] = PrefixMatch(blocks * self._simulation.setup.block_size, last_user)
+            self.pool_needed[index] = num_blocks
+        return matches

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from whymiss.prefix.requests.model import Request
+from whymiss.prefix.requests.model import ID_BYTES, Request
 
 Ids = NDArray[np.uint32]
 
@@ -15,7 +15,7 @@ _FULLY_INDEXED = 2_000_000
 """Past this many new tokens the index keeps only a sample of n-grams."""
 _SPARSEST_BITS = 4
 """The sample is never thinner than one n-gram in 2**4."""
-_BATCH = 15_000
+_BATCH = 28_000
 """In ids. Enough to spread the cost of each numpy call, and few enough for the CPU's cache."""
 _MOST_VOTED = 2
 _OCCURRENCES_TRIED = 6
@@ -41,23 +41,22 @@ def candidate_requests(
     Each n-gram votes for the last request that had it. The index is one sorted array, whose entries
     hold an n-gram's hash in their high bits and its request in their low bits.
     """
-    new = sum(request.fed_length - start for request, start in zip(requests, known, strict=True))
+    texts = [
+        memoryview(request.tokens)[start * ID_BYTES : request.fed_length * ID_BYTES]
+        for request, start in zip(requests, known, strict=True)
+    ]
+    new = sum(map(len, texts)) // ID_BYTES
     width = _significant_width((each.ids(0, each.fed_length) for each in requests), new, width)
-    skip_bits = min(max(new // _FULLY_INDEXED, 0).bit_length(), _SPARSEST_BITS)
-    sampled_below = np.uint64((1 << 64 - skip_bits) - 1)
+    skip_bits = min((new // _FULLY_INDEXED).bit_length(), _SPARSEST_BITS)
     request_bits = len(requests).bit_length()
     low = np.uint64((1 << request_bits) - 1)
 
     pieces = []
-    for first, texts in _batches(requests, known):
-        hashes = ngram_hashes(np.concatenate(texts), width)
-        places = np.flatnonzero(hashes <= sampled_below)
-        ends = np.cumsum([len(text) for text in texts])
-        owners = np.repeat(np.arange(len(texts)), np.diff(places.searchsorted(ends), prepend=0))
-        # An n-gram must not run on into the next request.
-        whole = places + (ends[-1] - len(hashes)) < ends[owners]
-        sample = hashes[places[whole]] << np.uint64(skip_bits) & ~low
-        pieces.append(sample | (owners[whole] + first).astype(np.uint64))
+    for first, ids, edges in _batches(texts):
+        places, hashes = _sampled_ngrams(ids, edges, width, skip_bits)
+        counts = places.searchsorted(edges)
+        owners = np.arange(first, first + len(edges) - 1, dtype=np.uint64)
+        pieces.append(hashes & ~low | owners.repeat(counts[1:] - counts[:-1]))
     entries = np.concatenate(pieces)
     del pieces
     entries.sort()
@@ -124,17 +123,32 @@ def same_tokens_until(current: Ids, prior: Ids) -> int:
     return int(np.flatnonzero(one == two).max(initial=-1)) + 1
 
 
-def _batches(requests: Sequence[Request], known: Sequence[int]) -> Iterator[tuple[int, list[Ids]]]:
-    """Yield the new ids of several requests at a time, with the index of the first."""
-    texts: list[Ids] = []
-    first = total = 0
-    for request, start in zip(requests, known, strict=True):
-        texts.append(request.ids(start, request.fed_length))
-        if (total := total + len(texts[-1])) >= _BATCH:
-            yield first, texts
-            first, texts, total = first + len(texts), [], 0
-    if texts:
-        yield first, texts
+def _batches(texts: Sequence[memoryview]) -> Iterator[tuple[int, Ids, NDArray[np.intp]]]:
+    """Join several texts at a time. Yield the first's index, the ids, and where they are cut."""
+    first, edges = 0, [0]
+    for after, text in enumerate(texts, 1):
+        edges.append(edges[-1] + len(text) // ID_BYTES)
+        if edges[-1] >= _BATCH or after == len(texts):
+            yield first, np.frombuffer(b"".join(texts[first:after]), "<u4"), np.array(edges)
+            first, edges = after, [0]
+
+
+def _sampled_ngrams(
+    ids: Ids, edges: NDArray[np.intp], width: int, skip_bits: int
+) -> tuple[NDArray[np.intp], NDArray[np.uint64]]:
+    """Choose one n-gram in 2**`skip_bits` by its content, and return their places and hashes.
+
+    Most are passed over, so the choice is made in 32 bits, from the hashes of its two halves.
+    """
+    half = 1 << max(width.bit_length() - 2, 0)
+    halves = ngram_hashes(ids, half, np.uint32)
+    fronts, backs = halves[:-half], halves[half:]
+    chosen = np.zeros(len(ids) + 2 * half, bool)
+    chosen[: len(fronts)] = fronts + backs <= np.uint32(0xFFFFFFFF >> skip_bits)
+    chosen[edges[:, None] - np.arange(1, 2 * half)] = False  # These run on into the next text.
+    places = chosen.nonzero()[0]
+    hashes = fronts.take(places).astype(np.uint64) << np.uint64(32) | backs.take(places)
+    return places, hashes * np.uint64(_MULTIPLIER)
 
 
 def _significant_width(texts: Iterable[Ids], length: int, width: int) -> int:
@@ -152,16 +166,18 @@ def _significant_width(texts: Iterable[Ids], length: int, width: int) -> int:
     return width
 
 
-def ngram_hashes(ids: Ids, width: int) -> NDArray[np.uint64]:
+def ngram_hashes(
+    ids: Ids, width: int, kind: type[np.unsignedinteger] = np.uint64
+) -> NDArray[np.unsignedinteger]:
     """Hash the n-gram at each position, where n is `width` rounded down to a power of two."""
-    hashes = ids.astype(np.uint64)
-    hashes += np.uint64(1)
-    covered, weight = 1, _MULTIPLIER
+    hashes, modulus = ids.astype(kind), 256 ** kind().itemsize
+    hashes += kind(1)
+    covered, weight = 1, _MULTIPLIER % modulus
     while covered * 2 <= width:
-        wider = hashes[:-covered] * np.uint64(weight)
+        wider = hashes[:-covered] * kind(weight)
         hashes = np.add(wider, hashes[covered:], out=wider)
-        covered, weight = covered * 2, weight * weight % (1 << 64)
-    hashes *= np.uint64(_MULTIPLIER)
+        covered, weight = covered * 2, weight * weight % modulus
+    hashes *= kind(_MULTIPLIER % modulus)
     return hashes
 
 

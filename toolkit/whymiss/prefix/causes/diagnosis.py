@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import NamedTuple, cast
+from typing import cast
 
+import msgspec
 import pandas as pd
 
 from whymiss.findings import Cause
@@ -19,7 +20,7 @@ from whymiss.prefix.causes.divergence_finder import DivergenceFinder
 from whymiss.prefix.requests.model import Request, common_length
 
 
-class Span(NamedTuple):
+class Span(msgspec.Struct, gc=False):
     """Assigns a cause to a range of a prompt's tokens."""
 
     start: int
@@ -78,17 +79,16 @@ class Diagnosis:
         return Sizer(self.simulation)
 
     def table(self) -> pd.DataFrame:
-        rows = [
-            (request.id, cause.value, tokens)
-            for index, request in enumerate(self.log.requests)
-            for cause, tokens in self.tokens_by_cause(index).items()
-        ]
-        return pd.DataFrame(rows, columns=["id", "cause", "tokens"])
+        totals = list(map(self.tokens_by_cause, range(len(self.misses))))
+        ids = (one.id for one, own in zip(self.log.requests, totals, strict=True) for _ in own)
+        causes = (str(cause) for own in totals for cause in own)
+        tokens = (count for own in totals for count in own.values())
+        return pd.DataFrame({"id": list(ids), "cause": list(causes), "tokens": list(tokens)})
 
     def tokens_by_cause(self, index: int) -> dict[Cause, int]:
         totals: dict[Cause, int] = {}
-        for start, end, cause, _ in self.misses[index]:
-            totals[cause] = totals.get(cause, 0) + end - start
+        for span in self.misses[index]:
+            totals[span.cause] = totals.get(span.cause, 0) + span.end - span.start
         return totals
 
     def closest(self, index: int) -> int | None:

@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import median_high
 from typing import Any
 
@@ -41,17 +42,23 @@ class _Losses:
         return f"{len(self.spans):,} of {total}"
 
     @property
-    def pairs(self) -> list[tuple[Request, Request]]:
+    def pairs(self) -> Iterator[tuple[Request, Request]]:
         """Each request, with the one that had its tokens before."""
         requests = self.diagnosis.log.requests
-        return [(requests[index], requests[own[0].earlier]) for index, own in self.spans.items()]
+        return ((requests[index], requests[own[0].earlier]) for index, own in self.spans.items())
 
     @property
     def divergences(self) -> list[Divergence]:
         return [self.diagnosis.divergences[index] for index in self.spans]
 
+    @cached_property
     def tokens(self) -> list[int]:
-        return [sum(span.end - span.start for span in own) for own in self.spans.values()]
+        """What each request lost."""
+        lost = dict.fromkeys(self.spans, 0)
+        for index, own in self.spans.items():
+            for span in own:
+                lost[index] += span.end - span.start
+        return list(lost.values())
 
 
 def findings(
@@ -80,7 +87,7 @@ def findings(
         elif words.pop("advice", ""):
             words["summary"] += " No fix that was replayed saves any of them."
         where = tuple(diagnosis.log.requests[index].id for index in group.spans)
-        cost = sum(group.tokens())
+        cost = sum(group.tokens)
         findings.append(Finding(cause=cause, cost=cost, unit="tokens", where=where, **words))
     return findings
 
@@ -111,7 +118,7 @@ def _topic(diagnosis: Diagnosis, index: int, span: Span) -> object:
 
 
 def _wrong_hit(group: _Losses) -> Words:
-    pairs = group.pairs
+    pairs = list(group.pairs)
     current, prior = pairs[0]
     if current.weights == prior.weights:
         return {
@@ -201,7 +208,7 @@ def _evicting_adapter(group: _Losses) -> str:
     costs = group.diagnosis.adapter_costs
     if not costs.compete:
         return ""
-    [(name, blocks), (_, next_most)], lost = costs.evicted_blocks.most_common(2), group.tokens()
+    [(name, blocks), (_, next_most)], lost = costs.evicted_blocks.most_common(2), group.tokens
     if blocks < _BY_FAR * next_most:
         return ""
     by_others = (
@@ -275,7 +282,7 @@ def _checkpoint_advice(setup: Setup, kind: str | None, *, has_branches: bool) ->
 
 
 def _in_flight(group: _Losses) -> Words:
-    current, prior = group.pairs[0]
+    current, prior = next(group.pairs)
     return {
         "subject": prior.id,
         "summary": f"{group.share} needed blocks that an earlier request had yet to compute. On "
@@ -323,7 +330,7 @@ def _other_replica(group: _Losses) -> Words:
 
 
 def _adapter(group: _Losses) -> Words:
-    current, prior = group.pairs[0]
+    current, prior = next(group.pairs)
     subject = _adapter_field(current, prior)
     renamed = subject in ("lora_path", "lora_int_id")
     return {
@@ -343,7 +350,7 @@ def _adapter(group: _Losses) -> Words:
 def _salt(group: _Losses) -> Words:
     salts = Counter(request.salt for request in group.diagnosis.log.requests if request.salt)
     single_use = len(salts) > 2 and 2 * list(salts.values()).count(1) > salts.total()
-    current, prior = group.pairs[0]
+    current, prior = next(group.pairs)
     return {
         "subject": "cache_salt",
         "summary": f"{group.share} recomputed text that was cached under another salt. The log "
@@ -357,7 +364,7 @@ def _salt(group: _Losses) -> Words:
 
 
 def _media(group: _Losses) -> Words:
-    current, prior = group.pairs[0]
+    current, prior = next(group.pairs)
     return {
         "subject": _media_field(current if current.media else prior),
         "summary": f"{group.share} recomputed tokens that were cached with another image or other "
@@ -369,7 +376,7 @@ def _media(group: _Losses) -> Words:
 
 
 def _block_boundary(group: _Losses) -> Words:
-    size, tokens = group.diagnosis.simulation.setup.block_size, group.tokens()
+    size, tokens = group.diagnosis.simulation.setup.block_size, group.tokens
     words = {
         "subject": "block_size",
         "summary": f"{group.share} shared tokens that do not fill a block of {size}, or "
@@ -396,7 +403,7 @@ def _unlogged(group: _Losses) -> Words:
 
 
 def _rejected(group: _Losses) -> Words:
-    setup, longest = group.diagnosis.simulation.setup, max(group.tokens())
+    setup, longest = group.diagnosis.simulation.setup, max(group.tokens)
     needed = group.diagnosis.simulation.blocks_to_run(longest)
     return {
         "subject": "num_blocks",
@@ -437,7 +444,7 @@ _WRITERS: dict[Cause, Callable[[_Losses], Words]] = {
 
 
 def _broken_prefix(group: _Losses) -> Words:
-    typical = median_high(group.tokens())
+    typical = median_high(group.tokens)
     return divergence_wording.words(group.diagnosis, group.divergences, group.share, typical)
 
 

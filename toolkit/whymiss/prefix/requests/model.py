@@ -2,7 +2,7 @@
 
 import posixpath
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, cast
 
 import msgspec
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from whymiss.prefix.requests.tokenizers import Tokenizer
 
 MAX_UNSEEN_OUTPUT = 1 << 20
+_ID = np.dtype("<u4")
 
 
 class Adapter(NamedTuple):
@@ -118,21 +119,25 @@ class Request(msgspec.Struct, gc=False):
     @property
     def fed_length(self) -> int:
         """Count the tokens that the model reads: all but the last output, which is only sampled."""
-        return self.prompt_length + max(self.output_length - 1, 0)
+        return self.prompt_length + (self.output_length and self.output_length - 1)
 
     @property
     def weights(self) -> tuple[object, ...]:
         """Return a key that is equal for requests on the same weights, whatever their names."""
-        lora = self.adapter and (posixpath.normpath(self.adapter.path), self.adapter.reloads)
-        return lora, self.prompt_adapter_id, self.weights_version
+        return _weights(self.adapter, self.prompt_adapter_id, self.weights_version)
 
     def ids(self, start: int = 0, end: int | None = None) -> NDArray[np.uint32]:
-        ids = np.frombuffer(self.tokens, "<u4")
+        ids = np.frombuffer(self.tokens, _ID)
         if self.last_id is None or (end is not None and end < len(ids)):
             return ids[start:end]
         ids = ids[start:].copy()
         ids[-1:] = self.last_id
         return ids
+
+
+@lru_cache(maxsize=4096)
+def _weights(adapter: Adapter | None, *others: object) -> tuple[object, ...]:
+    return adapter and (posixpath.normpath(adapter.path), adapter.reloads), *others
 
 
 @dataclass
@@ -185,11 +190,11 @@ class Log:
         return found
 
 
-def common_length(one: bytes, other: bytes) -> int:
-    """Count the ids that two packed sequences share at their start."""
-    count = min(len(one), len(other)) // ID_BYTES
-    if not count:
+def common_length(one: bytes, other: bytes, offset: int = 0) -> int:
+    """Count the ids that two packed sequences share, from `offset` bytes into the second."""
+    count = min(len(one), len(other) - offset) // ID_BYTES
+    if count <= 0:
         return 0
-    differs = np.frombuffer(one, "<u4", count) != np.frombuffer(other, "<u4", count)
+    differs = np.frombuffer(one, _ID, count) != np.frombuffer(other, _ID, count, offset)
     first = int(differs.argmax())
     return first if differs[first] else count

@@ -4,6 +4,8 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from typing import cast
 
+import msgspec
+
 from whymiss.prefix.cache.history import RecordedNode
 from whymiss.prefix.cache.radix_tree import RadixNode, RadixTree, breadth_first
 from whymiss.prefix.cache.rules import Keys
@@ -14,10 +16,9 @@ from whymiss.prefix.requests.sharing import backing_bytes
 class IndexedNode(RecordedNode):
     """Adds to a radix node the integer keys of its blocks, and their evictions."""
 
-    __slots__ = ("base", "losses")
-    base: int
+    base: int = 0
     """A block's key is this plus its position."""
-    losses: list[tuple[int, int, int]]
+    losses: list[tuple[int, int, int]] = msgspec.field(default_factory=list)
     """A request, and the start and end of the blocks that it evicted."""
 
     @property
