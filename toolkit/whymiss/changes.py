@@ -77,7 +77,9 @@ class Aspect(StrEnum):
     DDP = auto()
     SHARED_FRAME = auto()  # Several functions share a wrapper's frame, and so its limit.
     HOOK = auto()
-    UNGUARDED = auto()  # The graph holds a value that no guard checks.
+    UNGUARDED = auto()  # The graph holds a value that torch has no guard for.
+    GUARD_DROPPED = auto()
+    GUARD_SKIPPED = auto()
 
     # Cause.EAGER
     STANCE = auto()

@@ -1,6 +1,6 @@
 """What torch.compile did, as plain data. These fields are the saved format: add, never rename."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -192,6 +192,15 @@ class Compile(_Saved):
         return next((result for result in worst_first if result in results), None)
 
 
+class StaleValue(NamedTuple):
+    """Something that changed after a graph built it in, and that no guard checks."""
+
+    source: str
+    was: str
+    now: str
+    guard_was_dropped: bool = False
+
+
 class Call(_Saved):
     """One call of a compiled function. Trace files have none: only a live recording sees them."""
 
@@ -211,13 +220,17 @@ class Call(_Saved):
     `dispatch_mode`, `torch_function_mode`, `artifact` and `default_device`.
     """
     failed_guards: tuple[str, ...] = ()
-    """Why no compile served it, where a stance forbade another. As in `Compile.failed_guards`."""
+    """Why no compile served it, or should have, under a stance. As in `Compile.failed_guards`."""
     ignored_hooks: tuple[str, ...] = ()
     """The sources of the modules whose hooks were missing from the graph that served it."""
     rank: int | None = None
     """Set where the recordings of a job's ranks were merged."""
-    stale_values: tuple[tuple[str, str, str], ...] = ()
-    """Each unguarded source that changed, with its value in the graph and its value now."""
+    stale_values: tuple[StaleValue, ...] = ()
+
+    @property
+    def skipped_failing_guard(self) -> bool:
+        """Whether a graph served it only because a stance left its guards unchecked."""
+        return self.served_by == "memory" and bool(self.failed_guards)
 
 
 class CudaGraphEvent(_Saved):

@@ -4,7 +4,7 @@ import inspect
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NamedTuple
@@ -12,10 +12,10 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from whymiss import credentials, prose
-from whymiss.compiles.model import AHEAD_OF_TIME
+from whymiss import prose
+from whymiss.compiles.model import AHEAD_OF_TIME, StaleValue
 from whymiss.runtime.hooks import HookWatch
-from whymiss.runtime.internals import constants, entries
+from whymiss.runtime.internals import assumptions, entries
 
 MAX_CALLS = 100_000
 """How many calls of each outcome are kept, so that a long run's memory stays bounded."""
@@ -44,7 +44,7 @@ class SeenCall:
     context: dict[str, str] = field(default_factory=dict)
     failed_guards: tuple[str, ...] = ()
     ignored_hooks: tuple[str, ...] = ()
-    stale_values: tuple[tuple[str, str, str], ...] = ()
+    stale_values: tuple[StaleValue, ...] = ()
 
     @property
     def outcome(self) -> str:
@@ -52,7 +52,9 @@ class SeenCall:
             return "stale"
         if self.raised:
             return "error"
-        return "memory" if self.ran_graph and not self.failed_guard else "eager"
+        if self.failed_guard or not self.ran_graph:
+            return "eager"
+        return "stale" if self.failed_guards else "memory"
 
 
 class _Callee(NamedTuple):
@@ -128,9 +130,11 @@ class CallLog:
             return
         if hooked := self._hooks.ignored(frame, running.function):
             call.ignored_hooks = tuple(dict.fromkeys(call.ignored_hooks + hooked))
-        if held := constants.of_code(frame.f_code):
-            call.stale_values = (*call.stale_values, *_stale(held, frame))[:_MOST_STALE_VALUES]
-        elif held is None and running.callee.filters_guards:
+        if entries.skips_guards():
+            call.failed_guards += entries.skipped_guards_that_fail(frame)
+        if assumed := assumptions.of_code(frame.f_code):
+            call.stale_values = (*call.stale_values, *assumed.broken(frame))[:_MOST_STALE_VALUES]
+        elif running.callee.filters_guards:
             self.unchecked.add(call.function)
 
     def compiled(self, compile_id: str) -> None:
@@ -174,15 +178,6 @@ class CallLog:
         except TypeError:  # It cannot be hashed, or be referred to weakly.
             return _find_callee(function, filters_guards)
         return known
-
-
-def _stale(held: dict[str, constants.Constant], frame: FrameType) -> Iterator[tuple[str, str, str]]:
-    for constant, now in constants.changed(held, {"L": frame.f_locals, "G": frame.f_globals}):
-        was, now = (
-            credentials.hidden(value, constant.source) if type(value) is str else value
-            for value in (constant.value, now)
-        )
-        yield constant.source, _brief(was), _brief(now)
 
 
 def _context(function: Any, call: SeenCall) -> dict[str, str]:

@@ -45,7 +45,7 @@ def _enforce_limits(compiles: int | None, eager_calls: int | None) -> Iterator[R
     ]
     if any(call.ignored_hooks for call in trace.calls):
         excesses.append("A graph ran without a hook, so its results may be wrong.")
-    if any(call.stale_values for call in trace.calls):
+    if any(call.stale_values or call.skipped_failing_guard for call in trace.calls):
         excesses.append("A graph ran with an old value, so its results may be wrong.")
     if any(excesses):
         raise AssertionError(" ".join(filter(None, excesses)) + f"\n\n{recording!r}")

@@ -10,7 +10,7 @@ from whymiss import prose, sensitive
 from whymiss.changes import Aspect
 from whymiss.compiles import graphs, names
 from whymiss.compiles.causes import cache_keys, phrases, rules
-from whymiss.compiles.causes.diagnosis import Attribution
+from whymiss.compiles.causes.attribution import Attribution
 from whymiss.compiles.causes.differences import TENSOR_CAUSES
 from whymiss.compiles.causes.recompiles import is_part_of
 from whymiss.compiles.causes.rules.base import Explanation, MissGroup

@@ -4,7 +4,7 @@ import inspect
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -40,13 +40,22 @@ def stance() -> str:
 def failed_guards(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
     """Return why each cache entry cannot serve a call, worded as in a recompile's log."""
     variables = _frame_variables(function, args, kwargs)
-    reasons = []
-    for entry in _entries(function):
-        with suppress(Exception):  # It only explains, and must not fail the user's call.
-            manager = entry.guard_manager
-            if failed := manager.check_verbose(variables).verbose_code_parts:
-                reasons.append(guards.strip_local_scope(f"{entry.compile_id}: {failed[0]}"))
-    return reasons
+    return [reason for entry in _entries(function) for reason in _first_failure(entry, variables)]
+
+
+def skips_guards() -> bool:
+    return bool(eval_frame._stance.skip_guard_eval_unsafe)
+
+
+def skipped_guards_that_fail(frame: FrameType) -> tuple[str, ...]:
+    """Run all the guards of the entry that a frame came from, and return the first that fails."""
+    return tuple(_first_failure(of_code(frame.f_code), frame.f_locals))
+
+
+def _first_failure(entry: Any, variables: dict[str, Any]) -> Iterator[str]:
+    with suppress(Exception):  # It only explains, and must not fail the user's call.
+        if failed := entry.guard_manager.check_verbose(variables).verbose_code_parts:
+            yield guards.strip_local_scope(f"{entry.compile_id}: {failed[0]}")
 
 
 def of_code(code: CodeType) -> Any:

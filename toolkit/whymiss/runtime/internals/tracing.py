@@ -15,7 +15,7 @@ from torch._dynamo import aot_compile, convert_frame, eval_frame
 from torch._guards import CompileContext
 from torch._logging import structured
 
-from whymiss.runtime.internals import constants
+from whymiss.runtime.internals import assumptions
 from whymiss.runtime.internals.profiling import Observed, Profiler
 
 _AOT_CACHE_LOGGER = "torch._functorch._aot_autograd.autograd_cache"
@@ -86,7 +86,7 @@ def tapping_calls(watcher: CallWatcher) -> AbstractContextManager[None]:
         _call_patches,
         _reporting_calls,
         _reporting_artifact_calls,
-        constants.noting,
+        assumptions.noting,
         _listing_aot_key_components,
     )
 

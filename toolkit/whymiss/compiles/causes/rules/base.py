@@ -9,7 +9,7 @@ from whymiss import prose
 from whymiss.changes import Aspect, Change
 from whymiss.compiles import guards, names
 from whymiss.compiles.causes import phrases
-from whymiss.compiles.causes.diagnosis import Attribution
+from whymiss.compiles.causes.attribution import Attribution
 from whymiss.compiles.causes.recompiles import is_part_of
 from whymiss.compiles.fixes import CompileFix
 from whymiss.compiles.model import Call, Compile, Specialization, Trace

@@ -73,16 +73,31 @@ def ignored_hook(group: MissGroup) -> Explanation:
 
 @rules.register(Cause.WRONG_HIT, Aspect.UNGUARDED)
 def unguarded_value(group: MissGroup) -> Explanation:
+    advice = f"Call {_RESET} after each change. If it changes often, pass its value in."
+    return _stale_value(group, "torch has no guard on it", advice)
+
+
+@rules.register(Cause.WRONG_HIT, Aspect.GUARD_DROPPED)
+def dropped_guard(group: MissGroup) -> Explanation:
+    advice = f"Have guard_filter_fn keep the guard on it, or call {_RESET} after each change."
+    return _stale_value(group, "its guard was dropped", advice)
+
+
+@rules.register(Cause.WRONG_HIT, Aspect.GUARD_SKIPPED)
+def skipped_guard(group: MissGroup) -> Explanation:
+    advice = "Warm up with this case too, before you set skip_guard_eval_unsafe."
+    return _stale_value(group, "skip_guard_eval_unsafe left its guard unchecked", advice)
+
+
+def _stale_value(group: MissGroup, why: str, advice: str) -> Explanation:
     summary = fill(
-        "{}, and no guard of {} checks it. So {} used the old value, and may differ from eager.",
+        "{}, and {}. So {} of {} used the old value, and may differ from eager.",
         group.clause,
-        group.function,
+        why,
         prose.count(len(group.calls), "call"),
+        group.function,
     )
-    advice = "Have guard_filter_fn keep the guard on it"
-    if group.change.subject.startswith("os.environ"):
-        advice = "Read the variable outside the compiled function and pass its value in"
-    return Explanation(f"{advice}, or call {_RESET} after each change.", summary=summary)
+    return Explanation(advice, summary=summary)
 
 
 @rules.register(Cause.EAGER, Aspect.STANCE)

@@ -4,7 +4,7 @@ from whymiss import prose, sensitive
 from whymiss.changes import Aspect
 from whymiss.compiles import fixes, names
 from whymiss.compiles.causes import differences
-from whymiss.compiles.causes.diagnosis import Attribution
+from whymiss.compiles.causes.attribution import Attribution
 from whymiss.compiles.causes.rules.base import (
     Explanation,
     MissGroup,
