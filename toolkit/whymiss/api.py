@@ -148,6 +148,10 @@ def buckets(sizes_or_recording: object, max_graphs: int = 8) -> Buckets:
     """Choose the sizes to pad to, so that at most `max_graphs` graphs waste the least padding.
 
     It takes sizes, shapes, a mapping of either to counts, a recording or a recording's path.
+
+    A call's work is the product of its sizes that vary. Dimensions that move together count as one,
+    and those that vary apart take a graph for each combination that occurs. The recompile limit is
+    the recording's, or else 8. With very many distinct sizes, fewer graphs are planned.
     """
     from whymiss.compiles.buckets import analysis
 

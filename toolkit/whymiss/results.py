@@ -42,7 +42,12 @@ class Result(provenance.HasSources, Generic[Wrapped]):
         return sanitized([note.text for note in self._analysis.notes()])
 
     def to_html(self, path: files.PathLike, *, redact: bool = False) -> Path:
-        """Write a report that works offline. `redact` leaves out all input but its names."""
+        """Write a report that works offline. `redact` leaves out all input but its names.
+
+        A redacted report keeps the names of functions, variables, modules, files, settings, models,
+        adapters and requests. It drops block hashes, dict keys other than a `ModuleDict`'s, the
+        keys inside tool schemas and arguments, and each finding's `before`, `after` and `evidence`.
+        """
         from whymiss.render import html
 
         self._check_destination(path)

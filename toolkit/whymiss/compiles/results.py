@@ -38,6 +38,12 @@ class Recording(Result["RecordingAnalysis"]):
         The first row is the work as it is. Each run starts cold, in a private process, so the
         work's side effects repeat. An interrupt keeps the rows that are finished. The recording's
         reports show the table from then on.
+
+        A trial takes the recording's folder, environment, compiler settings, stance, grad mode,
+        autocast, default dtype and device, and thread count. Its objects are copied as they are
+        now. It lacks anything that a notebook registered with torch, such as a custom operator, and
+        a script gets no standard input. Under torchrun, the counts are the worst rank's, and the
+        only faster start that is tried is keeping the cache folder.
         """
         return self._analysis.what_if()
 
@@ -100,7 +106,11 @@ class Bytecode(Result["BytecodeAnalysis"]):
 
     @property
     def source(self) -> str | None:
-        """The transformed code as Python, tidied for reading. None if it cannot be decompiled."""
+        """The transformed code as Python, tidied for reading. None if it cannot be decompiled.
+
+        `__const_3` is a constant with no literal, which a comment names. `local_len` is a local
+        that would hide a builtin, and `(lambda: y).__closure__[0]` is the cell that holds `y`.
+        """
         return self._analysis.source
 
     @property
@@ -124,7 +134,11 @@ class InductorCache(Result["InductorCacheAnalysis"]):
 
     @property
     def entries(self) -> "DataFrame":
-        """A row for each entry, oldest first."""
+        """A row for each entry, oldest first.
+
+        `kind` is "inference", "forward" or "backward". `kernels` is "built", "none" if none are
+        needed, "lost" if a hit would still run the C++ compiler, or "unknown", as for Triton.
+        """
         return self._analysis.entries
 
     def _sections(self) -> Sections:

@@ -50,7 +50,11 @@ class StartupLog(Result["StartupLogAnalysis"]):
 
     @property
     def verdict(self) -> str | None:
-        """The worst verdict of any process and part. None if nothing was compiled."""
+        """The worst verdict of any process and part. None if nothing was compiled.
+
+        It is "cannot tell" if the log has only lines that a hit and a miss both print, as with vLLM
+        0.35's Transformers backend.
+        """
         return self._analysis.verdict
 
     @property
@@ -129,7 +133,12 @@ class MetricsChange(Comparison):
 
 
 class Capture(Result["CaptureAnalysis"]):
-    """Shows the blocks that a server's KV events leave in its cache."""
+    """Shows the blocks that a server's KV events leave in its cache.
+
+    Under `kv_cache_report_mode="full"`, vLLM sends a hit as stored. An event that repeats two or
+    more cached blocks from a prompt's start is taken for a hit, until a second removal shows a
+    copy.
+    """
 
     @property
     def blocks(self) -> "DataFrame":

@@ -28,7 +28,11 @@ class Replay(Result["ReplayAnalysis"]):
 
     @property
     def observed_hit_rate(self) -> float | None:
-        """The hit rate by the server's own figures, over the requests that have them, or None."""
+        """The hit rate by the server's own figures, over the requests that have them, or None.
+
+        If a model's requests have counts only on hits, the rest count as zero. If every count is
+        zero but the server's log or metrics show hits, the report takes usage as not reported.
+        """
         return self._analysis.observed_hit_rate
 
     @property
@@ -88,6 +92,9 @@ class Replay(Result["ReplayAnalysis"]):
         """List the fixes to make, in order, with the hit rate after each.
 
         The log is diagnosed again after each, so that one fault cannot hide another.
+
+        Two fixes that help only together are one step. A fix that turns chats into token ids comes
+        last, since no fix of their text could follow it.
         """
         return readable(self._analysis.plan())
 
@@ -115,6 +122,13 @@ class Replay(Result["ReplayAnalysis"]):
 
         `recommended` marks the least memory that gives 95% of the gain to be had. With a model's
         name, folder or config, `gpu_gib` and `cpu_gib` give the memory of each replica.
+
+        The rows form three curves. GPU memory runs from the least pool that fits every request to
+        one that never evicts. CPU memory starts at twice the pool, and is left out for a hybrid
+        model. Replicas are 1, 2, 4 and 8, or half to four times the replay's own, with each
+        routing. An unbounded pool is replaced by a quarter of the recommended one. The
+        recommendation is found by bisection: to about 2% in a small log, and more roughly in a
+        large one.
         """
         return self._analysis.sizing(model).table()
 

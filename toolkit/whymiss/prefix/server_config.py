@@ -1,4 +1,10 @@
-"""Builds a `Server` from what a real one reported, noting what was read and what was assumed."""
+"""Builds a `Server` from what a real one reported, noting what was read and what was assumed.
+
+Of several starts, the last that sized its pool is used. The groups come from the model's config if
+that is on this machine. Otherwise they are the usual ones of its family, one recurrent and one full
+group for another model with state, or else full attention. A log gives a CPU tier in GiB, so the
+tier never evicts unless the log or the config also shows the size of a block.
+"""
 
 import math
 from collections import Counter

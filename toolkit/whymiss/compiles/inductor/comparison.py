@@ -1,4 +1,9 @@
-"""Compare an Inductor cache folder with a run or another folder, key by key."""
+"""Compare an Inductor cache folder with a run or another folder, key by key.
+
+An entry shows only the effect of two modes: `grad_mode` is whether its graph needs gradients, and
+`autocast` whether it casts to 16 bits. It does not list AOTAutograd's key, so a miss of that cache
+alone is `unknown`.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence

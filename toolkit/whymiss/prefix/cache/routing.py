@@ -1,4 +1,9 @@
-"""Chooses the replica that serves each request."""
+"""Chooses the replica that serves each request.
+
+By prefix, a request goes to the idlest replica that was sent its longest known prefix, unless that
+has had over 1.25 times its share of the prompt tokens. A conversation is known by its `session_id`,
+its first user message, or a prompt that grew.
+"""
 
 from collections.abc import Hashable, Iterable, Iterator
 from functools import cached_property

@@ -36,6 +36,10 @@ _NOT_MODELLED = {
 class Server:
     """Describes a vLLM server to replay a log on, with requests that overlap in time.
 
+    The scheduler, and the rules for windows and state, are vLLM 0.35's whatever `rules` says. From
+    `model`, a recurrent model's block size is known for gated delta nets, Mamba 2 and short
+    convolutions. Give `block_size` for any other, or if the server logs another.
+
     Args:
         groups: The model's KV cache groups, which share one pool. Each is "full",
             "sliding:WINDOW" or "recurrent".

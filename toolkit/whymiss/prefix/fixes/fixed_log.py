@@ -1,4 +1,10 @@
-"""Writes a log as rows, each with a body that can be sent again and what is known about it."""
+"""Writes a log as rows, each with a body that can be sent again and what is known about it.
+
+A body keeps its API's form, settings and media. A request with `previous_response_id` gets the
+whole history in its `input`, and a list of prompts becomes a request for each. A tracer's copy or a
+transcript becomes an OpenAI chat with no settings, and a chat that a fix turned into ids becomes a
+completions body. Reasoning that a fix puts back has no signature, which a hosted API may require.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress

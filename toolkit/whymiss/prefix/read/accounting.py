@@ -1,4 +1,8 @@
-"""Removes duplicate records of a call, and puts the server's token counts under one convention."""
+"""Removes duplicate records of a call, and puts the server's token counts under one convention.
+
+Anthropic and Bedrock count cached and written tokens apart from the prompt's. They are added to it,
+unless the total or the sizes of the log's prompts show that they were already included.
+"""
 
 import math
 from collections import deque

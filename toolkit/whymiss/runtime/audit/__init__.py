@@ -27,6 +27,11 @@ def audit(
     builds the built-in model. `config` is a dict or a dataclass. `vary` maps a field or an
     environment variable to another value. Booleans and enums need none, so a list of names will
     do for them, and None takes them all. `key(config)` is your key, or a CompileCache's `key`.
+
+    Graphs are compared with their constants, and the types and shapes of their inputs and outputs.
+    Weights and names do not count. A name in capitals that is no field is an environment variable,
+    which None unsets. If the model branches on a tensor's contents, a field that left the traced
+    path alone is `unknown`.
     """
     # A key made with hash() must mean the same in each worker.
     environment = {"PYTHONHASHSEED": "0"}

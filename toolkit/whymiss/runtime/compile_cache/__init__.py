@@ -77,6 +77,10 @@ class CompileCache:
         `inputs` is a tuple of example arguments, whose first dimension is the size, or a function
         from a size to arguments. One artifact serves any size, and each of `compile_sizes` gets
         its own. `verify` runs the examples and compares them with the uncompiled model.
+
+        `capture_sizes` are recorded as CUDA graphs at each start on a GPU, and are not in the key.
+        That needs a module or its method, with all tensors on one GPU and no `.item()`. Each list
+        takes at most 1,024 sizes. Size 1 is served only if it is in `compile_sizes`.
         """
         if not callable(model):
             raise WhymissError(f"model must be a module or a function, not {type(model).__name__}.")

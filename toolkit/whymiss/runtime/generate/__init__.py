@@ -37,6 +37,10 @@ def generate(
 ) -> Generation:
     """Serve requests with a real model, reusing the KV blocks that the pool says are cached.
 
+    A named model runs eagerly in float32, one request at a time. Where the log holds a reply, that
+    is cached in place of the model's, so the hits equal a replay's. `matches` allows 0.01% of the
+    largest logit, or more in lower precision. `ttft` is the best of up to five tries.
+
     Args:
         model: "tiny", a Hugging Face name or folder, or a loaded causal model, with or without
             peft adapters. A loaded model is copied, and so left as it was.

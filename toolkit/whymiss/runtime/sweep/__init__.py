@@ -34,6 +34,12 @@ def sweep(
     the model and compiles it. A model that is already compiled is measured as it is. `backward`
     times a training step. With `dynamic`, the shapes run in order and may share one graph. An
     `executor` measures shapes side by side. An interrupt returns what has been measured so far.
+
+    The break-even is the least n for which first + (n - 1) * memory <= n * eager. With `backward`,
+    the loss is the output's `loss`, or else the mean of each output. A wholly frozen model is
+    unfrozen, and a model given by name is put in training mode. With `dynamic`, the dimensions that
+    differ between the shapes are marked, or all of them if there is one shape. An executor's task
+    holds all the states of one shape, and a dynamic sweep is one task.
     """
     run = SweepRun(model, shapes, states, device, inputs, dynamic, executor, variants, backward)
     with (

@@ -2,6 +2,9 @@
 
 It runs the work unchanged, then with each fix alone, then with fixes combined. Then it tries the
 ways to a faster start. Each run has a process of its own.
+
+A run has an empty cache folder even if the script names its own, and remote caches are off. It is
+stopped once it has been idle for 30 s plus twice the recorded time, or passes `time_limit`.
 """
 
 import multiprocessing

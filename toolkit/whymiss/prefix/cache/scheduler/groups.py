@@ -1,6 +1,11 @@
 """Models each kind of KV cache group: what a hit needs, what a request holds and what is cached.
 
 Positions are in blocks. A point is a boundary between blocks, so point 3 follows block 2.
+
+To resume at a point, full attention needs every block before it, a window of W needs the blocks of
+the W - 1 tokens before it, and a recurrent group needs the state there. No window is kept at the
+end of a reply, so a conversation computes each reply again. Free blocks are evicted least recently
+used first, but a conversation's states that are older than its last two go before all others.
 """
 
 from abc import ABC, abstractmethod

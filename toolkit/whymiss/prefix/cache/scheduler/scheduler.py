@@ -5,6 +5,13 @@ the two, so it frees blocks and caches replies a step later.
 
 Most steps only decode a token inside a block. A job knows how long that lasts, so such a step costs
 one comparison, and consecutive steps in which no job does more are taken at once.
+
+- A request is admitted if its whole prompt has room. If not, those behind it wait too. One whose
+  adapter has no place under `max_loras` is passed over, and keeps its turn.
+- A prompt takes what is left of a step. With recurrent groups, a chunk ends on a block boundary.
+- A block can be hit as soon as it is scheduled, and a state from the next step.
+- A preempted request goes to the front of the queue. Its `cached_tokens` stays its first hit.
+- A request with no time comes with the one before it, unless none has a time.
 """
 
 from array import array

@@ -1,4 +1,8 @@
-"""Normalises OpenAI chat bodies, as vLLM does before it applies the template."""
+"""Normalises OpenAI chat bodies, as vLLM does before it applies the template.
+
+Text parts are joined with a newline unless the template loops over them. A tool call's arguments
+become an object, and only a tool's `parameters` keep the client's key order.
+"""
 
 import hashlib
 import re

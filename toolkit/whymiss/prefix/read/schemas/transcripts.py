@@ -1,6 +1,9 @@
 """Turns conversations into API calls, one before each turn of the assistant.
 
 A conversation may fill one row, or have a line for each message as coding agents write it.
+
+Time grows with the square of the turns if there are media, or if the template numbers or counts its
+messages, since each turn must then be rendered in full.
 """
 
 import re
