@@ -1,4 +1,4 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual stays short, its examples run, and its links lead somewhere."""
 
 import os
 import re
@@ -63,3 +63,19 @@ def test_links_lead_to_files_and_headings(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", one).replace(" ", "-") for one in headings]
+
+
+@pytest.mark.parametrize(
+    ("patterns", "budget"),
+    [(["README.md", "docs/guides/*.md"], 4_500), (["docs/*.md"], 12_800)],
+    ids=["readme and guides", "reference"],
+)
+def test_the_manual_stays_within_its_word_budget(patterns, budget):
+    pages = [page for pattern in patterns for page in ROOT.glob(pattern)]
+    assert sum(len(page.read_text().split()) for page in pages) <= budget
+
+
+def test_the_readme_links_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    names = [page.relative_to(ROOT).as_posix() for page in (ROOT / "docs").rglob("*.md")]
+    assert [name for name in names if f"]({name})" not in readme] == []
