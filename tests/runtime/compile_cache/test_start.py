@@ -156,3 +156,17 @@ def test_same_named_code_and_added_hooks_are_not_hits(tmp_path):
         start = cache.compile(model, x, verify=True)
         assert not start.hit and start.equals_eager
     assert cache.compile(models[1], x, verify=True).hit
+
+
+def test_the_headline_tells_a_crash_from_a_wrong_output(tmp_path, monkeypatch):
+    cache = wm.CompileCache(tmp_path, guards=False)
+
+    def headline(model):
+        return repr(cache.compile(model, inputs, verify=True)).splitlines()[0]
+
+    assert headline(Net()).endswith("The output equals eager.")
+    wider = Net()
+    wider.linear = torch.nn.Linear(4, 8)
+    assert headline(wider).endswith("It crashed when it was run.")
+    monkeypatch.setitem(globals(), "SCALE", 3.0)
+    assert headline(Net()).endswith("The output is not eager's.")

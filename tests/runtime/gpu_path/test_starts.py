@@ -103,7 +103,8 @@ def test_the_switch_for_tf32_is_in_the_key(tmp_path, request):
 
 def symptom_when_off_by(share, model):
     inputs = Inputs.from_example(torch.linspace(1, 2, 16).reshape(4, 4))
-    return outputs.describe_mismatch(lambda x: model(x) * (1 + share), model, inputs)
+    mismatch = outputs.find_mismatch(lambda x: model(x) * (1 + share), model, inputs)
+    return mismatch and mismatch.description
 
 
 def test_rounding_in_bfloat16_is_no_wrong_hit_though_the_output_is_float32():

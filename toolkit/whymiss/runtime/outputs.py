@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Set
 from enum import Enum
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -99,20 +99,29 @@ def _largest_error(
     return None if is_close.all() else float((found - wanted).abs()[~is_close].max())
 
 
-def describe_mismatch(compiled: Model, model: Model, inputs: Inputs) -> str | None:
-    """Say how `compiled` differs from `model`, to end a sentence. None if they agree."""
+class Mismatch(NamedTuple):
+    """Says how a compiled model differs from the uncompiled one, in words that end a sentence."""
+
+    description: str
+    raised: bool = False
+
+
+def find_mismatch(compiled: Model, model: Model, inputs: Inputs) -> Mismatch | None:
+    """Run both models on the inputs. Return None if they agree."""
     expected = named_leaves(inputs.mapped(torch.clone).pass_to(model))
     try:
         actual = named_leaves(inputs.mapped(torch.clone).pass_to(compiled))
     except Exception as error:
-        return "raised " + Sensitive(reason(error), type(error).__name__)
+        return Mismatch("raised " + Sensitive(reason(error), type(error).__name__), raised=True)
     if _layout(actual) != _layout(expected):
-        return "returned other shapes or types than the uncompiled model"
+        return Mismatch("returned other shapes or types than the uncompiled model")
     if (difference := _first_error(expected, actual, 0)) is not None:
         # Watching each operator is slow, so it waits until there is something to explain.
         coarsest = rounding.run_tolerance(lambda: inputs.mapped(torch.clone).pass_to(model))
         difference = _first_error(expected, actual, coarsest)
-    return None if difference is None else f"is off by {difference:.3g} from the uncompiled model"
+    if difference is None:
+        return None
+    return Mismatch(f"is off by {difference:.3g} from the uncompiled model")
 
 
 def _first_error(

@@ -48,6 +48,7 @@ class StartAnalysis(Analysis):
         self.hit = self.saved = False
         self.seconds = 0.0
         self.equals_eager: bool | None = None
+        self.crashed = False
         self._model = model
         self._sizing = sizing
         self.key_factors: Factors = {}
@@ -114,6 +115,8 @@ class StartAnalysis(Analysis):
         kept = "" if self.hit else ", and saved" if self.saved else ", and saved nothing"
         verdict = {True: " The output equals eager.", False: " The output is not eager's."}
         checked = "" if self.equals_eager is None else verdict[self.equals_eager]
+        if self.crashed:
+            checked = " It crashed when it was run."
         return f"{deed} {what} in {prose.seconds(self.seconds)}{kept}.{checked}"
 
     def tables(self) -> Mapping[str, pd.DataFrame]:

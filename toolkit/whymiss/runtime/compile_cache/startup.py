@@ -118,15 +118,17 @@ class Startup:
     def verify(self) -> None:
         start = self.start
         mismatches = (
-            outputs.describe_mismatch(start, self._model, item) for _, item in self._examples()
+            outputs.find_mismatch(start, self._model, item) for _, item in self._examples()
         )
         mismatch = next(filter(None, mismatches), None)
         start.equals_eager = mismatch is None
+        start.crashed = mismatch is not None and mismatch.raised
         if mismatch and start.hit:
-            start.recorded_findings.append(explanations.wrong_hit(mismatch, start.unhashed))
+            wrong_hit = explanations.wrong_hit(mismatch.description, start.unhashed)
+            start.recorded_findings.append(wrong_hit)
         elif mismatch:
             start.remarks.append(
-                fill("The new artifact {}. Is the model random or stateful?", mismatch)
+                fill("The new artifact {}. Is the model random or stateful?", mismatch.description)
             )
 
     def _warm_up(self) -> None:
