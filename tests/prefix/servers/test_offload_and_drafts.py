@@ -5,6 +5,7 @@ import json
 import pytest
 
 import whymiss as wm
+from tests.prefix.servers.workloads import offload_case
 from tests.prefix.traffic import alarms, ids
 
 ROUNDS = [{"prompt_token_ids": ids(n % 3, 160) + ids(("end", n), 8)} for n in range(6)]
@@ -24,6 +25,22 @@ def test_a_full_cpu_tier_keeps_the_start_of_a_prompt():
     replay = wm.replay(ROUNDS[:4], 16, 12, server=wm.Server(offload_blocks=24))
     assert replay.requests.cached_tokens[3] == 4 * 16
     assert replay.misses.set_index("cause").tokens["evicted"] == 6 * 16
+
+
+@pytest.mark.parametrize(("seed", "vllms"), [(9001, 1744), (9024, 720), (9051, 5008), (9062, 6480)])
+def test_requests_that_wait_for_a_load_hit_as_they_did_in_vllm(seed, vllms):
+    rows, server = offload_case(seed)
+    table = wm.replay(rows, server=wm.Server(**server)).requests
+    assert abs(table.cached_tokens.sum() - vllms) < 0.01 * table.prompt_tokens.sum()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_requests_that_hold_a_loaded_hit_all_get_to_run(seed):
+    rows, server = offload_case(seed)
+    server |= {"speculative_tokens": seed % 4, "max_loras": 1 + seed % 3}
+    replay = wm.replay(rows, server=wm.Server(**server))
+    assert set(replay.requests.status) == {"ok"}
+    assert replay._analysis.simulation.timelines()[0][-1].blocks_in_use == 0
 
 
 def test_a_wrong_hit_is_still_wrong_after_a_trip_through_the_cpu_tier():

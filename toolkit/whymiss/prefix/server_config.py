@@ -263,7 +263,8 @@ class _Resolver:
         if facts.is_older and is_hybrid(self.server):
             yield (
                 "This server is older than vLLM 0.35, and may keep windows and states at other "
-                "points. The replay follows 0.35's rules for those."
+                "points. The replay follows 0.35's rules for those. Before 0.29 there is no "
+                "--prefix-cache-retention-interval: 0.28 has VLLM_PREFIX_CACHE_RETENTION_INTERVAL."
             )
         if facts.not_modelled:
             yield f"The replay leaves out this server's {prose.listing(facts.not_modelled)}."

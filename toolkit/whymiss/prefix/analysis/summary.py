@@ -28,7 +28,7 @@ _OVERLAP = (
     "The replay serves one request at a time, and the pool filled. Overlapping requests hit 5 to "
     "10% fewer tokens in a trial. With server= and a time for each request, they overlap here too."
 )
-_CPU_TIER = "Blocks move to and from the CPU tier at once, and a hit there counts as any other."
+_CPU_TIER = "A load from the CPU tier takes one step, and a hit there counts as any other."
 _DRAFTS = "Every draft is taken as rejected, so replies take longer here than on the server."
 
 HIT = "hit"

@@ -46,6 +46,7 @@ class Release:
     spaces_states: bool = True
     """It starts with a retention interval above 0 for a model with recurrent state."""
     has_offloading_size: bool = True
+    """`--kv-offloading-size` alone adds a CPU tier, as it does from 0.14."""
 
 
 _V0_35 = Release()

@@ -200,7 +200,7 @@ def _as_row(name: str, entry: _LoggedRequest) -> Row | WhymissError:
     if not body:
         return WhymissError(
             "the request was logged without its prompt. Start vLLM with --enable-log-requests and "
-            "VLLM_LOGGING_LEVEL=DEBUG, or with VLLM_REQUEST_BODY_LOG_LEVEL=INFO."
+            "VLLM_LOGGING_LEVEL=DEBUG, or in 0.35 VLLM_REQUEST_BODY_LOG_LEVEL=INFO."
         )
     response = {"prompt_token_ids": entry.ids, "choices": [entry.choice]}
     return {"start_time": entry.time, **entry.labels, "request": body, "response": response}

@@ -1,4 +1,4 @@
-"""Models vLLM's CPU offloading as a second LRU cache of prompt blocks. Transfers take no time."""
+"""Models vLLM's CPU offloading as a second LRU cache of prompt blocks."""
 
 from collections import OrderedDict
 from itertools import filterfalse, repeat, takewhile

@@ -74,6 +74,8 @@ class ScheduledRequest(msgspec.Struct, eq=False):
     """Blocks that it holds beyond its tables, for drafts. They are never cached."""
     first_offloaded: int = 0
     """The block from which it uses the CPU tier."""
+    is_loading: bool = False
+    """Whether its hit is on the way from there, which takes a step."""
     decode_only_until: int = 0
     """Until this many tokens are computed, a step decodes one and touches no block."""
     furthest: int = 0

@@ -111,8 +111,11 @@ class KVCacheManager:
         job.branch_point = matched if matched > hit else 0
         return Match(hit, matched, max(hit - on_gpu, 0), found * (found > matched))
 
-    def admit(self, job: ScheduledRequest, match: Match, end: int) -> bool:
-        """Give a job its hit and blocks for `end` tokens, if there is room for its whole prompt."""
+    def admit(self, job: ScheduledRequest, match: Match, end: int, reserved: int) -> bool:
+        """Give a job its hit, if there is room for its whole prompt and for a step up to `end`.
+
+        What it loads from the CPU tier must also leave `reserved` blocks free.
+        """
         pool, keys, groups, hit = self.pool, job.keys, self.groups, match.hit
         if hit and any(keys[hit - 1] in group.unwritten for group in self.recurrent):
             return False
@@ -130,7 +133,7 @@ class KVCacheManager:
             return False
         found = [group.hit_blocks(keys, on_gpu) for group in groups]
         idle = len([None for blocks in found for block in blocks if not block.ref_count])
-        if not pool.can_reserve(new + idle):
+        if not pool.can_reserve(max(new, match.offloaded * len(groups) + reserved) + idle):
             return False
         pool.latest = max(pool.latest, job.index)
         if is_first := job.hit is None:
@@ -146,7 +149,7 @@ class KVCacheManager:
             job.reused += _reused_ranges(found[0][on_gpu:], hit, on_gpu) if is_first else ()
         job.tables = [group.open(job, hit, one) for group, one in zip(groups, found, strict=True)]
         job.computed, job.full_blocks = hit * self.size, hit
-        return self.advance(job, end, end)
+        return True
 
     def advance(self, job: ScheduledRequest, end: int, slots: int) -> bool:
         """Give a running job blocks for `end` tokens, if they are free. `slots` counts drafts too.
@@ -170,6 +173,14 @@ class KVCacheManager:
         self._fill(job, length, (end if end < hashed else hashed) // self.size)
         job.computed = end
         return True
+
+    def still_needed(self, job: ScheduledRequest) -> int:
+        """Count the blocks that a job with full attention has yet to take for its prompt."""
+        if job.computed >= job.known:
+            return 0
+        whole, held = -(-job.known // self.size), -(-job.computed // self.size)
+        drafts = self._draft_blocks(whole, job.known) - job.draft_blocks
+        return (whole - held) * len(self.groups) + drafts
 
     def cache_computed(self, job: ScheduledRequest) -> None:
         """Cache a job's full blocks, once the output of its latest step has been read."""

@@ -26,7 +26,7 @@ from whymiss.findings import grouped
 from whymiss.prefix.cache.history import PoolSnapshot, RequestOutcome, Scheduling
 from whymiss.prefix.cache.rules import KeyBuilder
 from whymiss.prefix.cache.scheduler.groups import ScheduledRequest
-from whymiss.prefix.cache.scheduler.kv_cache_manager import KVCacheManager
+from whymiss.prefix.cache.scheduler.kv_cache_manager import KVCacheManager, Match
 from whymiss.prefix.cache.server import Server
 from whymiss.prefix.requests.model import Log, Request
 
@@ -48,6 +48,8 @@ class _Step(msgspec.Struct, gc=False):
     ending: list[ScheduledRequest]
     paused: list[ScheduledRequest]
     """The jobs that the next plan passed over, so that it did not cache their newest block."""
+    loading: list[ScheduledRequest]
+    """The jobs whose hit is copied from the CPU tier meanwhile."""
     end: int = 0
     is_busy: bool = False
     """Whether it did more than decode within blocks."""
@@ -72,6 +74,8 @@ class Scheduler:
         self._waiting: deque[ScheduledRequest] = deque()
         self._skipped: list[ScheduledRequest] = []
         """The front of the queue, which cannot run while other adapters fill `max_loras`."""
+        self._parked: deque[ScheduledRequest] = deque()
+        """Jobs that hold a hit from the CPU tier. Once it is loaded, they go before the rest."""
         self._loras: set[int] = set()
         self._hit_tokens = self._missed_tokens = self._preemptions = 0
         self._load = [0, 0, 0]
@@ -88,11 +92,11 @@ class Scheduler:
                     self._waiting.append(job)
                 job = next(coming, None)
             is_quiet = False
-            if self._running or self._waiting or self._skipped:
+            if self._running or self._is_queued:
                 in_flight.append(step := self._plan())
                 if len(in_flight) <= self._lag:
                     continue
-                is_quiet = not step.is_busy
+                is_quiet = not (step.is_busy or in_flight[0].loading)
             if in_flight:
                 self._read(in_flight.popleft())
             if is_quiet and self._running:
@@ -105,7 +109,11 @@ class Scheduler:
 
     @property
     def _is_idle(self) -> bool:
-        return not (self._running or self._waiting or self._skipped or self._in_flight)
+        return not (self._running or self._in_flight or self._is_queued)
+
+    @property
+    def _is_queued(self) -> bool:
+        return bool(self._waiting or self._skipped or self._parked)
 
     def _has_arrived(self, job: ScheduledRequest) -> bool:
         """Tell whether a job has arrived. An idle server first moves its clock to the arrival."""
@@ -116,7 +124,7 @@ class Scheduler:
 
     def _plan(self) -> _Step:
         budget = most = self._server.max_num_batched_tokens
-        running, width, step = self._running, self._width, _Step([], [], [])
+        running, width, step = self._running, self._width, _Step([], [], [], [])
         for group in self.cache.recurrent:
             group.unwritten.clear()
         count = len(running)
@@ -129,12 +137,12 @@ class Scheduler:
                 budget -= self._advance(job, budget, step)
         preemptions = count - len(running)
         self._preemptions += preemptions
-        if not preemptions and (self._waiting or self._skipped):
+        if not preemptions and self._is_queued:
             budget = self._admit(budget, step)
         step.end = self._in_flight[-1].end if self._in_flight else self._now
         if budget < most or preemptions:
             step.end += self._step_nanos + self._token_nanos * (most - budget)
-        elif self._waiting and not running:
+        elif self._waiting and not (running or self._parked):
             self._abort(self._waiting.popleft())  # It cannot fit even in an empty pool.
         return step
 
@@ -179,6 +187,8 @@ class Scheduler:
         self._now = step.end
         for job in step.prefilled:
             job.first_token = self._now - (job.arrival or 0)
+        for job in step.loading:
+            job.is_loading = False
         for job in step.paused:
             self.cache.cache_computed(job)
         for job in step.ending:
@@ -235,6 +245,7 @@ class Scheduler:
     def _admit(self, budget: int, step: _Step) -> int:
         """Start waiting jobs in order, until one does not fit. Return the budget that is left."""
         running, waiting, cache, server = self._running, self._waiting, self.cache, self._server
+        parked = self._parked
         if not budget or len(running) >= server.max_num_seqs:
             return budget
         if server.max_loras:
@@ -242,28 +253,59 @@ class Scheduler:
             if loras != self._loras:
                 self._loras = loras
                 self._requeue_skipped()
-        while waiting and budget and len(running) < server.max_num_seqs:
-            job = waiting[0]
+        passed_over = []
+        while budget and len(running) < server.max_num_seqs:
+            queue = parked if parked and not parked[0].is_loading else waiting
+            if not queue:
+                break
+            job = queue[0]
             lora = job.request.adapter if server.max_loras else None
             if lora and len(self._loras) == server.max_loras and lora.id not in self._loras:
+                if queue is parked:
+                    break
                 self._skipped.append(waiting.popleft())
                 continue
-            is_first = job.hit is None
-            match = cache.look_up(job)
-            start = match.hit * cache.size
-            end = self._chunk_end(job, start, budget)
-            if end <= start or not cache.admit(job, match, end):
+            if queue is waiting:
+                match = cache.look_up(job)
+                if parked and any(_loads_for(other, job, match.hit) for other in parked):
+                    passed_over.append(waiting.popleft())
+                    continue
+                if not self._take_hit(job, match, budget):
+                    break
+                if match.offloaded:
+                    job.is_loading = step.is_busy = True
+                    parked.append(waiting.popleft())
+                    step.loading.append(job)
+                    continue
+            elif cache.still_needed(job) > cache.pool.free:
                 break
-            running.append(waiting.popleft())
+            start = job.computed
+            end = self._chunk_end(job, start, budget)
+            cache.advance(job, end, end)
+            running.append(queue.popleft())
             budget -= end - start
             step.is_busy = True
             self._note_scheduled(job, start, step)
             if lora:
                 self._loras.add(lora.id)
-            if is_first:
-                self._hit_tokens += start
-                self._missed_tokens += job.request.prompt_length - start
+        waiting.extendleft(reversed(passed_over))
         return budget
+
+    def _take_hit(self, job: ScheduledRequest, match: Match, budget: int) -> bool:
+        """Give a waiting job the blocks that it hits, if there is room for it to go on."""
+        cache, is_first = self.cache, job.hit is None
+        start, reserved = match.hit * cache.size, 0
+        if match.offloaded:
+            # It cannot be preempted while it waits, so it leaves the others room to finish.
+            end, reserved = job.known, sum(map(cache.still_needed, [*self._running, *self._parked]))
+        else:
+            end = self._chunk_end(job, start, budget)
+        if end <= start or not cache.admit(job, match, end, reserved):
+            return False
+        if is_first:
+            self._hit_tokens += start
+            self._missed_tokens += job.request.prompt_length - start
+        return True
 
     def _requeue_skipped(self) -> None:
         self._waiting.extendleft(reversed(self._skipped))
@@ -274,7 +316,7 @@ class Scheduler:
         job.keys = []
 
     def _record(self) -> None:
-        pool, waiting = self.cache.pool, len(self._waiting) + len(self._skipped)
+        pool, waiting = self.cache.pool, len(self._waiting) + len(self._skipped) + len(self._parked)
         load = [pool.capacity - pool.free, len(self._running), waiting]
         if load != self._load or self._missed_tokens or self._preemptions:
             self._load = load
@@ -311,6 +353,12 @@ def serve_log(
         if any(job.status != "ok" for job in jobs):
             cache.block_index.keep_only(outcomes[index].last_node for index in indexes)
     return [outcomes[index] for index in range(len(log.requests))]
+
+
+def _loads_for(other: ScheduledRequest, job: ScheduledRequest, hit: int) -> bool:
+    """Tell whether some of a job's hit is still on its way from the CPU tier, for another."""
+    at = other.first_offloaded
+    return other.is_loading and at < hit and other.keys[at] == job.keys[at]
 
 
 def _check_outputs(log: Log, size: int) -> None:
