@@ -156,3 +156,47 @@ def test_a_class_that_is_defined_again_is_to_be_defined_once():
             compiled(Net())(X)
 
     assert "Define the class once" in only_finding(recorded(program)).advice
+
+
+def test_an_input_that_follows_its_weights_is_not_to_be_padded():
+    class Block(nn.Module):
+        def __init__(self, channels):
+            super().__init__()
+            self.conv = nn.Conv1d(channels, 2, 1)
+
+        def forward(self, x):
+            return self.conv(x)
+
+    def program():
+        for channels in (2, 3, 4):
+            compiled(Block(channels))(torch.ones(2, channels, 3))
+
+    found = only_finding(recorded(program))
+    assert "weights differ in size" in found.summary
+    assert "wm.buckets" not in found.advice
+
+
+def test_static_shapes_are_not_blamed_on_a_first_size_of_one():
+    calls = [[torch.ones(size)] for size in (1, 2, 4, 8)]
+    run = record_calls(lambda x: x * 2, *calls, dynamic=False)
+    assert "dynamic=False" in only_finding(run).summary
+    with with_first_fix(run):
+        assert count_graphs(record_calls(lambda x: x * 2, *calls, dynamic=False)) == 2
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (4, 1), (4, 2)])
+def test_the_advised_layout_leaves_one_graph(shape):
+    columns = [torch.ones(shape[0], width)[:, : shape[1]] for width in (6, 7)]
+    found = only_finding(record_calls(lambda x: x + 1, *zip(columns)))
+    mended = [eval("x" + found.advice.split("`")[1], {"torch": torch, "x": x}) for x in columns]
+    assert count_graphs(record_calls(lambda x: x + 1, *zip(mended))) == 1
+
+
+def test_the_items_of_one_list_are_one_finding_and_no_loop_that_is_only_near():
+    def pick(x, order):
+        return x[list(range(3))][order]
+
+    orders = [[0, 1, 2], [1, 0, 2], [1, 2, 0]]
+    found = only_finding(record_calls(pick, *([torch.ones(3), one] for one in orders)))
+    assert found.subject.startswith("order[")
+    assert "counts a loop" not in found.summary

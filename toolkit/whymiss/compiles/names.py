@@ -37,7 +37,7 @@ _LIBRARY = re.compile(
 _LAST_CELL = re.compile(r"(.*)\.__closure__\[\d+\]\.cell_contents")
 _CLOSURE = re.compile(r".*\.cell_contents")
 _CLOSURE_HINT = re.compile(rf'(?=[LG]\[)({SOURCE}).*\(HINT: guard on "(\w+)"')
-_LAYER_NUMBER = re.compile(r"(?<!^args)\[\d+\](?=\.)")
+_LAYER_NUMBER = re.compile(r"(?<!^args)\[\d+\](?=\.|$)")
 _NOTEBOOK_CELL = re.compile(r"^In\[\d+\]$|ipykernel_\d+|<ipython-input-|__marimo__")
 
 
@@ -64,7 +64,7 @@ def source_name(source: str, compiled: Compile) -> str:
 
 
 def across_layers(name: str) -> str:
-    """Mask the layer numbers in a name, so that `layers[0].p` equals `layers[1].p`."""
+    """Mask the indices in a name, so that `layers[0].p` equals `layers[1].p`."""
     return _LAYER_NUMBER.sub("[*]", name)
 
 

@@ -8,7 +8,7 @@ from functools import cached_property
 from whymiss import prose
 from whymiss.changes import Aspect, Change
 from whymiss.compiles import guards, names
-from whymiss.compiles.causes import phrases
+from whymiss.compiles.causes import differences, phrases
 from whymiss.compiles.causes.attribution import Attribution
 from whymiss.compiles.causes.recompiles import is_part_of
 from whymiss.compiles.fixes import CompileFix
@@ -56,6 +56,12 @@ class MissGroup:
     def times(self) -> int:
         """The number of compiles, on the rank that had most."""
         return max(Counter(one.compiled.rank for one in self.attributions).values())
+
+    @property
+    def is_static(self) -> bool:
+        """Whether the function compiled again under `dynamic=False`."""
+        option = differences.dynamic_option(self.first.compiled)
+        return bool(self.first.recompile) and option == "False"
 
     @property
     def calls(self) -> list[Call]:

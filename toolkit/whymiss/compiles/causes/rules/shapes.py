@@ -101,6 +101,23 @@ def refused_by_artifact(group: MissGroup) -> Explanation | None:
 
 
 @rules.register(Cause.SHAPE)
+def other_weights(group: MissGroup) -> Explanation | None:
+    """Advise where weights changed size. An input that changed with them only follows them."""
+    compiled, change = group.first.compiled, group.change
+    weights = {names.source_name(one.source, compiled) for one in compiled.inputs if one.is_weight}
+    is_weight = weights & {change.subject, *change.other_subjects}
+    if not (group.first.recompile and (is_weight or "on a parameter" in group.torch_hint)):
+        return None
+    remark = "Modules whose weights differ in size share this code, and each size takes a graph."
+    return Explanation(
+        "Weights cannot be padded, and mark_dynamic does not reach them. Warm up with each size, "
+        "or compile the model that holds them all. what_if measures whether they can be dynamic.",
+        remark=remark,
+        fixes=(*_dynamic_shape_fixes(group), fixes.ALL_DYNAMIC),
+    )
+
+
+@rules.register(Cause.SHAPE)
 def specialized_dimension(group: MissGroup) -> Explanation | None:
     if not group.specialization:
         return None
@@ -119,24 +136,10 @@ def specialized_dimension(group: MissGroup) -> Explanation | None:
 
 
 @rules.register(Cause.SHAPE)
-def other_weights(group: MissGroup) -> Explanation | None:
-    compiled = group.first.compiled
-    weights = {names.source_name(one.source, compiled) for one in compiled.inputs if one.is_weight}
-    is_weight = group.change.subject in weights or "on a parameter" in group.torch_hint
-    if not (is_weight and group.first.recompile):
-        return None
-    return Explanation(
-        "Weights cannot be padded, and mark_dynamic does not reach them. Warm up with each size, "
-        f"or make them dynamic with `{fixes.ALL_DYNAMIC.line}`." + group.torch_hint,
-        remark="Modules whose weights differ in size share this code, and each size takes a graph.",
-        fixes=(*_dynamic_shape_fixes(group), fixes.ALL_DYNAMIC),
-    )
-
-
-@rules.register(Cause.SHAPE)
 def first_seen_at_size_one(group: MissGroup) -> Explanation | None:
     """Advise on a size of 1, which Dynamo specializes on even where sizes are dynamic."""
-    if not all(one.recompile and _leaves_size_one(one) for one in group.attributions):
+    leave_it = all(one.recompile and _leaves_size_one(one) for one in group.attributions)
+    if not leave_it or group.is_static:
         return None
     return Explanation(
         "Warm up with size 1 and with a larger size, or mark the dimension with "
@@ -156,13 +159,25 @@ def new_shape(group: MissGroup) -> Explanation:
         which,
         group.subject,
     )
-    return Explanation(advice + _advise_padding(group), fixes=_dynamic_shape_fixes(group))
+    return Explanation(
+        advice + _advise_padding(group),
+        remark="With dynamic=False, each shape takes a graph." if group.is_static else "",
+        fixes=_dynamic_shape_fixes(group),
+    )
 
 
 @rules.register(Cause.STRIDE)
 def other_layout(group: MissGroup) -> Explanation:
-    advice = "Give {} one memory layout, for example with `.contiguous()`."
-    return Explanation(fill(advice, group.subject))
+    # `.contiguous()` leaves the stride of a dimension of size 1 as it is, and guards check it.
+    compiled = group.first.compiled
+    has_size_one = any(
+        1 in one.shape and names.source_name(one.source, compiled) == group.change.subject
+        for one in compiled.inputs
+    )
+    how = "clone(memory_format=torch.contiguous_format)" if has_size_one else "contiguous()"
+    return Explanation(
+        fill("Give {} one memory layout, for example with `.{}`.", group.subject, how)
+    )
 
 
 @rules.register(Cause.DTYPE)

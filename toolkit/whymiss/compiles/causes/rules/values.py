@@ -18,17 +18,18 @@ from whymiss.sensitive import Sensitive, fill
 rules = RuleSet()
 
 _NUMBER = re.compile(r"-?[\d.]+(e[-+]?\d+)?")
+_AN_ARGUMENT = r"\((?:[^()=]|\([^()]*\))*(?:\([^()]*)?@"
 # The ways that a source line can use a variable, whose name has been replaced by @.
 _USES = {
     "mutated": r"@\.(?:append|extend|insert|add|update|setdefault|pop\w*)\("
     r"|^\S*@(?:\[.*\])? *[-+*]=",
     "stored in": r"^\S*@\[.*\] *=[^=]",
-    "loop": r"\brange\([^:]*@",
+    "loop": rf"\brange{_AN_ARGUMENT}",
     "branch": r"\b(?:if|elif|while|assert)\b(?:(?!\belse\b)[^:])*@",
     "slice": r"\[[^\]]*:[^\],]*@[^\]]*\]|\[[^\]]*@[^\],]*:",
     "index": r"[\w)\]]\[[^\]]*@",
     "size": r"\b(?:view|reshape|expand|repeat\w*|narrow|split|chunk|topk|pad|arange|eye"
-    r"|(?:new_)?(?:zeros|ones|empty|full|randn?))\([^=]*@",
+    rf"|(?:new_)?(?:zeros|ones|empty|full|randn?)){_AN_ARGUMENT}",
     "arithmetic": r"[-+*/%] *[\w.]*@|@ *[-+*/%](?!=)",
 }
 
