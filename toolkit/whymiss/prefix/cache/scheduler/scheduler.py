@@ -243,9 +243,8 @@ class Scheduler:
             self._abort(job)
 
     def _admit(self, budget: int, step: _Step) -> int:
-        """Start waiting jobs in order, until one does not fit. Return the budget that is left."""
-        running, waiting, cache, server = self._running, self._waiting, self.cache, self._server
-        parked = self._parked
+        """Start queued jobs in order, until one does not fit. Return the budget that is left."""
+        running, waiting, parked, server = self._running, self._waiting, self._parked, self._server
         if not budget or len(running) >= server.max_num_seqs:
             return budget
         if server.max_loras:
@@ -253,43 +252,53 @@ class Scheduler:
             if loras != self._loras:
                 self._loras = loras
                 self._requeue_skipped()
-        passed_over = []
+        passed_over, cache = [], self.cache
         while budget and len(running) < server.max_num_seqs:
-            queue = parked if parked and not parked[0].is_loading else waiting
-            if not queue:
-                break
-            job = queue[0]
-            lora = job.request.adapter if server.max_loras else None
-            if lora and len(self._loras) == server.max_loras and lora.id not in self._loras:
-                if queue is parked:
+            if parked and not (job := parked[0]).is_loading:
+                if self._lacks_a_slot(job) or cache.still_needed(job) > cache.pool.free:
                     break
+                budget -= self._start(parked.popleft(), budget, step)
+            elif waiting and self._lacks_a_slot(waiting[0]):
                 self._skipped.append(waiting.popleft())
-                continue
-            if queue is waiting:
-                match = cache.look_up(job)
-                if parked and any(_loads_for(other, job, match.hit) for other in parked):
-                    passed_over.append(waiting.popleft())
-                    continue
-                if not self._take_hit(job, match, budget):
-                    break
-                if match.offloaded:
-                    job.is_loading = step.is_busy = True
-                    parked.append(waiting.popleft())
-                    step.loading.append(job)
-                    continue
-            elif cache.still_needed(job) > cache.pool.free:
+            elif not waiting:
                 break
-            start = job.computed
-            end = self._chunk_end(job, start, budget)
-            cache.advance(job, end, end)
-            running.append(queue.popleft())
-            budget -= end - start
-            step.is_busy = True
-            self._note_scheduled(job, start, step)
-            if lora:
-                self._loras.add(lora.id)
+            elif self._awaits_a_load(job := waiting[0], match := cache.look_up(job)):
+                passed_over.append(waiting.popleft())
+            elif not self._take_hit(job, match, budget):
+                break
+            elif match.offloaded:
+                job.is_loading = step.is_busy = True
+                parked.append(waiting.popleft())
+                step.loading.append(job)
+            else:
+                budget -= self._start(waiting.popleft(), budget, step)
         waiting.extendleft(reversed(passed_over))
         return budget
+
+    def _lacks_a_slot(self, job: ScheduledRequest) -> bool:
+        """Tell whether other adapters fill `max_loras`."""
+        lora = job.request.adapter if len(self._loras) == self._server.max_loras else None
+        return lora is not None and lora.id not in self._loras
+
+    def _awaits_a_load(self, job: ScheduledRequest, match: Match) -> bool:
+        """Tell whether some of a job's hit is still on its way from the CPU tier, for another."""
+        return bool(self._parked) and any(
+            (at := other.first_offloaded) < match.hit and other.keys[at] == job.keys[at]
+            for other in self._parked
+            if other.is_loading
+        )
+
+    def _start(self, job: ScheduledRequest, budget: int, step: _Step) -> int:
+        """Run a job from the end of its hit, and return the tokens that this step takes."""
+        start = job.computed
+        end = self._chunk_end(job, start, budget)
+        self.cache.advance(job, end, end)
+        self._running.append(job)
+        step.is_busy = True
+        self._note_scheduled(job, start, step)
+        if self._server.max_loras and (lora := job.request.adapter):
+            self._loras.add(lora.id)
+        return end - start
 
     def _take_hit(self, job: ScheduledRequest, match: Match, budget: int) -> bool:
         """Give a waiting job the blocks that it hits, if there is room for it to go on."""
@@ -353,12 +362,6 @@ def serve_log(
         if any(job.status != "ok" for job in jobs):
             cache.block_index.keep_only(outcomes[index].last_node for index in indexes)
     return [outcomes[index] for index in range(len(log.requests))]
-
-
-def _loads_for(other: ScheduledRequest, job: ScheduledRequest, hit: int) -> bool:
-    """Tell whether some of a job's hit is still on its way from the CPU tier, for another."""
-    at = other.first_offloaded
-    return other.is_loading and at < hit and other.keys[at] == job.keys[at]
 
 
 def _check_outputs(log: Log, size: int) -> None:
