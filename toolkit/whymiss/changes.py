@@ -43,6 +43,7 @@ class Aspect(StrEnum):
     DYNAMIC_DIMS = auto()  # The sizes are the same, but other dimensions are dynamic.
     DIM_MARKS = auto()  # Those of mark_dynamic and the like.
     EACH_PARAMETER = auto()  # A function is called on one parameter after another.
+    WEIGHTS = auto()  # A module's weights changed size, and any input with them.
     SIZE_ONE = auto()
     OUT_OF_RANGE = auto()
     PREFILL_DECODE = auto()

@@ -200,3 +200,45 @@ def test_the_items_of_one_list_are_one_finding_and_no_loop_that_is_only_near():
     found = only_finding(record_calls(pick, *([torch.ones(3), one] for one in orders)))
     assert found.subject.startswith("order[")
     assert "counts a loop" not in found.summary
+
+
+def test_a_batch_that_varies_is_advised_apart_from_a_layer_that_was_replaced():
+    def program():
+        step = compiled(lambda x: model(x))
+        model = nn.Linear(4, 4)
+        step(torch.ones(7, 4)), step(torch.ones(8, 4))
+        model = nn.Linear(8, 4)
+        step(torch.ones(9, 8))
+
+    found = only_finding(recorded(program))
+    assert "Make dim 0 of x dynamic" in found.advice
+    assert "weights differ in size" in found.summary
+
+
+def test_the_paste_for_integers_that_change_together_covers_them_all():
+    def mask(rows, columns):
+        return torch.ones(rows, columns)
+
+    calls = [[n, n + 1] for n in (3, 5, 7)]
+    run = record_calls(mask, *calls, dynamic=False)
+    for found in findings_by_cause(run).values():
+        with torch.compiler.config.patch(dynamic_sources=""):
+            exec(found.advice.split("`")[1])
+            assert count_graphs(record_calls(mask, *calls, dynamic=False)) == 1
+
+
+def test_what_compiles_only_because_its_caller_met_the_limit_follows_from_the_limit():
+    inner = compiled(lambda x, tag: x * len(tag))
+    with torch._dynamo.config.patch(recompile_limit=2):
+        calls = [[X, "a" * length] for length in range(4)]
+        found = findings_by_cause(record_calls(lambda x, name: inner(x, name) + 1, *calls))
+    assert set(found) == {("value", "name"), ("recompile_limit", "<lambda>")}
+    assert "0 calls" not in found["recompile_limit", "<lambda>"].summary
+
+
+def test_a_container_that_keeps_growing_was_not_filled_once():
+    def put(items, x):
+        items["out"] = x + 1
+
+    calls = [[dict.fromkeys(map(str, range(size)), X), X] for size in range(3)]
+    assert "expected" not in only_finding(record_calls(put, *calls)).summary

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import dropwhile
 
 from msgspec import structs
 
@@ -54,6 +55,12 @@ def past_limit(stopped: Compile, trace: Trace) -> list[Call]:
     # Behind a wrapper, other functions meet the same limit.
     met = f"{stopped.function}:{stopped.line}"
     return [call for call in eager if call.function == caller or call.context.get("frame") == met]
+
+
+def frames_compiled_after(stopped: Compile, trace: Trace) -> set[str]:
+    """Return the frames that compiled later in the call that met the recompile limit."""
+    ids = next((call.compiles for call in trace.calls if stopped.id in call.compiles), ())
+    return {one.rpartition("/")[0] for one in dropwhile(stopped.id.__ne__, ids)}
 
 
 def _attribute_refused_recompiles(

@@ -40,6 +40,7 @@ class _ProcessHistory:
         self._split_callees: dict[str, _BreakOrigin] = {}
         self._last_root = Compile("")
         self._last_change: Change | None = None
+        self._past_limit: dict[str, Change] = {}
         self.captures: dict[str, tuple[Compile, Change]] = {}
         """Compiled autograd's captures, each with its cause."""
 
@@ -86,6 +87,18 @@ class _ProcessHistory:
             found = replace(found, change=change, baseline=alike[-1])
         self.captures[capture.id] = capture, found.change
         return found
+
+    def with_limit_as_cause(
+        self, attributions: list[Attribution], compiled: Compile, trace: Trace
+    ) -> list[Attribution]:
+        """Attribute to a limit the frames that compile only since their caller runs eagerly."""
+        if compiled.limit and attributions:
+            known = {one.frame for one, _ in self.in_memory.values()} | {compiled.frame}
+            inner = calls.frames_compiled_after(compiled, trace) - known
+            self._past_limit |= dict.fromkeys(inner, attributions[0].change)
+        if limit := self._past_limit.get(compiled.frame):
+            return [replace(one, change=limit, is_consequence=True) for one in attributions]
+        return attributions
 
     def add(self, compiled: Compile, change: Change | None) -> None:
         origin = self.origin(compiled)
@@ -142,6 +155,7 @@ def _attribute_trace(
         if compiled.capture:
             attributions = _with_capture_as_cause(attributions, compiled, process, known)
         attributions = [_with_calls_past_limit(one, trace) for one in attributions]
+        attributions = process.with_limit_as_cause(attributions, compiled, trace)
         # The history is the same whatever an earlier run had, or later causes would differ.
         process.add(compiled, next((one.change for one in merged if one.is_change), None))
         on_disk.add(compiled)

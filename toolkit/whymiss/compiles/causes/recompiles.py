@@ -20,6 +20,7 @@ EXPECTED_ASPECTS = (Aspect.PREFILL_DECODE, Aspect.TRAIN_EVAL, Aspect.FILLED)
 
 _ARGUMENT = re.compile(r"(?!self\b)\w+(?:\[\d+\])?")
 _MOST_ROOTS = 4
+_RESIZED = (None, Aspect.OUT_OF_RANGE)
 _GRADIENT_MODES = ("grad_mode", "inference_mode")
 
 
@@ -123,6 +124,7 @@ def _find_root_causes(found: list[Change], before: Compile, after: Compile) -> l
         )
     if parameter := _find_other_parameter(before, after):
         found = [parameter, *(one for one in found if one.cause != Cause.SHAPE)]
+    found = _with_weights_marked(found, after)
     found = _drop_repeats(found)[: 5 * _MOST_ROOTS]
     items = {id(one): item for one in found if (item := find_indexed_item(one, before, after))}
     modes = [one for one in found if one.cause == Cause.GLOBAL_STATE]
@@ -197,6 +199,15 @@ def _find_other_parameter(before: Compile, after: Compile) -> Change | None:
             old, new = differences.shape_text(was or ()), differences.shape_text(tensor.shape)
             return Change(Cause.SHAPE, name, old, new, Aspect.EACH_PARAMETER)
     return None
+
+
+def _with_weights_marked(found: list[Change], after: Compile) -> list[Change]:
+    """Mark a change of shape that came with weights of another size, which no padding undoes."""
+    weights = {names.source_name(one.source, after) for one in after.inputs if one.is_weight}
+    shapes = [one for one in found if one.cause == Cause.SHAPE and one.aspect in _RESIZED]
+    if not any(weights & {one.subject, *one.other_subjects} for one in shapes):
+        return found
+    return [replace(one, aspect=Aspect.WEIGHTS) if one in shapes else one for one in found]
 
 
 def _drop_repeats(found: list[Change]) -> list[Change]:

@@ -111,10 +111,19 @@ def _explain_groups(
     """Explain each way in which a subject changed, such as in value and in type. Faults first."""
     direct = [one for one in attributions if not one.is_consequence] or attributions
     consequences = [one for one in attributions if one.is_consequence]
-    by_kind = grouped(direct, _group_key).values()
+    by_kind = grouped(_without_repeated_fills(direct), _group_key).values()
     groups = [MissGroup(alike, consequences, trace) for alike in by_kind]
     explained = [(group, _explain(group)) for group in groups]
     return sorted(explained, key=lambda each: each[1].is_expected)
+
+
+def _without_repeated_fills(attributions: list[Attribution]) -> Iterator[Attribution]:
+    """Count a first filling as any other change if the subject went on changing in that way."""
+    aspects = {one.change.aspect for one in attributions}
+    for one in attributions:
+        filled = one.recompile if one.change.aspect == Aspect.FILLED else None
+        is_repeated = filled and filled.guard_change.aspect in aspects
+        yield replace(one, change=filled.guard_change) if filled and is_repeated else one
 
 
 def _explain(group: MissGroup) -> Explanation:

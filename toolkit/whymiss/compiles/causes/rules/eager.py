@@ -24,7 +24,7 @@ _GENERIC_HINT = re.compile(
 @rules.register(Cause.RECOMPILE_LIMIT)
 def recompile_limit(group: MissGroup) -> Explanation:
     recompile, count = group.first.recompile, len(group.calls)
-    then = f"{prose.count(count, 'call') if group.trace.live else 'new cases'} then ran eagerly"
+    then = f"{prose.count(count, 'call') if count else 'new cases'} then ran eagerly"
     if group.first.compiled.error:
         then = "torch raised"
     advice = (

@@ -102,17 +102,12 @@ def refused_by_artifact(group: MissGroup) -> Explanation | None:
 
 @rules.register(Cause.SHAPE)
 def other_weights(group: MissGroup) -> Explanation | None:
-    """Advise where weights changed size. An input that changed with them only follows them."""
-    compiled, change = group.first.compiled, group.change
-    weights = {names.source_name(one.source, compiled) for one in compiled.inputs if one.is_weight}
-    is_weight = weights & {change.subject, *change.other_subjects}
-    if not (group.first.recompile and (is_weight or "on a parameter" in group.torch_hint)):
+    if group.change.aspect != Aspect.WEIGHTS and "on a parameter" not in group.torch_hint:
         return None
-    remark = "Modules whose weights differ in size share this code, and each size takes a graph."
     return Explanation(
         "Weights cannot be padded, and mark_dynamic does not reach them. Warm up with each size, "
         "or compile the model that holds them all. what_if measures whether they can be dynamic.",
-        remark=remark,
+        remark="Modules whose weights differ in size share this code, and each size takes a graph.",
         fixes=(*_dynamic_shape_fixes(group), fixes.ALL_DYNAMIC),
     )
 

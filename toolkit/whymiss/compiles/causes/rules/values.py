@@ -18,6 +18,7 @@ from whymiss.sensitive import Sensitive, fill
 rules = RuleSet()
 
 _NUMBER = re.compile(r"-?[\d.]+(e[-+]?\d+)?")
+_INTEGER = re.compile(r"-?\d+")
 _AN_ARGUMENT = r"\((?:[^()=]|\([^()]*\))*(?:\([^()]*)?@"
 # The ways that a source line can use a variable, whose name has been replaced by @.
 _USES = {
@@ -262,14 +263,22 @@ def _dynamic_integer_fixes(group: MissGroup) -> tuple[fixes.CompileFix, ...]:
         one.baseline and one.change.subject in differences.dynamic_values(one.baseline)
         for one in group.attributions
     )
-    if is_dynamic or not re.fullmatch(r"-?\d+", group.change.before):
+    if is_dynamic or not _INTEGER.fullmatch(group.change.before):
         return ()
+    # One setting lists them all, and any that stayed static would force the same compiles.
+    with_it = (
+        one for each in group.attributions if each.recompile for one in each.recompile.changes
+    )
+    integers = {
+        names.across_layers(one.subject)
+        for one in (group.change, *with_it)
+        if one.aspect == Aspect.VALUE and _INTEGER.fullmatch(one.before or "")
+    }
     sources = [
         source
         for side in group.compared_compiles
         for source in guards.types(side.guards)
-        if names.across_layers(names.source_name(source, side))
-        == names.across_layers(group.change.subject)
+        if names.across_layers(names.source_name(source, side)) in integers
     ]
     dynamic = (fixes.dynamic(group.change.subject, sources),) if sources else ()
     on_module = "allow_unspec_int_on_nn_module" in group.torch_hint
