@@ -82,29 +82,32 @@ def align(current: Ids, prior: Ids, start: int, width: int) -> list[Match]:
     In a long text of very few distinct ids, such short runs recur by chance and are passed over.
     """
     width = _significant_width([prior[start:]], len(prior) - start, width)
-    current_hashes, prior_hashes = (
-        ngram_hashes(current[start:], width),
-        ngram_hashes(prior[start:], width),
-    )
-    order = prior_hashes.argsort(kind="stable")
-    prior_hashes = prior_hashes[order]
-    firsts = prior_hashes.searchsorted(current_hashes)
-    lasts = prior_hashes.searchsorted(current_hashes, side="right")
-    found = np.flatnonzero(lasts > firsts)
+    # Each entry holds an n-gram's hash in its high bits and its place in its low bits.
+    low = np.uint64(mask := (1 << max(len(current), len(prior)).bit_length()) - 1)
+    hashes, entries = (ngram_hashes(ids[start:], width) & ~low for ids in (current, prior))
+    asked, entries = (one | np.arange(len(one), dtype=np.uint64) for one in (hashes, entries))
+    if not len(entries):
+        return []
+    asked.sort()
+    entries.sort()
+    is_found = entries.take(entries.searchsorted(asked & ~low), mode="clip") ^ asked <= low
+    found = np.sort(asked[is_found] & low).astype(np.intp)
 
     matches, position, shift = [], 0, 0
     while (next_found := found.searchsorted(position)) < len(found):
         position = int(found[next_found])
-        places = order[firsts[position] : lasts[position]]
-        expected = position + shift
-        nearest = max(int(places.searchsorted(expected)) - _OCCURRENCES_TRIED // 2, 0)
+        expected, own = position + shift, int(hashes[position])
+        bounds = np.array([own, own + min(expected, mask), own + mask], np.uint64)
+        first, nearest, last = entries.searchsorted(bounds).tolist()
+        first = max(nearest - _OCCURRENCES_TRIED // 2, first)
+        tried = entries[first : min(first + _OCCURRENCES_TRIED, last)].tolist()
         length, _, place = max(
             (
                 _common_length(current[start + position :], prior[start + at :]),
                 -abs(at - expected),
                 at,
             )
-            for at in places[nearest : nearest + _OCCURRENCES_TRIED].tolist()
+            for at in (entry & mask for entry in tried)
         )
         if length >= width:
             here, there = start + position, start + place

@@ -4,6 +4,7 @@ import zlib
 from bisect import bisect
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
 from whymiss.prefix.causes import alignment, passages
 from whymiss.prefix.causes.ablation import PrefixMatch
@@ -186,16 +187,18 @@ class DivergenceFinder:
 
     def _end_of(self, request: Request, reply: int) -> int:
         """Estimate the token at which message number `reply` starts."""
-        assert request.chat
-        log, length = self._log, request.prompt_length
+        assert request.chat and self._log.tokenizer
+        length = request.prompt_length
         if reply == len(request.chat.messages):
             return length
-        prompt, offset = log.text(request, 0, length), 0
+        piece = self._log.tokenizer.masking_decoder.piece
+        pieces = list(map(piece, request.ids(0, length).tolist()))
+        prompt, offset = b"".join(pieces), 0
         for message in request.chat.messages[:reply]:
-            text = text_of(message).strip()
+            text = text_of(message).strip().encode(errors="replace")
             if (start := prompt.find(text, offset)) >= 0:
                 offset = start + len(text)
-        return bisect(range(length), offset, key=lambda end: len(log.text(request, 0, end)))
+        return bisect(list(accumulate(map(len, pieces[:-1]), initial=0)), offset)
 
     def _length_without_template(self, request: Request, match: Match) -> int:
         """Measure a match without the template's generation prompt."""
@@ -224,7 +227,7 @@ class DivergenceFinder:
         openings = [
             log.text(each, start, at + RESYNC_TOKENS).rstrip("\ufffd") for each in (current, prior)
         ]
-        if not max(openings, key=len).startswith(min(openings, key=len)):
+        if not max(openings).startswith(min(openings)):
             return None
         current_text, prior_text = (
             log.text(current, start, ends[0]),

@@ -181,11 +181,12 @@ def _is_reordered(pair: DivergencePair) -> bool:
 def _same_items(pair: DivergencePair, until: Match) -> bool:
     if pair.log.tokenizer:
         current, prior = (re.findall(r"\w+", text) for text in pair.texts_until(until))
+        if len(current) != len(prior) or sorted(current) != sorted(prior):
+            return False
         # The digits of a clock come round in another order by chance.
-        moved = any(
-            one != two and not one.isdigit() for one, two in zip(current, prior, strict=False)
+        return any(
+            one != two and not one.isdigit() for one, two in zip(current, prior, strict=True)
         )
-        return moved and sorted(current) == sorted(prior)
     one = pair.current.ids(pair.found.at, until.start).tolist()
     two = pair.prior.ids(pair.found.at, until.prior_start).tolist()
     return len(one) >= RESYNC_TOKENS and sorted(one) == sorted(two)

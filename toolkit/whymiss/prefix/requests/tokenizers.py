@@ -153,6 +153,13 @@ class Tokenizer(ABC):
         return template.render(options | {"messages": messages, "tools": tools})
 
 
+class _Pieces(dict[int, str]):
+    """Maps ids to their text. It is a dict, so that a known id runs no Python."""
+
+    def __missing__(self, number: int) -> str:
+        return _unknown([number])
+
+
 class Words(Tokenizer):
     """Makes a token of each word or sign with the space after it. Its id is a checksum."""
 
@@ -160,7 +167,7 @@ class Words(Tokenizer):
 
     def __init__(self, name: str, template: str | None) -> None:
         super().__init__(name, template)
-        self._pieces: dict[int, str] = {}
+        self._pieces = _Pieces()
         # A space or a newline always ends a token, so the text can be cut after either.
         self._lines = EncodingCache(self._line)
         self._words = EncodingCache(self._whole)
@@ -185,7 +192,7 @@ class Words(Tokenizer):
         return pack(ids)
 
     def decode(self, ids: list[int]) -> str:
-        return "".join(self._pieces.get(number) or _unknown([number]) for number in ids)
+        return "".join(map(self._pieces.__getitem__, ids))
 
 
 class Bytes(Tokenizer):
@@ -197,7 +204,7 @@ class Bytes(Tokenizer):
         return np.frombuffer(text.encode(errors="replace"), np.uint8).astype("<u4").tobytes()
 
     def decode(self, ids: list[int]) -> str:
-        return bytes(min(number, 255) for number in ids).decode(errors="replace")
+        return np.minimum(ids, 255).astype(np.uint8).tobytes().decode(errors="replace")
 
     def _piece(self, number: int) -> bytes:
         return bytes([min(number, 255)])
