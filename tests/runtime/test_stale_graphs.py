@@ -79,7 +79,13 @@ HARMLESS = [
     lambda m: setattr(type(m), "gain", 2),
     lambda m: m.weight.data.mul_(2),
 ]
-FILTERS = pytest.mark.parametrize("keep", [None, lambda guards: [False] * len(guards)])
+
+
+def drop_all(guards):
+    return [False] * len(guards)
+
+
+FILTERS = pytest.mark.parametrize("keep", [None, drop_all])
 
 
 def wrong_hits(run):
@@ -157,3 +163,17 @@ def test_what_is_noted_keeps_no_module_alive():
     del model
     gc.collect()
     assert reference() is None
+
+
+@pytest.mark.parametrize(("rows", "repeats"), [(12, 7), (4, 5), (1, 5), (10, 6)])
+def test_a_dropped_test_of_a_size_is_a_wrong_hit_only_on_its_other_side(rows, repeats):
+    def scale(x, repeats):
+        return x * repeats if x.shape[0] > 8 and repeats % 2 else x
+
+    drop = torch._dynamo.optimize("eager", dynamic=True, guard_filter_fn=drop_all)
+    step, x = drop(scale), torch.ones(rows, 1 + rows % 3)
+    with wm.record() as run:
+        step(torch.ones(10, 3), 5)
+        is_stale = not torch.equal(step(x, repeats), scale(x, repeats))
+    subject = "repeats" if rows > 8 else "x.size()[0]"
+    assert [found.subject for found in wrong_hits(run)] == [subject] * is_stale

@@ -242,3 +242,26 @@ def test_a_container_that_keeps_growing_was_not_filled_once():
 
     calls = [[dict.fromkeys(map(str, range(size)), X), X] for size in range(3)]
     assert "expected" not in only_finding(record_calls(put, *calls)).summary
+
+
+def test_a_compile_that_fails_says_why():
+    def program():
+        with pytest.raises(torch._dynamo.exc.Unsupported):
+            compiled(lambda x: x if x.sum() > 0 else -x, fullgraph=True)(X)
+
+    assert "Data-dependent branching" in only_finding(recorded(program)).summary
+
+
+@pytest.mark.slow
+def test_a_bypass_under_freezing_is_lifted_by_the_first_fix():
+    model = nn.Linear(4, 4).eval()
+
+    @torch.no_grad()
+    def program():
+        torch.compile(lambda x: model(x))(torch.ones(2, 4))
+
+    with torch._inductor.config.patch(freezing=True):
+        run = recorded(program)
+        assert "Freezing" in only_finding(run).advice
+        with with_first_fix(run):
+            assert findings_by_cause(recorded(program)) == {}

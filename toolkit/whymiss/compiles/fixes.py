@@ -65,6 +65,7 @@ CACHE_AUTOGRAD_FUNCTIONS = CompileFix(
     "cache graphs with an autograd.Function",
     (("torch._functorch.config.autograd_cache_allow_custom_autograd_functions", True),),
 )
+NO_FREEZING = CompileFix("turn freezing off", (("torch._inductor.config.freezing", False),))
 
 # Some hints leave `config` out of the name.
 _NAMED_SETTING = re.compile(r"\b(torch(?:\.\w+)*?)(?:\.config)?\.(\w+) ?= ?(True|False)\b")

@@ -5,6 +5,7 @@ it misses a method that is replaced and an attribute that is shadowed. It also l
 environment variables unguarded, and the state of a `random.Random`.
 """
 
+import math
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -35,6 +36,7 @@ _ON_AN_OBJECT = re.compile(
 )
 _ON_A_CLASS_ATTRIBUTE = "NOT_PRESENT_IN_GENERIC_DICT"
 _REGISTERED = re.compile(r"(.+)\._(?:modules|parameters|buffers)\['(\w+)'\]")
+_DYNAMIC_SOURCE = re.compile(rf"(?=[LG]\[){names.SOURCE}(?:\.\w+\(\)(?:\[\d+\])?)?")
 _LAST_NAME = re.compile(r"(\w*)(?:'\])?$")
 
 
@@ -161,7 +163,8 @@ def noting() -> Iterator[None]:
 
 def _note_dropped(noted: Assumptions, dropped: Iterable[Any], scope: dict[str, Any]) -> None:
     """Note what dropped guards checked, other than tensors, which are the graph's inputs."""
-    for guard in sorted(dropped, key=lambda guard: (guard.name, guard.create_fn_name())):
+    # A test of a value says more than one of its type, and the first to be noted is kept.
+    for guard in sorted(dropped, key=lambda guard: guard.create_fn_name() == "TYPE_MATCH"):
         kind = guard.create_fn_name()
         if _ON_A_VALUE.match(kind) or _ON_AN_OBJECT.match(kind):
             noted.note(scope, guard.name, was_guarded=True)
@@ -169,6 +172,19 @@ def _note_dropped(noted: Assumptions, dropped: Iterable[Any], scope: dict[str, A
             noted.note(scope, guard.name, probe="type({0}).__name__", was_guarded=True)
         elif kind == _ON_A_CLASS_ATTRIBUTE:
             _note_unshadowed(noted, scope, guard.name, guard.create_fn.keywords["attr"], True)
+        elif kind == "SHAPE_ENV":
+            _note_conditions(noted, guard.code_list or (), scope)
+
+
+def _note_conditions(noted: Assumptions, conditions: Iterable[str], scope: dict[str, Any]) -> None:
+    """Note what the code tested of each dynamic size or integer. Every size is taken to be 2 up."""
+    by_source: dict[str, list[str]] = {}
+    for condition in (part for one in conditions for part in one.split(" and ")):
+        sources = set(_DYNAMIC_SOURCE.findall(condition))
+        if len(sources) == 1 and condition != f"2 <= {(source := sources.pop())}":
+            by_source.setdefault(source, []).append(condition.replace(source, "{0}"))
+    for source, tests in by_source.items():
+        noted.note(scope, source, probe=f"({' and '.join(tests)})", was_guarded=True)
 
 
 def _note_lookups(noted: Assumptions, asked: Iterable[Any], scope: dict[str, Any]) -> None:
@@ -205,7 +221,7 @@ def _of_this_compile() -> Assumptions:
 
 
 def _scope(variables: dict[str, Any], in_module: dict[str, Any]) -> dict[str, Any]:
-    own = {"L": variables, "G": in_module, "os": os, "fingerprint": _fingerprint}
+    own = {"L": variables, "G": in_module, "os": os, "math": math, "fingerprint": _fingerprint}
     return {**guards._get_closure_vars(), **own}
 
 

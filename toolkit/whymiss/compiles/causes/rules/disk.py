@@ -3,6 +3,7 @@
 from whymiss import sensitive
 from whymiss.changes import Aspect
 from whymiss.compiles import fixes, names
+from whymiss.compiles.causes import differences
 from whymiss.compiles.causes.rules.base import Explanation, MissGroup, RuleSet
 from whymiss.compiles.explorer import costs
 from whymiss.compiles.explorer.source_map import SourceMap
@@ -172,6 +173,9 @@ def cache_bypassed(group: MissGroup) -> Explanation:
             f"The graph calls an autograd.Function. Set `{lifting[0].line}`, and empty the cache "
             "whenever you edit that function."
         )
+    elif differences.read_config(group.first.compiled, "inductor").get("freezing"):
+        lifting = (fixes.NO_FREEZING,)
+        advice = f"Freezing puts the weights in the graph. To cache it, set `{lifting[0].line}`."
     elif "_autocast" in group.change.subject:
         advice = "Enter torch.autocast outside the compiled function, and not inside it."
     outcome = "nothing was stored, so the next run will pay too"

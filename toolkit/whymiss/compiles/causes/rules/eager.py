@@ -45,10 +45,11 @@ def recompile_limit(group: MissGroup) -> Explanation:
 
 @rules.register(Cause.COMPILE_ERROR)
 def compile_error(group: MissGroup) -> Explanation:
-    kind = group.first.compiled.error.partition(":")[0]
+    kind, _, message = group.first.compiled.error.partition(": ")
+    reason = Sensitive(f" ({prose.shorten(message.splitlines()[0])})", "") if message else ""
     return Explanation(
         "The evidence has torch's message. Check first that it runs eagerly.",
-        summary=f"Compiling {group.function} failed with {kind}.",
+        summary=fill("Compiling {} failed with {}{}.", group.function, kind, reason),
     )
 
 

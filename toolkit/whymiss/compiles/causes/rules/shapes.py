@@ -22,7 +22,7 @@ rules = RuleSet()
 def size_one(group: MissGroup) -> Explanation:
     shape = f", {group.change.after}" if group.change.after else ""
     return Explanation(
-        "Warm up with size 1 too, drop or pad a last batch of one, or mark the dimension with "
+        "Warm up with that size too, drop or pad a last batch of one, or mark the dimension with "
         "torch._dynamo.decorators.mark_unbacked.",
         fill(
             "{} has a dimension of size 1 or 0{}, and a dynamic graph covers sizes from 2",
