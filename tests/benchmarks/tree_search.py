@@ -36,10 +36,17 @@ def main(requests=100_000, adapters=200):
     ):
         log = Path(scratch, "log.jsonl")
         log.write_text("".join(f"{json.dumps(row)}\n" for row in rows(requests, adapters)))
-        cell = f"import whymiss as wm\nwm.replay({str(log)!r}, 16, tokenizer='words')"
-        notebook = lab.new(page, cell)
-        notebook.run(0, wait=False)
-        Tree(notebook.output(0)).canvas.wait_for(timeout=10 * MINUTE)
+        cell = f"import whymiss as wm\nreplay = wm.replay({str(log)!r}, 16, tokenizer='words')"
+        numbers = random.Random(1).sample(range(requests), 3 * _TRIALS + 1)
+        by_id, by_hash, by_text = numbers[:_TRIALS], numbers[-_TRIALS:], numbers[_TRIALS:-_TRIALS]
+        hashes = f"print(*(replay.block_hashes(f'r{{n}}')[-1][:8] for n in {by_hash}))"
+        notebook = lab.new(page, cell, hashes, "replay")
+        page.set_default_timeout(10 * MINUTE)
+        for index in range(3):
+            start = time.perf_counter()
+            notebook.run(index)
+        Tree(notebook.output(2)).canvas.wait_for()
+        print(f"from the replay to its tree, with the indexes: {time.perf_counter() - start:.1f} s")
 
         def seconds(typed, shown):
             """Time from a keystroke, with the pause for more typing, until the page has a text."""
@@ -50,12 +57,14 @@ def main(requests=100_000, adapters=200):
             )
             return f"{time.perf_counter() - start:.2f}"
 
-        numbers = random.Random(1).sample(range(requests), 2 * _TRIALS + 1)
-        phrases = [seconds(f"my order {n}?", f"Request r{n} hit") for n in numbers[_TRIALS:]]
-        print(f"the first search, which builds the index: {phrases[0]} s")
+        phrases = [seconds(f"my order {n}?", f"Request r{n} hit") for n in by_text]
+        print(f"the first search: {phrases[0]} s")
         print(f"a phrase, until its request is open: {', '.join(phrases[1:])} s")
-        ids = [seconds(f"r{n}", f"Request r{n} hit") for n in numbers[:_TRIALS]]
+        ids = [seconds(f"r{n}", f"Request r{n} hit") for n in by_id]
         print(f"an id, until its request is open: {', '.join(ids)} s")
+        starts = zip(notebook.output(1).inner_text().split(), by_hash, strict=True)
+        blocks = [seconds(start, f"Request r{n} hit") for start, n in starts]
+        print(f"a hash, until its request is open: {', '.join(blocks)} s")
         print(f"a phrase in every request: {seconds('Where is', f'{requests:,} requests, of')} s")
         lab.stop_kernels()
         assert not errors

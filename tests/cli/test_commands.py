@@ -1,12 +1,13 @@
 import json
 import os
+import pty
 import subprocess
 import sys
 
 import pytest
 
 import whymiss as wm
-from tests.paths import FIXTURES
+from tests.paths import FIXTURES, SAMPLES
 from whymiss.cli.lab import copy_starter_files
 
 TRACES = FIXTURES / "traces" / "2.13"
@@ -22,6 +23,20 @@ def test_explain_prints_findings_and_fails_on_a_cause():
     assert ended.returncode == 1
     assert "[dtype] x" in ended.stdout
     assert "failing on dtype" in ended.stderr
+
+
+def test_a_terminal_gets_with_all_what_a_pipe_gets():
+    def in_a_terminal(*arguments):
+        screen, terminal = pty.openpty()
+        subprocess.run([sys.executable, "-m", "whymiss", *arguments], stdout=terminal, check=True)
+        shown = os.read(screen, 1 << 16).decode()
+        for end in (screen, terminal):
+            os.close(end)
+        return shown.splitlines()
+
+    command = "explain", SAMPLES / "vllm"
+    assert in_a_terminal(*command)[-1] == "Add --all for more."
+    assert in_a_terminal(*command, "--all") == whymiss(*command).stdout.splitlines()
 
 
 def test_diff_gives_json_and_a_report(tmp_path):

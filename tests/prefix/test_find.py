@@ -50,6 +50,20 @@ def test_the_trees_search_also_takes_an_id_or_a_hash():
     assert search(replay.block_hashes("clock-2")[2][:12]).tolist() == [[index, 16]]
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"num_blocks": 14, "replicas": 2}, {"server": wm.Server()}]
+)
+def test_each_prompts_blocks_are_found_by_their_hashes(options):
+    replay = wm.replay(SAMPLES / "multi-lora.jsonl", 8, **options)
+    for request in replay.requests.itertuples():
+        for block, digest in enumerate(
+            replay.block_hashes(request.id)[: request.prompt_tokens // 8]
+        ):
+            (index, token), *_ = replay._analysis.tree.search(digest[:8]).tolist()
+            assert replay.block_hashes(replay.requests.id[index])[block] == digest
+            assert token == 8 * block
+
+
 @pytest.mark.parametrize("text", ["", None, 7])
 def test_what_is_no_text_is_refused(text):
     with pytest.raises(wm.WhymissError, match="find takes some text"):

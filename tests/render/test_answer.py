@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import whymiss as wm
+from tests import brevity
 from tests.paths import SAMPLES
 from tests.prefix.traffic import ids
 from tests.rendering import as_page, as_widget, find, markup
@@ -34,12 +35,46 @@ def test_a_page_goes_from_the_answer_to_the_fault_the_tree_and_the_rest(replay):
     assert places == sorted(places)
 
 
-def test_a_terminal_folds_and_a_pipe_loses_nothing(replay):
-    report = report_of(replay)
-    folded, whole = terminal.render(report, is_folded=True), " ".join(repr(replay).split())
-    assert len(folded) < len(whole) / 2
-    assert folded.endswith("To read 3 more findings and 1 note, add | less")
-    assert all(text in whole for text in [*replay.notes, *(one.summary for one in replay.findings)])
+@pytest.mark.parametrize("name", brevity.ONCE)
+def test_a_terminal_prints_half_of_what_it_did_and_loses_nothing(name):
+    result = brevity.result(name)
+    report = report_of(result)
+    folded = brevity.squeezed(terminal.render(report, is_folded=True))
+    if name == "sweep-tiny.json.gz":  # Its table is the terminal's picture.
+        folded = folded.replace(brevity.squeezed(report.printed()), "")
+    if name in ("vllm/logs/warm.log", "vllm/metrics.txt"):  # The headline alone is over half.
+        assert folded.removesuffix(" Add --all for more.") == report.headline
+    else:
+        assert len(folded) <= brevity.ONCE[name].terminal / 2
+    assert brevity.missing(result, repr(result)) == []
+
+
+def test_advice_is_folded_only_where_the_answer_has_measured_that_fix(replay):
+    assert "Advice" not in terminal.render(report_of(replay), is_folded=True)
+    wrong = wm.replay(LOG, rules=wm.Rules(adapter="none"))
+    assert report_of(wrong).answered_causes != ["wrong_hit"]
+    assert "Advice" in terminal.render(report_of(wrong), is_folded=True)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [("traces/before.log.gz", "traces/after.log.gz"), ("vllm/logs/warm.log", "vllm/logs/cold.log")],
+)
+def test_a_comparison_of_times_draws_the_largest_change_first(files):
+    (picture,) = report_of(wm.diff(*(SAMPLES / name for name in files))).picture()
+    before, after = (
+        [bar.get_width() for bar in bars] for bars in picture.draw().axes[0].containers
+    )
+    changes = [abs(one - two) for one, two in zip(before, after, strict=True)]
+    assert changes == sorted(changes, reverse=True)
+    assert changes[0] > changes[-1]
+
+
+def test_the_ticks_of_a_low_hit_rate_differ():
+    rows = [{"prompt_token_ids": ids(n % 99, 9)} for n in range(100)]
+    chart = wm.replay(rows, 4).plot("capacity")
+    chart.canvas.draw()
+    assert [one.get_text() for one in chart.axes[0].get_yticklabels()][:3] == ["0%", "0.2%", "0.4%"]
 
 
 def test_a_comparison_leads_with_what_changed_most(replay):

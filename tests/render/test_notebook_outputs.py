@@ -16,7 +16,10 @@ from whymiss.results import report_of
 
 PICTURES = {
     "recording": 1,
+    "recordings": 1,
     "sweep": 1,
+    "sweeps": 1,
+    "start-up logs": 1,
     "replay": 2,
     "replays": 2,
     "start-up log": 1,

@@ -39,12 +39,20 @@ class Analysis(ABC):
         """List the causes whose findings come last, because nobody can change them here."""
         return []
 
+    def answered_causes(self) -> list[str]:
+        """List the causes whose measured fix the headline or the answer already gives."""
+        return []
+
     @property
     def findings(self) -> list[Finding]:
         return []
 
     def notes(self) -> list[Note]:
         return []
+
+    def times(self) -> Mapping[str, float]:
+        """Return the seconds that a comparison draws, by a label that holds no private text."""
+        return {}
 
     def printed(self) -> str:
         """Return what a terminal shows after the findings."""
@@ -66,6 +74,7 @@ class Analysis(ABC):
             origin=self.origin,
             answer=self.answer(),
             unavoidable_causes=self.unavoidable_causes(),
+            answered_causes=self.answered_causes(),
         )
 
     def to_saved(self) -> saved.SavedResult:
@@ -118,7 +127,7 @@ class ComparisonAnalysis(Analysis):
     ) -> None:
         """`answer` says what changed most. `shares` has each side's tokens by outcome, to draw."""
         self.table, self.shares, self._answer = table, shares or {}, answer
-        self._sides = sides
+        self.sides = sides
         self._headline = headline
         self._findings = ranked(findings)
         # Damage is taken from the two sides, so any among `notes` would be a repeat.
@@ -142,7 +151,7 @@ class ComparisonAnalysis(Analysis):
         return {"table": self.table}
 
     def to_saved(self) -> saved.SavedResult:
-        before, after = (side.to_saved() for side in self._sides)
+        before, after = (side.to_saved() for side in self.sides)
         holds_prompts = before.holds_prompts or after.holds_prompts
         return saved.SavedResult(ComparisonAnalysis.kind, saved.Pair(before, after), holds_prompts)
 

@@ -265,6 +265,8 @@ class Report:
     """How much is avoidable, and the best measured fix."""
     unavoidable_causes: Sequence[str] = ()
     """Causes that nobody can change here, besides those of `expected` findings."""
+    answered_causes: Sequence[str] = ()
+    """Causes whose fix the opening has measured, so that their advice can stay folded."""
 
     @property
     def actionable(self) -> list[Finding]:
@@ -273,6 +275,9 @@ class Report:
     @property
     def unavoidable(self) -> list[Finding]:
         return list(filter(self._is_unavoidable, self.findings))
+
+    def answers(self, found: Finding) -> bool:
+        return found.cause in self.answered_causes
 
     def _is_unavoidable(self, found: Finding) -> bool:
         return found.expected or found.cause in self.unavoidable_causes

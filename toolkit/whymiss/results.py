@@ -12,7 +12,7 @@ from whymiss.analysis import Analysis, ComparisonAnalysis
 from whymiss.errors import WhymissError
 from whymiss.findings import Finding
 from whymiss.render import terminal
-from whymiss.report import Report, Sections, sanitized
+from whymiss.report import Fold, Report, Sections, sanitized
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -113,6 +113,16 @@ class Comparison(Result[ComparisonAnalysis]):
         from whymiss.render import splits
 
         return [splits.of_tokens(*side) for side in self._analysis.shares.items()]
+
+    def _picture(self) -> Sections:
+        from whymiss.render import comparison
+
+        times = [side.times() for side in self._analysis.sides]
+        return [comparison.picture(*times)] if all(times) else []
+
+    def _sections(self) -> Sections:
+        tables = super()._sections()
+        return [Fold("Table", tables)] if tables and (self._lead() or self._picture()) else tables
 
 
 def readable(table: "DataFrame") -> "DataFrame":

@@ -22,6 +22,9 @@ INTERRUPTED = 130
 
 _ANY_FAULT = "any"
 
+Whole = Annotated[
+    bool, typer.Option("--all", help="Print every finding in full and the notes, as a pipe gets.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object in place of text.")]
 Html = Annotated[Path | None, typer.Option(help="Also write a report that works offline.")]
 Redact = Annotated[
@@ -60,7 +63,7 @@ class Destination:
         save: Path | None,
         fail_on: list[str] | None,
         inputs: Sequence[Path] = (),
-        runs_code: bool = False,
+        whole: bool = True,
     ) -> None:
         if redact and not html:
             raise WhymissError("--redact applies to the report, so give --html too.")
@@ -70,7 +73,8 @@ class Destination:
         self._html, self._save = (path and path.expanduser().absolute() for path in (html, save))
         check_outputs([html, save], inputs)
         # Unfolding takes a second run, which only reading files is quick enough for.
-        self._is_folded = sys.stdout.isatty() and not runs_code and all(map(Path.is_file, inputs))
+        can_be_read_again = all(path.is_file() or path.is_dir() for path in inputs)
+        self._is_folded = sys.stdout.isatty() and not whole and can_be_read_again
         self._as_json, self._redact, self._fail_on = as_json, redact, set(fail_on or ())
 
     def add_label(self, label: str) -> None:

@@ -66,6 +66,7 @@ def replay(
             max=1,
         ),
     ] = None,
+    whole: output.Whole = False,
     as_json: output.AsJson = False,
     html: output.Html = None,
     redact: output.Redact = False,
@@ -77,7 +78,7 @@ def replay(
     inputs = [*logs, *(given["server"] or ())]
     if sum(str(path) == "-" for path in inputs) > 1:
         raise WhymissError("Only one file can be standard input.")
-    destination = output.Destination(as_json, html, redact, save, fail_on, inputs)
+    destination = output.Destination(as_json, html, redact, save, fail_on, inputs, whole)
     if fixed_log:
         output.check_outputs([fixed_log, html, save], inputs)
     for name in (name for name, asked in INPUTS.items() if asked.type is dict):

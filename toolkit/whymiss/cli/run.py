@@ -45,7 +45,7 @@ def run(
     _warn_of_misspelt_options(context)
     launched = [one for one in program.arguments if program.launches_ranks and one.endswith(".py")]
     sources = [Path(name) for name in (script, *launched)]
-    destination = output.Destination(as_json, html, redact, save, fail_on, sources, runs_code=True)
+    destination = output.Destination(as_json, html, redact, save, fail_on, sources)
 
     from whymiss.runtime.scripts.launching import Rank
 

@@ -49,7 +49,7 @@ def sweep(
     from whymiss.runtime import termination
     from whymiss.runtime.sweep import sweep as measure
 
-    destination = output.Destination(as_json, html, redact, save, fail_on, runs_code=True)
+    destination = output.Destination(as_json, html, redact, save, fail_on)
     with termination.raising(KeyboardInterrupt()):
         result = measure(
             _imported(model) if ":" in model and not Path(model).exists() else model,

@@ -7,14 +7,14 @@ import msgspec
 
 from whymiss import credentials, files, prose, saved
 from whymiss.analysis import Analysis, ComparisonAnalysis
-from whymiss.compiles import headlines, names, regressions
+from whymiss.compiles import headlines, names, phases, regressions
 from whymiss.compiles.bytecode.analysis import NOT_IN_A_TRACE, BytecodeAnalysis, bytecode_of
 from whymiss.compiles.causes import cuda_graphs, diagnosis, wording
 from whymiss.compiles.model import Compile, Trace
 from whymiss.compiles.trials import verdict
 from whymiss.compiles.trials.model import Trials
 from whymiss.errors import WhymissError
-from whymiss.findings import Finding, Note, damage_notes
+from whymiss.findings import Finding, Note, damage_notes, on_slowest_rank
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -193,6 +193,16 @@ class RecordingAnalysis(Analysis):
     def headline(self) -> str:
         headline = headlines.describe_run(self.trace)
         return f"{headline} " + verdict.summary(self.trials) if self.trials else headline
+
+    def times(self) -> dict[str, float]:
+        slowest = on_slowest_rank(
+            self.trace.compiles, lambda one: one.rank, lambda one: one.seconds
+        )
+        spent = {
+            label: sum(one.phases.get(phase, 0) for one in slowest)
+            for phase, label in phases.PHASES.items()
+        }
+        return {label: seconds for label, seconds in spent.items() if seconds}
 
     def diff(self, after: Self) -> ComparisonAnalysis:
         old, new = self.trace, after.trace

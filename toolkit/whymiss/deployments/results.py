@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 from whymiss import files, provenance, saved
 from whymiss.errors import check_choice
 from whymiss.prefix.results import BlockTree
-from whymiss.report import Sections
+from whymiss.report import Fold, Sections
 from whymiss.results import Comparison, Result, report_of
 
 if TYPE_CHECKING:
@@ -120,6 +120,10 @@ class Metrics(Result["MetricsAnalysis"]):
     def num_blocks(self) -> int | None:
         """The blocks in one engine's pool. vLLM labels each engine with the sum over all."""
         return self._analysis.num_blocks
+
+    def _sections(self) -> Sections:
+        tables = super()._sections()
+        return [Fold("Table", tables)] if tables else []
 
 
 class MetricsChange(Comparison):

@@ -128,10 +128,9 @@ class CacheFolderAnalysis(DataAnalysis[FolderContents]):
                 + prose.listing(map(sensitive.setting, always_new), 3)
                 + " is new in every one."
             )
-        reasons = prose.listing((finding.subject for finding in self.findings), 3)
-        return fill(
-            "This cache has {}, which differ in {}.", count, reasons or "no recorded factor"
-        )
+        if not self.findings:
+            return f"This cache has {count}, which differ in no recorded factor."
+        return f"This cache has {count}, which differ in {prose.count(len(self.findings), 'way')}."
 
     def tables(self) -> Mapping[str, pd.DataFrame]:
         return {"entries": self.entries, "varying": self.varying}

@@ -7,7 +7,7 @@ from whymiss.keys.audit import AuditAnalysis, Trial
 from whymiss.keys.cache_folder import CacheFolderAnalysis
 from whymiss.keys.key_findings import format_value
 from whymiss.render import palette, tables
-from whymiss.report import Chip, Heading, Name, Remark, Section, Sections, Table, Value
+from whymiss.report import Chip, Fold, Name, Remark, Section, Sections, Table, Value
 
 _MOST_FACTORS = 30
 _MOST_ENTRIES = 6
@@ -16,17 +16,17 @@ _MOST_ENTRIES = 6
 def cache_folder_sections(folder: CacheFolderAnalysis) -> Sections:
     if folder.entries.empty:
         return [Remark("No entry here records its key.", "empty")]
-    return [*_varying(folder.varying), Heading("Entries"), tables.from_frame(folder.entries)]
+    entries = tables.from_frame(folder.entries)
+    if folder.varying.empty:
+        return [entries]
+    return [Fold("Factors that vary", _varying(folder.varying)), Fold("Entries", [entries])]
 
 
 def _varying(varying: pd.DataFrame) -> Sections:
-    if varying.empty:
-        return []
     shown = varying.iloc[:_MOST_FACTORS, : 2 + _MOST_ENTRIES]
     left_out = {"factor": len(varying) - len(shown), "column": varying.shape[1] - shown.shape[1]}
     more = [prose.count(number, f"more {noun}") for noun, number in left_out.items() if number]
     return [
-        Heading("Factors that vary"),
         Table(list(shown.columns), [_row(*row) for row in shown.itertuples(index=False)]),
         Remark("A marked value differs from the first entry's."),
         Remark(f"`varying` has {prose.listing(more)}.") if more else None,

@@ -49,7 +49,7 @@ _ACCEPTED = "must be a wm.Server, or vLLM's start-up log or metrics page"
 _LIMITS = ("max_num_seqs", "max_num_batched_tokens")
 _INTERVAL = "prefix_cache_retention_interval"
 _OFFLOAD = "offload_blocks"
-_GIVE_THE_MODEL = 'To have them from its config, pass server=[..., {"model": ...}] or --model.'
+_GIVE_THE_MODEL = "Give the server's model, whose config has them."
 _NOT_MODELLED = {
     "Llama4": "Chunked local attention, which Llama 4 has,",
     **dict.fromkeys(("Whisper", "Bart", "T5", "Mllama"), "A model with cross-attention"),
@@ -271,7 +271,7 @@ class _Resolver:
         if (facts.engines or 1) > 1:
             yield (
                 f"This server has {facts.engines:,} engines, each with such a pool. To deal the "
-                f"requests among them, pass replicas={facts.engines}."
+                f"requests among them, set replicas to {facts.engines}."
             )
 
     def _model_config(self) -> Config | None:

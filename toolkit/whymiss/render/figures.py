@@ -11,11 +11,13 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.font_manager import fontManager, get_font
 from matplotlib.patches import Patch
 from matplotlib.text import Text
+from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from whymiss import credentials, prose
 
@@ -94,6 +96,12 @@ def tidy(axes: Axes) -> Axes:
     axes.spines[["left", "bottom"]].set_color(FAINT)
     axes.tick_params(colors=FAINT, labelcolor=INK, labelsize=9)
     return axes
+
+
+def in_percent(axis: Axis) -> None:
+    """Tick a share at round percentages, with the decimals that keep small ones apart."""
+    axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+    axis.set_major_formatter(FuncFormatter(lambda share, _: f"{100 * share:g}%"))
 
 
 def literal(text: str) -> str:

@@ -108,7 +108,8 @@ def findings(report: Report, picture: Sections) -> tuple[Markup, Markup]:
     lines = [_card(found, explores, is_open=False) for found in in_order[1:]]
     shown, rest = lines[:_FINDINGS_IN_SIGHT], lines[_FINDINGS_IN_SIGHT:]
     folded = _fold(prose.count(len(rest), "more finding"), *rest) if rest else None
-    return join(_card(found, explores) for found in in_order[:1]), join([*shown, folded])
+    first = (_card(one, explores, is_answered=report.answers(one)) for one in in_order[:1])
+    return join(first), join([*shown, folded])
 
 
 def drawn(part: Picture) -> Drawn:
@@ -286,10 +287,8 @@ def _choice(part: Choice) -> Markup:
     options = [(title, sections(make())) for title, make in part.options[: part.exported]]
     if part.control == "button":
         return join(body for _, body in options)
-    if part.control == "panels":
-        return join(section(Heading(title)) + body for title, body in options)
-    heading = section(Heading(f"{part.label}:")) if part.label and options else None
-    return join([heading, *(_fold(title, body) for title, body in options)])
+    folds = join(_fold(title, body) for title, body in options)
+    return _fold(part.label, folds) if part.label and options else folds
 
 
 def _is_omitted(column: Sequence[Section | str]) -> bool:
@@ -305,7 +304,9 @@ def _listing(text: str, language: str | None) -> Markup:
     return tag("pre.wm-code", markup.highlighted(text, language), tabindex=0)
 
 
-def _card(finding: Finding, explores: str = "", *, is_open: bool = True) -> Markup:
+def _card(
+    finding: Finding, explores: str = "", *, is_open: bool = True, is_answered: bool = False
+) -> Markup:
     colour = (palette.TOKENS if finding.unit == "tokens" else palette.CAUSES)[finding.cause]
     explore = None
     if explores and finding.where:
@@ -314,21 +315,24 @@ def _card(finding: Finding, explores: str = "", *, is_open: bool = True) -> Mark
         tag("span.wm-cost", describe_cost(finding), " ") if finding.cost else None,
         section(Chip(finding.cause, colour)),
         tag("b.wm-subject", finding.subject),
-        explore,
     ]
-    advice = tag("div", tag("b", "Advice: "), markup.with_code(finding.advice))
+    advice = [tag("div", tag("b", "Advice: "), markup.with_code(finding.advice))]
+    advice, evidence = advice if finding.advice else [], _evidence(finding)
+    if advice and is_answered:
+        rest = [_fold("Advice", *advice, *evidence)]
+    else:
+        rest = [*advice, _fold("Evidence", *evidence)] if evidence else advice
     return tag(
         "div.wm-finding" if is_open else "details.wm-finding.wm-fold",
         tag("div" if is_open else "summary", *title),
-        tag("div", finding.summary),
-        advice if finding.advice else None,
-        _evidence(finding),
+        tag("div", finding.summary, explore),
+        *rest,
         style=f"border-left-color:{colour}",
         data_cause=finding.cause,
     )
 
 
-def _evidence(finding: Finding) -> Markup | None:
+def _evidence(finding: Finding) -> list[Markup]:
     where = prose.listing(finding.where, most=20) or None
     facts = {"where": where, "before": finding.before, "after": finding.after}
     parts = [
@@ -339,4 +343,4 @@ def _evidence(finding: Finding) -> Markup | None:
     for label, excerpt in finding.evidence.items():
         language = "diff" if label.endswith("diff") else None
         parts.append(tag("div.wm-label", f"{label}:") + _listing(excerpt, language))
-    return _fold("Evidence", *parts) if parts else None
+    return parts

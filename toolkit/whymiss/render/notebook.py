@@ -179,7 +179,7 @@ def _still(part: Section | None) -> Iterator[Markup | CellOutput]:
         png, width, _ = html.drawn(part)
         data = {"image/png": png, "text/plain": part.description}
         yield CellOutput(data, {"image/png": {"width": width}})
-    elif part and not isinstance(part, Choice | Fold):
+    elif part and not isinstance(part, Choice):
         yield html.section(part)
 
 

@@ -1,5 +1,9 @@
 // What a report's markup does by itself, in a page or in a widget.
 
+function unfold(part) {
+  for (let fold = part?.closest("details"); fold; fold = fold.parentNode.closest("details")) fold.open = true;
+}
+
 /** By cause and not by id, because one result may stand in a page twice. */
 function showFindings(event) {
   const share = event.target.closest?.(".wm-split [data-cause]");
@@ -7,14 +11,13 @@ function showFindings(event) {
   const cards = [...share.closest(".wm").querySelectorAll(".wm-finding")];
   const chosen = cards.filter((card) => card.dataset.cause === share.dataset.cause);
   for (const card of cards) card.classList.toggle("wm-chosen", chosen.includes(card));
-  for (const card of chosen) for (const part of [card, card.parentNode]) part.closest("details")?.setAttribute("open", "");
+  chosen.forEach(unfold);
   chosen[0]?.scrollIntoView({ block: "nearest" });
 }
 
 function explore(event) {
   const link = event.target.closest?.(".wm-explore");
   if (!link) return;
-  event.preventDefault(); // It stands in a fold's title.
   const card = link.closest(".wm-finding");
   const detail = { id: link.dataset.compile, cause: card.dataset.cause, subject: card.querySelector(".wm-subject").textContent };
   link.closest(".wm").querySelector(".wm-explorer, .wm-tree")?.dispatchEvent(new CustomEvent("wm-explore", { detail }));
@@ -32,7 +35,7 @@ function openChoice(event) {
   if (option) {
     option.selected = true;
     option.parentNode.dispatchEvent(new Event("change", { bubbles: true }));
-  } else title?.parentNode.setAttribute("open", "");
+  } else unfold(title);
   (option?.parentNode ?? title)?.scrollIntoView({ block: "center" });
 }
 

@@ -3,7 +3,7 @@
 from functools import partial
 
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator
 
 from whymiss import prose, sensitive
 from whymiss.compiles.buckets.analysis import BucketsAnalysis
@@ -104,7 +104,7 @@ def plot(result: BucketsAnalysis) -> figures.Chart:
     axes.set_xlabel("Graphs to compile", fontsize=9, color=figures.INK)
     axes.set_ylabel("Share of the work that is padding", fontsize=9, color=figures.INK)
     axes.xaxis.set_major_locator(MaxNLocator(16, integer=True, steps=[1, 2, 5, 10]))
-    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0 if top > 0.08 else 1))
+    figures.in_percent(axes.yaxis)
     axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     axes.grid(axis="y", color="#e8eaed", linewidth=0.8)
     axes.set_axisbelow(True)

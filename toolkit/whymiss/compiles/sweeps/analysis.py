@@ -11,7 +11,7 @@ from whymiss.compiles.sweeps.bars import Bar
 from whymiss.compiles.sweeps.findings import findings_for, setup_differences
 from whymiss.compiles.sweeps.measurements import FIRST_CALL_STATES, Measurements, State
 from whymiss.errors import WhymissError, check_choice
-from whymiss.findings import Finding, Note, grouped, ranked
+from whymiss.findings import Cause, Finding, Note, grouped, ranked
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -79,6 +79,8 @@ class SweepAnalysis(DataAnalysis[Measurements]):
                 "Each speed against eager, and each break-even, comes from compiled and eager "
                 "calls that took turns. Eager's own row was timed earlier."
             )
+        if once := [f"{step} {prose.seconds(spent)}" for step, spent in self.one_time.items()]:
+            notes.append(f"Paid once, and in no bar: {prose.listing(once)}.")
         if machine:
             notes.append(f"Measured with {'; '.join(map(': '.join, machine.items()))}.")
         if machine.get("device", "").startswith("cuda"):
@@ -113,6 +115,13 @@ class SweepAnalysis(DataAnalysis[Measurements]):
     def headline(self) -> str:
         return _headline(self.data, self.compared_bars())
 
+    def answered_causes(self) -> list[str]:
+        # Copying the whole folder is the `disk` state.
+        return [Cause.ABSENT] if "disk" in self.data.states else []
+
+    def times(self) -> dict[str, float]:
+        return {bar.title: bar.seconds for bar in bars.distinct(self.bars()) if bar.seconds}
+
     def tables(self) -> Mapping[str, "DataFrame"]:
         import pandas as pd
 
@@ -143,9 +152,6 @@ class SweepAnalysis(DataAnalysis[Measurements]):
         shown = bars.distinct(self.compared_bars())
         width = max([8, *(len(bar.name) for bar in shown)]) + 2
         rows = [f"{bar.shape!s:14}{bar.name:{width}}{bar.describe()}" for bar in shown]
-        one_time = [f"{prose.seconds(spent)} {step}" for step, spent in self.one_time.items()]
-        if one_time:
-            rows.append(f"Paid once, apart: {prose.listing(one_time)}.")
         return "\n".join(rows)
 
 

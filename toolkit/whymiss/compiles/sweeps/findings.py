@@ -92,8 +92,8 @@ def _measurement_findings(item: Measurement) -> Iterator[Finding]:
         yield Finding(
             cause=Cause.ABSENT,
             subject="built C++ kernels",
-            summary="The portable artifacts hit, but they hold the kernels' source and no "
-            "libraries, so the C++ compiler ran again.",
+            summary="The portable artifacts hit, but hold only the kernels' source, so the "
+            "C++ compiler ran again.",
             advice="On the CPU, copy the whole cache folder (TORCHINDUCTOR_CACHE_DIR) instead.",
             cost=item.phases.get("cpp", 0),
         )

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from whymiss import prose
 from whymiss.compiles import page as recording
 from whymiss.compiles.analysis import RecordingAnalysis
 from whymiss.compiles.model import Trace
@@ -11,7 +10,7 @@ from whymiss.compiles.sweeps.bars import distinct
 from whymiss.compiles.sweeps.measurements import STATES
 from whymiss.compiles.sweeps.plots import plot
 from whymiss.render import tables
-from whymiss.report import Choice, Fold, Picture, Remark, Sections, Table
+from whymiss.report import Choice, Fold, Picture, Sections, Table
 
 _MOST_DESCRIBED = 60
 _MOST_EXPORTED = 12
@@ -22,11 +21,9 @@ def overview(sweep: SweepAnalysis) -> Sections:
         f"{bar.shape} {bar.name}: {bar.describe()}"
         for bar in distinct(sweep.compared_bars())[:_MOST_DESCRIBED]
     )
-    once = [f"{step} {prose.seconds(spent)}" for step, spent in sweep.one_time.items()]
     meanings = [(state, STATES[state]) for state in sweep.data.states]
     return [
         Picture(partial(plot, sweep), described),
-        Remark(f"Paid once, and in no bar: {prose.listing(once)}.") if once else None,
         Fold("What the states mean", [Table(["state", "starts from"], meanings)]),
         Fold("Table", [tables.from_frame(sweep.table.drop(columns="phases"))]),
     ]

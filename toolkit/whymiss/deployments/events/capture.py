@@ -25,6 +25,7 @@ from whymiss.deployments.events.pools import (
 from whymiss.deployments.events.stream import Stream
 from whymiss.errors import WhymissError
 from whymiss.findings import Cause, Finding, Note, damage_notes, ranked
+from whymiss.prefix.analysis import answer
 from whymiss.prefix.analysis.tree import BlockTreeAnalysis, TreeBlock, from_blocks
 from whymiss.prefix.requests import tokenizers
 
@@ -121,6 +122,9 @@ class CaptureAnalysis(Analysis):
     @property
     def findings(self) -> list[Finding]:
         return self._snapshot().findings
+
+    def unavoidable_causes(self) -> list[str]:
+        return answer.unavoidable_causes(helpful=[])
 
     def notes(self) -> list[Note]:
         with self._lock:

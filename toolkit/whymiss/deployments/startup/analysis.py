@@ -188,6 +188,10 @@ class StartupLogAnalysis(DataAnalysis[LoggedStarts]):
         tables = {"verdicts": self.verdicts, "phases": self.phases, "silences": self.silences}
         return tables | {"timeline": self.timeline}
 
+    def times(self) -> dict[str, float]:
+        phases = self.start.phases() if self.starts else {}
+        return {sentences.PHASE_WORDS[phase]: spent for phase, spent in phases.items() if spent}
+
     def diff(self, after: Self) -> ComparisonAnalysis:
         differences = causes.differences(self.start, after.start)
         rows = [

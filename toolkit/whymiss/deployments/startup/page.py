@@ -15,7 +15,7 @@ from whymiss.deployments.startup.model import ServerStart, Verdict
 from whymiss.deployments.startup.sentences import PHASE_WORDS
 from whymiss.errors import WhymissError
 from whymiss.render import figures, palette
-from whymiss.report import Chip, Heading, Picture, Remark, Sections, Table, Value
+from whymiss.report import Chip, Fold, Heading, Picture, Remark, Sections, Table, Value
 
 VERDICTS = {
     "hit": palette.HIT,
@@ -46,8 +46,7 @@ def _start(log: StartupLogAnalysis) -> Sections:
     return [
         Heading("Where the time went"),
         Remark("No line of this log gives a time.", "empty") if log.phases.empty else picture,
-        Heading("The longest pauses that no line accounts for") if pauses else None,
-        *pauses,
+        Fold("The longest pauses that no line accounts for", pauses) if pauses else None,
         *_verdicts(log.verdicts),
     ]
 
@@ -67,7 +66,7 @@ def _verdicts(verdicts: pd.DataFrame) -> Sections:
         for row in verdicts.head(_MOST_VERDICTS).to_dict("records")
     ]
     header = ["process", "part", "verdict", "time", "the line that says so"]
-    return [Heading("Verdicts"), Table(header, rows, len(verdicts) - len(rows))]
+    return [Fold("Each process's verdict", [Table(header, rows, len(verdicts) - len(rows))])]
 
 
 _PHASES = PHASES | {

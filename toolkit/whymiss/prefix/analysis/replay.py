@@ -245,6 +245,9 @@ class ReplayAnalysis(Analysis):
     def unavoidable_causes(self) -> list[str]:
         return answer.unavoidable_causes(self._fixes_at_hand)
 
+    def answered_causes(self) -> list[str]:
+        return [best.cause for best in self._fixes_at_hand[:1] if best.cause]
+
     @property
     def _fixes_at_hand(self) -> list[FixResult]:
         """The fixes that help, unless the log is too large to measure them unasked."""

@@ -10,6 +10,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from whymiss.prefix.cache.radix_tree import RadixNode, breadth_first
+from whymiss.prefix.cache.rules import hash_chain
+from whymiss.prefix.cache.simulation import Simulation, without_garbage_collection
 from whymiss.prefix.causes.diagnosis import Diagnosis
 
 BY_ID = -1
@@ -17,6 +20,8 @@ BY_ID = -1
 
 _CONTEXT = 16
 """The shared tokens that are indexed again with each request, for a phrase that starts in them."""
+_MOST_BLOCKS_UNASKED, _MOST_IDS_UNASKED = 500_000, 8_000_000
+"""A larger tree is indexed by its first search. Up to here, it takes a few seconds."""
 _HASH = re.compile(r"[0-9a-f]{8,}")
 
 
@@ -26,10 +31,13 @@ class RequestSearch:
     def __init__(self, diagnosis: Diagnosis) -> None:
         self._diagnosis, self._log = diagnosis, diagnosis.log
 
+    @without_garbage_collection()
     def anything(self, wanted: str) -> NDArray[np.int64]:
-        """Search ids, then text, then hashes. An empty search only builds the index."""
-        name = wanted.strip()
-        ids = [at for at, one in enumerate(self._log.requests) if name and name in one.id]
+        """Search ids, text, then hashes. An empty search builds the indexes of a modest tree."""
+        if not (name := wanted.strip()):
+            self._prepare()
+            return np.zeros((0, 2), np.int64)
+        ids = [at for at, one in enumerate(self._log.requests) if name in one.id]
         ids.sort(key=lambda at: self._log.requests[at].id != name)
         found = dict.fromkeys(ids, BY_ID) | self.phrase(wanted) or self._hash(name)
         return np.array(list(found.items()), np.int64).reshape(-1, 2)
@@ -49,18 +57,49 @@ class RequestSearch:
         return {at: first * per_id for at, (first, _) in found.items()}
 
     def _hash(self, start: str) -> dict[int, int]:
-        """Find the first request with a block whose hash starts so, hashing those before it."""
+        """Find the request that first stored a block whose hash starts so."""
+        return self._hashes.find(start) if _HASH.fullmatch(start) else {}
+
+    def _prepare(self) -> None:
         simulation = self._diagnosis.simulation
-        if _HASH.fullmatch(start) and not self._log.hash_only:
-            for at in range(len(self._log.requests)):
-                for block, digest in enumerate(simulation.block_hashes(at)):
-                    if digest.startswith(start):
-                        return {at: block * simulation.setup.block_size}
-        return {}
+        blocks = sum(node.end - node.start for node in breadth_first(simulation.roots))
+        ids = blocks * simulation.setup.block_size // self._log.tokens_per_id
+        if blocks <= _MOST_BLOCKS_UNASKED and ids <= _MOST_IDS_UNASKED:
+            _ = self._index, self._hashes
+
+    @cached_property
+    def _hashes(self) -> "_HashIndex":
+        return _HashIndex(self._diagnosis.simulation)
 
     @cached_property
     def _index(self) -> "_TextIndex":
         return _TextIndex(self._diagnosis)
+
+
+class _HashIndex:
+    """Holds the hash of each block in the tree, computed once however many requests share it."""
+
+    def __init__(self, simulation: Simulation) -> None:
+        log, setup, roots = simulation.log, simulation.setup, simulation.roots
+        self._size = size = setup.block_size
+        self._nodes = [] if log.hash_only else breadth_first(roots)[len(roots) :]
+        last: dict[RadixNode | None, bytes] = {}
+        digests: list[bytes] = []
+        for node in self._nodes:
+            request, blocks = log.requests[node.owner], range(node.start, node.end)
+            rows = request.ids(node.start * size, node.end * size).reshape(-1, size).tolist()
+            keyed = zip(rows, map(simulation.key_builder(request).at, blocks), strict=True)
+            digests += hash_chain(keyed, setup.rules.algorithm, last.get(node.parent, setup.seed))
+            last[node] = digests[-1]
+        self._digests = np.array([digest.hex() for digest in digests], "S")
+        self._firsts = list(accumulate((one.end - one.start for one in self._nodes), initial=0))
+
+    def find(self, start: str) -> dict[int, int]:
+        found = {}
+        for at in np.flatnonzero(np.char.startswith(self._digests, start.encode())).tolist():
+            node = self._nodes[number := bisect_right(self._firsts, at) - 1]
+            found[node.owner] = (node.start + at - self._firsts[number]) * self._size
+        return found
 
 
 class _TextIndex:
@@ -80,10 +119,11 @@ class _TextIndex:
         codes, vocabulary = pd.factorize(np.concatenate([np.zeros(0, "<u4"), *parts]))
         pieces = [self._piece(number).lower() for number in vocabulary.tolist()]
         self._text = _joined(pieces, codes)
-        self._offsets = np.r_[0, np.array([*map(len, pieces)], np.int64)[codes].cumsum()]
+        offsets = np.r_[0, np.array([*map(len, pieces)], np.int64)[codes].cumsum()]
+        self._offsets = memoryview(offsets)
         """Where each token starts in the text, and where the last one ends."""
         self._first_tokens = list(accumulate(map(len, parts), initial=0))
-        self._starts: list[int] = self._offsets[self._first_tokens].tolist()
+        self._starts: list[int] = offsets[self._first_tokens].tolist()
 
     def needle(self, text: str) -> bytes:
         """Spell a phrase as the index does. Without a tokenizer it is a list of ids."""
@@ -110,7 +150,9 @@ class _TextIndex:
         if not needle.endswith(self._text[inside:end]):
             return None
         shift = self._skipped[request] - self._first_tokens[request] - 1
-        first, last = (self._offsets.searchsorted((inside, end - 1), "right") + shift).tolist()
+        own = self._first_tokens[request], self._first_tokens[request + 1]
+        first = bisect_right(self._offsets, inside, *own) + shift
+        last = bisect_right(self._offsets, end - 1, *own) + shift
         head, before = needle[: inside - start], b""
         while len(before) < len(head) and first:
             first -= 1

@@ -153,7 +153,7 @@ class Sizing:
                 f"{max(sizer.trial(routed).loads):.0%} of the load."
             )
         if not self.block_gib:
-            yield "For GiB, give the model: sizing(model=...), or --model."
+            yield "For GiB, give the model."
 
     def _change(self, settings: Settings) -> str:
         """Say what to give each replica, with the flag that sets it."""

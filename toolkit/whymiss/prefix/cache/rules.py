@@ -225,11 +225,11 @@ ALGORITHMS: dict[str, Callable[[object], bytes]] = {
 
 
 def hash_chain(
-    blocks: Iterable[tuple[Sequence[int], tuple[object, ...]]], algorithm: str, seed: str
+    blocks: Iterable[tuple[Sequence[int], tuple[object, ...]]], algorithm: str, seed: str | bytes
 ) -> Iterator[bytes]:
-    """Yield vLLM's hash of each block, bit for bit, given its tokens and extra keys."""
+    """Yield vLLM's hash of each block, bit for bit, after a seed or an earlier block's hash."""
     digest = ALGORITHMS[algorithm]
-    parent = digest(seed)
+    parent = seed if isinstance(seed, bytes) else digest(seed)
     for tokens, extra_keys in blocks:
         parent = digest((parent, tuple(tokens), extra_keys or None))
         yield parent

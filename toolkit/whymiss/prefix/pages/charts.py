@@ -53,7 +53,7 @@ def capacity(replay: ReplayAnalysis, model: Any = None) -> figures.Chart:
     axes.set(xlabel=f"Pool size, in blocks of {setup.block_size} tokens", ylim=(0, None))
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    figures.in_percent(axes.yaxis)
     if model is not None:
         each = table.gib.iloc[0] / table.num_blocks.iloc[0]
         memory = axes.secondary_xaxis("top", (lambda n: n * each, lambda gib: gib / each))

@@ -67,8 +67,8 @@ def chart(sizing: Sizing, *, has_advice: bool = True) -> figures.Chart:
     top = max(sizing.sizer.ceiling, *map(sizing.hit_rate, sizing.points), 0.01)
     for axes in (pool, tier, replicas):
         axes.set_ylim(0, 1.18 * top)
+        figures.in_percent(axes.yaxis)
         axes.set_yticks([tick for tick in axes.get_yticks() if tick <= min(1.18 * top, 1)])
-        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0 if top > 0.1 else 1))
         axes.set_ylabel("Hit rate", fontsize=9)
     if has_advice:
         advice = textwrap.fill(next(sizing.advice()), 105, break_on_hyphens=False) + "\n"

@@ -43,6 +43,7 @@ class Canvas(anywidget.AnyWidget):
         self.observe(self._describe, ["block", "step"])
         self.observe(lambda _: on_step(self.step, self.phrase), ["step", "phrase"])
         self.on_msg(self._answer)
+        self._search("")  # It builds the indexes, so that the reader's first search is quick.
 
     def _describe(self, _change: object) -> None:
         if self.block:

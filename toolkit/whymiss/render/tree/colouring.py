@@ -102,12 +102,13 @@ def colours_of(loras: Iterable[Lora | None]) -> dict[Lora | None, str]:
     for lora in ordered:
         if lora not in taken:
             free = [colour for colour in choices if colour not in taken.values()]
-            taken[lora] = max(free, key=hue_is_free, default=_spare_colour(len(taken)))
+            taken[lora] = max(free, key=hue_is_free, default=_spare_colour(lora))
     base: dict[Lora | None, str] = {None: palette.NEUTRAL} if None in present else {}
     return base | {lora: taken[lora] for lora in ordered}
 
 
-def _spare_colour(number: int) -> str:
-    """Pick a hue by the golden angle. No palette keeps so many apart, so rows carry names too."""
+def _spare_colour(lora: Lora) -> str:
+    """Pick any hue by the hash. No palette keeps so many apart, so each row is named too."""
+    number = int(lora.digest, 16)
     channels = colorsys.hls_to_rgb(number * 0.382 % 1, (0.4, 0.55, 0.7)[number % 3], 0.6)
     return "#" + "".join(f"{round(channel * 255):02x}" for channel in channels)

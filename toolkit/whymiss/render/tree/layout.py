@@ -13,6 +13,7 @@ import msgspec
 from whymiss import prose
 from whymiss.findings import Cause, grouped
 from whymiss.render.tree import labels
+from whymiss.render.tree.colouring import ADAPTER_COLOURS
 from whymiss.render.tree.outline import Branch, Lora
 
 MOST_UNFOLDED = 40
@@ -160,6 +161,8 @@ class _Layout:
         words: list[str] = []
         if parent is None or branch.lora != self._branches[branch.parent or 0].lora:
             words = [self._names[branch.lora] if len(self._names) > 1 else "", branch.remark]
+        elif len(self._names) > len(ADAPTER_COLOURS):  # Colours no longer tell them apart.
+            words = [self._names[branch.lora]]
         if faults := self._faults[first]:
             words.append(_in_words(faults))
         if saved := sum(self._branches[number].hit_blocks for number in members):

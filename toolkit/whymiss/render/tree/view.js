@@ -4,7 +4,7 @@ import { Scene } from "./scene.js";
 import { searchHeld } from "./search.js";
 import { Side } from "./side.js";
 import { control, Stepper } from "./stepper.js";
-import { Viewport } from "./viewport.js";
+import { KEYS, Viewport } from "./viewport.js";
 
 const TYPING_PAUSE = 200;
 const GROUPS = { finding: "Findings", cause: "Causes", span: "Spans of the log" };
@@ -23,7 +23,7 @@ export class TreeView {
     const body = make("div.wm-tree-body", {}, make("div.wm-tree-main", {}, port, map), this.side.element);
     const status = make("div.wm-tree-status", {}, this.caption, this.legend);
     const title = whole.isWhole ? "How to read this" : "Part of a large tree. What is left out, and how to read it";
-    const guide = make("details.wm-x-note", {}, make("summary", {}, title), whole.guide);
+    const guide = make("details.wm-x-note", {}, make("summary", {}, title), `${whole.guide} ${KEYS}`);
     // Otherwise JupyterLab takes Enter and the arrows for itself.
     const onkeydown = (event) => { if (!event.ctrlKey && !event.metaKey && event.key !== "Escape") event.stopPropagation(); };
     this.element = make("div.wm-tree", { "data-lm-suppress-shortcuts": "true", onkeydown }, this.toolbar(), this.stepper.element, status, body, hint, guide);
@@ -40,9 +40,7 @@ export class TreeView {
       clearTimeout(this.typing);
       this.typing = setTimeout(() => this.search(this.finder.value), TYPING_PAUSE);
     };
-    // An empty search has the kernel build its index while the reader types.
-    const onfocus = () => (this.warmed ??= this.ask({ search: "" }));
-    this.finder = make("input", { type: "search", placeholder: "Search text, an id or a hash", "aria-label": "Search", oninput, onfocus });
+    this.finder = make("input", { type: "search", placeholder: "Search text, an id or a hash", "aria-label": "Search", oninput });
     const groups = Object.entries(GROUPS).map(([kind, label]) => {
       const options = subsets.filter((one) => one.kind === kind).map((one) => make("option", { value: one.subset }, one.label));
       return options.length > 0 && make("optgroup", { label }, ...options);

@@ -4,13 +4,14 @@ import { Painter } from "./painter.js";
 import { MARGIN } from "./scene.js";
 
 const MAX_HEIGHT = 490;
-const HELP = "Click a block, or use the arrow keys and Enter. Ctrl and the wheel zoom, and a drag pans.";
+const HELP = "Click a block for its facts.";
+export const KEYS = "The arrow keys and Enter choose a block. Ctrl and the wheel zoom, and a drag pans.";
 
 export class Viewport {
   /** `onBlock` is given the block that was picked, or null. */
   constructor(onBlock) {
     this.onBlock = onBlock;
-    this.canvas = make("canvas", { tabindex: 0, role: "application", "aria-label": HELP });
+    this.canvas = make("canvas", { tabindex: 0, role: "application", "aria-label": KEYS });
     this.map = make("canvas.wm-tree-map", { title: "Every row, folded or not. Click to go to one.", onclick: (event) => this.jump(event) });
     this.painters = { tree: new Painter(this.canvas), map: new Painter(this.map) };
     this.spacer = make("div", {}, this.canvas);
