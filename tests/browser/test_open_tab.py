@@ -1,16 +1,22 @@
 """The workbench's front door, in real JupyterLab."""
 
 import json
+import shutil
 
 import pytest
 from playwright.sync_api import expect
 
-from tests.paths import FIXTURES
+from tests.paths import FIXTURES, SAMPLES
 from tests.prefix.traffic import conversations, text
 
 pytestmark = pytest.mark.browser
 
 TRACES = FIXTURES / "traces" / "2.13"
+HINT_FITS = """box => {
+    const pen = document.createElement("canvas").getContext("2d");
+    pen.font = getComputedStyle(box).font;
+    return box.placeholder && pen.measureText(box.placeholder).width < box.clientWidth - 16;
+}"""
 GROWING = """
 from whymiss.results import report_of
 from whymiss.render import controls, html
@@ -56,6 +62,40 @@ def test_any_file_opens_compares_and_is_saved(lab, page):
     notebook.run(2)
     expect(notebook.output(1)).to_contain_text("One more bar")
     expect(notebook.output(1).locator("details[open]")).to_contain_text("support-shipping")
+
+
+def test_samples_namesakes_and_options_in_the_workbench(lab, page, tmp_path):
+    page.set_viewport_size({"width": 1366, "height": 768})
+    notebook = lab.new(page, "import whymiss as wm; wm.workbench()")
+    notebook.run(0)
+    workbench = notebook.widget(0)
+    headline = workbench.locator(".wm-headline")
+
+    workbench.get_by_role("button", name="A request log").click()
+    expect(workbench.locator(".wm-answer")).to_be_in_viewport(ratio=1)
+    assert workbench.get_by_label("num_blocks").evaluate(HINT_FITS)
+    workbench.get_by_text("1 note").click()
+    expect(workbench.get_by_text("full attention only")).to_contain_text("give the server's groups")
+
+    for name, verdict in [("cold", "missed"), ("warm", "hit")]:
+        (tmp_path / name).mkdir()
+        log = shutil.copy(SAMPLES / f"vllm/logs/{name}.log", tmp_path / name / "server.log")
+        upload(page, log)
+        expect(headline).to_contain_text(f"The compile cache {verdict}")
+    earlier = headline.element_handle()
+    workbench.get_by_role("button", name="Open", exact=True).click()
+    earlier.wait_for_element_state("hidden")
+    expect(headline).to_be_visible()
+    workbench.get_by_label("Compare with").select_option("server.log (1 back)")
+    expect(headline).to_contain_text("51 s (miss) became a start in 12 s (hit)")
+    expect(workbench.get_by_alt_text("Before and after")).to_be_visible()
+
+    (prompts := tmp_path / "prompts.jsonl").write_text('{"prompt": "Hello"}\n')
+    upload(page, prompts)
+    expect(headline).to_contain_text("over 1 request")
+    workbench.get_by_label("tokenizer").fill("./no/such")
+    page.keyboard.press("Enter")
+    expect(workbench.get_by_role("alert")).to_contain_text("there is no such folder")
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.browser
 
 SET_UP = f"""
 import os, whymiss as wm
-os.environ.update({quick.ENVIRONMENT!r})
+os.environ.update({quick.ENVIRONMENT!r}, HF_HUB_OFFLINE="1")
 """
 MODEL = """
 import time, torch
@@ -45,6 +45,11 @@ def test_a_notebooks_two_argument_model_is_swept_until_cancelled_and_its_compile
     run.click()
     expect(tab.get_by_role("alert")).to_contain_text("Write shapes like 1x8")
 
+    tab.get_by_role("combobox", name="Model").fill("nett")
+    tab.get_by_label("Shapes", exact=True).fill("4")
+    run.click()
+    expect(tab.get_by_role("alert")).to_contain_text("no variable or folder named nett")
+
     tab.get_by_label("or a variable").select_option("net")
     expect(tab.get_by_role("combobox", name="Model")).to_have_value("net")
     tab.get_by_label("Shapes", exact=True).fill("4, 5")
@@ -73,6 +78,12 @@ def test_a_notebooks_two_argument_model_is_swept_until_cancelled_and_its_compile
     expect(tab).to_contain_text("cos: f32[4] = x.cos()")
 
     described = chart.get_attribute("alt")
+    run.click()  # It goes on from the bar that was cancelled.
+    expect(tab).to_contain_text("(5,): cold")
+    tab.get_by_role("button", name="Cancel").click()
+    expect(run).to_be_enabled()
+    expect(chart).to_have_attribute("alt", described)
+
     tab.get_by_label("Inputs").fill("torch.randn(shape)")
     run.click()
     expect(tab.get_by_role("alert")).to_contain_text(unfit, timeout=2 * MINUTE)
@@ -119,3 +130,9 @@ def test_the_keys_tab_shows_a_wrong_hit_and_then_its_cure(lab, page):
     assert "wrong_hit: keys_model.py" in redacted
     assert "silu" in whole
     assert "silu" not in redacted
+
+    tab.get_by_label("Save after").select_option("capture sizes too")
+    tab.get_by_label("scale").select_option("2")
+    expect(start(4)).to_contain_text("Save after: capture sizes too; scale: 2")
+    expect(start(5).locator("td").nth(1)).to_have_text("nothing")
+    expect(tab).not_to_contain_text("config.scale changed")

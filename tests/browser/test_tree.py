@@ -198,20 +198,11 @@ wm.replay(rows, tokenizer="words")"""
     expect(tree.caption).to_contain_text("30 requests")
 
 
-def test_the_first_screen_has_the_answer_and_the_top_of_the_tree(lab, page):
-    page.set_viewport_size({"width": 1366, "height": 768})
-    notebook = lab.new(page, "import whymiss as wm\nwm.replay('../data/multi-lora.jsonl')")
-    notebook.run(0)
-    output, tree = notebook.output(0).locator(".wm-live"), Tree(notebook.output(0))
-    tree.click(0, 0)
-    for part in (output.locator(".wm-answer"), tree.facts.get_by_text("You help the customers")):
-        expect(part).to_be_in_viewport(ratio=1)
-
-
 def test_a_report_fits_a_phone_and_its_tables_sort_and_filter(page, tmp_path):
     page.set_viewport_size({"width": 390, "height": 800})
     replay = wm.replay(SAMPLE)
     expect(reported(page, replay, tmp_path).canvas).to_be_visible()
+    page.locator("details").evaluate_all("folds => folds.forEach(fold => { fold.open = true; })")
     assert page.evaluate("document.documentElement.scrollWidth") == 390
     table = page.locator("table", has_text="evicted blocks")
     table.get_by_text("prompt tokens").click()

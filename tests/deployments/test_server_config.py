@@ -125,7 +125,12 @@ def test_the_notes_name_server_features_that_are_not_modelled():
         speculative_config={"num_speculative_tokens": 3},
     )
     notes = served(text)[1]
-    for words in ("Prefix caching is off", "replicas=2", "server's speculative", "unbounded pool"):
+    for words in (
+        "Prefix caching is off",
+        "replicas to 2",
+        "server's speculative",
+        "unbounded pool",
+    ):
         assert words in notes
 
 

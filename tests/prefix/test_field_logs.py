@@ -42,7 +42,7 @@ def test_a_fault_is_named_and_the_plan_mends_it(run, number, cause, words, perce
 
 
 def test_a_fault_that_hides_another_says_so(run):
-    assert 'plan() goes on with "sort keys and tools"' in faults_in(run("06"))[0].advice
+    assert 'the plan goes on with "sort keys and tools"' in faults_in(run("06"))[0].advice
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,13 @@ def test_the_answer_has_the_avoidable_share_and_the_best_measured_fix(replay):
     assert f'"{best.fix}", gives a hit rate of {best.hit_rate:.1%}' in answer
 
 
+def test_a_fix_too_small_to_move_the_hit_rate_is_not_the_answer():
+    rows = [{"prompt_token_ids": ids(name, 9)} for name in "a" + "bc" * 2 + "a" * 2000]
+    slight = wm.replay(rows, 4, num_blocks=6)
+    assert 0 < slight.what_if().gain.max() < 0.001
+    assert report_of(slight).answer.endswith("gains as much as 0.1 points.")
+
+
 def test_a_page_goes_from_the_answer_to_the_fault_the_tree_and_the_rest(replay):
     body = as_page(replay).partition("<body")[2]
     marks = ["The best fix", "a clock time changes", 'class="wm-tree-page"', "Nothing to act on"]

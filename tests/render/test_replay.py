@@ -8,6 +8,7 @@ from whymiss.render import palette
 from whymiss.render.notebook import still_outputs
 from whymiss.render.tree import canvas
 from whymiss.render.tree.colouring import ADAPTER_COLOURS, colours_of
+from whymiss.render.tree.layout import rows_of
 from whymiss.render.tree.outline import Lora
 from whymiss.results import report_of
 
@@ -29,6 +30,14 @@ def test_an_adapter_keeps_its_colour_unless_another_has_it():
     crowd = [Lora("sql", f"v{n}") for n in range(30)]
     assert len(set(colours_of(crowd).values())) == 30
     assert colours_of(crowd) == colours_of(reversed(crowd))
+
+
+def test_past_seven_adapters_every_row_names_its_own():
+    rows = [{"prompt_token_ids": [0] * 4 + [n] * 5, "lora_name": f"a{n % 8}"} for n in range(1, 33)]
+    branches = wm.replay(rows, 4).tree()._analysis.outline.branches
+    drawn = [row for row in rows_of(branches, 4) if row.branches]
+    assert len(drawn) == 32
+    assert all(row.label.startswith(branches[row.branches[0]].lora.name) for row in drawn)
 
 
 def test_selecting_a_request_shows_it_beside_the_closest(sample):

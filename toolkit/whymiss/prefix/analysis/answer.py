@@ -18,6 +18,11 @@ def unavoidable_causes(helpful: Sequence[FixResult]) -> list[str]:
     return [*summary.ORDINARY, *(cause for cause in _RIGHTLY_APART if cause not in fixed)]
 
 
+def best_fix(helpful: Sequence[FixResult]) -> FixResult | None:
+    """Return the best fix, unless its gain is too small to show in a hit rate."""
+    return helpful[0] if helpful and abs(helpful[0].gain) >= 0.001 else None
+
+
 def of_replay(shares: summary.Shares, helpful: Sequence[FixResult], is_predicted: bool) -> str:
     """Say what share of the tokens missed for a fault, and what the best measured fix gains."""
     total, faults = sum(shares.values()), summary.faults(shares)
@@ -31,9 +36,10 @@ def of_replay(shares: summary.Shares, helpful: Sequence[FixResult], is_predicted
         sentences.append(
             f"{prose.percent(avoidable / total)} of prompt tokens missed for a fixable cause."
         )
-    if helpful:
-        best = helpful[0]
+    if best := best_fix(helpful):
         sentences.append(f'The best fix, "{best.fix}", gives a hit rate of {best.hit_rate:.1%}.')
+    elif helpful:
+        sentences.append("No fix that was replayed gains as much as 0.1 points.")
     elif not (wrong or avoidable or unknown or is_predicted):
         sentences.append("No miss was found to be avoidable.")
     return "In the replay: " * bool(is_predicted and sentences) + " ".join(sentences)

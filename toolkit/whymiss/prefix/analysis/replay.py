@@ -246,7 +246,7 @@ class ReplayAnalysis(Analysis):
         return answer.unavoidable_causes(self._fixes_at_hand)
 
     def answered_causes(self) -> list[str]:
-        return [best.cause for best in self._fixes_at_hand[:1] if best.cause]
+        return [best.cause] if (best := answer.best_fix(self._fixes_at_hand)) else []
 
     @property
     def _fixes_at_hand(self) -> list[FixResult]:

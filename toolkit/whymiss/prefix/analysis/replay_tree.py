@@ -105,6 +105,8 @@ class _TreeBuilder:
             branch.losses = [
                 one[:3] for one in missed if branch.hits <= _HITS_FOR_A_MISS * one.times
             ]
+            if not branch.losses:
+                branch.breaks = []
 
     def step(self, index: int) -> RequestStep:
         diagnosis, size = self._diagnosis, self._size

@@ -282,7 +282,7 @@ class FixPlanner:
         if result.fix not in names:
             return None
         others = prose.listing(f'"{name}"' for name in names if name != result.fix)
-        return f"It helps together with {others}: plan() reaches {self.stacked[-1].hit_rate:.0%}."
+        return f"It helps together with {others}: the plan reaches {self.stacked[-1].hit_rate:.0%}."
 
     def _advice_on_later_fixes(self, result: FixResult) -> str:
         """Name the fixes that apply only once this one has been made."""
@@ -293,7 +293,7 @@ class FixPlanner:
             return ""
         fixes = prose.listing(f'"{step.fix}"' for step in hidden)
         reached = self.stacked[-1].hit_rate
-        return f"It hides more: plan() goes on with {fixes}, and reaches {reached:.0%}."
+        return f"It hides more: the plan goes on with {fixes}, and reaches {reached:.0%}."
 
 
 def _steps(choices: list[tuple[FixResult, Fix]]) -> Iterator[FixResult]:

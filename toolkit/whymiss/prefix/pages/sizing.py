@@ -143,8 +143,8 @@ def _draw_replicas(axes: Axes, sizing: Sizing) -> None:
     axes.set_xscale("log", base=2)
     axes.set_xticks(counts, map(str, counts))
     axes.xaxis.set_minor_locator(NullLocator())
-    axes.set_xlabel("Replicas", fontsize=9)
-    axes.legend(loc="best", frameon=False, fontsize=8.5, title="routing", title_fontsize=8.5)
+    axes.set_xlabel("Replicas, by routing", fontsize=9)
+    axes.legend(loc="upper left", bbox_to_anchor=(0, -0.2), ncols=2, frameon=False, fontsize=8.5)
 
 
 def _draw_loads(axes: Axes, sizing: Sizing) -> None:

@@ -52,11 +52,15 @@ class Canvas(anywidget.AnyWidget):
 
     def _answer(self, _widget: object, asked: dict[str, Any], _buffers: object) -> None:
         try:
-            answer = self._search(asked["search"]) if "search" in asked else self._narrowed(asked)
-            self.send({"ticket": asked["ticket"], "json": _as_json(answer)})
+            self.send({"ticket": asked["ticket"], "json": _as_json(self._look_up(asked))})
         except Exception as error:  # Jupyter would hide it in the log console.
             self.send({"ticket": asked["ticket"], "error": f"{type(error).__name__}: {error}"})
             raise
+
+    def _look_up(self, asked: dict[str, Any]) -> object:
+        if "texts" in asked:
+            return list(map(self._scene.texts_of, asked["texts"]))
+        return self._search(asked["search"]) if "search" in asked else self._narrowed(asked)
 
     def _search(self, text: str) -> dict[str, Any] | None:
         tree = self._scene.tree

@@ -109,6 +109,6 @@ def colours_of(loras: Iterable[Lora | None]) -> dict[Lora | None, str]:
 
 def _spare_colour(lora: Lora) -> str:
     """Pick any hue by the hash. No palette keeps so many apart, so each row is named too."""
-    number = int(lora.digest, 16)
-    channels = colorsys.hls_to_rgb(number * 0.382 % 1, (0.4, 0.55, 0.7)[number % 3], 0.6)
+    hue, lightness, saturation = (byte / 256 for byte in bytes.fromhex(lora.digest))
+    channels = colorsys.hls_to_rgb(hue, 0.38 + 0.34 * lightness, 0.45 + 0.35 * saturation)
     return "#" + "".join(f"{round(channel * 255):02x}" for channel in channels)

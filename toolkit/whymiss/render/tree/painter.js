@@ -110,7 +110,7 @@ export class Painter {
         if (from < twinEnd) this.outline(this.ink, 1, 1.5, box, [4, 3]);
         if (from >= (wrongFrom ?? Infinity)) this.outline(scene.wrong, strength, 3, box);
         const text = scene.texts[number]?.[from - branch.start];
-        if (text && scene.scale > 36) this.wrapped(text, box, Math.max(strength * (from < cachedEnd ? 1 : 0.7), 0.45));
+        if (text && scene.hasRoomForText) this.wrapped(text, box, Math.max(strength * (from < cachedEnd ? 1 : 0.7), 0.45));
       }
       from = to;
     }
@@ -122,7 +122,7 @@ export class Painter {
     const { pen, scene } = this;
     const y = row.top + row.height - 9;
     for (const x of branch.breaks.map((point) => scene.x(point))) {
-      this.fill(scene.wrong, 1, x - 1, scene.scale > 36 ? y : row.top, 2, scene.scale > 36 ? 2 : y - row.top + 2);
+      this.fill(scene.wrong, 1, x - 1, scene.hasRoomForText ? y : row.top, 2, scene.hasRoomForText ? 2 : y - row.top + 2);
       pen.beginPath();
       for (const [right, down] of [[0, 0], [5, 8], [-5, 8]]) pen.lineTo(x + right, y + down);
       pen.fill();

@@ -86,6 +86,7 @@ export class Scene {
   }
 
   get scale() { return this.fitted * this.zoom; }
+  get hasRoomForText() { return this.scale > 36; }
   x(position) { return MARGIN.left + (position - this.left) * this.scale; }
   position(x) { return (x - MARGIN.left) / this.scale + this.left; }
 

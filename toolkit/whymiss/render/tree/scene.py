@@ -71,15 +71,19 @@ class Scene:
             keys.append(Chip("wrong hit", palette.WRONG, "□"))
         return Group("legend", keys)
 
+    def texts_of(self, branch: int, most: int = _MOST_TEXTS) -> list[str]:
+        """Decode the first blocks of a branch, which goes by its number in the whole outline."""
+        whole = self.tree.outline.branches[branch]
+        positions = range(whole.start, whole.end)[:most]
+        return [prose.shorten(self.tree.text(branch, at), 120) for at in positions]
+
     def _first_texts(self) -> dict[int, list[str]]:
-        """Decode the blocks of the first rows on show. A click fetches any other's text."""
+        """Decode the blocks of the first rows on show. A widget fetches the others'."""
         texts, room = {}, _MOST_TEXTS
         for row in sorted(self.rows, key=lambda row: row.group):
             for number in row.branches:
-                positions = range(self.branches[number].start, self.branches[number].end)[:room]
-                whole = self.branch_numbers[number]
-                texts[number] = [prose.shorten(self.tree.text(whole, at), 120) for at in positions]
-                room -= len(positions)
+                texts[number] = self.texts_of(self.branch_numbers[number], room)
+                room -= len(texts[number])
                 if not room:
                     return texts
         return texts

@@ -14,7 +14,7 @@ export class TreeView {
   constructor(whole, host) {
     Object.assign(this, { whole, host, colouring: whole.colourings[0].name, turn: 0 });
     const toggle = (subset) => this.narrow(subset === this.selection ? null : subset);
-    this.viewport = new Viewport((picked) => this.pickBlock(picked));
+    this.viewport = new Viewport((picked) => this.pickBlock(picked), (rows) => this.fetchTexts(rows));
     this.side = new Side(whole, { toggle, goToPrefix: (branch) => this.goToPrefix(branch), goToMatch: (match) => this.goToMatch(match) });
     this.stepper = new Stepper(whole.subsets.filter(({ kind }) => kind === "span"), (...step) => this.select(...step), toggle);
     this.caption = make("div.wm-tree-caption", { "aria-live": "polite" });
@@ -62,6 +62,17 @@ export class TreeView {
       this.caption.textContent = error.message;
       return null;
     }
+  }
+
+  /** A scene comes with the text of its first rows. The kernel has that of any other. */
+  async fetchTexts(rows) {
+    const { texts, branchNumbers } = this.scene;
+    const lacking = rows.flatMap((row) => row.branches).filter((number) => !texts[number]);
+    if (!lacking.length) return;
+    for (const number of lacking) texts[number] = [];
+    const fetched = await this.ask({ texts: lacking.map((number) => branchNumbers[number]) });
+    fetched?.forEach((own, at) => (texts[lacking[at]] = own));
+    this.viewport.redraw();
   }
 
   show(data, selection) {

@@ -8,9 +8,9 @@ const HELP = "Click a block for its facts.";
 export const KEYS = "The arrow keys and Enter choose a block. Ctrl and the wheel zoom, and a drag pans.";
 
 export class Viewport {
-  /** `onBlock` is given the block that was picked, or null. */
-  constructor(onBlock) {
-    this.onBlock = onBlock;
+  /** `onBlock` is given the block that was picked, or null, and `onSight` the rows that were drawn. */
+  constructor(onBlock, onSight) {
+    Object.assign(this, { onBlock, onSight });
     this.canvas = make("canvas", { tabindex: 0, role: "application", "aria-label": KEYS });
     this.map = make("canvas.wm-tree-map", { title: "Every row, folded or not. Click to go to one.", onclick: (event) => this.jump(event) });
     this.painters = { tree: new Painter(this.canvas), map: new Painter(this.map) };
@@ -139,6 +139,7 @@ export class Viewport {
       this.painters.tree.paint(scene, scrollTop, height, this.cursor);
       const inSight = new Set(scene.shown.filter((row) => row.top + row.height > scrollTop && row.top < scrollTop + height));
       if (!this.map.hidden) this.painters.map.map(scene, (row) => inSight.has(row));
+      if (scene.hasRoomForText) this.onSight([...inSight]);
       // A canvas has no elements, so this is all that a test can see of it.
       const rows = scene.shown.map((row) => row.top + row.height / 2);
       canvas.dataset.view = JSON.stringify({ x: scene.x(0), scale: scene.scale, rows });
