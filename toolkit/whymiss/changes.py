@@ -131,7 +131,7 @@ def between(before: Any, after: Any, name: str = "") -> Iterator[Change]:
 
     A section that only one side has is a single change.
     """
-    if fingerprint(before) == fingerprint(after):
+    if before is after or fingerprint(before) == fingerprint(after):
         return
     # An empty section is one that is off, but an empty group, such as `config`, just lacks fields.
     is_group = "." not in name
@@ -178,9 +178,12 @@ def leaves(tree: Any, name: str = "") -> Iterator[tuple[str, Any]]:
         yield from leaves(value, _dotted(name, key))
 
 
+_FINGERPRINTS = json.JSONEncoder(sort_keys=True, default=str)
+
+
 def fingerprint(value: Any) -> str:
     """Serialise a value so that it compares as vLLM's hash would: 1, 1.0 and True all differ."""
-    return json.dumps(value, sort_keys=True, default=str)
+    return _FINGERPRINTS.encode(value)
 
 
 def is_on(section: Any) -> bool:

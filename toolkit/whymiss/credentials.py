@@ -128,9 +128,9 @@ _ORDINARY = re.compile(r"[A-Za-z][a-z]{0,14}\d{0,2}(?:[_.][A-Za-z]{0,15}\d{0,2})
 
 def _find_spans(text: str) -> list[Span]:
     """Find where each credential in a text starts and ends, in no order. They may overlap."""
-    lowered = text.encode("ascii", "replace").lower()
-    if len(text) < _SHORT and not may_hold_secret(lowered):
+    if len(text) < _SHORT and _has_no_keyword(text):
         return []
+    lowered = text.encode("ascii", "replace").lower()
     found = [
         match.span(1)
         for keyword, shape in _PATTERNS
@@ -141,6 +141,11 @@ def _find_spans(text: str) -> list[Span]:
         start = at - len(_name_at(text[max(at - 60, 0) : at][::-1], 0))
         found += _values_of_name(text, start, _name_at(text, start))
     return [(start, end) for start, end in found if not text.startswith("(hidden", start)]
+
+
+@lru_cache(maxsize=4096)  # The same names and values recur throughout a file.
+def _has_no_keyword(text: str) -> bool:
+    return not may_hold_secret(text.encode("ascii", "replace"))
 
 
 def may_hold_secret(data: bytes) -> bool:

@@ -162,9 +162,19 @@ class CacheFolderAnalysis(DataAnalysis[FolderContents]):
 
     def _nearest(self, new: Factors, prints: set[tuple[str, str]]) -> str:
         """Find the entry with the fewest root causes, among those with few changes."""
-        counts = {name: len(prints ^ own) for name, own in self._fingerprints.items()}
+        prints = prints - self._common
+        counts = {name: len(prints ^ own) for name, own in self._distinctive.items()}
         few = sorted(counts, key=lambda name: counts[name])[:_SHORTLIST]
         return few[factors.nearest(new, [self.factors_by_entry[name] for name in few])]
+
+    @cached_property
+    def _common(self) -> set[tuple[str, str]]:
+        """What all entries have alike, which cannot make one nearer than another."""
+        return set.intersection(*self._fingerprints.values())
+
+    @cached_property
+    def _distinctive(self) -> dict[str, set[tuple[str, str]]]:
+        return {name: prints - self._common for name, prints in self._fingerprints.items()}
 
     @cached_property
     def _fingerprints(self) -> dict[str, set[tuple[str, str]]]:
@@ -197,9 +207,9 @@ class CacheFolderAnalysis(DataAnalysis[FolderContents]):
     @property
     def host_specific_factors(self) -> list[str]:
         """Factors that look specific to a host, but are the same in every entry so far."""
-        first, varying = next(iter(self._flat.values()), {}), set(self.varying["factor"])
+        first = next(iter(self._flat.values()), {})
         names = (name for name, value in first.items() if factors.names_a_host(name, value))
-        return [name for name in names if name not in varying]
+        return [name for name in names if (name, fingerprint(first[name])) in self._common]
 
     def _nearest_pairs(self) -> Iterator[tuple[str, str]]:
         """Yield the edges of a minimum spanning tree over the entries (Prim).

@@ -3,7 +3,9 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Any
 
 from whymiss import files
@@ -61,6 +63,8 @@ def changes(before: Factors, after: Factors) -> list[Change]:
     """List each factor that differs. A group known only by its hash is named as the group."""
     listed = _itemised_groups(before) & _itemised_groups(after)
     old, new = _readable(before, listed), _readable(after, listed)
+    for name in [name for name in old if name in new and old[name] is new[name]]:
+        del old[name], new[name]
     in_files = list(_file_changes(_take_files(old), _take_files(new)))
     found = [*between(old, new), *in_files] or list(_spelling_changes(before, after, listed))
     # A text model's hf_text_config is its hf_config over again.
@@ -116,18 +120,33 @@ def _itemised_groups(factors: Factors) -> set[str]:
 def _readable(factors: Factors, listed: set[str]) -> dict[str, Any]:
     hashes = [f"{group}_hash" for group in GROUPS]
     tree = {
-        name: _denormalise(value)
+        name: _readable_group(_Group(name, repr(value), value))
         for name, value in factors.items()
         if name in listed or name not in (*GROUPS, *hashes)
     }
     for group, name in zip(GROUPS, hashes, strict=True):
         if group not in listed and name in factors:
             tree[group] = str(factors[name])
-    if "compiler" in listed:
-        tree["compiler"] = _compiler(factors["compiler"])
-    if "code" in listed and (hashed := _file_hashes(factors["code"])) is not None:
-        tree["code"] = {**tree["code"], "files": hashed}
     return tree
+
+
+@dataclass(frozen=True)
+class _Group:
+    """Holds a group of factors, and compares by how it is spelled."""
+
+    name: str
+    spelling: str
+    value: Any = field(compare=False)
+
+
+@lru_cache(maxsize=1024)
+def _readable_group(group: _Group) -> Any:
+    """Make a group readable, once for all the entries that share it. Never change the result."""
+    if group.name == "compiler":
+        return _compiler(group.value)
+    tree = _denormalise(group.value)
+    hashed = _file_hashes(group.value) if group.name == "code" else None
+    return tree if hashed is None else {**tree, "files": hashed}
 
 
 def _compiler(group: Any) -> Any:
@@ -185,7 +204,8 @@ def _is_pairs(items: Sequence[Any]) -> bool:
 def _take_files(tree: dict[str, Any]) -> dict[str, str]:
     code = tree.get("code")
     if isinstance(code, dict) and isinstance(code.get("files"), dict):
-        return dict(code.pop("files"))
+        tree["code"] = {name: value for name, value in code.items() if name != "files"}
+        return dict(code["files"])
     return {}
 
 

@@ -127,7 +127,8 @@ def _factors_in(source: files.Source) -> factors.Factors:
     if not isinstance(document, dict) or not any(name in document for name in names):
         cause = f"is not a {FACTORS_FILE}: it has none of {prose.listing(factors.GROUPS)}."
         raise WhymissError.at(source, None, cause)
-    return dict(credentials.hidden_with_digest(document))
+    secrets = credentials.Secrets(document)
+    return secrets.masked(document, credentials.hide_with_digest) if secrets.count else document
 
 
 def _artifact_folders(start: Path) -> Iterator[Path]:
