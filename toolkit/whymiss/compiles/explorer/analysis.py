@@ -119,14 +119,21 @@ class CompileBrowser:
     def _same_frame(self, position: int) -> list[int]:
         return self._frames[story.frame_key(self.trace.compiles, position)]
 
+    @cached_property
+    def _reasons(self) -> dict[str, list[tuple[int, str]]]:
+        """Each recompile's position and reason, by the id of the compile whose guard failed."""
+        numbered = enumerate(self.trace.compiles)
+        reasons = ((at, text) for at, one in numbered for text in one.failed_guards)
+        return grouped(reasons, lambda reason: guards.compile_named(reason[1]))
+
     def _failed_later(self, position: int) -> set[str]:
         """Return the guards of a compile that later calls failed, as its own tree writes them."""
         compiles = self.trace.compiles
-        alive = set(story.between_resets(compiles, position)[0])
-        later = (compiles[at] for at in self._same_frame(position) if at > position and at in alive)
-        failures = (guards.failure(text) for one in later for text in one.failed_guards)
+        alive = set(story.between_resets(compiles, position)[0]) & set(self._same_frame(position))
         failed = {
-            names.plain(one.guard) for one in failures if one.compile_id == compiles[position].id
+            names.plain(guards.failure(text).guard)
+            for at, text in self._reasons.get(compiles[position].id, ())
+            if at > position and at in alive
         }
         tensors = tuple(
             f"check_tensor({name}," for name in map(guards.failed_tensor, failed) if name
