@@ -148,6 +148,23 @@ def test_a_gain_within_the_noise_and_a_busy_machine_are_flagged():
     assert sweep.table.note.tolist() == ["no clear gain over eager", "machine busy"]
     assert sweep.table.busy.tolist() == [False, True]
     assert "busy during 1 of 3 measurements" in sweep.notes[0]
+    assert "× to " in " ".join(str(sweep).split()).partition("eager's speed")[0][-20:]
+
+
+def test_only_measurements_that_were_made_are_counted():
+    data = race({"default": 0.12}, busy=True)._analysis.data
+    gap = Measurement((2, 8), "cold", gap=Gap("cancelled", ""))
+    sweep = Sweep(SweepAnalysis(replace(data, items=[*data.items, gap])))
+    assert any("busy during 1 of 3 measurements" in note for note in sweep.notes)
+
+
+def test_a_shape_that_another_shapes_compile_served_has_no_break_even():
+    data = race({"default": 1 / 16}, shapes=((4, 8), (6, 8)))._analysis.data
+    served = Measurement((6, 8), "cold", "memory", {"run": 1 / 16})
+    items = [served if one.cell == served.cell else one for one in data.items]
+    cold = Sweep(SweepAnalysis(replace(data, items=items))).table.query("state == 'cold'")
+    assert cold.break_even.fillna(0).tolist() == [159, 0]
+    assert "pays off" not in cold.note.iloc[1]
 
 
 def test_the_verdict_does_not_follow_a_machine_that_was_faster_when_eager_was_timed():

@@ -136,3 +136,17 @@ def test_hot_swapping_needs_preparing():
     assert "scaling" in only_finding(run).summary
     assert "prepare_model_for_compiled_hotswap" in only_finding(run).advice
     assert (count_graphs(run), count_graphs(recorded(program, prepare=True))) == (2, 1)
+
+
+def test_switching_the_active_adapter_gets_advice_that_peft_can_follow():
+    def program():
+        model = peft.get_peft_model(llama(), lora(), "first").eval()
+        model.add_adapter("second", lora())
+        forward = compiled(model)
+        for name in ("first", "second"):
+            model.set_adapter(name)
+            forward(torch.ones(1, 4, dtype=torch.long))
+
+    found = only_finding(recorded(program))
+    assert (found.before, found.after) == ("first", "second")
+    assert "hotswap_adapter" in found.advice

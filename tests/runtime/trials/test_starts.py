@@ -56,7 +56,13 @@ def test_every_way_starts_with_inductor_and_returns_the_same_values():
     whole, x = torch.compile(stack(12)), torch.ones(2, 4)
     with quick.workers(), torch.no_grad():
         ways = ways_of(wm.record(lambda: whole(x)).what_if())
-    assert [(way["error"], way["agrees"]) for way in ways.values()] == [(None, True)] * 5
+    assert [(way["error"], way["agrees"]) for way in ways.values()] == [(None, True)] * 6
+    paste = ways["compile each Block and skip the C++ set-up"]["paste"]
+    config, names = torch._inductor.config, {"torch": torch, "model": stack(2)}
+    with config.patch({"cpp.vec_isa_ok": None, "cpp_cache_precompile_headers": True}):
+        exec(paste, names)
+        assert (config.cpp.vec_isa_ok, config.cpp_cache_precompile_headers) == (True, False)
+    assert all(block._compiled_call_impl for block in names["model"].blocks)
 
 
 def test_only_a_sound_way_that_clearly_saves_time_is_offered():

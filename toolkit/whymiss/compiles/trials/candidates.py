@@ -39,6 +39,7 @@ class Prospects(NamedTuple):
     """The class of module whose copies make most of a graph."""
     is_cacheable: bool = False
     is_one_inference_graph: bool = False
+    builds_cpp: bool = False
 
 
 def prospects(trace: Trace) -> Prospects:
@@ -54,6 +55,8 @@ def prospects(trace: Trace) -> Prospects:
         repeated.module if repeated else "",
         is_cacheable,
         is_cacheable and is_inference and is_whole,
+        any(one.used_inductor or one.fx_cache for one in graphs)
+        and all(tensor.device == "cpu" for one in graphs for tensor in one.inputs),
     )
 
 

@@ -69,11 +69,13 @@ def _run(
     preparing = devices.clock_of_all() - began
     work: Work = request.work.load()
     with work.prepared():
-        torch_state.isolate_worker(dict(fix.settings))
+        torch_state.isolate_worker(settings := dict(fix.settings + way.settings))
         load, began = LoadMonitor(), devices.clock_of_all()
-        returned = work.run_unrecorded(dict(fix.settings))
+        returned = work.run_unrecorded(settings)
         seconds = preparing + devices.clock_of_all() - began
         busy = load.was_busy()
         way.finish(kept)
         agrees = agrees_with_baseline(returned, machine.parent, is_baseline=False)
-        yield StartTrial(way.name, way.paste, seconds, None, work.time_again(), agrees, busy=busy)
+        yield StartTrial(
+            way.name, way.whole_paste, seconds, None, work.time_again(), agrees, busy=busy
+        )

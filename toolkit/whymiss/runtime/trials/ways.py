@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,12 @@ from whymiss.compiles.trials.candidates import Prospects
 from whymiss.compiles.trials.model import AS_IT_IS
 from whymiss.runtime.internals import replacing
 from whymiss.runtime.internals.replacing import Compiler
+
+# Before its first kernel, Inductor builds a test of each instruction set, and a header.
+_SET_UP = {
+    "torch._inductor.config.cpp.vec_isa_ok": (True, "Only with the CPU and compiler used here."),
+    "torch._inductor.config.cpp_cache_precompile_headers": (False, "Few kernels do not repay it."),
+}
 
 _KEEP_FOLDER = """\
 # At the top of the program. Name a folder that outlives the process and its machine.
@@ -48,6 +54,12 @@ class Way:
     paste: str = ""
     keeps_files: bool = False
     """Whether a later start differs from the first."""
+    settings: tuple[tuple[str, Any], ...] = ()
+
+    @property
+    def whole_paste(self) -> str:
+        lines = [f"{name} = {value!r}  # {_SET_UP[name][1]}" for name, value in self.settings]
+        return "\n".join([*lines, self.paste]).strip()
 
     def prepare(self, kept: Path) -> None:
         """Act before the work is loaded. Only what is under `kept` lasts to the next start."""
@@ -141,8 +153,13 @@ class AheadOfTime(Way):
 
 def worth_trying(found: Prospects, has_ranks: bool) -> Iterator[Way]:
     """Yield the ways that may help. A job's ranks inherit only the environment."""
-    if found.block and not has_ranks:
-        yield Blocks(f"compile each {found.block}", block=found.block)
+    cold = Blocks(f"compile each {found.block}", block=found.block) if found.block else None
+    if cold and not has_ranks:
+        yield cold
+    if found.builds_cpp and not has_ranks:
+        name = f"{cold.name} and " if cold else ""
+        settings = tuple((setting, value) for setting, (value, _) in _SET_UP.items())
+        yield replace(cold or Way(), name=f"{name}skip the C++ set-up", settings=settings)
     if found.is_cacheable:
         yield KeptFolder()
     if found.is_cacheable and not has_ranks:
