@@ -11,11 +11,17 @@ import numpy as np
 from whymiss.prefix.cache.routing import Router
 from whymiss.prefix.cache.server import Server
 from whymiss.prefix.cache.simulation import Simulation
+from whymiss.prefix.cache.stack_distance import regained_hits
 
 SHARE_OF_THE_GAIN = 0.95
 
 _CLOSE_ENOUGH = 1.02
-_FEWEST_TRIALS, _FEWEST_SERIAL_TRIALS, _MOST_TRIALS = 3, 6, 10
+_NEAR_ENOUGH = 1.3
+"""For a log whose replays take long."""
+_MARGIN, _FIRST_STEP = 1.1, 1.2
+"""A prediction leaves out that requests overlap, so it errs on the small side."""
+_FEWEST_SERIAL_TRIALS, _MOST_TRIALS = 4, 10
+_REPLAYS_FOR_A_TRIAL = 32
 _FEWEST_SIZES, _MOST_SIZES = 5, 12
 _MOST_WORK = 12_000_000
 """The prompt blocks and output tokens that one question's replays should serve in all."""
@@ -50,6 +56,15 @@ class Trial(NamedTuple):
     hit_rate: float
     loads: list[float]
     """Each replica's share of the prompt tokens."""
+
+
+class _Unbounded(NamedTuple):
+    """Holds what is kept of a replay with no eviction."""
+
+    num_blocks: int
+    hit_blocks: list[int]
+    spread: float
+    """The blocks that it took for each block of tokens, which is 1 with one full group."""
 
 
 class Sizer:
@@ -89,17 +104,21 @@ class Sizer:
     def with_tier(self, offload_blocks: int) -> Settings:
         return self.own._replace(offload_blocks=offload_blocks)
 
-    @cached_property
+    @property
     def largest_pool(self) -> int:
         """A `num_blocks` that never evicts, and so behaves as an unbounded pool."""
+        return self._unbounded.num_blocks
+
+    @cached_property
+    def _unbounded(self) -> _Unbounded:
         unbounded, size = self.replayed(self.with_pool(None)), self.simulation.setup.block_size
+        hits = [one.hit_blocks for one in unbounded.outcomes]
+        taken = [-(-one.computed_length // size) - one.hit_blocks for one in unbounded.outcomes]
+        most = plain = int(np.bincount([*map(unbounded.pool_of, range(len(taken)))], taken).max())
         if unbounded.schedulers:
             most = max(scheduler.cache.pool.most_needed for scheduler in unbounded.schedulers)
-        else:
-            taken = [-(-one.computed_length // size) - one.hit_blocks for one in unbounded.outcomes]
-            most = int(np.bincount([*map(unbounded.pool_of, range(len(taken)))], taken).max())
         self._trials[self.with_pool(most + 1)] = _trial_of(unbounded)
-        return most + 1
+        return _Unbounded(most + 1, hits, most / max(plain, 1))
 
     @cached_property
     def smallest_pool(self) -> int:
@@ -138,23 +157,42 @@ class Sizer:
         return sorted({*np.ceil(spread).astype(int).tolist()})
 
     def _least(self, settings_of: Callable[[int], Settings], least: int) -> Settings:
-        """Bisect for the least size, from `least` up, that reaches the target."""
+        """Search for the least size, from `least` up, that reaches the target.
+
+        It starts at a prediction, widens its steps until it has passed the answer, and bisects.
+        """
         enough = self.largest_pool
         if enough <= least or self.trial(settings_of(least)).hit_rate >= self.target:
             return settings_of(least)
-        fewest = _FEWEST_TRIALS if self.simulation.setup.server else _FEWEST_SERIAL_TRIALS
-        trials = min(max(affordable_replays(self.simulation) // 16, fewest), _MOST_TRIALS)
-        for _ in range(trials):
-            if enough <= max(least * _CLOSE_ENOUGH, least + 1):
+        fewest = 1 if self.simulation.setup.server else _FEWEST_SERIAL_TRIALS
+        afforded = max(affordable_replays(self.simulation) // _REPLAYS_FOR_A_TRIAL, fewest)
+        predicted = size = round(self._predicted() * _MARGIN)
+        step = _FIRST_STEP
+        for number in range(_MOST_TRIALS):
+            is_near = enough == predicted or enough <= least * _NEAR_ENOUGH
+            if enough <= max(least * _CLOSE_ENOUGH, least + 1) or (is_near and number >= afforded):
                 break
-            middle = max(math.isqrt(least * enough), least + 1)
-            tried = self.replayed(settings := settings_of(middle))
+            if not least < size < enough:
+                size, step = max(math.isqrt(least * enough), least + 1), 1
+            tried = self.replayed(settings := settings_of(size))
             self._trials[settings] = _trial_of(tried)
             if tried.hit_rate < self.target:
-                least = middle
+                least, size = size, round(size * step)
             else:
-                enough, self._kept = middle, {settings: tried}
+                enough, size, self._kept = size, round(size / step), {settings: tried}
+            step *= step
         return settings_of(enough)
+
+    def _predicted(self) -> float:
+        """Predict the knee from the stack distance of each lost hit. It is 0 if none was lost."""
+        now, most = self.simulation.outcomes, self._unbounded.hit_blocks
+        regained = sorted(
+            (one.num_blocks, max(most[one.request] - now[one.request].hit_blocks, 0))
+            for one in regained_hits(self.simulation)
+        )
+        sizes, gains = np.array([(0, 0), *regained]).T
+        at = gains.cumsum().searchsorted(SHARE_OF_THE_GAIN * gains.sum())
+        return float(sizes[at]) * self._unbounded.spread
 
 
 def _trial_of(simulation: Simulation) -> Trial:
