@@ -86,6 +86,25 @@ def test_a_conversation_breaks_where_it_was_evicted(cell):
     ).to_be_visible()
 
 
+def test_evicted_blocks_show_in_the_dark(notebook, cell):
+    notebook.theme("Dark")
+    tree = Tree(cell("small pool"))
+    tree.canvas.scroll_into_view_if_needed()
+    view = tree.view
+    points = [[view["x"] + view["scale"] / 2, y - 21] for y in view["rows"]]
+    # The top of each row's first block: how bright its edge is on black, and whether it is hollow.
+    tops = tree.canvas.evaluate(
+        """(canvas, points) => points.map(([x, y]) => {
+            const pixel = down => canvas.getContext("2d").getImageData(x, y + down, 1, 1).data;
+            const [red, green, blue, alpha] = pixel(0);
+            return [(0.3 * red + 0.6 * green + 0.1 * blue) * alpha / 255, pixel(3)[3] == 0];
+        })""",
+        points,
+    )
+    edges = [brightness for brightness, is_hollow in tops if is_hollow and brightness]
+    assert min(edges) > 130
+
+
 def test_the_sliders_of_a_sizing_rest_on_measured_points(cell):
     shown = cell("small pool")
     shown.get_by_text("Sizing", exact=True).click()
