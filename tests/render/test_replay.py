@@ -49,8 +49,8 @@ def test_selecting_a_request_shows_it_beside_the_closest(sample):
 
 
 def test_the_charts_add_up_to_the_tables(sample):
-    bars = sample.plot().axes[0].patches
-    assert sum(bar.get_height() for bar in bars) == sample.misses.tokens.sum()
+    bars = [bar for one in sample.plot().axes[0].collections for bar in one.get_paths()]
+    assert sum(bar.get_extents().height for bar in bars) == sample.misses.tokens.sum()
     line = sample.plot("capacity").axes[0].lines[0]
     assert dict(line.get_xydata())[36] == sample.hit_rate
     assert len(sample.plot("adapters").axes[0].patches) == 4

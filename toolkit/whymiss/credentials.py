@@ -264,6 +264,9 @@ def _is_prose(name: str, link: str, value: str) -> bool:
 
 def hidden(value: Any, name: str = "") -> Any:
     """Replace each credential in a value, or in a text, with "(hidden)"."""
+    is_short = type(value) is str and not name and len(value) < _SHORT
+    if is_short and _has_no_keyword(value) and "(hidden " not in value:
+        return value  # As nearly every text of a report is.
     return Secrets().masked(value, hide, name)
 
 

@@ -10,9 +10,11 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.font_manager import fontManager, get_font
 from matplotlib.patches import Patch
@@ -62,12 +64,15 @@ class Chart(Figure):
         return found
 
     def draw(self, renderer: Any) -> None:
+        self.style_texts()
+        super().draw(renderer)
+
+    def style_texts(self) -> None:
         for text in self.findobj(Text):
             if text.get_color() == "black":  # matplotlib's default.
                 text.set_color(INK)
             if not text.get_text().isascii():
                 text.set_fontfamily(families_for(text.get_text()))
-        super().draw(renderer)
 
     def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
         data, width = png(self)
@@ -110,10 +115,34 @@ def literal(text: str) -> str:
     return drawable(shown, lambda missing: ascii(missing)[1:-1]).replace("$", r"\$")
 
 
-def png(figure: Figure) -> tuple[bytes, int]:
+def bars(
+    axes: Axes, lefts: Any, width: float, heights: Any, bottoms: Any = 0, **style: Any
+) -> None:
+    """Draw upright bars as one artist, which takes far less time than a patch for each."""
+    lefts, heights, bottoms = np.broadcast_arrays(lefts, heights, bottoms)
+    xs, ys = (
+        lefts[:, None] + [0, width, width, 0],
+        bottoms[:, None] + np.outer(heights, [0, 0, 1, 1]),
+    )
+    boxes = PolyCollection(list(np.dstack([xs, ys])), linewidths=0, **style)
+    boxes.sticky_edges.y.append(0)
+    axes.add_collection(boxes)
+    axes.autoscale_view()
+
+
+def png(figure: Chart) -> tuple[bytes, int]:
     """Return a figure as a PNG file, and its width in CSS pixels."""
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=_CSS_PIXELS_PER_INCH * _SHARPNESS, transparent=True)
+    buffer, engine, dpi = io.BytesIO(), figure.get_layout_engine(), figure.dpi
+    try:
+        figure.set_dpi(_CSS_PIXELS_PER_INCH * _SHARPNESS)
+        if engine:  # Left to savefig, the layout would cost a second drawing.
+            figure.style_texts()
+            engine.execute(figure)
+            figure.set_layout_engine(None)
+        figure.savefig(buffer, format="png", dpi=figure.dpi, transparent=True)
+    finally:
+        figure.set_dpi(dpi)
+        figure.set_layout_engine(engine)
     return buffer.getvalue(), round(figure.get_figwidth() * _CSS_PIXELS_PER_INCH)
 
 

@@ -28,8 +28,8 @@ def causes(replay: ReplayAnalysis, model: Any = None) -> figures.Chart:
     width = table.index[1] if len(table) > 1 else 1
     stacked = 0
     for cause in sorted(table, key=lambda cause: (cause == Cause.NEW, -table[cause].sum())):
-        colour, middles = palette.TOKENS[cause], table.index + (width - 1) / 2
-        axes.bar(middles, table[cause], width * 0.9, stacked, color=colour, label=cause)
+        colour, lefts = palette.TOKENS[cause], table.index + width * 0.05 - 0.5
+        figures.bars(axes, lefts, width * 0.9, table[cause], stacked, color=colour, label=cause)
         stacked += table[cause]
     axes.set_xlabel("Requests, in order" + (f" ({width:,} to a bar)" if width > 1 else ""))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -118,17 +118,16 @@ def timeline(replay: ReplayAnalysis, model: Any = None) -> figures.Chart:
         pool.axhline(blocks - 1, color=figures.INK, linewidth=1, linestyle="--", label="whole pool")
     _finish(pool, f"Blocks held by running requests{busiest}. The rest can keep prefixes")
 
-    bars = {"width": width * 0.85, "align": "edge"}
-    tokens.bar(table.start, table.hit_tokens, color=palette.HIT, label="hit", **bars)
-    missed = {"bottom": table.hit_tokens, "color": palette.MISS, "label": "missed"}
-    tokens.bar(table.start, table.missed_tokens, **missed, **bars)
+    slots, hit = (table.start, width * 0.85), table.hit_tokens
+    figures.bars(tokens, *slots, hit, color=palette.HIT, label="hit")
+    figures.bars(tokens, *slots, table.missed_tokens, hit, color=palette.MISS, label="missed")
     _finish(tokens, "Prompt tokens admitted")
 
     queue.stairs(table.running, edges, fill=True, color=palette.NEUTRAL, label="running")
     queue.stairs(table.waiting, edges, color=figures.INK, linewidth=1.2, label="waiting")
     _finish(queue, f"Most requests at once{busiest}")
 
-    preempted.bar(table.start, table.preemptions, color=palette.WRONG, **bars)
+    figures.bars(preempted, *slots, table.preemptions, color=palette.WRONG)
     if table.preemptions.any():
         _finish(preempted, "Preemptions: the pool was full, so a request had to give up its blocks")
     else:

@@ -1,7 +1,7 @@
 """The block tree with its folds closed, for exports and notebooks without a kernel."""
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from matplotlib.axes import Axes
@@ -24,6 +24,9 @@ _WIDEST_BLOCK = 180
 _LONGEST_LABEL = 64
 _HALF_HEIGHT = 0.42
 
+_Box = tuple[Sequence[tuple[float, float]], tuple[float, ...], str, float]
+"""Corners, fill, outline and its width."""
+
 
 def draw(scene: Scene) -> figures.Chart:
     shown = [number for number, row in enumerate(scene.rows) if row.group == 0]
@@ -36,14 +39,17 @@ def draw(scene: Scene) -> figures.Chart:
 
     chart = figures.Chart(0.55 + len(rows) * scene.row_height / _PIXELS_PER_INCH)
     axes = _axes(chart, scene.block_size, scale, len(rows))
-    stems = []
+    stems, boxes = [], list[_Box]()
     for y, row in enumerate(rows):
         for number in row.branches:
-            _draw_branch(axes, scene, number, y, scale)
+            boxes += _draw_branch(axes, scene, number, y, scale)
         if row.parent is not None:
             x = row.start - 5 / scale
             stems.append([(x, level[row.parent] + _HALF_HEIGHT), (x, y), (row.start, y)])
         _write(axes, ends[y] + 6 / scale, y, labels[y], 7.5, figures.INK)
+    corners, faces, edges, widths = zip(*boxes, strict=True) if boxes else [()] * 4
+    blocks = PolyCollection(corners, facecolors=faces, edgecolors=edges, linewidths=widths)
+    axes.add_collection(blocks, autolim=False)
     axes.add_collection(LineCollection(stems, colors=palette.NEUTRAL, linewidths=0.7, zorder=0))
     return chart
 
@@ -58,21 +64,17 @@ def _axes(chart: figures.Chart, block_size: int, scale: float, rows: int) -> Axe
     return axes
 
 
-def _draw_branch(axes: Axes, scene: Scene, number: int, y: int, scale: float) -> None:
+def _draw_branch(axes: Axes, scene: Scene, number: int, y: int, scale: float) -> Iterator[_Box]:
+    """Draw a branch's marks and text, and yield its boxes, which are drawn all at once."""
     branch = scene.branches[number]
     coat, gap = scene.colourings[0].coats[number], (2 if scale >= 5 else 0) / scale
-    pieces = list(_pieces(branch, coat, each_block=scale >= 5))
-    colours = [next(one for at, one in reversed(coat) if at <= start) for start, _ in pieces]
-    cached = [start < branch.cached_end for start, _ in pieces]
-    wrong = [branch.wrong_from is not None and start >= branch.wrong_from for start, _ in pieces]
     top, bottom = y - _HALF_HEIGHT, y + _HALF_HEIGHT
-    boxes = PolyCollection(
-        [[(x, top), (end - gap, top), (end - gap, bottom), (x, bottom)] for x, end in pieces],
-        facecolors=[_tint(*pair) for pair in zip(colours, cached, strict=True)],
-        edgecolors=[palette.WRONG if bad else one for one, bad in zip(colours, wrong, strict=True)],
-        linewidths=[2 if marked else 0.7 for marked in wrong],
-    )
-    axes.add_collection(boxes, autolim=False)
+    for x, end in _pieces(branch, coat, each_block=scale >= 5):
+        colour = next(one for at, one in reversed(coat) if at <= x)
+        is_wrong = branch.wrong_from is not None and x >= branch.wrong_from
+        corners = [(x, top), (end - gap, top), (end - gap, bottom), (x, bottom)]
+        face = _tint(colour, x < branch.cached_end)
+        yield (corners, face, palette.WRONG, 2) if is_wrong else (corners, face, colour, 0.7)
     if branch.resumes:
         points = [point - gap / 2 for point in branch.resumes]
         axes.plot(points, [bottom] * len(points), "D", color=figures.INK, ms=4, clip_on=False)

@@ -1,6 +1,6 @@
 """Gives each distinct block an integer key, and records the pool's history by radix node."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from typing import cast
 
@@ -93,9 +93,8 @@ class BlockIndex(RadixTree):
             node.history, node.losses = [], []
         cached = bytearray(self.key_count)
         for step, actor, keys, is_cached in changes:
-            for key in keys:
-                cached[key] = is_cached
             for node, start, end in _key_ranges(keys, nodes, starts):
+                cached[start:end] = bytes([is_cached]) * (end - start)
                 if not is_cached:
                     node.losses.append((actor, start - node.base, end - node.base))
                 last = cached.rfind(1, node.base + node.start, node.base + node.end)
@@ -114,9 +113,10 @@ def _key_ranges(
     keys, at = sorted(keys), 0
     while at < len(keys):
         first, number = keys[at], bisect_right(starts, keys[at]) - 1
-        stop = nodes[number].block_keys.stop if number >= 0 else 0
-        end, at = first + 1, at + 1
-        while at < len(keys) and keys[at] == end < stop:
-            end, at = end + 1, at + 1
+        stop = nodes[number].base + nodes[number].end if number >= 0 else 0
+        after = max(bisect_left(keys, stop, at), at + 1)
+        while keys[after - 1] - first != after - 1 - at:  # There is a gap, which is rare.
+            after -= 1
         if first < stop:
-            yield nodes[number], first, end
+            yield nodes[number], first, first + after - at
+        at = after
