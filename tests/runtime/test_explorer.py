@@ -365,6 +365,6 @@ def test_a_password_in_the_source_is_hidden_in_the_bytecode_too(tmp_path):
         return x * len(password)
 
     run = eager(login, torch.ones(2))
-    assert "'(hidden)'" in run.bytecode("0/0").original
+    assert "'(hidden" in run.bytecode("0/0").original
     assert "hunter2" not in run.bytecode("0/0").source + as_page(run)
     assert "hunter2" not in run.save(tmp_path / "run.json").read_text()

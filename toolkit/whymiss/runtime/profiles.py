@@ -7,12 +7,9 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from types import CodeType
 
-import msgspec
 import torch
 
-from whymiss import credentials
 from whymiss.compiles import guards, names
-from whymiss.compiles.bytecode.frames import FrameCode
 from whymiss.compiles.model import Compile
 from whymiss.compiles.profile import NONE, Frame, Function, Module, Profile, Sample
 from whymiss.compiles.read import torch_messages
@@ -58,17 +55,6 @@ def build_profile(observed: Observed, compiled: Compile) -> Profile:
     profile.frames, profile.modules = list(trees.frames), list(trees.modules)
     profile.functions = list(_functions(observed.traced, profile.frames))
     return profile
-
-
-def without_credentials(code: FrameCode, profile: Profile) -> FrameCode:
-    """Hide the constants that only the source shows to be credentials, as in `password = "..."`."""
-    secrets = credentials.Secrets(
-        ["\n".join(one.lines) for one in profile.functions], by_name=False
-    )
-    if not secrets.known:
-        return code
-    plain = secrets.masked(msgspec.to_builtins(code), credentials.hide, by_name=False)
-    return msgspec.convert(plain, FrameCode)
 
 
 class _Trees:

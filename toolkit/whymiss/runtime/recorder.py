@@ -19,7 +19,7 @@ from whymiss.runtime import cells
 from whymiss.runtime.calls import CallLog, SeenCall
 from whymiss.runtime.internals import cuda_graph_log, tracing
 from whymiss.runtime.internals.profiling import Observed
-from whymiss.runtime.profiles import build_profile, without_credentials
+from whymiss.runtime.profiles import build_profile
 
 _MOST_CUDA_GRAPH_EVENTS = 10_000
 
@@ -105,7 +105,6 @@ def _add_profiles(traced: list[tuple[Compile, Observed]]) -> None:
     for compiled, observed in traced:
         compiled.bytecode = compiled.bytecode or snapshot(observed.code, None)
         compiled.profile = build_profile(observed, compiled)
-        compiled.bytecode = without_credentials(compiled.bytecode, compiled.profile)
         compiled.profile.resumes = {
             name: first_ids[id(code)]
             for name, code in observed.resume_functions.items()
