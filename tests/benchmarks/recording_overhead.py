@@ -44,7 +44,8 @@ def measure(recording):
 def time_calls():
     """Time runs of calls in turns, with and without a recording and its closing."""
     model, ids = torch.compile(TinyLlama()), torch.arange(8)[None]
-    model(ids)
+    with wm.record():  # Calls of a graph that a recording saw made have more to check.
+        model(ids)
 
     def run(block):
         start = time.process_time()

@@ -208,15 +208,16 @@ def _describe(callee: _Callee, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     for parameter, value in (*zip(names, args, strict=True), *kwargs.items()):
         if type(value) in _PLAIN_TYPES:
             call.values[parameter] = _brief(value)
-        elif _has_plain_shape(value):
-            call.shapes[parameter] = tuple(value.shape)
+        elif (shape := _plain_shape(value)) is not None:
+            call.shapes[parameter] = shape
     return call
 
 
-def _has_plain_shape(value: Any) -> bool:
+def _plain_shape(value: Any) -> tuple[int, ...] | None:
     if not isinstance(value, torch.Tensor) or value.is_nested or torch.nn.parameter.is_lazy(value):
-        return False
-    return all(type(size) is int for size in value.shape)
+        return None
+    shape = tuple(value.shape)
+    return None if torch.SymInt in map(type, shape) else shape
 
 
 def _brief(value: Any) -> str:

@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from operator import attrgetter
 from types import CodeType, FrameType
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch._dynamo.utils import orig_code_map
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_global_hooks = attrgetter(*(f"_global{hooks}" for hooks in _HOOKS))
 # Dynamo checks this of each module that it calls and traces into.
 _INLINED = re.compile(r"CONTAINS: not ___dict_contains\('forward', ([LG]\[\S+)\.__dict__\)(.*)")
 
@@ -115,7 +117,7 @@ def _hooks_that_would_run() -> tuple[str, ...]:
 
 
 def count_global_hooks() -> int:
-    return sum(len(getattr(torch.nn.modules.module, f"_global{hooks}", ())) for hooks in _HOOKS)
+    return sum(map(len, _global_hooks(torch.nn.modules.module)))
 
 
 def hooks_registered() -> int:
