@@ -10,11 +10,13 @@ from course.settings import (
     use_private_compile_cache,
     use_scalar_kernels,
 )
+from course.verdicts import say
 
 __all__ = [
     "commit",
     "empty_folder",
     "hide_dynamo_warnings",
+    "say",
     "use_plain_tables",
     "use_private_compile_cache",
     "use_scalar_kernels",

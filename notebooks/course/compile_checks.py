@@ -18,6 +18,12 @@ _DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 _TEMPERATURES = (0.5, 0.7, 0.9, 1.2, 1.5)
 _SETTINGS = {"seed": 0, "bias": True, "training": False, "port": 8000}
 _OTHER_VALUES = {"seed": 1, "bias": False, "training": True, "port": 8001}
+_HINTS = {
+    "seed": "A graph holds operations. Does it hold the weights' values?",
+    "bias": "Does the layer do the same arithmetic without one?",
+    "training": "What does dropout do when the model is not training?",
+    "port": "Does the model ever read it?",
+}
 
 
 @checker("`probabilities(logits, temperature)` has to return a tensor.")
@@ -30,14 +36,19 @@ def check_sampler(probabilities: Callable[[torch.Tensor, float], Any]) -> str:
     for temperature, result in zip(_TEMPERATURES, results, strict=True):
         require(
             _is_close(result, (logits / temperature).softmax(-1)),
-            f"the probabilities are wrong at a temperature of {temperature}.",
+            f"the probabilities are wrong at a temperature of {temperature}. "
+            "They have to equal `(logits / temperature).softmax(-1)`.",
         )
     graphs = list(run.compiles["graph"].dropna())
     require(
         any(re.search(r"softmax|\bexp\b", graph) for graph in graphs),
         "the softmax has to run in a compiled graph.",
     )
-    require(len(graphs) == 1, f"five calls needed {len(graphs)} compiles.")
+    require(
+        len(graphs) == 1,
+        f"five calls needed {len(graphs)} compiles. A Python number is guarded on "
+        "its value. What else could carry the temperature into the graph?",
+    )
     served = (run.calls["served_by"] != "eager").sum()
     require(served >= len(results), f"only {served} of the five calls ran the graph.")
     torch.compiler.reset()
@@ -68,7 +79,12 @@ def check_compile_sizes(compile_sizes: Iterable[int]) -> str:
         compile_sizes=sizes,
         capture_sizes=captured,
     )
-    require(start.saved, "nothing was saved, so every start is cold.")
+    pending = ", ".join(str(size) for size in captured if size not in sizes)
+    require(
+        start.saved,
+        f"nothing was saved. Still pending: {pending}. "
+        "What ends the wait for a size?",
+    )
     require(len(sizes) <= len(captured), "it is written, but a shorter list will do.")
     return "with every captured size compiled too, the fault hides."
 
@@ -78,11 +94,18 @@ def check_key(build: Callable[[Any], Any], needed: Iterable[str]) -> str:
     """Lesson 3: the key holds each setting that changes the graph, and no other."""
     require(isinstance(needed, str) or is_list_of(str, needed))
     names = {needed} if isinstance(needed, str) else set(needed)
-    require(names, "the key is empty.")
+    require(names, "the key is empty. Which settings change the operations that run?")
     require(names <= _SETTINGS.keys(), f"the settings are {', '.join(_SETTINGS)}.")
     deciding = _deciding_settings(build)
-    require(deciding <= names, "a setting outside the key changes the graph.")
-    require(names <= deciding, "a setting in the key leaves the graph as it is.")
+    for name in _SETTINGS:
+        require(
+            name in names or name not in deciding,
+            f"a setting outside the key changes the graph: {name}. {_HINTS[name]}",
+        )
+        require(
+            name in deciding or name not in names,
+            f"{name} leaves the graph as it is. {_HINTS[name]}",
+        )
     return "weights are inputs of the graph, so the seed stays out."
 
 
@@ -94,8 +117,17 @@ def check_cache(model: Any, open_cache: Callable[[Path], wm.CompileCache]) -> st
         with mock.patch.dict(os.environ, ACCUMULATE=value):
             start = open_cache(folder).compile(model, x, verify=True)
         described = f"start {number}, with ACCUMULATE={value},"
-        require(start.equals_eager, f"{described} was a wrong hit.")
-        require(start.hit or number <= 2, f"{described} compiled again for nothing.")
+        require(
+            start.equals_eager,
+            f"{described} was a wrong hit: both values have the same key. ACCUMULATE "
+            "is no field of a config. Which argument puts an environment variable in "
+            "the key?",
+        )
+        require(
+            start.hit or number <= 2,
+            f"{described} compiled again for nothing. Does it have the same folder "
+            "and key as the earlier start with that value?",
+        )
     return "each value has an entry of its own, and finds it again."
 
 

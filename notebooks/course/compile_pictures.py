@@ -100,15 +100,23 @@ def draw_guards(factor: int, rows: int) -> Picture:
         picture.arrow(285, 94, 285, 130)
         picture.text(295, 112, "a guard fails, so Dynamo compiles again")
     picture.legend(
-        216, {GREEN: "reused", RED: "failed", ORANGE: "compiled for this call"}
+        216,
+        {
+            GREEN: "reused",
+            RED: "failed",
+            GREY: "not used",
+            ORANGE: "compiled for this call",
+        },
     )
     failed = [
         found.subject for found in run.findings if found.cause != "first_compile"
     ]
+    names = " and ".join(failed)
+    failure = f"guards on {names} fail" if failed[1:] else f"guard on {names} fails"
     picture.caption = (
         "Every guard holds, so the first call's graph runs: a hit."
         if hit
-        else f"The guards on {' and '.join(failed)} fail: a miss, and a second graph."
+        else f"The {failure}: a miss, and a second graph."
     )
     return picture
 
@@ -171,19 +179,22 @@ def draw_cache_states(state: str) -> Picture:
             x, seconds = 96 + 132 * column, table.loc[name, "phases"].get(stage, 0)
             if seconds:
                 picture.box(x, y, 128, 28, _time(seconds), ORANGE if chosen else GREY)
+            elif stage == "cache_load":
+                picture.box(x, y, 128, 28, "nothing to load", None)
             else:
                 picture.box(x, y, 128, 28, "skipped", GREEN if chosen else None)
     total = table.loc[state, "seconds"]
     picture.heading(0, 226, f"The first call in the {state} state: {_time(total)}")
-    picture.box(0, 242, WIDTH - 4, 28, fill=None)
-    picture.box(0, 242, (WIDTH - 4) * total / cold, 28, fill=ORANGE)
+    spent = (WIDTH - 4) * total / cold
+    picture.box(0, 242, spent, 28, fill=ORANGE)
+    picture.box(spent, 242, WIDTH - 4 - spent, 28, "saved, compared with cold", GREEN)
     picture.legend(
         296,
-        {ORANGE: "time spent", GREEN: "skipped", None: "time saved, against cold"},
+        {ORANGE: "time spent", GREEN: "time saved", GREY: "spent in another state"},
     )
     picture.caption = (
         f"In the {state} state, the first call took {_time(total)}. "
-        "These times were measured on two CPU cores, with the built-in model."
+        "These times were measured on two CPU cores, with a small language model."
     )
     return picture
 
@@ -192,7 +203,7 @@ def padding(lengths: Sequence[int]) -> None:
     """Lesson 2: the sizes to pad to, for any number of graphs."""
     show(
         partial(draw_padding, lengths),
-        max_graphs=slider("max_graphs", range(1, 9), 6),
+        max_graphs=slider("Graphs allowed", range(1, 9), 6),
     )
 
 
@@ -248,17 +259,17 @@ def draw_pending_sizes(size: int, all_sizes: bool) -> Picture:
             picture.box(0, y, 180, 44, f"size {each}", ORANGE)
             picture.arrow(180, y + 22, 220, y + 22)
             picture.arrow(400, y + 22, 440, y + 22)
-            fate, fill = ("leaves", GREEN) if compiled else ("stays", RED)
+            fate, fill = ("is done", GREEN) if compiled else ("stays pending", RED)
             picture.box(440, y, 140, 44, f"{each} {fate}", fill)
     picture.arrow(586, 106, 620, 106)
     if start.saved:
         picture.box(
-            620, 30, 140, 152, "the set is empty:\nthe cache\nis written", GREEN
+            620, 30, 140, 152, "none is pending:\nthe cache\nis written", GREEN
         )
         picture.caption = "No size is left pending, so the cache is written."
     else:
         picture.box(
-            620, 30, 140, 152, "the set never\nempties: nothing\nis written", RED
+            620, 30, 140, 152, "the wait never\nends: nothing\nis written", RED
         )
         waiting = " and ".join(map(str, left))
         picture.caption = f"{waiting} stay pending, so every start is cold."
@@ -312,7 +323,8 @@ def draw_two_keys(change: str, policy: str) -> Picture:
         (False, False): ("needed miss", GREEN),
     }[same_key, same_code]
     first, second = map(_formula, configs)
-    picture.text(0, 152, f"First model:  {first}        Second model:  {second}")
+    picture.text(100, 152, f"First model: {first}")
+    picture.text(348, 152, f"Second model: {second}")
     picture.box(630, 134, 130, 36, verdict, fill)
     picture.legend(
         194, {BLUE: "in the key, and differs", GREY: "in the key", None: "left out"}

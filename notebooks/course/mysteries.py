@@ -4,6 +4,7 @@ import json
 import random
 import re
 import shutil
+import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -24,6 +25,10 @@ _SHOWN_BY = {
     "other_replica": "This log has one replica.",
     "history_rewritten": "Does any request have a history?",
 }
+_LOOK_AT = {
+    "volatile_text": '`replay.edited(mend).explain("r1")` shows what changes.',
+    "reordered": "Compare the keys inside each tool, in `bodies[0]` and `bodies[1]`.",
+}
 
 
 def slow_start() -> Path:
@@ -40,9 +45,7 @@ def slow_start() -> Path:
 def check_slow_start(evidence: Path, cause: str, fix: Mapping[str, Any]) -> str:
     """Confirm that `cause` changed the key, and that `fix` changes it back."""
     require(isinstance(cause, str) and isinstance(fix, Mapping))
-    require(
-        cause, "name a factor of the key. What does `wm.investigate` need to see?"
-    )
+    require(cause, "name a factor of the key. The table above shows where to look.")
     starts = wm.investigate(evidence).starts
     first, _, slow = starts.itertuples()
     table = wm.load(evidence / "torch_compile_cache").factors.set_index("factor")
@@ -106,15 +109,14 @@ def check_low_hit_rate(
         told = _all_told(row["request"])
         row["request"] = mend(row["request"])
         require(isinstance(row["request"], dict))
-        require(
-            not told - _all_told(row["request"]),
-            f"request {row['id']} lost something. Only move and sort.",
-        )
+        lost = textwrap.shorten(" ".join(told - _all_told(row["request"])), 60)
+        require(not lost, f'request {row["id"]} lost "{lost}". Only move and sort.')
     after = wm.replay(rows, tokenizer="words", block_size=16)
     rates = f"{before.hit_rate:.0%} to {after.hit_rate:.0%}"
     for found in after.findings:
         left = f"the causes are right. `mend` goes from {rates} hits, and leaves"
-        require(found.cause in _UNAVOIDABLE, f"{left} this: {found.summary}")
+        hint = _LOOK_AT.get(found.cause, "")
+        require(found.cause in _UNAVOIDABLE, f"{left} this: {found.summary} {hint}")
     reachable = before.plan()["hit_rate"].iloc[-1]
     require(
         after.hit_rate > reachable - 0.05,

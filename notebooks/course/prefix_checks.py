@@ -9,7 +9,7 @@ from typing import Any
 
 import whymiss as wm
 from course import bookshop
-from course.verdicts import checker, is_list_of, require
+from course.verdicts import NotYet, checker, is_list_of, require
 
 _UNAVOIDABLE = ("new", "block_boundary")
 _FIXED_BY_THE_MODEL = {"groups", "model", "block_size"}
@@ -22,11 +22,18 @@ def check_order(prompts: Mapping[str, str], order: Iterable[str]) -> str:
     names = list(order)
     require(sorted(names) == sorted(prompts), "use each of the six names once.")
     rows = [{"id": name, "prompt": prompts[name]} for name in names]
-    hit, possible = (
-        _hits(wm.replay(rows, tokenizer="words", block_size=4, num_blocks=pool))
+    tight, roomy = (
+        wm.replay(rows, tokenizer="words", block_size=4, num_blocks=pool)
         for pool in (8, None)
     )
-    require(hit == possible, f"{hit} of a possible {possible} tokens hit.")
+    hit, possible = _hits(tight), _hits(roomy)
+    lost = tight.requests["cached_tokens"] < roomy.requests["cached_tokens"]
+    require(
+        hit == possible,
+        f"{hit} of a possible {possible} tokens hit. These came too late: "
+        f"{', '.join(tight.requests['id'][lost])}. How many other prompts can the "
+        "pool take before it evicts one?",
+    )
     return f"all {possible} tokens hit."
 
 
@@ -48,7 +55,11 @@ def check_salts(salt_for: Callable[[int, str], object]) -> str:
     ]
     replay = wm.replay(rows, tokenizer="bytes", block_size=16)
     for found in replay.findings:
-        require(found.cause != "wrong_hit", found.summary)
+        if found.cause == "wrong_hit":
+            raise NotYet(
+                f"the request of {found.where[0]} reused blocks that other weights "
+                "had computed. The salt has to change whenever the weights do."
+            )
     require(
         list(replay.requests["cached_tokens"] > 0) == [False, True, True] * 120,
         "it is safe, but the requests of one step no longer share their blocks.",
@@ -69,7 +80,7 @@ def check_client(client: bookshop.Client) -> str:
     return f"no fault is left, and {replay.hit_rate:.0%} of the tokens hit."
 
 
-@checker('give a dict of arguments, such as {"max_num_seqs": 8}.')
+@checker('give a dict of arguments, such as {"max_num_batched_tokens": 64}.')
 def check_server(requests: list[dict[str, Any]], options: Mapping[str, Any]) -> str:
     """Lesson 8: a recurrent model hits as full attention does, in long steps."""
     require(isinstance(options, Mapping))
@@ -82,14 +93,24 @@ def check_server(requests: list[dict[str, Any]], options: Mapping[str, Any]) -> 
         "the model and its block size have to stay as they are.",
     )
     server = wm.Server(["full", "recurrent"], block_size=32, **options)
-    hit, possible = (
-        _hits(wm.replay(requests, tokenizer="words", server=each))
+    recurrent, full = (
+        wm.replay(requests, tokenizer="words", server=each)
         for each in (server, wm.Server(block_size=32))
     )
-    require(
-        hit >= possible, f"{hit:,} tokens hit, and {possible:,} with full attention."
+    hit, possible = _hits(recurrent), _hits(full)
+    longest, shared = (
+        each.requests["cached_tokens"].max() for each in (recurrent, full)
     )
-    shared = possible // (len(requests) // 2)
+    if hit:
+        hint = f"The longest hit ends at token {longest}, and a document at {shared}."
+    elif "prefix_cache_retention_interval" in options:
+        hint = "A state exists only where a step ends. Does one end at a checkpoint?"
+    else:
+        hint = "Which setting asks vLLM to keep checkpoints inside a prompt?"
+    require(
+        hit >= possible,
+        f"{hit:,} tokens hit, and {possible:,} with full attention. {hint}",
+    )
     require(
         server.max_num_batched_tokens >= shared, "it hits, but steps could be longer."
     )

@@ -44,7 +44,7 @@ def two_caches() -> None:
     show(
         draw_two_caches,
         restarted=switch("The server has started before", False),
-        shared=slider("Tokens that start both prompts", range(9), 5),
+        shared=slider("Length of the common prefix", range(9), 5),
     )
 
 
@@ -189,7 +189,7 @@ def draw_adapter_tree(keyed: bool, first: str) -> Picture:
             for at, (words, hash) in enumerate(zip(blocks, hashes, strict=True)):
                 x = 60 + 152 * at
                 picture.box(
-                    x, y, 138, 48, f"{words}\nhash {hash[:4]}", fills[adapter]
+                    x, y, 138, 48, f"“{words}”\n(hash {hash[:4]})", fills[adapter]
                 )
                 if at:
                     picture.arrow(x - 14, y + 24, x, y + 24)
@@ -267,7 +267,7 @@ def draw_resume_points(interval: int, step: int) -> Picture:
         picture.box(edge, y, WIDTH - edge, 28, f"{missed} tokens", ORANGE)
         for point in points:
             picture.box(left + point * scale - 6, y - 14, 12, 14, fill=BLUE)
-    kept = {BLUE: "a point that the first prompt left to go on from"}
+    kept = {BLUE: "a checkpoint, left by the first prompt"}
     picture.legend(270, _HIT_OR_COMPUTED | kept)
     listed = ", ".join(f"{name} {hit}" for name, hit in hits.items())
     picture.caption = f"Tokens of the second prompt that hit: {listed}."

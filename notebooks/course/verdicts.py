@@ -1,6 +1,7 @@
-"""How a checker answers: one line that starts with "Right" or "Not yet"."""
+"""How a checker answers: a few words that start with "Right" or "Not yet"."""
 
 import functools
+import textwrap
 import traceback
 from collections.abc import Callable
 from typing import ParamSpec
@@ -12,6 +13,15 @@ Arguments = ParamSpec("Arguments")
 
 class NotYet(Exception):
     """What is still wrong with an answer."""
+
+
+def say(*texts: object) -> None:
+    """Print each text in short lines. JupyterLab breaks a long one in mid-word."""
+    for text in texts:
+        lines = textwrap.wrap(
+            str(text), 88, break_long_words=False, break_on_hyphens=False
+        )
+        print(*lines, sep="\n")
 
 
 def require(condition: object, otherwise: str = "") -> None:
@@ -35,11 +45,11 @@ def checker(
         @functools.wraps(check)
         def judge(*args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
             try:
-                print(f"Right: {check(*args, **kwargs)}")
+                say(f"Right: {check(*args, **kwargs)}")
             except (NotYet, wm.WhymissError) as objection:
-                print(f"Not yet: {str(objection) or form}")
+                say(f"Not yet: {str(objection) or form}")
             except Exception as error:
-                print(f"Not yet: {form}\n{_described(error)}")
+                say(f"Not yet: {form}", _described(error))
 
         return judge
 

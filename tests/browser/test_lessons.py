@@ -49,13 +49,14 @@ PICTURES = {
         "prefix_pictures.two_caches()",
         "The compile cache missed, and the start took 51 s. The prefix cache held 5 of",
         ("The server has started before", True, "The compile cache hit, and the start took 12 s"),
-        ("Tokens that start both prompts", 2, "held 7 of the prompt's 10 tokens"),
+        ("Length of the common prefix", 2, "held 7 of the prompt's 10 tokens"),
     ),
     "guards": (
         "compile_pictures.guards_and_graphs()",
         "Every guard holds",
         ("Second call's factor", 1, "multiply by 3"),
         ("Rows of x", 1, "x has shape [5, 8] factor == 3"),
+        ("Second call's factor", -1, "The guard on x fails"),
     ),
     "graph-break": (
         "compile_pictures.graph_break(branching, mended, torch.ones(4))",
@@ -71,13 +72,14 @@ PICTURES = {
     "padding": (
         "compile_pictures.padding([10, 20, 30, 40, 50, 60])",
         "Graphs: 6. Padding is 0% of the work.",
-        ("max_graphs", -4, "Graphs: 2. Padding is 22% of the work."),
+        ("Graphs allowed", -4, "Graphs: 2. Padding is 22% of the work."),
     ),
     "pending": (
         "compile_pictures.pending_sizes()",
         "8 and 16 stay pending",
-        ("Size to compile", 1, "4 and 16 stay pending"),
-        ("Wait for the capture sizes too", False, "so the cache is written"),
+        ("Size to compile", 1, "4 stays pending 8 is compiled and captured size 8 8 is done"),
+        ("Wait for the capture sizes too", False, "none is pending: the cache is written"),
+        ("Size to compile", 1, "8 is only captured 16 is compiled and captured size 16 16 is done"),
     ),
     "keys": (
         "compile_pictures.two_keys()",

@@ -98,7 +98,8 @@ def check_exercise(session, attempts):
     for attempt, expected in ({kernel.answer_in(session.notebook): "Right: "} | attempts).items():
         session.run("exercise")
         session.execute(attempt)
-        verdict, (word, _, reason) = session.run("check"), expected.partition(": ")
+        verdict = " ".join(session.run("check").split())
+        word, _, reason = expected.partition(": ")
         assert verdict.startswith(word) and reason in verdict, f"{attempt}\ngot: {verdict}"
 
 

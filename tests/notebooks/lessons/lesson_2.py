@@ -3,7 +3,7 @@ from tests.notebooks.claims import claim
 SLOW = {"five-states", "dynamic", "variants"}
 ATTEMPTS = {
     "compile_sizes = (4, 2)": "Right",
-    "compile_sizes = [4]": "Not yet: nothing was saved",
+    "compile_sizes = [4]": "Not yet: nothing was saved. Still pending: 2.",
     "compile_sizes = [2, 3, 4]": "Not yet: a shorter list will do",
     "compile_sizes = [-1]": "Not yet: compile_sizes",
     "compile_sizes = 4": "Not yet: give a list of whole numbers",
@@ -43,17 +43,18 @@ def size_one_compiles_apart(dynamic):
 @claim("graphs", "One graph serves both layers, and it is smaller than the whole model's.")
 def blocks_share_one_smaller_graph(ways, graphs):
     assert list(graphs["graphs"]) == [1, 1] and list(graphs["calls of them"]) == [1, 2]
-    whole, blocks = (ways.recording((1, 32), variant=name) for name in ("whole", "blocks"))
+    whole, blocks = (ways.recording((1, 32), variant=name) for name in ("whole", "layers"))
     assert list(blocks.calls.served_by) == ["compile", "memory"]
     assert len(blocks.compiles.graph[0]) < len(whole.compiles.graph[0])
 
 
-@claim("variants", "Each first call is labelled with its **break-even**")
+@claim("variants", "No. The **break-even**", "Each first call is labelled with that number")
 def each_cold_start_has_a_break_even(ways):
     assert ways.table.break_even.notna().tolist() == [True, False] * 2
+    assert ways.table.break_even.min() > 100
 
 
-@claim("unpadded", "After 8 graphs", "Most of them.")
+@claim("unpadded", "After 8 graphs", "Most of them: those in the row `eager`.")
 def most_calls_run_uncompiled(unpadded):
     assert (unpadded.calls.served_by == "compile").sum() == 8
     assert (unpadded.calls.served_by == "eager").mean() > 0.5
@@ -73,13 +74,13 @@ def the_plan_beats_powers_of_two(padding, plan):
     assert round(100 * plan.waste, 1) == planned["padding (%)"] < usual["padding (%)"]
 
 
-@claim("never-written", "It is cold again", "8 and 16 stay in it for good")
+@claim("never-written", "It is cold again", "8 and 16 stay pending for good")
 def nothing_is_saved(restarted):
     assert not restarted.hit and not restarted.saved
     assert restarted.findings[0].after == [8, 16]
 
 
-@claim("pending", "of the pending 4, 8 and 16, only 4 leaves")
+@claim("pending", "of 4, 8 and 16, only 4 ever is")
 def the_picture_shows_the_sizes_that_stay(shown):
     assert "8 and 16 stay pending" in shown
 
@@ -89,6 +90,6 @@ def the_default_saves(cold, warm):
     assert (cold.hit, cold.saved, warm.hit) == (False, True, True)
 
 
-@claim("any-size", "picks an artifact by the size of each call")
+@claim("any-size", "so it is right at any size")
 def no_call_runs_uncompiled(shown, warm):
     assert shown.count("True") == 3 and not warm.findings

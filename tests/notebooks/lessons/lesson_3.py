@@ -6,7 +6,8 @@ SLOW = {"commit", "files", "opt-out", "audit"}
 ATTEMPTS = {
     'needed = ("training", "bias")': "Right",
     'needed = ["seed", "bias", "training", "port"]': "Not yet: leaves the graph as it is",
-    'needed = "bias"': "Not yet: outside the key",
+    'needed = ["seed", "bias", "training"]': "Not yet: the weights' values",
+    'needed = "bias"': "Not yet: outside the key changes the graph: training",
     'needed = ["bias", "training", "colour"]': "Not yet: the settings are",
 }
 

@@ -2,6 +2,9 @@ from tests.notebooks.claims import causes, claim
 
 SLOW = {"keyed", "guarded"}
 ATTEMPTS = {
+    'def open_cache(folder): return wm.CompileCache(folder, only=["ACCUMULATE"])': (
+        "Not yet: Which argument puts an environment variable in the key?"
+    ),
     'def open_cache(folder): return wm.CompileCache(folder / os.environ["ACCUMULATE"])': "Right",
     'def open_cache(folder): return wm.CompileCache(course.empty_folder(), env=["ACCUMULATE"])': (
         "Not yet: compiled again for nothing"
@@ -19,7 +22,7 @@ def guards_make_two_graphs(run):
 
 @claim("guards", "left a guard to say which")
 def a_guard_names_the_branch(shown):
-    assert "L['inputs_embeds'] is None" in shown
+    assert "inputs_embeds is None" in shown and "input_ids is Tensor(" in shown
 
 
 @claim("without-guards", "It hits, and crashes inside generated code")

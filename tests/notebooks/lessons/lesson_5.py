@@ -6,7 +6,7 @@ ATTEMPTS = {
     'order = ["pie 2", "pie 1", "fox 1", "fox 2", "sea 1", "sea 2"]': "Right",
     'order = ["fox 1"] * 6': "Not yet: each of the six names once",
     'order = ["fox 1", "fox 2"]': "Not yet: each of the six names once",
-    'order = ["fox 1", "sea 1", "sea 2", "pie 1", "pie 2", "fox 2"]': "Not yet: of a possible 36",
+    'order = ["fox 1", "sea 1", "sea 2", "pie 1", "pie 2", "fox 2"]': "Not yet: too late: fox 2.",
 }
 
 
@@ -16,7 +16,7 @@ def a_first_word_changes_every_block(told, cached):
     assert set(told.block_hashes("cat")).isdisjoint(told.block_hashes("one"))
 
 
-@claim("hashers", "The first hashes over 200 times as many bytes, and the chain 16 times.")
+@claim("hashers", "over 200 times as many bytes to hash, and `chained` 16 times")
 def only_the_chain_is_linear(whole_prefix, chained, tokens, pickle):
     def growth(hasher):
         return bytes_hashed(hasher, 32_000) / bytes_hashed(hasher, 2_000)
@@ -57,7 +57,7 @@ def a_cycle_evicts_everything(tight):
     assert tight.hit_rate == 0
 
 
-@claim("capacity", "three blocks short of the eleven with which the whole second round hits")
+@claim("capacity", "With eleven blocks, three more than this pool has, the whole second round hits")
 def eleven_blocks_are_the_fewest_that_do(evicted, serve, rounds, cached):
     hits = {pool: sum(cached(serve(rounds, num_blocks=pool)).values()) for pool in (10, 11)}
     assert evicted.after == 8 + 3 and hits[10] < hits[11] == 36

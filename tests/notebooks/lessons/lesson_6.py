@@ -4,7 +4,7 @@ SLOW = {"decoding"}
 ATTEMPTS = {
     "def salt_for(step, user): return step": "Right",
     "def salt_for(step, user): return f'{step} {user}'": "Not yet: no longer share",
-    "def salt_for(step, user): return user": "Not yet: other weights",
+    "def salt_for(step, user): return user": "Not yet: step 2, Ann reused blocks",
     "def salt_for(step, user): return 'new' if step == 2 else None": "Not yet: other weights",
 }
 
@@ -48,7 +48,7 @@ def zero_collides_and_none_does_not(zeros):
 @claim(
     "three-keys",
     "it misses needlessly and can be reused",
-    "The name survives a reload, and also survives a new version.",
+    "stays the same after a reload, but wrongly stays the same for a new version",
     "Name and path get all but the last row right.",
 )
 def each_key_fails_somewhere(table):
@@ -63,4 +63,4 @@ def a_bare_salt_passes_for_a_name(salted):
 
 
 def outcomes(table):
-    return list(zip(table.cached_tokens, table.matches, strict=True))
+    return list(zip(table.cached_tokens, table["right answer"], strict=True))

@@ -21,7 +21,7 @@ ATTEMPTS = {
 }
 
 
-@claim("healthy", "each pays only for its new question and the end of a block")
+@claim("healthy", "each pays only for its new question")
 def appending_loses_nothing(healthy):
     assert faults(healthy) == []
     missed = healthy.requests.prompt_tokens - healthy.requests.cached_tokens
@@ -40,10 +40,13 @@ def a_clock_behind_is_harmless(late, healthy):
     assert faults(late) == [] and healthy.hit_rate - late.hit_rate < 0.02
 
 
-@claim("shuffled", "The instructions hit", "The conversation behind them is lost.")
+@claim(
+    "shuffled", "about 170 tokens long", "The instructions hit", "conversation behind them is lost"
+)
 def shuffled_tools_lose_what_follows(unsorted):
     assert faults(unsorted) == ["reordered"]
-    assert unsorted.requests.cached_tokens[1:].min() > 150 and unsorted.hit_rate < 0.5
+    assert 150 < unsorted.requests.cached_tokens[1:].min() < 180
+    assert unsorted.hit_rate < 0.5
 
 
 @claim("sorted", "you get the rate that it forecast")

@@ -5,7 +5,11 @@ ATTEMPTS = {
     "options = dict(prefix_cache_retention_interval=32, max_num_batched_tokens=32)": (
         "Not yet: steps could be longer"
     ),
-    "options = dict(prefix_cache_retention_interval=320)": "Not yet: 0 tokens hit",
+    "options = dict(prefix_cache_retention_interval=320)": "Not yet: only where a step ends",
+    "options = dict(max_num_batched_tokens=320)": "Not yet: Which setting asks vLLM to keep",
+    "options = dict(prefix_cache_retention_interval=128, max_num_batched_tokens=128)": (
+        "Not yet: The longest hit ends at token 256, and a document at 320."
+    ),
     "options = dict(groups=['full'])": "Not yet: have to stay as they are",
     "options = dict(max_num_seqs=0)": "Not yet: max_num_seqs",
     "options = {'retention_interval': 320}": "Not yet: mean prefix_cache_retention_interval?",
