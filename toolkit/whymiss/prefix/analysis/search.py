@@ -48,9 +48,9 @@ class RequestSearch:
         if not (needle := index.needle(text)):
             return {}
         own, found = index.first_places(needle), dict[int, tuple[int, int]]()
-        for at, (tokens, earlier) in enumerate(self._diagnosis.ablation.shared):
-            inherited = found.get(earlier) if tokens else None
-            if inherited and inherited[1] < tokens // per_id:
+        for at, shared in enumerate(self._diagnosis.ablation.shared):
+            inherited = found.get(shared.earlier) if shared.tokens else None
+            if inherited and inherited[1] < shared.tokens // per_id:
                 found[at] = inherited
             elif at in own:
                 found[at] = own[at]

@@ -10,7 +10,8 @@ evicted or never kept, and the first step assumes that all earlier requests had 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
+
+import msgspec
 
 from whymiss.findings import Cause
 from whymiss.prefix.cache.radix_tree import RadixTree
@@ -20,7 +21,7 @@ from whymiss.prefix.cache.stack_distance import regained_hits
 from whymiss.prefix.requests.model import ID_BYTES
 
 
-class PrefixMatch(NamedTuple):
+class PrefixMatch(msgspec.Struct, frozen=True, gc=False):
     """Holds how many of a request's tokens were seen before, and the last request with them."""
 
     tokens: int
@@ -71,9 +72,9 @@ class CacheAblation:
 
     def whole_blocks(self, index: int) -> PrefixMatch:
         """Return the hit in a cache with no size limit and no extra keys."""
-        size, (tokens, earlier) = self._simulation.setup.block_size, self.shared[index]
-        usable = min(tokens, self._simulation.log.requests[index].prompt_length - 1)
-        return PrefixMatch(usable // size * size, earlier)
+        size, shared = self._simulation.setup.block_size, self.shared[index]
+        usable = min(shared.tokens, self._simulation.log.requests[index].prompt_length - 1)
+        return PrefixMatch(usable // size * size, shared.earlier)
 
     def _match_tokens(self) -> Iterator[PrefixMatch]:
         log, outcomes = self._simulation.log, self._simulation.outcomes

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import chain
 from typing import cast
 
 import msgspec
+import numpy as np
 import pandas as pd
 
 from whymiss.findings import Cause
@@ -80,10 +82,10 @@ class Diagnosis:
 
     def table(self) -> pd.DataFrame:
         totals = list(map(self.tokens_by_cause, range(len(self.misses))))
-        ids = (one.id for one, own in zip(self.log.requests, totals, strict=True) for _ in own)
-        causes = (str(cause) for own in totals for cause in own)
-        tokens = (count for own in totals for count in own.values())
-        return pd.DataFrame({"id": list(ids), "cause": list(causes), "tokens": list(tokens)})
+        ids = [one.id for one, own in zip(self.log.requests, totals, strict=True) for _ in own]
+        causes = list(map(str, chain.from_iterable(totals)))
+        tokens = np.fromiter(chain.from_iterable(map(dict.values, totals)), np.int64)
+        return pd.DataFrame({"id": ids, "cause": causes, "tokens": tokens})
 
     def tokens_by_cause(self, index: int) -> dict[Cause, int]:
         totals: dict[Cause, int] = {}
@@ -147,18 +149,18 @@ class Diagnosis:
 
     def _causes_in_order(self, index: int, request: Request) -> Iterator[tuple[Cause, int, int]]:
         """Yield each cause by precedence, with its last token and the earlier request."""
+        size, shared = self.simulation.setup.block_size, self.ablation.shared[index]
         if not request.reads_cache:
-            yield Cause.UNCACHED, *self.ablation.whole_blocks(index)
-        size = self.simulation.setup.block_size
+            yield Cause.UNCACHED, self.ablation.whole_blocks(index).tokens, shared.earlier
         if near := self.near_miss(index):
             yield Cause.EVICTED, near.kept * size, near.computed_producer
             yield Cause.NO_CHECKPOINT, near.matched * size, near.matched_producer
             yield Cause.EVICTED, near.computed * size, near.computed_producer
         if scheduling := self.simulation.outcomes[index].scheduling:
-            yield Cause.SETTING, scheduling.redrafted_until * size, self.ablation.shared[index][1]
+            yield Cause.SETTING, scheduling.redrafted_until * size, shared.earlier
         for cause, matches in self.ablation.by_cause.items():
-            yield cause, *matches[index]
-        yield Cause.BLOCK_BOUNDARY, *self.ablation.shared[index]
+            yield cause, matches[index].tokens, matches[index].earlier
+        yield Cause.BLOCK_BOUNDARY, shared.tokens, shared.earlier
         if found := self.divergences.get(index):
             for match in found.repeats:
                 yield Cause.NEW, match.start, -1

@@ -36,7 +36,8 @@ def with_earlier_version(diagnosis: Diagnosis, kinds: Container[Kind]) -> Log:
     rewritten_until: dict[int, int] = {}
     for index, request in enumerate(old):
         found = diagnosis.divergences.get(index)
-        shared, earlier = diagnosis.ablation.shared[index]
+        longest = diagnosis.ablation.shared[index]
+        shared, earlier = longest.tokens, longest.earlier
         if found and found.fix_kind in kinds and _loses_nothing(found, old):
             earlier, (end, prior_end) = found.earlier, _extent(found)
         elif earlier in rewritten_until and shared >= rewritten_until[earlier] - _SMALL_GAP:

@@ -15,11 +15,12 @@ ID_BYTES = 4
 
 def pack(ids: Sequence[int], name: str = "token ids") -> bytes:
     if not isinstance(ids, str | bytes | dict):
-        with suppress(TypeError, OverflowError):
+        try:
             return _as_bytes(ids if isinstance(ids, list) else list(ids))
-        with suppress(TypeError, ValueError, OverflowError):
-            if all(number == int(number) for number in ids):  # pandas and spreadsheets write 1.0.
-                return _as_bytes([int(number) for number in ids])
+        except (TypeError, OverflowError):  # pandas and spreadsheets write 1.0.
+            with suppress(TypeError, ValueError, OverflowError):
+                if all(number == int(number) for number in ids):
+                    return _as_bytes([int(number) for number in ids])
     raise WhymissError(f"{name} must be a list of whole numbers from 0 to 2**32 - 1.")
 
 
