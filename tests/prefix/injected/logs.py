@@ -92,14 +92,14 @@ class Application:
         self.lines = [f"- {name}: {rule[:70]}" for name, rule in zip(self.names, self.rules)]  # noqa: B905
 
     def rows(self, api=None):
-        rows = [row for number in range(CONVERSATIONS) for row in self._conversation(number)]
+        rows = [row for number in range(CONVERSATIONS) for row in self.conversation(number)]
         rows.sort(key=lambda row: row["start_time"])
         # Only this API merges later system messages.
         is_anthropic = "later system" in self.faults or self.random.random() < 0.25
         api = api or ("anthropic" if is_anthropic else "chat")
         return list(map(APIS[api], rows))
 
-    def _conversation(self, number):
+    def conversation(self, number):
         past, session = [], str(uuid.UUID(int=self.random.getrandbits(128)))
         start = number * (
             0 if "concurrent" in self.faults else 1400 if "expired" in self.faults else 17
