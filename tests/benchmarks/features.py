@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
+import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -133,7 +134,7 @@ def ways_in(feature, given):
 
     def command():
         line = [sys.executable, "-m", "whymiss", *feature.command, *given]
-        subprocess.run(line, check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(line, check=True, capture_output=True)
 
     read = partial(feature.read, *given)
     return {
@@ -166,6 +167,7 @@ def seconds(action):
 def main():
     print("| Feature | Sizes | API | Command | Cell | Report |\n|---|---|---|---|---|---|")
     made = {}
+    warnings.filterwarnings("ignore", ".* holds prompts")
     with tempfile.TemporaryDirectory() as root, contextlib.chdir(root):
         for name in sys.argv[1:] or FEATURES:
             feature = FEATURES[name]

@@ -13,6 +13,7 @@ or exits if the scheduler is stuck. One process of VLLM_PYTHON serves every case
 
 import argparse
 import json
+import random
 import resource
 import subprocess
 import tempfile
@@ -21,6 +22,7 @@ from collections import Counter
 from pathlib import Path
 
 import whymiss as wm
+from tests.benchmarks.replay import workload
 from tests.prefix.servers.workloads import chat_rows, drafting_case, offload_case, random_case
 
 COMPARED = ["cached_tokens", "preemptions", "first_token_seconds"]
@@ -118,8 +120,17 @@ def time_sizing(path, num_blocks):
     )
 
 
-def race(worker, groups, count):
-    rows = chat_rows(count)
+def shared_prefix_rows(count):
+    """The replay benchmark's long prompts under four adapters, at six a second, with replies."""
+    rng = random.Random(0)
+    return [
+        row | {"timestamp": at / 6, "output_token_ids": rng.choices(range(32_000), k=50)}
+        for at, row in enumerate(workload(count))
+    ]
+
+
+def race(worker, groups, make_rows, count):
+    rows = make_rows(count)
     warm_up()
     server = CHAT_SERVER | {"groups": groups.split(",")}
     theirs = ask(worker, rows, server)
@@ -127,8 +138,9 @@ def race(worker, groups, count):
     table = wm.replay(rows, server=wm.Server(**server)).requests
     ours = time.process_time() - start
     print(
-        f"{groups}: {len(rows):,} requests, {table.prompt_tokens.sum():,} prompt and "
-        f"{table.output_tokens.sum():,} output tokens. Equal: {agrees(table, theirs['results'])}. "
+        f"{make_rows.__name__}, {groups}: {len(rows):,} requests, "
+        f"{table.prompt_tokens.sum():,} prompt and {table.output_tokens.sum():,} output tokens. "
+        f"Equal: {agrees(table, theirs['results'])}. "
         f"vLLM {theirs['cpu_seconds']:.2f} s, whymiss {ours:.2f} s: "
         f"{theirs['cpu_seconds'] / ours:.1f} times faster."
     )
@@ -154,7 +166,7 @@ def main():
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--synchronous", action="store_true")
     parser.add_argument("--approximate", type=int, default=0, help="cases of offload and drafts")
-    parser.add_argument("--speed", type=int, nargs="?", const=3000, help="chat requests")
+    parser.add_argument("--speed", type=int, nargs="?", const=3000, help="requests")
     parser.add_argument("--report", type=int, help="chat requests")
     parser.add_argument("--trace")
     parser.add_argument("--sizing", action="store_true")
@@ -174,7 +186,8 @@ def main():
         with subprocess.Popen(command, **pipes) as worker:
             if args.speed:
                 for groups in ("full", "full,sliding:128"):
-                    race(worker, groups, args.speed)
+                    for make_rows in (chat_rows, shared_prefix_rows):
+                        race(worker, groups, make_rows, args.speed)
             if args.cases:
                 compare(
                     worker,
