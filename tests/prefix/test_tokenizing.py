@@ -198,3 +198,16 @@ def test_real_tokenizers_give_the_same_ids(name):
 
     pieces = assert_same_ids(AutoTokenizer.from_pretrained(name), awkward(6, 3000))
     assert pieces.markers
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"])
+def test_joined_pieces_are_what_a_real_tokenizer_decodes(name):
+    from transformers import AutoTokenizer
+
+    theirs = AutoTokenizer.from_pretrained(name, clean_up_tokenization_spaces=False)
+    ours = tokenizers.load(theirs, None)
+    for text in awkward(2, 300):
+        ids = ours.encode(text)
+        for part in (ids, ids[1:], ids[:-1]):
+            assert ours.decode(part) == theirs.decode(part)

@@ -110,9 +110,7 @@ class _TextIndex:
         self._requests = log.requests
         tokenizer = None if log.hash_only else log.tokenizer
         self._has_text = tokenizer is not None
-        self._piece: Callable[[int], bytes] = (
-            tokenizer.masking_decoder.piece if tokenizer else b" %d ".__mod__
-        )
+        self._piece: Callable[[int], bytes] = tokenizer.piece if tokenizer else b" %d ".__mod__
         shared = (match.tokens // log.tokens_per_id for match in diagnosis.ablation.shared)
         self._skipped = [max(count - _CONTEXT, 0) for count in shared]
         parts = [one.ids(start) for one, start in zip(log.requests, self._skipped, strict=True)]

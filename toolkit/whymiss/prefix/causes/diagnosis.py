@@ -17,7 +17,7 @@ from whymiss.prefix.cache.sizing import Sizer
 from whymiss.prefix.causes import patterns
 from whymiss.prefix.causes.ablation import CacheAblation
 from whymiss.prefix.causes.conversations import Conversations
-from whymiss.prefix.causes.divergence import Kind
+from whymiss.prefix.causes.divergence import Divergence, Kind
 from whymiss.prefix.causes.divergence_finder import DivergenceFinder
 from whymiss.prefix.requests.model import Request, common_length
 
@@ -33,27 +33,40 @@ class Span(msgspec.Struct, gc=False):
 
 
 class Diagnosis:
-    """Explains every missed or wrongly hit token of a simulation."""
+    """Explains every missed or wrongly hit token of a simulation. Each stage runs on first use."""
 
     def __init__(self, simulation: Simulation) -> None:
         self.simulation = simulation
-        self.log = log = simulation.log
-        with without_garbage_collection():
-            self.ablation = CacheAblation(simulation)
-            self.conversations = Conversations(log.requests)
-            size = simulation.setup.block_size
-            divergences = list(
-                DivergenceFinder(log, size, self.ablation.shared, self.conversations).divergences()
-            )
-            self.volatile_sites = patterns.classify_divergences(
-                log, self.conversations, divergences
-            )
-            self.divergences = {
-                one.request: one for one in divergences if one.kind != Kind.INCIDENTAL
-            }
-            self.misses = [self._misses(index) for index in range(len(log.requests))]
-            """For each request, spans that cover all that follows its hit."""
-            self.wrong_hits = dict(wrong_hits(simulation))
+        self.log = simulation.log
+
+    @cached_property
+    @without_garbage_collection()
+    def ablation(self) -> CacheAblation:
+        return CacheAblation(self.simulation)
+
+    @cached_property
+    @without_garbage_collection()
+    def conversations(self) -> Conversations:
+        return Conversations(self.log.requests)
+
+    @cached_property
+    def divergences(self) -> dict[int, Divergence]:
+        """By request."""
+        return {one.request: one for one in self._classified[0] if one.kind != Kind.INCIDENTAL}
+
+    @property
+    def volatile_sites(self) -> list[patterns.ChangeSite]:
+        return self._classified[1]
+
+    @cached_property
+    @without_garbage_collection()
+    def misses(self) -> list[list[Span]]:
+        """For each request, spans that cover all that follows its hit."""
+        return list(map(self._misses, range(len(self.log.requests))))
+
+    @cached_property
+    def wrong_hits(self) -> dict[int, list[Span]]:
+        return dict(wrong_hits(self.simulation))
 
     @cached_property
     def may_be_hosted(self) -> bool:
@@ -135,6 +148,13 @@ class Diagnosis:
             (step for step in cast("RecordedNode", node).evictions(block) if step < index),
             default=None,
         )
+
+    @cached_property
+    @without_garbage_collection()
+    def _classified(self) -> tuple[list[Divergence], list[patterns.ChangeSite]]:
+        size, shared = self.simulation.setup.block_size, self.ablation.shared
+        found = list(DivergenceFinder(self.log, size, shared, self.conversations).divergences())
+        return found, patterns.classify_divergences(self.log, self.conversations, found)
 
     def _misses(self, index: int) -> list[Span]:
         request, outcome = self.log.requests[index], self.simulation.outcomes[index]

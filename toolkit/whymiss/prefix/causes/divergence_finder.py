@@ -191,7 +191,7 @@ class DivergenceFinder:
         length = request.prompt_length
         if reply == len(request.chat.messages):
             return length
-        piece = self._log.tokenizer.masking_decoder.piece
+        piece = self._log.tokenizer.piece
         pieces = list(map(piece, request.ids(0, length).tolist()))
         prompt, offset = b"".join(pieces), 0
         for message in request.chat.messages[:reply]:

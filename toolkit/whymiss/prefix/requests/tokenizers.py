@@ -5,9 +5,9 @@ import re
 import zlib
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, cached_property, lru_cache
-from itertools import accumulate, groupby
+from itertools import accumulate
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -59,7 +59,7 @@ class MaskingDecoder:
 
     def __init__(self, decode: Callable[[list[int]], str], piece: Callable[[int], bytes]) -> None:
         self._decode = decode
-        self.piece = cache(piece)
+        self.piece = piece
         self._secrets_in = lru_cache(256)(self.secrets_in)
 
     def text(
@@ -120,6 +120,7 @@ class Tokenizer(ABC):
     def __init__(self, name: str, template: str | None) -> None:
         self.name = name
         self._template = template
+        self.piece = cache(self._piece)
 
     @abstractmethod
     def packed(self, text: str, add_special_tokens: bool = False) -> bytes:
@@ -128,22 +129,26 @@ class Tokenizer(ABC):
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         return unpack(self.packed(text, add_special_tokens))
 
-    @abstractmethod
-    def decode(self, ids: list[int]) -> str: ...
+    def decode(self, ids: list[int]) -> str:
+        """Join the tokens' pieces, which is many times faster than a library's own decoding."""
+        text = b"".join(map(self.piece, ids)).decode(errors="replace")
+        return text.removeprefix(" ") if self._drops_first_space else text
 
     @cached_property
     def masking_decoder(self) -> MaskingDecoder:
-        return MaskingDecoder(self.decode, self._piece)
+        return MaskingDecoder(self.decode, self.piece)
 
     def vocabulary(self, ids: list[int]) -> Vocabulary:
-        pieces = {number: self._piece(number) for number in ids}
-        spaced = next((number for number in ids if re.match(rb" \w", pieces[number])), None)
-        drops_space = spaced is not None and not self.decode([spaced]).startswith(" ")
-        return Vocabulary(self.name, self.phrase, pieces, drops_space)
+        pieces = {number: self.piece(number) for number in ids}
+        return Vocabulary(self.name, self.phrase, pieces, self._drops_first_space)
 
+    @abstractmethod
     def _piece(self, number: int) -> bytes:
         """Return the bytes that a token adds to a text. They may be part of a character."""
-        return self.decode([number]).encode()
+
+    @cached_property
+    def _drops_first_space(self) -> bool:
+        return False
 
     def template(self, tools: object) -> str:
         return self._template or _PLAIN_TEMPLATE
@@ -157,7 +162,7 @@ class _Pieces(dict[int, str]):
     """Maps ids to their text. It is a dict, so that a known id runs no Python."""
 
     def __missing__(self, number: int) -> str:
-        return _unknown([number])
+        return _unknown(number)
 
 
 class Words(Tokenizer):
@@ -194,6 +199,9 @@ class Words(Tokenizer):
     def decode(self, ids: list[int]) -> str:
         return "".join(map(self._pieces.__getitem__, ids))
 
+    def _piece(self, number: int) -> bytes:
+        return self._pieces[number].encode()
+
 
 class Bytes(Tokenizer):
     """Makes a token of each byte of UTF-8."""
@@ -216,17 +224,13 @@ class SavedTokenizer(Tokenizer):
     def __init__(self, vocabulary: Vocabulary) -> None:
         super().__init__(vocabulary.name, None)
         self.phrase = vocabulary.phrase
-        self._vocabulary = vocabulary
+        self._pieces, self._drops_first_space = vocabulary.pieces, vocabulary.drops_first_space
 
     def packed(self, text: str, add_special_tokens: bool = False) -> bytes:
         raise WhymissError("A saved replay has no tokenizer. Replay the original log instead.")
 
-    def decode(self, ids: list[int]) -> str:
-        text = b"".join(map(self._piece, ids)).decode(errors="replace")
-        return text.removeprefix(" ") if self._vocabulary.drops_first_space else text
-
     def _piece(self, number: int) -> bytes:
-        piece = self._vocabulary.pieces.get(number)
+        piece = self._pieces.get(number)
         return unknown_piece(number) if piece is None else piece
 
 
@@ -260,23 +264,29 @@ class HuggingFace(Tokenizer):
     def _renderer(self) -> templates.ChatRenderer:
         return templates.ChatRenderer(self._tokenizer)
 
-    def decode(self, ids: list[int]) -> str:
-        return "".join(
-            self._tokenizer.decode(list(run), skip_special_tokens=False) if known else _unknown(run)
-            for known, run in groupby(ids, lambda number: number < self._size)
-        )
-
     def _piece(self, number: int) -> bytes:
+        if number >= self._size:
+            return unknown_piece(number)
         # After another token, because some tokenizers drop the space that starts a text.
-        text = self.decode([*self._letter, number]).removeprefix(self.decode(self._letter))
+        ids, letter = self._letter
+        text = self._decoded([*ids, number]).removeprefix(letter)
         for method in ("convert_ids_to_tokens", "id_to_token") if "\ufffd" in text else ():
             if hasattr(self._tokenizer, method):
                 return _spelled_bytes(getattr(self._tokenizer, method)(number)) or text.encode()
         return text.encode()
 
     @cached_property
-    def _letter(self) -> list[int]:
-        return self.encode("a")
+    def _letter(self) -> tuple[list[int], str]:
+        ids = self.encode("a")
+        return ids, self._decoded(ids)
+
+    @cached_property
+    def _drops_first_space(self) -> bool:
+        ids, letter = self._letter
+        return b"".join(map(self.piece, ids)) == f" {letter}".encode()
+
+    def _decoded(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=False))
 
     def template(self, tools: object) -> str:
         if self._template:
@@ -349,9 +359,9 @@ def _spelled_bytes(token: str) -> bytes | None:
 
 
 def unknown_piece(number: int) -> bytes:
-    return _unknown([number]).encode()
+    return _unknown(number).encode()
 
 
-def _unknown(ids: Iterable[int]) -> str:
+def _unknown(number: int) -> str:
     known = {PLACEHOLDER_ID: "▒", STOP_ID: ""}
-    return "".join("░" if one > STOP_ID else known.get(one, f"<{one}>") for one in ids)
+    return "░" if number > STOP_ID else known.get(number, f"<{number}>")
