@@ -122,11 +122,13 @@ def time_sizing(path, num_blocks):
 
 def shared_prefix_rows(count):
     """The replay benchmark's long prompts under four adapters, at six a second, with replies."""
-    rng = random.Random(0)
-    return [
-        row | {"timestamp": at / 6, "output_token_ids": rng.choices(range(32_000), k=50)}
-        for at, row in enumerate(workload(count))
-    ]
+    rng, rows = random.Random(0), list(workload(count))
+    for at, row in enumerate(rows):
+        row |= {"id": f"r{at}", "timestamp": at / 6}
+        row["output_token_ids"] = rng.choices(range(10, 32_000), k=50)
+        if name := row.pop("lora_name"):
+            row |= {"lora_name": str(name), "lora_int_id": ord(name)}
+    return rows
 
 
 def race(worker, groups, make_rows, count):
