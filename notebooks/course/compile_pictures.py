@@ -190,7 +190,7 @@ def draw_cache_states(state: str) -> Picture:
     picture.box(spent, 242, WIDTH - 4 - spent, 28, "saved, compared with cold", GREEN)
     picture.legend(
         296,
-        {ORANGE: "time spent", GREEN: "time saved", GREY: "spent in another state"},
+        {ORANGE: "time spent", GREEN: "time saved", GREY: "time in the other states"},
     )
     picture.caption = (
         f"In the {state} state, the first call took {_time(total)}. "

@@ -128,7 +128,11 @@ def check_low_hit_rate(
 def _factor(name: str, factors: Iterable[str]) -> str:
     """Find a factor by its whole name, or by the last part of it."""
     matching = [each for each in factors if f".{each}".endswith(f".{name}")]
-    require(matching, f"the key has no factor named {name}. `.factors` lists them.")
+    require(
+        matching,
+        f"the key has no factor named {name}. Copy a name from "
+        '`wm.load(evidence / "torch_compile_cache").varying`.',
+    )
     return matching[0]
 
 

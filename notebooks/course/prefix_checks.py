@@ -57,7 +57,7 @@ def check_salts(salt_for: Callable[[int, str], object]) -> str:
     for found in replay.findings:
         if found.cause == "wrong_hit":
             raise NotYet(
-                f"the request of {found.where[0]} reused blocks that other weights "
+                f"at {found.where[0]} reused blocks that other weights "
                 "had computed. The salt has to change whenever the weights do."
             )
     require(

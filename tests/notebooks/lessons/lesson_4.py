@@ -13,7 +13,8 @@ ATTEMPTS = {
 
 
 @claim("with-guards", "Two. The `if` is not in either graph")
-def guards_make_two_graphs(run):
+def guards_make_two_graphs(run, shown):
+    assert "inputs_embeds changed from None to a tensor" in shown
     assert len(run.compiles) == 2
     assert not any(
         " if " in line.partition("#")[0] for line in "".join(run.compiles.graph).split("\n")

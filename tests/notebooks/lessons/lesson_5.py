@@ -10,8 +10,14 @@ ATTEMPTS = {
 }
 
 
-@claim("story", "`dog` finds twelve, and `one` finds none.", "you will find two hashes")
+@claim(
+    "story",
+    "`dog` finds twelve, and `one` finds none.",
+    "`cat` and `dog` share the top row",
+    "you will find two hashes",
+)
 def a_first_word_changes_every_block(told, cached):
+    assert told.block_hashes("cat") == told.block_hashes("dog")
     assert cached(told) == {"cat": 0, "dog": 12, "one": 0}
     assert set(told.block_hashes("cat")).isdisjoint(told.block_hashes("one"))
 

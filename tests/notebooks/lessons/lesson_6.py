@@ -4,7 +4,7 @@ SLOW = {"decoding"}
 ATTEMPTS = {
     "def salt_for(step, user): return step": "Right",
     "def salt_for(step, user): return f'{step} {user}'": "Not yet: no longer share",
-    "def salt_for(step, user): return user": "Not yet: step 2, Ann reused blocks",
+    "def salt_for(step, user): return user": "Not yet: at step 2, Ann reused blocks",
     "def salt_for(step, user): return 'new' if step == 2 else None": "Not yet: other weights",
 }
 
@@ -29,8 +29,9 @@ def the_second_adapter_gets_a_wrong_hit(broken):
     assert broken.findings[0].cause == "wrong_hit"
 
 
-@claim("adapter-key", "The hit rate falls, and the answers come right.")
+@claim("adapter-key", "The hit rate falls, and the answers come right.", "under `adapter`")
 def the_key_parts_the_adapters(fixed, broken):
+    assert "adapter" in {found.cause for found in fixed.findings}
     assert fixed.requests.cached_tokens.sum() == broken.requests.cached_tokens.sum() / 2
     assert fixed.requests.matches.all()
 
@@ -47,7 +48,7 @@ def zero_collides_and_none_does_not(zeros):
 
 @claim(
     "three-keys",
-    "it misses needlessly and can be reused",
+    "it misses needlessly after a reload, and hits wrongly when it passes to another adapter",
     "stays the same after a reload, but wrongly stays the same for a new version",
     "Name and path get all but the last row right.",
 )

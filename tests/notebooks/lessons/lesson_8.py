@@ -16,6 +16,13 @@ ATTEMPTS = {
 }
 
 
+@claim("picture", "with an interval of 128, it hits in steps of 256 and not in steps of 192")
+def a_step_has_to_end_at_a_checkpoint(prefix_pictures):
+    for step, hit in [(256, 256), (192, 0)]:
+        caption = prefix_pictures.draw_resume_points(128, step).caption
+        assert caption.endswith(f"sliding window 256, recurrent {hit}.")
+
+
 @claim("first-hit", "both hybrid models computed them all again", "is what Cy and Di hit")
 def hybrids_miss_twice(hits):
     assert list(hits.loc["full attention"]) == [0, 320, 320, 320]
