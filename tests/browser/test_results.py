@@ -28,6 +28,8 @@ CELLS = {
     "frame": "replay.what_if()",
     "sweep": "wm.load('../data/sweep-tiny.json.gz')",
     "small pool": "wm.replay(LOG, num_blocks=14)",
+    "sizing": "sizing = wm.replay(LOG, num_blocks=14).sizing(); sizing",
+    "priced": "sizing['price'] = 3 * sizing.replicas; sizing",
     "crowd": "wm.replay(crowd, 4, tokenizer='words')",
 }
 
@@ -124,6 +126,17 @@ def test_the_sliders_of_a_sizing_rest_on_measured_points(cell):
     replicas.get_by_role("slider").press("ArrowRight")
     expect(reading).to_contain_text("Load on each replica")
     expect(pool).to_contain_text("14 blocks")
+
+
+def test_a_sizing_shows_its_chart_and_sliders_until_its_table_is_changed(notebook, cell):
+    measured = wm.replay(SAMPLE, num_blocks=14).sizing()
+    (best,) = measured[measured.recommended].itertuples()
+    shown = cell("sizing")
+    expect(shown.locator(".wm-headline")).to_contain_text(f"-override {best.num_blocks})")
+    expect(shown.locator(".widget-slider")).to_have_count(4)
+    expect(shown.get_by_alt_text("Hit rate against GPU memory")).to_be_visible()
+    priced = notebook.output(list(CELLS).index("priced") + 1)
+    expect(priced.get_by_role("columnheader", name="price")).to_be_visible()
 
 
 def test_twenty_adapters_have_the_worst_first_and_every_request_opens(cell):

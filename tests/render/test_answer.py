@@ -136,3 +136,10 @@ def test_a_sweeps_sentence_comes_before_its_chart_and_its_list_says_what_to_do()
     view = as_widget(wm.load(SAMPLES / "sweep-tiny.json.gz"))
     assert markup(view).index("The first call at") < markup(view).index("<img")
     assert [one.label for one in find(view, ipywidgets.Dropdown)] == ["choose…"]
+
+
+def test_a_trace_opens_with_what_its_faults_cost_together():
+    run = brevity.result("traces/recompiles.log.gz")
+    recompiles = run.compiles.seconds[1:].sum()
+    assert repr(run).splitlines()[1] == f"{recompiles:.1f} s went to 6 faults."
+    assert "went to" not in repr(brevity.result("traces/before.log.gz"))

@@ -74,7 +74,7 @@ def test_a_clock_shows_its_break_and_its_rows_fold():
     assert open_labels(scene) == [
         *["missed: volatile_text"] * 3,
         "",
-        "26 more rows, all with volatile_text",
+        "26 more rows, all missed: volatile_text",
     ]
     marks = [point * 16 for branch in scene.branches for point in branch.breaks]
     assert marks == [replay.explain(index).first_difference for index in range(1, 30)]

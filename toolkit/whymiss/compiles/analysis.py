@@ -14,7 +14,7 @@ from whymiss.compiles.model import Compile, Trace
 from whymiss.compiles.trials import verdict
 from whymiss.compiles.trials.model import Trials
 from whymiss.errors import WhymissError
-from whymiss.findings import Finding, Note, damage_notes, on_slowest_rank
+from whymiss.findings import Cause, Finding, Note, damage_notes, on_slowest_rank
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -193,6 +193,12 @@ class RecordingAnalysis(Analysis):
     def headline(self) -> str:
         headline = headlines.describe_run(self.trace)
         return f"{headline} " + verdict.summary(self.trials) if self.trials else headline
+
+    def answer(self) -> str:
+        """Add up the faults, if there are several. A single one's cost is on its own line."""
+        faults = (one for one in self.findings if not one.expected and one.cause != Cause.UNKNOWN)
+        costs = [one.cost for one in faults if one.unit == "seconds" and one.cost]
+        return f"{prose.seconds(sum(costs))} went to {len(costs)} faults." if costs[1:] else ""
 
     def times(self) -> dict[str, float]:
         slowest = on_slowest_rank(

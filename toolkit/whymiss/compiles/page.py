@@ -57,7 +57,7 @@ def sections(recording: RecordingAnalysis) -> Sections:
     if compiles:
         table = _table(compiles)
         # With no chart, the table is all that there is to see.
-        parts.append(Fold("Table of compiles", [table]) if parts else table)
+        parts.append(Fold("Table", [table]) if parts else table)
     tried = _what_if(recording.trials) if recording.trials else []
     return [*tried, *parts] or [Remark("There is no compile to show.", "empty")]
 

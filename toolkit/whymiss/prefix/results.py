@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from whymiss import files, provenance
-from whymiss.report import Sections
+from whymiss.report import Report, Sections
 from whymiss.results import Result, readable
 
 if TYPE_CHECKING:
@@ -115,13 +115,14 @@ class Replay(Result["ReplayAnalysis"]):
 
     def capacity(self, model: Any = None) -> "DataFrame":
         """Give the hit rate at a range of pool sizes. With a model's config, also their GiB."""
-        return self._analysis.capacity(model)
+        return readable(self._analysis.capacity(model))
 
     def sizing(self, model: Any = None) -> "DataFrame":
         """Replay the log with other pools, CPU tiers, replicas and routings, a row for each.
 
         `recommended` marks the least memory that gives 95% of the gain to be had. With a model's
-        name, folder or config, `gpu_gib` and `cpu_gib` give the memory of each replica.
+        name, folder or config, `gpu_gib` and `cpu_gib` give the memory of each replica. A cell
+        shows the table with its chart and sliders.
 
         The rows form three curves. GPU memory runs from the least pool that fits every request to
         one that never evicts. CPU memory starts at twice the pool, and is left out for a hybrid
@@ -130,7 +131,15 @@ class Replay(Result["ReplayAnalysis"]):
         recommendation is found by bisection: to about 2% in a small log, and more roughly in a
         large one.
         """
-        return self._analysis.sizing(model).table()
+        from whymiss.render.tables import IllustratedFrame
+
+        def report() -> Report:
+            from whymiss.prefix.pages import sizing
+
+            return sizing.report(measured)
+
+        measured = self._analysis.sizing(model)
+        return IllustratedFrame.of(measured.table(), report)
 
     def plot(self, chart: str = "causes", *, model: Any = None) -> "Figure":
         """Chart "causes" over time, "capacity", "sizing", or hit rate by "adapters".

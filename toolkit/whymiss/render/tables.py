@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import pandas as pd
 from pandas.api.types import is_float_dtype, is_numeric_dtype
 
 from whymiss import prose, sensitive
-from whymiss.report import Table
+from whymiss.report import Report, Table, sanitized
 from whymiss.sensitive import Sensitive
 
 _PUBLIC_COLUMNS = {
@@ -31,6 +31,28 @@ class ReadableFrame(pd.DataFrame):
     def _repr_html_(self) -> str | None:
         shown: str | None = _in_words(self).map(_as_text)._repr_html_()
         return shown
+
+
+class IllustratedFrame(ReadableFrame):
+    """A DataFrame that a cell shows as a report, until it is changed. Its slices are plain."""
+
+    _shown: tuple[pd.DataFrame, Callable[[], Report]] | None = None
+
+    @classmethod
+    def of(cls, table: pd.DataFrame, report: Callable[[], Report]) -> Self:
+        frame = cls(table.copy())
+        frame._shown = table, report
+        return frame
+
+    def _ipython_display_(self) -> None:
+        from IPython.display import display
+
+        from whymiss.render import notebook
+
+        if self._shown and self.equals(self._shown[0]):
+            notebook.display_report(sanitized(self._shown[1]()))
+        else:
+            display(ReadableFrame(self))
 
 
 def from_frame(frame: pd.DataFrame, most: int = 50) -> Table:

@@ -11,7 +11,7 @@ from whymiss.prefix.analysis.sizing import Sizing
 from whymiss.prefix.cache.server import MAX_NUM_BLOCKS
 from whymiss.prefix.cache.sizing import Settings
 from whymiss.render import figures, palette
-from whymiss.report import Picture, Remark, Sections, Sliders, Table
+from whymiss.report import Picture, Remark, Report, Sections, Sliders, Table
 
 _ROUTINGS = {
     "round_robin": (palette.MISS, "s"),
@@ -23,11 +23,19 @@ _ROUTINGS = {
 """A colour and a marker."""
 
 
+def report(sizing: Sizing) -> Report:
+    headline, *others = sizing.advice()
+    return Report("sizing", headline, sections=lambda: [*map(Remark, others), *_figures(sizing)])
+
+
 def sections(sizing: Sizing) -> Sections:
+    return [*map(Remark, sizing.advice()), *_figures(sizing)]
+
+
+def _figures(sizing: Sizing) -> Sections:
     table = sizing.described()
     description = "Hit rate against GPU memory, CPU memory and replicas"
     return [
-        *map(Remark, sizing.advice()),
         Picture(partial(chart, sizing, has_advice=False), description),
         _sliders(sizing),
         Table(list(table), table.to_numpy().tolist()),

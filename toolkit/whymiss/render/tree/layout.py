@@ -150,7 +150,7 @@ class _Layout:
             faults.update(self._faults_within[hidden[at]])
             if at % _PAGE == 0:
                 parts = [
-                    f"{'all' if times == rows else f'{times:,}'} with {cause}"
+                    f"{'all' if times == rows else f'{times:,}'} missed: {cause}"
                     for cause, times in faults.most_common(2)
                 ]
                 labels[at] = ", ".join([prose.count(rows, "more row"), *parts])
