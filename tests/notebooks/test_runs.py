@@ -73,7 +73,7 @@ def test_the_template_sizes_the_server_for_the_mended_log(folder):
         shown = {id: session.run(id) for id in session.cells}
         gain = "print(mended.sizing().query('recommended').hit_rate.item() / found.replay.hit_rate)"
         assert float(session.execute(gain)) > 2
-    assert "num_blocks" in shown["sizing"] and shown["sizing"].count("True") == 1
+    assert "Recommended: a GPU pool of" in shown["sizing"]
 
 
 def test_the_template_measures_a_faster_start_for_work_that_it_is_given(folder):

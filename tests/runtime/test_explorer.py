@@ -368,3 +368,16 @@ def test_a_password_in_the_source_is_hidden_in_the_bytecode_too(tmp_path):
     assert "'(hidden" in run.bytecode("0/0").original
     assert "hunter2" not in run.bytecode("0/0").source + as_page(run)
     assert "hunter2" not in run.save(tmp_path / "run.json").read_text()
+
+
+def test_the_branches_of_one_graph_break_have_titles_of_their_own():
+    @torch.compile(backend="eager")
+    def branching(x):
+        if x.sum() > 0:
+            return x.sin()
+        return x.cos()
+
+    with wm.record() as run:
+        branching(torch.ones(2)), branching(-torch.ones(2))
+    _, one, other = run._analysis.browser.titles
+    assert one != other and one.split(" (")[0] == other.split(" (")[0]

@@ -109,6 +109,7 @@ def test_absent_sections_collide_without_placeholders(project):
     collided = project.start(gained, placeholders=False, guards=False)
     assert (collided.hit, collided.equals_eager) == (True, False)
     assert collided.findings[0].cause == "wrong_hit"
+    assert "placeholders=True" in collided.findings[0].advice
 
     project.start(shifted, guards=False)
     mended = project.start(gained, guards=False)

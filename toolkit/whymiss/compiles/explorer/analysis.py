@@ -1,7 +1,7 @@
 """Answer the explorer's requests about one recording, and make its tables of lines and modules."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, cached_property
 from typing import TYPE_CHECKING
@@ -45,7 +45,12 @@ class CompileBrowser:
                 rank = "" if compiled.rank is None else f"rank {compiled.rank}: "
                 ordinal = f", {prose.ordinal(number)} compile" if positions[1:] else ""
                 titles[position] = rank + name + ordinal
-        return titles
+        # Both branches of an `if` that breaks the graph resume after one line.
+        counts = Counter(titles)
+        return [
+            f"{title} ({compiled.id})" if counts[title] > 1 else title
+            for title, compiled in zip(titles, self.trace.compiles, strict=True)
+        ]
 
     def earlier(self, position: int) -> int | None:
         """Return the position of the last compile of the same frame before this one."""
@@ -99,7 +104,7 @@ class CompileBrowser:
         import pandas as pd
 
         instances: dict[str, set[object]] = {}
-        nodes, seconds = Counter[str](), Counter[str]()
+        nodes, seconds = Counter[str](), defaultdict[str, float](float)
         ranks = [compiled.rank for compiled in self.trace.compiles]
         for position, compiled in enumerate(self.trace.compiles):
             if not compiled.profile or compiled.rank != ranks[0]:  # Other ranks hold copies.
@@ -109,10 +114,8 @@ class CompileBrowser:
                 instances.setdefault(module.type, set()).add(module.instance)
             for at, cost in costs.by_module(self._source(position), lambda at: [at]).items():
                 nodes[modules[at].type] += cost.nodes
-                seconds[modules[at].type] += cost.seconds  # type: ignore[assignment]
-        rows = [
-            (kind, len(own), nodes[kind], float(seconds[kind])) for kind, own in instances.items()
-        ]
+                seconds[modules[at].type] += cost.seconds
+        rows = [(kind, len(own), nodes[kind], seconds[kind]) for kind, own in instances.items()]
         rows.sort(key=lambda row: -row[3])
         return pd.DataFrame(rows, columns=["type", "copies", "nodes", "seconds"])
 

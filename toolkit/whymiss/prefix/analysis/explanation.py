@@ -89,11 +89,13 @@ class ExplanationAnalysis(Analysis):
         sentence = f"Request {request.id} hit {hit:,} of {request.prompt_length:,} tokens"
         if request.observed is not None:
             sentence += f" (the server reported {request.observed:,})"
-        sentence += f". It missed {missed}."
+        sentence += f". The others, by cause: {missed}."
         if found := diagnosis.divergences.get(self._index):
             earlier = self._log.requests[found.earlier].id
             place = quoted_path(found.field.name)
-            sentence += fill(" It parts from {} at token {:,}, in {}.", earlier, found.at, place)
+            sentence += fill(
+                " It parts from request {} at token {:,}, in {}.", earlier, found.at, place
+            )
         return sentence
 
     def printed(self) -> str:

@@ -48,7 +48,9 @@ def by_adapter_and_time(diagnosis: Diagnosis) -> Iterator[Subset]:
     edges = np.linspace(0, len(requests), min(_SPANS, len(requests)) + 1).astype(int).tolist()
     began = min((one.start for one in requests if one.start is not None), default=0)
     for start, end in pairwise(edges):
-        label = f"requests {start + 1:,} to {end:,}" if end - start > 1 else f"request {end:,}"
+        label = f"requests {start + 1:,} to {end:,}"
+        if end - start == 1:
+            label = f"request {prose.shorten(requests[start].id, 40)}"
         if (sent := requests[start].start) is not None and sent > began:
             label += f", from {prose.seconds(sent - began)}"
         yield subset("span", label, range(start, end))

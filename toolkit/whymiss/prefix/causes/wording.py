@@ -124,7 +124,8 @@ def _wrong_hit(group: _Losses) -> Words:
         return {
             "subject": _media_field(current),
             "summary": f"{group.share} reused blocks that were computed from another image, or "
-            f"from the same one in another place. Request {current.id} took them from {prior.id}.",
+            f"from the same one in another place. Request {current.id} took them from "
+            f"request {prior.id}.",
             "advice": "Key each block on its media's identifier and offset, as vLLM 0.35 does.",
             "before": _media_names(prior),
             "after": _media_names(current),
@@ -134,7 +135,7 @@ def _wrong_hit(group: _Losses) -> Words:
         "subject": prose.listing(names, most=4) or "weights",
         "summary": f"{group.share} reused blocks that other weights had computed, so their "
         + fill("answers may be wrong. Request {} ({}) ", current.id, _weights(current))
-        + fill("took them from {} ({}).", prior.id, _weights(prior)),
+        + fill("took them from request {} ({}).", prior.id, _weights(prior)),
         "advice": _wrong_hit_advice(pairs, group.diagnosis.simulation.setup.rules),
         "before": _weights(prior),
         "after": _weights(current),

@@ -51,7 +51,10 @@ def capacity(replay: ReplayAnalysis, model: Any = None) -> figures.Chart:
         height = 0.04 if replay.hit_rate > table.hit_rate.max() / 4 else 0.9
         axes.text(setup.num_blocks, height, label, size=9, transform=axes.get_xaxis_transform())
     axes.set(xlabel=f"Pool size, in blocks of {setup.block_size} tokens", ylim=(0, None))
-    axes.set_xscale("log", base=2)
+    if table.num_blocks.max() > 8 * table.num_blocks.min():
+        axes.set_xscale("log", base=2)
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     figures.in_percent(axes.yaxis)
     if model is not None:

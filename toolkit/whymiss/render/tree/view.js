@@ -40,7 +40,7 @@ export class TreeView {
       clearTimeout(this.typing);
       this.typing = setTimeout(() => this.search(this.finder.value), TYPING_PAUSE);
     };
-    this.finder = make("input", { type: "search", placeholder: "Search text, an id or a hash", "aria-label": "Search", oninput });
+    this.finder = make("input", { type: "search", placeholder: "Search text, id or hash", "aria-label": "Search", oninput });
     const groups = Object.entries(GROUPS).map(([kind, label]) => {
       const options = subsets.filter((one) => one.kind === kind).map((one) => make("option", { value: one.subset }, one.label));
       return options.length > 0 && make("optgroup", { label }, ...options);

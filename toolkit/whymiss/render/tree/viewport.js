@@ -4,7 +4,7 @@ import { Painter } from "./painter.js";
 import { MARGIN } from "./scene.js";
 
 const MAX_HEIGHT = 490;
-const HELP = "Click a block for its facts.";
+const HELP = "Point at a block to read it.";
 export const KEYS = "The arrow keys and Enter choose a block. Ctrl and the wheel zoom, and a drag pans.";
 
 export class Viewport {

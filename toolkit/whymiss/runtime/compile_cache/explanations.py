@@ -18,6 +18,8 @@ from whymiss.sensitive import Sensitive, fill
 
 _SOURCE_PROXIES = ("code.commit", "code.version")
 
+_NO_PLACEHOLDERS = " Pass placeholders=True, so that it tells which sections are absent."
+
 
 def miss(model: Model, now: Factors, stored: Sequence[StoredEntry]) -> list[Finding]:
     """Explain how the key differs from that of the nearest entry for the same model."""
@@ -58,20 +60,20 @@ def guard_miss(failed_guard: FailedGuard, unhashed: Sequence[str]) -> Finding:
     )
 
 
-def wrong_hit(mismatch: str, unhashed: Sequence[str]) -> Finding:
+def wrong_hit(mismatch: str, unhashed: Sequence[str], *, has_placeholders: bool) -> Finding:
     if unhashed:
         names = prose.listing(unhashed, 4)
         cause = f"{names} changed since the entry was compiled, and the key did not."
+        advice = f"Make the key follow {names}." + _NO_PLACEHOLDERS * (not has_placeholders)
     else:
         names = "key"
         cause = "No config field or traced file differs, so something else decides the graph."
+        advice = "Look for an environment variable to declare, or a setting that the config lacks."
     return Finding(
         cause=Cause.WRONG_HIT,
         subject=names,
         summary=fill("The loaded artifact {}. {}", mismatch, cause),
-        advice=f"Make the key follow {names}."
-        if unhashed
-        else "Look for an environment variable to declare, or a setting that the config lacks.",
+        advice=advice,
     )
 
 

@@ -124,7 +124,9 @@ class Startup:
         start.equals_eager = mismatch is None
         start.crashed = mismatch is not None and mismatch.raised
         if mismatch and start.hit:
-            wrong_hit = explanations.wrong_hit(mismatch.description, start.unhashed)
+            wrong_hit = explanations.wrong_hit(
+                mismatch.description, start.unhashed, has_placeholders=self._policy.placeholders
+            )
             start.recorded_findings.append(wrong_hit)
         elif mismatch:
             start.remarks.append(
