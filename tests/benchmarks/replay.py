@@ -8,6 +8,7 @@ shape is replayed and there is nothing to compare with.
 """
 
 import argparse
+import gc
 import json
 import runpy
 import statistics
@@ -56,6 +57,7 @@ def compare(rows, pool, baseline, python):
     assert wm.replay(rows[:1]).findings  # As in the baseline, imports are not timed.
     rounds = []
     for _ in range(ROUNDS):
+        gc.collect()  # Freeing the last round's pool is no part of this one.
         rounds.append(ours := measure(rows, pool))
         if baseline:
             theirs = last_json(python, baseline)
@@ -67,6 +69,8 @@ def compare(rows, pool, baseline, python):
     if seconds := middle.get("vLLM"):
         print(f"vLLM:    hits in {seconds:.2f} s, and the same {middle['cached']:,} cached tokens")
         print(f"{seconds / hits:.1f}x faster, {seconds / causes:.1f}x with causes")
+        first = rounds[0]["vLLM"] / rounds[0]["causes"]
+        print(f"{first:.1f}x with causes in the first round, whose memory is new to the process")
 
 
 def scale(make_rows, pool):
