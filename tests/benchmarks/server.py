@@ -24,6 +24,7 @@ from pathlib import Path
 import whymiss as wm
 from tests.benchmarks.replay import workload
 from tests.prefix.servers.workloads import chat_rows, drafting_case, offload_case, random_case
+from whymiss.prefix.cache.rules import RELEASES
 
 COMPARED = ["cached_tokens", "preemptions", "first_token_seconds"]
 CHAT_SERVER = {
@@ -50,13 +51,16 @@ def agrees(table, results):
     ]
 
 
-def compare(worker, seeds, is_async):
+def compare(worker, seeds, is_async, rules):
     counts = Counter()
     for seed in seeds:
         rows, server = random_case(seed)
         server["async_scheduling"] = is_async
+        takes_an_interval = RELEASES[rules].spaces_states or "recurrent" not in server["groups"]
+        if server["prefix_cache_retention_interval"] and not takes_an_interval:
+            server["prefix_cache_retention_interval"] = None
         results = ask(worker, rows, server)["results"]
-        table = wm.replay(rows, server=wm.Server(**server)).requests
+        table = wm.replay(rows, rules=rules, server=wm.Server(**server)).requests
         if results is None:
             outcome = (
                 "stuck in vLLM, and " + ("" if any(table.status != "ok") else "NOT ") + "refused"
@@ -166,6 +170,7 @@ def main():
     parser.add_argument("--python")
     parser.add_argument("--cases", type=int, default=0)
     parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--rules", default="vllm-0.35", help="the release that the cases run on")
     parser.add_argument("--synchronous", action="store_true")
     parser.add_argument("--approximate", type=int, default=0, help="cases of offload and drafts")
     parser.add_argument("--speed", type=int, nargs="?", const=3000, help="requests")
@@ -195,6 +200,7 @@ def main():
                     worker,
                     range(args.first_seed, args.first_seed + args.cases),
                     not args.synchronous,
+                    args.rules,
                 )
             for make_case in (offload_case, drafting_case) if args.approximate else ():
                 spread(
