@@ -1,12 +1,10 @@
 """Describes where a prompt diverges from an earlier request, and the text on both sides of it."""
 
 import re
-from bisect import bisect
 from collections import Counter
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
-from itertools import accumulate
 
 from whymiss.findings import Cause
 from whymiss.prefix.causes import passages
@@ -211,8 +209,10 @@ def texts_at(log: Log, found: Divergence) -> tuple[str, str] | None:
 
 def _text_around(chat: Chat, at: int) -> str:
     """Return the text of message `at`, joined with its neighbours of the same role."""
-    runs = passages.runs_of((chat if at else as_sent(chat)).messages)
-    return text_of(passages.joined(runs[bisect(list(accumulate(map(len, runs))), at)]))
+    for run in passages.runs_of((chat if at else as_sent(chat)).messages):
+        if (at := at - len(run)) < 0:
+            break
+    return text_of(passages.joined(run))
 
 
 def tool_names(chat: Chat) -> list[str]:

@@ -4,6 +4,7 @@ import zlib
 from bisect import bisect
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
+from functools import cache, partial
 from itertools import accumulate
 
 from whymiss.prefix.causes import alignment, passages
@@ -172,7 +173,7 @@ class DivergenceFinder:
         if not (log.tokenizer and found.repeats):
             return found.repeats
         end, prior_end = current.prompt_length, prior.fed_length
-        prompt = log.text(current, 0, end)
+        prompt = cache(partial(log.text, current, 0, end))
         if current.chat and prior.chat:
             end = self._end_of(current, _first_own_reply(current.chat, prior.chat))
             prior_end = self._end_of(prior, _first_own_reply(prior.chat, current.chat))

@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from collections.abc import Callable, Iterator
 from itertools import groupby, islice, pairwise
 from typing import NamedTuple
 
@@ -113,14 +114,14 @@ def is_balanced(text: str) -> bool:
     )
 
 
-def runs_of(messages: list[Message]) -> list[list[Message]]:
+def runs_of(messages: list[Message]) -> Iterator[list[Message]]:
     """Group consecutive plain-text messages that have the same role."""
 
     def key(message: Message) -> object:
         is_plain = not message.extras and message.parts == [text_of(message)]
         return message.role if is_plain and message.role != "assistant" else id(message)
 
-    return [list(run) for _, run in groupby(messages, key)]
+    return (list(run) for _, run in groupby(messages, key))
 
 
 def joined(run: list[Message]) -> Message:
@@ -132,22 +133,23 @@ def texts_in(log: Log, roles: set[str | None]) -> list[str]:
     """List the distinct texts in these roles, in order. The role None selects tool descriptions."""
     texts: dict[str, None] = {}
     for request in log.requests:
-        runs = runs_of(request.chat.as_sent or request.chat.messages) if request.chat else ()
-        texts |= dict.fromkeys(text_of(joined(run)) for run in runs if run[0].role in roles)
+        if request.chat and any(roles):
+            runs = runs_of(request.chat.as_sent or request.chat.messages)
+            texts |= dict.fromkeys(text_of(joined(run)) for run in runs if run[0].role in roles)
         if request.chat and None in roles:
             texts |= dict.fromkeys(descriptions(request.chat.tools))
         texts[request.text or ""] = None
     return list(texts)
 
 
-def is_substantial(repeat: str, prompt: str) -> bool:
+def is_substantial(repeat: str, prompt: Callable[[], str]) -> bool:
     """Tell whether shared text has real content, rather than only keys and punctuation."""
     values = _KEY.sub('"', repeat[:2000])
     words = len(_CONTENT_WORD.findall(values))
     if words < _PHRASE_WORDS:
         return False
     is_one_row = repeat.strip().count("\n") < 2 and len(repeat) < 1000
-    if is_one_row and prompt.count(repeat[len(repeat) // 4 : -len(repeat) // 4]) >= _OFTEN:
+    if is_one_row and prompt().count(repeat[len(repeat) // 4 : -len(repeat) // 4]) >= _OFTEN:
         return False  # The columns that every row of a table has alike.
     runs = (len(_CONTENT_WORD.findall(run)) for run in _DATA_PUNCTUATION.split(values))
     return words >= _LONG_WORDS or max(runs) >= _PHRASE_WORDS

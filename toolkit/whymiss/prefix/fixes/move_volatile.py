@@ -8,7 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
 from itertools import groupby, islice, takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace as changed
 
@@ -106,6 +106,8 @@ class _PromptSplitter:
         }
         self._only_short = Kind.VOLATILE in faults
         self._known: dict[str, _Split | None] = {}
+        lists = {id(one.chat.tools): one.chat.tools for one in diagnosis.log.requests if one.chat}
+        self._splits_tools = any(map(self.split, descriptions([*lists.values()])))
 
     def split(self, text: str) -> _Split | None:
         """Split a text, or return None if it is like none that had a fault."""
@@ -121,7 +123,7 @@ class _PromptSplitter:
 
     def splits(self, chat: Chat) -> Iterator[tuple[int | None, _Split]]:
         """Yield each split in a chat, with its message's number or None for a tool's."""
-        for description in descriptions(chat.tools):
+        for description in descriptions(chat.tools) if self._splits_tools else ():
             if split := self.split(description):
                 yield None, split
         for at, message in enumerate(chat.messages):
@@ -132,6 +134,12 @@ class _PromptSplitter:
                 and (split := self.split(text_of(message)))
             ):
                 yield at, split
+
+    def stable_tools(self, tools: Any) -> Any:
+        def stable(text: str) -> str:
+            return split.stable if (split := self.split(text)) else text
+
+        return with_descriptions(tools, stable) if self._splits_tools else tools
 
     def _is_shuffled(self, text: str, start: int, end: int) -> bool:
         """Tell whether every version has this span's lines, in another order within each."""
@@ -246,11 +254,7 @@ def _moved_in_chat(
         endings[ends[replies]] += pieces
     for at in sorted(endings, reverse=True):
         messages = chat_edits.with_ending(messages, at, "\n\n".join(endings[at]))
-
-    def stable(text: str) -> str:
-        return split.stable if (split := splitter.split(text)) else text
-
-    return changed(chat, messages=messages, tools=with_descriptions(chat.tools, stable)), carried
+    return changed(chat, messages=messages, tools=splitter.stable_tools(chat.tools)), carried
 
 
 def _movable_unit(text: str, start: int, end: int) -> Span | None:

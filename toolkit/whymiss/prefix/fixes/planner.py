@@ -320,15 +320,28 @@ def _helps(choice: tuple[FixResult, Fix]) -> bool:
 
 
 def _measure_fixes(diagnosis: Diagnosis) -> list[tuple[FixResult, Fix]]:
-    """Return each fix with its result, best first. No replay is kept, since each may be large."""
-    found = [(_measure_fix(diagnosis, fix), fix) for fix in suggested_fixes(diagnosis)]
-    safe = [(result, fix) for result, fix in found if result]
-    return sorted(safe, key=lambda pair: -pair[0].saved_tokens)
+    """Return each fix with its result, best first.
+
+    Replays are large, so only the best is kept, until the plan takes it.
+    """
+    found: list[tuple[FixResult, Fix]] = []
+    kept: dict[str, Simulation] = {}
+
+    def replayed(fix: Fix) -> Simulation:
+        return kept.pop(fix.name, None) or fix.replay()
+
+    for fix in suggested_fixes(diagnosis):
+        if result := _result_of(diagnosis, fix, then := fix.replay()):
+            if all(result.saved_tokens > other.saved_tokens for other, _ in found):
+                kept = {fix.name: then}
+            found.append((result, fix._replace(replay=partial(replayed, fix))))
+        del then
+    return sorted(found, key=lambda pair: -pair[0].saved_tokens)
 
 
-def _measure_fix(diagnosis: Diagnosis, fix: Fix) -> FixResult | None:
-    """Replay a fix. None if it gives a request a wrong hit, or makes one too long for the pool."""
-    now, then = diagnosis.simulation, fix.replay()
+def _result_of(diagnosis: Diagnosis, fix: Fix, then: Simulation) -> FixResult | None:
+    """Sum up a fix's replay. None if it adds a wrong hit, or a request too long for the pool."""
+    now = diagnosis.simulation
     outcomes = zip(now.outcomes, then.outcomes, strict=True)
     if any(after.status == "rejected" != before.status for before, after in outcomes) or any(
         index not in diagnosis.wrong_hits for index, _ in wrong_hits(then)
