@@ -451,6 +451,13 @@ def test_a_cut_with_no_mark_shows_in_the_servers_count(length, ending, key, tmp_
         assert wm.replay(fixed, 1).requests.equals(replay.requests)
 
 
+@pytest.mark.parametrize(("other_length", "is_cut"), [(900, True), (1000, True), (1234, False)])
+def test_a_round_length_is_a_cut_only_if_the_log_bears_out_such_a_limit(other_length, is_cut):
+    systems = text(0, 2000)[:1000], text(5000, 2000)[:other_length]
+    rows = [chat(one, "Hello") | {"model": "m", "prompt_tokens": 9000} for one in systems]
+    assert (wm.replay(rows, 1, tokenizer="bytes").requests.prompt_tokens[0] == 9000) == is_cut
+
+
 @pytest.mark.parametrize("key", ["inputs", "messages"])
 def test_a_short_prompt_with_no_sign_of_a_cut_is_kept_with_a_warning(key):
     row = {"model": "m", key: chat("Be brief.", "Hello")["messages"], "prompt_tokens": 9000}

@@ -48,7 +48,8 @@ def read_log(source: object, options: ReplayOptions, adapters: Adapters | None =
             log.tokenizer = tokenizers.load(settings.tokenizer, template)
         release = RELEASES[rules.release if rules else log.release or Rules().release]
         builder = RequestBuilder(log, release.strips_billing_header, reader.remarks, template)
-        builder.looks_for_cuts, builder.is_own_log = reader.may_hold_cuts, settings.order == "file"
+        builder.looks_for_cuts, builder.text_lengths = reader.may_hold_cuts, reader.text_lengths
+        builder.is_own_log = settings.order == "file"
         entries = reader.accounted(entries, builder)
         reader.serve(entries, builder, "file" if settings.order == "file" else options.order)
     reader.finish(rows.name_of(source))
@@ -71,7 +72,7 @@ class _LogReader:
 
     def __init__(self, log: Log, adapters: Adapters, skip_bad_lines: bool | None) -> None:
         self.remarks = Remarks()
-        self.may_hold_cuts = False
+        self.may_hold_cuts, self.text_lengths = False, Counter[int]()
         self._log = log
         self._parents: dict[str, str] = {}
         self._adapters = adapters
@@ -96,7 +97,8 @@ class _LogReader:
             named.check_all_were_met()
         self._log.notes += parser.notes()
         self._refusal = parser.first_refusal
-        self.may_hold_cuts = parser.store.contains_any(*CUT_WORDS)
+        self.may_hold_cuts = any(word in text for text in parser.store.texts for word in CUT_WORDS)
+        self.text_lengths.update(map(len, parser.store.texts))
         self._parents = parser.parents
         return self._expanded(parser), parser.settings
 

@@ -90,11 +90,11 @@ class InternStore:
 
     def __init__(self) -> None:
         self._values: dict[int, Any] = {}
-        self._texts: dict[str, str] = {}
+        self.texts: dict[str, str] = {}
 
     def intern(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._texts.setdefault(value, value)
+            return self.texts.setdefault(value, value)
         try:
             # Unlike ==, JSON tells apart the orders of keys, which a template may print.
             digest = hash(msgspec.json.encode(value))
@@ -107,12 +107,9 @@ class InternStore:
             return self._copy(value)
         return known
 
-    def contains_any(self, *words: str) -> bool:
-        return any(word in text for text in self._texts for word in words)
-
     def _copy(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._texts.setdefault(value, value)
+            return self.texts.setdefault(value, value)
         if isinstance(value, dict):
             return {key: self._copy(item) for key, item in value.items()}
         return list(map(self._copy, value)) if isinstance(value, list | tuple) else value

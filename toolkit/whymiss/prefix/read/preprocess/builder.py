@@ -1,6 +1,7 @@
 """Builds requests from API calls, with the tokens that vLLM would have made of them."""
 
 import re
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import groupby
@@ -62,14 +63,12 @@ class RequestBuilder:
     ) -> None:
         """Start on a log. `template` is for the stand-in tokenizer, should it need one."""
         self.converter = ChatConverter(strips_billing_header)
-        self.looks_for_cuts = False
+        self.looks_for_cuts, self.text_lengths = False, Counter[int]()
         self.is_own_log = False
         """Whether whymiss wrote the log, with each call once and each cut prompt labelled."""
         self._strips = strips_billing_header
         self._cuts = 0
-        self._log = log
-        self._remarks = remarks
-        self._template = template
+        self._log, self._remarks, self._template = log, remarks, template
         self._shows_tools: dict[str, bool] = {}
         self._turns: dict[int, tuple[Chat, chats.TurnPrompt]] = {}
 
@@ -272,8 +271,11 @@ class RequestBuilder:
         longest = max(parts, key=len, default="")
         kept, length = longest.removesuffix("...").removesuffix("…"), len(longest)
         is_round = length % 100 == 0 or (length >= 128 and length.bit_count() == 1)
+        # One text in a hundred is round by chance. At a limit, more texts stop than go past.
+        past = (count for other, count in self.text_lengths.items() if other > length)
+        is_limit = is_round and sum(past) < max(self.text_lengths[length], 1)
         # With no sign of a cut, the server may have added to it, as a hosted tool does.
-        if kept != longest or is_round or api_call.labels.prompt_is_cut:
+        if kept != longest or is_limit or api_call.labels.prompt_is_cut:
             return max(text.find(kept.strip()), 0) + len(kept.strip())
         self._remarks.add(
             "The server counted over twice the tokens that the log shows for {}. The replay "
