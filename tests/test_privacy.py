@@ -434,3 +434,11 @@ def test_names_cannot_drive_a_terminal_or_fail_to_encode(name, tmp_path):
     with pytest.raises(wm.WhymissError) as refused:
         wm.replay([{name: 1}])
     assert str(refused.value).isprintable()
+
+
+def test_a_reopened_replays_notes_read_the_same_and_are_redacted_the_same(tmp_path):
+    (log := tmp_path / "log.csv").write_text(f"prompt,{MARK}\nhello there,1\nhello again,2\n")
+    replay = wm.replay(log)
+    reopened = wm.load(replay.save(tmp_path / "saved.json"))
+    assert reopened.notes == replay.notes and MARK in " ".join(replay.notes)
+    assert MARK not in reopened.to_html(tmp_path / "report.html", redact=True).read_text()

@@ -55,9 +55,15 @@ def kind_of(source: files.Source) -> str | None:
     return start[1] if start else None
 
 
+def _as_text(value: object) -> str:
+    return str(value) if isinstance(value, str) else repr(value)
+
+
 def write(path: files.PathLike, result: SavedResult, *, warn: bool = True) -> Path:
     try:
-        fields = msgspec.to_builtins(result, str_keys=True, enc_hook=repr, builtin_types=[bytes])
+        fields = msgspec.to_builtins(
+            result, str_keys=True, enc_hook=_as_text, builtin_types=[bytes]
+        )
         # These keys are our own. What only a user's name gives away was masked when it was read.
         secrets = credentials.Secrets(fields, by_name=False)
         if secrets.count:

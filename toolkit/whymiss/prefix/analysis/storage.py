@@ -6,7 +6,7 @@ The structs here, `Request` and `Setup` are the saved format: add fields, but ne
 import json
 import lzma
 from collections.abc import Iterable, Sequence
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any, TypeVar, cast
 
 import msgspec
@@ -24,6 +24,7 @@ from whymiss.prefix.requests.masking import Masker
 from whymiss.prefix.requests.model import ID_BYTES, Chat, Log, Message, Request
 from whymiss.prefix.requests.packing import pack, unpack
 from whymiss.prefix.requests.tokenizers import STOP_ID, SavedTokenizer, Vocabulary, Words
+from whymiss.sensitive import OMITTED, Sensitive
 
 Row = TypeVar("Row", Request, Chat)
 Columns = dict[str, tuple[list[Any], list[int]]]
@@ -42,6 +43,8 @@ class StoredReplay(Struct, kw_only=True, omit_defaults=True):
     notes: list[Note]
     forecasts: list[FixResult]
     plan: list[FixResult] = []
+    redacted_notes: list[str] = []
+    """What a redacted report shows for each note. Format 1 has none."""
     block_size: int | None = None
     is_estimate: bool = False
     tables: bytes = b""
@@ -111,6 +114,7 @@ def pack_replay(
         tokens_per_id=log.tokens_per_id,
         hash_only=log.hash_only,
         notes=log.notes,
+        redacted_notes=[getattr(note.text, "redacted", note.text) for note in log.notes],
         forecasts=forecasts.alone,
         plan=forecasts.stacked,
         block_size=log.block_size,
@@ -135,9 +139,15 @@ def restore_simulation(data: StoredReplay, source: files.Source) -> Simulation:
         block_size=data.block_size,
         is_estimate=data.is_estimate,
         tokenizer=SavedTokenizer(vocabulary) if vocabulary else None,
-        notes=data.notes,
+        notes=_notes_of(data),
     )
     return Simulation(log, data.setup)
+
+
+def _notes_of(data: StoredReplay) -> list[Note]:
+    """Give each note its redacted form again. Without one, all of it may be private."""
+    stand_ins = chain(data.redacted_notes, repeat(OMITTED))
+    return [note._replace(text=Sensitive(note.text, next(stand_ins))) for note in data.notes]
 
 
 def _tables_of(log: Log, outputs: Sequence[list[int]]) -> tuple[_Tables, bytes]:
