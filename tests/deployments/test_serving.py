@@ -61,6 +61,26 @@ def test_a_fall_is_named_with_what_moved_and_no_cause():
     assert "did not move with it" in headline(wm.load(falling()))
 
 
+@pytest.mark.parametrize("busy", [range(20, 28), range(15, 60)], ids=["a spike", "a lead"])
+def test_pressure_is_named_if_it_passes_or_comes_before_a_slow_fall(busy):
+    lines = (
+        line(10 * n, min(max(120 - 2 * n, 30), 80), usage=98 if n in busy else 40)
+        for n in range(60)
+    )
+    assert "Meanwhile KV cache usage went from 40% to 98%." in headline(wm.load("".join(lines)))
+
+
+def test_processes_that_share_a_log_are_engines_of_their_own():
+    lines = (
+        line(10 * n, rate).replace("APIServer pid=1", f"ServeReplica:llm pid={rate}, ip=10.0.0.1")
+        for n in range(12)
+        for rate in (80, 30)
+    )
+    log = wm.load("".join(lines))
+    assert log.timeline.groupby("engine").hit_rate.nunique().tolist() == [1, 1]
+    assert "fell" not in headline(log)
+
+
 def test_one_odd_line_and_a_restart_are_no_falls():
     assert "fell" not in headline(wm.load("".join(line(n, 80 - 60 * (n == 5)) for n in range(12))))
     before, after = ("".join(line(n, rate, day=day) for n in range(6)) for rate, day in DAYS)

@@ -150,7 +150,8 @@ class _StartAssembler:
     def _add_statistics(self, record: LogRecord, match: re.Match[str]) -> None:
         if figures := serving.parse_figures(match["figures"]):
             source = self._restarts[record.container], record.container, int(match["engine"] or 0)
-            self.statistics.append(serving.Statistics(record.time, *source, *figures))
+            fields = [record.time, *source, *figures, record.process]
+            self.statistics.append(serving.Statistics._make(fields))
             self.year = self.year or record.year
 
     def _mark_time(self, start: ServerStart, record: LogRecord) -> float | None:

@@ -35,7 +35,8 @@ _COUNTS = {
 _FALL = 0.1
 """A share has moved if it changed by this much, and a count if it doubled or halved."""
 _SMOOTHED_LINES = 3
-_LINES_COMPARED = 6
+_LINES_BEFORE, _LINES_OF_LEAD = 36, 12
+"""The rate trails, so what moved with it may have begun some lines earlier."""
 _EDGE = 0.1
 """A fall begins and ends this share of its depth from its top and its bottom."""
 
@@ -54,6 +55,7 @@ class Statistics(NamedTuple):
     running: float | None
     waiting: float | None
     preemptions: float | None
+    process: str = ""
 
 
 def parse_figures(text: str) -> list[float | None] | None:
@@ -65,7 +67,7 @@ def parse_figures(text: str) -> list[float | None] | None:
 
 
 def tabulate(lines: Sequence[Statistics], year: int | None) -> pd.DataFrame:
-    """Make a row of each line. Where there are several containers, they name the engines."""
+    """Make a row of each line. Several containers, or processes in one, name the engines."""
     table = pd.DataFrame(lines, columns=Statistics._fields)
     table = table.astype(dict.fromkeys(["time", *_FIELDS], float))
     table["time"] = pd.to_datetime(
@@ -73,6 +75,8 @@ def tabulate(lines: Sequence[Statistics], year: int | None) -> pd.DataFrame:
     )
     if year and 1970 < year < 2200 and pd.notna(first := table.time.min()):
         table["time"] += first + pd.DateOffset(years=year - first.year) - first
+    if table.groupby(["container", "start", "engine"]).process.nunique().max() > 1:
+        table["engine"] = table.process + " " + table.engine.astype(str)
     if table.container.nunique() > 1:
         table["engine"] = table.container + " " + table.engine.astype(str)
     # vLLM leaves preemptions out of a line that has none.
@@ -108,7 +112,7 @@ def _deepest_fall(lines: pd.DataFrame) -> Fall | None:
     top, bottom = rates.max(), rates.iloc[-1]
     begin = rates.index[rates >= top - _EDGE * depth][-1]
     end = rates.index[(rates <= bottom + _EDGE * depth) & (rates.index > begin)][0]
-    before, during = lines.loc[:begin].tail(_LINES_COMPARED), lines.loc[begin + 1 : end]
+    before, during = lines.loc[:begin].tail(_LINES_BEFORE), lines.loc[begin + 1 : end]
     return Fall(lines.engine.iloc[0], top, bottom, before, during)
 
 
@@ -127,7 +131,10 @@ def describe(table: pd.DataFrame, found: Sequence[Fall]) -> Iterator[str]:
     fall, *others = found
     whose = f"Engine {fall.engine}'s hit rate" if engines > 1 else "It"
     since, until = fall.before.time.iloc[-1], fall.during.time.iloc[-1]
-    when = "" if pd.isna([since, until]).any() else f" between {since:%m-%d %T} and {until:%T}"
+    when = ""
+    if pd.notna([since, until]).all():
+        day = "%m-%d " * (since.date() != until.date())
+        when = f" between {since:%m-%d %T} and {until:{day}%T}"
     yield f"{whose} fell from {fall.top:.0%} to {fall.bottom:.0%}{when}."
     moved = prose.listing(_movements(fall))
     yield f"Meanwhile {moved}." if moved else "KV cache usage and the queues did not move with it."
@@ -143,11 +150,18 @@ def _latest(table: pd.DataFrame, column: str) -> str:
 
 
 def _movements(fall: Fall) -> Iterator[str]:
+    """Name each figure that left its earlier range, with its usual and its furthest value."""
+    split = max(len(fall.before) - _LINES_OF_LEAD, (len(fall.before) + 1) // 2)
+    parts = fall.before[:split], pd.concat([fall.before[split:], fall.during])
     for column, name in (_SHARES | _COUNTS).items():
-        old, new = (
-            lines[column].astype(float).dropna().median() for lines in (fall.before, fall.during)
-        )
-        if column in _SHARES and abs(new - old) >= _FALL:
+        earlier, around = (lines[column].astype(float).dropna() for lines in parts)
+        if earlier.empty or around.empty:
+            continue
+        old = earlier.quantile(0.5, interpolation="lower")
+        new = around.iloc[(around - old).abs().argmax()]
+        edge = earlier.max() if new > old else earlier.min()
+        beyond = (new - edge) if new > old else (edge - new)
+        if column in _SHARES and beyond >= _FALL:
             yield f"{name} went from {old:.0%} to {new:.0%}"
-        elif column in _COUNTS and abs(new - old) >= max(min(old, new), 1):
+        elif column in _COUNTS and beyond >= max(min(edge, new), 1):
             yield f"{name} went from {old:,.0f} to {new:,.0f}"
