@@ -135,7 +135,7 @@ def test_a_report_searches_across_blocks_and_shows_the_selected_requests_text(pa
     tree = reported(page, wm.replay(SAMPLE), tmp_path)
     page.get_by_label("Search").fill("customers of Fern and Folio")
     expect(tree.caption).to_contain_text("Only those with “customers of Fern and Folio”")
-    page.get_by_role("button", name="french-returns").click()
+    page.get_by_role("button", name="french-returns at token").click()
     expect(page.locator(".wm-tree-selected")).to_contain_text("Request french-returns hit")
     expect(tree.facts).to_contain_text("Folio")
 
@@ -155,7 +155,7 @@ def test_a_finding_an_adapter_or_a_span_narrows_the_tree(page, tmp_path):
     expect(tree.caption).to_contain_text("Only french: 2 requests")
     expect(page.locator(".wm-tree-legend")).to_contain_text("the same tokens under another key")
     page.locator(".wm-tree-spans button").nth(2).click()
-    expect(tree.caption).to_contain_text("Only request 3: 1 request")
+    expect(tree.caption).to_contain_text("Only request support-shipping: 1 request")
     page.get_by_role("tab", name="Reused").click()
     page.locator(".wm-tree-item").first.click()
     expect(tree.facts).to_contain_text(f"hits{replay.tree().table.hits.max()}")

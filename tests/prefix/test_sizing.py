@@ -71,8 +71,75 @@ def test_a_server_that_offloads_is_told_to_grow_its_cpu_tier():
     assert (evicted.subject, evicted.after) == ("offload_blocks", best.offload_blocks)
 
 
-def test_a_pool_that_is_large_enough_is_left_as_it_is():
-    assert wm.replay(traffic(), 16, 900).sizing().query("recommended").num_blocks.item() == 900
+def advice(replay, model=None):
+    return " ".join(replay._analysis.sizing(model).advice())
+
+
+def test_a_pool_that_is_too_large_gives_way_to_one_that_hits_as_much():
+    replay = wm.replay(traffic(), 16, 900)
+    [best] = replay.sizing().query("recommended").itertuples()
+    assert best.num_blocks < 300 and best.hit_rate == replay.hit_rate
+    assert "Less would do" in advice(replay)
+
+
+def test_a_pool_that_rejects_requests_is_told_so():
+    said = advice(wm.replay([{"prompt_token_ids": ids(n, 300)} for n in range(3)], 16, 10))
+    assert "too small for the longest request" in said and "override 20)" in said
+
+
+def test_a_pool_under_the_models_length_comes_with_the_length_that_it_can_hold():
+    replay = wm.replay(traffic(), 16)
+    [blocks] = replay.sizing().query("recommended").num_blocks
+    limit = f"--max-model-len of at most {(blocks - 1) * 16:,}."
+    assert limit in advice(replay, CONFIG | {"max_position_embeddings": 131_072})
+    assert "--max-model-len" not in advice(replay, CONFIG | {"max_position_embeddings": 512})
+    assert "--max-model-len" not in advice(wm.replay(traffic(), 16, 30))
+
+
+def test_a_plan_grows_the_memory_once():
+    assert wm.replay(traffic(), 16, 30).plan().fix.str.startswith("grow").sum() == 1
+
+
+def test_routing_comes_before_memory_where_it_gains_more():
+    assert "routed by prefix" in advice(wm.replay(traffic(), 16, 70, replicas=4)).split(". ")[0]
+
+
+def test_the_servers_model_gives_gib_and_is_saved(tmp_path):
+    replay = wm.replay(traffic(), 16, 30, server={"model": CONFIG})
+    with pytest.warns(UserWarning, match="holds prompts"):
+        reopened = wm.load(replay.save(tmp_path / "replay.json"))
+    assert replay.sizing(CONFIG).equals(replay.sizing())
+    assert replay.sizing(CONFIG).equals(reopened.sizing())
+
+
+def test_a_tier_that_a_log_gives_in_gib_is_sized_by_the_model():
+    log = (
+        "INFO 08-05 12:00:00 [api_utils.py:273] non-default args: "
+        "{'block_size': 16, 'kv_offloading_size': 0.0625}\n"
+        "INFO 08-05 12:00:09 [kv_cache_utils.py:2235] GPU KV cache size: 480 tokens\n"
+    )
+    unsized = wm.replay(traffic(), server=log)
+    stated = wm.replay(traffic(), 16, 30, server=wm.Server(offload_blocks=32))
+    assert unsized.sizing(CONFIG).equals(stated.sizing(CONFIG))
+    assert advice(unsized).startswith("Sizing this server needs its model")
+
+
+def test_a_row_with_the_logs_own_replicas_can_be_replayed():
+    rows = [row | {"replica": f"pod {n % 3}"} for n, row in enumerate(traffic())]
+    [best] = wm.replay(rows, 16, 30).sizing().query("recommended").itertuples()
+    again = wm.replay(rows, 16, best.num_blocks, replicas=best.replicas, routing=best.routing)
+    assert (best.routing, again.hit_rate) == ("logged", best.hit_rate)
+    with pytest.raises(wm.WhymissError, match="names its replicas"):
+        wm.replay(traffic(), routing="logged")
+
+
+def test_an_adapter_that_pushes_out_another_is_named_though_its_victim_evicts_too():
+    rows = []
+    for n in range(30):
+        rows.append({"prompt_token_ids": ids(n % 3, 640) + ids(("q", n), 5), "adapter": "victim"})
+        rows.append({"prompt_token_ids": ids(("own", n), 900), "adapter": "hog"})
+    [evicted] = [one for one in wm.replay(rows, 64, 60).findings if one.cause == "evicted"]
+    assert "Requests for the adapter hog" in evicted.summary
 
 
 def test_routing_by_prefix_keeps_a_document_on_one_replica_and_spreads_the_load():

@@ -175,6 +175,8 @@ class ResolvedServer(NamedTuple):
     """The nearest to the server's own, if that is known."""
     notes: Sequence[Note] = ()
     facts: ServerFacts | None = None
+    config: Config | None = None
+    """That of its model, if that is known."""
 
 
 def resolve_server(given: object, block_size: int | None, num_blocks: int | None) -> ResolvedServer:
@@ -199,10 +201,12 @@ def resolve_server(given: object, block_size: int | None, num_blocks: int | None
             what = f"a {part.noun}" if isinstance(part, Analysis) else f"{part!r:.60}"
             raise WhymissError(f"{_ACCEPTED}, not {what}.", option="server")
     if not nouns:
-        return ResolvedServer(Server(**stated))
+        config = None if stated.get("model") is None else read_config(stated["model"])
+        stated["model"] = config
+        return ResolvedServer(Server(**stated), config=config)
     resolver = _Resolver(facts, stated)
-    notes = map(Note, resolver.notes(prose.listing(nouns)))
-    return ResolvedServer(resolver.server, resolver.release, [*damage, *notes], facts)
+    notes = [*damage, *map(Note, resolver.notes(prose.listing(nouns)))]
+    return ResolvedServer(resolver.server, resolver.release, notes, facts, resolver.config)
 
 
 class _Resolver:
@@ -214,7 +218,7 @@ class _Resolver:
         self._assumed: list[str] = []
         self._warnings: list[str] = []
         self.release = nearest_release(facts.release) if facts.release else None
-        self._config = self._model_config()
+        self.config = self._model_config()
         groups = self._groups()
         found = {**facts.arguments, "groups": groups}
         found["block_size"] = size = found.get("block_size") or self._block_size(groups)
@@ -289,8 +293,8 @@ class _Resolver:
         facts = self._facts
         if "groups" in self._stated:
             return tuple(Server(self._stated["groups"]).groups)
-        if self._config is not None:
-            groups = self._as_many_as_logged(cache_groups(self._config))
+        if self.config is not None:
+            groups = self._as_many_as_logged(cache_groups(self.config))
             self._derived.append(f"{_describe_groups(groups)}, from the model's config")
             return groups
         for start, what in _NOT_MODELLED.items():
@@ -346,9 +350,9 @@ class _Resolver:
             return int(facts.arguments[_OFFLOAD])
         if facts.pool_gib and pool:
             blocks, why = gib / facts.pool_gib * pool, f"the pool's {facts.pool_gib:g} GiB"
-        elif self._config is not None:
+        elif self.config is not None:
             size = self._stated.get("block_size") or size
-            each = block_bytes(self._config, size, len(groups), facts.kv_cache_dtype or "auto")
+            each = block_bytes(self.config, size, len(groups), facts.kv_cache_dtype or "auto")
             blocks, why = gib * 2**30 / each, "the model's config"
         else:
             self._assumed.append(
@@ -363,7 +367,7 @@ class _Resolver:
         if "block_size" in self._stated:
             return Server(block_size=self._stated["block_size"]).block_size or 1
         dtype = self._facts.kv_cache_dtype or "auto"
-        if self._config is not None and (size := hybrid_block_size(self._config, groups, dtype)):
+        if self.config is not None and (size := hybrid_block_size(self.config, groups, dtype)):
             self._derived.append(f"block_size={size:,}, from the size of the model's state")
             return size
         release = self.release or Rules().release

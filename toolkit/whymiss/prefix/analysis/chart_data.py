@@ -14,7 +14,6 @@ from whymiss.prefix.analysis import summary
 from whymiss.prefix.analysis.summary import HIT, Shares
 from whymiss.prefix.cache.adapters import AdapterCosts
 from whymiss.prefix.cache.history import PoolSnapshot
-from whymiss.prefix.cache.model_config import read_config
 from whymiss.prefix.cache.simulation import Setup, Simulation
 from whymiss.prefix.cache.sizing import Sizer
 from whymiss.prefix.causes.diagnosis import Diagnosis
@@ -42,9 +41,8 @@ def by_capacity(sizer: Sizer) -> pd.DataFrame:
 
 
 def with_memory(capacity: pd.DataFrame, setup: Setup, model: Any) -> pd.DataFrame:
-    if model is None:
-        return capacity.copy()
-    return capacity.assign(gib=capacity.num_blocks * setup.block_bytes(read_config(model)) / 2**30)
+    each = None if model is None else setup.block_gib(model)
+    return capacity.assign(gib=capacity.num_blocks * each) if each else capacity.copy()
 
 
 def causes_over_time(requests: pd.DataFrame, misses: pd.DataFrame) -> pd.DataFrame:

@@ -3,6 +3,7 @@
 import gc
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 from whymiss import files, prose
@@ -23,15 +24,17 @@ from whymiss.prefix.read import rows
 from whymiss.prefix.read.adapters import Adapters
 from whymiss.prefix.read.log import read_log
 from whymiss.prefix.requests.model import Log
-from whymiss.prefix.server_config import ServerFacts, resolve_server
+from whymiss.prefix.server_config import ResolvedServer, ServerFacts, resolve_server
 
 
 def replay(requests: object, options: ReplayOptions) -> ReplayAnalysis:
     """Read a request log and serve it. Any files in `options.server` have been read."""
     chosen = None if options.rules is None else as_rules(options.rules)
-    check_choice("routing", options.routing, ROUTINGS)
+    if options.routing != LOGGED:
+        check_choice("routing", options.routing, ROUTINGS)
     block_size, num_blocks = options.block_size, options.num_blocks
-    server, release, server_notes, facts = resolve_server(options.server, block_size, num_blocks)
+    resolved = resolve_server(options.server, block_size, num_blocks)
+    server, release, server_notes, facts, _ = resolved
     rules = chosen or (Rules(release) if release else Rules())
     if server is not None:
         block_size = _agreed("block_size", block_size, server.block_size)
@@ -50,6 +53,7 @@ def replay(requests: object, options: ReplayOptions) -> ReplayAnalysis:
         rules = Rules(log.release)
     size = block_size or log.block_size or RELEASES[rules.release].block_size
     setup = _with_logged_replicas(log, replace(setup, rules=rules, block_size=size))
+    setup = _with_memory(setup, resolved)
     with without_garbage_collection():
         simulation = Simulation(log, setup)
         gc.collect(1)  # It is kept, so one pass ages it in place of one for each generation.
@@ -79,10 +83,24 @@ def _agreed(name: str, given: int | None, servers: int | None) -> int | None:
     return servers if given is None else given
 
 
+def _with_memory(setup: Setup, resolved: ResolvedServer) -> Setup:
+    """Add a block's memory, from the server's model, and the CPU tier's, from its log."""
+    facts, each = resolved.facts or ServerFacts(), None
+    with suppress(WhymissError):  # A config may give the groups and not their size.
+        each = resolved.config and setup.block_gib(resolved.config)
+    return replace(
+        setup, token_gib=each / setup.block_size if each else None, offload_gib=facts.offload_gib
+    )
+
+
 def _with_logged_replicas(log: Log, setup: Setup) -> Setup:
     """Use the replicas that the log names, unless the caller gave a number of them."""
     logged = Counter(request.replica for request in log.requests)
-    if len(logged.keys() - {None}) < 2:
+    if setup.routing == LOGGED and not 1 < len(logged) <= MAX_REPLICAS:
+        raise WhymissError(f"{LOGGED!r} needs a log that names its replicas.", option="routing")
+    if setup.routing == LOGGED:
+        setup = replace(setup, replicas=1)
+    if len(logged.keys() - {None}) < 2 and setup.routing != LOGGED:
         return setup
     if setup.replicas > 1 or len(logged) > MAX_REPLICAS:
         why = "replicas= was given" if setup.replicas > 1 else f"it has over {MAX_REPLICAS:,}"

@@ -5,6 +5,7 @@ Each curve varies one thing from the same settings, and each of its points is a 
 
 import math
 import textwrap
+from bisect import bisect
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import pandas as pd
 
 from whymiss import prose
-from whymiss.prefix.cache.model_config import read_config
+from whymiss.prefix.cache.model_config import optional_int, read_config
 from whymiss.prefix.cache.routing import LOGGED
 from whymiss.prefix.cache.rules import RELEASES
 from whymiss.prefix.cache.server import MAX_NUM_BLOCKS, is_hybrid
@@ -23,16 +24,25 @@ _POOL_SIZES, _FEWEST_TIERS, _MOST_TIERS = 8, 3, 5
 _MOST_SHARES = 8
 _NO_GAIN = 0.002
 _NOTICEABLE = 0.01
+_LONGEST_MODEL = 1 << 20
 
 
 class Sizing:
     """Chooses the settings to measure, and words the recommendation."""
 
     def __init__(self, sizer: Sizer, model: Any = None) -> None:
-        self.sizer, self._setup = sizer, sizer.simulation.setup
-        self.block_gib: float | None = None
+        self._setup = setup = sizer.simulation.setup
+        self.block_gib = setup.block_gib(model)
+        self._model_length = None
         if model is not None:
-            self.block_gib = self._setup.block_bytes(read_config(model)) / 2**30
+            self._model_length = optional_int(read_config(model), "max_position_embeddings")
+        never_evicts = sizer.own.offload_blocks == MAX_NUM_BLOCKS
+        self._is_tier_unsized = never_evicts and bool(setup.offload_gib)
+        """Whether the log gave the tier in GiB, and nothing says how many blocks that is."""
+        if self._is_tier_unsized and setup.offload_gib and self.block_gib:
+            blocks = min(int(setup.offload_gib / self.block_gib), MAX_NUM_BLOCKS)
+            sizer, self._is_tier_unsized = Sizer(sizer.replayed(sizer.with_tier(blocks))), False
+        self.sizer = sizer
 
     def hit_rate(self, settings: Settings) -> float:
         return self.sizer.trial(settings).hit_rate
@@ -46,15 +56,25 @@ class Sizing:
 
     @cached_property
     def recommended(self) -> Settings:
-        sizer = self.sizer
-        is_enough = sizer.fits and sizer.ceiling - self.hit_rate(sizer.own) < _NO_GAIN
-        return sizer.own if is_enough else sizer.knee
+        """The knee or, if more memory gains nothing, the least measured pool that loses nothing."""
+        sizer, own = self.sizer, self.sizer.own
+
+        def is_enough(settings: Settings) -> bool:
+            return sizer.ceiling - self.hit_rate(settings) < _NO_GAIN
+
+        if not (sizer.fits and is_enough(own)):
+            return sizer.knee
+        smaller = (size for size in self._pool_sizes if size < (own.num_blocks or 0))
+        return next(filter(is_enough, map(sizer.with_pool, smaller)), own)
+
+    @cached_property
+    def _pool_sizes(self) -> list[int]:
+        return self.sizer.sizes(self.sizer.smallest_pool, _POOL_SIZES)
 
     @cached_property
     def by_pool(self) -> list[Settings]:
-        sizes = self.sizer.sizes(self.sizer.smallest_pool, _POOL_SIZES)
         marked = self.base.num_blocks or 0, self.recommended.num_blocks or 0
-        return [self.sizer.with_pool(size) for size in sorted({*sizes, *marked})]
+        return [self.sizer.with_pool(size) for size in sorted({*self._pool_sizes, *marked})]
 
     @cached_property
     def by_tier(self) -> list[Settings]:
@@ -126,34 +146,58 @@ class Sizing:
         return prose.count(blocks, "block")
 
     def advice(self) -> Iterator[str]:
-        """Recommend the least memory, then name the other ways to gain."""
+        """Recommend the least memory, and name the other ways to gain. A free one comes first."""
         sizer, best, base = self.sizer, self.recommended, self.base
-        if best == sizer.own or not sizer.ceiling:
-            yield f"More memory would not help: with no eviction, {sizer.ceiling:.1%} would hit."
-        else:
-            now = f", up from {self.hit_rate(base):.1%}" if sizer.own.num_blocks else ""
-            yield (
-                f"Recommended: {self._change(best)}. It hits {self.hit_rate(best):.1%}{now}. With "
-                f"nothing evicted {sizer.ceiling:.1%} would hit, so that is at least "
-                f"{SHARE_OF_THE_GAIN:.0%} of the gain."
-            )
-        pool = f"With {self.memory(base.num_blocks)} on the GPU"
-        rates = {one: self.hit_rate(one) for one in self.by_tier}
-        most, now_rate = max(rates.values(), default=0), self.hit_rate(base)
-        if best.offload_blocks == base.offload_blocks and most > now_rate + _NOTICEABLE:
-            enough = now_rate + SHARE_OF_THE_GAIN * (most - now_rate)
-            tier = next(one for one in rates if rates[one] >= enough)
-            yield f"{pool}, {self._change(tier)} hits {rates[tier]:.1%}."
+        pool, now = f"With {self.memory(base.num_blocks)} on the GPU", self.hit_rate(base)
         count = max(base.replicas, 2)
         routed = max((one for one in self.by_replicas if one.replicas == count), key=self.hit_rate)
-        if self.hit_rate(routed) > now_rate + _NOTICEABLE:
-            yield (
-                f"{pool}, {count} replicas routed by {routed.routing} hit "
-                f"{self.hit_rate(routed):.1%}, and the busiest takes "
-                f"{max(sizer.trial(routed).loads):.0%} of the load."
-            )
+        routing = [
+            f"{pool}, {count} replicas routed by {routed.routing} hit "
+            f"{self.hit_rate(routed):.1%}, and the busiest takes "
+            f"{max(sizer.trial(routed).loads):.0%} of the load."
+        ] * (self.hit_rate(routed) > now + _NOTICEABLE)
+        routing_leads = count == base.replicas and self.hit_rate(routed) > self.hit_rate(best)
+        yield from routing * routing_leads
+        yield self._recommendation() + self._length_limit()
+        rates = {one: self.hit_rate(one) for one in self.by_tier}
+        most = max(rates.values(), default=0)
+        if best.offload_blocks == base.offload_blocks and most > now + _NOTICEABLE:
+            enough = now + SHARE_OF_THE_GAIN * (most - now)
+            tier = next(one for one in rates if rates[one] >= enough)
+            yield f"{pool}, {self._change(tier)} hits {rates[tier]:.1%}."
+        yield from routing * (not routing_leads)
         if not self.block_gib:
             yield "For GiB, give the model."
+
+    def _recommendation(self) -> str:
+        sizer, best, own = self.sizer, self.recommended, self.sizer.own
+        if self._is_tier_unsized:
+            return "Sizing this server needs its model, without which its CPU tier never evicts."
+        hits, ceiling = f"{self.hit_rate(best):.1%}", f"{sizer.ceiling:.1%}"
+        if own.num_blocks and not sizer.fits:
+            return (
+                f"The pool is too small for the longest request. Recommended: {self._change(best)}."
+                f" It hits {hits}, and with nothing evicted {ceiling} would hit."
+            )
+        no_gain = f"More memory would not help: with no eviction, {ceiling} would hit."
+        if (best.num_blocks or 0) < (own.num_blocks or 0):
+            return f"{no_gain} Less would do: {self._change(best)} hits {hits}."
+        if best == own or not sizer.ceiling:
+            return no_gain
+        now = f", up from {self.hit_rate(own):.1%}" if own.num_blocks else ""
+        return (
+            f"Recommended: {self._change(best)}. It hits {hits}{now}. With nothing evicted "
+            f"{ceiling} would hit, so that is at least {SHARE_OF_THE_GAIN:.0%} of the gain."
+        )
+
+    def _length_limit(self) -> str:
+        """Warn where a pool may be too small for vLLM to start. One that has started is not."""
+        blocks, own = self.recommended.num_blocks or 0, self.sizer.own.num_blocks
+        if (own and blocks >= own) or self._is_tier_unsized or not self.sizer.ceiling:
+            return ""
+        needed, length = self.sizer.simulation.blocks_to_run, self._model_length or _LONGEST_MODEL
+        most = bisect(range(1, length + 1), blocks, key=needed)
+        return f" vLLM then needs a --max-model-len of at most {most:,}." * (most < length)
 
     def _change(self, settings: Settings) -> str:
         """Say what to give each replica, with the flag that sets it."""

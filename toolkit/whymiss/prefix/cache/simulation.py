@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import msgspec
 import numpy as np
 
 from whymiss.errors import WhymissError, check_choice, checked_count
 from whymiss.prefix.cache.history import PoolSnapshot, RecordedNode, RequestOutcome
-from whymiss.prefix.cache.model_config import RECURRENT, Config, block_bytes
+from whymiss.prefix.cache.model_config import RECURRENT, block_bytes, read_config
 from whymiss.prefix.cache.pool import Pool
 from whymiss.prefix.cache.routing import LOGGED, Router
 from whymiss.prefix.cache.rules import FIXED_SEED, RELEASES, KeyBuilder, Rules, hash_chain
@@ -40,6 +40,10 @@ class Setup:
     server: Server | None = None
     """Its `block_size` and `num_blocks` are set to those above."""
     kv_cache_dtype: str = "auto"
+    token_gib: float | None = None
+    """A block's memory for each of its tokens, if the server's model was given."""
+    offload_gib: float | None = None
+    """The size of the CPU tier, as the server's log gave it."""
 
     def __post_init__(self) -> None:
         self._check_count("block_size", 1, MAX_BLOCK_SIZE)
@@ -67,10 +71,12 @@ class Setup:
         has_state = self.server is not None and RECURRENT in self.server.groups
         return not has_state or RELEASES[self.rules.release].spaces_states
 
-    def block_bytes(self, config: Config) -> float:
-        """Size one block of a model, over all of its GPUs."""
+    def block_gib(self, model: Any = None) -> float | None:
+        """Size one block over all of its GPUs: of this model, or else of the server's own."""
+        if model is None:
+            return self.token_gib and self.token_gib * self.block_size
         groups = len(self.server.groups) if self.server else 1
-        return block_bytes(config, self.block_size, groups, self.kv_cache_dtype)
+        return block_bytes(read_config(model), self.block_size, groups, self.kv_cache_dtype) / 2**30
 
     @property
     def has_known_root(self) -> bool:

@@ -209,14 +209,18 @@ def _evicting_adapter(group: _Losses) -> str:
     costs = group.diagnosis.adapter_costs
     if not costs.compete:
         return ""
-    [(name, blocks), (_, next_most)], lost = costs.evicted_blocks.most_common(2), group.tokens
-    if blocks < _BY_FAR * next_most:
+    lost = Counter[str | None]()
+    for index, tokens in zip(group.spans, group.tokens, strict=True):
+        lost[costs.names[index]] += tokens
+    # What a victim evicts while it computes its lost blocks again is not of its own making.
+    size = group.diagnosis.simulation.setup.block_size
+    own = Counter({name: n - lost[name] // size for name, n in costs.evicted_blocks.items()})
+    [(name, most), (_, next_most)], half = own.most_common(2), lost.total() / 2
+    if most < _BY_FAR * next_most or lost[name] >= half:
         return ""
-    by_others = (
-        n for index, n in zip(group.spans, lost, strict=True) if costs.names[index] != name
-    )
-    if 2 * sum(by_others) <= sum(lost) or 2 * (cost := costs.cost_to_others(name)) <= sum(lost):
+    if (cost := costs.cost_to_others(name)) <= half:
         return ""
+    blocks = costs.evicted_blocks[name]
     who = "the base model" if name is None else f"the adapter {name}"
     return (
         f" Requests for {who} made {blocks / costs.evicted_blocks.total():.0%} of all evictions. "

@@ -38,6 +38,7 @@ _MOST_STEPS = 8
 _THEN = ", then "
 """Joins the names of two fixes that make one step."""
 _BREAK_CAUSES = (Cause.VOLATILE_TEXT, Cause.REORDERED, Cause.EDITED)
+_MEMORY_CAUSES = {Cause.EVICTED, Cause.REJECTED}
 _NOTICEABLE = 0.01
 _WORTH_A_STEP = 0.002
 _QUICK_TOKENS = 1_000_000
@@ -107,11 +108,13 @@ def _remedy_name(kind: Kind) -> str | None:
     return _REMEDIES[kind].name if kind in _REMEDIES else None
 
 
-def suggested_fixes(diagnosis: Diagnosis) -> Iterator[Fix]:
+def suggested_fixes(diagnosis: Diagnosis, is_sized: bool = False) -> Iterator[Fix]:
     yield from _edits(diagnosis)
     causes = {span.cause for spans in diagnosis.misses for span in spans}
     if diagnosis.may_be_hosted:
         causes -= SERVER_SETTINGS
+    if is_sized:
+        causes -= _MEMORY_CAUSES
     yield from (fix for fix in _server_changes(diagnosis, causes) if fix.cause in causes)
 
 
@@ -141,7 +144,7 @@ def _server_changes(diagnosis: Diagnosis, causes: set[Cause]) -> Iterator[Fix]:
     if setup.server and has_interval and Cause.NO_CHECKPOINT in causes:
         for name, server in _with_more_checkpoints(setup, setup.server):
             yield Fix(name, Cause.NO_CHECKPOINT, partial(now.rerun, server=server))
-    if causes & {Cause.EVICTED, Cause.REJECTED}:
+    if causes & _MEMORY_CAUSES:
         sizer = diagnosis.sizer
         knee, cause = sizer.knee, Cause.EVICTED if Cause.EVICTED in causes else Cause.REJECTED
         name = f"grow the pool to {knee.num_blocks:,} blocks"
@@ -297,19 +300,22 @@ class FixPlanner:
 
 
 def _steps(choices: list[tuple[FixResult, Fix]]) -> Iterator[FixResult]:
+    is_sized = False
     for _ in range(_MOST_STEPS):
         choices = sorted(choices, key=lambda choice: choice[1].drops_text)
-        if not (taken := next(filter(_helps, chain(choices, _pairs(choices))), None)):
+        if not (taken := next(filter(_helps, chain(choices, _pairs(choices, is_sized))), None)):
             return
         yield taken[0]
-        choices = _measure_fixes(Diagnosis(taken[1].replay()))
+        # Memory grows once. Each further knee would ask for more, to gain a twentieth as much.
+        is_sized |= taken[1].cause in _MEMORY_CAUSES
+        choices = _measure_fixes(Diagnosis(taken[1].replay()), is_sized)
 
 
-def _pairs(choices: list[tuple[FixResult, Fix]]) -> Iterator[tuple[FixResult, Fix]]:
+def _pairs(choices: list[tuple[FixResult, Fix]], is_sized: bool) -> Iterator[tuple[FixResult, Fix]]:
     """Yield two fixes as one step, since one fault may hide another that takes all of its gain."""
     for first, fix in choices:
         if fix.cause in _BREAK_CAUSES:
-            for second, later in _measure_fixes(Diagnosis(fix.replay())):
+            for second, later in _measure_fixes(Diagnosis(fix.replay()), is_sized):
                 gain, saved = first.gain + second.gain, first.saved_tokens + second.saved_tokens
                 name = first.fix + _THEN + second.fix
                 yield FixResult(name, first.cause, second.hit_rate, gain, saved), later
@@ -319,7 +325,7 @@ def _helps(choice: tuple[FixResult, Fix]) -> bool:
     return choice[0].saved_tokens > 0 and choice[0].gain >= _WORTH_A_STEP
 
 
-def _measure_fixes(diagnosis: Diagnosis) -> list[tuple[FixResult, Fix]]:
+def _measure_fixes(diagnosis: Diagnosis, is_sized: bool = False) -> list[tuple[FixResult, Fix]]:
     """Return each fix with its result, best first.
 
     Replays are large, so only the best is kept, until the plan takes it.
@@ -330,7 +336,7 @@ def _measure_fixes(diagnosis: Diagnosis) -> list[tuple[FixResult, Fix]]:
     def replayed(fix: Fix) -> Simulation:
         return kept.pop(fix.name, None) or fix.replay()
 
-    for fix in suggested_fixes(diagnosis):
+    for fix in suggested_fixes(diagnosis, is_sized):
         if result := _result_of(diagnosis, fix, then := fix.replay()):
             if all(result.saved_tokens > other.saved_tokens for other, _ in found):
                 kept = {fix.name: then}
