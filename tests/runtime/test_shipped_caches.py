@@ -45,6 +45,7 @@ def test_artifacts_that_were_cut_short_are_damaged_or_refused(shipped):
         wm.load(shipped)
 
 
+@torch._dynamo.config.patch(enable_aot_compile=True)
 def test_an_aot_functions_calls_and_refusals_are_recorded(tmp_path):
     built = torch.compile(product, fullgraph=True).aot_compile(((torch.ones(4, 4),), {}))
     built.save_compiled_function(str(tmp_path / "product.aot"))

@@ -105,6 +105,8 @@ def run_changed(change, keep):
 @FILTERS
 @pytest.mark.parametrize("subject", CHANGES)
 def test_a_change_recompiles_or_is_one_wrong_hit(subject, keep):
+    if subject.endswith("__defaults__") and torch.__version__ < "2.13":
+        pytest.skip("earlier releases do not say which defaults a graph used")
     subjects, is_stale = run_changed(CHANGES[subject], keep)
     assert subjects == [subject] * is_stale
     assert is_stale or not keep
