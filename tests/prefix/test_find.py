@@ -6,6 +6,7 @@ import pytest
 
 import whymiss as wm
 from tests.paths import SAMPLES
+from whymiss.render.tree.outline import Lora
 
 
 def places(replay, phrase):
@@ -36,6 +37,23 @@ def test_a_phrase_is_found_across_blocks_and_in_a_saved_replay(tmp_path):
     assert found.set_index("request").loc["french-returns"].tolist() == [5, "french"]
     assert wm.load(replay.save(tmp_path / "saved.json")).find(phrase).equals(found)
     assert replay.find("no such words").empty
+
+
+@pytest.mark.parametrize("tokenizer", ["words", "bytes"])
+def test_case_is_ignored_in_any_script_and_a_space_matches_a_newline(tokenizer):
+    prompts = ["İlk: Привет,\nΟΔΟΣ", "ilk: привет, οδος"]  # noqa: RUF001
+    replay = wm.replay([{"prompt": prompt} for prompt in prompts], 2, tokenizer=tokenizer)
+    firsts = {"words": {"0": 2, "1": 2}, "bytes": {"0": 6, "1": 5}}
+    assert places(replay, "ПРИВЕТ, Οδος") == firsts[tokenizer]
+    assert places(replay, "İLK") == {"0": 0}
+
+
+def test_the_trees_search_takes_an_adapters_name_or_hash():
+    rows = [{"prompt": "hello", "lora_name": name} for name in ("Billing", None, "sql", "Billing")]
+    replay = wm.replay(rows)
+    adapter = replay._analysis.simulation.log.requests[0].adapter
+    for wanted in ("billing", Lora(adapter.name, adapter.path).digest):
+        assert replay._analysis.tree.search(wanted).tolist() == [[0, -1], [3, -1]]
 
 
 def test_a_log_with_no_text_is_searched_by_whole_ids():

@@ -115,6 +115,20 @@ def test_a_long_table_sorts_and_filters_all_its_rows():
     assert find(view, ipywidgets.Label)[0].value == "Rows 1 to 11 of 11"
 
 
+def test_ids_sort_by_their_numbers_and_counts_have_commas():
+    counts = pd.array([20016, None, 3], dtype="Int64")
+    frame = pd.DataFrame({"id": ["r10", "r2", "r1"], "n": counts})
+    rows = tables.from_frame(frame, most=2).page(0, "", 0, True).rows
+    assert rows == [["r10", "20,016"], ["r2", "–"]]
+
+
+def test_blocks_that_are_far_too_large_are_a_fault():
+    rows = [{"prompt_token_ids": ids("system", 120) + ids(n, 10)} for n in range(20)]
+    report = report_of(wm.replay(rows, 64))
+    assert [found.cause for found in report.actionable] == ["block_boundary"]
+    assert report.answer.startswith(f"{19 * 48 / 2600:.1%} of prompt tokens missed for a fixable")
+
+
 def test_the_chart_of_adapters_keeps_the_worst_and_says_what_it_leaves_out():
     rows = [{"prompt_token_ids": ids(n, 9), "lora_name": f"a{n}"} for n in [*range(25)] * 2]
     rows.append({"prompt_token_ids": ids("cold", 5), "lora_name": "cold"})

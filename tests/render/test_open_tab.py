@@ -256,6 +256,7 @@ def test_two_uploads_of_one_name_stay_two_results(tab, tmp_path):
         tab.file._take([copy])
         tab.job.wait()
     press(tab, "Open")
+    assert tab.exports._code == "wm.load('YOUR_FOLDER/server.log')"
     assert tab.earlier.options == ("nothing", "server.log (1 back)")
     tab.earlier.index = 1
     tab.job.wait()

@@ -80,7 +80,8 @@ class Replay(Result["ReplayAnalysis"]):
     def find(self, text: str) -> "DataFrame":
         """List the requests whose prompt or reply holds a phrase, and the token where it starts.
 
-        The case of ASCII letters is ignored. In a log with no text, give ids, as in "15 16".
+        Case is ignored, and a space matches a newline.
+        In a log with no text, give ids, as in "15 16".
         """
         return self._analysis.find(text)
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any, Self
 
 import pandas as pd
@@ -81,7 +82,11 @@ def _holding(frame: pd.DataFrame, wanted: str) -> pd.DataFrame:
 
 
 def _comparable(column: "pd.Series[Any]") -> "pd.Series[Any]":
-    return column if is_numeric_dtype(column) else column.map(_as_text)
+    return column if is_numeric_dtype(column) else column.map(_in_natural_order)
+
+
+def _in_natural_order(value: object) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), _as_text(value))
 
 
 def _in_words(frame: pd.DataFrame) -> pd.DataFrame:
@@ -122,4 +127,4 @@ def _as_text(value: object) -> str:
         return "yes" if value else "no"
     if isinstance(value, float):
         return f"{value:,.0f}".replace("inf", "∞") if abs(value) >= 1000 else f"{value:.3g}"
-    return f"{value:,}" if isinstance(value, int) else str(value)
+    return f"{value:,}" if isinstance(value, Integral) else str(value)

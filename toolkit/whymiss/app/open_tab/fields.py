@@ -23,6 +23,14 @@ class SelectedFile(NamedTuple):
     name: str
     """As the user knows it, which for an upload is not where it lies."""
     path: Path
+    is_upload: bool = False
+
+    @property
+    def argument(self) -> str:
+        """What a line of Python gives for it. Only the user knows where an upload came from."""
+        if not self.is_upload:
+            return self.name
+        return "YOUR_FOLDER" if self.path.is_dir() else f"YOUR_FOLDER/{self.name}"
 
     @property
     def title(self) -> str:
@@ -74,7 +82,8 @@ class FileField(ipywidgets.HBox):
 
     def _take(self, paths: list[Path]) -> None:
         name = prose.listing((path.name for path in paths), most=3)
-        self._uploaded = SelectedFile(name, paths[0].parent if paths[1:] else paths[0])
+        path = paths[0].parent if paths[1:] else paths[0]
+        self._uploaded = SelectedFile(name, path, is_upload=True)
         if self.box.value == name:
             self._on_change()
         self.box.value = name

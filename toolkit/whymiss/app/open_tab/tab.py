@@ -132,7 +132,7 @@ class OpenTab(ipywidgets.VBox):
         title = selected.title
         analysis_of(result).origin = fill("{}, with {}", title, summary) if summary else title
         code = python_line.call(
-            _FUNCTIONS[mode], selected.name, **python_line.changed_fields(options)
+            _FUNCTIONS[mode], selected.argument, **python_line.changed_fields(options)
         )
         identity = (selected.path.resolve(), selected.path.stat().st_mtime_ns, mode, options)
         report = _prepare_report(result, report_progress)

@@ -11,11 +11,19 @@ from whymiss.prefix.fixes.planner import FixResult
 
 _RIGHTLY_APART = (Cause.ADAPTER, Cause.SALT, Cause.MEDIA)
 """Other weights, tenants or images need other blocks, unless a fix shows that they are the same."""
+_LARGE_GAIN = 0.02
 
 
 def unavoidable_causes(helpful: Sequence[FixResult]) -> list[str]:
     fixed = {result.cause for result in helpful}
-    return [*summary.ORDINARY, *(cause for cause in _RIGHTLY_APART if cause not in fixed)]
+    ordinary = (cause for cause in summary.ORDINARY if cause not in _ordinary_savings(helpful))
+    return [*ordinary, *(cause for cause in _RIGHTLY_APART if cause not in fixed)]
+
+
+def _ordinary_savings(helpful: Sequence[FixResult]) -> dict[str, int]:
+    """Return what a fix saves of each cause that a healthy cache has too, where that is much."""
+    large = (one for one in helpful if one.gain >= _LARGE_GAIN)
+    return {one.cause: one.saved_tokens for one in large if one.cause in summary.ORDINARY}
 
 
 def best_fix(helpful: Sequence[FixResult]) -> FixResult | None:
@@ -29,6 +37,9 @@ def of_replay(shares: summary.Shares, helpful: Sequence[FixResult], is_predicted
     wrong, unknown = faults.pop(Cause.WRONG_HIT, 0), faults.pop(Cause.UNKNOWN, 0)
     apart = unavoidable_causes(helpful)
     avoidable = sum(tokens for cause, tokens in faults.items() if cause not in apart)
+    avoidable += sum(
+        min(n, shares.get(cause, 0)) for cause, n in _ordinary_savings(helpful).items()
+    )
     sentences = []
     if wrong:
         sentences.append(f"{prose.percent(wrong / total)} of prompt tokens were wrong hits.")

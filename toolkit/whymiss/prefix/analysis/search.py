@@ -1,9 +1,9 @@
-"""Finds the requests that hold a phrase, an id or a block's hash."""
+"""Finds the requests that hold a phrase, or have an id, an adapter or a block's hash."""
 
 import re
 from bisect import bisect_right
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import accumulate
 
 import numpy as np
@@ -14,14 +14,17 @@ from whymiss.prefix.cache.radix_tree import RadixNode, breadth_first
 from whymiss.prefix.cache.rules import hash_chain
 from whymiss.prefix.cache.simulation import Simulation, without_garbage_collection
 from whymiss.prefix.causes.diagnosis import Diagnosis
+from whymiss.render.tree.outline import Lora
 
 BY_ID = -1
-"""Stands for the token of a request that was found by its id."""
+"""Stands for the token of a request that was found by its id or its adapter."""
 
 _CONTEXT = 16
 """The shared tokens that are indexed again with each request, for a phrase that starts in them."""
 _MOST_BLOCKS_UNASKED, _MOST_IDS_UNASKED = 500_000, 8_000_000
 """A larger tree is indexed by its first search. Up to here, it takes a few seconds."""
+_SPACES = bytes.maketrans(b"\t\n\r", b"   ")
+_AS_IS = "surrogateescape"
 _HASH = re.compile(r"[0-9a-f]{8,}")
 
 
@@ -33,17 +36,18 @@ class RequestSearch:
 
     @without_garbage_collection()
     def anything(self, wanted: str) -> NDArray[np.int64]:
-        """Search ids, text, then hashes. An empty search builds the indexes of a modest tree."""
+        """Search ids and text, then adapters and hashes. An empty search indexes a modest tree."""
         if not (name := wanted.strip()):
             self._prepare()
             return np.zeros((0, 2), np.int64)
         ids = [at for at, one in enumerate(self._log.requests) if name in one.id]
         ids.sort(key=lambda at: self._log.requests[at].id != name)
-        found = dict.fromkeys(ids, BY_ID) | self.phrase(wanted) or self._hash(name)
+        found = dict.fromkeys(ids, BY_ID) | self.phrase(wanted)
+        found = found or self._adapter(name) or self._hash(name)
         return np.array(list(found.items()), np.int64).reshape(-1, 2)
 
     def phrase(self, text: str) -> dict[int, int]:
-        """Find a phrase's first place in each request, whatever the case of its ASCII letters."""
+        """Find a phrase's first place in each request, whatever its case and its kind of spaces."""
         index, per_id = self._index, self._log.tokens_per_id
         if not (needle := index.needle(text)):
             return {}
@@ -55,6 +59,16 @@ class RequestSearch:
             elif at in own:
                 found[at] = own[at]
         return {at: first * per_id for at, (first, _) in found.items()}
+
+    def _adapter(self, wanted: str) -> dict[int, int]:
+        """Find the requests of each adapter that has this in its name, or has this hash."""
+        adapters = [one.adapter for one in self._log.requests]
+        chosen = {
+            one
+            for one in filter(None, set(adapters))
+            if wanted.lower() in one.name.lower() or wanted == Lora(one.name, one.path).digest
+        }
+        return {at: BY_ID for at, one in enumerate(adapters) if one in chosen}
 
     def _hash(self, start: str) -> dict[int, int]:
         """Find the request that first stored a block whose hash starts so."""
@@ -115,8 +129,8 @@ class _TextIndex:
         self._skipped = [max(count - _CONTEXT, 0) for count in shared]
         parts = [one.ids(start) for one, start in zip(log.requests, self._skipped, strict=True)]
         codes, vocabulary = pd.factorize(np.concatenate([np.zeros(0, "<u4"), *parts]))
-        pieces = [self._piece(number).lower() for number in vocabulary.tolist()]
-        self._text = _joined(pieces, codes)
+        pieces = list(map(self._piece, vocabulary.tolist()))
+        self._text = _folded(_joined(pieces, codes))
         offsets = np.r_[0, np.array([*map(len, pieces)], np.int64)[codes].cumsum()]
         self._offsets = memoryview(offsets)
         """Where each token starts in the text, and where the last one ends."""
@@ -127,7 +141,7 @@ class _TextIndex:
         """Spell a phrase as the index does. Without a tokenizer it is a list of ids."""
         if not self._has_text:
             text = "".join(f" {word} " for word in re.findall(r"[^\s,#]+", text))
-        return text.encode(errors="replace").lower()
+        return _folded(text.encode(errors="replace"))
 
     def first_places(self, needle: bytes) -> dict[int, tuple[int, int]]:
         """Give the first and the last token of a phrase's first place in each request's part."""
@@ -155,7 +169,24 @@ class _TextIndex:
         while len(before) < len(head) and first:
             first -= 1
             before = self._piece(self._requests[request].ids(first, first + 1).item()) + before
-        return (first, last) if before.lower().endswith(head) else None
+        return (first, last) if _folded(before).endswith(head) else None
+
+
+def _folded(text: bytes) -> bytes:
+    """Lower a text's case and make each kind of space a plain one, moving no byte."""
+    text = text.translate(_SPACES).lower()
+    if text.isascii():
+        return text
+    lowered = _keeps_its_size().sub(lambda run: run[0].lower(), text.decode(errors=_AS_IS))
+    return lowered.replace("ς", "σ").encode(errors=_AS_IS)  # noqa: RUF001
+
+
+@cache
+def _keeps_its_size() -> re.Pattern[str]:
+    """Match a run of characters whose lower case takes as many bytes."""
+    characters = map(chr, range(0xD800))
+    others = (one for one in characters if len(one.lower().encode()) != len(one.encode()))
+    return re.compile(f"[^{''.join(others)}]+")
 
 
 def _joined(pieces: list[bytes], codes: NDArray[np.intp]) -> bytes:

@@ -10,6 +10,7 @@ import pandas as pd
 from whymiss import prose
 from whymiss.findings import Cause, Finding
 from whymiss.prefix.analysis import explanation as parts
+from whymiss.prefix.analysis.chart_data import BASE_MODEL
 from whymiss.prefix.analysis.explanation import ExplanationAnalysis
 from whymiss.prefix.analysis.generation import GenerationAnalysis
 from whymiss.prefix.analysis.replay import ReplayAnalysis
@@ -87,9 +88,10 @@ def sections(replay: ReplayAnalysis) -> Sections:
     panels: dict[str, Callable[[], Sections]] = {
         "What if": lambda: _what_if(replay),
         "Charts": lambda: _charts(replay),
-        "Requests": lambda: [tables.from_frame(replay.requests)],
+        "Requests": lambda: [tables.from_frame(requests)],
     }
-    if replay.requests.adapter.notna().any():
+    if (requests := replay.requests).adapter.notna().any():
+        requests = requests.fillna({"adapter": BASE_MODEL})
         panels["Adapters"] = lambda: _adapters(replay)
     if replay.simulation.setup.server:
         title = "Pool use, hits and preemptions over modelled time"
