@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 import whymiss as wm
@@ -38,6 +40,40 @@ def test_past_seven_adapters_every_row_names_its_own():
     drawn = [row for row in rows_of(branches, 4) if row.branches]
     assert len(drawn) == 32
     assert all(row.label.startswith(branches[row.branches[0]].lora.name) for row in drawn)
+
+
+def scene_data(replay):
+    (drawn,) = find(as_widget(replay.tree()), canvas.Canvas)
+    return json.loads(drawn.scene)
+
+
+def with_a_clock(adapters):
+    prompts = (f"It is 09:{n:02}. {text('rules', 40)}" for n in range(len(adapters)))
+    return [
+        chat(prompt, "hi", lora_name=name) for prompt, name in zip(prompts, adapters, strict=True)
+    ]
+
+
+def steady_traffic(repeats):
+    """Twelve adapters that share a long prompt, so that each but the first loses it once."""
+    return [chat(text("long", 120), "hi", lora_name=f"a{n}") for n in range(12)] * repeats
+
+
+def test_a_loss_that_is_spread_over_many_branches_is_listed_and_drawn_first():
+    replay = wm.replay(steady_traffic(3) + with_a_clock(["bot"] * 50), 16, tokenizer="words")
+    scene, lost = scene_data(replay), replay.misses.groupby("cause").tokens.sum()
+    worst, *others, rest = scene["rankings"]["Wasted"]
+    assert worst["figure"] == f"{lost['volatile_text']:,} tokens missed: volatile_text"
+    assert worst["place"] == "bot, 49 requests"
+    assert len(others) == 9
+    assert rest == f"And 2 more, with {lost['adapter'] // 11 * 2} tokens in all."
+    assert scene["rows"][0][4] == "bot · missed: volatile_text"
+
+
+def test_a_cause_that_many_adapters_share_is_listed():
+    rows = steady_traffic(1) + with_a_clock([f"b{n // 2}" for n in range(60)])
+    *listed, _ = scene_data(wm.replay(rows, 16, tokenizer="words"))["rankings"]["Wasted"]
+    assert [one["figure"].split()[-1] for one in listed] == ["adapter"] * 10 + ["volatile_text"]
 
 
 def test_selecting_a_request_shows_it_beside_the_closest(sample):

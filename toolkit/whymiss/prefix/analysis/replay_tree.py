@@ -1,5 +1,6 @@
 """Converts a replay's pools into a block tree to draw."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import zip_longest
@@ -15,7 +16,7 @@ from whymiss.prefix.cache.history import RecordedNode
 from whymiss.prefix.cache.radix_tree import RadixNode, breadth_first
 from whymiss.prefix.cache.simulation import without_garbage_collection
 from whymiss.prefix.causes.diagnosis import Diagnosis, Span
-from whymiss.render.tree.outline import Branch, Lora, RequestStep
+from whymiss.render.tree.outline import Branch, Lora, RequestStep, Waste
 from whymiss.report import Subset
 
 _OTHER_KEY = (Cause.ADAPTER, Cause.SALT, Cause.MEDIA, Cause.OTHER_REPLICA)
@@ -34,6 +35,15 @@ class _MissedRange(NamedTuple):
     end: int
     cause: Cause
     times: int = 1
+
+
+class _Loss(NamedTuple):
+    """Places one span of a request's missed tokens at the block in which it begins."""
+
+    request: int
+    branch: int
+    block: int
+    tokens: int
 
 
 def build_tree(diagnosis: Diagnosis, search: RequestSearch) -> BlockTreeAnalysis:
@@ -97,9 +107,13 @@ class _TreeBuilder:
                 for span in spans:
                     self._mark_wrong(index, node, span.start // self._size, span.end // self._size)
         self._missed: dict[int, list[_MissedRange]] = {}
+        self._losses: defaultdict[tuple[Lora | None, Cause], list[_Loss]] = defaultdict(list)
         for index, spans in enumerate(diagnosis.misses):
             if lost := [span for span in spans if span.cause not in ORDINARY]:
                 self._mark_losses(index, lost)
+                self._place_losses(index, lost)
+        for (_, cause), losses in self._losses.items():
+            self._mark_waste(cause, losses)
         for number, missed in self._missed.items():
             branch = self.branches[number]
             branch.losses = [
@@ -217,9 +231,28 @@ class _TreeBuilder:
                 start = max((span.start + size // 2) // size, node.start)
                 end = min((span.end + size // 2) // size, node.end)
                 if start < end:
-                    branch.missed_blocks += end - start
                     missed_range = _MissedRange(start, end, span.cause)
                     self._missed[number] = _merge_range(self._missed.get(number, ()), missed_range)
+
+    def _place_losses(self, index: int, spans: list[Span]) -> None:
+        node: RadixNode | None = self._simulation.outcomes[index].last_node
+        for span in reversed(spans):
+            while node and node.start * self._size > span.start:
+                node = node.parent
+            if (number := self._numbers.get(node)) is not None:
+                branch = self.branches[number]
+                block = min(span.start // self._size, branch.end - 1)
+                loss = _Loss(index, number, block, span.end - span.start)
+                self._losses[branch.lora, span.cause].append(loss)
+
+    def _mark_waste(self, cause: Cause, losses: list[_Loss]) -> None:
+        """Put a whole loss on its worst place. A clock spreads one over many light branches."""
+        places = Counter[tuple[int, int]]()
+        for loss in losses:
+            places[loss.branch, loss.block] += loss.tokens
+        (((number, block), _),) = places.most_common(1)
+        waste = Waste(cause, places.total(), len({loss.request for loss in losses}), block)
+        self.branches[number].wastes = [*self.branches[number].wastes, waste]
 
 
 def _merge_range(missed: Sequence[_MissedRange], new: _MissedRange) -> list[_MissedRange]:

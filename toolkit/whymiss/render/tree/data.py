@@ -81,7 +81,7 @@ def of_whole(scene: Scene, draw: Drawer) -> dict[str, Any]:
         "stepLegend": str(draw(Group("legend", _STEP_KEYS))),
         "twinLegend": str(draw(Group("legend", [_TWIN_KEY]))),
         "subsets": list(_subsets(scene)),
-        "rankings": {name: list(_ranked(scene, name)) for name in scene.rankings},
+        "rankings": {"Reused": list(_reused(scene)), "Wasted": list(_wasted(scene))},
     }
 
 
@@ -109,21 +109,34 @@ def _subsets(scene: Scene) -> Iterator[dict[str, Any]]:
         }
 
 
-def _ranked(scene: Scene, name: str) -> Iterator[dict[str, Any]]:
-    size, held = scene.block_size, scene.branch_numbers
-    for number in scene.rankings[name]:
-        branch, at = scene.tree.outline.branches[number], bisect_left(held, number)
-        quoted = range(branch.start, branch.end)[:_BLOCKS_QUOTED]
-        text = " ".join(scene.tree.text(number, position).strip() for position in quoted)
-        figure = (
-            prose.count(branch.hits, "hit")
-            if name == "reused"
-            else f"{prose.count(branch.missed_blocks * size, 'token')} missed"
-        )
+def _reused(scene: Scene) -> Iterator[dict[str, Any]]:
+    size = scene.block_size
+    for number in scene.reused:
+        branch = scene.tree.outline.branches[number]
         place = f"tokens {branch.start * size:,} to {branch.end * size - 1:,}"
-        yield {
-            "branch": at if number in held[at : at + 1] else None,
-            "figure": figure,
-            "place": prose.printable(f"{branch.lora.name}, {place}" if branch.lora else place),
-            "text": prose.printable(prose.shorten(text, 80)),
-        }
+        yield _entry(scene, number, branch.start, prose.count(branch.hits, "hit"), place)
+
+
+def _wasted(scene: Scene) -> Iterator[dict[str, Any] | str]:
+    for number, waste in scene.wasted:
+        figure = f"{prose.count(waste.tokens, 'token')} missed: {waste.cause}"
+        yield _entry(scene, number, waste.block, figure, prose.count(waste.requests, "request"))
+    if rest := scene.lesser_wastes:
+        tokens = prose.count(sum(waste.tokens for waste in rest), "token")
+        yield f"And {len(rest):,} more, with {tokens} in all."
+
+
+def _entry(scene: Scene, number: int, block: int, figure: str, place: str) -> dict[str, Any]:
+    """Describe a line of a ranking, which quotes a branch from a block on and leads there."""
+    branch, held = scene.tree.outline.branches[number], scene.branch_numbers
+    quoted, at = range(block, branch.end)[:_BLOCKS_QUOTED], bisect_left(held, number)
+    text = " ".join(scene.tree.text(number, position).strip() for position in quoted)
+    if len(scene.colours) > 1 or branch.lora:
+        place = f"{branch.lora.name if branch.lora else 'base model'}, {place}"
+    return {
+        "branch": at if number in held[at : at + 1] else None,
+        "block": block,
+        "figure": figure,
+        "place": prose.printable(place),
+        "text": prose.printable(prose.shorten(text, 80)),
+    }

@@ -91,7 +91,7 @@ class TreeExcerpt:
 
     def _add_heaviest(self, kept: set[int]) -> None:
         # No branch is heavier than its parent, which wins a tie, so none is left hanging.
-        weight = layout.weight_within(self._outline.branches)
+        weight = layout.weight_within(self._outline.branches, self._outline.block_size)
         others = (number for number in range(len(weight)) if number not in kept)
         kept.update(heapq.nlargest(MOST_BRANCHES - len(kept), others, key=weight.__getitem__))
 

@@ -42,9 +42,14 @@ def rows_of(branches: Sequence[Branch], block_size: int) -> list[Row]:
     return _Layout(branches, block_size).rows
 
 
-def weight_within(branches: Sequence[Branch]) -> list[int]:
-    """Count for each branch the blocks that hit or were lost to a fault, in it and below it."""
-    weight = [branch.hit_blocks + sum(branch.lost_blocks.values()) for branch in branches]
+def weight_within(branches: Sequence[Branch], block_size: int) -> list[int]:
+    """Count for each branch the tokens that hit or were lost to a fault, in it and below it."""
+
+    def lost(branch: Branch) -> int:
+        own = sum(branch.lost_blocks.values()) * block_size
+        return max(own, sum(waste.tokens for waste in branch.wastes))
+
+    weight = [branch.hit_blocks * block_size + lost(branch) for branch in branches]
     for number in reversed(range(len(branches))):
         if (parent := branches[number].parent) is not None:
             weight[parent] += weight[number]
@@ -62,7 +67,7 @@ class _Layout:
         self._above: dict[int, int] = {}
         self._below: defaultdict[int | None, list[int]] = defaultdict(list)
         self._rows_within = [0] * len(branches)
-        self._weight = weight_within(branches)
+        self._weight = weight_within(branches, block_size)
         self._join_rows()
         self._faults = {first: self._faults_on(first) for first in self._members}
         self._faults_within = {first: Counter(own) for first, own in self._faults.items()}

@@ -18,6 +18,16 @@ class Lora(NamedTuple):
         return hashlib.sha256(ascii(tuple(self)).encode()).hexdigest()[:6]
 
 
+class Waste(NamedTuple):
+    """All that one adapter's requests lost to one cause, over however many branches."""
+
+    cause: Cause
+    tokens: int
+    requests: int
+    block: int
+    """Where the loss begins, in the branch that stands for it."""
+
+
 class Branch(msgspec.Struct):
     """A run of blocks, `start` to `end`, that have one history. Parents come before children."""
 
@@ -40,8 +50,8 @@ class Branch(msgspec.Struct):
     """Where a prompt diverged from an earlier one that it went on to repeat."""
     wrong_since: int = 0
     """The first request that was wrongly served from it."""
-    missed_blocks: int = 0
-    """How many of its blocks were computed because of a fault, over all requests."""
+    wastes: Sequence[Waste] = ()
+    """The losses that it stands for, since it has the largest part of each."""
 
     @property
     def hit_blocks(self) -> int:

@@ -2,14 +2,13 @@
 
 import heapq
 from collections.abc import Mapping, Sequence
-from itertools import chain
 from weakref import WeakValueDictionary
 
 from whymiss import prose
 from whymiss.render import palette
 from whymiss.render.tree import colouring, layout
 from whymiss.render.tree.excerpt import TreeExcerpt
-from whymiss.render.tree.outline import Lora, Outline
+from whymiss.render.tree.outline import Lora, Outline, Waste
 from whymiss.report import Chip, Fold, Group, Remark, Section, Tree
 
 _HOW_TO_READ = "Each row is a prompt, drawn from where it parts from the row that it hangs from."
@@ -25,9 +24,10 @@ class Scene:
         """Lay out a tree or, in the colours of the `whole` scene, `only` some requests' paths."""
         outline: Outline = tree.outline
         self.tree, self.block_size = tree, outline.block_size
-        self.rankings = {} if whole else _rankings(outline)
-        """The branches that were reused most and wasted most, by their numbers in the outline."""
-        pinned = chain.from_iterable(self.rankings.values())
+        self.reused = [] if whole else _most_reused(outline)
+        """The branches that were reused most, by their numbers in the outline."""
+        self.wasted, self.lesser_wastes = ([], []) if whole else _worst_wastes(outline)
+        pinned = [*(number for number, _ in self.wasted), *self.reused]
         self._excerpt = TreeExcerpt(outline, only or tree.examples, pinned, whole is not None)
         self.branches, self.steps = self._excerpt.branches, self._excerpt.steps
         self.branch_numbers = self._excerpt.branch_numbers
@@ -98,12 +98,20 @@ def scene_of(tree: Tree) -> Scene:
     return scene
 
 
-def _rankings(outline: Outline) -> dict[str, list[int]]:
-    def top(scores: list[int]) -> list[int]:
-        ranked = heapq.nlargest(_MOST_RANKED, range(len(scores)), key=scores.__getitem__)
-        return [number for number in ranked if scores[number]]
+def _most_reused(outline: Outline) -> list[int]:
+    hits = [branch.hits for branch in outline.branches]
+    ranked = heapq.nlargest(_MOST_RANKED, range(len(hits)), key=hits.__getitem__)
+    return [number for number in ranked if hits[number]]
 
-    return {
-        "reused": top([branch.hits for branch in outline.branches]),
-        "wasted": top([branch.missed_blocks for branch in outline.branches]),
-    }
+
+def _worst_wastes(outline: Outline) -> tuple[list[tuple[int, Waste]], list[Waste]]:
+    """Return the largest wastes and the largest of each cause, by branch, and then the others."""
+    wastes = [(at, one) for at, branch in enumerate(outline.branches) for one in branch.wastes]
+    wastes.sort(key=lambda placed: -placed[1].tokens)
+    # A cause that many adapters share can be the worst although each part of it is small.
+    firsts = {waste.cause: rank for rank, (_, waste) in reversed(list(enumerate(wastes)))}
+    listed = {*range(_MOST_RANKED), *firsts.values()}
+    return (
+        [placed for rank, placed in enumerate(wastes) if rank in listed],
+        [waste for rank, (_, waste) in enumerate(wastes) if rank not in listed],
+    )

@@ -4,10 +4,9 @@ import { count, make, note } from "../explorer/dom.js";
 export const percent = (share) => `${(100 * share).toFixed(1)}%`;
 
 const FACT_PLACES = { text: -1, hash: 1, parent: 1 };
-const RANKINGS = { reused: "Reused", wasted: "Wasted" };
 
 export class Side {
-  /** `actions` has `toggle(subset)`, `goToPrefix(branch)` and `goToMatch(match)`. */
+  /** `actions` has `toggle(subset)`, `goToPrefix(branch, block)` and `goToMatch(match)`. */
   constructor({ subsets, rankings }, actions) {
     this.actions = actions;
     this.facts = make("div.wm-tree-facts", { "aria-live": "polite" });
@@ -19,7 +18,8 @@ export class Side {
     const adapters = subsets.filter(({ kind }) => kind === "adapter");
     if (adapters.length) this.panels.set("Adapters", this.adapterTable(adapters));
     for (const [name, ranked] of Object.entries(rankings)) {
-      if (ranked.length) this.panels.set(RANKINGS[name], make("div", {}, ...ranked.map((one) => this.prefix(one))));
+      const lines = ranked.map((one) => (typeof one === "string" ? note(one) : this.prefix(one)));
+      if (lines.length) this.panels.set(name, make("div", {}, ...lines));
     }
     this.open();
   }
@@ -42,8 +42,8 @@ export class Side {
     return make("table.wm-table", {}, make("thead", {}, head), make("tbody", {}, ...this.adapterRows.values()));
   }
 
-  prefix({ branch, figure, place, text }) {
-    const onclick = () => this.actions.goToPrefix(branch);
+  prefix({ branch, block, figure, place, text }) {
+    const onclick = () => this.actions.goToPrefix(branch, block);
     return make("button.wm-tree-item", { onclick, disabled: branch === null }, make("b", {}, figure), ` ${place}`, make("div.wm-value", {}, text));
   }
 

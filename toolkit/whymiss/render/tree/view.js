@@ -15,7 +15,7 @@ export class TreeView {
     Object.assign(this, { whole, host, colouring: whole.colourings[0].name, turn: 0 });
     const toggle = (subset) => this.narrow(subset === this.selection ? null : subset);
     this.viewport = new Viewport((picked) => this.pickBlock(picked), (rows) => this.fetchTexts(rows));
-    this.side = new Side(whole, { toggle, goToPrefix: (branch) => this.goToPrefix(branch), goToMatch: (match) => this.goToMatch(match) });
+    this.side = new Side(whole, { toggle, goToPrefix: (...place) => this.goToPrefix(...place), goToMatch: (match) => this.goToMatch(match) });
     this.stepper = new Stepper(whole.subsets.filter(({ kind }) => kind === "span"), (...step) => this.select(...step), toggle);
     this.caption = make("div.wm-tree-caption", { "aria-live": "polite" });
     this.legend = make("div.wm-tree-legend");
@@ -121,9 +121,9 @@ export class TreeView {
     if (holder) this.viewport.goTo(holder.number, wanted);
   }
 
-  goToPrefix(branch) {
+  goToPrefix(branch, block) {
     if (this.selection || this.scene.step) this.narrow();
-    this.viewport.goTo(branch);
+    this.viewport.goTo(branch, block);
   }
 
   colourBy(name) {
