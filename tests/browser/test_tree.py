@@ -4,10 +4,11 @@ import pytest
 from playwright.sync_api import expect
 
 import whymiss as wm
+from tests.browser.lab import PANEL
 from tests.paths import SAMPLES
-from tests.prefix.traffic import ids
+from tests.prefix.traffic import ids, text
 from whymiss.render import palette
-from whymiss.render.tree import excerpt
+from whymiss.render.tree import excerpt, scene
 from whymiss.render.tree.layout import rows_of
 
 pytestmark = pytest.mark.browser
@@ -135,7 +136,7 @@ def test_a_report_searches_across_blocks_and_shows_the_selected_requests_text(pa
     tree = reported(page, wm.replay(SAMPLE), tmp_path)
     page.get_by_label("Search").fill("customers of Fern and Folio")
     expect(tree.caption).to_contain_text("Only those with “customers of Fern and Folio”")
-    page.get_by_role("button", name="french-returns at token").click()
+    page.get_by_role("button", name="french-returns", exact=True).click()
     expect(page.locator(".wm-tree-selected")).to_contain_text("Request french-returns hit")
     expect(tree.facts).to_contain_text("Folio")
 
@@ -209,3 +210,81 @@ def test_a_report_fits_a_phone_and_its_tables_sort_and_filter(page, tmp_path):
     expect(table.locator("td").nth(2)).to_have_text(str(replay.requests.prompt_tokens.max()))
     table.locator("xpath=../preceding-sibling::input[1]").fill("clock")
     expect(table.locator("tbody tr:visible")).to_have_count(2)
+
+
+def test_a_report_does_not_pass_off_its_search_as_exact(page, tmp_path, monkeypatch):
+    monkeypatch.setattr(scene, "_MOST_TEXTS", 8)
+    prompts = (f"a b c parcel {'pelican' if n == 9 else n} {text(n, 12)}" for n in range(10))
+    replay = wm.replay([{"prompt": prompt} for prompt in prompts], 8, tokenizer="words")
+    assert (replay.find("parcel").token.tolist(), len(replay.find("pelican"))) == ([3] * 10, 1)
+    tree, found = reported(page, replay.tree(), tmp_path), page.locator(".wm-tree-list")
+    page.get_by_label("Search").fill("parcel")
+    expect(tree.caption).to_have_text("Only those with “parcel”: at least 4 requests.")
+    expect(found.get_by_role("button")).to_have_text(["0", "1", "2", "3"])
+    page.get_by_label("Search").fill("pelican")
+    expect(found).to_contain_text("Not found here. This page holds only part of the text.")
+
+
+def test_an_adapters_own_rows_come_before_their_twins(page, tmp_path):
+    names = [*"aaabbbccc", "last"]
+    rows = [{"prompt_token_ids": ids(0, 9), "lora_name": name} for name in names]
+    tree = reported(page, wm.replay(rows, 4).tree(), tmp_path)
+    expect(tree.canvas).to_be_visible()
+    tree.after(page.locator(".wm-tree-list tr", has_text="last").click)
+    assert len(tree.view["rows"]) == 2
+    tree.click(0, 0)
+    expect(tree.facts).to_contain_text("adapterlast")
+
+
+def test_a_choice_takes_the_place_of_a_search_and_a_header_says_how_it_sorts(page, tmp_path):
+    tree = reported(page, wm.replay(SAMPLE), tmp_path)
+    page.get_by_label("Search").fill("Fern")
+    expect(page.get_by_role("tab", name="Found")).to_be_visible()
+    page.get_by_text("Show in the tree").click()
+    expect(tree.caption).to_contain_text("Only volatile_text")
+    expect(page.get_by_label("Search")).to_have_value("")
+    expect(page.locator(".wm-tree [role=tab]")).to_have_text(["Adapters", "Reused", "Wasted"])
+    sorted_by = page.locator(".wm-tree th[aria-sort]")
+    expect(sorted_by).to_have_text("hit rate")
+    page.locator(".wm-tree th").first.click()
+    expect(sorted_by).to_have_text("adapter")
+
+
+def test_a_short_tree_leaves_no_gap(page, tmp_path):
+    rows = [{"prompt_token_ids": ids("root", 4) + ids(n, 9)} for n in range(3)]
+    tree = reported(page, wm.replay(rows, 4).tree(), tmp_path)
+    tree.click(0, 0)
+    expect(tree.facts).to_contain_text("hash")
+    body, canvas, facts = (
+        one.bounding_box()["height"]
+        for one in (page.locator(".wm-tree-body"), tree.canvas, tree.facts)
+    )
+    assert body == pytest.approx(canvas + facts, abs=1)
+
+
+def test_a_search_waits_for_a_busy_kernel_and_not_for_one_that_has_stopped(lab, page):
+    notebook = lab.new(
+        page,
+        "import whymiss as wm\nwm.replay('../data/multi-lora.jsonl').tree()",
+        "import pathlib, time\nprint('busy')\nwhile not pathlib.Path('go').exists(): time.sleep(0.1)",
+        "import time\nprint('busy')\ntime.sleep(600)",
+    )
+    notebook.run(0)
+    output, tree = notebook.output(0), Tree(notebook.output(0))
+
+    def search_while_busy(cell, phrase):
+        notebook.run(cell, wait=False)
+        expect(notebook.output(cell)).to_contain_text("busy")
+        output.get_by_label("Search").fill(phrase)
+        page.wait_for_timeout(1500)
+        expect(tree.caption).to_have_text("Searching…")
+
+    total = len(wm.replay(SAMPLE).find("Fern"))
+    search_while_busy(1, "Fern")
+    (lab.folder / "notebooks/go").touch()
+    expect(tree.caption).to_have_text(f"Only those with “Fern”: {total} requests.")
+    search_while_busy(2, "Folio")
+    page.evaluate(f"{PANEL}.sessionContext.shutdown()")
+    expect(tree.caption).to_contain_text("Only those with “Folio”: at least")
+    output.get_by_label("Search").fill("nobody")
+    expect(output).to_contain_text("Not found here")

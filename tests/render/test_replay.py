@@ -76,6 +76,15 @@ def test_a_cause_that_many_adapters_share_is_listed():
     assert [one["figure"].split()[-1] for one in listed] == ["adapter"] * 10 + ["volatile_text"]
 
 
+def test_a_large_search_draws_requests_from_the_whole_log():
+    rows = [{"prompt_token_ids": [7, 7, 7, 7, n]} for n in range(600)]
+    (drawn,) = find(as_widget(wm.replay(rows, 4).tree()), canvas.Canvas)
+    found = drawn._look_up({"search": "7 7"})
+    assert (found["total"], len(found["matches"])) == (600, 500)
+    assert sorted(found["requests"]) == list(range(600))
+    assert found["requests"][:4] == [0, 300, 150, 450]
+
+
 def test_selecting_a_request_shows_it_beside_the_closest(sample):
     view = as_widget(sample)
     (drawn,) = find(view, canvas.Canvas)

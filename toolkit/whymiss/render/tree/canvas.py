@@ -11,7 +11,7 @@ import traitlets
 from markupsafe import Markup
 
 from whymiss.render import markup
-from whymiss.render.tree import data
+from whymiss.render.tree import data, excerpt
 from whymiss.render.tree.data import Drawer
 from whymiss.render.tree.scene import Scene
 
@@ -23,7 +23,7 @@ _MOST_FACT_CHARACTERS = 1_500_000
 _MOST_EXPLAINED = 40
 _MOST_EXPLAINED_CHARACTERS = 200_000
 _MOST_MATCHES = 500
-"""The requests that a search lists and draws."""
+"""The requests that a search lists."""
 
 
 class Canvas(anywidget.AnyWidget):
@@ -71,7 +71,8 @@ class Canvas(anywidget.AnyWidget):
             {"request": index, "id": tree.outline.steps[index].id, "token": token}
             for index, token in found[:_MOST_MATCHES].tolist()
         ]
-        return {"total": len(found), "matches": matches}
+        drawn = found[excerpt.even_sample(len(found)), 0].tolist()
+        return {"total": len(found), "matches": matches, "requests": drawn}
 
     def _narrowed(self, asked: dict[str, Any]) -> dict[str, Any]:
         tree, subset = self._scene.tree, asked.get("subset")

@@ -3,7 +3,7 @@
 import heapq
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
@@ -42,7 +42,8 @@ class TreeExcerpt:
         if is_narrow:
             ranked = self._add_paths(kept, wanted[:MOST_STEPS])
         else:
-            ranked = self._add_paths(kept, [*wanted, *outline.notable, *_spread(len(self.steps))])
+            sample = even_sample(len(self.steps))
+            ranked = self._add_paths(kept, [*wanted, *outline.notable, *sample])
             for number in pinned:
                 if len(kept) + len(needed := self._lacking(kept, number)) <= MOST_BRANCHES:
                     kept |= needed
@@ -116,8 +117,8 @@ def _changes(branches: Iterable[Branch]) -> int:
     return sum(len(branch.history) for branch in branches)
 
 
-def _spread(count: int) -> Iterator[int]:
-    """Yield numbers below `count`, in an order that covers the range evenly wherever it stops."""
+def even_sample(count: int) -> list[int]:
+    """List numbers below `count`, in an order that covers the range evenly wherever it stops."""
     bits = (2 * MOST_STEPS).bit_length()
-    for number in range(1 << bits if count else 0):
-        yield int(f"{number:0{bits}b}"[::-1], 2) * count >> bits
+    shares = (int(f"{number:0{bits}b}"[::-1], 2) for number in range(1 << bits if count else 0))
+    return list(dict.fromkeys(share * count >> bits for share in shares))

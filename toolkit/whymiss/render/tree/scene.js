@@ -16,6 +16,7 @@ export class Scene {
     this.rows = data.rows.map(([branches, start, parent, group, label, opens]) => (
       { branches, start, parent, group, label, opens, end: this.branches[branches.at(-1)]?.end }));
     for (const row of this.rows) for (const number of row.branches) this.branches[number].row = row;
+    for (const row of this.rows) row.root = this.rows[row.parent]?.root ?? row;
     this.open = new Set([0]);
     [this.colouring] = this.colourings;
     this.zoom = 1;
@@ -63,6 +64,9 @@ export class Scene {
     const needed = new Set(branches.map((branch) => branch.row));
     this.shown = this.rows.filter((row) => needed.has(row)
       || (!this.lit && this.open.has(row.group) && !(row.opens && this.open.has(row.opens))));
+    // A selection's own rows come before those that are there only as their twins.
+    const own = new Set([...(this.lit ?? [])].map((branch) => branch.row.root));
+    this.shown.sort((one, two) => own.has(two.root) - own.has(one.root));
     this.height = MARGIN.top;
     this.depth = 1;
     for (const row of this.shown) {

@@ -1,4 +1,5 @@
-// Search what a page holds, where no kernel can search the whole log.
+// Search what a page holds, where no kernel can search the whole log. A page lacks some text and
+// knows no token's place in a block, so it gives a lower bound and no token.
 
 /** The block at which a phrase or a hash first ends in each branch, or in one above it. */
 function placesOf(wanted, scene, facts) {
@@ -10,10 +11,11 @@ function placesOf(wanted, scene, facts) {
     const texts = scene.texts[branch.number] ?? [];
     for (let at = 0; at < texts.length && !place; at += 1) {
       const block = branch.start + at;
-      const { text = texts[at], hash = "" } = facts[`${scene.branchNumbers[branch.number]}:${block}`] ?? {};
-      const joined = tail + text.toLowerCase();
+      const { text, hash = "" } = facts[`${scene.branchNumbers[branch.number]}:${block}`] ?? {};
+      // A block's label has lost the spaces at its ends, so it cannot be joined to its neighbours.
+      const joined = (text === undefined ? texts[at] : tail + text).toLowerCase();
       if (joined.includes(wanted) || (wanted.length >= 8 && hash.startsWith(wanted))) place = { branch: branch.number, block };
-      tail = joined.slice(-wanted.length);
+      tail = text === undefined ? "" : joined.slice(-wanted.length);
     }
     places.set(branch, place);
     tails.set(branch, texts.length === branch.end - branch.start ? tail : "");
@@ -23,12 +25,11 @@ function placesOf(wanted, scene, facts) {
 
 export function searchHeld(text, scene, facts) {
   const places = placesOf(text.toLowerCase(), scene, facts);
-  const at = (place) => ({ ...place, token: place ? place.block * scene.blockSize : -1 });
   const requests = scene.steps.flatMap(({ id, branch }, index) => {
     const place = places.get(scene.branches[branch]);
-    return place || id.includes(text.trim()) ? [{ ...at(place), id, request: scene.requestNumbers[index] }] : [];
+    return place || id.includes(text.trim()) ? [{ ...place, id, request: scene.requestNumbers[index] }] : [];
   });
-  const blocks = [...new Set(places.values())].filter(Boolean).map((place) => ({ ...at(place), id: `block ${place.block}` }));
+  const blocks = [...new Set(places.values())].filter(Boolean).map((place) => ({ ...place, id: `block ${place.block}` }));
   const matches = scene.steps.length ? requests : blocks;
-  return { total: matches.length, matches, limit: "Only the requests and blocks that this page holds were searched." };
+  return { total: matches.length, matches, requests: requests.map(({ request }) => request), isPartial: true };
 }

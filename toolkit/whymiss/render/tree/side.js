@@ -4,6 +4,7 @@ import { count, make, note } from "../explorer/dom.js";
 export const percent = (share) => `${(100 * share).toFixed(1)}%`;
 
 const FACT_PLACES = { text: -1, hash: 1, parent: 1 };
+const PARTIAL = "This page holds only part of the text. A notebook with a running kernel searches all of it.";
 
 export class Side {
   /** `actions` has `toggle(subset)`, `goToPrefix(branch, block)` and `goToMatch(match)`. */
@@ -12,7 +13,7 @@ export class Side {
     this.facts = make("div.wm-tree-facts", { "aria-live": "polite" });
     this.tabs = make("div.wm-x-tabs", { role: "tablist" });
     this.list = make("div.wm-tree-list");
-    this.element = make("div.wm-tree-side", {}, this.facts, this.tabs, this.list);
+    this.element = make("div.wm-tree-side", {}, this.tabs, this.list);
     this.panels = new Map();
     this.adapterRows = new Map();
     const adapters = subsets.filter(({ kind }) => kind === "adapter");
@@ -24,7 +25,8 @@ export class Side {
     this.open();
   }
 
-  open(name = this.panels.keys().next().value) {
+  open(wanted = this.opened) {
+    const name = (this.opened = this.panels.has(wanted) ? wanted : this.panels.keys().next().value);
     const tab = (each) => make("button", { role: "tab", "aria-selected": `${each === name}`, onclick: () => this.open(each) }, each);
     this.tabs.replaceChildren(...[...this.panels.keys()].map(tab));
     this.list.replaceChildren(this.panels.get(name) ?? note("Click a block to see its facts here."));
@@ -38,7 +40,8 @@ export class Side {
       const title = `${count(tokens, "prompt token")}. Click to see its blocks, and their twins under other adapters.`;
       this.adapterRows.set(adapter, make("tr", { title, onclick: () => this.actions.toggle(adapter) }, ...cells));
     }
-    const head = make("tr", {}, ...["worst first", "hash", "requests", "hit rate"].map((name) => make("th", {}, name)));
+    const heads = ["adapter", "hash", "requests"].map((name) => make("th", {}, name));
+    const head = make("tr", {}, ...heads, make("th", { "aria-sort": "ascending" }, "hit rate"));
     return make("table.wm-table", {}, make("thead", {}, head), make("tbody", {}, ...this.adapterRows.values()));
   }
 
@@ -56,7 +59,8 @@ export class Side {
     const item = (match) =>
       make("button.wm-tree-item", { onclick: () => this.actions.goToMatch(match) }, make("b", {}, match.id), match.token >= 0 && ` at token ${match.token.toLocaleString("en")}`);
     const rest = found.total > found.matches.length && `And ${(found.total - found.matches.length).toLocaleString("en")} more. replay.find(text) lists them all.`;
-    this.panels.set("Found", make("div", {}, note(found.total ? "" : "Nothing has that text, id or hash."), note(found.limit), ...found.matches.map(item), note(rest)));
+    const verdict = found.isPartial ? `${found.total ? "There may be more." : "Not found here."} ${PARTIAL}` : !found.total && "Nothing has that text, id or hash.";
+    this.panels.set("Found", make("div", {}, note(verdict), ...found.matches.map(item), note(rest)));
     this.open("Found");
   }
 

@@ -13,14 +13,14 @@ export class TreeView {
   /** `host` has `facts()`, `noFacts`, `set(name, value)` and, with a kernel, `ask(question)`. */
   constructor(whole, host) {
     Object.assign(this, { whole, host, colouring: whole.colourings[0].name, turn: 0 });
-    const toggle = (subset) => this.narrow(subset === this.selection ? null : subset);
+    const toggle = (subset) => this.choose(subset === this.selection ? null : subset);
     this.viewport = new Viewport((picked) => this.pickBlock(picked), (rows) => this.fetchTexts(rows));
     this.side = new Side(whole, { toggle, goToPrefix: (...place) => this.goToPrefix(...place), goToMatch: (match) => this.goToMatch(match) });
     this.stepper = new Stepper(whole.subsets.filter(({ kind }) => kind === "span"), (...step) => this.select(...step), toggle);
     this.caption = make("div.wm-tree-caption", { "aria-live": "polite" });
     this.legend = make("div.wm-tree-legend");
     const { port, map, hint } = this.viewport;
-    const body = make("div.wm-tree-body", {}, make("div.wm-tree-main", {}, port, map), this.side.element);
+    const body = make("div.wm-tree-body", {}, make("div.wm-tree-main", {}, port, map), this.side.facts, this.side.element);
     const status = make("div.wm-tree-status", {}, this.caption, this.legend);
     const title = whole.isWhole ? "How to read this" : "Part of a large tree. What is left out, and how to read it";
     const guide = make("details.wm-x-note", {}, make("summary", {}, title), `${whole.guide} ${KEYS}`);
@@ -28,7 +28,7 @@ export class TreeView {
     const onkeydown = (event) => { if (!event.ctrlKey && !event.metaKey && event.key !== "Escape") event.stopPropagation(); };
     this.element = make("div.wm-tree", { "data-lm-suppress-shortcuts": "true", onkeydown }, this.toolbar(), this.stepper.element, status, body, hint, guide);
     this.element.addEventListener("wm-explore", ({ detail }) => {
-      this.narrow(whole.subsets.find(({ label }) => label === `${detail.cause}: ${detail.subject}`));
+      this.choose(whole.subsets.find(({ label }) => label === `${detail.cause}: ${detail.subject}`));
       this.element.scrollIntoView({ block: "nearest" });
     });
     this.show(whole, null);
@@ -45,16 +45,16 @@ export class TreeView {
       const options = subsets.filter((one) => one.kind === kind).map((one) => make("option", { value: one.subset }, one.label));
       return options.length > 0 && make("optgroup", { label }, ...options);
     });
-    const onchange = () => this.narrow(subsets[this.chooser.value]);
+    const onchange = () => this.choose(subsets[this.chooser.value]);
     this.chooser = make("select", { "aria-label": "Show only", hidden: !subsets.length, onchange }, make("option", { value: "" }, "Show only…"), ...groups);
     this.colourButtons = colourings.map(({ name }) => control(name, `Colour by ${name}`, () => this.colourBy(name)));
     const colours = colourings.length > 1 && make("span.wm-tree-group", {}, "Colour by", ...this.colourButtons);
     const zooms = [control("+", "Zoom in", () => this.viewport.zoom(2)), control("−", "Zoom out", () => this.viewport.zoom(0.5))];
-    const reset = control("Reset", "Show every request, fold the rows and zoom out", () => this.search((this.finder.value = "")));
+    const reset = control("Reset", "Show every request, fold the rows and zoom out", () => this.choose(null));
     return make("div.wm-tree-bar", {}, this.finder, this.chooser, colours, make("span.wm-tree-group", {}, ...zooms, reset));
   }
 
-  /** Ask the kernel, if there is one. Its error goes in the caption. */
+  /** Ask the kernel, if one is running. Its error goes in the caption. */
   async ask(question) {
     try {
       return await this.host.ask?.(question);
@@ -87,6 +87,15 @@ export class TreeView {
     this.select(-1);
   }
 
+  /** Narrow the tree in place of any search. */
+  choose(selection) {
+    clearTimeout(this.typing);
+    this.finder.value = "";
+    this.side.showMatches(null);
+    this.narrow(selection);
+    this.host.set("phrase", "");
+  }
+
   /** Show what the page holds of a selection at once, and the rest when the kernel has sent it. */
   async narrow(selection = null) {
     const turn = ++this.turn;
@@ -106,9 +115,9 @@ export class TreeView {
     if (turn !== this.turn) return;
     this.side.showMatches(found);
     const named = found.matches.find(({ id }) => id === text.trim());
-    const requests = found.matches.flatMap(({ request }) => request ?? []);
-    const matching = !named && requests.length > 0 && { label: `those with “${text}”`, total: found.total, requests };
-    if ((await this.narrow(matching || null)) && (named || found.total === 1)) this.goToMatch(named ?? found.matches[0]);
+    const { total, requests, isPartial } = found;
+    const matching = !named && requests.length > 0 && { label: `those with “${text}”`, total, requests, isPartial };
+    if ((await this.narrow(matching || null)) && (named || total === 1)) this.goToMatch(named ?? found.matches[0]);
   }
 
   async goToMatch({ request, id, token, branch, block }) {
@@ -116,13 +125,13 @@ export class TreeView {
     const isHeld = this.scene.requestNumbers.includes(request);
     if (!isHeld && !(await this.narrow({ label: `request ${id}`, total: 1, requests: [request] }))) return;
     this.select(this.scene.requestNumbers.indexOf(request));
-    const wanted = Math.floor(token / this.scene.blockSize);
+    const wanted = block ?? Math.floor(token / this.scene.blockSize);
     const holder = [...this.scene.path].find(({ start, end }) => start <= wanted && wanted < end);
     if (holder) this.viewport.goTo(holder.number, wanted);
   }
 
   goToPrefix(branch, block) {
-    if (this.selection || this.scene.step) this.narrow();
+    if (this.selection || this.scene.step) this.choose(null);
     this.viewport.goTo(branch, block);
   }
 
@@ -149,7 +158,7 @@ export class TreeView {
     const { selection, scene } = this;
     if (!selection) return scene.steps.length ? "The cache after the last request." : "";
     const drawn = scene.order.length < selection.total ? `, of which ${scene.order.length.toLocaleString("en")} are drawn` : "";
-    return `Only ${selection.label}: ${count(selection.total, "request")}${drawn}.`;
+    return `Only ${selection.label}: ${selection.isPartial ? "at least " : ""}${count(selection.total, "request")}${drawn}.`;
   }
 
   showLegend() {

@@ -4,6 +4,7 @@ import { Painter } from "./painter.js";
 import { MARGIN } from "./scene.js";
 
 const MAX_HEIGHT = 490;
+const ROOM_FOR_FACTS_BESIDE = 380;
 const HELP = "Point at a block to read it.";
 export const KEYS = "The arrow keys and Enter choose a block. Ctrl and the wheel zoom, and a drag pans.";
 
@@ -125,6 +126,7 @@ export class Viewport {
     const height = Math.min(this.scene.height, MAX_HEIGHT);
     this.spacer.style.height = `${this.scene.height}px`;
     this.port.style.height = this.canvas.style.height = this.map.style.height = `${height}px`;
+    this.port.classList.toggle("wm-tree-short", height < ROOM_FOR_FACTS_BESIDE);
     this.map.hidden = this.scene.shown.length === this.scene.rows.length && this.scene.height === height;
     return height;
   }
