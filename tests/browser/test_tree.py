@@ -266,7 +266,7 @@ def test_a_search_waits_for_a_busy_kernel_and_not_for_one_that_has_stopped(lab, 
     notebook = lab.new(
         page,
         "import whymiss as wm\nwm.replay('../data/multi-lora.jsonl').tree()",
-        "import pathlib, time\nprint('busy')\nwhile not pathlib.Path('go').exists(): time.sleep(0.1)",
+        "import os, time\nprint('busy')\nwhile not os.path.exists('go'): time.sleep(0.1)",
         "import time\nprint('busy')\ntime.sleep(600)",
     )
     notebook.run(0)
