@@ -36,6 +36,8 @@ def test_a_saved_notebook_keeps_its_pictures_and_the_workbench_its_result(lab, p
     replay, workbench = notebook.output(0), notebook.output(1)
     replay.get_by_text("What if", exact=True).click()
     expect(replay.locator(".wm-live")).to_contain_text("tokens no longer computed")
+    replay.get_by_label("Search").fill("french-returns")
+    expect(replay.locator(".wm-live")).to_contain_text("Request french-returns hit")
     workbench.get_by_label("File", exact=True).fill("../data/sweep-tiny.json.gz")
     page.keyboard.press("Enter")
     expect(workbench.locator(".wm-live img.wm-figure")).to_be_visible()
@@ -47,6 +49,8 @@ def test_a_saved_notebook_keeps_its_pictures_and_the_workbench_its_result(lab, p
     page.evaluate(f"{PANEL}.sessionContext.shutdown()")
     notebook = lab.open(page, path)
     expect_a_still_copy(notebook.output(0), "tokens no longer computed", pictures=2)
+    expect_a_still_copy(notebook.output(0), "Request french-returns hit", pictures=2)
+    expect(notebook.output(0).get_by_role("heading", name="What if")).to_be_visible()
     expect_a_still_copy(notebook.output(1), "sweep-tiny.json.gz", pictures=1)
     expect_a_still_copy(notebook.output(2), "def forward(", pictures=0)
 
@@ -58,6 +62,24 @@ def test_a_saved_notebook_keeps_its_pictures_and_the_workbench_its_result(lab, p
     expect(output.locator("img:visible")).to_have_count(2)
     assert "Error displaying" not in output.inner_text()
     assert "JavaScript" not in output.inner_text()
+
+
+def test_the_workbenchs_still_copy_has_each_picture_in_its_place(lab, page):
+    notebook = lab.new(page, "import whymiss as wm\nwm.workbench()", REPLAY)
+    notebook.run_all()
+    notebook.output(0).get_by_label("File", exact=True).fill("../data/multi-lora.jsonl")
+    page.keyboard.press("Enter")
+    expect(notebook.output(0).locator(".wm-tree")).to_be_visible()
+    expect(notebook.output(0).locator("img")).to_have_count(2)
+    workbench, replay = (
+        [
+            "picture" if "image/png" in one.data else "text"
+            for one in cell.outputs
+            if {"image/png", "text/html"} & set(one.data)
+        ]
+        for cell in nbformat.read(lab.folder / notebook.save(), 4).cells
+    )
+    assert workbench[1:] == replay == ["text", "picture", "text", "picture", "text"]
 
 
 def test_widgets_from_saved_state_give_way_to_the_still_copy(lab, page):

@@ -11,7 +11,7 @@ from IPython.utils.capture import capture_output
 from nbconvert.filters.strings import clean_html
 
 from tests import samples
-from whymiss.render.notebook import still_outputs
+from whymiss.render.notebook import CellOutput, _fitted, still_outputs
 from whymiss.results import report_of
 
 PICTURES = {
@@ -49,6 +49,21 @@ def test_labels_and_marks_need_no_styles():
     assert "■ volatile_text ▌ first difference" in words(markup)
     assert re.search("<b>[^<]+</b>", clean_html(markup).rpartition("▌")[2])
     assert "Advice: " in words(outputs_of("recordings")[0]["text/html"])
+
+
+def test_a_picture_that_has_no_room_leaves_its_description_in_its_place():
+    outputs = [
+        CellOutput(data, {})
+        for n in range(7)
+        for data in ({"text/html": f"caption {n}. "}, {"image/png": "", "text/plain": f"chart {n}"})
+    ]
+    *fitting, last = _fitted(outputs)
+    assert [one.data.get("text/html") or one.data["text/plain"] for one in fitting] == [
+        said for n in range(6) for said in (f"caption {n}. ", f"chart {n}")
+    ]
+    assert (
+        words(last.data["text/html"]) == "caption 6. This copy had no room for a picture: chart 6"
+    )
 
 
 @pytest.mark.parametrize("host", ["VS Code", "Colab"])

@@ -5,8 +5,6 @@ JupyterLab's HTML export also loses style attributes and prints most tags as tex
 styles, few kinds of tag, and its pictures as outputs of their own.
 """
 
-import base64
-import io
 import re
 from collections.abc import Iterator
 from functools import cache, partial
@@ -14,10 +12,8 @@ from importlib.resources import files
 from typing import Any, NamedTuple
 
 import ipywidgets
-import numpy as np
 from IPython.display import display
 from markupsafe import Markup
-from matplotlib.image import imread, imsave
 
 from whymiss.render import frontends, html, kept, markup, splits, terminal, widgets
 from whymiss.render.tree.scene import scene_of
@@ -41,6 +37,8 @@ _RUN_AGAIN = Remark(
 _HIDES_A_DEAD_WIDGET = (files(__package__) / "dead_widget.js").read_text("utf-8")
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 _NOTHING = {"text/plain": ""}
+_SPARE_OUTPUTS = 13
+"""Room for six pictures, with text before, between and after them."""
 # Each tag that the export lacks, and what stands in for its opening and its closing.
 _STAND_INS = {
     "details": ("<div{}>", "</div>"),
@@ -89,7 +87,10 @@ def display_both(stills: list[CellOutput], live: ipywidgets.Widget | None) -> No
         _keep_what_it_shows(live)
         # A script and not a <style>, which an export would print as text.
         display({"application/javascript": _HIDES_A_DEAD_WIDGET} | _NOTHING, raw=True)
-        display(_view_of(widgets.in_place_of(len(stills) + 3, live)) | _NOTHING, raw=True)
+        display(
+            _view_of(widgets.in_place_of(len(stills) + _SPARE_OUTPUTS + 1, live)) | _NOTHING,
+            raw=True,
+        )
 
 
 def _view_of(widget: ipywidgets.Widget) -> dict[str, Any]:
@@ -98,23 +99,24 @@ def _view_of(widget: ipywidgets.Widget) -> dict[str, Any]:
 
 
 def _keep_what_it_shows(live: ipywidgets.Widget) -> None:
-    """Display two outputs that follow what is opened in a widget: its text, and its pictures.
+    """Display spare outputs, which follow what is opened in a widget.
 
     A cell that has ended can change its outputs, but cannot add one.
     """
-    text, picture = (display(_NOTHING, raw=True, display_id=True) for _ in range(2))
+    handles = [display(_NOTHING, raw=True, display_id=True) for _ in range(_SPARE_OUTPUTS)]
+    shown = _fitted([])
     made: dict[int, tuple[kept.Content, list[CellOutput]]] = {}
 
     def save(contents: list[kept.Content]) -> None:
         nonlocal made
         made = {id(one): made.get(id(one)) or (one, _outputs_of(one)) for one in contents}
         outputs = [output for _, own in made.values() for output in own]
-        markups = "".join(output.data.get("text/html", "") for output in outputs)
-        text.update({"text/html": markups} | _NOTHING, raw=True)
-        stacked = _stacked([output for output in outputs if "image/png" in output.data])
-        picture.update(stacked.data, metadata=stacked.metadata, raw=True)
+        for at, output in enumerate(_fitted(outputs)):
+            if output != shown[at]:
+                handles[at].update(output.data, metadata=output.metadata, raw=True)
+                shown[at] = output
 
-    if text:  # Without a kernel, `display` gives no handle.
+    if handles[0]:  # Without a kernel, `display` gives no handle.
         kept.watch(live, save)
 
 
@@ -125,20 +127,22 @@ def _outputs_of(content: kept.Content) -> list[CellOutput]:
     return [markup_output(piece) if isinstance(piece, Markup) else piece for piece in pieces]
 
 
-def _stacked(pictures: list[CellOutput]) -> CellOutput:
-    """Join pictures into one, from top to bottom."""
-    if len(pictures) < 2:
-        return pictures[0] if pictures else CellOutput(_NOTHING, {})
-    images = [imread(io.BytesIO(base64.b64decode(one.data["image/png"]))) for one in pictures]
-    widest = max(image.shape[1] for image in images)
-    padded = [np.pad(image, [(0, 0), (0, widest - image.shape[1]), (0, 0)]) for image in images]
-    imsave(png := io.BytesIO(), np.vstack(padded), format="png")
-    data = {
-        "image/png": base64.b64encode(png.getvalue()).decode(),
-        "text/plain": "\n".join(one.data["text/plain"] for one in pictures),
-    }
-    width = max(one.metadata["image/png"]["width"] for one in pictures)
-    return CellOutput(data, {"image/png": {"width": width}})
+def _fitted(outputs: list[CellOutput]) -> list[CellOutput]:
+    """Fill the spare outputs in order. A picture that has no room leaves its description."""
+    fitted: list[CellOutput] = []
+    for output in outputs:
+        if "image/png" in output.data and len(fitted) < _SPARE_OUTPUTS - 1:
+            fitted.append(output)
+            continue
+        text = output.data.get("text/html") or _in_words(output)
+        before = fitted.pop().data["text/html"] if fitted and "text/html" in fitted[-1].data else ""
+        fitted.append(CellOutput({"text/html": f"{before}{text}"} | _NOTHING, {}))
+    return fitted + [CellOutput(_NOTHING, {})] * (_SPARE_OUTPUTS - len(fitted))
+
+
+def _in_words(picture: CellOutput) -> str:
+    remark = Remark(f"This copy had no room for a picture: {picture.data['text/plain']}")
+    return markup_output(html.section(remark)).data["text/html"]
 
 
 def still_outputs(report: Report, afterword: list[Remark]) -> list[CellOutput]:

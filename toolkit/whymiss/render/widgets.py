@@ -14,6 +14,7 @@ from whymiss.render.tree.scene import scene_of
 from whymiss.report import (
     Choice,
     CompileExplorer,
+    Heading,
     Picture,
     Report,
     Section,
@@ -59,7 +60,10 @@ def body(parts: Sections) -> ipywidgets.Widget:
 
 def makers(choice: Choice) -> controls.Makers:
     made = _made_in_background if choice.takes_long else _made
-    return [(title, partial(made, make)) for title, make in choice.options]
+    return [
+        (title, partial(made, make, None if choice.control == "button" else Heading(title)))
+        for title, make in choice.options
+    ]
 
 
 def in_place_of(count: int, live: ipywidgets.Box) -> ipywidgets.Box:
@@ -73,22 +77,22 @@ def in_place_of(count: int, live: ipywidgets.Box) -> ipywidgets.Box:
     return live.add_class(name)
 
 
-def _made(make: Callable[[], Sections]) -> ipywidgets.Widget:
-    return _opened(make())
+def _made(make: Callable[[], Sections], title: Heading | None) -> ipywidgets.Widget:
+    return _opened(make(), title)
 
 
-def _opened(parts: Sections) -> ipywidgets.Widget:
+def _opened(parts: Sections, title: Heading | None) -> ipywidgets.Widget:
     """Render sections that the reader asked for, which the cell's still copy then keeps."""
-    kept.mark(widget := body(parts), parts)
+    kept.mark(widget := body(parts), [title, *parts])
     return widget
 
 
-def _made_in_background(make: Callable[[], Sections]) -> ipywidgets.Widget:
+def _made_in_background(make: Callable[[], Sections], title: Heading | None) -> ipywidgets.Widget:
     job, box = jobs.LongJob(), ipywidgets.VBox()
     again = ipywidgets.Button(description="Work it out")
 
     def show(parts: Sections) -> None:
-        controls.replace(box, _opened(parts))
+        controls.replace(box, _opened(parts, title))
 
     def start(_button: object = None) -> None:
         job.start("Working it out", lambda _: _with_pictures_drawn(make()), show)
@@ -170,6 +174,7 @@ def _tree(tree: Tree) -> ipywidgets.Widget:
         with controls.reporting_errors(selected):
             parts = tree.explain(index, phrase) if tree.explain and index >= 0 else []
             controls.put(selected, html.sections(parts))
+            kept.mark(selected, parts or None)
 
     return ipywidgets.VBox([canvas.Canvas(scene, html.section, select), selected])
 
