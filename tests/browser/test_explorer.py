@@ -91,6 +91,16 @@ for name in ("a", "b"):
     greet(torch.ones(2), name)"""
 
 
+def test_the_explorer_says_when_its_kernel_has_stopped(lab, page):
+    notebook = lab.new(page, "import whymiss as wm\nwm.load('../data/traces/recompiles.log.gz')")
+    notebook.run(0)
+    shown = notebook.widget(0).locator(".wm-explorer")
+    expect(shown).to_contain_text("6th compile")
+    page.evaluate(f"{PANEL}.sessionContext.shutdown()")
+    shown.locator("select").first.select_option(index=0)
+    expect(shown).to_contain_text("The kernel has stopped")
+
+
 def test_a_cell_opens_on_its_failed_guard_and_decompiles_on_demand(lab, page):
     depyf = "print('depyf' in __import__('sys').modules)"
     notebook = lab.new(page, "%load_ext whymiss\nimport torch", CELL, depyf)

@@ -9,11 +9,12 @@ from markupsafe import Markup
 
 from whymiss import prose
 from whymiss.render import kept
+from whymiss.render.answering import answer_with
 from whymiss.render.markup import joined_modules, tag
 from whymiss.report import Code, CompileExplorer, Heading, sanitized
 
-_MODULES = ("dom", "links", "source", "stage", "story", "time", "compare", "explorer", "hosts")
-_SCRIPT = joined_modules(*(f"explorer/{name}" for name in _MODULES))
+_MODULES = ("dom", "links", "source", "stage", "story", "time", "compare", "explorer")
+_SCRIPT = joined_modules(*(f"explorer/{name}" for name in (*_MODULES, "kernel", "hosts")))
 
 
 class ExplorerWidget(anywidget.AnyWidget):
@@ -25,19 +26,14 @@ class ExplorerWidget(anywidget.AnyWidget):
         first = part.exported[0]
         super().__init__(start=_start(part, {first: _as_json(part.fetch(first))}))
         self._part = part
-        self.on_msg(self._answer)
+        answer_with(self, lambda asked: self._look_up(asked["key"]))
 
-    def _answer(self, _widget: object, request: dict[str, Any], _buffers: object) -> None:
-        key = request["key"]
-        try:
-            data: Any = self._part.fetch(key)
-            self.send({"key": key, "json": _as_json(data)})
-            if key.startswith("python/") and data["blocks"]:  # For the cell's still copy.
-                source = "\n".join(row[0] for row in data["blocks"][0]["rows"])
-                kept.mark(self, sanitized([Heading(data["about"]), Code(source, "python")]))
-        except Exception as error:  # Jupyter would hide it in the log console.
-            self.send({"key": key, "error": f"{type(error).__name__}: {error}"})
-            raise
+    def _look_up(self, key: str) -> str:
+        data: Any = self._part.fetch(key)
+        if key.startswith("python/") and data["blocks"]:  # For the cell's still copy.
+            source = "\n".join(row[0] for row in data["blocks"][0]["rows"])
+            kept.mark(self, sanitized([Heading(data["about"]), Code(source, "python")]))
+        return _as_json(data)
 
 
 def in_page(part: CompileExplorer, still: Markup) -> Markup:

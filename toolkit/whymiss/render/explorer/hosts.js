@@ -1,21 +1,13 @@
 // Start the explorer in a widget, which asks the kernel for data, or in a page, which holds it all.
 import { explorer } from "./explorer.js";
+import { connect } from "./kernel.js";
 
 function render({ model, el }) {
   const { index, data } = JSON.parse(model.get("start"));
-  const waiting = new Map();
-  const receive = ({ key, json, error }) => {
-    for (const [resolve, reject] of waiting.get(key) ?? []) error ? reject(new Error(error)) : resolve((data[key] = JSON.parse(json)));
-    waiting.delete(key);
-  };
-  const ask = (key) =>
-    new Promise((...settle) => {
-      waiting.set(key, [...(waiting.get(key) ?? []), settle]);
-      model.send({ key });
-    });
-  model.on("msg:custom", receive);
-  el.append(explorer(index, async (key) => data[key] ?? ask(key)));
-  return () => model.off("msg:custom", receive);
+  const { ask, close } = connect(model, el);
+  const stopped = new Error("The kernel has stopped. Run the cell again to see this.");
+  el.append(explorer(index, async (key) => (data[key] ??= await ask({ key })) ?? Promise.reject(stopped)));
+  return close;
 }
 
 for (const holder of document.querySelectorAll(".wm-explorer-page:has(> script)")) {

@@ -25,7 +25,7 @@ export function sourcePane(page, choose) {
     const text = make(
       "span.wm-x-text",
       {},
-      ...highlight(line.text || (line.traced ? "(source not known)" : "")),
+      ...(line.text || !line.traced ? highlight(line.text || "") : ["(source not known)"]),
       line.failed && make("span.wm-x-flag.wm-x-failed", { title: line.failed }, "⚑ guard failed"),
       line.broke && make("span.wm-x-flag.wm-x-broke", { title: line.broke }, "✂ graph break"),
       ...calls,

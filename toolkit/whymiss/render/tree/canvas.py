@@ -11,6 +11,7 @@ import traitlets
 from markupsafe import Markup
 
 from whymiss.render import markup
+from whymiss.render.answering import answer_with
 from whymiss.render.tree import data, excerpt
 from whymiss.render.tree.data import Drawer
 from whymiss.render.tree.scene import Scene
@@ -18,7 +19,9 @@ from whymiss.render.tree.scene import Scene
 Value = TypeVar("Value")
 
 _MODULES = ("scene", "painter", "viewport", "side", "stepper", "search", "view", "hosts")
-_SCRIPT = markup.joined_modules("explorer/dom", *(f"tree/{name}" for name in _MODULES))
+_SCRIPT = markup.joined_modules(
+    "explorer/dom", "explorer/kernel", *(f"tree/{name}" for name in _MODULES)
+)
 _MOST_FACT_CHARACTERS = 1_500_000
 _MOST_EXPLAINED = 40
 _MOST_EXPLAINED_CHARACTERS = 200_000
@@ -42,20 +45,13 @@ class Canvas(anywidget.AnyWidget):
         self._scene, self._draw = scene, draw
         self.observe(self._describe, ["block", "step"])
         self.observe(lambda _: on_step(self.step, self.phrase), ["step", "phrase"])
-        self.on_msg(self._answer)
+        answer_with(self, lambda asked: _as_json(self._look_up(asked)))
         self._search("")  # It builds the indexes, so that the reader's first search is quick.
 
     def _describe(self, _change: object) -> None:
         if self.block:
             branch, position = map(int, self.block.split(":"))
             self.facts = {self.block: data.facts(self._scene, branch, position, self.step)}
-
-    def _answer(self, _widget: object, asked: dict[str, Any], _buffers: object) -> None:
-        try:
-            self.send({"ticket": asked["ticket"], "json": _as_json(self._look_up(asked))})
-        except Exception as error:  # Jupyter would hide it in the log console.
-            self.send({"ticket": asked["ticket"], "error": f"{type(error).__name__}: {error}"})
-            raise
 
     def _look_up(self, asked: dict[str, Any]) -> object:
         if "texts" in asked:

@@ -1,18 +1,10 @@
 // Start the tree in a widget, which asks the kernel for more, or in a page, which holds all it has.
 import { make, note } from "../explorer/dom.js";
+import { connect } from "../explorer/kernel.js";
 import { TreeView } from "./view.js";
 
-const WATCH_MILLISECONDS = 500;
-
 function render({ model, el }) {
-  const waiting = new Map();
-  // A widget gets no event when its kernel is shut down, and a busy kernel is just as silent.
-  const kernel = model.widget_manager?.kernel;
-  const hasStopped = () => kernel?.isDisposed || kernel?.status === "dead" || el.closest(".jupyter-widgets-disconnected");
-  const receive = ({ ticket, json, error }) => {
-    const [resolve, reject] = waiting.get(ticket) ?? [];
-    if (waiting.delete(ticket)) error ? reject(new Error(error)) : resolve(JSON.parse(json));
-  };
+  const { ask, hasStopped, close } = connect(model, el);
   const view = new TreeView(JSON.parse(model.get("scene")), {
     facts: () => model.get("facts"),
     get noFacts() { return hasStopped() ? "The kernel has stopped. Run the cell again to read this block." : "Waiting for the kernel."; },
@@ -21,27 +13,14 @@ function render({ model, el }) {
       model.set(name, value);
       model.save_changes();
     },
-    ask: (question) =>
-      new Promise((resolve, reject) => {
-        if (hasStopped()) return resolve(null);
-        const ticket = Math.random(); // Every view of the widget hears every answer.
-        waiting.set(ticket, [resolve, reject]);
-        model.send({ ...question, ticket });
-      }),
+    ask,
   });
   const showFacts = () => view.showFacts();
-  const watch = setInterval(() => {
-    if (!hasStopped()) return;
-    for (const [resolve] of waiting.values()) resolve(null);
-    waiting.clear();
-  }, WATCH_MILLISECONDS);
-  model.on("msg:custom", receive);
   model.on("change:facts", showFacts);
   el.append(view.element);
   return () => {
-    model.off("msg:custom", receive);
     model.off("change:facts", showFacts);
-    clearInterval(watch);
+    close();
     view.close();
   };
 }
