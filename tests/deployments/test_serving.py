@@ -81,6 +81,12 @@ def test_processes_that_share_a_log_are_engines_of_their_own():
     assert "fell" not in headline(log)
 
 
+@pytest.mark.parametrize("days", [["02-28", "03-01", "03-02"], ["02-28", "02-29", "03-01"]])
+def test_days_around_the_end_of_february_keep_their_dates(days):
+    timeline = wm.load("".join(line(0, 30, day=day) for day in days)).timeline
+    assert timeline.time.dt.strftime("%m-%d").tolist() == days
+
+
 def test_one_odd_line_and_a_restart_are_no_falls():
     assert "fell" not in headline(wm.load("".join(line(n, 80 - 60 * (n == 5)) for n in range(12))))
     before, after = ("".join(line(n, rate, day=day) for n in range(6)) for rate, day in DAYS)

@@ -69,7 +69,7 @@ class StartupLog(Result["StartupLogAnalysis"]):
 
     @property
     def timeline(self) -> "DataFrame":
-        """A row for each line of statistics. vLLM logs no year, so it is 2000 if nothing says."""
+        """A row for each line of statistics. With no collector's year, it is 2000 or 2001."""
         return self._analysis.timeline
 
     @property

@@ -126,6 +126,8 @@ class LogRecord:
     lines: list[str]
     numbers: list[int]
     """The line number of each line."""
+    day: str
+    """As "08-05", from vLLM's own stamp."""
     last_message: int = 0
     """Which line begins its last message. Those of one process and one second share a record."""
 
@@ -173,6 +175,7 @@ class _Splitter:
             # People mark lines in bold before they paste them.
             [text[front.end() if front else line.start :].replace("**", "")],
             [line.number],
+            header[1][:5] if header else "",
         )
         return record, "".join([line.container, *names, clock[0] if clock else ""])
 

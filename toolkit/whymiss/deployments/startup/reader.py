@@ -91,7 +91,9 @@ class _RotatedLog:
 
 def _starts_in(log: _RotatedLog) -> LoggedStarts:
     reader, steps, last_time = _StartAssembler(), Counter[bool](), None
+    days = set[str]()
     for record in messages.parse_records(log.lines()):
+        days.add(record.day)
         if record.has_header and record.time is not None and record.time != last_time:
             steps[record.time > (last_time or 0)] += 1
             last_time = record.time
@@ -107,8 +109,10 @@ def _starts_in(log: _RotatedLog) -> LoggedStarts:
             "from the beginning, with VLLM_LOGGING_LEVEL at INFO or DEBUG."
         )
         raise log.error(None, cause)
+    # A log with no year is shown in 2000, unless it lacks that year's 29 February.
+    year = reader.year or (2001 if {"02-28", "03-01"} <= days and "02-29" not in days else None)
     return LoggedStarts(
-        list(reader.starts), reader.hit_rate, log.damage, [], reader.statistics, reader.year
+        list(reader.starts), reader.hit_rate, log.damage, [], reader.statistics, year
     )
 
 
