@@ -62,10 +62,13 @@ def the_number_is_guarded(shown):
     assert "factor == 2" in shown
 
 
-@claim("five-calls", "The first, third and fourth compile.", "The fifth call hits")
+@claim(
+    "five-calls", "The first, third and fourth compile.", "advice for `dtype`", "fifth call hits"
+)
 def dtype_and_number_compile(five_calls):
     assert " ".join(five_calls.calls.served_by) == "compile memory compile compile memory"
     assert {("dtype", "x"), ("value", "factor")} <= causes(five_calls)
+    assert any("warm up" in each.advice for each in five_calls.findings if each.cause == "dtype")
 
 
 @claim("broken", "Three. This is a **graph break**.", "compiled although no guard failed")

@@ -63,7 +63,7 @@ def a_cycle_evicts_everything(tight):
     assert tight.hit_rate == 0
 
 
-@claim("capacity", "With eleven blocks, three more than this pool has, the whole second round hits")
+@claim("capacity", "With eleven blocks, three more than", "every full block of the second round")
 def eleven_blocks_are_the_fewest_that_do(evicted, serve, rounds, cached):
     hits = {pool: sum(cached(serve(rounds, num_blocks=pool)).values()) for pool in (10, 11)}
     assert evicted.after == 8 + 3 and hits[10] < hits[11] == 36
