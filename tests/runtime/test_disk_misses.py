@@ -125,6 +125,18 @@ def test_a_custom_pass_turns_caching_off():
     assert runs[1].compiles.fx_cache[0] == "bypass"
 
 
+def test_an_operation_that_cannot_be_cached_is_found_in_the_users_code():
+    def factor(x):
+        return torch.linalg.cholesky(x)
+
+    with wm.record() as run:
+        torch.compile(factor)(torch.eye(4))
+    if run.compiles.fx_cache[0] != "bypass":
+        pytest.skip("this torch caches an operation that checks for errors")
+    (found,) = (one for one in run.findings if one.cause == "uncached")
+    assert f"test_disk_misses.py:{factor.__code__.co_firstlineno + 1}." in found.advice
+
+
 def test_an_entry_that_was_removed_is_absent(empty_disk_cache):
     before = recorded(square)
     empty_disk_cache()

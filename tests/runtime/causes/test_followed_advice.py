@@ -140,9 +140,10 @@ def test_a_module_that_was_altered_is_to_be_altered_first(alter, words):
 
 
 @pytest.mark.parametrize("dynamic", [None, True])
-def test_a_size_that_starts_at_one_is_not_advised_to_be_dynamic(dynamic):
-    run = record_calls(lambda x: x.sin(), [torch.ones(1, 3)], [torch.ones(2, 3)], dynamic=dynamic)
-    assert "Warm up with size 1" in only_finding(run).advice
+@pytest.mark.parametrize("sizes", [(1, 2), (64, 1)])
+def test_a_size_of_one_is_not_advised_to_be_dynamic(sizes, dynamic):
+    run = record_calls(lambda x: x.sin(), *([torch.ones(n, 3)] for n in sizes), dynamic=dynamic)
+    assert "mark_unbacked" in only_finding(run).advice
 
 
 def test_a_class_that_is_defined_again_is_to_be_defined_once():
@@ -265,3 +266,36 @@ def test_a_bypass_under_freezing_is_lifted_by_the_first_fix():
         assert "Freezing" in only_finding(run).advice
         with with_first_fix(run):
             assert findings_by_cause(recorded(program)) == {}
+
+
+def test_classes_that_inherit_one_method_are_one_finding_until_each_has_its_own():
+    class Step(nn.Module):
+        def forward(self, x):
+            return x * self.scale
+
+    def program(own):
+        for scale in range(2, 6):
+            members = {"scale": scale}
+            if own:
+                exec("def forward(self, x): return x * self.scale", members)
+            compiled(type(f"Step{scale}", (Step,), members)())(X)
+
+    found = only_finding(recorded(program, own=False))
+    assert (found.subject, len(found.where)) == ("self", 3)
+    assert "a method of its own" in found.advice
+    assert not findings_by_cause(recorded(program, own=True))
+
+
+def test_an_index_is_advised_to_be_a_tensor_and_not_a_dynamic_integer():
+    def by_integer(cache, step):
+        return cache[:, step] + cache[:, : step + 1].sum(1)
+
+    def by_tensor(cache, step):
+        return cache.index_select(1, step)
+
+    cache, steps = torch.ones(3, 8), range(2, 6)
+    found = only_finding(record_calls(by_integer, *([cache, n] for n in steps), dynamic=False))
+    assert "index_select" in found.advice
+    assert "dynamic_sources" not in found.advice
+    calls = ([cache, torch.tensor([n])] for n in steps)
+    assert count_graphs(record_calls(by_tensor, *calls, dynamic=False)) == 1

@@ -449,3 +449,66 @@ def test_the_line_is_the_users_own_and_not_one_inside_torch():
     if "User stack trace" not in run._analysis.trace.compiles[1].failed_guards[0]:
         pytest.skip("this release logs no stack with a guard")
     assert only_finding(run).evidence["source line"].startswith("return model(x)")
+
+
+def test_an_attribute_that_a_graph_only_stores_is_not_called_unset():
+    class Rotary(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.length, self.table = None, None
+
+        def forward(self, x):
+            if len(x) != self.length:
+                self.length, self.table = len(x), torch.arange(len(x)).cos()
+            return x * self.table
+
+    run = record_calls(Rotary(), *([torch.ones(n)] for n in (8, 8, 12, 12, 20)))
+    assert set(findings_by_cause(run)) == {("value", "self.length"), ("shape", "x")}
+
+
+def test_a_variable_that_a_submodules_method_closes_over_has_its_name():
+    table = {"a": torch.ones(2), "b": torch.zeros(2)}
+
+    class Lookup(nn.Module):
+        def forward(self, x):
+            return x + table[self.key]
+
+    def program():
+        for key in table:
+            layer = Lookup()
+            layer.key = key
+            compiled(lambda x, layer: layer(x))(torch.ones(2), layer)
+
+    advice = only_finding(recorded(program)).advice
+    assert "forward.<locals>.table" in advice
+    assert "cell_contents" not in advice
+
+
+def test_a_function_called_forward_is_not_named_after_a_layer_that_it_calls():
+    layer = nn.Linear(2, 2)
+
+    def forward(x):
+        return layer(x)
+
+    (found,) = record_calls(forward, [torch.ones(2)]).findings
+    assert found.subject == "forward"
+
+
+def test_an_object_that_is_a_dicts_key_is_named():
+    scales = {}
+
+    class Processor:
+        pass
+
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.processor = Processor()
+            scales[self.processor] = 2
+
+        def forward(self, x):
+            return x * scales[self.processor]
+
+    blocks = [Block(), Block()]
+    found = only_finding(recorded(lambda: [compiled(block)(X) for block in blocks]))
+    assert (found.cause, found.subject) == ("value", "self.processor")

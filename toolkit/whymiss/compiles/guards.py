@@ -21,6 +21,7 @@ _GUARD_LINE = re.compile(r"^[| ]*\+- [A-Z_]+: (.*)", re.M)
 _COMMENTED = re.compile(
     r"""((?:[^#]*? == (?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"))?.*?)(?: # (.*))?"""
 )
+_IN_STORE = re.compile(r"nn/modules/module\.py:\d+ in __setattr__")
 _COMPILE_ID = re.compile(r"(!?[\d/]+): ")
 _HINT = re.compile(r" \(HINT|\. Guard failed on a parameter")
 _HINT_TEXT = re.compile(
@@ -46,6 +47,7 @@ _FORMS = [
         (rf"not {_SUBJECT}$", Aspect.LENGTH, "0"),
         (rf"___check_type_id\({_SUBJECT}, \d+\)(?:, {_CLASS})?", Aspect.TYPE, None),
         (rf"___check_obj_id\({_SUBJECT}, \d+\)", Aspect.OBJECT, None),
+        (rf"list\(dict\.keys\(.*\] is {_SUBJECT}$", Aspect.OBJECT, None),
         (rf"list\((?:dict\.keys\()?{_SUBJECT}.*\)(?:\[\d+\])? == (?P<value>.+)", Aspect.KEYS, None),
         (rf"KeyError on {_SUBJECT}(?<=\])", Aspect.VALUE, "present"),
     ]
@@ -137,7 +139,9 @@ def assumption(guard: str) -> Assumption | None:
 
 def assumptions(tree: str, others: tuple[str, ...] = ()) -> list[Assumption]:
     """List what a compile's tree of guards requires. `others` are more guards of that compile."""
-    lines = (_split_comment(line)[0] for line in [*_GUARD_LINE.findall(tree), *others])
+    commented = map(_split_comment, [*_GUARD_LINE.findall(tree), *others])
+    # A store checks that the name is no parameter or buffer, which says nothing of its value.
+    lines = (guard for guard, comment in commented if not _IN_STORE.search(comment))
     # Marks such as mark_dynamic show in the shapes, and would only be counted twice.
     return [found for line in lines if "'_dynamo_" not in line and (found := assumption(line))]
 

@@ -6,7 +6,7 @@ from pathlib import PurePath
 
 from whymiss.compiles import callees
 from whymiss.compiles.model import Compile
-from whymiss.compiles.profile import Profile
+from whymiss.compiles.profile import NONE, Profile
 
 SOURCE = r"""[^\W\d]\w*(?:\.[^\W\d]\w*(?![\w(])|\[(?:'[^']*'|[^\[\]]*)\])*"""
 """An expression that reaches a value, such as `L['self']._modules['up'].weight`."""
@@ -36,7 +36,9 @@ _LIBRARY = re.compile(
 )
 _LAST_CELL = re.compile(r"(.*)\.__closure__\[\d+\]\.cell_contents")
 _CLOSURE = re.compile(r".*\.cell_contents")
-_CLOSURE_HINT = re.compile(rf'(?=[LG]\[)({SOURCE}).*\(HINT: guard on "(\w+)"')
+_CLOSURE_HINT = re.compile(
+    r'((?:dict\(|type\()*[LG]\[[^\s,]*\.cell_contents).*\(HINT: guard on "(\w+)"'
+)
 _LAYER_NUMBER = re.compile(r"(?<!^args)\[\d+\](?=\.|$)")
 _NOTEBOOK_CELL = re.compile(r"^In\[\d+\]$|ipykernel_\d+|<ipython-input-|__marimo__")
 
@@ -96,7 +98,9 @@ def with_class(function: str, compiled: Compile) -> str:
 def _profiled_class(compiled: Compile) -> str:
     """Name the module of a frame that has no guard on `self`, as one with no parameters."""
     profile = compiled.profile or Profile()
-    if profile.modules and not resumed(compiled):
+    # Otherwise the first module is only one that the frame calls.
+    is_in_module = all(one.module != NONE for one in profile.samples)
+    if profile.modules and is_in_module and not resumed(compiled):
         return profile.modules[0].type
     own = (one for one in profile.functions if one.file == compiled.file)
     around = (one for one in own if 0 <= compiled.line - one.first_line < len(one.lines))
@@ -139,8 +143,7 @@ def library_of(file: str) -> str:
 def _closure_variables(guards: str) -> dict[str, str]:
     """Map the name of each closure's cell to its variable, which torch gives in a hint."""
     hinted = (_CLOSURE_HINT.search(line) for line in guards.splitlines() if "guard on" in line)
-    cells = ((_CLOSURE.match(plain(found[1])), found[2]) for found in hinted if found)
-    return {cell[0]: variable for cell, variable in cells if cell}
+    return {plain(found[1]): found[2] for found in hinted if found}
 
 
 def _wrapped_owner(source: str, compiled: Compile) -> str:

@@ -56,7 +56,9 @@ def _split_into_findings(attributions: Iterable[Attribution]) -> Iterator[list[A
     for alike in grouped(attributions, _finding_key).values():
         change = alike[0].change
         is_argument = change.cause in (*TENSOR_CAUSES, Cause.VALUE) and "." not in change.subject
-        yield from _split_by_function(alike) if is_argument else [alike]
+        # A method counts as another function in each class, unless the class is what changed.
+        is_split = is_argument and change.subject != "self"
+        yield from _split_by_function(alike) if is_split else [alike]
 
 
 def _split_by_function(attributions: list[Attribution]) -> Iterable[list[Attribution]]:

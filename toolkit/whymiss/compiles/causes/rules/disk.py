@@ -2,7 +2,7 @@
 
 from whymiss import sensitive
 from whymiss.changes import Aspect
-from whymiss.compiles import fixes, names
+from whymiss.compiles import fixes, graphs, names
 from whymiss.compiles.causes import differences
 from whymiss.compiles.causes.rules.base import Explanation, MissGroup, RuleSet
 from whymiss.compiles.explorer import costs
@@ -162,6 +162,11 @@ def cache_bypassed(group: MissGroup) -> Explanation:
         "The AOTAutograd cache" if group.change.aspect == Aspect.AOT_BYPASS else "The disk cache"
     )
     advice = "torch cannot make a key for this graph. Remove what the reason names."
+    if caller := graphs.find_caller(group.first.compiled, group.change.subject.split()[-1]):
+        advice = (
+            f"torch cannot cache an operation at {names.place(*caller)}. Move it out of the "
+            "compiled function."
+        )
     if "custom" in group.change.subject and "pass" in group.change.subject:
         advice = (
             "Make the pass a CustomGraphPass with a `uuid()`, so that it can be part of the key."

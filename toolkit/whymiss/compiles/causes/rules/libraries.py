@@ -106,8 +106,8 @@ def scheduled_setting(group: MissGroup) -> Explanation | None:
         return None
     if found[1] == "lr":
         return Explanation(
-            "Hold the learning rate in a tensor: give the optimizer lr=torch.tensor(...), which a "
-            "scheduler then changes in place."
+            "Hold the learning rate in a tensor: give the optimizer lr=torch.tensor(...), and "
+            "change it only in place, with `.fill_()`, as torch's schedulers do."
         )
     return Explanation(
         "If OneCycleLR or CyclicLR changes it, give that cycle_momentum=False: they write a new "

@@ -131,10 +131,10 @@ def specialized_dimension(group: MissGroup) -> Explanation | None:
 
 
 @rules.register(Cause.SHAPE)
-def first_seen_at_size_one(group: MissGroup) -> Explanation | None:
+def to_or_from_size_one(group: MissGroup) -> Explanation | None:
     """Advise on a size of 1, which Dynamo specializes on even where sizes are dynamic."""
-    leave_it = all(one.recompile and _leaves_size_one(one) for one in group.attributions)
-    if not leave_it or group.is_static:
+    is_one = all(one.recompile and _has_size_one(one) for one in group.attributions)
+    if not is_one or group.is_static:
         return None
     return Explanation(
         "Warm up with size 1 and with a larger size, or mark the dimension with "
@@ -187,10 +187,11 @@ def other_device(group: MissGroup) -> Explanation:
     return Explanation(fill(advice, group.subject))
 
 
-def _leaves_size_one(attribution: Attribution) -> bool:
-    sizes = (attribution.change.before or "").strip("(,)").split(", ")
-    is_whole_shape = attribution.change.dim is None
-    return is_whole_shape and any(sizes[dim] == "1" for dim in changed_dims(attribution))
+def _has_size_one(attribution: Attribution) -> bool:
+    change = attribution.change
+    shapes = [(side or "").strip("(,)").split(", ") for side in (change.before, change.after)]
+    changed = changed_dims(attribution) if change.dim is None else []
+    return any(sizes[dim] == "1" for sizes in shapes for dim in changed)
 
 
 def _advise_padding(group: MissGroup) -> str:

@@ -28,7 +28,7 @@ _USES = {
     "loop": rf"\brange{_AN_ARGUMENT}",
     "branch": r"\b(?:if|elif|while|assert)\b(?:(?!\belse\b)[^:])*@",
     "slice": r"\[[^\]]*:[^\],]*@[^\]]*\]|\[[^\]]*@[^\],]*:",
-    "index": r"[\w)\]]\[[^\]]*@",
+    "index": r"[\w)\]]\[(?:[^\]]*,)?[^\],:]*@[^\],:]*[,\]]",
     "size": r"\b(?:view|reshape|expand|repeat\w*|narrow|split|chunk|topk|pad|arange|eye"
     rf"|(?:new_)?(?:zeros|ones|empty|full|randn?)){_AN_ARGUMENT}",
     "arithmetic": r"[-+*/%] *[\w.]*@|@ *[-+*/%](?!=)",
@@ -145,6 +145,11 @@ def other_type(group: MissGroup) -> Explanation:
             "Define the class once, and not in a loop, a function or a cell that runs again.",
             remark="The classes have one name, and are different objects.",
         )
+    if group.change.subject == "self":
+        return Explanation(
+            "Give each class a method of its own, or compile the code that calls them all.",
+            remark="Classes that inherit one method share its recompile limit.",
+        )
     kinds = f"{group.change.before} {group.change.after}"
     how = ": convert a numpy scalar with float() or int()" if "numpy." in kinds else ""
     return Explanation(fill("Give {} the same type in every call{}.", group.subject, how))
@@ -207,8 +212,12 @@ def other_number(group: MissGroup) -> Explanation | None:
         return Explanation(
             fill("Keep {} to a few values, and warm up with each.", subject), remark=remark
         )
-    if dynamic_fixes and uses & {"slice", "index", "size", "mutated"}:
-        role = "is a counter" if "mutated" in uses else "is a size or an index"
+    if "index" in uses:
+        advice = "Hold {} in a tensor of one element, and use index_select or index_copy_."
+        remark = "It is an index, and Dynamo needs the value of an index that is an integer."
+        return Explanation(fill(advice, subject), remark=remark)
+    if dynamic_fixes and uses & {"slice", "size", "mutated"}:
+        role = "is a counter" if "mutated" in uses else "is a size or a slice's bound"
         advice = "{} {}, so make it a dynamic integer with `{}`."
         return Explanation(
             fill(advice, subject, role, Sensitive(dynamic_fixes[0].line)), fixes=dynamic_fixes
@@ -229,8 +238,11 @@ def other_requires_grad(group: MissGroup) -> Explanation:
 
 @rules.register(Cause.VALUE)
 def other_value(group: MissGroup) -> Explanation:
-    advice = fill("Keep {} fixed, or warm up with each value that it will take.", group.subject)
-    return Explanation(advice + group.torch_hint)
+    advice = (
+        "Keep {} fixed, or warm up with each value. If it takes many, read it in the caller and "
+        "pass in tensors."
+    )
+    return Explanation(fill(advice, group.subject) + group.torch_hint)
 
 
 def describe_key_changes(group: MissGroup) -> str:
