@@ -143,7 +143,9 @@ def test_a_module_that_was_altered_is_to_be_altered_first(alter, words):
 @pytest.mark.parametrize("sizes", [(1, 2), (64, 1)])
 def test_a_size_of_one_is_not_advised_to_be_dynamic(sizes, dynamic):
     run = record_calls(lambda x: x.sin(), *([torch.ones(n, 3)] for n in sizes), dynamic=dynamic)
-    assert "mark_unbacked" in only_finding(run).advice
+    is_dynamic_already = dynamic and sizes[0] > 1
+    words = "Warm up with that size too" if is_dynamic_already else "Warm up with size 1"
+    assert words in only_finding(run).advice
 
 
 def test_a_class_that_is_defined_again_is_to_be_defined_once():
@@ -299,3 +301,38 @@ def test_an_index_is_advised_to_be_a_tensor_and_not_a_dynamic_integer():
     assert "dynamic_sources" not in found.advice
     calls = ([cache, torch.tensor([n])] for n in steps)
     assert count_graphs(record_calls(by_tensor, *calls, dynamic=False)) == 1
+
+
+def below(x, n):
+    kept = x.clone()
+    kept[kept > n] = 0
+    return kept
+
+
+def first_rows(x, n):
+    return x[torch.arange(n)]
+
+
+@pytest.mark.parametrize(
+    ("function", "values"), [(below, (0.5, 1.5)), (below, (2, 3)), (first_rows, (2, 3))]
+)
+def test_a_number_that_only_helps_to_compute_an_index_is_not_called_one(function, values):
+    run = record_calls(function, *([torch.ones(3, 4), n] for n in values), dynamic=False)
+    assert "index" not in only_finding(run).summary
+
+
+def test_a_compiled_model_that_is_parametrized_later_is_to_be_so_first():
+    class Scale(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(2, 2))
+
+        def forward(self, x):
+            return x * self.weight
+
+    def program():
+        model = Scale()
+        compiled(model)(X)
+        compiled(nn.utils.parametrizations.weight_norm(model))(X)
+
+    assert "before the first call" in only_finding(recorded(program)).advice

@@ -512,3 +512,11 @@ def test_an_object_that_is_a_dicts_key_is_named():
     blocks = [Block(), Block()]
     found = only_finding(recorded(lambda: [compiled(block)(X) for block in blocks]))
     assert (found.cause, found.subject) == ("value", "self.processor")
+
+
+def test_a_closures_variable_has_its_name_behind_a_key_with_a_space():
+    def scaled(word):
+        return {"my step": lambda x: x * len(word)}
+
+    run = record_calls(lambda x, steps: steps["my step"](x), [X, scaled("a")], [X, scaled("bb")])
+    assert only_finding(run).subject == "word"

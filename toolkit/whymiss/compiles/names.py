@@ -37,7 +37,8 @@ _LIBRARY = re.compile(
 _LAST_CELL = re.compile(r"(.*)\.__closure__\[\d+\]\.cell_contents")
 _CLOSURE = re.compile(r".*\.cell_contents")
 _CLOSURE_HINT = re.compile(
-    r'((?:dict\(|type\()*[LG]\[[^\s,]*\.cell_contents).*\(HINT: guard on "(\w+)"'
+    r"((?:dict\(|type\()*[LG]\[(?:'[^']*'|[^\s,'])*\.cell_contents)"
+    r'.*\(HINT: guard on "(\w+)"'
 )
 _LAYER_NUMBER = re.compile(r"(?<!^args)\[\d+\](?=\.|$)")
 _NOTEBOOK_CELL = re.compile(r"^In\[\d+\]$|ipykernel_\d+|<ipython-input-|__marimo__")
@@ -98,7 +99,7 @@ def with_class(function: str, compiled: Compile) -> str:
 def _profiled_class(compiled: Compile) -> str:
     """Name the module of a frame that has no guard on `self`, as one with no parameters."""
     profile = compiled.profile or Profile()
-    # Otherwise the first module is only one that the frame calls.
+    # A frame with time outside every module is no method: it only calls the first module.
     is_in_module = all(one.module != NONE for one in profile.samples)
     if profile.modules and is_in_module and not resumed(compiled):
         return profile.modules[0].type

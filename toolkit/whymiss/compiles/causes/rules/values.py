@@ -20,6 +20,7 @@ rules = RuleSet()
 _NUMBER = re.compile(r"-?[\d.]+(e[-+]?\d+)?")
 _INTEGER = re.compile(r"-?\d+")
 _AN_ARGUMENT = r"\((?:[^()=]|\([^()]*\))*(?:\([^()]*)?@"
+_ARITHMETIC = r"[\w. +*/%-]*"
 # The ways that a source line can use a variable, whose name has been replaced by @.
 _USES = {
     "mutated": r"@\.(?:append|extend|insert|add|update|setdefault|pop\w*)\("
@@ -28,7 +29,7 @@ _USES = {
     "loop": rf"\brange{_AN_ARGUMENT}",
     "branch": r"\b(?:if|elif|while|assert)\b(?:(?!\belse\b)[^:])*@",
     "slice": r"\[[^\]]*:[^\],]*@[^\]]*\]|\[[^\]]*@[^\],]*:",
-    "index": r"[\w)\]]\[(?:[^\]]*,)?[^\],:]*@[^\],:]*[,\]]",
+    "index": rf"[\w)\]]\[(?:(?:[^\]()]|\([^()]*\))*,)?{_ARITHMETIC}@{_ARITHMETIC}[,\]]",
     "size": r"\b(?:view|reshape|expand|repeat\w*|narrow|split|chunk|topk|pad|arange|eye"
     rf"|(?:new_)?(?:zeros|ones|empty|full|randn?)){_AN_ARGUMENT}",
     "arithmetic": r"[-+*/%] *[\w.]*@|@ *[-+*/%](?!=)",
@@ -122,14 +123,14 @@ def altered_module(group: MissGroup) -> Explanation | None:
         and names.source_name(source, group.first.compiled) == change.subject
         for source in sources
     )
-    if not (is_module or change.subject.endswith(".forward")):
-        return None
-    if is_module and "Parametrized" in f"{change.before} {change.after}":
+    if change.aspect == Aspect.TYPE and "Parametrized" in f"{change.before} {change.after}":
         return Explanation(
             "Apply weight_norm and other parametrizations before the first call. Each gives its "
             "module a class of its own, so blocks cannot share a graph: compile the whole model, "
             "or call torch.nn.utils.parametrize.remove_parametrizations for inference."
         )
+    if not (is_module or change.subject.endswith(".forward")):
+        return None
     return Explanation(
         "The module was replaced or wrapped, as by accelerate's hooks or by quantizing. Do that "
         "before the first call. If modules that differ so share this code, each kind needs a graph."
@@ -212,8 +213,8 @@ def other_number(group: MissGroup) -> Explanation | None:
         return Explanation(
             fill("Keep {} to a few values, and warm up with each.", subject), remark=remark
         )
-    if "index" in uses:
-        advice = "Hold {} in a tensor of one element, and use index_select or index_copy_."
+    if dynamic_fixes and "index" in uses:
+        advice = "Hold {} in a tensor of one element, and index with index_select or index_copy_."
         remark = "It is an index, and Dynamo needs the value of an index that is an integer."
         return Explanation(fill(advice, subject), remark=remark)
     if dynamic_fixes and uses & {"slice", "size", "mutated"}:
