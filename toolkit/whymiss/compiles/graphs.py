@@ -50,16 +50,6 @@ def source_code(compiled: Compile) -> list[str]:
     return [code for *_, code in _SOURCE_LINE.findall(compiled.graph)]
 
 
-def find_caller(compiled: Compile, operator: str) -> tuple[str, int, str] | None:
-    """Find the file, line and function of the first call of a higher-order operator."""
-    for graph in (compiled.graph, *compiled.aten):
-        before, is_called, _ = graph.partition(f"torch.ops.higher_order.{operator}(")
-        if is_called and (lines := _SOURCE_LINE.findall(before)):
-            file, line, function, _ = lines[-1]
-            return file, int(line), function
-    return None
-
-
 @lru_cache(maxsize=256)
 def _operations(graph: str) -> str:
     """Strip a graph of its comments, type annotations and `x = None` statements."""

@@ -40,6 +40,9 @@ _FORMS = [
     (re.compile(pattern), aspect, implied)
     for pattern, aspect, implied in [
         (rf"check_tensor\({_SUBJECT},", Aspect.VALUE, A_TENSOR),
+        # An object that is some dict's key, which torch writes on either side.
+        (rf"{_SUBJECT} (?:==|is) list\(dict\.keys\(", Aspect.OBJECT, None),
+        (rf"list\(dict\.keys\(.*\] is {_SUBJECT}$", Aspect.OBJECT, None),
         (rf"{_SUBJECT} (?:==|is) (?!.*\b[LG]\[)(?P<value>.+)", Aspect.VALUE, None),
         (rf"len\({_SUBJECT}\) [=!]= (?P<value>\d+)", Aspect.LENGTH, None),
         (rf"___tuple_iterator_len\({_SUBJECT}\) == (?P<value>\d+)", Aspect.LENGTH, None),
@@ -47,7 +50,6 @@ _FORMS = [
         (rf"not {_SUBJECT}$", Aspect.LENGTH, "0"),
         (rf"___check_type_id\({_SUBJECT}, \d+\)(?:, {_CLASS})?", Aspect.TYPE, None),
         (rf"___check_obj_id\({_SUBJECT}, \d+\)", Aspect.OBJECT, None),
-        (rf"list\(dict\.keys\(.*\] is {_SUBJECT}$", Aspect.OBJECT, None),
         (rf"list\((?:dict\.keys\()?{_SUBJECT}.*\)(?:\[\d+\])? == (?P<value>.+)", Aspect.KEYS, None),
         (rf"KeyError on {_SUBJECT}(?<=\])", Aspect.VALUE, "present"),
     ]

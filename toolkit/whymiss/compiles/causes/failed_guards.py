@@ -251,8 +251,6 @@ def _value_change(guard: str, before: Compile, after: Compile) -> Change:
     name = names.source_name(assumed.source, after)
     if name.endswith(".__code__"):
         return Change(Cause.VALUE, name.removesuffix(".__code__"), aspect=Aspect.OBJECT)
-    if (assumed.value or "").startswith("list(dict.keys("):  # It is the key of some dict.
-        return Change(Cause.VALUE, name, aspect=Aspect.OBJECT)
     if assumed.aspect == Aspect.KEYS:  # A guard checks one position, so values do not pair up.
         return Change(Cause.VALUE, name, aspect=Aspect.KEYS)
     now = differences.guarded_values(after).get((name, assumed.aspect))

@@ -182,10 +182,13 @@ def describe_specialization(specialization: Specialization) -> str:
 def changed_dims(attribution: Attribution) -> list[int]:
     """List the dimensions in which a shape changed."""
     change = attribution.change
-    if change.dim is not None:
-        return [change.dim]
+    return list(changed_sizes(change)) if change.dim is None else [change.dim]
+
+
+def changed_sizes(change: Change) -> dict[int, tuple[str, str]]:
+    """Map each dimension in which two whole shapes differ to its sizes before and after."""
     was, now = ((side or "").strip("(,)").split(", ") for side in (change.before, change.after))
-    return [dim for dim, (a, b) in enumerate(zip(was, now, strict=False)) if a != b]
+    return {dim: (a, b) for dim, (a, b) in enumerate(zip(was, now, strict=False)) if a != b}
 
 
 def _is_specialization_of(name: str, attribution: Attribution) -> bool:

@@ -2,12 +2,13 @@
 
 from whymiss import sensitive
 from whymiss.changes import Aspect
-from whymiss.compiles import fixes, graphs, names
+from whymiss.compiles import fixes, names
 from whymiss.compiles.causes import differences
 from whymiss.compiles.causes.rules.base import Explanation, MissGroup, RuleSet
 from whymiss.compiles.explorer import costs
 from whymiss.compiles.explorer.source_map import SourceMap
 from whymiss.compiles.model import Compile
+from whymiss.compiles.profile import NONE
 from whymiss.findings import Cause
 from whymiss.sensitive import Sensitive, fill
 
@@ -162,11 +163,6 @@ def cache_bypassed(group: MissGroup) -> Explanation:
         "The AOTAutograd cache" if group.change.aspect == Aspect.AOT_BYPASS else "The disk cache"
     )
     advice = "torch cannot make a key for this graph. Remove what the reason names."
-    if caller := graphs.find_caller(group.first.compiled, group.change.subject.split()[-1]):
-        advice = (
-            f"torch cannot cache an operation at {names.place(*caller)}. Move it out of the "
-            "compiled function."
-        )
     if "custom" in group.change.subject and "pass" in group.change.subject:
         advice = (
             "Make the pass a CustomGraphPass with a `uuid()`, so that it can be part of the key."
@@ -183,9 +179,22 @@ def cache_bypassed(group: MissGroup) -> Explanation:
         advice = f"Freezing puts the weights in the graph. To cache it, set `{lifting[0].line}`."
     elif "_autocast" in group.change.subject:
         advice = "Enter torch.autocast outside the compiled function, and not inside it."
+    elif place := _find_operator(group.first.compiled, group.change.subject.split()[-1]):
+        advice = (
+            f"torch cannot cache an operation at {place}. Move it out of the compiled function."
+        )
     outcome = "nothing was stored, so the next run will pay too"
     summary = f"{cache} was bypassed for {group.function}: {outcome}."
     return Explanation(advice, summary=summary, fixes=lifting)
+
+
+def _find_operator(compiled: Compile, name: str) -> str:
+    """Name the line that first calls a higher-order operator. Empty if none does."""
+    source = SourceMap(compiled)
+    for node in (node for graph in (source.graph, *source.aten) for node in graph.nodes):
+        if node.frame != NONE and f"higher_order.{name}(" in node.expression:
+            return names.place(*source.place(node.frame), source.frames[node.frame].function)
+    return ""
 
 
 @rules.register(Cause.NEEDLESS_KEY)

@@ -10,6 +10,7 @@ from whymiss.compiles.causes.rules.base import (
     MissGroup,
     RuleSet,
     changed_dims,
+    changed_sizes,
     describe_specialization,
 )
 from whymiss.findings import Cause
@@ -189,9 +190,7 @@ def other_device(group: MissGroup) -> Explanation:
 
 def _has_size_one(attribution: Attribution) -> bool:
     change = attribution.change
-    shapes = [(side or "").strip("(,)").split(", ") for side in (change.before, change.after)]
-    changed = changed_dims(attribution) if change.dim is None else []
-    return any(sizes[dim] == "1" for sizes in shapes for dim in changed)
+    return change.dim is None and any("1" in sizes for sizes in changed_sizes(change).values())
 
 
 def _advise_padding(group: MissGroup) -> str:
